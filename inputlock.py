@@ -1597,3 +1597,1758 @@ class Display:
             self.write(set_mode(CURSOR_MODE, False) + frame + cursor)
         self.write(set_mode(SYNC_MODE, False))
         self._painted, self._painted_cursor = rows, cursor
+
+
+# ==== Jobs ========================================================================================
+# Work of many steps is a coroutine that awaits conditions; the loop resumes it. Other processes
+# appear here as buffers, which System fills and empties.
+
+LINE_LIMIT = 8 * 1024 * 1024  # of one JSON line, and of a program's output
+REPLY_WAIT_S = 10.0
+LAST_OUTPUT_WAIT_S = 0.25
+
+Message = dict[str, Any]
+Job = Coroutine[Any, Any, Any]
+
+
+class Refusal(Exception):
+    """An expected failure. Its text is for the user, and names the cause."""
+
+
+@contextlib.contextmanager
+def refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Refusal(f"{what}: {error.strerror or error}") from error
+
+
+def text_in(message: Message, key: str) -> str:
+    """Like the two below, it reads a field from another process, which may send anything."""
+    value = message.get(key)
+    return value if isinstance(value, str) else ""
+
+
+def object_in(message: Message, key: str) -> Message:
+    value = message.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def list_in(message: Message, key: str, kind: type) -> list[Any]:
+    value = message.get(key)
+    return [item for item in value if isinstance(item, kind)] if isinstance(value, list) else []
+
+
+class Until:
+    """Awaiting it gives True once the condition holds, or False once the timeout has passed."""
+
+    def __init__(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        self.condition, self.timeout = condition, timeout
+        self.deadline: float | None = None
+
+    def __await__(self) -> Generator[Until, None, bool]:
+        if not self.condition():
+            yield self
+        return bool(self.condition())
+
+
+def pause(seconds: float) -> Until:
+    return Until(lambda: False, seconds)
+
+
+def earliest(*deadlines: float | None) -> float | None:
+    return min([deadline for deadline in deadlines if deadline is not None], default=None)
+
+
+class Jobs:
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self._waiting: dict[Job, Until] = {}
+        self._log = log
+        self.deadline: float | None = None
+
+    def start(self, job: Job) -> None:
+        self._waiting[job] = Until(lambda: True)
+
+    def run(self, now: float) -> bool:
+        """Resumes jobs until all are waiting, and says whether any ran."""
+        ran = False
+        while ready := [
+            job
+            for job, wait in self._waiting.items()
+            if wait.condition() or (wait.deadline is not None and now >= wait.deadline)
+        ]:
+            ran = True
+            for job in ready:
+                self._resume(job, now)
+        if ran:
+            self.deadline = earliest(*(wait.deadline for wait in self._waiting.values()))
+        return ran
+
+    def _resume(self, job: Job, now: float) -> None:
+        del self._waiting[job]
+        try:
+            wait = self._waiting[job] = job.send(None)
+            wait.deadline = None if wait.timeout is None else now + wait.timeout
+        except StopIteration:
+            pass
+        except Refusal as refusal:
+            self._log(f"gave up: {refusal}")
+
+    def abandon(self) -> None:
+        while self._waiting:
+            with contextlib.suppress(Exception):
+                self._waiting.popitem()[0].close()
+        self.deadline = None
+
+
+class Pipe:
+    """Our end of a connection."""
+
+    def __init__(self) -> None:
+        self.incoming = bytearray()
+        self.outgoing = bytearray()
+        self.ended = False  # nothing more will come
+        self.input_done = False  # tell the peer so, once outgoing is sent
+        self.closing = False  # close, once outgoing is sent
+
+
+class Process:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.stdio, self.errors = Pipe(), Pipe()
+        self.status: int | None = None
+
+
+class Link:
+    """JSON lines over a Pipe. A line that is no object, or is too long, is skipped."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self.pipe = pipe
+        self._inbox: deque[Message] = deque()
+        self._replies: dict[int, Message | None] = {}
+        self._numbers = itertools.count(1)
+        self._line = bytearray()
+        self._skipping = False
+
+    @property
+    def alive(self) -> bool:
+        return not (self.pipe.ended or self.pipe.closing)
+
+    def close(self) -> None:
+        self.pipe.closing = True
+
+    def send(self, **message: object) -> None:
+        if len(self.pipe.outgoing) > 2 * LINE_LIMIT:
+            self.pipe.outgoing.clear()
+            self.close()
+        if not self.pipe.closing:
+            self.pipe.outgoing += json.dumps(message).encode() + b"\n"
+
+    def reply(self, request: Message, value: object = None, error: str = "") -> None:
+        self.send(re=request.get("id"), **{"error": error} if error else {"value": value})
+
+    async def receive(self, timeout: float | None = None) -> Message | None:
+        """The next message, or None at the end or the timeout."""
+        await Until(lambda: self._sort() or self._inbox or not self.alive, timeout)
+        return self._inbox.popleft() if self._inbox else None
+
+    async def request(self, peer: str, timeout: float | None, **message: object) -> Any:
+        number = next(self._numbers)
+        self._replies[number] = None
+        self.send(id=number, **message)
+        await Until(lambda: self._sort() or self._replies[number] or not self.alive, timeout)
+        reply = self._replies.pop(number)
+        if reply is None:
+            raise Refusal(f"{peer} did not answer" if self.alive else f"{peer} has gone")
+        if "error" in reply:
+            raise Refusal(str(reply["error"]))
+        return reply.get("value")
+
+    def _sort(self) -> bool:
+        """Moves what has arrived to the inbox or the replies. False, to chain in a condition."""
+        if self.pipe.incoming:
+            *ends, rest = self.pipe.incoming.split(b"\n")
+            self.pipe.incoming.clear()
+            for end in ends:
+                if not self._skipping:
+                    self._file(self._line + end)
+                self._line, self._skipping = bytearray(), False
+            self._line += rest
+            if len(self._line) > LINE_LIMIT:
+                self._line, self._skipping = bytearray(), True
+        return False
+
+    def _file(self, line: bytearray) -> None:
+        try:
+            message = json.loads(line)
+        except (ValueError, RecursionError):
+            return
+        if not isinstance(message, dict):
+            return
+        if "re" not in message:
+            self._inbox.append(message)
+        elif isinstance(message["re"], int) and message["re"] in self._replies:
+            self._replies[message["re"]] = message
+
+
+class Host(Protocol):
+    """What System lends to the sections above it."""
+
+    now: float
+    jobs: Jobs
+    environment: dict[str, str]
+
+    def launch(
+        self, argv: Sequence[str], cwd: str | None = None, extra: Mapping[str, str] | None = None
+    ) -> Process: ...
+
+    def kill(self, process: Process) -> None: ...
+
+    def connect(self, path: str) -> Pipe: ...
+
+    def log(self, text: str) -> None: ...
+
+
+class Result(NamedTuple):
+    status: int
+    output: str
+    errors: str
+
+
+async def run_program(
+    host: Host, *argv: str, stdin: bytes = b"", cwd: str | None = None, timeout: float = REPLY_WAIT_S
+) -> Result:
+    process = host.launch(argv, cwd)
+    process.stdio.outgoing += stdin
+    process.stdio.input_done = True
+    try:
+        if not await Until(lambda: process.status is not None, timeout):
+            raise Refusal(f"{argv[0]} did not finish in {timeout:g} s")
+        # xclip, for one, leaves a child that holds its output open.
+        await Until(lambda: process.stdio.ended and process.errors.ended, LAST_OUTPUT_WAIT_S)
+    finally:
+        host.kill(process)
+    output, errors = (os.fsdecode(bytes(p.incoming)) for p in (process.stdio, process.errors))
+    return Result(process.status or 0, output, errors.strip())
+
+
+async def output_of(
+    host: Host, *argv: str, cwd: str | None = None, timeout: float = REPLY_WAIT_S
+) -> str:
+    result = await run_program(host, *argv, cwd=cwd, timeout=timeout)
+    if result.status:
+        raise Refusal(f"{argv[0]}: {result.errors or f'exit status {result.status}'}")
+    return result.output.removesuffix("\n")
+
+
+# ==== Files =======================================================================================
+# Where our files live, and how they are read and written. All are small, and on local disks.
+
+FILE_LIMIT = 1024 * 1024
+SOCKET_PATH_LIMIT = 100  # macOS allows 104 bytes, Linux 108
+SOCKET_NAME = "socket"
+LONGEST_OWN_PATH = f"/process-4194304/{SOCKET_NAME}"
+
+
+def random_name() -> str:
+    return os.urandom(6).hex()
+
+
+def home_path(environment: Mapping[str, str], variable: str, default: str) -> str:
+    """The folder that an XDG variable names, or its default under the home folder."""
+    folder = environment.get(variable, "")
+    return folder if os.path.isabs(folder) else os.path.expanduser(f"~/{default}")
+
+
+def read_file(path: str) -> bytes:
+    with refusing(path), open(path, "rb") as file:
+        data = file.read(FILE_LIMIT + 1)
+    if len(data) > FILE_LIMIT:
+        raise Refusal(f"{path}: larger than {FILE_LIMIT // 1024} KB")
+    return data
+
+
+def create_file(path: str, data: bytes, mode: int = 0o600) -> None:
+    """Never over another file, and never half of one."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+    except OSError:
+        os.unlink(path)
+        raise
+
+
+def create_numbered(stem: str, suffix: str, data: bytes) -> str:
+    """Writes stem + suffix or, if that is taken, the first free of stem-2, stem-3 and so on."""
+    with refusing(f"cannot write {stem}{suffix}"):
+        os.makedirs(os.path.dirname(stem), exist_ok=True)
+        for number in itertools.count(1):
+            path = f"{stem}{f'-{number}' if number > 1 else ''}{suffix}"
+            with contextlib.suppress(FileExistsError):
+                create_file(path, data)
+                break
+    return path
+
+
+def replace_file(path: str, data: bytes) -> None:
+    """Atomic, and through a symlink, which is how dotfiles are kept."""
+    target = os.path.realpath(path)
+    draft = f"{target}.{random_name()}.tmp"
+    with refusing(f"cannot write {path}"):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        mode = stat.S_IMODE(os.stat(target).st_mode) if os.path.exists(target) else 0o600
+        create_file(draft, data, mode)
+        os.replace(draft, target)
+
+
+def remove_file(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def remove_folder(folder: str) -> None:
+    for parent, _, files in os.walk(folder, topdown=False):
+        for name in files:
+            remove_file(os.path.join(parent, name))
+        with contextlib.suppress(OSError):
+            os.rmdir(parent)
+
+
+def is_private(folder: str, create: bool = False) -> bool:
+    try:
+        if create:
+            os.makedirs(folder, 0o700, exist_ok=True)
+        found = os.lstat(folder)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o77
+
+
+def is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError):
+        return False
+    return True
+
+
+class Places:
+    """Each wrapper and each managed process has a folder of its own, which goes when it ends."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        bases = [environment.get("XDG_RUNTIME_DIR"), environment.get("TMPDIR"), "/tmp"]
+        self._state = os.path.join(home_path(environment, "XDG_STATE_HOME", ".local/state"), "inputlock")
+        roots = [os.path.join(base, f"inputlock-{os.getuid()}") for base in bases if base]
+        self._roots = [
+            root
+            for root in dict.fromkeys([*roots, os.path.join(self._state, "run")])
+            if os.path.isabs(root) and len(os.fsencode(root + LONGEST_OWN_PATH)) <= SOCKET_PATH_LIMIT
+        ]
+        self.own = ""
+
+    def root(self) -> str:
+        for root in self._roots:
+            if is_private(root, create=True) and os.access(root, os.W_OK):
+                return root
+        raise Refusal(f"no private folder for sockets among {', '.join(self._roots)}")
+
+    def claim(self, kind: str) -> None:
+        self.sockets(kind)
+        folder = os.path.join(self.root(), f"{kind}-{os.getpid()}")
+        remove_folder(folder)
+        with refusing(f"cannot create {folder}"):
+            os.mkdir(folder, 0o700)
+        self.own = folder
+
+    @property
+    def socket(self) -> str:
+        return os.path.join(self.own, SOCKET_NAME)
+
+    def scratch(self, suffix: str) -> str:
+        return os.path.join(self.own, random_name() + suffix)
+
+    def sockets(self, kind: str) -> list[str]:
+        """The sockets of those that run. Folders whose owner was killed are cleared on the way."""
+        found = []
+        for root in filter(is_private, self._roots):
+            for name in names_in(root):
+                owner = re.fullmatch(rf"{kind}-(\d+)", name)
+                if owner and is_running(int(owner[1])):
+                    found.append(os.path.join(root, name, SOCKET_NAME))
+                elif owner:
+                    remove_folder(os.path.join(root, name))
+        return found
+
+    def lasting(self, *names: str) -> str:
+        """A path that outlives this run. With no usable home, it lasts as long as /tmp does."""
+        usable = os.path.isabs(self._state) and is_private(self._state, create=True)
+        folder = self._state if usable and os.access(self._state, os.W_OK) else self.root()
+        return os.path.join(folder, *names)
+
+
+# ==== Settings ====================================================================================
+# In: the settings files, the environment and the command line. Out: a value for every key, and a
+# message for each thing that was wrong. A wrong value never costs the others.
+
+ALLOWLIST = "readOnlyExtensionAllowlist"
+EXCLUDED = "readOnlyExtensionAllowlistExclude"
+READ_OLDER = "readExtensionFiles"
+PROMPT_NAMES = ["framing", "focusAnchor"] + [
+    f"laneReminders.{name}" for name in ("preamble", "base", "escalated", "failedNote")
+]
+PROMPT_KEYS = [f"promptPack.{name}" for name in PROMPT_NAMES]
+PROJECT_FILE = ".pi/pi-better-btw/config.json"
+
+Check = Callable[[Any], Any]  # gives the value in its plain form, or refuses
+
+
+def one_of(*choices: object) -> Check:
+    def check(value: Any) -> Any:
+        if not any(value == choice and type(value) is type(choice) for choice in choices):
+            raise Refusal(f"must be {' or '.join(map(json.dumps, choices))}")
+        return value
+
+    return check
+
+
+def between(low: float, high: float) -> Check:
+    def check(value: Any) -> Any:
+        whole = isinstance(low, int)
+        if type(value) not in (int, type(low)) or not low <= value <= high:
+            raise Refusal(f"must be a {'whole ' if whole else ''}number from {low} to {high}")
+        return value
+
+    return check
+
+
+def check_text(value: Any) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise Refusal("must be text")
+    return value
+
+
+def check_names(value: Any) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(name, str) and name for name in value):
+        raise Refusal("must be a list of names")
+    return value
+
+
+def check_pattern(value: Any) -> str:
+    try:
+        return re.compile(check_text(value)).pattern
+    except (re.error, OverflowError, RecursionError) as error:
+        raise Refusal(f"is no regular expression: {error}") from error
+
+
+def check_key(value: Any) -> str:
+    if name := parse_key(check_text(value).strip()):
+        return name
+    raise Refusal(f"names no key: {value!r}")
+
+
+def check_hotkey(value: Any) -> str:
+    name = check_key(value)
+    *held, key = name.split("+")
+    if key not in FUNCTION_KEYS and not set(held) - {"shift"}:
+        raise Refusal("needs Ctrl, Alt or Super, or a function key, such as ctrl+alt+i or f9")
+    if name in ("ctrl+h", "ctrl+j", *(f"ctrl+{twin}" for twin in CONTROL_TWINS)):
+        raise Refusal(f"cannot be {name}: terminals send it as Backspace, Enter, Tab or Esc")
+    return name
+
+
+def check_rules(value: Any) -> list[Message]:
+    if not isinstance(value, list) or not all(isinstance(rule, dict) for rule in value):
+        raise Refusal('must be a list of {"name": …, "label": …}')
+    names = [text_in(rule, "name") for rule in value]
+    for name, rule in zip(names, value):
+        label = text_in(rule, "label")
+        if not re.fullmatch(r"\S+", name) or name == "herdr:blocked":
+            raise Refusal(f"cannot have a rule named {name!r}")
+        if names.count(name) > 1:
+            raise Refusal(f"has two rules for {name}")
+        if not (0 < len(label) <= 80 and label.strip()) or "\n" in label:
+            raise Refusal(f"needs a label for {name}: one line of 1 to 80 characters")
+    return value
+
+
+AGENT_FIELDS: dict[str, Check] = {
+    "commands": check_names,
+    **dict.fromkeys(["workingTitle", "blockedTitle", "workingScreen", "blockedScreen"], check_pattern),
+    **dict.fromkeys(["idleMessage", "emptyPrompt"], check_pattern),
+    "screenRows": between(1, 500),
+    "progress": one_of(True, False),
+    "dialogDelayMs": between(0, 10000),
+    "passKeys": lambda value: [check_key(name) for name in check_names(value)],
+}
+
+
+def check_agents(value: Any) -> dict[str, Message]:
+    if not isinstance(value, dict) or not all(isinstance(row, dict) for row in value.values()):
+        raise Refusal("must be an object with an object for each agent")
+    rows: dict[str, Message] = {name: {} for name in value}
+    for name, row in value.items():
+        for field, given in row.items():
+            if field not in AGENT_FIELDS:
+                raise Refusal(f"has an unknown key, {name}.{field}")
+            try:
+                rows[name][field] = AGENT_FIELDS[field](given)
+            except Refusal as refusal:
+                raise Refusal(f"has {name}.{field}, which {refusal}") from refusal
+    return rows
+
+
+class Setting(NamedTuple):
+    default: Any
+    check: Check
+    summary: str
+    choices: tuple[Any, ...] = ()
+
+
+def choice(summary: str, *choices: object) -> Setting:
+    return Setting(choices[0], one_of(*choices), summary, choices)
+
+
+SCHEMA = {
+    "enabled": choice("Lock the keyboard while the agent works", True, False),
+    "toggleKey": Setting("ctrl+alt+i", check_hotkey, "The key that unlocks, and locks again"),
+    "allowToolExpandInWatch": choice("Let Pi's key for tool output pass the lock", False, True),
+    "unlockPolicy": choice("Unlock when the run ends, or by the toggle", "agent-settled", "manual"),
+    "sideChatKey": Setting("alt+w", check_hotkey, "The key that shows and hides the side chat"),
+    ALLOWLIST: Setting(
+        ["web_search", "source_check", "fetch_content", "get_search_content"],
+        check_names,
+        "More tools for the read-only side chat; the layers add up",
+    ),
+    EXCLUDED: Setting([], check_names, "Tools to take off that list"),
+    **dict.fromkeys(PROMPT_KEYS, Setting("", check_text, "A file that replaces this prompt")),
+    "runtime.injectSystemPrompt": choice("Tell the model when to use herdr_process", True, False),
+    "process.backend": choice("Where panes open", "auto", "herdr", "tmux", "off"),
+    "process.defaultDirection": choice("The side on which a pane opens", "down", "right"),
+    "process.defaultRatio": Setting(0.35, between(0.1, 0.9), "A new pane's share of the space"),
+    "process.readyTimeoutMs": Setting(60000, between(100, 600000), "The wait for readiness"),
+    "process.defaultLifetime": choice("How long a process lives", "session", "persistent"),
+    "process.defaultShell": choice("Run commands in bash, or in your own shell", "bash", "pane"),
+    "blocked.events": Setting([], check_rules, "Extension events that mark the pane as blocked"),
+    "blocked.tools": Setting(
+        [{"name": "ask_user_question", "label": "question"}],
+        check_rules,
+        "Tools that mark the pane as blocked while they run",
+    ),
+    "agents": Setting({}, check_agents, "Rows to add to the table of agents, or to change in it"),
+    READ_OLDER: choice("Read the three replaced extensions' files too", True, False),
+}
+GROUPS = {key.rpartition(".")[0] for key in SCHEMA} - {""}
+
+
+def default_draft() -> Message:
+    """The defaults as a file would hold them: its allowlist only adds to the built-in one."""
+    return {**{key: setting.default for key, setting in SCHEMA.items()}, ALLOWLIST: []}
+
+
+def read_document(path: str) -> Message:
+    data = read_file(path)
+    try:
+        document = json.loads(data) if data.strip() else {}
+    except json.JSONDecodeError as error:
+        raise Refusal(f"{path}: line {error.lineno}, column {error.colno}: {error.msg}") from error
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{path}: not JSON in UTF-8: {error}") from error
+    if not isinstance(document, dict):
+        raise Refusal(f"{path}: must hold a JSON object")
+    return document
+
+
+def flatten(document: Message, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in document.items():
+        if prefix + name in GROUPS and isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def check_layer(where: str, given: Iterable[tuple[str, Any]], problems: list[str]) -> Message:
+    layer = {}
+    for key, value in given:
+        try:
+            if key not in SCHEMA:
+                raise Refusal("must be an object" if key in GROUPS else "is not a setting")
+            layer[key] = SCHEMA[key].check(value)
+        except Refusal as refusal:
+            problems.append(f"{where}: {key} {refusal}")
+    return layer
+
+
+def read_layer(path: str, problems: list[str]) -> Message:
+    try:
+        return check_layer(path, flatten(read_document(path)), problems)
+    except Refusal as refusal:
+        problems.append(str(refusal))
+        return {}
+
+
+def store(document: Message, key: str, value: object) -> None:
+    """Sets a dotted key in a nested document. None removes it."""
+    document.pop(key, None)
+    group, dot, rest = key.partition(".")
+    if dot:
+        inner = object_in(document, group)
+        store(inner, rest, value)
+        key, value = group, inner or None
+    if value is None:
+        document.pop(key, None)
+    else:
+        document[key] = value
+
+
+class Settings:
+    """Later layers win: defaults, the replaced extensions' files, our file, then overrides."""
+
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        path: str | None = None,
+        toggle_key: str | None = None,
+        pi_folder: str | None = None,
+    ) -> None:
+        config_home = home_path(environment, "XDG_CONFIG_HOME", ".config")
+        self.path = os.path.abspath(path or os.path.join(config_home, "inputlock", "config.json"))
+        self._named = path is not None
+        folder = pi_folder or environment.get("PI_CODING_AGENT_DIR") or "~/.pi/agent"
+        self._pi_folder = os.path.abspath(os.path.expanduser(folder))
+        self._switch = environment.get("PI_INPUT_LOCK", "")
+        self._toggle_key = toggle_key
+        self.version = 0
+        self.load()
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def _older_files(self) -> list[str]:
+        def existing(*names: str) -> list[str]:
+            return list(filter(os.path.exists, (os.path.join(self._pi_folder, n) for n in names)))
+
+        lock = existing("pi-input-lock.json", "extensions/pi-input-lock/config.json")[:1]
+        companion = "extension-data/pi-herdr-companion/config.json"
+        return lock + existing("pi-better-btw/config.json", companion)
+
+    def load(self) -> None:
+        self.problems: list[str] = []
+        self.origins: dict[str, str] = {}
+        self._values = {key: setting.default for key, setting in SCHEMA.items()}
+        has_file = self._named or os.path.lexists(self.path)
+        ours = read_layer(self.path, self.problems) if has_file else {}
+        for path in self._older_files() if ours.get(READ_OLDER, True) else []:
+            self._apply(path, read_layer(path, self.problems))
+        self._apply(self.path, ours)
+        self.saved = {**self._values, **{key: ours.get(key, []) for key in (ALLOWLIST, EXCLUDED)}}
+        if self._switch in ("0", "1"):
+            self._apply("PI_INPUT_LOCK", {"enabled": self._switch == "1"})
+        elif self._switch:
+            self.problems.append(f"PI_INPUT_LOCK must be 0 or 1, not {self._switch!r}")
+        if self._toggle_key:
+            self._apply("--toggle-key", {"toggleKey": self._toggle_key})
+        if self["toggleKey"] == self["sideChatKey"]:
+            self.problems.append("toggleKey and sideChatKey are the same key; it toggles the lock")
+        self.version += 1
+
+    def _apply(self, origin: str, layer: Message) -> None:
+        for key, value in layer.items():
+            adds_up = key in (ALLOWLIST, EXCLUDED)
+            self._values[key] = list(dict.fromkeys(self[key] + value)) if adds_up else value
+            self.origins[key] = origin
+
+    def prompt_files(self) -> dict[str, str]:
+        return {
+            key: os.path.join(os.path.dirname(self.origins[key]), os.path.expanduser(self[key]))
+            for key in PROMPT_KEYS
+            if self[key]
+        }
+
+    def save(self, changes: Message) -> None:
+        """Writes these keys, and leaves the rest of the file as it is. None removes a key."""
+        self._write(read_document(self.path) if os.path.exists(self.path) else {}, changes)
+
+    def reset(self) -> str:
+        """Puts the defaults in force. Gives the path of the backup, if there was a file."""
+        backup, document = "", {}
+        if os.path.exists(self.path):
+            backup = create_numbered(self.path, ".bak", read_file(self.path))
+            with contextlib.suppress(Refusal):
+                document = read_document(self.path)
+        self._write(document, {**dict.fromkeys(SCHEMA), READ_OLDER: False})
+        return backup
+
+    def _write(self, document: Message, changes: Message) -> None:
+        for key, value in changes.items():
+            store(document, key, value)
+        text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+        replace_file(self.path, text.encode(errors="backslashreplace"))
+        self.load()
+
+
+def read_prompt(path: str) -> str:
+    if not os.path.isfile(path):
+        raise Refusal(f"{path}: no such file")
+    try:
+        return unix_lines(read_file(path).decode("utf-8-sig")).strip()
+    except UnicodeDecodeError as error:
+        raise Refusal(f"{path}: not UTF-8 text") from error
+
+
+class ProjectLayer:
+    """It comes with a cloned repository, so what it adds counts only once the user agrees."""
+
+    def __init__(self, project: str) -> None:
+        self.path = os.path.join(project, PROJECT_FILE)
+        self.problems: list[str] = []
+        layer = read_layer(self.path, self.problems) if os.path.isfile(self.path) else {}
+        self.allowed: list[str] = layer.pop(ALLOWLIST, [])
+        self.excluded: list[str] = layer.pop(EXCLUDED, [])
+        self.prompts: dict[str, str] = {}
+        inside = os.path.join(os.path.realpath(project), "")
+        for key, name in layer.items():
+            try:
+                if key not in PROMPT_KEYS:
+                    raise Refusal("a project sets only the side chat's tools and prompts")
+                path = os.path.realpath(os.path.join(os.path.dirname(self.path), name))
+                if not path.startswith(inside):
+                    raise Refusal(f"{path} is outside the project")
+                self.prompts[key] = read_prompt(path)
+            except Refusal as refusal:
+                self.problems.append(f"{self.path}: {key} is ignored: {refusal}")
+
+    def digest(self) -> str:
+        import hashlib
+
+        return hashlib.sha256(json.dumps([self.path, self.allowed, self.prompts]).encode()).hexdigest()
+
+
+# ==== Agents ======================================================================================
+# In: status reports, titles, hooks, the screen and the time. Out: whether the agent is running,
+# and whether a dialog wants the keyboard. Unknown is idle.
+
+RECORD_LIMIT = 64
+REPORT_LIMIT = 4096
+PAGING = ["pageup", "pagedown"]
+
+# Screen patterns are matched against the last screenRows rows in use, where an answer's text
+# cannot be. passKeys leaves out each key that would swap the draft for history.
+ANY_AGENT: Message = {"screenRows": 3, "dialogDelayMs": 0, "passKeys": [*ARROWS, *PAGING]}
+AGENTS: dict[str, Message] = {
+    "pi": {"passKeys": []},
+    "claude": {
+        "idleMessage": r"^\d+ shells? still running$",
+        "workingTitle": "^[◐◑] ",
+        "workingScreen": r"^ .*\besc to interrupt",
+        "blockedScreen": r"^ .*\bEsc to cancel",
+        "screenRows": 1,
+        "dialogDelayMs": 2000,
+        "passKeys": PAGING,
+        "emptyPrompt": r"^❯\s$",
+    },
+    "codex": {
+        "workingTitle": "^[\u2800-\u28ff]",
+        "blockedTitle": r"^\[ [!.] \] Action Required",
+        "blockedScreen": r"(?i)^ .*\benter to (confirm|submit|continue)",
+        "screenRows": 1,
+        "dialogDelayMs": 2000,
+        "passKeys": PAGING,
+        "emptyPrompt": r"^› $",
+    },
+    "opencode": {
+        "workingScreen": r"^ +[■⬝]+.* esc (again to )?interrupt",
+        "blockedScreen": r"^ +┃.*\benter (confirm|submit)",
+        "passKeys": PAGING,
+    },
+    "gemini": {
+        "workingTitle": "^[✦⏲]",
+        "blockedTitle": "^✋",
+        "blockedScreen": r"^╰─+╯$",
+        "screenRows": 1,
+        "passKeys": [],
+    },
+}
+PASSWORD_WORDS = re.compile(r"(?i)pass(word|phrase|code)|\bpin\b|verification code")
+PROMPT_END = re.compile(r"[:：?>]\s*\**$")
+
+
+class Activity(enum.Enum):
+    IDLE = "idle"
+    WORKING = "working"
+    BLOCKED = "blocked"
+
+
+class Dialog(enum.Enum):
+    NONE = "none"
+    ASKED = "asked"  # by the agent, at a moment that the user did not choose
+    OPENED = "opened"  # by the user: a picker, an external editor
+
+
+class Reading(NamedTuple):
+    source: str = "none"
+    running: bool = False
+    dialog: Dialog = Dialog.NONE
+    question: int = 0  # the same for the steps of one dialog
+
+    @property
+    def activity(self) -> Activity:
+        if self.dialog is Dialog.ASKED:
+            return Activity.BLOCKED
+        return Activity.WORKING if self.running else Activity.IDLE
+
+
+class Agent:
+    """One row of the table, with the user's changes. A name that it lacks gets ANY_AGENT."""
+
+    def __init__(self, name: str, user_rows: Mapping[str, Message]) -> None:
+        self.name = name
+        self.row = {**ANY_AGENT, **AGENTS.get(name, {}), **user_rows.get(name, {})}
+
+    def matches(self, field: str, text: str) -> bool:
+        pattern = self.row.get(field)
+        return bool(pattern and re.search(pattern, text, re.MULTILINE))
+
+
+def agent_for(command: str, user_rows: Mapping[str, Message]) -> str:
+    """The row that a command's name picks, or ""."""
+    for name in [*user_rows, *AGENTS]:
+        if os.path.basename(command) in Agent(name, user_rows).row.get("commands", [name]):
+            return name
+    return ""
+
+
+def asks_for_password(screen: Screen, echoes: bool, reads_lines: bool) -> bool:
+    before_cursor = screen.line(screen.y, screen.x)
+    if echoes or not PROMPT_END.search(before_cursor):
+        return False
+    return reads_lines or bool(PASSWORD_WORDS.search(before_cursor))
+
+
+class Signals:
+    """Keeps what the agent has reported, and reads the best source that is alive."""
+
+    def __init__(self, agent: Agent, screen: Callable[[], Screen]) -> None:
+        self.agent = agent
+        self.hook: Activity | None = None
+        self.deadline: float | None = None  # read again by then
+        self._screen = screen
+        self._records: dict[str, tuple[str, str]] = {}  # OSC 7501: state and message, by id
+        self._title: str | None = None
+        self._in_progress = False
+        self._blocked_since: float | None = None
+        self._questions = 0
+        self._last = self._without_hook = Reading()
+
+    @property
+    def reads_the_screen(self) -> bool:
+        row = self.agent.row
+        if self._records:
+            return self.deadline is not None
+        return bool(row.get("workingScreen") or row.get("blockedScreen"))
+
+    def report(self, sequence: bytes) -> None:
+        body = sequence[2:].removesuffix(ST).removesuffix(b"\x07").decode(errors="replace")
+        code, _, rest = body.partition(";")
+        if sequence == b"\x1bc" or code == "133":
+            self._records.clear()
+        elif code == "7501" and len(sequence) <= REPORT_LIMIT:
+            self._record(dict(field.partition("=")[::2] for field in rest.split(":")))
+        elif code == "9":
+            self._in_progress = rest[2:3] in ("1", "3")
+        elif code in ("0", "2"):
+            self._title = rest[:REPORT_LIMIT]
+
+    def _record(self, fields: dict[str, str]) -> None:
+        name, state = fields.get("id", ""), fields.get("state")
+        if state == "clear":
+            for other in list(self._records):
+                if not name or f"{other}/".startswith(f"{name}/"):
+                    del self._records[other]
+        elif state in ("working", "blocked", "idle", "done", "error"):
+            try:
+                message = a2b_base64(fields.get("msg", "") + "==").decode(errors="replace")
+            except ValueError:
+                message = ""
+            if state == "blocked" and self._records.get(name) != (state, message):
+                self._questions += 1
+                self._blocked_since = None
+            if name in self._records or not name or len(self._records) < RECORD_LIMIT:
+                self._records[name] = state, message
+
+    def read(self, bridge: Reading | None, now: float) -> Reading:
+        self.deadline = None
+        reading = bridge or self._from_records(now) or self._from_row()
+        before, self._without_hook = self._without_hook, reading
+        # Hooks miss aborts, so the end of a run as any other source sees it ends theirs too.
+        if (before.running and not reading.running) or (bridge and bridge != before):
+            self.hook = None
+        if self.hook:
+            reading = self._reading("hook", self.hook)
+        self._last = reading
+        return reading
+
+    def _reading(self, source: str, activity: Activity) -> Reading:
+        if activity is not Activity.BLOCKED:
+            return Reading(source, activity is Activity.WORKING)
+        self._questions += self._last.dialog is Dialog.NONE
+        return Reading(source, True, Dialog.ASKED, self._questions)
+
+    def _from_records(self, now: float) -> Reading | None:
+        if any(state == "blocked" for state, _ in self._records.values()):
+            drawn = self._dialog_is_drawn(now)
+            return self._reading("status", Activity.BLOCKED if drawn else Activity.WORKING)
+        self._blocked_since = None
+        followed = [self._records[""]] if "" in self._records else self._records.values()
+        working = any(
+            state == "working" and not self.agent.matches("idleMessage", message)
+            for state, message in followed
+        )
+        return Reading("status", working) if self._records else None
+
+    def _dialog_is_drawn(self, now: float) -> bool:
+        """Claude and Codex report a dialog before they show it, and an Esc then kills the turn."""
+        if self._blocked_since is None:
+            self._blocked_since = now
+        due = self._blocked_since + self.agent.row["dialogDelayMs"] / 1000
+        if now >= due or self._shows("blockedScreen"):
+            self._blocked_since = float("-inf")
+            return True
+        self.deadline = due
+        return False
+
+    def _shows(self, field: str) -> bool:
+        if not self.agent.row.get(field):
+            return False
+        screen = self._screen()
+        rows = filter(None, (screen.line(y).rstrip() for y in reversed(range(screen.rows))))
+        last_rows = list(itertools.islice(rows, self.agent.row["screenRows"]))
+        return self.agent.matches(field, "\n".join(reversed(last_rows)))
+
+    def _from_row(self) -> Reading:
+        row, title = self.agent.row, self._title or ""
+        if self.agent.matches("blockedTitle", title):
+            # Gemini shows its hand over a quiet build too, so the screen has to agree.
+            asks = not row.get("blockedScreen") or self._shows("blockedScreen")
+            return self._reading("title", Activity.BLOCKED if asks else Activity.WORKING)
+        if self.agent.matches("workingTitle", title):
+            return Reading("title", True)
+        if row.get("progress") and self._in_progress:
+            return Reading("progress", True)
+        if self._shows("workingScreen"):
+            return Reading("screen", True)
+        if self._last.running and not row.get("blockedTitle") and self._shows("blockedScreen"):
+            return self._reading("screen", Activity.BLOCKED)
+        return Reading()
+
+
+# ==== Bridge ======================================================================================
+# Pi's events, commands and tools can be reached only from inside Pi. The extension below relays
+# them over our socket, and the classes after it are Pi as the later sections see it.
+
+BRIDGE_VARIABLE = "INPUTLOCK_BRIDGE"
+BRIDGE_SOURCE = r"""// Written by inputlock, which passes it to Pi. Without a wrapper it does nothing.
+import { writeFileSync } from "node:fs";
+import { createConnection } from "node:net";
+
+const ANSWER_MS = 10000;
+const EVENTS = [
+  "agent_start", "agent_settled", "ui_prompt_start", "ui_prompt_end", "tool_execution_start",
+  "tool_execution_end", "session_before_compact", "session_compact", "session_compact_failed",
+];
+
+// Taken out of the environment, so that a Pi which this one starts does not speak for it.
+const wrapper = (globalThis[Symbol.for("inputlock")] ??= process.env.INPUTLOCK_BRIDGE ?? "");
+delete process.env.INPUTLOCK_BRIDGE;
+
+const attempt = (action) => {
+  try {
+    return action();
+  } catch {}
+};
+const shorten = (_, value) => (typeof value === "string" ? value.slice(0, 4000) : value);
+const brief = (value) => JSON.parse(JSON.stringify(value ?? null, shorten));
+
+export default function (pi) {
+  if (!wrapper) return;
+  const [role, path] = [wrapper.slice(0, wrapper.indexOf(":")), wrapper.replace(/^.*?:/, "")];
+  const waiting = new Map();
+  const addedTools = new Set();
+  const cleanups = [];
+  let socket, ctx, tui, streaming, sentEditor;
+  let widget = { lines: [], width: 0 };
+  let nextId = 1;
+
+  const send = (message) => attempt(() => socket.write(JSON.stringify(message) + "\n"));
+
+  // Print mode must not wait for an idle socket, nor exit while a reply is due.
+  const ask = (message, timeout) =>
+    new Promise((resolve) => {
+      if (!socket) return resolve({ error: "inputlock has gone" });
+      const id = nextId++;
+      const timer = timeout && setTimeout(() => settle({ error: "inputlock is silent" }), timeout);
+      const settle = (reply) => {
+        clearTimeout(timer);
+        waiting.delete(id);
+        if (!waiting.size) socket?.unref();
+        resolve(reply);
+      };
+      waiting.set(id, settle);
+      socket.ref();
+      send({ ...message, id });
+    });
+
+  const editor = () =>
+    attempt(() => {
+      const focus = tui.getFocusedComponent();
+      const focused = !focus || Boolean(focus.actionHandlers || (focus.getText && focus.setText));
+      return {
+        focused,
+        empty: focused && !focus?.getText(),
+        completing: Boolean(focus?.isShowingAutocomplete?.()),
+        fullscreen: tui.mode === "fullscreen",
+        expandKeys: attempt(() => focus.keybindings.getKeys("app.tools.expand")),
+      };
+    });
+
+  const report = (message) => {
+    const state = editor();
+    const changed = JSON.stringify(state) !== sentEditor;
+    sentEditor = JSON.stringify(state);
+    if (changed || message.type !== "editor") send({ ...message, editor: state });
+  };
+
+  const own = {
+    addCommand(name, description) {
+      const handler = async (text) => report({ type: "command", name, text });
+      pi.registerCommand(name, { description, handler });
+    },
+    addTool(definition) {
+      addedTools.add(definition.name);
+      pi.registerTool({
+        ...definition,
+        async execute(call, params, signal) {
+          signal?.addEventListener("abort", () => send({ type: "abort", call }), { once: true });
+          const reply = await ask({ type: "tool", name: definition.name, call, params });
+          if (reply.error) throw new Error(reply.error);
+          return { content: [{ type: "text", text: reply.value }], details: {} };
+        },
+      });
+    },
+    dropTools: () => pi.setActiveTools(pi.getActiveTools().filter((name) => !addedTools.has(name))),
+    listen(name) {
+      cleanups.push(pi.events.on(name, (data) => send({ type: "bus", name, active: data?.active })));
+    },
+    watchEditor() {
+      const render = (width) => {
+        report({ type: "editor" });
+        return width >= widget.width ? widget.lines : [];
+      };
+      const component = (handed) => ((tui = handed), { render, invalidate() {} });
+      ctx.ui.setWidget("inputlock", component, { placement: "belowEditor" });
+    },
+    showWidget(lines, width) {
+      widget = { lines, width };
+      tui?.requestRender();
+    },
+    entries(count) {
+      const unsaved = streaming ? [{ type: "message", streaming: true, message: streaming }] : [];
+      return brief([...ctx.sessionManager.getBranch().slice(-count), ...unsaved]);
+    },
+    fork(file, withHistory) {
+      const branch = withHistory ? ctx.sessionManager.getBranch() : [];
+      const lines = [ctx.sessionManager.getHeader(), ...branch].map((e) => JSON.stringify(e) + "\n");
+      writeFileSync(file, lines.join(""), { mode: 0o600, flag: "wx" });
+      return { tail: brief(branch.slice(-100)), entries: branch.length, ...own.setup() };
+    },
+    setup: () => ({
+      model: ctx.model && { provider: ctx.model.provider, id: ctx.model.id, compat: ctx.model.compat },
+      thinking: pi.getThinkingLevel(),
+      trusted: ctx.isProjectTrusted(),
+      tools: pi.getActiveTools(),
+      systemPrompt: ctx.getSystemPrompt(),
+    }),
+    complete: (request, options) => ctx.modelRegistry.complete(ctx.model, request, options),
+    // One step, so that no run can begin between the check and the delivery.
+    deliver(session, message, prompt) {
+      if (ctx.sessionManager.getSessionId() !== session || !ctx.isIdle()) return false;
+      const entries = ctx.sessionManager.getEntries();
+      if (entries.some((entry) => entry.details?.merge === message.details.merge)) return true;
+      pi.sendMessage(message);
+      pi.sendUserMessage(prompt, { deliverAs: "followUp" });
+      return true;
+    },
+  };
+
+  async function perform({ id, path, args }) {
+    try {
+      const names = path.split(".");
+      const method = names.pop();
+      const target = names.reduce((object, name) => object[name], { pi, ctx, tui, own });
+      const value = await target[method](...args);
+      if (id) send({ re: id, value });
+    } catch (error) {
+      if (id) send({ re: id, error: String(error?.message ?? error) });
+    }
+  }
+
+  function connect() {
+    const opened = (socket = createConnection(path).setEncoding("utf8").unref());
+    let unread = "";
+    opened.on("error", () => {});
+    opened.on("data", (data) => {
+      const lines = (unread + data).split("\n");
+      unread = lines.pop();
+      for (const message of lines.map((line) => attempt(() => JSON.parse(line)))) {
+        if (message?.re) waiting.get(message.re)?.(message);
+        else if (message?.path) perform(message);
+      }
+    });
+    opened.on("close", () => {
+      if (socket !== opened) return;
+      disconnect();
+      attempt(own.dropTools);
+      attempt(() => own.showWidget([], 0));
+      if (role !== "main") process.kill(process.pid, "SIGTERM");
+    });
+  }
+
+  function disconnect() {
+    socket?.end();
+    socket = undefined;
+    for (const settle of [...waiting.values()]) settle({ error: "inputlock has gone" });
+    for (const cleanup of cleanups.splice(0)) attempt(cleanup);
+  }
+
+  pi.on("session_start", async ({ reason }, context) => {
+    ctx = context;
+    disconnect();
+    connect();
+    const commands = pi.getCommands().map(({ name, sourceInfo }) => ({ name, ...sourceInfo }));
+    const hello = {
+      type: "hello", role, reason, commands, mode: ctx.mode, cwd: ctx.cwd, idle: ctx.isIdle(),
+      tools: pi.getAllTools().map((tool) => tool.name),
+      session: ctx.sessionManager.getSessionId(),
+      sessionFile: ctx.sessionManager.getSessionFile(),
+    };
+    await ask(hello, ANSWER_MS);
+  });
+
+  pi.on("session_shutdown", async ({ reason }) => {
+    await ask({ type: "goodbye", reason }, ANSWER_MS / 2);
+    disconnect();
+  });
+
+  if (role === "main") {
+    pi.on("message_update", ({ message }) => void (streaming = message));
+    pi.on("message_end", () => void (streaming = undefined));
+    for (const name of EVENTS) {
+      pi.on(name, ({ title, toolName, toolCallId, args }) => {
+        const input = brief({ path: args?.path, command: args?.command });
+        report({ type: "event", name, title, toolName, toolCallId, input });
+      });
+    }
+    return;
+  }
+
+  const hook = (name, fields) => ask({ type: "hook", name, ...fields }, ANSWER_MS);
+  pi.on("cache_warming_decision", () => ({ action: "stop" }));
+  pi.on("before_agent_start", async () => (await hook("before_agent_start")).value);
+  pi.on("tool_result", async ({ toolName, isError, content }) => {
+    const note = (await hook("tool_result", { toolName, isError })).value;
+    if (note) return { content: [...content, { type: "text", text: note }] };
+  });
+  pi.on("tool_call", async ({ toolName, input }, context) => {
+    const { value, error } = await hook("tool_call", {
+      toolName,
+      input: { path: input?.path, command: input?.command },
+    });
+    if (error) return { block: true, reason: error };
+    if (value.unless && (await context.ui.confirm(...value.unless))) return;
+    return value.block ? value : undefined;
+  });
+}
+"""
+
+PI_SUBCOMMANDS = {"install", "remove", "uninstall", "update", "list", "config", "auth", "mcp"}
+PI_REPORTS = {"--help", "-h", "--version", "-v", "--export", "--list-models"}
+# A second Pi takes these from the first, and each flag that Pi does not know: an extension's.
+PI_SHARED_VALUES = set(
+    "--extension -e --skill --prompt-template --system-prompt --append-system-prompt --agent-dir"
+    " --exclude-tools -xt --theme --use-theme --tui-mode".split()
+)
+PI_SHARED_SWITCHES = set(
+    "--no-extensions -ne --no-mcp --no-skills -ns --no-prompt-templates -np --no-themes"
+    " --no-context-files -nc --offline".split()
+)
+PI_OWN_VALUES = set(
+    "--mode --provider --model --api-key --name -n --session --session-id --fork --session-dir"
+    " --models --tools -t --thinking --export".split()
+)
+PI_OWN_SWITCHES = PI_REPORTS | set(
+    "--continue -c --resume -r --no-session --no-tools -nt --no-builtin-tools -nbt --print -p"
+    " --verbose --approve -a --no-approve -na".split()
+)
+PI_PATH_VALUES = {"--extension", "-e", "--skill", "--prompt-template", "--theme", "--agent-dir"}
+REPLACED_EXTENSIONS = ("pi-input-lock", "pi-better-btw", "pi-herdr-companion")
+
+
+def install_bridge(places: Places) -> str:
+    """Pi can hand this path to the terminal as part of a resume command, so it must last."""
+    source = BRIDGE_SOURCE.encode()
+    name = f"bridge-{zlib.crc32(source):08x}/inputlock.mjs"
+    path = places.lasting(name)
+    with contextlib.suppress(Refusal):
+        if read_file(path) == source:
+            return path
+    try:
+        replace_file(path, source)
+    except Refusal:
+        path = os.path.join(places.root(), name)  # the home's disk may be full
+        replace_file(path, source)
+    return path
+
+
+class PiCommand:
+    """Pi's command line, as far as we need to understand it."""
+
+    def __init__(self, argv: Sequence[str]) -> None:
+        # Behind a launcher such as npx, Pi's own arguments begin after its name.
+        named = (i for i, word in enumerate(argv) if re.search(r"(^|/)pi$|pi-coding-agent", word))
+        start = 1 + (0 if argv[1:2] and argv[1].startswith("--") else next(named, 0))
+        self.launcher, self.arguments = list(argv[:start]), list(argv[start:])
+        self.flags: dict[str, str] = {}
+        self.shared: list[str] = []
+        words = deque(self.arguments)
+        while words and (flag := words.popleft()) != "--":
+            if not flag.startswith("-"):
+                continue
+            known = flag in PI_SHARED_VALUES | PI_OWN_VALUES
+            foreign = not known and flag not in PI_SHARED_SWITCHES | PI_OWN_SWITCHES
+            guessed = foreign and "=" not in flag and words and words[0][:1] not in "-@"
+            values = [words.popleft()] if words and (known or guessed) else []
+            self.flags[flag] = "".join(values)
+            if flag in PI_PATH_VALUES:  # a Pi in a worktree has another directory
+                values = [os.path.abspath(v) if os.path.exists(v) else v for v in values]
+            if foreign or flag in PI_SHARED_VALUES | PI_SHARED_SWITCHES:
+                self.shared += [flag, *values]
+
+    @property
+    def runs_an_agent(self) -> bool:
+        words = self.arguments
+        while words[:1] == ["--agent-dir"]:
+            words = words[2:]
+        return not (set(words[:1]) & PI_SUBCOMMANDS or PI_REPORTS & set(self.flags))
+
+    @property
+    def is_headless(self) -> bool:
+        printing = "-p" in self.flags or "--print" in self.flags
+        return printing or self.flags.get("--mode") in ("json", "rpc")
+
+    def with_bridge(self, bridge: str) -> list[str]:
+        extension = [] if bridge in self.arguments else ["-e", bridge]
+        return [*self.launcher, *extension, *self.arguments]
+
+    def sibling(self, setup: Message, *arguments: str) -> list[str]:
+        """The command for a second Pi with this one's model, thinking level and extensions."""
+        model = object_in(setup, "model")
+        if not model:
+            raise Refusal("Pi has no model yet; choose one with /model")
+        program = os.path.abspath(self.launcher[0]) if "/" in self.launcher[0] else self.launcher[0]
+        return [
+            *(program, *self.launcher[1:], *self.shared, *arguments),
+            *("--model", f"{text_in(model, 'provider')}/{text_in(model, 'id')}"),
+            *("--thinking", text_in(setup, "thinking") or "off"),
+        ]
+
+
+class Remote:
+    """Makes calls inside one Pi. A path starts at pi, ctx, tui, or own for the bridge's helpers."""
+
+    def __init__(self, link: Link | None = None) -> None:
+        self.link = link
+
+    @property
+    def alive(self) -> bool:
+        return self.link is not None and self.link.alive
+
+    def tell(self, path: str, *args: object) -> None:
+        if self.link:
+            self.link.send(path=path, args=args)
+
+    async def call(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Message:
+        """The result is under "value", so that the tolerant readers can take it apart."""
+        if not self.link:
+            raise Refusal("the bridge to Pi is not connected")
+        return {"value": await self.link.request("Pi", timeout, path=path, args=args)}
+
+    def use_key(self, provider: str, key: str) -> None:
+        """What --api-key does, but not on a command line."""
+        if key:
+            self.tell("ctx.modelRegistry.runtime.setRuntimeApiKey", provider, key)
+
+
+class Session(NamedTuple):
+    id: str = ""
+    file: str = ""  # a fork keeps the id, so only both together name a conversation
+
+
+class Editor(NamedTuple):
+    focused: bool = True
+    empty: bool = False
+    completing: bool = False
+    fullscreen: bool = False
+
+
+Command = tuple[str, Callable[[str], Job]]  # description; handler of the text after its name
+ToolHandler = Callable[[Message, Callable[[], bool]], Coroutine[Any, Any, str]]
+
+
+class Pi(Remote):
+    """The main Pi. Features add their commands, tools and listeners to it."""
+
+    def __init__(self, host: Host, command: PiCommand) -> None:
+        super().__init__()
+        self._host = host
+        self.command = command
+        self.bridge_path = ""
+        self.commands: dict[str, Command] = {}
+        self.tools: dict[str, tuple[Message, ToolHandler]] = {}  # those of ours that Pi has
+        self.greeters: list[Callable[[Message], Job]] = []  # each runs before a session begins
+        self.farewells: list[Callable[[str], Job]] = []
+        self.listeners: list[Callable[[Message], None]] = []
+        self.session = Session()
+        self.cwd = ""
+        self.has_screen = False
+        self.editor = Editor()
+        self.expand_keys = ["ctrl+o"]
+        self.dialog_title = ""
+        self.compacting = self._running = self._asking = False
+        self._foreign_tools: list[str] = []
+        self._tool_events = self._question = 0
+        self._calls: dict[str, bool] = {}  # whether each was aborted
+        self._named: set[str] = set()
+
+    def reading(self) -> Reading | None:
+        if not self.alive:
+            return None
+        running = self._running or self.compacting
+        if self._asking:
+            return Reading("bridge", running, Dialog.ASKED, self._question)
+        return Reading("bridge", running, Dialog.NONE if self.editor.focused else Dialog.OPENED)
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.reading() == Reading("bridge")
+
+    def notify(self, text: str, level: str = "info") -> None:
+        self.tell("ctx.ui.notify", printable(text), level)
+
+    def add_tool(self, definition: Message, handler: ToolHandler) -> None:
+        if definition["name"] not in self._foreign_tools:
+            self.tools[definition["name"]] = definition, handler
+            self.tell("own.addTool", definition)
+
+    def drop_tools(self) -> None:
+        if self.tools:
+            self.tools = {}
+            self.tell("own.dropTools")
+
+    async def serve(self, link: Link, hello: Message) -> None:
+        if self.link:
+            self.link.close()
+        self.link = link
+        try:
+            await self._greet(hello)
+            link.reply(hello)
+            while (message := await link.receive()) is not None:
+                self._take(link, message)
+        finally:
+            if self.link is link:
+                self.link = None
+
+    async def _greet(self, hello: Message) -> None:
+        self.session = Session(text_in(hello, "session"), text_in(hello, "sessionFile"))
+        self.cwd = text_in(hello, "cwd")
+        self.has_screen = hello.get("mode") == "tui"
+        self._running = hello.get("idle") is False
+        self.compacting = self._asking = False
+        self.editor, self.tools = Editor(), {}
+        self._foreign_tools = list_in(hello, "tools", str)
+        if self.has_screen:
+            self.tell("own.watchEditor")
+            theirs = list_in(hello, "commands", dict)
+            taken = {text_in(command, "name").partition(":")[0] for command in theirs}
+            for name, (description, _) in self.commands.items():
+                if name not in taken:
+                    self.tell("own.addCommand", name, description)
+            self._name_replaced_extensions(theirs)
+        for greeter in self.greeters:
+            await greeter(hello)
+
+    def _name_replaced_extensions(self, commands: list[Message]) -> None:
+        for command, name in itertools.product(commands, REPLACED_EXTENSIONS):
+            source, path = text_in(command, "source"), text_in(command, "path")
+            if name not in self._named and re.search(rf"/{name}([/.@]|$)", path):
+                self._named.add(name)
+                local = " -l" if command.get("scope") == "project" else ""
+                packaged = command.get("origin") == "package"
+                cure = f"run: pi remove{local} {source}" if packaged else f"delete {path}"
+                self.notify(f"inputlock replaces {name}. To remove it, {cure}", "warning")
+
+    def _take(self, link: Link, message: Message) -> None:
+        kind, name = message.get("type"), text_in(message, "name")
+        if editor := object_in(message, "editor"):
+            self.editor = Editor(*(bool(editor.get(field)) for field in Editor._fields))
+            keys = list(filter(None, map(parse_key, list_in(editor, "expandKeys", str))))
+            self.expand_keys = keys if "expandKeys" in editor else self.expand_keys
+        if kind == "event":
+            self._follow(name, message)
+        elif kind == "command" and name in self.commands:
+            self.run_command(name, text_in(message, "text"))
+        elif kind == "tool":
+            self._calls[text_in(message, "call")] = False
+            self._host.jobs.start(self._use_tool(link, message))
+        elif kind == "abort" and text_in(message, "call") in self._calls:
+            self._calls[message["call"]] = True
+        elif kind == "goodbye":
+            self._host.jobs.start(self._take_leave(link, message))
+        if kind in ("event", "bus"):
+            for listener in self.listeners:
+                listener(message)
+
+    def _follow(self, name: str, event: Message) -> None:
+        if name in ("agent_start", "agent_settled"):
+            self._running, self.compacting = name == "agent_start", False
+        elif name.startswith("session_"):
+            self.compacting = name == "session_before_compact"
+        elif name.startswith("ui_prompt_"):
+            self._asking = name == "ui_prompt_start"
+            self._question, self.dialog_title = self._tool_events, text_in(event, "title")
+        else:
+            self._tool_events += 1
+
+    def run_command(self, name: str, text: str) -> None:
+        async def run() -> None:
+            try:
+                await self.commands[name][1](text.strip())
+            except Refusal as refusal:
+                self.notify(f"/{name}: {refusal}", "error")
+
+        self._host.jobs.start(run())
+
+    async def _use_tool(self, link: Link, request: Message) -> None:
+        call = text_in(request, "call")
+        try:
+            if text_in(request, "name") not in self.tools:
+                raise Refusal("this tool is switched off")
+            handler = self.tools[request["name"]][1]
+            params = object_in(request, "params")
+            link.reply(request, await handler(params, lambda: self._calls.get(call) or not link.alive))
+        except Refusal as refusal:
+            link.reply(request, error=printable(str(refusal)))
+        finally:
+            self._calls.pop(call, None)
+
+    async def _take_leave(self, link: Link, goodbye: Message) -> None:
+        for farewell in self.farewells:
+            await farewell(text_in(goodbye, "reason"))
+        link.reply(goodbye)
+
+
+# ==== Lock ========================================================================================
+# In: readings of the agent, the toggle, keys and the time. Out: the keys that reach the agent.
+
+BURST_GAP_S = 0.25  # keys closer than this are one burst of typing
+DIALOG_GUARD_S = 0.4  # a new dialog takes no key this soon
+ANSWER_HOLD_S = 0.25  # after what may be an answer, keys wait to see whether the dialog closes
+CLOSE_GUARD_S = 0.5  # a key that closed one of our views may come again
+COMMAND_LINE_QUIET_S = 10.0
+DELIVERY_QUIET_S = 2.0  # a merge or a sent prompt waits for the keyboard to rest this long
+KEPT_LIMIT = 1024 * 1024  # characters
+
+INTERRUPTS = ("escape", "ctrl+c")
+EDITING_KEYS = {*ARROWS, *PAGING, "home", "end", "tab", "shift+tab", "backspace", "delete"}
+NEVER = float("-inf")
+
+
+class State(enum.Enum):
+    IDLE = "idle"  # keys pass
+    WATCH = "watch"  # keys are dropped
+    OVERRIDE = "override"  # the agent works, and the user has unlocked
+
+
+class Cause(enum.Enum):
+    STARTED = "started"
+    SETTLED = "settled"
+    TOGGLED = "toggled"
+
+
+TRANSITIONS = {
+    (State.IDLE, Cause.STARTED): State.WATCH,
+    (State.WATCH, Cause.SETTLED): State.IDLE,
+    (State.WATCH, Cause.TOGGLED): State.OVERRIDE,
+    (State.OVERRIDE, Cause.SETTLED): State.IDLE,
+    (State.OVERRIDE, Cause.TOGGLED): State.WATCH,
+}
+
+
+class Lock:
+    def __init__(self) -> None:
+        self.state = State.IDLE
+        self.enabled = True
+        self.manual = False  # unlockPolicy
+        self.runs = 0
+        self.running = False
+        self._held = False  # by `ctl lock`
+
+    def _advance(self, cause: Cause) -> None:
+        self.state = TRANSITIONS.get((self.state, cause), self.state)
+
+    def follow(self, running: bool) -> None:
+        if running == self.running:
+            return
+        self.running = running
+        self.runs += running
+        if running and self.enabled:
+            self._advance(Cause.STARTED)
+        elif not running and not (self.state is State.WATCH and (self.manual or self._held)):
+            self._advance(Cause.SETTLED)
+
+    def toggle(self) -> None:
+        self._held = False
+        self._advance(Cause.TOGGLED if self.running else Cause.SETTLED)
+
+    def hold(self) -> None:
+        self.state, self._held = State.WATCH, True
+
+    def unlock(self) -> None:
+        if self.state is State.WATCH:
+            self.toggle()
+
+    def enable(self, enabled: bool) -> None:
+        if enabled != self.enabled:
+            self.enabled, self._held = enabled, False
+            self.state = State.WATCH if enabled and self.running else State.IDLE
+
+
+class Gate:
+    """Stands at each change of the keyboard's owner, so that no key lands on the wrong one."""
+
+    def __init__(self) -> None:
+        self.typed_at = NEVER
+        self.begins_burst = True  # of the latest key
+        self.open()
+
+    def open(self) -> None:
+        self.shut_until = self._echo_until = NEVER
+        self._spilling = self._typed_since_closing = False
+
+    def note_typing(self, now: float) -> None:
+        self.begins_burst = now - self.typed_at >= BURST_GAP_S
+        self.typed_at = now
+        self._spilling = now < self.shut_until or (self._spilling and not self.begins_burst)
+
+    def shut(self, now: float, seconds: float = 0.0) -> None:
+        """Drops keys for this long, and the rest of any burst that has begun by then."""
+        self.shut_until, self._spilling = now + seconds, True
+
+    def guard_closing(self, now: float) -> None:
+        self._echo_until, self._typed_since_closing = now + CLOSE_GUARD_S, False
+
+    def admits(self, event: Event, now: float) -> bool:
+        if now < self._echo_until:
+            self._typed_since_closing |= bool(event.text)
+            if event.name in INTERRUPTS or not self._typed_since_closing:
+                self._echo_until = now + CLOSE_GUARD_S * (event.name in INTERRUPTS or event.repeat)
+                return False
+        return not self._spilling
+
+
+class Kept:
+    """Dropped text. It may be a password, so it leaves here only when the user asks."""
+
+    def __init__(self) -> None:
+        self._text = ""
+
+    def __bool__(self) -> bool:
+        return bool(self._text)
+
+    def add(self, event: Event) -> None:
+        if event.name == "backspace":
+            self._text = self._text[:-1]
+        elif event.name in ("enter", "shift+enter", "ctrl+j"):
+            self.add_text("\n" if self._text else "")
+        else:
+            self.add_text(event.text)
+
+    def add_text(self, text: str) -> None:
+        self._text += text[: KEPT_LIMIT - len(self._text)]
+
+    def take(self) -> str:
+        text, self._text = self._text, ""
+        return text.rstrip("\n")
+
+
+class Keyboard:
+    """Decides which of the keys meant for the agent reach it."""
+
+    def __init__(self, deliver: Callable[[Event], None]) -> None:
+        self.lock, self.gate, self.kept = Lock(), Gate(), Kept()
+        self.dialog = Dialog.NONE
+        self.dropped_at = NEVER
+        self._deliver = deliver
+        self._question = 0
+        self._dialog_closed_at = NEVER
+        self._last_passed = True
+        self._held: deque[Event] = deque()
+        self._hold_until = NEVER
+        self._hold_text = False
+        self._press: Event | None = None
+        self._button_passed = False
+        self._pressed: dict[str, bool] = {}  # whether each key's press passed
+
+    @property
+    def is_locked(self) -> bool:
+        return self.lock.state is State.WATCH and self.dialog is Dialog.NONE
+
+    @property
+    def deadline(self) -> float | None:
+        return self._hold_until if self._held else None
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def follow(self, reading: Reading, now: float) -> None:
+        was_locked, runs = self.is_locked, self.lock.runs
+        self.lock.follow(reading.running)
+        if self.lock.runs != runs:
+            self.kept.take()
+        if reading.dialog is Dialog.ASKED:
+            lingering = self.dialog is Dialog.ASKED or now - self._dialog_closed_at < ANSWER_HOLD_S
+            if not (lingering and reading.question == self._question):
+                self.guard_dialog(now)
+            self._question = reading.question
+        elif self.dialog is Dialog.ASKED:
+            self._dialog_closed_at = now
+            # In OVERRIDE the rest of an answer, typed as its dialog timed out, would hit the run.
+            if self.lock.state is State.OVERRIDE:
+                self.gate.shut(now)
+        self.dialog = reading.dialog
+        if was_locked and self.lock.state is State.IDLE and not self._last_passed:
+            self.gate.shut(now)
+
+    def guard_dialog(self, now: float) -> None:
+        if self.lock.state is not State.IDLE:
+            self._drop_held(now)
+            self.gate.shut(now, DIALOG_GUARD_S)
+
+    def toggle(self, now: float) -> None:
+        self._drop_held(now)
+        self.lock.toggle()
+        self.gate.open()
+        self._hold_until = self.dropped_at = NEVER
+
+    def offer(self, event: Event, now: float, harmless: bool) -> None:
+        """A key or a piece of a paste. A harmless one, such as PgUp, passes the lock."""
+        if self._held or self._must_wait(event, now):
+            self._held.append(event)
+        elif event.continues:
+            self._settle(event, self._last_passed, now)
+        elif self.is_locked:
+            self._settle(event, harmless, now)
+        else:
+            self._settle(event, self.gate.admits(event, now), now)
+
+    def _must_wait(self, event: Event, now: float) -> bool:
+        if now >= self._hold_until or event.continues:
+            return False
+        return self._hold_text or not (event.text or event.name in EDITING_KEYS)
+
+    def _settle(self, event: Event, passes: bool, now: float) -> None:
+        self._last_passed = passes
+        self.note_press(event, passes)
+        if not passes:
+            self.kept.add(event)
+            self.dropped_at = now
+            return
+        self._deliver(event)
+        answers = self.dialog is not Dialog.NONE and event.name not in EDITING_KEYS
+        if answers and self.lock.state is State.WATCH:
+            # A letter can answer too, but text that follows it is most likely more text.
+            self._hold_until, self._hold_text = now + ANSWER_HOLD_S, not event.text
+
+    def tick(self, now: float) -> None:
+        while self._held and not self._must_wait(self._held[0], now):
+            event = self._held.popleft()
+            passes = self._last_passed if event.continues else self.dialog is not Dialog.NONE
+            self._settle(event, passes, now)
+
+    def _drop_held(self, now: float) -> None:
+        while self._held:
+            event = self._held.popleft()
+            self._settle(event, event.continues and self._last_passed, now)
+
+    def note_press(self, event: Event, passed: bool) -> None:
+        if len(self._pressed) > 256:
+            self._pressed.clear()
+        self._pressed[event.base_key] = passed
+
+    def offer_release(self, event: Event, agent_has_keys: bool) -> None:
+        if self._pressed.pop(event.base_key, agent_has_keys and not self.is_locked):
+            self._deliver(event)
+
+    def offer_mouse(self, event: Event, now: float, may_click: Callable[[], bool]) -> None:
+        """In WATCH a press waits: if a drag follows it selects text, and otherwise it is a click."""
+        guarded = self.dialog is Dialog.ASKED and now < self.gate.shut_until
+        if not (self.is_locked or guarded):
+            passes, self._button_passed = True, event.name in ("press", "drag")
+        elif event.name == "press":
+            passes = self._button_passed = not guarded and may_click()
+            self._press = None if passes else event
+        elif event.name == "drag":
+            if self._press and not guarded and (event.x, event.y) != (self._press.x, self._press.y):
+                self._deliver(self._press)
+                self._press, self._button_passed = None, True
+            passes = self._button_passed
+        elif event.name == "release":
+            passes, self._button_passed, self._press = self._button_passed, False, None
+        else:
+            passes = event.name != "button"
+        if passes:
+            self._deliver(event)
+
+
+class CommandLine:
+    """The way out that needs no modifier. It shows only what can still become a command."""
+
+    def __init__(self, names: Iterable[str], now: float) -> None:
+        self._names = [f"/{name} " for name in names]
+        self.text = ""
+        self.deadline = now + COMMAND_LINE_QUIET_S
+
+    @property
+    def is_plausible(self) -> bool:
+        return bool(self.text) and any(f.startswith(self.text[: len(f)]) for f in self._names)
+
+    @property
+    def command(self) -> tuple[str, str] | None:
+        name, _, rest = self.text.partition(" ")
+        return (name[1:], rest.strip()) if f"{name} " in self._names else None
+
+    def take(self, event: Event, now: float) -> bool:
+        """Edits the line, and says whether it stays open."""
+        self.deadline = now + COMMAND_LINE_QUIET_S
+        names_it = event.kind is Kind.PASTE and " " not in self.text
+        if event.name == "backspace":
+            self.text = self.text[:-1]
+        self.text = (self.text + event.text)[:KEPT_LIMIT]
+        return self.is_plausible and not names_it and event.name not in ("enter", *INTERRUPTS)
