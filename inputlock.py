@@ -1710,6 +1710,7 @@ class Pipe:
         self.ended = False  # nothing more will come
         self.input_done = False  # tell the peer so, once outgoing is sent
         self.closing = False  # close, once outgoing is sent
+        self.lasting = False  # stays open if we fall back to a plain relay
 
 
 class Process:
@@ -2573,8 +2574,8 @@ const attempt = (action) => {
     return action();
   } catch {}
 };
-const shorten = (_, value) => (typeof value === "string" ? value.slice(0, 4000) : value);
-const brief = (value) => JSON.parse(JSON.stringify(value ?? null, shorten));
+const brief = (value, limit = 4000) =>
+  JSON.parse(JSON.stringify(value, (_, v) => (typeof v === "string" ? v.slice(0, limit) : v)));
 
 export default function (pi) {
   if (!wrapper) return;
@@ -2658,9 +2659,9 @@ export default function (pi) {
       widget = { lines, width };
       tui?.requestRender();
     },
-    entries(count) {
+    entries(count, limit) {
       const unsaved = streaming ? [{ type: "message", streaming: true, message: streaming }] : [];
-      return brief([...ctx.sessionManager.getBranch().slice(-count), ...unsaved]);
+      return brief([...ctx.sessionManager.getBranch().slice(-count), ...unsaved], limit);
     },
     fork(file, withHistory) {
       const branch = withHistory ? ctx.sessionManager.getBranch() : [];
@@ -2839,6 +2840,7 @@ class PiCommand:
                 values = [os.path.abspath(v) if os.path.exists(v) else v for v in values]
             if foreign or flag in PI_SHARED_VALUES | PI_SHARED_SWITCHES:
                 self.shared += [flag, *values]
+        self.key = self.flags.get("--api-key", "")
 
     @property
     def runs_an_agent(self) -> bool:
@@ -2907,7 +2909,6 @@ class Editor(NamedTuple):
     fullscreen: bool = False
 
 
-Command = tuple[str, Callable[[str], Job]]  # description; handler of the text after its name
 ToolHandler = Callable[[Message, Callable[[], bool]], Coroutine[Any, Any, str]]
 
 
@@ -2919,14 +2920,15 @@ class Pi(Remote):
         self._host = host
         self.command = command
         self.bridge_path = ""
-        self.commands: dict[str, Command] = {}
+        self._commands: dict[str, Callable[[str], Job]] = {}
+        self._taken: set[str] = set()  # names of commands
         self.tools: dict[str, tuple[Message, ToolHandler]] = {}  # those of ours that Pi has
         self.greeters: list[Callable[[Message], Job]] = []  # each runs before a session begins
         self.farewells: list[Callable[[str], Job]] = []
         self.listeners: list[Callable[[Message], None]] = []
         self.session = Session()
         self.cwd = ""
-        self.has_screen = False
+        self.has_screen = self.is_ready = False
         self.editor = Editor()
         self.expand_keys = ["ctrl+o"]
         self.dialog_title = ""
@@ -2951,6 +2953,12 @@ class Pi(Remote):
     def notify(self, text: str, level: str = "info") -> None:
         self.tell("ctx.ui.notify", printable(text), level)
 
+    def add_command(self, name: str, description: str, handler: Callable[[str], Job]) -> None:
+        self._commands[name] = handler
+        if self.has_screen and name not in self._taken:
+            self._taken.add(name)
+            self.tell("own.addCommand", name, description)
+
     def add_tool(self, definition: Message, handler: ToolHandler) -> None:
         if definition["name"] not in self._foreign_tools:
             self.tools[definition["name"]] = definition, handler
@@ -2964,10 +2972,11 @@ class Pi(Remote):
     async def serve(self, link: Link, hello: Message) -> None:
         if self.link:
             self.link.close()
-        self.link = link
+        self.link, self.is_ready = link, False
         try:
             await self._greet(hello)
             link.reply(hello)
+            self.is_ready = True
             while (message := await link.receive()) is not None:
                 self._take(link, message)
         finally:
@@ -2985,10 +2994,7 @@ class Pi(Remote):
         if self.has_screen:
             self.tell("own.watchEditor")
             theirs = list_in(hello, "commands", dict)
-            taken = {text_in(command, "name").partition(":")[0] for command in theirs}
-            for name, (description, _) in self.commands.items():
-                if name not in taken:
-                    self.tell("own.addCommand", name, description)
+            self._taken = {text_in(command, "name").partition(":")[0] for command in theirs}
             self._name_replaced_extensions(theirs)
         for greeter in self.greeters:
             await greeter(hello)
@@ -3011,7 +3017,7 @@ class Pi(Remote):
             self.expand_keys = keys if "expandKeys" in editor else self.expand_keys
         if kind == "event":
             self._follow(name, message)
-        elif kind == "command" and name in self.commands:
+        elif kind == "command" and name in self._commands:
             self.run_command(name, text_in(message, "text"))
         elif kind == "tool":
             self._calls[text_in(message, "call")] = False
@@ -3038,7 +3044,7 @@ class Pi(Remote):
     def run_command(self, name: str, text: str) -> None:
         async def run() -> None:
             try:
-                await self.commands[name][1](text.strip())
+                await self._commands[name](text.strip())
             except Refusal as refusal:
                 self.notify(f"/{name}: {refusal}", "error")
 
@@ -3352,3 +3358,1672 @@ class CommandLine:
             self.text = self.text[:-1]
         self.text = (self.text + event.text)[:KEPT_LIMIT]
         return self.is_plausible and not names_it and event.name not in ("enter", *INTERRUPTS)
+
+
+async def keyboard_rest(host: Host, gate: Gate) -> None:
+    while (left := gate.typed_at + DELIVERY_QUIET_S - host.now) > 0:
+        await pause(left)
+
+
+# ==== Chat ========================================================================================
+# The side chat is a second Pi, in RPC mode, on a fork of the conversation. In: questions, and that
+# Pi's events. Out: a transcript, verdicts on its tool calls, merges and exports.
+
+PI_START_WAIT_S = 40.0
+STOP_WAIT_S = 3.0
+TRANSCRIPT_LINES = 100_000
+SOURCE_LINE_LIMIT = 2000  # a longer line is cut in two, so that a frame never wraps more
+MERGE_LIMIT = 48 * 1024
+MERGE_PROMPT_LIMIT = 16 * 1024
+WRITTEN_FILES_LIMIT = 10_000
+
+READING_TOOLS = ["read", "grep", "find", "ls", "peek_main"]
+WRITING_TOOLS = ["bash", "edit", "write"]
+NEVER_READ_ONLY = {*WRITING_TOOLS, "powershell", "herdr_process"}
+MID_CONVERSATION_TOOLS = (
+    "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
+    " supportsToolSearch"
+).split()
+
+PROMPTS = {
+    "promptPack.framing": (
+        "Everything above is a copy of another conversation, between the user and the main agent,"
+        " which may still be at work in {{cwd}}. It is background. You are a separate assistant"
+        " ({{model}}) in a side chat. The main agent's task, plans and unfinished tool calls are"
+        " its own: do not continue, finish or repeat them. Answer what the user asks from here on."
+    ),
+    "promptPack.focusAnchor": (
+        "Side chat: answer the user's latest message, directly and briefly, and then stop. Leave"
+        " the main task to the main agent. peek_main shows what it has done lately."
+    ),
+    "promptPack.laneReminders.preamble": (
+        "This chat is read-only. Look with read, grep, find, ls and peek_main. Tools that run"
+        " commands or change files are blocked, even though they are listed."
+    ),
+    "promptPack.laneReminders.base": (
+        "{{tool}} is blocked in this side chat (blocked call {{count}}). Do not try another way"
+        " round. Answer from what you can read, or say what the user would have to run."
+    ),
+    "promptPack.laneReminders.escalated": (
+        "{{tool}} is blocked, and that makes {{count}} blocked calls, so this turn ends here. Next"
+        " time, answer with the tools that are allowed."
+    ),
+    "promptPack.laneReminders.failedNote": (
+        "{{tool}} failed. Do not repair anything or turn to the main task. Look another way, or"
+        " tell the user what you could not find."
+    ),
+}
+EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
+STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
+PEEK_TOOL = {
+    "name": "peek_main",
+    "label": "Peek at main",
+    "description": "Show the main agent's latest activity, as of now.",
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "lines": {"type": "integer", "description": "How many steps: 20 by default, at most 50"},
+            "since_fork": {"type": "boolean", "description": "Only those since this chat began"},
+        },
+    },
+}
+
+
+class Turn(NamedTuple):
+    role: str  # user, assistant, tool, or what Pi calls the entry
+    text: str
+
+
+def text_of(message: Message) -> str:
+    blocks = list_in(message, "content", dict)
+    texts = (text_in(block, "text") for block in blocks if block.get("type") == "text")
+    return text_in(message, "content") or "\n".join(texts)
+
+
+def tool_calls(message: Message) -> list[Message]:
+    return [b for b in list_in(message, "content", dict) if b.get("type") == "toolCall"]
+
+
+def describe_call(name: str, arguments: Message) -> str:
+    given = [text_in(arguments, key) for key in ("command", "pattern", "query", "url", "path")]
+    return one_line(f"{name} {' '.join(given).strip() or (json.dumps(arguments) if arguments else '')}")
+
+
+def turns_in(entries: Iterable[Message]) -> Iterator[Turn]:
+    """What Pi's session entries say, without thinking, images or the system prompt."""
+    for entry in entries:
+        message = object_in(entry, "message") or entry
+        role = text_in(message, "role") or text_in(entry, "type")
+        text = text_of(message) or text_in(entry, "summary") or text_in(message, "command")
+        if role == "toolResult":
+            role = "error" if message.get("isError") else "result"
+        if text and role != "system":
+            yield Turn(f"{role}, writing" if entry.get("streaming") else role, text)
+        for call in tool_calls(message):
+            yield Turn("tool", describe_call(text_in(call, "name"), object_in(call, "arguments")))
+
+
+def entries_after(entries: list[Message], entry_id: str) -> list[Message]:
+    ids = [entry.get("id") for entry in entries]
+    return entries[ids.index(entry_id) + 1 :] if entry_id in ids else entries
+
+
+def dialogue(turns: Iterable[Turn], limit: int) -> str:
+    """The newest of what the user and the assistant said."""
+    said = [f"{role.title()}: {text}" for role, text in turns if role in ("user", "assistant")]
+    return "\n\n".join(said).encode(errors="replace")[-limit:].decode(errors="ignore")
+
+
+class Prompts:
+    def __init__(self, settings: Settings) -> None:
+        self.texts = dict(PROMPTS)
+        self.problems: list[str] = []
+        self.facts: dict[str, object] = {}
+        for key, path in settings.prompt_files().items():
+            try:
+                self.texts[key] = read_prompt(path)
+            except Refusal as refusal:
+                self.problems.append(f"{key} uses the default: {refusal}")
+
+    def fill(self, name: str, **facts: object) -> str:
+        known = {**self.facts, **facts}
+        template = self.texts[f"promptPack.{name}"]
+        return re.sub(r"\{\{(\w+)\}\}", lambda found: str(known.get(found[1], found[0])), template)
+
+
+class Fork(NamedTuple):
+    path: str
+    setup: Message  # the main Pi's model, tools and system prompt
+    origin: Session
+    leaf: str  # the last entry that both conversations share
+    last: str  # the last entry before the side chat's own
+
+
+async def write_fork(pi: Pi, path: str, prompts: Prompts, with_history: bool) -> Fork:
+    origin = pi.session
+    setup = object_in(await pi.call("own.fork", path, with_history), "value")
+    prompts.facts = {"cwd": pi.cwd, "model": text_in(object_in(setup, "model"), "id")}
+    tail = list_in(setup, "tail", dict)
+    unanswered: dict[str, str] = {}
+    for message in (object_in(entry, "message") for entry in tail):
+        if message.get("role") in ("user", "assistant"):
+            failed = message.get("stopReason") in ("aborted", "error")
+            calls = [] if failed else tool_calls(message)
+            unanswered = {text_in(call, "id"): text_in(call, "name") for call in calls}
+        unanswered.pop(text_in(message, "toolCallId"), None)
+    result = {"role": "toolResult", "isError": False, "timestamp": int(time.time() * 1000)}
+    result["content"] = [{"type": "text", "text": STAND_IN_RESULT}]
+    added: list[Message] = [
+        {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
+        for call, name in unanswered.items()
+    ]
+    if any(object_in(entry, "message") for entry in tail):
+        framing = {"customType": "btw-framing", "content": prompts.fill("framing"), "display": False}
+        added.append({"type": "custom_message", **framing})
+    leaf = last = text_in(tail[-1], "id") if tail else ""
+    with refusing("cannot write the fork"), open(path, "a", encoding="utf-8") as file:
+        for entry in added:
+            stamp = time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime())
+            entry.update(id=random_name(), parentId=last, timestamp=stamp)
+            last = entry["id"]
+            file.write(json.dumps(entry) + "\n")
+    return Fork(path, setup, origin, leaf, last)
+
+
+def trust_flag(setup: Message) -> str:
+    return "--approve" if setup.get("trusted") else "--no-approve"
+
+
+def written_by_words(words: list[str]) -> list[str]:
+    """The operands that one simple command writes to."""
+    while words and (words[0] in ("sudo", "env", "command", "then", "do") or "=" in words[0]):
+        words = words[1:]
+    program = os.path.basename(words[0]) if words else ""
+    options = [word for word in words[1:] if word.startswith("-")]
+    operands = [word for word in words[1:] if not word.startswith("-")]
+    in_place = any(re.match(r"-[a-zA-Z]*i|--in-place|--write|--fix", option) for option in options)
+    if program in ("tee", "rm", "mv", "touch", "truncate", "unlink", "shred", "patch", "chmod"):
+        return operands
+    if program in ("cp", "install", "ln", "rsync") and operands:
+        *sources, target = operands
+        inside = [os.path.join(target, os.path.basename(source)) for source in sources]
+        return inside if target.endswith(("/", ".")) else [target, *inside]
+    if program in ("sed", "perl", "ruby", "awk", "prettier", "eslint", "ruff") and in_place:
+        return operands
+    if program == "dd":
+        return [word[3:] for word in operands if word.startswith("of=")]
+    if program == "git" and operands:
+        if operands[0] in ("stash", "clean") or "--hard" in options:
+            return ["."]
+        return operands[1:] if operands[0] in ("checkout", "restore", "rm", "mv") else []
+    if program in ("sh", "bash", "zsh") and operands and any("c" in o for o in options):
+        return written_by_script(operands[0])
+    return []
+
+
+def written_by_script(script: str) -> list[str]:
+    """The paths that a shell script writes to in one of the common ways."""
+    import shlex
+
+    lexer = shlex.shlex(script[:SOURCE_LINE_LIMIT * 32], posix=True, punctuation_chars="();<>|&\n")
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
+    tokens: list[str] = []
+    with contextlib.suppress(ValueError):  # an apostrophe in a here-document, for one
+        tokens.extend(lexer)
+    folder, paths = "", list[str]()
+    words: list[str] = []
+    for before, token in zip(["", *tokens], [*tokens, ";"]):
+        if re.fullmatch(r"[();|&\n]*[&<]?>[>|]?", before):
+            paths.append(os.path.join(folder, token))
+        elif re.fullmatch(r"[();|&\n]+", token):
+            if words[:1] == ["cd"] and words[1:]:
+                folder = os.path.join(folder, words[1])
+            paths += [os.path.join(folder, path) for path in written_by_words(words)]
+            words = []
+        elif token.strip("<>&|"):
+            words.append(token)
+    return paths
+
+
+def written_by_call(tool: str, arguments: Message, cwd: str) -> list[str]:
+    if tool == "bash":
+        paths = written_by_script(text_in(arguments, "command"))
+    else:
+        paths = [text_in(arguments, "path").removeprefix("@")] if tool in WRITING_TOOLS else []
+    usable = (path for path in paths if path and path.isprintable())
+    resolved = (os.path.realpath(os.path.join(cwd, os.path.expanduser(path))) for path in usable)
+    return [path for path in resolved if not path.startswith("/dev/")]
+
+
+class Lane:
+    """Which tools the side Pi may use. A verdict is what the bridge returns to Pi."""
+
+    def __init__(self, prompts: Prompts, written_by_main: Iterable[str], cwd: str) -> None:
+        self.allowed: set[str] = set()
+        self.strikes = 0
+        self._prompts, self._written, self._cwd = prompts, written_by_main, cwd
+
+    @property
+    def ends_the_turn(self) -> bool:
+        return self.strikes >= 2
+
+    def verdict(self, tool: str, arguments: Message, editing: bool) -> Message:
+        if tool in READING_TOOLS or tool in self.allowed - NEVER_READ_ONLY:
+            return {}
+        if editing and tool in WRITING_TOOLS:
+            return self._overlap(written_by_call(tool, arguments, self._cwd))
+        self.strikes += 1
+        name = "laneReminders.escalated" if self.ends_the_turn else "laneReminders.base"
+        reason = self._prompts.fill(name, tool=tool, count=self.strikes)
+        return {"block": True, "reason": reason, "terminate": self.ends_the_turn}
+
+    def _overlap(self, targets: list[str]) -> Message:
+        import fnmatch
+
+        shared = [
+            os.path.relpath(path, self._cwd)
+            for path in self._written
+            if any(f"{path}/".startswith(f"{t}/") or fnmatch.fnmatchcase(path, t) for t in targets)
+        ]
+        if not shared:
+            return {}
+        names = one_line(", ".join(shared))
+        question = [f"The main agent wrote {names}", "Let the side chat change it too?"]
+        return {"block": True, "reason": f"The user declined a change to {names}.", "unless": question}
+
+
+class Line(NamedTuple):
+    kind: str  # user, answer, code, fence, tool, note or error
+    text: str
+
+
+class Transcript:
+    """Lines are only ever added, so a view wraps each once. The last may still be growing."""
+
+    def __init__(self) -> None:
+        self.lines: list[Line] = []
+        self.dropped = 0
+        self._growing = ""
+        self._in_code = False
+
+    @property
+    def growing(self) -> list[Line]:
+        return [Line("code" if self._in_code else "answer", self._growing)] if self._growing else []
+
+    def add(self, kind: str, text: str) -> None:
+        self.finish()
+        if kind == "user" and self.lines:
+            self._append("note", "")
+        for line in printable(text).split("\n"):
+            for start, end in breaks(line, SOURCE_LINE_LIMIT):
+                self._append(kind, line[start:end])
+
+    def stream(self, delta: str) -> None:
+        for line in (self._growing + printable(delta)).splitlines(keepends=True):
+            *whole, (start, _) = breaks(line.removesuffix("\n"), SOURCE_LINE_LIMIT)
+            for piece in whole:
+                self._end_line(line[slice(*piece)])
+            self._growing = line[start:]
+            if line.endswith("\n"):
+                self._end_line(line[start:-1])
+
+    def finish(self) -> None:
+        if self._growing:
+            self._end_line(self._growing)
+        self._in_code = False
+
+    def _end_line(self, text: str) -> None:
+        is_fence = text.lstrip().startswith(("```", "~~~"))
+        self._append("fence" if is_fence else "code" if self._in_code else "answer", text)
+        self._in_code ^= is_fence
+        self._growing = ""
+
+    def _append(self, kind: str, text: str) -> None:
+        self.lines.append(Line(kind, text))
+        if len(self.lines) > TRANSCRIPT_LINES:
+            self.dropped += TRANSCRIPT_LINES // 4
+            del self.lines[: TRANSCRIPT_LINES // 4]
+
+
+class Question:
+    """A dialog in the overlay. With no options, the answer is text."""
+
+    def __init__(self, title: str, options: Sequence[str] = (), prefill: str = "") -> None:
+        self.title, self.options, self.prefill = title, options, prefill
+        self.answer: str | None = None
+        self.closed = False
+
+    def close(self, answer: str | None) -> None:
+        self.answer, self.closed = answer, True
+
+
+class Conversation:
+    """One fork, and the side Pi that runs on it. That Pi is started again if it has died."""
+
+    def __init__(self, chat: SideChat, with_history: bool) -> None:
+        self._chat, self._host, self._main = chat, chat.host, chat.pi
+        self.role = f"side-{random_name()}"
+        self.transcript = Transcript()
+        self.turns: list[Turn] = []
+        self.merged = 0  # turns
+        self.fork: Fork | None = None
+        self.status = ""
+        self.unsent: deque[str] = deque()  # the first is being answered
+        self._with_history = with_history
+        self._path = chat.places.scratch(".jsonl")
+        self._prompts = Prompts(chat.settings)
+        self._lane = Lane(self._prompts, chat.written_by_main, self._main.cwd)
+        self._project = ProjectLayer(self._main.cwd)
+        self._process: Process | None = None
+        self._rpc = Link(Pipe())
+        self._side = Remote()
+        self._starting = self._running = self._stopped = self._ended = self._reviewed = False
+        self._failure = ""
+        self._streamed: list[str] = []
+        self._calls: dict[str, str] = {}
+        self._host.jobs.start(self._work())
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def end(self) -> None:
+        self._ended = self._stopped = True
+        self._end_process()
+        remove_file(self._path)
+
+    def _end_process(self) -> None:
+        async def end(process: Process) -> None:
+            process.stdio.input_done = True
+            await Until(lambda: process.status is not None, STOP_WAIT_S)
+            self._host.kill(process)
+
+        if self._process:
+            self._host.jobs.start(end(self._process))
+        self._process, self._side = None, Remote()
+
+    # ---- Asking
+
+    async def _work(self) -> None:
+        await self._attempt(self._start())
+        while await Until(lambda: self.unsent or self._ended) and not self._ended:
+            await self._attempt(self._answer(self.unsent[0]))
+
+    async def _attempt(self, job: Job) -> None:
+        try:
+            await job
+        except Refusal as refusal:
+            self._finish_message("")
+            retry = " Press Enter to try again." if self.unsent else ""
+            if not self._stopped:
+                self.transcript.add("error", f"{str(refusal).rstrip('.')}.{retry}")
+            self._chat.hand_back(self.unsent)
+        self.status, self._stopped = "", False
+
+    async def _answer(self, question: str) -> None:
+        self.transcript.add("user", question)
+        if not self._side.alive:
+            await self._start()
+        if self.turns[-1:] != [Turn("user", question)]:
+            self.turns.append(Turn("user", question))
+        self.status, self._running, self._failure, self._lane.strikes = "working", True, "", 0
+        self._offer_tools()
+        # Pi would take a leading slash for one of its commands.
+        self._rpc.send(type="prompt", message=re.sub("^/", " /", question))
+        await Until(lambda: not self._running or self._stopped or not self._side.alive)
+        if self._running and self._stopped:
+            await self._abort()
+        elif self._running:
+            raise await self._obituary()
+        if self._failure and not (self._stopped or self._lane.ends_the_turn):
+            raise Refusal(self._failure)
+        self.unsent.popleft()
+        self._finish_message("")
+        if self._lane.ends_the_turn:
+            self.transcript.add("error", "🚧 lane blocked")
+        if self._stopped:
+            self.transcript.add("note", "stopped")
+            self._chat.hand_back(self.unsent)
+
+    async def _abort(self) -> None:
+        self.status = "stopping"
+        self._rpc.send(type="abort")
+        if not await Until(lambda: not self._running or not self._side.alive, STOP_WAIT_S):
+            self._end_process()
+
+    def _offer_tools(self) -> None:
+        """The main Pi's tools come first and in its order, so that the provider's cache can hit."""
+        assert self.fork
+        settings = self._chat.settings
+        listed = {*settings[ALLOWLIST], *self._project.allowed}
+        self._lane.allowed = listed - {*settings[EXCLUDED], *self._project.excluded}
+        tools = [*list_in(self.fork.setup, "tools", str), *READING_TOOLS]
+        tools += WRITING_TOOLS * self._chat.editing
+        self._side.tell("pi.setActiveTools", list(dict.fromkeys(tools)))
+
+    # ---- Starting
+
+    async def _start(self) -> None:
+        self.status = "starting"
+        self._end_process()
+        if not self._reviewed:
+            await self._review_project()
+        if not self.fork:
+            remove_file(self._path)
+            self.fork = await write_fork(self._main, self._path, self._prompts, self._with_history)
+            for entry in list_in(self.fork.setup, "tail", dict):
+                for call in tool_calls(object_in(entry, "message")):
+                    self._chat.note_call(text_in(call, "name"), object_in(call, "arguments"))
+        if self._ended:
+            self.end()
+            raise Refusal("The chat has ended")
+        own = ["--mode", "rpc", "--session", self._path, trust_flag(self.fork.setup)]
+        argv = self._main.command.sibling(self.fork.setup, *own)
+        argv = PiCommand(argv).with_bridge(self._main.bridge_path)
+        bridge = {BRIDGE_VARIABLE: f"{self.role}:{self._chat.places.socket}"}
+        process = self._process = self._host.launch(argv, self._main.cwd, bridge)
+        self._rpc = Link(process.stdio)
+        self._host.jobs.start(self._listen(self._rpc))
+        await Until(lambda: self._side.alive or not self._rpc.alive or self._stopped, PI_START_WAIT_S)
+        if not self._side.alive:
+            raise await self._obituary()
+
+    async def _obituary(self) -> Refusal:
+        process = self._process
+        if process and not self._stopped:
+            await Until(lambda: process.status is not None and process.errors.ended, 1.0)
+        self._end_process()
+        if not process or process.status is None:
+            return Refusal("The side Pi does not answer")
+        last_words = without_sequences(process.errors.incoming[-600:].decode(errors="replace"))
+        return Refusal(f"The side Pi ended with status {process.status}. {last_words}".strip())
+
+    async def _review_project(self) -> None:
+        project = self._project
+        for problem in self._prompts.problems + project.problems:
+            self.transcript.add("error", problem)
+        self._reviewed = True
+        if not (project.allowed or project.prompts):
+            return
+        consent = self._chat.places.lasting("agreed", project.digest())
+        if not os.path.exists(consent):
+            wants = [f"allow {name}" for name in project.allowed]
+            wants += [f"set {key} to: {one_line(text, 300)}" for key, text in project.prompts.items()]
+            for want in wants:
+                self.transcript.add("note", f"{PROJECT_FILE} would {want}")
+            question = Question(f"Use this project's {PROJECT_FILE}?", ["No", "Yes"])
+            if await self._chat.pose(question, lambda: self._ended) != "Yes":
+                project.allowed, project.prompts = [], {}
+                return
+            with contextlib.suppress(Refusal):  # then it is asked again next time
+                replace_file(consent, b"")
+        self._prompts.texts.update(project.prompts)
+
+    # ---- The side Pi's bridge
+
+    async def serve(self, link: Link, hello: Message) -> None:
+        assert self.fork
+        side = Remote(link)
+        for definition in [*(definition for definition, _ in self._main.tools.values()), PEEK_TOOL]:
+            if definition["name"] not in list_in(hello, "tools", str):
+                side.tell("own.addTool", definition)
+        provider = text_in(object_in(self.fork.setup, "model"), "provider")
+        side.use_key(provider, self._main.command.key)
+        link.reply(hello)
+        self._side = side
+        while (request := await link.receive()) is not None:
+            if request.get("type") == "tool":
+                self._host.jobs.start(self._peek(link, request))
+            elif "id" in request:
+                link.reply(request, self._hook(text_in(request, "name"), request))
+
+    def _hook(self, name: str, request: Message) -> object:
+        assert self.fork
+        tool, editing = text_in(request, "toolName"), self._chat.editing
+        if name == "tool_call":
+            return self._lane.verdict(tool, object_in(request, "input"), editing)
+        if name == "tool_result" and request.get("isError") and not editing:
+            return self._prompts.fill("laneReminders.failedNote", tool=tool, count=self._lane.strikes)
+        if name != "before_agent_start":
+            return None
+        lane = EDIT_MODE_NOTE if editing else self._prompts.fill("laneReminders.preamble")
+        anchor = f"{self._prompts.fill('focusAnchor')}\n\n{lane}"
+        turn: Message = {"message": {"customType": "btw-focus", "content": anchor, "display": False}}
+        # Where tools can be added mid-conversation, Pi keeps the prefix itself.
+        compat = object_in(object_in(self.fork.setup, "model"), "compat")
+        adds_tools = any(map(compat.get, MID_CONVERSATION_TOOLS))
+        if not (adds_tools and compat.get("supportsMidConvoSystemMessages")):
+            turn["systemPrompt"] = text_in(self.fork.setup, "systemPrompt")
+        return turn
+
+    async def _peek(self, link: Link, request: Message) -> None:
+        assert self.fork
+        params = object_in(request, "params")
+        count = params["lines"] if isinstance(params.get("lines"), int) else 20
+        try:
+            entries = list_in(await self._main.call("own.entries", 150, 400), "value", dict)
+        except Refusal as refusal:
+            link.reply(request, error=str(refusal))
+            return
+        if params.get("since_fork"):
+            entries = entries_after(entries, self.fork.leaf)
+        turns = list(turns_in(entries))[-max(1, min(count, 50)) :]
+        steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
+        activity = (self._main.reading() or Reading()).activity.value
+        link.reply(request, "\n".join([f"The main agent is {activity}.", *steps]))
+
+    # ---- The side Pi's events
+
+    async def _listen(self, rpc: Link) -> None:
+        while (event := await rpc.receive()) is not None:
+            if rpc is self._rpc:
+                self._take(text_in(event, "type"), event)
+
+    def _take(self, kind: str, event: Message) -> None:
+        message, call = object_in(event, "message"), text_in(event, "toolCallId")
+        if kind == "message_update":
+            self._take_delta(object_in(event, "assistantMessageEvent"))
+        elif kind == "message_end" and message.get("role") == "assistant":
+            self._finish_message(text_of(message))
+            failed = message.get("stopReason") == "error"
+            self._failure = (text_in(message, "errorMessage") or "The model failed") if failed else ""
+        elif kind == "tool_execution_start":
+            name, arguments = text_in(event, "toolName"), object_in(event, "args")
+            self.status = self._calls[call] = describe_call(name, arguments)
+        elif kind == "tool_execution_end" and call in self._calls:
+            self.status = "working"
+            self.turns.append(Turn("tool", self._calls[call]))
+            self.transcript.add("tool", f"{'✗' if event.get('isError') else '✓'} {self._calls.pop(call)}")
+        elif kind == "turn_end" and self._lane.ends_the_turn:
+            self._rpc.send(type="abort")  # `terminate` is ignored if a permitted call ran beside it
+        elif kind == "auto_retry_start":
+            self.status = f"retrying: {self._failure}"
+        elif kind == "extension_ui_request":
+            self._host.jobs.start(self._relay_dialog(self._rpc, event))
+        elif kind == "response" and event.get("command") == "prompt" and not event.get("success"):
+            self._failure, self._running = text_in(event, "error") or "Pi refused the question", False
+        elif kind == "agent_settled":
+            self._running = False
+
+    def _take_delta(self, update: Message) -> None:
+        if update.get("type") == "text_delta":
+            self.status = "working"
+            self._streamed.append(text_in(update, "delta"))
+            self.transcript.stream(self._streamed[-1])
+        elif update.get("type") == "thinking_delta" and self.status != "thinking":
+            self.status = "thinking"
+            self.transcript.add("tool", "▸ thinking")
+
+    def _finish_message(self, whole: str) -> None:
+        if not self._streamed:
+            self.transcript.stream(whole)
+        self.transcript.finish()
+        if text := whole or "".join(self._streamed):
+            self.turns.append(Turn("assistant", text))
+        self._streamed = []
+
+    async def _relay_dialog(self, rpc: Link, request: Message) -> None:
+        method = request.get("method")
+        if method == "notify" and request.get("notifyType") in ("warning", "error"):
+            self.transcript.add("note", text_in(request, "message"))
+        if method not in ("select", "confirm", "input", "editor"):
+            return
+        title = f"{text_in(request, 'title')}\n{text_in(request, 'message')}".strip()
+        options = ["No", "Yes"] if method == "confirm" else list_in(request, "options", str)
+        question, in_a_run = Question(title, options, text_in(request, "prefill")), self._running
+        answer = await self._chat.pose(question, lambda: not rpc.alive or in_a_run > self._running)
+        given: Message = {"confirmed": answer == "Yes"} if method == "confirm" else {"value": answer}
+        given = {"cancelled": True} if answer is None else given
+        rpc.send(type="extension_ui_response", id=request.get("id"), **given)
+
+    # ---- Export
+
+    def export(self) -> str:
+        shared: list[Message] = []
+        if self.fork and self.fork.last:
+            with refusing("cannot read the fork"), open(self._path, "rb") as file:
+                for line in file:
+                    with contextlib.suppress(ValueError):
+                        shared.append(json.loads(line))
+                    if shared and shared[-1].get("id") == self.fork.last:
+                        break
+        framing = [entry for entry in shared[-1:] if entry.get("customType") == "btw-framing"]
+        writing = [Turn("assistant, unfinished", "".join(self._streamed))] if self._streamed else []
+        parts = {
+            "Fork context": turns_in(shared[: len(shared) - len(framing)]),
+            "Framing": turns_in(framing),
+            "Conversation": self.turns + writing,
+        }
+        page = ["# Side chat"]
+        for heading, turns in parts.items():
+            page += [f"## {heading}", *(f"### {role}\n\n{text}" for role, text in turns)]
+        stem = f"{self._main.cwd}/.agents/eval/pi-better-btw-{time.strftime('%Y%m%d-%H%M%S')}"
+        return create_numbered(stem, ".md", printable("\n\n".join(page) + "\n").encode(errors="replace"))
+
+
+class Merges:
+    """A merge is a file until its conversation has it, so it outlasts either Pi."""
+
+    def __init__(self, host: Host, places: Places, pi: Pi, gate: Gate) -> None:
+        self._host, self._places, self._pi, self._gate = host, places, pi, gate
+        self.waiting = False
+
+    def _folder(self, session: Session) -> str:
+        return self._places.lasting("merges", f"{zlib.crc32(json.dumps(session).encode()):08x}")
+
+    def kept_for(self, session: Session) -> list[str]:
+        folder = self._folder(session)
+        return [os.path.join(folder, name) for name in names_in(folder) if name.endswith(".json")]
+
+    def post(self, session: Session, turns: Iterable[Turn], prompt: str) -> None:
+        if len(prompt.encode(errors="replace")) > MERGE_PROMPT_LIMIT:
+            raise Refusal(f"the prompt of a merge can be {MERGE_PROMPT_LIMIT // 1024} KB at most")
+        text = f"From a side chat about this conversation:\n\n{dialogue(turns, MERGE_LIMIT)}"
+        path = os.path.join(self._folder(session), f"{time.time_ns()}-{random_name()}.json")
+        replace_file(path, json.dumps({"text": printable(text), "prompt": prompt}).encode())
+
+    async def deliver(self, session: Session) -> bool:
+        """Says whether all is delivered. It is not if Pi has left that conversation."""
+        pi = self._pi
+        await Until(lambda: not self.waiting)
+        self.waiting = True
+        try:
+            while (paths := self.kept_for(session)) and pi.session == session:
+                if not pi.is_at_rest:
+                    await Until(lambda: pi.is_at_rest or pi.session != session)
+                    await keyboard_rest(self._host, self._gate)
+                elif await self._hand_over(session, paths[0]):
+                    remove_file(paths[0])
+                    await Until(lambda: not pi.is_at_rest, STOP_WAIT_S * (len(paths) > 1))
+                else:
+                    await pause(DELIVERY_QUIET_S)
+        finally:
+            self.waiting = False
+        with contextlib.suppress(OSError):
+            os.rmdir(self._folder(session))
+        return not paths
+
+    async def _hand_over(self, session: Session, path: str) -> bool:
+        merge = read_document(path)
+        message = {"customType": "btw-merge", "content": text_in(merge, "text"), "display": True}
+        message["details"] = {"merge": os.path.basename(path)}
+        reply = await self._pi.call("own.deliver", session.id, message, text_in(merge, "prompt"))
+        return reply["value"] is True
+
+
+class SideChat:
+    """What outlasts a fork: the mode, the open dialogs, and the files that the main agent wrote."""
+
+    def __init__(self, host: Host, settings: Settings, places: Places, pi: Pi, gate: Gate) -> None:
+        self.host, self.settings, self.places, self.pi = host, settings, places, pi
+        self.merges = Merges(host, places, pi, gate)
+        self.conversation: Conversation | None = None
+        self.editing = False
+        self.questions: list[Question] = []
+        self.handed_back: list[str] = []  # questions that were not answered, for the input line
+        self.written_by_main: dict[str, None] = {}
+        pi.listeners.append(self._follow_main)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.conversation and self.conversation.unsent)
+
+    def _follow_main(self, event: Message) -> None:
+        if event.get("name") == "tool_execution_start":
+            self.note_call(text_in(event, "toolName"), object_in(event, "input"))
+
+    def note_call(self, tool: str, arguments: Message) -> None:
+        self.written_by_main.update(dict.fromkeys(written_by_call(tool, arguments, self.pi.cwd)))
+        while len(self.written_by_main) > WRITTEN_FILES_LIMIT:
+            del self.written_by_main[next(iter(self.written_by_main))]
+
+    def begin(self, with_history: bool = True) -> Conversation:
+        self.end()
+        self.conversation = Conversation(self, with_history)
+        return self.conversation
+
+    def end(self) -> None:
+        if self.conversation:
+            self.conversation.end()
+
+    def hand_back(self, unsent: deque[str]) -> None:
+        if self.conversation and unsent is self.conversation.unsent:
+            self.handed_back += unsent
+        unsent.clear()
+
+    async def pose(self, question: Question, is_moot: Callable[[], bool]) -> str | None:
+        self.questions.append(question)
+        await Until(lambda: question.closed or is_moot())
+        self.questions.remove(question)
+        return question.answer
+
+    async def serve(self, link: Link, hello: Message) -> None:
+        if self.conversation and hello.get("role") == self.conversation.role:
+            await self.conversation.serve(link, hello)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the conversation holds an answer that has not been merged."""
+        talk = self.conversation
+        return bool(talk and any(turn.role == "assistant" for turn in talk.turns[talk.merged :]))
+
+    async def merge(self, prompt: str) -> str:
+        """Gives the news for the user, once the merge is delivered or put by."""
+        talk = self.conversation
+        if not prompt and self.merges.kept_for(self.pi.session) and not self.merges.waiting:
+            await self.merges.deliver(self.pi.session)
+            if not self.has_news:
+                return "Merged the side chat that was kept for this conversation."
+        if not (talk and talk.fork and self.has_news):
+            raise Refusal("the side chat has no new answer to merge")
+        question = Question("What should the main agent do with this chat?")
+        prompt = prompt or (await self.pose(question, lambda: self.conversation is not talk) or "")
+        if not prompt.strip():
+            return "Nothing was merged."
+        self.merges.post(talk.fork.origin, talk.turns[talk.merged :], prompt)
+        talk.merged = len(talk.turns)
+        if await self.merges.deliver(talk.fork.origin):
+            return "Merged into the main conversation."
+        return MERGE_KEPT
+
+
+MERGE_KEPT = "The merge is kept. Reopen the conversation that it is for, and type /btw merge there."
+
+
+# ==== Panes =======================================================================================
+# Herdr and tmux behind one interface. A new pane runs inputlock on a private file, so that no
+# command, prompt or secret goes through a shell, tmux's parser or a command line.
+
+ARRIVAL_WAIT_S = 15.0
+HERDR_SOURCE = "custom:inputlock"
+PANE_VARIABLES = re.compile(
+    r"TMUX(_PANE)?|HERDR_(ENV|SOCKET_PATH|AGENT|(PANE|TAB|WORKSPACE)_ID)|INPUTLOCK_\w+"
+    r"|TERM(_PROGRAM\w*|_SESSION_ID)?|COLORTERM|LINES|COLUMNS|(SSH|GPG)_TTY|STY|WINDOW(ID)?"
+    r"|KITTY_WINDOW_ID|WEZTERM_PANE|ITERM_SESSION_ID|OSC7577_TOKEN|(OLD)?PWD|SHLVL|_"
+)
+
+
+def pane_environment(callers: Mapping[str, str], panes: Mapping[str, str]) -> dict[str, str]:
+    return {
+        **{name: value for name, value in callers.items() if not PANE_VARIABLES.fullmatch(name)},
+        **{name: value for name, value in panes.items() if PANE_VARIABLES.fullmatch(name)},
+    }
+
+
+class Split(NamedTuple):
+    direction: str
+    ratio: float  # the new pane's share
+    focus: bool = False
+
+
+class Report(NamedTuple):
+    agent: str
+    state: str
+    label: str
+    lock: str
+
+
+class Panes(Protocol):
+    name: str
+    own: str
+
+    async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str: ...
+
+    async def open_worktree(self, argv: list[str], path: str, label: str, main: str) -> str: ...
+
+    async def close(self, pane: str) -> None: ...
+
+    async def publish(self, report: Report | None) -> None: ...
+
+
+class Tmux:
+    name = "tmux"
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self.own = host.environment["TMUX_PANE"]
+
+    async def _run(self, *commands: Sequence[str]) -> str:
+        words: list[str] = []
+        for command in commands:
+            words += [*(re.sub(r";\Z", r"\\;", word) for word in command), ";"]
+        return await output_of(self._host, "tmux", *words[:-1])
+
+    @staticmethod
+    def _literal(text: str) -> str:
+        return one_line(text, 80).replace("#", "##")
+
+    async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str:
+        side = "-v" if split.direction == "down" else "-h"
+        options = [side, "-l", f"{round(split.ratio * 100)}%", *([] if split.focus else ["-d"])]
+        pane = await self._run(["split-window", *options, "-t", self.own, "-PF#{pane_id}", *argv])
+        with contextlib.suppress(Refusal):
+            await self._run(["select-pane", "-t", pane, "-T", self._literal(label)])
+        return pane
+
+    async def open_worktree(self, argv: list[str], path: str, label: str, main: str) -> str:
+        session = await self._run(["display-message", "-p", "-t", self.own, "#{session_id}"])
+        options = ["-t", f"{session}:", "-n", self._literal(label), "-PF#{pane_id}"]
+        return await self._run(["new-window", *options, *argv])
+
+    async def close(self, pane: str) -> None:
+        await self._run(["kill-pane", "-t", pane])
+
+    async def publish(self, report: Report | None) -> None:
+        commands = []
+        for field in ("state", "label", "lock"):
+            option = ["-t", self.own, f"@inputlock_{field}"]
+            value = [self._literal(getattr(report, field))] if report else []
+            commands.append(["set-option", "-p" if report else "-pu", *option, *value])
+        await self._run(*commands)
+
+
+class Herdr:
+    name = "herdr"
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self.own = host.environment["HERDR_PANE_ID"]
+        self._published: Report | None = None
+
+    async def _call(self, method: str, **params: object) -> Message:
+        link = Link(self._host.connect(self._host.environment["HERDR_SOCKET_PATH"]))
+        link.send(id=random_name(), method=method, params=params)
+        reply = await link.receive(REPLY_WAIT_S) or {"error": {"message": "no answer"}}
+        link.close()
+        if "error" in reply:
+            raise Refusal(f"Herdr, {method}: {text_in(object_in(reply, 'error'), 'message')}")
+        return object_in(reply, "result")
+
+    @staticmethod
+    def _pane_in(result: Message, key: str = "pane") -> str:
+        # Given no pane, Herdr would act on whichever has the focus.
+        if pane := text_in(object_in(result, key), "pane_id"):
+            return pane
+        raise Refusal("Herdr named no pane")
+
+    async def find_own(self) -> None:
+        """A pane's id changes when it moves to another workspace."""
+        self.own = self._pane_in(await self._call("pane.current", caller_pane_id=self.own))
+
+    async def _start_in(self, pane: str, argv: list[str]) -> str:
+        import shlex
+
+        try:
+            line = f" exec {shlex.join(argv)}"
+            await self._call("pane.send_input", pane_id=pane, text=line, keys=["Enter"])
+        except Refusal:
+            await self.close(pane)
+            raise
+        return pane
+
+    async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str:
+        await self.find_own()
+        # Herdr's ratio is the share that the old pane keeps.
+        shape = split._replace(ratio=round(1 - split.ratio, 4))._asdict()
+        pane = self._pane_in(await self._call("pane.split", target_pane_id=self.own, cwd=cwd, **shape))
+        with contextlib.suppress(Refusal):
+            await self._call("pane.rename", pane_id=pane, label=one_line(label, 80))
+        return await self._start_in(pane, argv)
+
+    async def open_worktree(self, argv: list[str], path: str, label: str, main: str) -> str:
+        label = one_line(label, 80)
+        result = await self._call("worktree.open", cwd=main, path=path, label=label, focus=True)
+        if result.get("already_open"):
+            raise Refusal(f"Herdr already has a workspace for {path}; close it first")
+        return await self._start_in(self._pane_in(result, "root_pane"), argv)
+
+    async def close(self, pane: str) -> None:
+        await self._call("pane.close", pane_id=pane)
+
+    async def publish(self, report: Report | None) -> None:
+        async def say(method: str, **params: object) -> None:
+            order = time.time_ns() // 1000
+            await self._call(method, pane_id=self.own, source=HERDR_SOURCE, seq=order, **params)
+
+        report = report._replace(lock="") if report and report.agent else None
+        before, self._published = self._published, report
+        label = report.label if report else ""
+        if label != (before.label if before else ""):
+            labels = {"state_labels": {"blocked": label}} if label else {"clear_state_labels": True}
+            await say("pane.report_metadata", **labels)
+        if report and report != before:
+            await say("pane.report_agent", agent=report.agent, state=report.state, message=label or None)
+        elif before and not report:
+            await say("pane.release_agent", agent=before.agent)
+
+
+async def process_table(host: Host) -> dict[int, tuple[int, str]]:
+    """The parent and the name of each process that has not ended."""
+    listing = await output_of(host, "ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "comm=")
+    rows = re.findall(r"(?m)^ *(\d+) +(\d+) +[^Z ]\S* +(.*)$", listing)
+    return {int(pid): (int(parent), os.path.basename(name)) for pid, parent, name in rows}
+
+
+async def find_panes(host: Host, backend: str) -> Panes | None:
+    def has(*names: str) -> bool:
+        return all(map(host.environment.get, names))
+
+    in_tmux = backend in ("auto", "tmux") and has("TMUX", "TMUX_PANE")
+    in_herdr = backend in ("auto", "herdr") and has("HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID")
+    try:
+        if in_tmux and in_herdr:  # each passes on the other's variables
+            table, pid, name = await process_table(host), os.getpid(), ""
+            while pid in table and not name.startswith(("tmux", "herdr")):
+                pid, name = table.pop(pid)
+            in_herdr = not name.startswith("tmux")
+        if in_herdr:
+            herdr = Herdr(host)
+            await herdr.find_own()
+            return herdr
+    except Refusal as refusal:
+        host.log(f"no panes: {refusal}")
+        return None
+    return Tmux(host) if in_tmux else None
+
+
+class Launcher:
+    """Starts inputlock in a new pane, and waits for it to call back."""
+
+    def __init__(self, host: Host, places: Places) -> None:
+        self._host, self._places = host, places
+        self._arrivals: dict[str, Link | None] = {}
+        self.panes: Panes | None = None
+
+    def required(self) -> Panes:
+        if self.panes is None:
+            raise Refusal("this needs Herdr or tmux, and process.backend must not be off")
+        return self.panes
+
+    async def launch(self, spec: Message, place: Callable[[list[str]], Job]) -> tuple[str, Link]:
+        """Gives the pane's id and the link to what runs there. `place` opens the pane."""
+        panes, path = self.required(), self._places.scratch(".json")
+        spec = {**spec, "environment": self._host.environment, "owner": self._places.socket}
+        self._arrivals[path] = None
+        try:
+            with refusing("cannot write the pane's instructions"):
+                create_file(path, json.dumps({**spec, "backend": panes.name}).encode())
+            pane = await place([sys.executable, os.path.abspath(__file__), "--pane", path])
+            await Until(lambda: self._arrivals[path], ARRIVAL_WAIT_S)
+        finally:
+            remove_file(path)
+            link = self._arrivals.pop(path)
+        if link is None:
+            with contextlib.suppress(Refusal):
+                await panes.close(pane)
+            raise Refusal(f"nothing started in the new pane within {ARRIVAL_WAIT_S:g} s")
+        return pane, link
+
+    async def receive(self, link: Link, arrival: Message) -> None:
+        if text_in(arrival, "spec") in self._arrivals:
+            self._arrivals[arrival["spec"]] = link
+            await Until(lambda: not link.alive)
+
+
+# ==== Companion ===================================================================================
+# What Pi does in other panes: managed processes, a side chat, worktrees. And what the multiplexer
+# is told about this one.
+
+COMMAND_LIMIT = 64 * 1024
+LOG_KEPT = 1024 * 1024
+LOG_REPLY_LIMIT = 50 * 1024
+READY_WINDOW = 8 * 1024
+EARLY_EXIT_WAIT_S = 0.25
+TERMINATE_WAIT_S = 2.0
+DISCUSSION_LIMIT = 48_000
+GIT_WAIT_S = 600.0
+PLAN_WAIT_S = 300.0
+PROTECTED_BRANCHES = ("main", "master")
+
+PROCESS_PARAMETERS: Message = {
+    "action": {"type": "string", "enum": ["start", "list", "logs", "stop"]},
+    "command": {"type": "string", "description": "start: the shell command"},
+    "label": {"type": "string", "description": "start: a short unique name"},
+    "cwd": {"type": "string", "description": "start: its directory, by default the current one"},
+    "readyMatch": {"type": "string", "description": "start: wait for this text in the output"},
+    "readyRegex": {"type": "string", "description": "start: wait for this pattern instead"},
+    "readyTimeoutMs": {"type": "integer", "minimum": 100, "maximum": 600000},
+    "lifetime": {"type": "string", "enum": ["session", "persistent"]},
+    "shell": {"type": "string", "enum": ["bash", "pane"], "description": "pane: the user's shell"},
+    "direction": {"type": "string", "enum": ["down", "right"]},
+    "ratio": {"type": "number", "minimum": 0.1, "maximum": 0.9},
+    "target": {"type": "string", "description": "logs, stop: label or pane id; default the newest"},
+    "lines": {"type": "integer", "minimum": 1, "maximum": 2000, "description": "logs: default 200"},
+}
+PROCESS_TOOL = {
+    "name": "herdr_process",
+    "label": "Process",
+    "description": "Start, list, read the logs of, or stop a long-running command in a visible pane.",
+    "parameters": {"type": "object", "properties": PROCESS_PARAMETERS, "required": ["action"]},
+}
+PROCESS_GUIDANCE = {
+    "promptSnippet": "Run servers and watchers in visible panes",
+    "promptGuidelines": [
+        "Use herdr_process, not bash with & or nohup, for dev servers, previews and watchers."
+        " Give readyMatch, read their output with logs, and stop what is no longer needed."
+    ],
+}
+PROCESS_DEFAULTS = {
+    "direction": "process.defaultDirection",
+    "ratio": "process.defaultRatio",
+    "readyTimeoutMs": "process.readyTimeoutMs",
+    "lifetime": "process.defaultLifetime",
+    "shell": "process.defaultShell",
+}
+PLAN_PROMPT = (
+    "You write the brief for a coding agent that will work in a fresh git worktree and will see"
+    " nothing but your text. From the discussion that follows, write a first line `Branch: NAME`"
+    " with a short git branch name, a blank line, then the goal, the decisions made, the steps and"
+    " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
+    " say what is missing."
+)
+
+
+def plain_output(data: bytes) -> str:
+    return without_sequences(data.decode(errors="replace")).replace("\r\n", "\n")
+
+
+class ProcessLog:
+    """The end of a process's output, and whether it has said that it is ready."""
+
+    def __init__(self, ready_pattern: str) -> None:
+        self._output = bytearray()
+        self._cutter = Cutter()
+        self._window = ""
+        self._awaited = re.compile(ready_pattern, re.MULTILINE) if ready_pattern else None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._awaited is None
+
+    def feed(self, data: bytes) -> None:
+        self._output += data
+        if len(self._output) > 2 * LOG_KEPT:
+            del self._output[:-LOG_KEPT]
+        if self._awaited:
+            self._window = self._window[-READY_WINDOW:] + plain_output(self._cutter.feed(data)[1])
+            if self._awaited.search(unix_lines(self._window)):
+                self._awaited = None
+
+    def tail(self, count: int) -> str:
+        lines = plain_output(bytes(self._output[-LOG_KEPT:])).rstrip().split("\n")[-count:]
+        # A progress bar rewrites its line after a carriage return; the last version is what shows.
+        text = printable("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
+        return text.encode()[-LOG_REPLY_LIMIT:].decode(errors="ignore")
+
+
+class Keeper:
+    """Runs in a managed process's pane: holds its log, answers for it, and ends its tree."""
+
+    def __init__(self, host: Host, facts: Message, ready_pattern: str) -> None:
+        self._host, self._facts = host, facts
+        self.log = ProcessLog(ready_pattern)
+        self.status: int | None = None
+        self.stopping = False
+
+    def _state(self) -> Message:
+        state = "running" if self.log.is_ready else "starting"
+        state = state if self.status is None else "exited"
+        return {**self._facts, "state": state, "ready": self.log.is_ready, "status": self.status}
+
+    async def serve(self, link: Link, is_owner: bool = False) -> None:
+        self._host.jobs.start(self._announce(link))
+        while (request := await link.receive()) is not None:
+            if request.get("type") == "logs" and isinstance(request.get("lines"), int):
+                link.reply(request, self.log.tail(request["lines"]))
+            self.stopping |= request.get("type") == "stop"
+        self.stopping |= is_owner and self._facts["lifetime"] == "session"
+        link.close()
+
+    async def _announce(self, link: Link) -> None:
+        told: object = None
+        while await Until(lambda: told != (self.log.is_ready, self.status) or not link.alive):
+            if not link.alive:
+                return
+            told = self.log.is_ready, self.status
+            link.send(**self._state())
+
+    async def end_tree(self, spared: int) -> None:
+        """Ends every descendant of this process but one: the pty's leader, which goes by itself."""
+        family = {os.getpid()}
+        for number, patience in (signal.SIGTERM, TERMINATE_WAIT_S), (signal.SIGKILL, 1.0):
+            give_up, told = self._host.now + patience, {os.getpid(), spared}
+            while self._host.now < give_up:
+                table = await process_table(self._host)
+                family &= set(table)
+                while children := {p for p in table.keys() - family if table[p][0] in family}:
+                    family |= children
+                listing = {pid for pid in family if table[pid] == (os.getpid(), "ps")}
+                if family - listing <= {os.getpid(), spared}:
+                    return
+                for pid in family - listing - told:
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, number)
+                told |= family
+                await pause(0.05)
+
+
+class Managed:
+    """A process in a pane, as its Keeper last described it."""
+
+    def __init__(self, facts: Message) -> None:
+        self.facts = facts
+        self.link = Link(Pipe())
+
+    def __getitem__(self, key: str) -> str:
+        return text_in(self.facts, key)
+
+    @property
+    def state(self) -> str:
+        status = self.facts.get("status")
+        return f"exited ({status})" if isinstance(status, int) else self["state"] or "starting"
+
+    async def logs(self, lines: int) -> str:
+        return str(await self.link.request(self["label"], REPLY_WAIT_S, type="logs", lines=lines))
+
+
+def fold_label(text: str) -> str:
+    return re.sub(r"[^a-z0-9_-]+", "-", text.lower()).strip("-")[:24]
+
+
+def label_for(command: str) -> str:
+    role = re.search(r"\b(dev|watch|serve|server|preview|test)\b", command)
+    program = next((word for word in command.split() if "=" not in word), "")
+    return fold_label(role[1] if role else os.path.basename(program)) or "process"
+
+
+class Processes:
+    """The herdr_process tool."""
+
+    def __init__(
+        self, host: Host, settings: Settings, places: Places, pi: Pi, launcher: Launcher
+    ) -> None:
+        self._host, self._settings, self._places, self._pi = host, settings, places, pi
+        self._launcher = launcher
+        self.all: list[Managed] = []
+
+    async def use(self, params: Message, is_aborted: Callable[[], bool]) -> str:
+        await self.adopt()
+        action = params.get("action")
+        if action == "start":
+            return await self._start(params, is_aborted)
+        if action == "list":
+            fields = ("lifetime", "shell", "cwd", "command")
+            rows = [[p["label"], p["pane"], p.state, *(p[f] for f in fields)] for p in self.all]
+            table = "\n".join("\t".join(one_line(cell, 400) for cell in row) for row in rows)
+            return table or "No managed processes."
+        process = self._find(text_in(params, "target") or text_in(params, "label"))
+        if action == "stop":
+            await self.stop(process)
+            return f"Stopped {process['label']} (pane {process['pane']})."
+        lines = params["lines"] if isinstance(params.get("lines"), int) else 200
+        logs = await process.logs(max(1, min(lines, 2000)))
+        return f"{process['label']} (pane {process['pane']}), {process.state}:\n{logs}"
+
+    def _find(self, target: str) -> Managed:
+        for process in reversed(self.all):
+            if not target or process["pane"] == target or process["label"] == fold_label(target):
+                return process
+        labels = ", ".join(process["label"] for process in self.all) or "none"
+        raise Refusal(f"no managed process {f'called {target} ' * bool(target)}(there are: {labels})")
+
+    def _plan(self, params: Message) -> Message:
+        """Checks a start, and fills in its defaults."""
+        plan = {name: self._settings[key] for name, key in PROCESS_DEFAULTS.items()}
+        command, literal = text_in(params, "command"), text_in(params, "readyMatch")
+        checks = {name: SCHEMA[key].check for name, key in PROCESS_DEFAULTS.items()}
+        for name, check in {**checks, "command": check_text, "readyRegex": check_pattern}.items():
+            try:
+                plan[name] = plan.get(name, "") if params.get(name) is None else check(params[name])
+            except Refusal as refusal:
+                raise Refusal(f"{name} {refusal}") from refusal
+        if not command.strip() or len(command.encode(errors="replace")) > COMMAND_LIMIT:
+            raise Refusal(f"start needs a command, of at most {COMMAND_LIMIT // 1024} KB")
+        if literal and plan["readyRegex"]:
+            raise Refusal("give readyMatch or readyRegex, not both")
+        cwd = os.path.join(self._pi.cwd, os.path.expanduser(text_in(params, "cwd")))
+        if not os.path.isdir(cwd):
+            raise Refusal(f"cwd is no directory: {cwd}")
+        taken = {process["label"] for process in self.all}
+        label = fold_label(text_in(params, "label"))
+        if label in taken:
+            raise Refusal(f"{label} exists already; stop it first, or choose another label")
+        stem = label or label_for(command)
+        labels = (f"{stem[:20]}-{number}" if number > 1 else stem for number in itertools.count(1))
+        return {
+            **plan,
+            "label": next(label for label in labels if label not in taken),
+            "readyRegex": re.escape(literal) or plan["readyRegex"],
+            "cwd": os.path.abspath(cwd),
+            "project": os.path.realpath(self._pi.cwd),
+            "started": time.time(),
+        }
+
+    async def _start(self, params: Message, is_aborted: Callable[[], bool]) -> str:
+        plan, panes = self._plan(params), self._launcher.required()
+        process, split = Managed(plan), Split(plan["direction"], plan["ratio"])
+        self.all.append(process)
+        try:
+            pane, process.link = await self._launcher.launch(
+                {"process": plan, "cwd": plan["cwd"]},
+                lambda argv: panes.split(argv, plan["cwd"], plan["label"], split),
+            )
+        except Refusal:
+            self.all.remove(process)
+            raise
+        self._host.jobs.start(self._follow(process))
+        awaited = bool(plan["readyRegex"])
+
+        def is_decided() -> bool:
+            ready = awaited and bool(process.facts.get("ready"))
+            return ready or process["state"] == "exited" or not process.link.alive or is_aborted()
+
+        await Until(is_decided, plan["readyTimeoutMs"] / 1000 if awaited else EARLY_EXIT_WAIT_S)
+        name, ready = f"{plan['label']} (pane {pane})", process.facts.get("ready") or not awaited
+        if not process.link.alive:
+            raise Refusal(f"{name} was closed")
+        if process["state"] == "exited":
+            news = f"{name} exited with status {process.facts.get('status')}"
+            if ready and not process.facts.get("status"):
+                return f"{news}:\n{await process.logs(40)}"
+        elif ready:
+            return f"Started {name}{', and it is ready' * awaited}."
+        else:
+            why = "the wait was aborted" if is_aborted() else f"after {plan['readyTimeoutMs']} ms"
+            news = f"{name} is still running, but not ready: {why}"
+        raise Refusal(f"{news}. Its last lines:\n{await process.logs(40)}")
+
+    async def _follow(self, process: Managed) -> None:
+        process.link.pipe.lasting = True
+        while (facts := await process.link.receive()) is not None:
+            process.facts = facts
+        process.link.close()
+        self.all.remove(process)
+
+    async def adopt(self) -> None:
+        """Finds the persistent processes that other runs left in this directory."""
+        for path in self._places.sockets("process"):
+            with contextlib.suppress(Refusal):
+                if all(process["socket"] != path for process in self.all):
+                    await self._consider(Link(self._host.connect(path)))
+
+    async def _consider(self, link: Link) -> None:
+        found = Managed(await link.receive(0.5) or {})
+        is_new = all(process.facts.get("started") != found.facts.get("started") for process in self.all)
+        here = found["project"] == os.path.realpath(self._pi.cwd)
+        if is_new and here and found["lifetime"] == "persistent":
+            found.link = link
+            self.all.append(found)
+            self.all.sort(key=lambda process: process.facts.get("started", 0))
+            self._host.jobs.start(self._follow(found))
+        else:
+            link.close()
+
+    async def stop(self, *processes: Managed) -> None:
+        for process in processes:
+            process.link.send(type="stop")
+        if not await Until(lambda: not set(processes) & set(self.all), REPLY_WAIT_S):
+            raise Refusal(f"{processes[0]['label']} does not stop; close its pane")
+
+    async def end_session(self) -> None:
+        with contextlib.suppress(Refusal):
+            await self.stop(*(process for process in self.all if process["lifetime"] == "session"))
+
+
+class Reporter:
+    """Tells the multiplexer what the agent is doing, and which rule has it blocked."""
+
+    def __init__(self, host: Host, settings: Settings, launcher: Launcher, pi: Pi | None) -> None:
+        self._host, self._settings, self._launcher, self._pi = host, settings, launcher, pi
+        self._causes: list[tuple[str, str]] = []  # a tool call or an event, and its label
+        self._heard: set[str] = set()
+        self._wanted: Report | None = None
+        self._published: tuple[Panes | None, Report | None] = None, None
+        self._publishing = False
+
+    def listen(self, afresh: bool = False) -> None:
+        if afresh:
+            self._heard, self._causes = set(), []
+        for rule in self._settings["blocked.events"]:
+            if self._pi and rule["name"] not in self._heard:
+                self._heard.add(rule["name"])
+                self._pi.tell("own.listen", rule["name"])
+
+    def follow(self, event: Message) -> None:
+        name, was_blocked = text_in(event, "name"), bool(self._causes)
+        if event["type"] == "bus":
+            self._count("blocked.events", name, name, event.get("active"))
+        elif name.startswith("tool_execution_"):
+            tool, call = text_in(event, "toolName"), text_in(event, "toolCallId")
+            self._count("blocked.tools", tool, call, name == "tool_execution_start")
+        elif name == "agent_settled":
+            self._causes = []
+        # Where Herdr's own Pi integration runs, Herdr ignores us and listens to this event.
+        if self._pi and was_blocked != bool(self._causes) and isinstance(self._launcher.panes, Herdr):
+            self._pi.tell("pi.events.emit", "herdr:blocked", {"active": not was_blocked, "label": self.label})
+
+    def _count(self, rules: str, name: str, cause: str, active: object) -> None:
+        labels = [rule["label"] for rule in self._settings[rules] if rule["name"] == name]
+        if active is True and labels and len(self._causes) < RECORD_LIMIT:
+            self._causes.append((cause, one_line(labels[0], 80)))
+        elif active is False and cause in dict(self._causes):
+            self._causes.pop([known for known, _ in self._causes].index(cause))
+
+    @property
+    def label(self) -> str:
+        return self._causes[-1][1] if self._causes else ""
+
+    def report(self, agent: str, activity: Activity, lock: State) -> None:
+        state = Activity.BLOCKED if self._causes else activity
+        self._want(Report(agent, state.value, self.label, lock.value))
+
+    async def withdraw(self) -> None:
+        self._want(None)
+        await Until(lambda: not self._publishing, 1.0)
+
+    def _want(self, report: Report | None) -> None:
+        self._wanted = report
+        if not self._publishing and self._published != (self._launcher.panes, report):
+            self._publishing = True
+            self._host.jobs.start(self._publish())
+
+    async def _publish(self) -> None:
+        while self._published != (self._launcher.panes, self._wanted):
+            before, self._published = self._published[0], (self._launcher.panes, self._wanted)
+            panes, report = self._published
+            try:
+                if before and before is not panes:
+                    await before.publish(None)
+                if panes:
+                    await panes.publish(report)
+            except Refusal as refusal:
+                self._host.log(f"cannot report: {refusal}")
+        self._publishing = False
+
+
+class Checkout(NamedTuple):
+    path: str
+    branch: str  # empty when detached
+    locked: bool
+
+
+class Worktrees:
+    """/herdr-worktree. Git does the work in both multiplexers, so one set of checks guards it."""
+
+    def __init__(self, companion: Companion) -> None:
+        self._companion, self._host, self._pi = companion, companion.host, companion.pi
+
+    async def command(self, text: str) -> None:
+        words = text.split()
+        if not self._pi.is_at_rest:
+            raise Refusal("wait until the agent is idle")
+        if words[:1] == ["start"] and len(words) <= 2:
+            await self._start("".join(words[1:]))
+        elif words in (["cleanup"], ["cleanup", "--keep-branch"]):
+            await self._clean_up(keep_branch=len(words) == 2)
+        else:
+            raise Refusal("use start [BRANCH], or cleanup [--keep-branch]")
+
+    async def _git(self, *arguments: str, cwd: str = "") -> str:
+        return await output_of(self._host, "git", *arguments, cwd=cwd or self._pi.cwd, timeout=GIT_WAIT_S)
+
+    async def _ask_git(self, *arguments: str) -> str:
+        """For a question to which failing means no."""
+        result = await run_program(self._host, "git", *arguments, cwd=self._pi.cwd)
+        return "" if result.status else result.output.removesuffix("\n")
+
+    async def _checkouts(self) -> list[Checkout]:
+        """The main one is first."""
+        listing = await self._git("worktree", "list", "--porcelain", "-z")
+        blocks = [block.split("\0") for block in listing.split("\0\0") if block]
+        records = [dict(line.partition(" ")[::2] for line in block) for block in blocks]
+        return [
+            Checkout(r["worktree"], r.get("branch", "").removeprefix("refs/heads/"), "locked" in r)
+            for r in records
+        ]
+
+    # ---- start
+
+    async def _start(self, branch: str) -> None:
+        self._companion.launcher.required()
+        await (self._check_branch(branch) if branch else self._checkouts())
+        draft = await self._distil()
+        suggested, plan = self._split_plan(draft)
+        prefill = printable(f"Branch: {branch or suggested}\n\n{plan}")
+        reply = await self._pi.call("ctx.ui.editor", "Review the plan", prefill, timeout=None)
+        if reply["value"] is None:
+            return
+        edited = text_in(reply, "value")
+        named, plan = self._split_plan(edited)
+        if not plan:
+            raise Refusal("the plan is empty")
+        try:
+            stem = self._companion.places.lasting("plans", time.strftime("%Y%m%d-%H%M%S"))
+            kept = create_numbered(stem, ".md", edited.encode(errors="replace"))
+        except Refusal as refusal:
+            self._pi.tell("ctx.ui.setEditorText", edited)
+            raise Refusal(f"{refusal}. Your plan is in the editor") from refusal
+        try:
+            path = await self._create(named or branch, plan, kept)
+        except Refusal as refusal:
+            raise Refusal(f"{refusal}. Your plan is kept in {kept}") from refusal
+        self._pi.notify(f"Pi has the plan, on {named or branch} in {path}")
+
+    @staticmethod
+    def _split_plan(text: str) -> tuple[str, str]:
+        header = re.match(r"\s*[*#` ]*Branch:[*` ]*(.*?)[*` ]*$", text, re.MULTILINE)
+        return (header[1], text[header.end() :].strip()) if header else ("", text.strip())
+
+    async def _distil(self) -> str:
+        entries = list_in(await self._pi.call("own.entries", 150, DISCUSSION_LIMIT), "value", dict)
+        discussion = dialogue(turns_in(entries), DISCUSSION_LIMIT)
+        if not discussion:
+            raise Refusal("there is no discussion to make a plan from")
+        content = [{"type": "text", "text": discussion}]
+        message = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
+        request = {"systemPrompt": PLAN_PROMPT, "messages": [message]}
+        self._pi.notify("Writing the plan…")
+        reply = await self._pi.call("own.complete", request, {"maxTokens": 4096}, timeout=PLAN_WAIT_S)
+        answer = object_in(reply, "value")
+        if answer.get("stopReason") in ("error", "aborted"):
+            raise Refusal(f"the model failed: {text_in(answer, 'errorMessage')}")
+        text = text_of(answer).strip()
+        if text.startswith("NOT_READY"):
+            raise Refusal(f"there is no plan yet: {text.removeprefix('NOT_READY').lstrip(':').strip()}")
+        return text
+
+    async def _check_branch(self, branch: str) -> list[Checkout]:
+        checkouts = await self._checkouts()
+        if branch in PROTECTED_BRANCHES:
+            raise Refusal(f"a worktree cannot be started on {branch}")
+        usable = branch.isprintable() and branch not in ("", "@") and not branch.startswith("-")
+        if not usable or await self._ask_git("check-ref-format", "--branch", branch) != branch:
+            raise Refusal(f"{branch!r} is not a valid branch name")
+        for checkout in checkouts:
+            if checkout.branch == branch:
+                raise Refusal(f"{branch} already has a worktree, {checkout.path}")
+        return checkouts
+
+    async def _create(self, branch: str, plan: str, kept: str) -> str:
+        panes, main = self._companion.launcher.required(), (await self._check_branch(branch))[0].path
+        stem = os.path.join(f"{main}-worktrees", re.sub(r"[^\w.-]+", "-", branch))
+        paths = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
+        path = next(path for path in paths if not os.path.lexists(path))
+        setup = object_in(await self._pi.call("own.setup"), "value")
+        spec = {**self._companion.pi_spec(setup, plan), "cwd": path, "planFile": kept}
+        exists = await self._ask_git("rev-parse", "--verify", "-q", f"refs/heads/{branch}")
+        await self._git("worktree", "add", *([path, branch] if exists else ["-b", branch, path]))
+        try:
+            launch = self._companion.launcher.launch
+            _, link = await launch(spec, lambda argv: panes.open_worktree(argv, path, branch, main))
+        except Refusal:
+            # Left in place, it would make the next try refuse the branch.
+            await self._ask_git("worktree", "remove", path)
+            if not exists:
+                await self._ask_git("branch", "-d", branch)
+            raise
+        link.close()
+        return path
+
+    # ---- cleanup
+
+    async def _inspect(self) -> tuple[Checkout, str, list[str]]:
+        """This worktree, the main one's path and the ignored files, if nothing forbids removal."""
+        top = os.path.realpath(await self._git("rev-parse", "--show-toplevel"))
+        main, *linked = await self._checkouts()
+        here = next((c for c in linked if os.path.realpath(c.path) == top), None)
+        if here is None:
+            raise Refusal("this is the main checkout, not a linked worktree")
+        if here.branch in PROTECTED_BRANCHES:
+            raise Refusal(f"this worktree is on {here.branch}")
+        if here.locked:
+            raise Refusal("this worktree is locked; see git worktree unlock")
+        if inner := [c.path for c in linked if os.path.realpath(c.path).startswith(f"{top}/")]:
+            raise Refusal(f"this worktree holds another, {inner[0]}")
+        shown = ("--untracked-files=normal", "--ignored", "--ignore-submodules=none", "--no-renames")
+        status = (await self._git("status", "--porcelain", "-z", *shown, cwd=top)).split("\0")[:-1]
+        if dirty := [entry[3:] for entry in status if not entry.startswith("!!")]:
+            raise Refusal(f"there are uncommitted or untracked files: {one_line(', '.join(dirty))}")
+        # Git would stop halfway through these, with the rest already gone.
+        if stuck := await output_of(
+            self._host, "find", top, "-type", "d", "!", "-perm", "-u+rwx", "-prune", timeout=GIT_WAIT_S
+        ):
+            raise Refusal(f"these folders are read-only: {one_line(stuck)}")
+        return here, main.path, [entry[3:] for entry in status]
+
+    async def _commits_only_here(self, branch: str) -> int:
+        others = [*([f"--exclude={branch}"] if branch else []), "--branches", "--tags", "--remotes"]
+        return int(await self._git("rev-list", "--count", "HEAD", "--not", *others))
+
+    async def _clean_up(self, keep_branch: bool) -> None:
+        panes = self._companion.launcher.required()
+        here, main, ignored = found = await self._inspect()
+        head, unique = await self._git("rev-parse", "HEAD"), await self._commits_only_here(here.branch)
+        if unique and not here.branch:
+            raise Refusal(f"the detached HEAD has {unique} commit(s) on no branch; make one first")
+        deletes = bool(here.branch) and not (keep_branch or unique)
+        fate = "is deleted" if deletes else "is kept"
+        fate += f": no other ref holds {unique} of its commits" if unique else ""
+        lines = [f"{here.path} is removed, and this pane closes."]
+        lines += [f"Branch {here.branch} {fate}."] * bool(here.branch)
+        lines += ["These ignored files go with it:"] * bool(ignored) + [", ".join(ignored)]
+        question = printable("\n".join(lines)).strip()
+        reply = await self._pi.call("ctx.ui.confirm", "Remove this worktree?", question, timeout=None)
+        if reply["value"] is not True:
+            return
+        await self._companion.processes.end_session()
+        now = await self._git("rev-parse", "HEAD"), await self._commits_only_here(here.branch)
+        if (await self._inspect(), now) != (found, (head, unique)):
+            raise Refusal("the worktree changed meanwhile, so nothing was removed; try again")
+        os.chdir("/")
+        await self._git("worktree", "remove", here.path, cwd=main)
+        if deletes:
+            await self._git("update-ref", "-d", f"refs/heads/{here.branch}", head, cwd=main)
+            section = ("config", "--remove-section", f"branch.{here.branch}")
+            await run_program(self._host, "git", *section, cwd=main)
+        await panes.close(panes.own)
+
+
+class Companion:
+    """Joins the parts above to the main Pi. Without a multiplexer it adds nothing."""
+
+    def __init__(
+        self, host: Host, settings: Settings, places: Places, pi: Pi, launcher: Launcher
+    ) -> None:
+        self.host, self.settings, self.places, self.pi = host, settings, places, pi
+        self.launcher = launcher
+        self.processes = Processes(host, settings, places, pi, launcher)
+        self.options: list[str] = []  # inputlock's own, for a Pi that we start
+        self._worktrees = Worktrees(self)
+        pi.farewells.append(self._take_leave)
+
+    def offer(self) -> None:
+        """Gives Pi the tool and the command, or takes the tool back."""
+        if not self.launcher.panes:
+            self.pi.drop_tools()
+            return
+        guidance = PROCESS_GUIDANCE if self.settings["runtime.injectSystemPrompt"] else {}
+        self.pi.add_tool({**PROCESS_TOOL, **guidance}, self.processes.use)
+        usage = "start [BRANCH] | cleanup [--keep-branch]: work in a linked git worktree"
+        self.pi.add_command("herdr-worktree", usage, self._worktrees.command)
+        self.host.jobs.start(self.processes.adopt())
+
+    async def _take_leave(self, reason: str) -> None:
+        if reason != "reload":
+            await self.processes.end_session()
+
+    def pi_spec(self, setup: Message, prompt: str, *arguments: str) -> Message:
+        return {
+            "argv": [*self.options, "--agent", "pi", "--", *self.pi.command.sibling(setup, *arguments)],
+            "prompt": prompt,
+            "provider": text_in(object_in(setup, "model"), "provider"),
+            "key": self.pi.command.key,
+        }
+
+    async def open_chat(self, question: str) -> None:
+        panes, prompts = self.launcher.required(), Prompts(self.settings)
+        split = Split(self.settings["process.defaultDirection"], 0.5, focus=True)
+        path = self.places.scratch(".jsonl")
+        try:
+            fork = await write_fork(self.pi, path, prompts, with_history=True)
+            spec = self.pi_spec(fork.setup, question, trust_flag(fork.setup))
+            spec.update(cwd=self.pi.cwd, fork=path, origin=fork.origin, last=fork.last)
+            place = functools.partial(panes.split, cwd=self.pi.cwd, label="btw", split=split)
+            (await self.launcher.launch(spec, place))[1].close()
+        finally:
+            remove_file(path)
+        for problem in prompts.problems:
+            self.pi.notify(problem, "warning")
+
+
+class Offspring:
+    """This wrapper's part when another started it, for `/btw pane` or a worktree."""
+
+    def __init__(self, host: Host, pi: Pi, merges: Merges, spec: Message) -> None:
+        self._host, self._pi, self._merges, self._spec = host, pi, merges, spec
+        self.is_side_chat = "origin" in spec
+        self._greeted = False
+        pi.command.key = spec["key"]
+        pi.greeters.append(self._greet)
+
+    async def _greet(self, hello: Message) -> None:
+        self._pi.use_key(self._spec["provider"], self._spec["key"])
+        if not self._greeted:
+            self._host.jobs.start(self._begin())
+        elif hello.get("reason") != "reload":
+            self.is_side_chat = False
+        self._greeted = True
+
+    async def _begin(self) -> None:
+        await Until(lambda: self._pi.is_ready)
+        if self._spec["prompt"]:
+            await self._pi.call("pi.sendUserMessage", self._spec["prompt"], {"deliverAs": "followUp"})
+            if await Until(lambda: not self._pi.is_at_rest, PI_START_WAIT_S):
+                remove_file(text_in(self._spec, "planFile"))
+
+    async def merge(self, prompt: str) -> None:
+        pi, origin = self._pi, Session(*self._spec["origin"])
+        if not pi.is_at_rest:
+            raise Refusal("wait until this answer has finished")
+        entries = list_in(await pi.call("own.entries", 150, MERGE_LIMIT), "value", dict)
+        turns = list(turns_in(entries_after(entries, self._spec["last"])))
+        if all(turn.role != "assistant" for turn in turns):
+            raise Refusal("there is no new answer to merge")
+        if not prompt:
+            title = "What should the main agent do with this chat?"
+            prompt = text_in(await pi.call("ctx.ui.editor", title, "", timeout=None), "value").strip()
+        if not prompt:
+            return
+        self._merges.post(origin, turns, prompt)
+        self._spec["last"] = entries[-1].get("id")
+        pi.notify("The merge waits for the main agent to be idle.")
+        delivered = False
+        with contextlib.suppress(Refusal):
+            parent = Link(self._host.connect(self._spec["owner"]))
+            delivered = await parent.request("the main Pi", None, type="merge", session=origin)
+        latest = list_in(await pi.call("own.entries", 1, 100), "value", dict)
+        if not delivered:
+            pi.notify(MERGE_KEPT, "warning")
+        elif pi.is_at_rest and pi.editor.empty and not entries_after(latest, self._spec["last"]):
+            pi.tell("ctx.shutdown")
+        else:
+            pi.notify("Merged into the main conversation.")
