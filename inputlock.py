@@ -28,8 +28,8 @@ Read each section as a file. It has one job, and uses only the sections above it
     System     pty, tty modes, signals, sockets, the loop
     Main       the command line
 
-Only System and Main touch a descriptor or the clock. The others take bytes and the time, and
-leave bytes in a buffer. If one of them raises, System falls back to a plain relay.
+Only System and Main wait on anything. The others take bytes and the time, and leave bytes in a
+buffer. If one of them raises, System falls back to a plain relay.
 
 MIT licence. The text is in LICENSE, beside this file in its repository.
 """
@@ -1040,6 +1040,7 @@ FRAME_PATIENCE_S = 0.5  # for the agent to finish its own frame
 POSITION_WAIT_S = 0.25
 CATCH_UP_LIMIT = 2 * SLICE_BYTES
 REPLAY_LIMIT = 2 * 1024 * 1024
+LARGEST_SIDE = 2000
 SMALLEST_WITH_BANNER = 3  # a scroll region needs two rows
 
 CURSOR_MODE, PIXEL_MOUSE_MODE, PASTE_MODE, SYNC_MODE = 25, 1016, 2004, 2026
@@ -1213,16 +1214,14 @@ class Display:
     terminal's one slot for a saved cursor, so the agent's next restore is served from the model.
     """
 
-    def __init__(
-        self, size: Size, painter: Painter, banner: bool, on_report: Callable[[bytes], None]
-    ) -> None:
+    def __init__(self, size: Size, painter: Painter, banner: bool) -> None:
         self.to_terminal = bytearray()
         self.to_agent = bytearray()
         self.modes = Modes()
         self.wants_banner = banner
         self.needs_repaint = False  # only the agent can put its screen right
         self._painter = painter
-        self._on_report = on_report
+        self.on_report: Callable[[bytes], None] = lambda sequence: None
         self._cutter = Cutter()
         self._measure(size)
         self.mirror = Mirror(self.agent_size.rows, self.agent_size.columns)
@@ -1240,12 +1239,16 @@ class Display:
         self._way_back_is_stale = False
 
     def _measure(self, size: Size) -> None:
-        self.size = size
-        self._reserved = self.wants_banner and size.rows >= SMALLEST_WITH_BANNER
+        self.terminal_size = size
+        is_known = 0 < size.rows <= LARGEST_SIDE and 0 < size.columns <= LARGEST_SIDE
+        self.size = size = size if is_known else Size(24, 80)
+        self._reserved = self.wants_banner and is_known and size.rows >= SMALLEST_WITH_BANNER
         rows = size.rows - self._reserved
         self.agent_size = size._replace(rows=rows, y_pixels=size.y_pixels * rows // size.rows)
+        self.pty_size = self.agent_size if is_known else self.terminal_size
         self._region = 0, rows - 1
         self._watched = watched_sequences(rows)
+        self._banner: Row | None = None
 
     def write(self, text: str) -> None:
         self.to_terminal += text.encode(errors="replace")
@@ -1343,7 +1346,7 @@ class Display:
             if sequence.startswith(STATUS_QUERY):
                 self.to_agent += sequence
             else:
-                self._on_report(sequence)
+                self.on_report(sequence)
             return None
         text = sequence.decode()
         replacement = self._rewrite(text, text[2:-1], text[-1])
@@ -1387,7 +1390,9 @@ class Display:
         for mode in modes:
             if mode in RESTING_MODES:
                 self.modes.private[mode] = on
-                self._paste_forced &= mode != PASTE_MODE
+                if mode == PASTE_MODE:
+                    self._paste_forced = False
+                    self.on_report(set_mode(mode, on).encode())
             elif mode in ALTERNATE_MODES:
                 self.modes.alternate = mode if on else 0
                 if self._reserved:
@@ -1399,7 +1404,7 @@ class Display:
         self._region = 0, self.agent_size.rows - 1
         if full:
             self.modes, self._paste_forced = Modes(), False
-            self._on_report(sequence.encode())
+            self.on_report(sequence.encode())
         if not self._reserved:
             return sequence
         if full:
@@ -1449,10 +1454,12 @@ class Display:
 
     # ---- The banner
 
-    def draw(self, banner: Row, overlay: Overlay | None, now: float) -> None:
+    def draw(self, banner: Row, overlay: Callable[[], Overlay] | None, now: float) -> None:
         """Brings the terminal up to date, or sets the deadline at which to try again."""
-        room = self.size.columns - 1  # the last cell would leave a wrap pending
-        self._wanted_banner = self._painter.render(banner, room) if self._reserved else ""
+        if banner is not self._banner:
+            room = self.size.columns - 1  # the last cell would leave a wrap pending
+            self._wanted_banner = self._painter.render(banner, room) if self._reserved else ""
+            self._banner = banner
         if overlay is None:
             self._uncover()
             if self._wanted_banner == self._shown_banner:
@@ -1462,7 +1469,7 @@ class Display:
             self._waiting_since = now
         if self._may_draw(now):
             if overlay:
-                self._paint(overlay)
+                self._paint(overlay())
             else:
                 self.write(self._banner_frame(self.mirror.current()))
             self._drawn(now)
@@ -1615,6 +1622,10 @@ class Refusal(Exception):
     """An expected failure. Its text is for the user, and names the cause."""
 
 
+class Silence(Refusal):
+    """The other process gave no answer."""
+
+
 @contextlib.contextmanager
 def refusing(what: str) -> Iterator[None]:
     try:
@@ -1668,6 +1679,7 @@ class Jobs:
 
     def start(self, job: Job) -> None:
         self._waiting[job] = Until(lambda: True)
+        self.deadline = 0.0
 
     def run(self, now: float) -> bool:
         """Resumes jobs until all are waiting, and says whether any ran."""
@@ -1710,6 +1722,8 @@ class Pipe:
         self.ended = False  # nothing more will come
         self.input_done = False  # tell the peer so, once outgoing is sent
         self.closing = False  # close, once outgoing is sent
+        self.has_spoken = False  # a whole line
+        self.overflowed = False  # the start of incoming was dropped
         self.lasting = False  # stays open if we fall back to a plain relay
 
 
@@ -1760,7 +1774,7 @@ class Link:
         await Until(lambda: self._sort() or self._replies[number] or not self.alive, timeout)
         reply = self._replies.pop(number)
         if reply is None:
-            raise Refusal(f"{peer} did not answer" if self.alive else f"{peer} has gone")
+            raise Silence(f"{peer} did not answer" if self.alive else f"{peer} has gone")
         if "error" in reply:
             raise Refusal(str(reply["error"]))
         return reply.get("value")
@@ -1769,6 +1783,7 @@ class Link:
         """Moves what has arrived to the inbox or the replies. False, to chain in a condition."""
         if self.pipe.incoming:
             *ends, rest = self.pipe.incoming.split(b"\n")
+            self.pipe.has_spoken |= bool(ends)
             self.pipe.incoming.clear()
             for end in ends:
                 if not self._skipping:
@@ -1829,6 +1844,8 @@ async def run_program(
         await Until(lambda: process.stdio.ended and process.errors.ended, LAST_OUTPUT_WAIT_S)
     finally:
         host.kill(process)
+    if process.stdio.overflowed:
+        raise Refusal(f"{argv[0]} printed more than {LINE_LIMIT >> 20} MB")
     output, errors = (os.fsdecode(bytes(p.incoming)) for p in (process.stdio, process.errors))
     return Result(process.status or 0, output, errors.strip())
 
@@ -1861,11 +1878,11 @@ def home_path(environment: Mapping[str, str], variable: str, default: str) -> st
     return folder if os.path.isabs(folder) else os.path.expanduser(f"~/{default}")
 
 
-def read_file(path: str) -> bytes:
+def read_file(path: str, limit: int = FILE_LIMIT) -> bytes:
     with refusing(path), open(path, "rb") as file:
-        data = file.read(FILE_LIMIT + 1)
-    if len(data) > FILE_LIMIT:
-        raise Refusal(f"{path}: larger than {FILE_LIMIT // 1024} KB")
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise Refusal(f"{path}: larger than {limit // 1024} KB")
     return data
 
 
@@ -2154,8 +2171,8 @@ def default_draft() -> Message:
     return {**{key: setting.default for key, setting in SCHEMA.items()}, ALLOWLIST: []}
 
 
-def read_document(path: str) -> Message:
-    data = read_file(path)
+def read_document(path: str, limit: int = FILE_LIMIT) -> Message:
+    data = read_file(path, limit)
     try:
         document = json.loads(data) if data.strip() else {}
     except json.JSONDecodeError as error:
@@ -2426,9 +2443,10 @@ def agent_for(command: str, user_rows: Mapping[str, Message]) -> str:
     return ""
 
 
-def asks_for_password(screen: Screen, echoes: bool, reads_lines: bool) -> bool:
+def asks_for_password(screen: Screen, reads_lines: bool) -> bool:
+    """For a pty that has its echo off."""
     before_cursor = screen.line(screen.y, screen.x)
-    if echoes or not PROMPT_END.search(before_cursor):
+    if not PROMPT_END.search(before_cursor):
         return False
     return reads_lines or bool(PASSWORD_WORDS.search(before_cursor))
 
@@ -2449,10 +2467,14 @@ class Signals:
         self._last = self._without_hook = Reading()
 
     @property
+    def expects_dialog(self) -> bool:
+        return self.deadline is not None
+
+    @property
     def reads_the_screen(self) -> bool:
         row = self.agent.row
         if self._records:
-            return self.deadline is not None
+            return self.expects_dialog
         return bool(row.get("workingScreen") or row.get("blockedScreen"))
 
     def report(self, sequence: bytes) -> None:
@@ -2583,6 +2605,7 @@ export default function (pi) {
   const waiting = new Map();
   const addedTools = new Set();
   const cleanups = [];
+  const frameWaiters = [];
   let socket, ctx, tui, streaming, sentEditor;
   let widget = { lines: [], width: 0 };
   let nextId = 1;
@@ -2650,11 +2673,13 @@ export default function (pi) {
     watchEditor() {
       const render = (width) => {
         report({ type: "editor" });
+        for (const resolve of frameWaiters.splice(0)) resolve();
         return width >= widget.width ? widget.lines : [];
       };
       const component = (handed) => ((tui = handed), { render, invalidate() {} });
       ctx.ui.setWidget("inputlock", component, { placement: "belowEditor" });
     },
+    nextFrame: () => new Promise((resolve) => (frameWaiters.push(resolve), tui.requestRender())),
     showWidget(lines, width) {
       widget = { lines, width };
       tui?.requestRender();
@@ -2751,9 +2776,9 @@ export default function (pi) {
     pi.on("message_update", ({ message }) => void (streaming = message));
     pi.on("message_end", () => void (streaming = undefined));
     for (const name of EVENTS) {
-      pi.on(name, ({ title, toolName, toolCallId, args }) => {
+      pi.on(name, ({ toolName, toolCallId, args }) => {
         const input = brief({ path: args?.path, command: args?.command });
-        report({ type: "event", name, title, toolName, toolCallId, input });
+        report({ type: "event", name, toolName, toolCallId, input });
       });
     }
     return;
@@ -2928,10 +2953,9 @@ class Pi(Remote):
         self.listeners: list[Callable[[Message], None]] = []
         self.session = Session()
         self.cwd = ""
-        self.has_screen = self.is_ready = False
+        self.has_screen = self.is_ready = self.has_handed_over = False
         self.editor = Editor()
         self.expand_keys = ["ctrl+o"]
-        self.dialog_title = ""
         self.compacting = self._running = self._asking = False
         self._foreign_tools: list[str] = []
         self._tool_events = self._question = 0
@@ -2944,7 +2968,20 @@ class Pi(Remote):
         running = self._running or self.compacting
         if self._asking:
             return Reading("bridge", running, Dialog.ASKED, self._question)
-        return Reading("bridge", running, Dialog.NONE if self.editor.focused else Dialog.OPENED)
+        at_editor = self.editor.focused and not self.has_handed_over
+        return Reading("bridge", running, Dialog.NONE if at_editor else Dialog.OPENED)
+
+    def note_handover(self) -> None:
+        """Pi has given the terminal to an external editor or a shell, until it next draws."""
+
+        async def await_return() -> None:
+            with contextlib.suppress(Refusal):
+                await self.call("own.nextFrame", timeout=None)
+            self.has_handed_over = False
+
+        if self.alive and not self.has_handed_over:
+            self.has_handed_over = True
+            self._host.jobs.start(await_return())
 
     @property
     def is_at_rest(self) -> bool:
@@ -3037,7 +3074,7 @@ class Pi(Remote):
             self.compacting = name == "session_before_compact"
         elif name.startswith("ui_prompt_"):
             self._asking = name == "ui_prompt_start"
-            self._question, self.dialog_title = self._tool_events, text_in(event, "title")
+            self._question = self._tool_events
         else:
             self._tool_events += 1
 
@@ -3135,10 +3172,6 @@ class Lock:
     def hold(self) -> None:
         self.state, self._held = State.WATCH, True
 
-    def unlock(self) -> None:
-        if self.state is State.WATCH:
-            self.toggle()
-
     def enable(self, enabled: bool) -> None:
         if enabled != self.enabled:
             self.enabled, self._held = enabled, False
@@ -3229,10 +3262,6 @@ class Keyboard:
     def deadline(self) -> float | None:
         return self._hold_until if self._held else None
 
-    @property
-    def is_holding(self) -> bool:
-        return bool(self._held)
-
     def follow(self, reading: Reading, now: float) -> None:
         was_locked, runs = self.is_locked, self.lock.runs
         self.lock.follow(reading.running)
@@ -3249,6 +3278,8 @@ class Keyboard:
             if self.lock.state is State.OVERRIDE:
                 self.gate.shut(now)
         self.dialog = reading.dialog
+        if was_locked != self.is_locked:
+            self.dropped_at = NEVER
         if was_locked and self.lock.state is State.IDLE and not self._last_passed:
             self.gate.shut(now)
 
@@ -3414,6 +3445,8 @@ PROMPTS = {
     ),
 }
 EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
+MERGE_QUESTION = "What should the main agent do with this chat?"
+MERGE_KEPT = "The merge is kept. Reopen the conversation that it is for, and type /btw merge there."
 STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
 PEEK_TOOL = {
     "name": "peek_main",
@@ -3690,6 +3723,7 @@ class Question:
 
     def __init__(self, title: str, options: Sequence[str] = (), prefill: str = "") -> None:
         self.title, self.options, self.prefill = title, options, prefill
+        self.solicited = False  # the user asked for it, so it needs no guard
         self.answer: str | None = None
         self.closed = False
 
@@ -3709,7 +3743,7 @@ class Conversation:
         self.fork: Fork | None = None
         self.status = ""
         self.unsent: deque[str] = deque()  # the first is being answered
-        self._with_history = with_history
+        self.with_history = with_history
         self._path = chat.places.scratch(".jsonl")
         self._prompts = Prompts(chat.settings)
         self._lane = Lane(self._prompts, chat.written_by_main, self._main.cwd)
@@ -3809,7 +3843,7 @@ class Conversation:
             await self._review_project()
         if not self.fork:
             remove_file(self._path)
-            self.fork = await write_fork(self._main, self._path, self._prompts, self._with_history)
+            self.fork = await write_fork(self._main, self._path, self._prompts, self.with_history)
             for entry in list_in(self.fork.setup, "tail", dict):
                 for call in tool_calls(object_in(entry, "message")):
                     self._chat.note_call(text_in(call, "name"), object_in(call, "arguments"))
@@ -4115,7 +4149,8 @@ class SideChat:
                 return "Merged the side chat that was kept for this conversation."
         if not (talk and talk.fork and self.has_news):
             raise Refusal("the side chat has no new answer to merge")
-        question = Question("What should the main agent do with this chat?")
+        question = Question(MERGE_QUESTION)
+        question.solicited = True
         prompt = prompt or (await self.pose(question, lambda: self.conversation is not talk) or "")
         if not prompt.strip():
             return "Nothing was merged."
@@ -4124,9 +4159,6 @@ class SideChat:
         if await self.merges.deliver(talk.fork.origin):
             return "Merged into the main conversation."
         return MERGE_KEPT
-
-
-MERGE_KEPT = "The merge is kept. Reopen the conversation that it is for, and type /btw merge there."
 
 
 # ==== Panes =======================================================================================
@@ -5009,8 +5041,8 @@ class Offspring:
         if all(turn.role != "assistant" for turn in turns):
             raise Refusal("there is no new answer to merge")
         if not prompt:
-            title = "What should the main agent do with this chat?"
-            prompt = text_in(await pi.call("ctx.ui.editor", title, "", timeout=None), "value").strip()
+            reply = await pi.call("ctx.ui.editor", MERGE_QUESTION, "", timeout=None)
+            prompt = text_in(reply, "value").strip()
         if not prompt:
             return
         self._merges.post(origin, turns, prompt)
@@ -5027,3 +5059,2619 @@ class Offspring:
             pi.tell("ctx.shutdown")
         else:
             pi.notify("Merged into the main conversation.")
+
+
+# ==== Views =======================================================================================
+# In: keys, the mouse and a size. Out: rows of spans for the Painter, and calls on the models above.
+
+NOTICE_S = 3.0
+DOUBLE_CLICK_S = 0.4
+WHEEL_ROWS = 3
+INPUT_ROWS = 5
+INPUT_LIMIT = 1024 * 1024  # characters
+HISTORY_LIMIT = 100
+PROCESS_ROWS = 5
+
+CHAT_HELP = """\
+Ask about the main conversation, or anything else. The main agent hears none of it.
+Enter sends, Shift+Enter or Ctrl+J adds a line, Esc stops the answer or closes, {key} hides.
+PgUp, PgDn, Shift+Up, Shift+Down and the wheel scroll. Drag to select, and Ctrl+C copies.
+/edit    Ctrl+T  switch between read-only and edit mode
+/refork  Alt+R   fork again, from the latest main context
+/new     Alt+N   start blank
+/export  Alt+E   write this chat to .agents/eval/
+/merge [PROMPT]  send this chat, then PROMPT, to the main agent
+From Pi: /btw [QUESTION], /btw ask QUESTION, /btw merge [PROMPT], /btw pane [QUESTION]"""
+INLINE_MARKDOWN = re.compile(
+    r"`(?P<cyan>[^`]+)`|\*\*(?P<bold>[^*]+)\*\*"
+    r"|(?<![\w*])(?P<mark>[*_])(?P<italic>[^\s*_](?:[^*_]*[^\s*_])?)(?P=mark)(?![\w*])"
+)
+LINE_STYLES = {"user": "bold", "code": "cyan", "fence": "dim", "tool": "dim", "note": "dim"}
+LINE_STYLES["error"] = "red"
+LINE_MARKS = {"user": "› ", "code": "  "}
+
+
+def first_that_fits(texts: Sequence[str], room: int) -> str:
+    return next((text for text in texts if width(text) <= room), texts[-1])
+
+
+def centred(style: str, texts: Sequence[str], columns: int) -> Row:
+    """Padded on the left only: padding on the right would drag the cursor to the edge."""
+    text = first_that_fits(texts, columns - 1)
+    return [("", " " * ((columns - width(text)) // 2)), (style, text)]
+
+
+def lock_banner(keyboard: Keyboard, key: str, news: str, hinting: bool, columns: int) -> Row:
+    state, tail = keyboard.lock.state, f" · {news}" if news else ""
+    if keyboard.is_locked and hinting:
+        ways = f"{key} or /lock unlocks" + " · /restore inserts what you typed" * bool(keyboard.kept)
+        texts = [f"🔒 WATCH · key dropped · {ways}", f"🔒 WATCH · {ways}", f"🔒 {key} or /lock"]
+        return centred("bold reverse yellow", [*texts, "/lock"], columns)
+    if keyboard.is_locked:
+        texts = [f"🔒 WATCH · {key} unlocks{tail}", f"🔒 WATCH{tail}", f"🔒 WATCH · {key}"]
+        return centred("bold yellow", [*texts, "🔒 WATCH", "WATCH"], columns)
+    if hinting:
+        texts = ["key dropped: the keyboard just changed hands · pause, then press it again"]
+        texts = [text + " · /restore" * bool(keyboard.kept) for text in texts] + texts
+        return centred("bold reverse", [*texts, "key dropped · press it again", "again"], columns)
+    if state is State.WATCH:
+        return centred("bold cyan", [f"💬 DIALOG · keys pass{tail}", "💬 DIALOG", "DIALOG"], columns)
+    if state is State.OVERRIDE:
+        texts = [f"🔓 OVERRIDE · {key} locks{tail}", f"🔓 OVERRIDE{tail}", "OVERRIDE"]
+        return centred("bold red", texts, columns)
+    return centred("cyan", [news], columns) if news else []
+
+
+def command_banner(text: str, columns: int) -> Row:
+    shown = clip(printable(text[-columns:])[::-1], columns - 6)[::-1]
+    return [("bold yellow", "🔒 "), ("", shown), ("selected", " ")]
+
+
+def rule(label: Row, columns: int) -> Row:
+    start: Row = [("dim", "── "), *label, ("", " ")] if label else []
+    return [*start, ("dim", "─" * (columns - width(row_text(start))))]
+
+
+def overlay_height(rows: int) -> int:
+    """All but the rows that Pi's editor and footer need."""
+    return max(min(rows, 5), rows - (8 if rows >= 20 else 6))
+
+
+def window(count: int, chosen: int, room: int) -> range:
+    """As many of count items as fit, with the chosen one among them."""
+    first = max(0, min(chosen - room // 2, count - room))
+    return range(first, min(count, first + room))
+
+
+class LineEditor:
+    def __init__(self, text: str = "") -> None:
+        self.replace(text)
+
+    def replace(self, text: str) -> None:
+        self.text = printable(text)
+        self._cursor = len(self.text)
+
+    def insert(self, text: str) -> None:
+        if len(self.text) + len(text) > INPUT_LIMIT:
+            raise Refusal(f"the input holds at most {INPUT_LIMIT // 1024} K characters")
+        text = printable(text)
+        self.text = self.text[: self._cursor] + text + self.text[self._cursor :]
+        self._cursor += len(text)
+
+    def _back(self) -> int:
+        at = max(0, self._cursor - 1)
+        while at and not cells(self.text[at]):
+            at -= 1
+        return at
+
+    def _forward(self) -> int:
+        at = min(len(self.text), self._cursor + 1)
+        while at < len(self.text) and not cells(self.text[at]):
+            at += 1
+        return at
+
+    def _word_back(self) -> int:
+        before = self.text[: self._cursor].rstrip()
+        return max(before.rfind(" "), before.rfind("\n")) + 1
+
+    def _word_forward(self) -> int:
+        word = re.compile(r"\s*\S*").match(self.text, self._cursor)
+        return word.end() if word else self._cursor
+
+    def _home(self) -> int:
+        return self.text.rfind("\n", 0, self._cursor) + 1
+
+    def _end(self) -> int:
+        return (self.text + "\n").index("\n", self._cursor)
+
+    MOVES = {
+        **dict.fromkeys(["left", "ctrl+b"], _back),
+        **dict.fromkeys(["right", "ctrl+f"], _forward),
+        **dict.fromkeys(["alt+left", "ctrl+left", "alt+b"], _word_back),
+        **dict.fromkeys(["alt+right", "ctrl+right", "alt+f"], _word_forward),
+        **dict.fromkeys(["home", "ctrl+a"], _home),
+        **dict.fromkeys(["end", "ctrl+e"], _end),
+    }
+    DELETIONS = {
+        **dict.fromkeys(["backspace", "shift+backspace", "ctrl+h"], _back),
+        **dict.fromkeys(["delete", "ctrl+d"], _forward),
+        **dict.fromkeys(["ctrl+w", "alt+backspace", "ctrl+backspace"], _word_back),
+        **{"alt+d": _word_forward, "ctrl+u": _home, "ctrl+k": _end},
+    }
+
+    def key(self, event: Event) -> bool:
+        """Says whether the key had a use here."""
+        if event.name in self.MOVES:
+            self._cursor = self.MOVES[event.name](self)
+        elif event.name in self.DELETIONS:
+            start, end = sorted([self._cursor, self.DELETIONS[event.name](self)])
+            self.text, self._cursor = self.text[:start] + self.text[end:], start
+        elif event.name in ("up", "down"):
+            return self._change_line(self._home() - 1 if event.name == "up" else self._end() + 1)
+        elif event.name in ("shift+enter", "alt+enter", "ctrl+j"):
+            self.insert("\n")
+        else:
+            self.insert(event.text)
+        return True
+
+    def _change_line(self, somewhere_in_it: int) -> bool:
+        if not 0 <= somewhere_in_it <= len(self.text):
+            return False
+        column, self._cursor = self._cursor - self._home(), somewhere_in_it
+        self._cursor = min(self._home() + column, self._end())
+        return True
+
+    def frame(self, columns: int, most: int) -> Overlay:
+        """The rows around the cursor. Only they are wrapped, however long the text is."""
+        room, reach = max(1, columns - 3), SOURCE_LINE_LIMIT
+        offset = max(0, self._cursor // reach * reach - reach)
+        texts, y, x = list[str](), 0, 0
+        for line in self.text[offset : self._cursor + reach].split("\n"):
+            for start, end in breaks(line, room):
+                if offset + start <= self._cursor:
+                    y, x = len(texts), width(line[start : self._cursor - offset])
+                texts.append(line[start:end])
+            offset += len(line) + 1
+        shown = window(len(texts), y, max(1, most))
+        rows = [[("bold", "  " if index else "› "), ("", texts[index])] for index in shown]
+        return Overlay(rows, (y - shown.start, min(2 + x, columns - 1)))
+
+
+def stacked(above: list[Row], middle: Overlay, below: list[Row]) -> Overlay:
+    cursor = middle.cursor and (middle.cursor[0] + len(above), middle.cursor[1])
+    return Overlay([*above, *middle.rows, *below], cursor)
+
+
+def inline_markdown(text: str) -> Row:
+    row, start = [], 0
+    for found in INLINE_MARKDOWN.finditer(text):
+        style = found.lastgroup or ""
+        row += [("", text[start : found.start()]), (style, found[style])]
+        start = found.end()
+    return [*row, ("", text[start:])]
+
+
+def styled_line(line: Line) -> tuple[str, Row]:
+    """The mark that a line hangs from, and the rest of it."""
+    text = line.text.expandtabs(TAB_CELLS)
+    if line.kind != "answer":
+        return LINE_MARKS.get(line.kind, ""), [(LINE_STYLES[line.kind], text)]
+    if heading := re.match(r"#{1,6} +(.*)", text):
+        return "", [("bold yellow", row_text(inline_markdown(heading[1])))]
+    if item := re.match(r"( {0,12})(?:[-*+]|(\d{1,3}[.)])|(>)) +(.*)", text):
+        return f"{item[1]}{item[2] or ('│' if item[3] else '•')} ", inline_markdown(item[4])
+    return "", inline_markdown(text)
+
+
+class PageRow(NamedTuple):
+    margin: str
+    spans: Row
+    continues: bool  # the row above
+
+
+class Page:
+    """A transcript at one width: its rows, the scroll position and the selection."""
+
+    def __init__(self, transcript: Transcript, columns: int) -> None:
+        self.transcript, self.columns = transcript, columns
+        self.dropped = transcript.dropped
+        self._rows: list[PageRow] = []
+        self._wrapped_lines = self._finished_rows = 0
+        self._pinned: int | None = None  # the top row, once the user has scrolled up
+        self._top, self._height = 0, 1
+        self._anchor = self._reach = (0, 0)  # the selection's ends: a row, and an index in it
+        self._dragging = False
+        self._last_press = NEVER, 0
+
+    def _wrap(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            mark, spans = styled_line(line)
+            mark = mark[: self.columns // 2]
+            for index, row in enumerate(wrap(spans, max(1, self.columns - 2 - len(mark)))):
+                self._rows.append(PageRow(" " + (" " * len(mark) if index else mark), row, index > 0))
+
+    def frame(self, height: int) -> list[Row]:
+        del self._rows[self._finished_rows :]
+        self._wrap(self.transcript.lines[self._wrapped_lines :])
+        self._wrapped_lines, self._finished_rows = len(self.transcript.lines), len(self._rows)
+        self._wrap(self.transcript.growing)
+        self._height = height
+        self.scroll(0)
+        rows = [self._highlighted(y) for y in range(len(self._rows))[self._top : self._top + height]]
+        return rows + [[]] * (height - len(rows))
+
+    @property
+    def rows_below(self) -> int:
+        return max(0, len(self._rows) - self._top - self._height)
+
+    def scroll(self, rows: int) -> None:
+        last_top = max(0, len(self._rows) - self._height)
+        self._top = max(0, min(last_top, (last_top if self._pinned is None else self._pinned) + rows))
+        self._pinned = self._top if self._top < last_top or self._dragging else None
+
+    def turn(self, pages: int) -> None:
+        self.scroll(pages * max(1, self._height - 1))
+
+    def follow(self) -> None:
+        self._pinned = None
+
+    def take_place_of(self, old: Page) -> None:
+        if old._pinned is not None:
+            self.frame(old._height)
+            self._pinned = old._pinned * len(self._rows) // max(1, len(old._rows))
+
+    def _selected_part(self, y: int) -> tuple[int, int]:
+        (first, start), (last, end) = sorted([self._anchor, self._reach])
+        if not first <= y <= last:
+            return 0, 0
+        return start if y == first else 0, end if y == last else sys.maxsize
+
+    def _highlighted(self, y: int) -> Row:
+        margin, spans, _ = self._rows[y]
+        start, end = self._selected_part(y)
+        if start < end:
+            chosen = ("selected", row_text(spans)[start:end])
+            spans = [*slice_row(spans, 0, start), chosen, *slice_row(spans, end, sys.maxsize)]
+        return [("dim", margin), *spans]
+
+    def selection(self) -> str:
+        first, last = sorted([self._anchor[0], self._reach[0]])
+        parts = []
+        for y, (margin, spans, continues) in enumerate(self._rows[first : last + 1], first):
+            if y > first and not continues:
+                parts.append("\n" + (margin[1:] if margin.strip() else ""))
+            parts.append(row_text(spans)[slice(*self._selected_part(y))])
+        return "".join(parts)
+
+    def _index_at(self, y: int, x: int) -> tuple[int, int]:
+        y = max(0, min(self._top + y, len(self._rows) - 1))
+        return y, len(clip(row_text(self._rows[y].spans), x - len(self._rows[y].margin)))
+
+    def mouse(self, name: str, y: int, x: int, now: float) -> None:
+        """y counts from the first row of the page."""
+        if name == "press" and self._rows:
+            row = self._index_at(y, x)[0]
+            doubled = now - self._last_press[0] < DOUBLE_CLICK_S and row == self._last_press[1]
+            self._last_press = now, row
+            self._anchor = self._reach = self._index_at(y, x)
+            self._dragging = not doubled and 0 <= y < self._height
+            self._pinned = self._top
+            if doubled:
+                self._select_line(row)
+        elif name == "drag" and self._dragging:
+            self.scroll((y >= self._height) - (y < 0))
+            y = max(0, min(y, self._height - 1))
+            forward = self._index_at(y, x) >= self._anchor
+            self._reach = self._index_at(y, x + forward)
+        elif name == "release":
+            self._dragging = False
+
+    def _select_line(self, row: int) -> None:
+        first = last = row
+        while self._rows[first].continues:
+            first -= 1
+        while last + 1 < len(self._rows) and self._rows[last + 1].continues:
+            last += 1
+        self._anchor, self._reach = (first, 0), (last, sys.maxsize)
+
+
+class Chooser:
+    """Answers one Question."""
+
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        self._editor = LineEditor(question.prefill)
+        self._chosen = 0
+
+    def key(self, event: Event) -> None:
+        options = self.question.options
+        if event.name == "escape":
+            self.question.close(None)
+        elif event.name == "enter":
+            self.question.close(options[self._chosen] if options else self._editor.text)
+        elif not options:
+            self._editor.key(event)
+        elif event.name in (*ARROWS, "tab"):
+            self._chosen = (self._chosen + (-1 if event.name in ("up", "left") else 1)) % len(options)
+
+    def frame(self, columns: int, most: int) -> Overlay:
+        options = self.question.options
+        answers = self._editor.frame(columns, min(INPUT_ROWS, most - 1))
+        if options:
+            shown = window(len(options), self._chosen, max(1, most // 2 + 1))
+            marks = [("selected", "› ") if i == self._chosen else ("", "  ") for i in shown]
+            rows = [[(style, mark + one_line(options[i]))] for i, (style, mark) in zip(shown, marks)]
+            answers = Overlay(rows, None)
+        lines = printable(self.question.title[:SOURCE_LINE_LIMIT]).split("\n")
+        title = [row for line in lines for row in wrap([("bold yellow", line)], columns)]
+        return stacked(title[: max(0, most - len(answers.rows))], answers, [])
+
+
+async def copy_text(host: Host, display: Display, text: str) -> str:
+    """Gives the news for the user."""
+    data, has = text.encode(errors="replace"), host.environment.get
+    programs = [["wl-copy"]] * bool(has("WAYLAND_DISPLAY"))
+    programs += [["xclip", "-selection", "clipboard"]] * bool(has("DISPLAY")) + [["pbcopy"]]
+    # Over SSH those would fill the clipboard of the wrong machine.
+    for program in [] if has("SSH_CONNECTION") or has("SSH_TTY") else programs:
+        with contextlib.suppress(Refusal):
+            if not (await run_program(host, *program, stdin=data, timeout=2.0)).status:
+                return "copied"
+    display.write(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07")
+    return "copied, if the terminal allows OSC 52"
+
+
+class ChatView:
+    def __init__(self, chat: SideChat, display: Display, gate: Gate) -> None:
+        self._chat, self._host, self._display, self._gate = chat, chat.host, display, gate
+        self.showing = False
+        self.news = ""  # for the banner, while hidden
+        self._editor = LineEditor()
+        self._page = Page(Transcript(), 80)
+        self._chooser: Chooser | None = None
+        self._history: deque[str] = deque(maxlen=HISTORY_LIMIT)
+        self._recalled, self._draft = 0, ""
+        self._flash = ""
+        self._was_busy = self._overflowed = False
+        self._height = 0
+        self._introduced = Session()
+
+    @property
+    def _key(self) -> str:
+        return key_label(self._chat.settings["sideChatKey"])
+
+    @property
+    def _talk(self) -> Conversation:
+        return self._chat.conversation or self._chat.begin()
+
+    def show(self) -> None:
+        talk, session = self._chat.conversation, self._chat.pi.session
+        if not self.showing and talk and talk.with_history and not (talk.turns or talk.unsent):
+            self._chat.begin()  # nothing was asked, so the fork may as well be fresh
+        elif talk and talk.fork and session not in (talk.fork.origin, self._introduced):
+            self._introduced = session
+            talk.transcript.add("note", "Pi is in another conversation now; /refork follows it.")
+        self._page = self._page_at(self._page.columns)
+        self.showing, self.news = True, ""
+
+    def hide(self) -> None:
+        self.showing = False
+
+    def follow(self) -> None:
+        """Catches up with what the chat did by itself."""
+        chat = self._chat
+        if chat.handed_back:
+            self._editor.replace("\n".join(filter(None, [*chat.handed_back, self._editor.text])))
+            chat.handed_back = []
+        question = next((question for question in chat.questions if not question.closed), None)
+        if question is not (self._chooser and self._chooser.question):
+            self._chooser = Chooser(question) if question else None
+            if question and self.showing and not question.solicited:
+                self._gate.shut(self._host.now, DIALOG_GUARD_S)
+        if not self.showing and (question or self._was_busy > chat.is_busy):
+            self.news = f"side chat {'has a question' if question else 'finished'} · {self._key}"
+        self._was_busy = chat.is_busy
+
+    # ---- Commands
+
+    def command(self, text: str) -> None:
+        """What follows /btw."""
+        word, rest = [*text.split(None, 1), "", ""][:2]
+        if word == "merge":
+            self._merge(rest)
+        elif text == "help":
+            self.show()
+            self._help()
+        else:
+            self.show()
+            self._ask(rest if word == "ask" else text)
+
+    def _ask(self, question: str) -> None:
+        if question:
+            self._talk.unsent.append(question)
+            self._page.follow()
+
+    def _help(self) -> None:
+        self._talk.transcript.add("note", CHAT_HELP.format(key=self._key))
+        self._page.follow()
+
+    def _merge(self, prompt: str) -> None:
+        async def merge() -> None:
+            try:
+                self._flash = await self._chat.merge(prompt)
+            except Refusal as refusal:
+                self._flash = f"Not merged: {refusal}"
+                self._chat.handed_back += [f"/merge {prompt}"] * bool(prompt and self.showing)
+            if not self.showing:
+                self._chat.pi.notify(self._flash)
+
+        if not prompt and self._chat.has_news:
+            self.show()
+        self._host.jobs.start(merge())
+
+    def _switch_mode(self) -> None:
+        self._chat.editing = not self._chat.editing
+
+    def _refork(self) -> None:
+        self._chat.begin().transcript.add("note", "Forked from the latest main context.")
+
+    def _start_blank(self) -> None:
+        self._chat.begin(with_history=False).transcript.add("note", "A blank chat.")
+
+    def _export(self) -> None:
+        self._flash = f"exported to {os.path.relpath(self._talk.export(), self._chat.pi.cwd)}"
+
+    def _copy(self) -> None:
+        async def copy(text: str) -> None:
+            self._flash = await copy_text(self._host, self._display, text)
+
+        if text := self._page.selection():
+            self._host.jobs.start(copy(text))
+        else:
+            self._flash = "nothing is selected; Esc stops or closes"
+
+    def _escape(self) -> None:
+        if self._chat.is_busy:
+            self._talk.stop()
+        else:
+            self.hide()
+
+    def _submit(self) -> None:
+        text = self._editor.text.strip()
+        self._editor.replace("")
+        self._recalled = 0
+        if text and text not in list(self._history)[-1:]:
+            self._history.append(text)
+        word, rest = [*text.split(None, 1), "", ""][:2]
+        if word in ("/btw", "/side"):
+            self._chat.pi.run_command("btw", rest)
+        elif word == "/merge":
+            self._merge(rest)
+        elif text in self.TYPED:
+            self.TYPED[text](self)
+        else:
+            self._ask(text)
+
+    TYPED = {"/edit": _switch_mode, "/refork": _refork, "/new": _start_blank, "/export": _export}
+    TYPED.update({"/help": _help, "/hide": hide, "/copy": _copy})
+    KEYS = {"ctrl+t": _switch_mode, "alt+r": _refork, "alt+n": _start_blank, "alt+e": _export}
+    KEYS.update({"enter": _submit, "escape": _escape, "ctrl+c": _copy, "ctrl+shift+c": _copy})
+
+    # ---- Input
+
+    def key(self, event: Event) -> None:
+        self._overflowed &= event.continues
+        if self._overflowed:
+            return
+        self._flash = ""
+        try:
+            self._act(event)
+        except Refusal as refusal:
+            self._flash, self._overflowed = str(refusal), True
+
+    def _act(self, event: Event) -> None:
+        if event.name in PAGING:
+            self._page.turn(-1 if event.name == "pageup" else 1)
+        elif event.name in ("shift+up", "shift+down"):
+            self._page.scroll(-1 if event.name == "shift+up" else 1)
+        elif self._chooser and self.KEYS.get(event.name) is not ChatView._copy:
+            if self._chooser.question.solicited or self._gate.admits(event, self._host.now):
+                self._chooser.key(event)
+            else:
+                self._editor.insert(event.text)  # it was meant for the input line
+        elif event.name in self.KEYS:
+            if not event.repeat:
+                self.KEYS[event.name](self)
+        elif not self._editor.key(event):
+            self._recall(1 if event.name == "up" else -1)
+
+    def _recall(self, step: int) -> None:
+        if 0 <= self._recalled + step <= len(self._history):
+            self._draft = self._draft if self._recalled else self._editor.text
+            self._recalled += step
+            self._editor.replace(self._history[-self._recalled] if self._recalled else self._draft)
+
+    def mouse(self, event: Event) -> None:
+        if event.name not in ("wheelup", "wheeldown"):
+            self._page.mouse(event.name, event.y - 1, event.x, self._host.now)
+        elif event.y < self._height:
+            self._page.scroll(-WHEEL_ROWS if event.name == "wheelup" else WHEEL_ROWS)
+
+    # ---- Drawing
+
+    def _page_at(self, columns: int) -> Page:
+        old, transcript = self._page, self._talk.transcript
+        if (old.transcript, old.columns, old.dropped) == (transcript, columns, transcript.dropped):
+            return old
+        page = Page(transcript, columns)
+        if old.transcript is transcript:
+            page.take_place_of(old)
+        return page
+
+    def frame(self, rows: int, columns: int) -> Overlay:
+        height = self._height = overlay_height(rows)
+        page = self._page = self._page_at(columns)
+        if self._chooser:
+            entry = self._chooser.frame(columns, height - 3)
+        else:
+            entry = self._editor.frame(columns, min(INPUT_ROWS, height - 4))
+        body = page.frame(max(0, height - 3 - len(entry.rows)))
+        above = [rule(self._title(), columns), *body, rule(self._status(), columns)]
+        if height < 4:
+            return stacked(above[: height - 1], entry, [])
+        return stacked(above, entry, [rule([("dim", self._hint(columns - 6))], columns)])
+
+    def _title(self) -> Row:
+        mode = ("bold red", "edit") if self._chat.editing else ("green", "read-only")
+        scrolled = f" [↑{self._page.rows_below}]" if self._page.rows_below else ""
+        return [("bold", "btw"), ("dim", " · "), mode, ("yellow", scrolled)]
+
+    def _status(self) -> Row:
+        talk, reading = self._talk, self._chat.pi.reading() or Reading()
+        queued = len(talk.unsent) - 1
+        parts = [
+            ("bold yellow", f"main agent has a dialog open ({self._key})")
+            if reading.dialog is Dialog.ASKED
+            else ("", ""),
+            ("yellow", self._flash),
+            ("yellow", "merge waits for the main agent" * self._chat.merges.waiting),
+            ("cyan", one_line(talk.status, 60) + "…" * bool(talk.status)),
+            ("cyan", f"{queued} queued" * (queued > 0)),
+        ]
+        return [span for part in parts if part[1] for span in (("dim", " · "), part)][1:]
+
+    def _hint(self, room: int) -> str:
+        if self._page.rows_below:
+            return f"↑{self._page.rows_below} · PgDn/Wheel ↓"
+        if self._chooser:
+            return "↑↓ choose · " * bool(self._chooser.question.options) + "Enter answers · Esc cancels"
+        escape = "Esc stops" if self._chat.is_busy else "Esc closes"
+        longest = f"Enter sends · {escape} · {self._key} hides · Ctrl+T mode · /help"
+        return first_that_fits([longest, f"{escape} · /help", "/help"], room)
+
+
+class ProcessList:
+    """Pi shows these lines below its editor. The keys are ours, so they work in WATCH too."""
+
+    ICONS = {"starting": "○", "running": "●"}
+
+    def __init__(self, host: Host, pi: Pi, processes: Processes) -> None:
+        self._host, self._pi, self._processes = host, pi, processes
+        self._chosen: Managed | None = None
+        self._confirming = False
+        self._shown: tuple[Link | None, list[str]] = None, []
+
+    @property
+    def is_active(self) -> bool:
+        return self._chosen is not None
+
+    @property
+    def can_enter(self) -> bool:
+        return bool(self._processes.all) and self._pi.alive and self._pi.editor.empty
+
+    def enter(self) -> None:
+        self._chosen = self._processes.all[0]
+
+    def leave(self) -> None:
+        self._chosen, self._confirming = None, False
+
+    def key(self, event: Event) -> bool:
+        """Says whether the key was the list's. Any other ends the visit."""
+        assert self._chosen
+        processes, confirming = self._processes.all, self._confirming
+        self._confirming = False
+        if confirming:
+            if event.name == "enter" or event.text in ("y", "Y"):
+                self._host.jobs.start(self._stop(self._chosen))
+        elif event.name in ("up", "down", "right"):
+            step = {"up": -1, "down": 1}.get(event.name, 0)
+            self._chosen = processes[max(0, min(processes.index(self._chosen) + step, len(processes) - 1))]
+        elif event.text == "s" and event.kind is Kind.KEY:
+            self._confirming = True
+        else:
+            self.leave()
+            return event.name in ("escape", "left")
+        return True
+
+    async def _stop(self, process: Managed) -> None:
+        try:
+            await self._processes.stop(process)
+        except Refusal as refusal:
+            self._pi.notify(str(refusal), "error")
+
+    def follow(self, columns: int) -> None:
+        if self._chosen and self._chosen not in self._processes.all:
+            self.leave()
+            if self._processes.all:
+                self.enter()
+        if not (self._processes.all or self._shown[1]) or not self._pi.is_ready:
+            return
+        # A line that Pi finds too wide crashes it, and no character is wider than its bytes.
+        lines = [line.encode(errors="replace")[:columns].decode(errors="ignore") for line in self._lines()]
+        if (self._pi.link, lines) != self._shown:
+            self._shown = self._pi.link, lines
+            self._pi.tell("own.showWidget", lines, columns)
+
+    def _lines(self) -> list[str]:
+        processes = self._processes.all
+        if not processes:
+            return []
+        heading = f"Processes ({len(processes)}) · → to select"
+        if self._chosen:
+            heading = "Processes · ↑↓ select · s stop · Esc back"
+        if self._chosen and self._confirming:
+            heading = f"Stop {self._chosen['label']} and all in its pane? y/n"
+        lines, label_room = [one_line(heading)], max(len(process["label"]) for process in processes)
+        at = processes.index(self._chosen) if self._chosen else 0
+        for process in (processes[index] for index in window(len(processes), at, PROCESS_ROWS)):
+            icon = self.ICONS.get(process.state, "✗" if process.facts.get("status") else "✓")
+            facts = [one_line(process["label"]).ljust(label_room), process.state.ljust(8)]
+            facts += [one_line(process[key]) for key in ("pane", "command")]
+            lines.append(f"{'›' if process is self._chosen else ' '} {icon} {'  '.join(facts)}")
+        return lines
+
+
+def as_form_text(key: str, value: Any) -> str:
+    if SCHEMA[key].check is check_rules:
+        return "\n".join(f"{rule['name']} = {rule['label']}" for rule in value)
+    if SCHEMA[key].check is check_names:
+        return ", ".join(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def from_form_text(key: str, text: str) -> Any:
+    check = SCHEMA[key].check
+    if check is check_rules:
+        lines = [line.partition("=") for line in text.split("\n") if line.strip()]
+        if bad := [name for name, equals, _ in lines if not equals]:
+            raise Refusal(f"needs lines of exact_name = label, not {bad[0]!r}")
+        return check([{"name": name.strip(), "label": label.strip()} for name, _, label in lines])
+    if check is check_names:
+        return text.replace(",", " ").split()
+    if isinstance(SCHEMA[key].default, str):
+        return check(text.strip())
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = text  # the check says what it should have been
+    return check(value)
+
+
+class SettingsForm:
+    """/herdr-config. Nothing is written until Save and close."""
+
+    SAVE, DISCARD, RESET = "Save and close", "Discard changes", "Reset draft"
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.showing = False
+        self._items = [*SCHEMA, self.SAVE, self.DISCARD, self.RESET]
+        self._start()
+
+    def _start(self) -> None:
+        self._draft = dict(self._settings.saved)
+        self._chosen = 0
+        self._editor: LineEditor | None = None
+        self._problem = ""
+
+    def show(self) -> None:
+        self._settings.load()
+        self._start()
+        self._problem = "".join(self._settings.problems[:1])
+        self.showing = True
+
+    def _changes(self) -> Message:
+        return {key: value for key, value in self._draft.items() if value != self._settings.saved[key]}
+
+    def key(self, event: Event) -> None:
+        item, self._problem = self._items[self._chosen], ""
+        try:
+            if self._editor:
+                self._edit(item, self._editor, event)
+            else:
+                self._browse(item, event)
+        except Refusal as refusal:
+            self._problem = f"{item} {refusal}" if self._editor else f"Not saved: {refusal}"
+
+    def mouse(self, event: Event) -> None:
+        if event.name in ("wheelup", "wheeldown") and not self._editor:
+            self.key(Event(Kind.KEY, b"", event.name.removeprefix("wheel")))
+
+    def _edit(self, key: str, editor: LineEditor, event: Event) -> None:
+        if event.name == "enter":
+            self._draft[key] = from_form_text(key, editor.text)
+        if event.name in ("enter", "escape"):
+            self._editor = None
+        else:
+            editor.key(event)
+
+    def _browse(self, item: str, event: Event) -> None:
+        count, name = len(self._items), event.name
+        steps = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1}
+        jumps = {"home": 0, "end": count - 1, "pageup": self._chosen - 10, "pagedown": self._chosen + 10}
+        choices = SCHEMA[item].choices if item in SCHEMA else ()
+        if name in steps:
+            self._chosen = (self._chosen + steps[name]) % count
+        elif name in jumps:
+            self._chosen = max(0, min(jumps[name], count - 1))
+        elif name == "ctrl+s" or (name, item) == ("enter", self.SAVE):
+            self._save()
+        elif name in INTERRUPTS and self._changes() and item != self.DISCARD:
+            self._chosen, self._problem = self._items.index(self.DISCARD), "There are unsaved changes."
+        elif name in INTERRUPTS or (name, item) == ("enter", self.DISCARD):
+            self.showing = False
+        elif (name, item) == ("enter", self.RESET):
+            self._draft = default_draft()
+        elif choices and (name in ("enter", "left", "right") or event.text == " "):
+            step = -1 if name == "left" else 1
+            self._draft[item] = choices[(choices.index(self._draft[item]) + step) % len(choices)]
+        elif name == "enter":
+            self._editor = LineEditor(as_form_text(item, self._draft[item]))
+
+    def _save(self) -> None:
+        if self._draft["toggleKey"] == self._draft["sideChatKey"]:
+            raise Refusal("toggleKey and sideChatKey are the same key")
+        if changes := self._changes():
+            self._settings.save(changes)
+        self.showing = False
+
+    def _item_row(self, index: int) -> Row:
+        item, chosen = self._items[index], index == self._chosen
+        label = ("selected" if chosen else "", f"{'›' if chosen else ' '} {item} ")
+        if item not in SCHEMA:
+            return [label]
+        changed = "yellow" if self._draft[item] != self._settings.saved[item] else "cyan"
+        value = as_form_text(item, self._draft[item]).replace("\n", "; ")
+        return [label, ("", " " * (max(map(len, SCHEMA)) - len(item))), (changed, value[:500])]
+
+    def frame(self, rows: int, columns: int) -> Overlay:
+        item = self._items[self._chosen]
+        about = ("red", self._problem) if self._problem else ("dim", "")
+        if item in SCHEMA and not self._problem:
+            about = ("dim", SCHEMA[item].summary)
+        hint = "↑↓ choose · Enter changes · Ctrl+S saves · Esc closes"
+        entry = Overlay([], None)
+        if self._editor:
+            entry = self._editor.frame(columns, min(INPUT_ROWS, rows - 4))
+            hint = "Enter accepts · Esc cancels"
+            hint += " · one exact_name = label a line; Ctrl+J adds one" * (SCHEMA[item].check is check_rules)
+        below = [*wrap([about], columns)[:3], rule([("dim", hint)], columns)]
+        room = max(1, min(rows - 2 - len(entry.rows) - len(below), len(self._items)))
+        items = list(map(self._item_row, window(len(self._items), self._chosen, room)))
+        title = rule([("bold", "inputlock settings"), ("dim", f" · {self._settings.path}")], columns)
+        return stacked([title, *items, rule([], columns)], entry, below)
+
+
+# ==== Wrapper =====================================================================================
+# In: bytes from the agent and the terminal, connections, and the time. Out: bytes for each side.
+# It routes among the sections above, and does no waiting of its own.
+
+FIRST_LINE_WAIT_S = 5.0
+LOOK_AFTER_S = 0.03  # from output to reading the screen
+HINT_S = 2.5
+PROMPT_LIMIT = 1024 * 1024  # bytes
+ENTER_AFTER_PASTE_S = 0.3  # sooner, and some agents take the Enter for part of the paste
+RUN_START_WAIT_S = 30.0
+QUEUED_RUN_WAIT_S = 1.5
+PASTE_MODE_OFF = set_mode(PASTE_MODE, False).encode()
+
+Handler = Callable[[Link, Message], Job]
+
+
+class Relay:
+    """Passes bytes both ways and looks at nothing. System runs one, or a subclass."""
+
+    def __init__(self, size: Size) -> None:
+        self.to_terminal = bytearray()
+        self.to_agent = bytearray()
+        self.agent_size = size
+
+    def from_agent(self, data: bytes) -> None:
+        self.to_terminal += data
+
+    def from_terminal(self, data: bytes) -> None:
+        self.to_agent += data
+
+    def resize(self, size: Size) -> None:
+        self.agent_size = size
+
+    def refresh(self) -> float | None:
+        """Called after every turn of the loop. Gives the time by which to call it again."""
+        return None
+
+    def enter(self) -> None:
+        """The terminal is ours, at the start and after a suspension."""
+
+    def leave(self) -> None:
+        """The terminal goes back to the shell."""
+
+
+class Tee(Relay):
+    def __init__(self, size: Size, log: ProcessLog) -> None:
+        super().__init__(size)
+        self._log = log
+
+    def from_agent(self, data: bytes) -> None:
+        super().from_agent(data)
+        self._log.feed(data)
+
+
+class Services:
+    """All that works without a terminal: the socket, the bridge, the companion and the reports."""
+
+    def __init__(self, host: Host, settings: Settings, places: Places, pi: Pi | None) -> None:
+        self._host, self._settings, self.pi = host, settings, pi
+        self.launcher = Launcher(host, places)
+        self.reporter = Reporter(host, settings, self.launcher, pi)
+        self.companion = pi and Companion(host, settings, places, pi, self.launcher)
+        self.handlers: dict[str, Handler] = {"arrived": self.launcher.receive}
+        self._backend = self._wanted_backend = ""
+        if pi:
+            self.handlers["hello"] = pi.serve
+            pi.greeters.append(self._greet)
+            pi.listeners.append(self.reporter.follow)
+
+    async def serve(self, pipe: Pipe) -> None:
+        """A connection's first line says what it is for."""
+        link = Link(pipe)
+        first = await link.receive(FIRST_LINE_WAIT_S) or {}
+        try:
+            if text_in(first, "type") not in self.handlers:
+                raise Refusal("not a request that inputlock knows")
+            await self.handlers[first["type"]](link, first)
+        except Refusal as refusal:
+            link.reply(first, error=str(refusal))
+        link.close()
+
+    async def _greet(self, hello: Message) -> None:
+        self.reporter.listen(afresh=True)
+        await self.configure()
+
+    async def configure(self) -> None:
+        backend = self._settings["process.backend"]
+        if backend != self._wanted_backend:
+            self._wanted_backend = backend
+            self.launcher.panes = await find_panes(self._host, backend)
+            self._backend = backend
+        await Until(lambda: self._backend == self._wanted_backend)
+        if self.companion and self.companion.pi.alive:
+            self.reporter.listen()
+            self.companion.offer()
+
+    async def report_on_pi(self) -> None:
+        """For a Pi with no terminal, where no Wrapper does it."""
+
+        def state() -> tuple[Activity, str, Panes | None]:
+            reading = (self.pi and self.pi.reading()) or Reading()
+            return reading.activity, self.reporter.label, self.launcher.panes
+
+        async def next_change(told: object) -> None:
+            await Until(lambda: state() != told)
+
+        while True:
+            self.reporter.report("pi", state()[0], State.IDLE)
+            await next_change(state())
+
+
+class Launch(NamedTuple):
+    """What the command line asked for."""
+
+    argv: list[str]
+    agent: str = ""
+    watch: bool = False
+    banner: bool = True
+
+
+class Wrapper(Relay):
+    """Gives each key to its one owner, and keeps the lock and the display up to date."""
+
+    def __init__(
+        self,
+        host: Host,
+        settings: Settings,
+        places: Places,
+        launch: Launch,
+        display: Display,
+        pi: Pi | None,
+    ) -> None:
+        self.host, self.settings, self.launch, self.display, self.pi = host, settings, launch, display, pi
+        self.to_terminal, self.to_agent = display.to_terminal, display.to_agent
+        self.agent_size = display.pty_size
+        self.line_discipline: Callable[[], tuple[bool, bool]] = lambda: (True, True)
+        self.keyboard = Keyboard(self._deliver)
+        self.signals = Signals(Agent(launch.agent, settings["agents"]), display.mirror.current)
+        self.services = Services(host, settings, places, pi)
+        self.views = pi and PiViews(self, places, pi)
+        self.reading = Reading()
+        self.typed = 0  # about how many characters of a draft the agent holds
+        self.is_aside = False  # another inputlock runs under this one
+        self.problems = list(settings.problems)
+        self._decoder = InputDecoder()
+        self._command_line: CommandLine | None = None
+        self._paste_owner: Callable[[Event], None] = self._to_agent
+        self._notice, self._notice_until = "", NEVER
+        self._look_at: float | None = None
+        self._configured = 0
+        self._enabled = settings["enabled"] or launch.watch
+        self._logged: object = None
+        self._banner: tuple[object, Row] = None, []
+        self.keyboard.lock.enable(self._enabled)
+        display.on_report = self._take_report
+        self.services.handlers.update(ctl=Control(self).serve, nested=self._step_aside)
+        self._configure()
+
+    def _configure(self) -> None:
+        settings, lock = self.settings, self.keyboard.lock
+        if self._configured:
+            self.problems = list(settings.problems)
+        self._configured = settings.version
+        self._toggle_keys = key_aliases(settings["toggleKey"])
+        self.signals.agent = Agent(self.launch.agent, settings["agents"])
+        lock.manual = settings["unlockPolicy"] == "manual"
+        if self._enabled != (settings["enabled"] or self.launch.watch):
+            self._enabled = not self._enabled
+            lock.enable(self._enabled)
+        self.host.jobs.start(self.services.configure())
+
+    def say(self, notice: str) -> None:
+        self._notice, self._notice_until = notice, self.host.now + NOTICE_S
+
+    # ---- What System calls
+
+    def enter(self) -> None:
+        self.display.enter(self.host.now)
+
+    def leave(self) -> None:
+        self.display.leave()
+
+    def finish(self) -> None:
+        """The agent has ended."""
+        self.is_aside = True
+        self.keyboard.lock.enable(False)
+        if self.views:
+            self.views.close()
+
+    def resize(self, size: Size) -> None:
+        self.display.resize(size, self.host.now)
+        self.agent_size = self.display.pty_size
+
+    def from_agent(self, data: bytes) -> None:
+        self.display.feed(data, self.host.now)
+        if self._look_at is None and (self.launch.watch or self.signals.reads_the_screen):
+            self._look_at = self.host.now + LOOK_AFTER_S
+
+    def from_terminal(self, data: bytes) -> None:
+        events = self._decoder.feed(data, self.host.now)
+        if events:
+            self.follow(urgently=True)
+        for event in events:
+            self._route(event)
+
+    def refresh(self) -> float | None:
+        now, display, keyboard = self.host.now, self.display, self.keyboard
+        if self.settings.version != self._configured:
+            self._configure()
+        if self._decoder.deadline is not None:
+            self.from_terminal(b"")
+        self.follow()
+        keyboard.tick(now)
+        if self._command_line and now >= self._command_line.deadline:
+            self._close_command_line(self._command_line, "")
+        overlay = self.views.refresh() if self.views else None
+        display.force_paste_mode(keyboard.is_locked)
+        display.draw(self._current_banner(now), overlay, now)
+        if display.mirror.deadline is not None and now >= display.mirror.deadline:
+            display.mirror.work(now)
+        self._report()
+        ends = [self._notice_until, keyboard.dropped_at + HINT_S, self.signals.deadline or NEVER]
+        if self._look_at is not None:
+            ends += self._look_at, self._look_at + FRAME_PATIENCE_S
+        return earliest(
+            *(end for end in ends if end > now),
+            self._decoder.deadline,
+            keyboard.deadline,
+            display.deadline(now),
+            display.mirror.deadline,
+            self._command_line.deadline if self._command_line else None,
+        )
+
+    # ---- The agent's state
+
+    def _take_report(self, sequence: bytes) -> None:
+        if not sequence.startswith(b"\x1b["):
+            self.signals.report(sequence)
+        elif self.pi and sequence == PASTE_MODE_OFF:
+            self.pi.note_handover()
+
+    def follow(self, urgently: bool = False) -> None:
+        now = self.host.now
+        if self._look_at is not None:
+            # Half a frame could lack the marker that the whole one has.
+            mid_frame = self.display.modes.private[SYNC_MODE]
+            if now < self._look_at + FRAME_PATIENCE_S if mid_frame else now < self._look_at and not urgently:
+                return
+            self._look_at = None
+        reading = self.signals.read(self.pi.reading() if self.pi else None, now)
+        if self.launch.watch:
+            reading = reading._replace(source="watch", running=True)
+            echoes, reads_lines = self.line_discipline()
+            if not echoes and asks_for_password(self.display.mirror.current(), reads_lines):
+                reading = reading._replace(dialog=Dialog.ASKED)
+        runs = self.keyboard.lock.runs
+        self.reading = Reading() if self.is_aside else reading
+        self.keyboard.follow(self.reading, now)
+        if self.keyboard.lock.runs != runs:
+            self.problems = []
+
+    def _report(self) -> None:
+        state, reading, reporter = self.keyboard.lock.state, self.reading, self.services.reporter
+        summary = state, reading, reporter.label, self.services.launcher.panes, self.is_aside
+        if summary != self._logged:
+            self._logged = summary
+            self.host.log(f"{state.name}; {reading.activity.value}, by {reading.source}")
+            if not self.is_aside:
+                reporter.report(self.launch.agent, reading.activity, state)
+
+    async def _step_aside(self, link: Link, request: Message) -> None:
+        def make_way(aside: bool) -> None:
+            self.is_aside = aside
+            self.keyboard.lock.enable(self._enabled and not aside)
+            self.display.wants_banner = self.launch.banner and not aside
+            self.resize(self.display.terminal_size)
+
+        make_way(True)
+        await pause(0.02)  # the pty takes its new size first
+        link.reply(request)
+        await Until(lambda: not link.alive)
+        make_way(False)
+
+    # ---- Keys
+
+    def _route(self, event: Event) -> None:
+        if event.kind in (Kind.REPLY, Kind.MOUSE):
+            if (adapted := self.display.adapt(event)) is None:
+                return
+            event = adapted
+        keyboard, views, now = self.keyboard, self.views, self.host.now
+        if event.kind is Kind.REPLY or self.is_aside:
+            self.to_agent += event.raw
+        elif event.kind is Kind.MOUSE:
+            if not (views and views.take_mouse(event)):
+                keyboard.offer_mouse(event, now, lambda: bool(views and views.is_output_row(event.y)))
+        elif event.kind is Kind.RELEASE:
+            keyboard.offer_release(event, not (self._command_line or (views and views.overlay)))
+        elif event.continues:
+            keyboard.gate.typed_at = now
+            self._paste_owner(event)
+        else:
+            keyboard.gate.note_typing(now)
+            keyboard.note_press(event, False)
+            self._paste_owner = self._owner_of(event)
+            self._paste_owner(event)
+
+    def _owner_of(self, event: Event) -> Callable[[Event], None]:
+        keyboard = self.keyboard
+        if event.name in self._toggle_keys:
+            return self._toggle
+        if self._command_line:
+            return self._to_command_line
+        if self.views and (owner := self.views.owner_of(event)):
+            return owner
+        slash = event.kind is Kind.KEY and event.text.startswith("/")
+        if slash and keyboard.is_locked and keyboard.gate.begins_burst:
+            names = ["lock", "input-lock", "restore", *(["btw", "side"] if self.views else [])]
+            self._command_line = CommandLine(names, self.host.now)
+            return self._to_command_line
+        return self._to_agent
+
+    def _toggle(self, event: Event) -> None:
+        if not event.repeat:
+            self._command_line = None
+            self.keyboard.toggle(self.host.now)
+
+    def _to_agent(self, event: Event) -> None:
+        harmless = event.name in self.signals.agent.row["passKeys"]
+        if self.pi and self.pi.alive:
+            editor, may_expand = self.pi.editor, self.settings["allowToolExpandInWatch"]
+            harmless |= event.name in PAGING and editor.fullscreen and not editor.completing
+            harmless |= may_expand and event.name in self.pi.expand_keys
+        self.keyboard.offer(event, self.host.now, harmless)
+
+    def _deliver(self, event: Event) -> None:
+        self.to_agent += event.raw
+        if self.keyboard.dialog is Dialog.NONE:
+            ends_draft = event.kind is Kind.KEY and event.name in ("enter", "ctrl+c", "ctrl+u")
+            erases = event.kind is Kind.KEY and event.name == "backspace"
+            added = 0 if event.kind is Kind.RELEASE else len(event.text)
+            self.typed = 0 if ends_draft else max(0, self.typed + added - erases)
+
+    def paste(self, text: str) -> None:
+        self.to_agent += as_paste(text, self.display.modes.private[PASTE_MODE])
+
+    # ---- Typed commands
+
+    def _to_command_line(self, event: Event) -> None:
+        line = self._command_line
+        if line is None:  # the rest of a paste that closed it
+            self.keyboard.kept.add(event)
+        elif not line.take(event, self.host.now):
+            self._close_command_line(line, event.name)
+
+    def _close_command_line(self, line: CommandLine, key: str) -> None:
+        keyboard, now = self.keyboard, self.host.now
+        self._command_line = None
+        if key == "enter" and line.command:
+            self._run(*line.command)
+            return
+        if not keyboard.is_locked:
+            keyboard.gate.shut(now, DIALOG_GUARD_S)
+        if line.text and key not in INTERRUPTS:
+            keyboard.kept.add_text(line.text)
+            keyboard.dropped_at = now
+
+    def _run(self, name: str, text: str) -> None:
+        if name in ("btw", "side") and self.pi:
+            self.pi.run_command(name, text)
+        elif news := (self.restore() if name == "restore" else self.lock_command(text)):
+            self.say(news)
+
+    def lock_command(self, text: str) -> str:
+        """Gives the news for the user, if the banner does not tell it."""
+        lock = self.keyboard.lock
+        if text in ("enable", "disable"):
+            lock.enable(text == "enable")
+        elif text not in ("", "status"):
+            return "Use /lock [enable|disable|status]"
+        elif not text and lock.state is not State.IDLE:
+            self.keyboard.toggle(self.host.now)
+            return ""
+        key = key_label(self.settings["toggleKey"])
+        return f"Input lock is {'enabled' if lock.enabled else 'disabled'}: {lock.state.name} · {key}"
+
+    def restore(self) -> str:
+        if self.keyboard.dialog is not Dialog.NONE:
+            return "Answer the dialog first"
+        text = self.keyboard.kept.take()
+        if not text:
+            return "No dropped text to restore"
+        if self.keyboard.is_locked:
+            self.keyboard.toggle(self.host.now)
+        self.paste(text)
+        self.typed += len(text)
+        return ""
+
+    def _current_banner(self, now: float) -> Row:
+        keyboard, columns = self.keyboard, self.display.size.columns
+        if self._command_line:
+            return command_banner(self._command_line.text, columns)
+        news = self.views.news if self.views else ""
+        if now < self._notice_until:
+            news = self._notice
+        elif self.problems and not news:
+            news = f"inputlock: {self.problems[0]}"
+        hinting = now < keyboard.dropped_at + HINT_S
+        key = self.settings["toggleKey"]
+        facts = keyboard.lock.state, keyboard.dialog, bool(keyboard.kept), key, news, hinting, columns
+        if facts != self._banner[0]:
+            self._banner = facts, lock_banner(keyboard, key_label(key), one_line(news), hinting, columns)
+        return self._banner[1]
+
+
+class PiViews:
+    """What the Wrapper has only around Pi: the side chat, the form, the list, and their commands."""
+
+    def __init__(self, wrapper: Wrapper, places: Places, pi: Pi) -> None:
+        self._wrapper, self._host, self._pi = wrapper, wrapper.host, pi
+        self._settings, self._display = wrapper.settings, wrapper.display
+        self._gate = wrapper.keyboard.gate
+        assert wrapper.services.companion
+        self._companion = wrapper.services.companion
+        self.chat = SideChat(self._host, self._settings, places, pi, self._gate)
+        self.offspring: Offspring | None = None
+        self._chat_view = ChatView(self.chat, self._display, self._gate)
+        self._form = SettingsForm(self._settings)
+        self._list = ProcessList(self._host, pi, self._companion.processes)
+        self._had_keys = self._has_covered = False
+        pi.greeters.append(self._greet)
+        wrapper.services.handlers.update(hello=self._serve_bridge, merge=self._take_merge)
+
+    @property
+    def overlay(self) -> ChatView | SettingsForm | None:
+        if self._form.showing:
+            return self._form
+        return self._chat_view if self._chat_view.showing else None
+
+    @property
+    def news(self) -> str:
+        return "merge waits for the agent" if self.chat.merges.waiting else self._chat_view.news
+
+    def close(self) -> None:
+        self._form.showing = self._chat_view.showing = False
+        self.chat.end()
+
+    def refresh(self) -> Callable[[], Overlay] | None:
+        """Gives what draws the overlay, if one shows."""
+        rows, columns = self._display.agent_size[:2]
+        self._chat_view.follow()
+        self._list.follow(columns)
+        if self._wrapper.keyboard.dialog is not Dialog.NONE:
+            self._list.leave()
+        self._watch_owner()
+        if self._display.needs_repaint and not self.overlay:
+            self._display.needs_repaint = False
+            self._pi.tell("tui.requestRender", True)
+        return functools.partial(self.overlay.frame, rows, columns) if self.overlay else None
+
+    # ---- Input
+
+    def owner_of(self, event: Event) -> Callable[[Event], None] | None:
+        if self._form.showing:
+            return self._taking(self._form.key)
+        if event.name in key_aliases(self._settings["sideChatKey"]) and not self._pi.has_handed_over:
+            return self._taking(self._switch_chat)
+        if self._chat_view.showing:
+            return self._taking(self._chat_view.key)
+        if self._list.is_active:
+            used = self._list.key(event)
+            self._watch_owner(guard=used)
+            return (lambda _: None) if used else None
+        # Pi tells us of the editor's content a moment after the key that changed it.
+        settled = self._gate.begins_burst or not self._wrapper.typed
+        free = self._wrapper.keyboard.dialog is Dialog.NONE
+        if event.name == "right" and self._list.can_enter and settled and free:
+            return self._taking(lambda _: self._list.enter())
+        return None
+
+    def _taking(self, view_key: Callable[[Event], None]) -> Callable[[Event], None]:
+        def take(event: Event) -> None:
+            view_key(event)
+            self._watch_owner()
+
+        return take
+
+    def _watch_owner(self, guard: bool = True) -> None:
+        has_keys = bool(self.overlay) or self._list.is_active
+        self._has_covered |= bool(self.overlay)
+        if self._had_keys and not has_keys and guard:
+            self._gate.open()
+            self._gate.guard_closing(self._host.now)
+            if self._wrapper.keyboard.dialog is Dialog.ASKED:
+                self._gate.shut(self._host.now, DIALOG_GUARD_S)
+        self._had_keys = has_keys
+
+    def _switch_chat(self, event: Event) -> None:
+        if event.repeat:
+            return
+        if self._chat_view.showing:
+            self._chat_view.hide()
+        elif self._pi.alive or self.chat.conversation:
+            self._list.leave()
+            self._chat_view.show()
+        else:
+            self._wrapper.say("The side chat needs Pi's bridge, which is not connected")
+
+    def take_mouse(self, event: Event) -> bool:
+        if self.overlay:
+            self.overlay.mouse(event)
+            return True
+        # A report can be on its way when the overlay closes.
+        return self._has_covered and not any(map(self._display.modes.private.get, MOUSE_MODES))
+
+    def is_output_row(self, y: int) -> bool:
+        """Whether y is above Pi's editor, which lies between the last two rules on the screen."""
+        screen = self._display.mirror.current()
+        rules = [row for row in range(screen.rows) if screen.line(row, 2) == "──"]
+        return len(rules) >= 2 and y < rules[-2] and not self._pi.editor.completing
+
+    # ---- Pi's commands
+
+    async def _serve_bridge(self, link: Link, hello: Message) -> None:
+        await (self._pi if hello.get("role") == "main" else self.chat).serve(link, hello)
+
+    async def _greet(self, hello: Message) -> None:
+        pi, wrapper = self._pi, self._wrapper
+
+        def telling(action: Callable[[str], str]) -> Callable[[str], Job]:
+            async def run(text: str) -> None:
+                if news := action(text):
+                    pi.notify(news)
+
+            return run
+
+        for name in ("lock", "input-lock"):
+            pi.add_command(name, "[enable|disable|status]: the input lock", telling(wrapper.lock_command))
+        pi.add_command("restore", "Insert the text that the lock dropped", telling(lambda _: wrapper.restore()))
+        for name in ("btw", "side"):
+            pi.add_command(name, "[QUESTION] | merge | pane | help: a side chat", self._btw)
+        pi.add_command("herdr-config", "[reset]: inputlock's settings", telling(self._configure))
+        if wrapper.problems:
+            pi.notify("\n".join(f"inputlock: {problem}" for problem in wrapper.problems), "warning")
+        if self.chat.merges.kept_for(pi.session) and not self.chat.merges.waiting:
+            pi.notify("A side chat was kept for this conversation. /btw merge delivers it.")
+
+    async def _btw(self, text: str) -> None:
+        word, rest = [*text.split(None, 1), "", ""][:2]
+        self._list.leave()
+        if word == "pane":
+            await self._companion.open_chat(rest)
+        elif word == "merge" and self.offspring and self.offspring.is_side_chat and not self.overlay:
+            await self.offspring.merge(rest)
+        else:
+            self._chat_view.command(text)
+
+    def _configure(self, text: str) -> str:
+        if text == "reset":
+            backup = self._settings.reset()
+            return "The defaults are in force." + f" The old file is {backup}" * bool(backup)
+        if text:
+            raise Refusal("use it alone, or with reset")
+        self._form.show()
+        return ""
+
+    async def _take_merge(self, link: Link, request: Message) -> None:
+        session = Session(*list_in(request, "session", str)[:2])
+        link.reply(request, await self.chat.merges.deliver(session))
+
+
+class Control:
+    """Serves `inputlock ctl`."""
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        self._wrapper, self._host, self._lock = wrapper, wrapper.host, wrapper.keyboard.lock
+        self._sending = False
+        self._due: tuple[int, float, bool] | None = None  # runs so far; a deadline; queued or not
+
+    async def serve(self, link: Link, request: Message) -> None:
+        wrapper, action = self._wrapper, request.get("action")
+        wrapper.follow(urgently=True)
+        if action == "lock":
+            self._lock.hold()
+        elif action == "toggle" or (action == "unlock" and self._lock.state is State.WATCH):
+            wrapper.keyboard.toggle(self._host.now)
+        elif action == "state" and text_in(request, "text") in [a.value for a in Activity]:
+            wrapper.signals.hook = Activity(request["text"])
+            wrapper.follow(urgently=True)
+        elif action == "send":
+            await self._send(text_in(request, "text"), link)
+        elif action == "wait":
+            await self._wait(link)
+        elif action not in ("status", "unlock"):
+            raise Refusal("not an action that inputlock knows")
+        link.reply(request, self._status())
+
+    def _status(self) -> Message:
+        wrapper, environment = self._wrapper, self._host.environment
+        panes = wrapper.services.launcher.panes
+        pane = panes.own if panes else environment.get("TMUX_PANE") or environment.get("HERDR_PANE_ID")
+        return {
+            "id": str(os.getpid()),
+            "command": re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(wrapper.launch.argv)),
+            "directory": (wrapper.pi and wrapper.pi.cwd) or environment.get("PWD", ""),
+            "state": self._lock.state.value,
+            "activity": wrapper.reading.activity.value,
+            "source": "nested" if wrapper.is_aside else wrapper.reading.source,
+            "agent": wrapper.launch.agent or None,
+            "pane": pane,
+        }
+
+    def _refuse_a_dialog(self) -> None:
+        self._wrapper.follow(urgently=True)
+        if self._wrapper.reading.dialog is not Dialog.NONE or self._wrapper.signals.expects_dialog:
+            raise Refusal("a dialog is open; answer it first")
+
+    def _is_ready(self) -> bool:
+        wrapper = self._wrapper
+        if wrapper.pi:
+            return wrapper.pi.is_ready and wrapper.pi.alive and not wrapper.pi.compacting
+        return wrapper.launch.agent not in AGENTS or wrapper.display.modes.private[PASTE_MODE]
+
+    async def _send(self, text: str, link: Link) -> None:
+        wrapper = self._wrapper
+        if not text.strip():
+            raise Refusal("there is no text to send")
+        self._refuse_a_dialog()
+        while self._sending:
+            await Until(lambda: not self._sending)
+        self._sending = True
+        try:
+            await Until(lambda: not (wrapper.pi and wrapper.pi.alive and wrapper.pi.compacting))
+            if not await Until(self._is_ready, RUN_START_WAIT_S):
+                raise Refusal("the agent is not ready for a prompt")
+            await keyboard_rest(self._host, wrapper.keyboard.gate)
+            self._refuse_a_dialog()
+            if link.alive:  # else the caller has given up
+                runs, queued = self._lock.runs, self._lock.running
+                await self._submit(printable(text).strip("\n"))
+                self._due = runs, self._host.now + RUN_START_WAIT_S, queued
+                # A second prompt that reached Pi before this one's run began would be refused.
+                await Until(lambda: queued or not wrapper.pi or self._lock.runs > runs, REPLY_WAIT_S)
+        finally:
+            self._sending = False
+
+    async def _submit(self, text: str) -> None:
+        wrapper = self._wrapper
+        if wrapper.pi:
+            await wrapper.pi.call("pi.sendUserMessage", text, {"deliverAs": "followUp"})
+            return
+        screen, agent = wrapper.display.mirror.current(), wrapper.signals.agent
+        shows_draft = not agent.matches("emptyPrompt", screen.line(screen.y, screen.x))
+        if wrapper.typed or (agent.row.get("emptyPrompt") and shows_draft):
+            raise Refusal("the agent's input holds a draft; submit or clear it first")
+        wrapper.paste(text)
+        await Until(lambda: not wrapper.to_agent)
+        await pause(ENTER_AFTER_PASTE_S)
+        self._refuse_a_dialog()
+        wrapper.to_agent += b"\r"
+
+    async def _wait(self, link: Link) -> None:
+        def has_paused() -> bool:
+            return self._wrapper.reading.activity is not Activity.WORKING or not link.alive
+
+        await Until(lambda: not self._sending or not link.alive)
+        if due := self._due:
+            runs, deadline, queued = due
+            if queued:  # the agent may look idle between the run and the prompt that it queued
+                await Until(has_paused)
+                idle = self._wrapper.reading.activity is Activity.IDLE
+                deadline = self._host.now + QUEUED_RUN_WAIT_S * idle
+            began = await Until(lambda: self._lock.runs > runs or not link.alive, deadline - self._host.now)
+            if link.alive and self._due is due:
+                self._due = None
+            if not (began or queued):
+                raise Refusal(f"no run followed the sent prompt within {RUN_START_WAIT_S:g} s")
+        await Until(has_paused)
+
+
+# ==== System ======================================================================================
+# Descriptors, processes, signals and the clock. One loop on select does all the waiting.
+
+READ_SIZE = 64 * 1024
+OUTPUT_QUEUE_LIMIT = 256 * 1024  # past these, we stop reading from the other side
+INPUT_QUEUE_LIMIT = 1024 * 1024
+CLIENT_LIMIT = 64
+PARTING_WAIT_S = 2.0
+PR_SET_CHILD_SUBREAPER = 36
+WINDOW_SIZE = struct.Struct("HHHH")
+ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM)
+FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
+SOCKET_VARIABLE, TTY_VARIABLE = "INPUTLOCK_SOCKET", "INPUTLOCK_TTY"
+
+
+class CannotStart(Refusal):
+    def __init__(self, program: str, number: int) -> None:
+        missing = number == errno.ENOENT
+        super().__init__(f"{program}: {'command not found' if missing else os.strerror(number)}")
+        self.number, self.status = number, 127 if missing else 126
+
+
+def exit_status(wait_status: int) -> int:
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
+
+
+def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
+        signal.signal(number, signal.SIG_DFL)
+    if not argv[0]:
+        raise FileNotFoundError(errno.ENOENT, "")
+    os.execvpe(argv[0], list(argv), environment)
+
+
+def spawn(argv: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None]) -> int:
+    """Runs prepare in the child, then the program. Gives its pid once it has started."""
+    failure, report = os.pipe()
+    with open(failure, "rb") as reader:
+        with open(report, "wb", buffering=0) as writer:
+            pid = os.fork()
+            if pid == 0:
+                try:
+                    signal.set_wakeup_fd(-1)
+                    prepare()
+                    become(argv, environment)
+                except Exception as error:
+                    writer.write(b"%d" % (getattr(error, "errno", None) or errno.EINVAL))
+                finally:
+                    os._exit(127)
+        if number := reader.read():
+            os.waitpid(pid, 0)
+            raise CannotStart(argv[0], int(number))
+    return pid
+
+
+class Loop:
+    """The Host. Each turn waits once, moves bytes for every Pipe, and resumes the jobs."""
+
+    def __init__(self, environment: dict[str, str], log_path: str | None = None) -> None:
+        self.environment = environment
+        self.now = time.monotonic()
+        self.jobs = Jobs(self.log)
+        self.signals: list[int] = []  # caught, and not yet acted on
+        self.log_path = log_path and os.path.abspath(log_path)
+        self.serve: Callable[[Pipe], Job] | None = None
+        self._pipes: dict[socket.socket, Pipe] = {}
+        self._clients: list[Pipe] = []
+        self._processes: dict[int, Process] = {}
+        self._listener: socket.socket | None = None
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+
+    def catch(self, *numbers: int) -> None:
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, *numbers):
+            signal.signal(number, lambda caught, _: self.signals.append(caught))
+            signal.siginterrupt(number, False)
+
+    def log(self, text: str) -> None:
+        if self.log_path:
+            with contextlib.suppress(OSError), open(self.log_path, "ab") as file:
+                file.write(f"{time.strftime('%F %T')} {printable(text)}\n".encode(errors="replace"))
+
+    # ---- Connections
+
+    def attach(self, connection: socket.socket, pipe: Pipe | None = None) -> Pipe:
+        connection.setblocking(False)
+        self._pipes[connection] = pipe or Pipe()
+        return self._pipes[connection]
+
+    def listen(self, path: str) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        with refusing(f"cannot listen at {path}"):
+            listener.bind(path)
+            listener.listen(CLIENT_LIMIT)
+        listener.setblocking(False)
+        self._listener = listener
+
+    def connect(self, path: str) -> Pipe:
+        with refusing(f"cannot reach {path}"), socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            connection.connect(path)
+            return self.attach(connection.dup())
+
+    def _accept(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            connection, _ = listener.accept()
+            self._clients = [client for client in self._clients if not client.closing]
+            if len(self._clients) >= CLIENT_LIMIT:
+                # Those that never said what they want must not crowd out one that will.
+                next((c for c in self._clients if not c.has_spoken), Pipe()).closing = True
+            if self.serve and len(self._clients) < 4 * CLIENT_LIMIT:
+                self._clients.append(self.attach(connection))
+                self.jobs.start(self.serve(self._clients[-1]))
+
+    def drop_connections(self, lasting_too: bool) -> None:
+        for connection, pipe in list(self._pipes.items()):
+            if lasting_too or not pipe.lasting:
+                self._close(connection)
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+
+    def _close(self, connection: socket.socket) -> None:
+        self._pipes.pop(connection).ended = True
+        connection.close()
+
+    def _send(self, connection: socket.socket, pipe: Pipe) -> None:
+        try:
+            if pipe.outgoing:
+                del pipe.outgoing[: connection.send(pipe.outgoing)]
+            if pipe.input_done and not pipe.outgoing:
+                pipe.input_done = False
+                connection.shutdown(socket.SHUT_WR)
+        except BlockingIOError:
+            pass
+        except OSError:
+            pipe.outgoing.clear()
+        if (pipe.closing or pipe.ended) and not pipe.outgoing:
+            self._close(connection)
+
+    def _receive(self, connection: socket.socket, pipe: Pipe) -> None:
+        try:
+            data = connection.recv(4 * READ_SIZE)
+        except OSError:
+            data = b""
+        pipe.incoming += data
+        if not data:
+            pipe.ended = True
+        elif len(pipe.incoming) > LINE_LIMIT:  # nobody reads it; the end is what matters
+            del pipe.incoming[: LINE_LIMIT // 2]
+            pipe.overflowed = True
+
+    # ---- Processes
+
+    def launch(
+        self, argv: Sequence[str], cwd: str | None = None, extra: Mapping[str, str] | None = None
+    ) -> Process:
+        with refusing(f"cannot start {argv[0]}"):
+            (stdio, their_stdio), (errors, their_errors) = socket.socketpair(), socket.socketpair()
+
+            def prepare() -> None:
+                os.setsid()
+                for source, target in (their_stdio, 0), (their_stdio, 1), (their_errors, 2):
+                    os.dup2(source.fileno(), target)
+                if cwd:
+                    os.chdir(cwd)
+
+            with their_stdio, their_errors:
+                process = Process(spawn(argv, {**self.environment, **(extra or {})}, prepare))
+        self._processes[process.pid] = process
+        self.attach(stdio, process.stdio)
+        self.attach(errors, process.errors)
+        return process
+
+    def kill(self, process: Process) -> None:
+        process.stdio.outgoing.clear()
+        process.stdio.closing = process.errors.closing = True
+        if process.pid in self._processes:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    def let_processes_finish(self) -> None:
+        """A git that is removing a worktree must not die with us."""
+        self._processes.clear()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                if process := self._processes.pop(found[0], None):
+                    process.status = exit_status(found[1])
+
+    # ---- Waiting
+
+    def turn(self, readers: list[Any], writers: list[Any], deadline: float | None) -> list[Any]:
+        """Gives those of readers that are ready."""
+        readers.append(self._woken)
+        if self._listener:
+            readers.append(self._listener)
+        for connection, pipe in list(self._pipes.items()):
+            if pipe.outgoing or pipe.closing or pipe.ended or pipe.input_done:
+                self._send(connection, pipe)
+            if pipe.outgoing:
+                writers.append(connection)
+            if not pipe.ended:
+                readers.append(connection)
+        if self.jobs.deadline is not None and (deadline is None or self.jobs.deadline < deadline):
+            deadline = self.jobs.deadline
+        timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
+        ready: list[Any] = select.select(readers, writers, [], timeout)[0]
+        self.now = time.monotonic()
+        for source in ready:
+            if source in self._pipes:
+                self._receive(source, self._pipes[source])
+            elif source is self._woken:
+                source.recv(READ_SIZE)
+                self._reap()
+            elif source is self._listener:
+                self._accept(source)
+        self.jobs.run(self.now)
+        return ready
+
+    def run(self, job: Job) -> Any:
+        """Turns until the job has finished, and gives its result."""
+        outcome: list[Any] = []
+
+        async def capture() -> None:
+            try:
+                outcome.append(await job)
+            except Refusal as refusal:
+                outcome.append(refusal)
+
+        self.now = time.monotonic()
+        self.jobs.start(capture())
+        self.jobs.run(self.now)
+        while not outcome:
+            self.turn([], [], None)
+        if isinstance(outcome[0], Refusal):
+            raise outcome[0]
+        return outcome[0]
+
+
+class Terminal:
+    """The user's terminal."""
+
+    def __init__(self) -> None:
+        self.reader, self.writer = self._reopen(0), self._reopen(1)
+        self.modes = termios.tcgetattr(self.reader)
+
+    @staticmethod
+    def _reopen(descriptor: int) -> int:
+        """O_NONBLOCK on the descriptor that we were given would be set for the shell too."""
+        try:
+            return os.open(os.ttyname(descriptor), os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
+        except OSError:  # after su, the device is another user's
+            return os.dup(descriptor)
+
+    def size(self) -> Size:
+        packed = bytes(WINDOW_SIZE.size)
+        with contextlib.suppress(OSError):
+            packed = fcntl.ioctl(self.writer, termios.TIOCGWINSZ, packed)
+        return Size(*WINDOW_SIZE.unpack(packed))
+
+    def make_raw(self) -> None:
+        input_flags, output_flags, control, local, *speeds, characters = self.modes
+        # Every byte arrives as typed: no CR to LF, no Ctrl+S, no signals, no echo, no lines.
+        input_flags &= ~(termios.ICRNL | termios.INLCR | termios.IGNCR | termios.ISTRIP)
+        input_flags &= ~(termios.IXON | termios.BRKINT | termios.PARMRK)
+        local &= ~(termios.ECHO | termios.ECHONL | termios.ICANON | termios.ISIG | termios.IEXTEN)
+        output_flags &= ~termios.OPOST  # the agent's pty has done that already
+        characters = list(characters)
+        characters[termios.VMIN], characters[termios.VTIME] = 1, 0
+        self._set([input_flags, output_flags, control, local, *speeds, characters])
+
+    def restore(self) -> None:
+        self._set(self.modes)
+
+    def _set(self, modes: list[Any]) -> None:
+        with contextlib.suppress(termios.error):  # it may have gone
+            termios.tcsetattr(self.reader, termios.TCSANOW, modes)
+
+
+class Child:
+    """A command on a pty, under a small session leader.
+
+    A command that led the session itself would be in an orphaned group, where the kernel drops
+    SIGTSTP. The leader reports each stop and the exit status as a line on a socket.
+    """
+
+    def __init__(self, loop: Loop, terminal: Terminal, size: Size) -> None:
+        self._loop = loop
+        self.master, self._slave = os.openpty()
+        self.tty = os.ttyname(self._slave)
+        termios.tcsetattr(self._slave, termios.TCSANOW, terminal.modes)
+        os.set_blocking(self.master, False)
+        self.size = Size(0, 0)
+        self.resize(size)
+        self.pid = self.leader = 0
+        self.status: int | None = None
+        self.stopped_by = 0
+
+    def start(self, argv: Sequence[str], environment: Mapping[str, str], folder: str) -> None:
+        self.reports, theirs = socket.socketpair()
+        self.leader = os.fork()
+        if self.leader == 0:
+            try:
+                self.reports.close()
+                self._lead(argv, environment, theirs)
+                remove_folder(folder)  # also when the wrapper was killed
+            finally:
+                os._exit(0)
+        theirs.close()
+        os.close(self._slave)
+        self.read_report()
+        if not self.pid:
+            raise CannotStart(argv[0], self.status or errno.EINVAL)
+
+    def _lead(self, argv: Sequence[str], environment: Mapping[str, str], reports: socket.socket) -> None:
+        def take_the_foreground() -> None:
+            os.setpgid(0, 0)
+            before = signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+            os.tcsetpgrp(0, os.getpid())
+            signal.signal(signal.SIGTTOU, before)
+
+        def tell(kind: bytes, number: int) -> None:
+            with contextlib.suppress(OSError):
+                reports.sendall(self.REPORT.pack(kind, number))
+
+        signal.set_wakeup_fd(-1)
+        self._loop.drop_connections(lasting_too=True)
+        os.close(self.master)
+        os.setsid()
+        fcntl.ioctl(self._slave, termios.TIOCSCTTY, 0)
+        for descriptor in filter(os.isatty, (0, 1, 2)):  # a redirected stderr stays so
+            os.dup2(self._slave, descriptor)
+        try:
+            self.pid = spawn(argv, environment, take_the_foreground)
+        except CannotStart as failure:
+            tell(b"x", failure.number)
+            return
+        signal.signal(signal.SIGHUP, lambda *_: self.signal(signal.SIGHUP, signal.SIGCONT))
+        tell(b"p", self.pid)
+        while os.WIFSTOPPED(status := os.waitpid(self.pid, os.WUNTRACED)[1]):
+            tell(b"s", os.WSTOPSIG(status))
+        self.status = exit_status(status)
+        tell(b"x", self.status)
+        # macOS discards unread output when the leader exits, so it waits for the wrapper.
+        with contextlib.suppress(OSError):
+            reports.recv(1)
+
+    REPORT = struct.Struct("ci")
+
+    def read_report(self) -> None:
+        data = self.reports.recv(self.REPORT.size, socket.MSG_WAITALL)
+        kind, number = self.REPORT.unpack(data) if data else (b"x", 128 + signal.SIGHUP)
+        if kind == b"p":
+            self.pid = number
+        elif kind == b"s":
+            self.stopped_by = number
+        else:
+            self.status = number
+
+    def signal(self, *numbers: int) -> None:
+        for number in numbers if self.status is None else ():
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, number)
+
+    def resize(self, size: Size) -> None:
+        self.size = size
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(self.master, termios.TIOCSWINSZ, WINDOW_SIZE.pack(*size))
+
+    def line_discipline(self) -> tuple[bool, bool]:
+        """Whether the pty echoes, and whether it reads whole lines."""
+        local = termios.tcgetattr(self.master)[3]
+        return bool(local & termios.ECHO), bool(local & termios.ICANON)
+
+    def read(self) -> bytes:
+        """A pty gives 4 KB at a time. Gathering more spreads the cost of a turn over it."""
+        parts: list[bytes] = []
+        try:
+            while len(parts) < 16:
+                parts.append(os.read(self.master, READ_SIZE))
+                if len(parts[-1]) < 512:
+                    break
+        except OSError:
+            pass
+        return b"".join(parts)
+
+
+class Pump:
+    """Moves bytes among the terminal, a Relay and a Child, until the child ends."""
+
+    def __init__(self, loop: Loop, terminal: Terminal, child: Child, relay: Relay) -> None:
+        self._loop, self._terminal, self._child, self.relay = loop, terminal, child, relay
+        self.recover: Callable[[], Relay] | None = None  # gives what to go on with after an error
+        self.forwarded: Sequence[int] = FORWARDED_SIGNALS
+        self.is_ending = self.terminal_gone = False
+        self._deadline: float | None = 0.0
+        self._unrelayed = b""
+
+    def run(self, is_done: Callable[[], bool], patience: float | None = None) -> None:
+        give_up = None if patience is None else time.monotonic() + patience
+        while not is_done() and (give_up is None or time.monotonic() < give_up):
+            try:
+                self._turn(earliest(self._deadline, give_up) if give_up else self._deadline)
+            except Exception:
+                if not self.recover:
+                    raise
+                recover, self.recover = self.recover, None
+                self.relay = recover()
+                self.relay.from_agent(self._unrelayed)
+                self._deadline = None
+
+    def _turn(self, deadline: float | None) -> None:
+        relay, child, terminal = self.relay, self._child, self._terminal
+        readers: list[Any] = [child.reports] if child.status is None else []
+        writers = [child.master] if relay.to_agent else []
+        if len(relay.to_terminal) < OUTPUT_QUEUE_LIMIT:
+            readers.append(child.master)
+        if not self.terminal_gone:
+            if len(relay.to_agent) < INPUT_QUEUE_LIMIT:
+                readers.append(terminal.reader)
+            if relay.to_terminal:
+                writers.append(terminal.writer)
+        # The order matters: no key is judged before the signals that came with it.
+        ready = self._loop.turn(readers, writers, deadline)
+        if self._loop.signals:
+            self._take_signals()
+        if child.master in ready:
+            self._read_agent()
+        if terminal.reader in ready:
+            self._read_terminal()
+        if child.reports in ready:
+            self._take_report()
+        self._write()
+        self._deadline = relay.refresh()
+        if self._loop.jobs.run(self._loop.now):
+            self._deadline = 0.0
+        if relay.agent_size != child.size:
+            child.resize(relay.agent_size)
+        self._write()
+
+    def _read_agent(self) -> bool:
+        data = self._unrelayed = self._child.read()
+        self.relay.from_agent(data)
+        self._unrelayed = b""
+        return bool(data)
+
+    def _read_terminal(self) -> None:
+        try:
+            data = os.read(self._terminal.reader, READ_SIZE)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if data:
+            self.relay.from_terminal(data)
+        else:
+            self.terminal_gone = True
+
+    def _write(self) -> None:
+        to_terminal, to_agent = self.relay.to_terminal, self.relay.to_agent
+        if to_terminal:
+            self.terminal_gone = self.terminal_gone or not self._send(self._terminal.writer, to_terminal)
+            if self.terminal_gone:
+                to_terminal.clear()
+        if to_agent:
+            self._send(self._child.master, to_agent)
+            del to_agent[8 * INPUT_QUEUE_LIMIT :]  # answers to an agent that asks and never reads
+
+    @staticmethod
+    def _send(descriptor: int, queue: bytearray) -> bool:
+        try:
+            del queue[: os.write(descriptor, queue)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            queue.clear()
+            return False
+        return True
+
+    def _take_signals(self) -> None:
+        caught = set(self._loop.signals)
+        self._loop.signals.clear()
+        self._child.signal(*caught.intersection(self.forwarded))
+        self.is_ending |= not caught.isdisjoint(ENDING_SIGNALS)
+        if signal.SIGCONT in caught:  # a shell resets the modes of a job that was stopped
+            self._terminal.make_raw()
+        if signal.SIGWINCH in caught:
+            self.relay.resize(self._terminal.size())
+
+    def _take_report(self) -> None:
+        self._child.read_report()
+        for _ in range(8):  # more than a pty holds; a grandchild could write for ever
+            if not self._read_agent():
+                break
+        if self._child.stopped_by:
+            self._suspend()
+
+    def take_terminal(self) -> None:
+        self._terminal.make_raw()
+        self._loop.now = time.monotonic()
+        self.relay.enter()
+
+    def give_terminal_back(self) -> None:
+        """Safe to run twice. It waits for a slow terminal, unless we have been told to end."""
+        try:
+            self.relay.leave()
+            while self.relay.to_terminal and not self.terminal_gone:
+                self._write()
+                self.is_ending |= not set(self._loop.signals).isdisjoint(ENDING_SIGNALS)
+                is_writable = select.select([], [self._terminal.writer], [], PARTING_WAIT_S)[1]
+                if self.is_ending and not is_writable:
+                    break
+        finally:
+            self._terminal.restore()
+
+    def _suspend(self) -> None:
+        child, signals = self._child, self._loop.signals
+        cause, child.stopped_by = child.stopped_by, 0
+        self.give_terminal_back()
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        os.kill(0, signal.SIGTSTP)  # does nothing where no shell could continue us
+        signal.signal(signal.SIGTSTP, handler)
+        if not set(signals).isdisjoint(ENDING_SIGNALS):  # `kill %1`: the shell keeps the terminal
+            child.signal(*set(signals).intersection(ENDING_SIGNALS), signal.SIGCONT)
+            signals.clear()
+            self.terminal_gone = True
+            return
+        self.take_terminal()
+        self.relay.resize(self._terminal.size())
+        child.resize(self.relay.agent_size)
+        if signal.SIGCONT in signals or cause != signal.SIGSTOP:
+            child.signal(signal.SIGCONT)
+
+
+class Fallback(Relay):
+    """What is left after an error of ours. It cannot know the agent's modes, so it resets all."""
+
+    def __init__(self, display: Display, notice: str) -> None:
+        super().__init__(display.terminal_size)
+        self.to_terminal, self.to_agent = display.to_terminal, display.to_agent
+        self.agent_size = display.pty_size  # the notice has the last row until the next resize
+        self._on_alternate = False
+        with contextlib.suppress(Exception):
+            self._on_alternate = bool(display.modes.alternate)
+            display.release()
+        line = clip(one_line(notice), display.size.columns - 1)
+        display.write(f"{SAVE}\x1b[{display.size.rows}H\x1b[m\x1b[K{line}{RESTORE}")
+        self.to_terminal += display.unsent()
+
+    def leave(self) -> None:
+        modes = "".join(set_mode(mode, on) for mode, on in RESTING_MODES.items())
+        alternate = "\x1b[<64u" + set_mode(1049, False) if self._on_alternate else ""
+        self.to_terminal += f"{alternate}\x1b[<64u{SAVE}{modes}\x1b[r{RESTORE}\x1b[m".encode()
+        self.to_terminal += b"".join(SWITCHES.values())
+        self._on_alternate = False
+
+
+def fall_back(loop: Loop, places: Places, display: Display) -> Relay:
+    import traceback
+
+    with contextlib.suppress(Refusal):
+        loop.log_path = loop.log_path or places.lasting("error.log")
+    loop.log(traceback.format_exc())
+    loop.let_processes_finish()
+    loop.jobs.abandon()
+    loop.drop_connections(lasting_too=False)
+    return Fallback(display, f"inputlock failed; the lock is off. See {loop.log_path}")
+
+
+def adopt_orphans() -> None:
+    """On Linux a daemon then stays our descendant, so that `stop` finds it."""
+    with contextlib.suppress(ImportError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def detach(work: Callable[[], object]) -> None:
+    """Runs work in a process that is not our child, and holds none of our standard streams."""
+    if middle := os.fork():
+        os.waitpid(middle, 0)
+        return
+    try:
+        os.setsid()
+        if not os.fork():
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for descriptor in (0, 1, 2):
+                os.dup2(nothing, descriptor)
+            work()
+    finally:
+        os._exit(0)
+
+
+# ==== Main ========================================================================================
+# The command line, and one function for each way in which inputlock runs.
+
+USAGE = """\
+usage: inputlock [OPTION...] [--] COMMAND [ARG...]
+       inputlock ctl [--target ID] [--json] ACTION
+
+Runs COMMAND, and locks the keyboard while the agent in it works.
+Ctrl+Alt+I unlocks, as does typing /lock and Enter. Around Pi, Alt+W opens a side chat.
+
+  --watch           stay locked for the whole run, for any command
+  --agent NAME      which agent COMMAND is: pi, claude, codex, opencode, gemini or your own
+  --toggle-key KEY  another key to unlock with, such as f9
+  --config FILE     settings, in place of ~/.config/inputlock/config.json
+  --no-banner       leave the bottom row to COMMAND
+  --log FILE        append states and errors, never keystrokes
+  --doctor          show the settings in force, what was found, and each key pressed
+  --help, --version
+
+Actions of ctl:
+  list                        the running wrappers
+  status, lock, unlock, toggle
+  state working|blocked|idle  report from an agent's hook
+  send TEXT                   submit a prompt past the lock; - reads it from stdin
+  wait [--timeout SECONDS]    return once the agent is idle or blocked, and say which
+"""
+# Whether each option takes a value. --pane is how inputlock starts itself in a new pane.
+OPTIONS = {
+    **dict.fromkeys(["--watch", "--no-banner", "--doctor", "--help", "-h", "--version"], False),
+    **dict.fromkeys(["--agent", "--toggle-key", "--config", "--log", "--pane"], True),
+}
+CTL_OPTIONS = {"--target": True, "--timeout": True, "--json": False, "--help": False, "-h": False}
+CTL_OPERANDS = {"state": 1, "send": 1}
+CTL_OPERANDS.update(dict.fromkeys(["list", "status", "lock", "unlock", "toggle", "wait"], 0))
+LIST_COLUMNS = ("id", "state", "activity", "pane", "directory", "command")
+STATUS_WAIT_S = 2.0
+
+
+class Exit(enum.IntEnum):
+    REFUSED = 1
+    USAGE = 2
+    NO_TARGET = 3
+    TIMED_OUT = 4
+    ENDED = 5
+
+
+class Failure(Refusal):
+    def __init__(self, status: Exit, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+def warn(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"inputlock: {printable(text)}\n".encode(errors="replace"))
+
+
+def parse_options(
+    arguments: Sequence[str], known: Mapping[str, bool], anywhere: bool = False
+) -> tuple[dict[str, str], list[str]]:
+    options, operands, words = {}, [], deque(arguments)
+    while words and (word := words.popleft()) != "--":
+        name, equals, value = word.partition("=")
+        if not re.fullmatch(r"--?[\w-]+", name):
+            operands.append(word)
+            if not anywhere:
+                break
+        elif name not in known or (equals and not known[name]):
+            raise Failure(Exit.USAGE, f"unknown option {word}; see inputlock --help")
+        elif known[name] and not (value if equals else words):
+            raise Failure(Exit.USAGE, f"{name} needs a value")
+        else:
+            options[name] = words.popleft() if known[name] and not equals else value
+    return options, [*operands, *words]
+
+
+def users_environment() -> dict[str, str]:
+    environment = dict(os.environ)
+    # In the C locale Python sets LC_CTYPE for itself, and turns its UTF-8 mode on (PEP 538, 540).
+    coerced = sys.flags.utf8_mode and sys.version_info < (3, 15) and "PYTHONUTF8" not in environment
+    if coerced and environment.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        del environment["LC_CTYPE"]
+    return environment
+
+
+class Invocation:
+    """One run of a command under inputlock."""
+
+    def __init__(
+        self, options: dict[str, str], argv: list[str], environment: dict[str, str], spec: Message
+    ) -> None:
+        self._options, self._spec = options, spec
+        try:
+            toggle_key = "--toggle-key" in options and check_hotkey(options["--toggle-key"])
+        except Refusal as refusal:
+            raise Failure(Exit.USAGE, f"--toggle-key {refusal}") from refusal
+        pi_folder = PiCommand(argv).flags.get("--agent-dir") if argv else None
+        self.settings = Settings(environment, options.get("--config"), toggle_key or None, pi_folder)
+        rows = self.settings["agents"]
+        agent = options.get("--agent") or agent_for("".join(argv[:1]), rows)
+        if agent and agent not in {**AGENTS, **rows}:
+            names = ", ".join({**AGENTS, **rows})
+            raise Failure(Exit.USAGE, f"--agent {agent} is not one of {names}")
+        self.launch = Launch(argv, agent, "--watch" in options, "--no-banner" not in options)
+        self._as_given = dict(environment)
+        for name in ("PI_INPUT_LOCK", "HERDR_AGENT"):
+            environment.pop(name, None)
+        self.places, self.loop = Places(environment), Loop(environment, options.get("--log"))
+        self.pi = Pi(self.loop, PiCommand(argv)) if agent == "pi" else None
+
+    def run(self) -> int:
+        pi, environment = self.pi, self.loop.environment
+        has_terminal = os.isatty(0) and os.isatty(1)
+        if has_terminal and (not pi or (pi.command.runs_an_agent and not pi.command.is_headless)):
+            return self._wrap()
+        argv = self.launch.argv
+        in_panes = "TMUX_PANE" in environment or "HERDR_PANE_ID" in environment
+        in_panes = in_panes and self.settings["process.backend"] != "off"
+        if pi and pi.command.runs_an_agent and in_panes and BRIDGE_VARIABLE not in environment:
+            with contextlib.suppress(Refusal, OSError):
+                argv, environment = self._start_sidecar(pi)
+        if "HERDR_AGENT" in self._as_given:
+            environment = {**environment, "HERDR_AGENT": self._as_given["HERDR_AGENT"]}
+        try:
+            become(argv, environment)
+        except OSError as error:
+            raise CannotStart(argv[0], error.errno or errno.EINVAL) from error
+
+    def _open_socket(self, kind: str) -> tuple[list[str], dict[str, str]]:
+        """Gives the command and the environment with which the agent reaches it."""
+        self.places.claim(kind)
+        self.loop.listen(self.places.socket)
+        if not self.pi:
+            return self.launch.argv, dict(self.loop.environment)
+        self.pi.bridge_path = install_bridge(self.places)
+        bridge = {BRIDGE_VARIABLE: f"main:{self.places.socket}"}
+        return self.pi.command.with_bridge(self.pi.bridge_path), {**self.loop.environment, **bridge}
+
+    def _start_sidecar(self, pi: Pi) -> tuple[list[str], dict[str, str]]:
+        """We become Pi, so that its streams, signals and status are its own. A copy serves it."""
+        command = self._open_socket("headless")
+        watched, lifeline = socket.socketpair()
+
+        def serve() -> None:
+            lifeline.close()
+            try:
+                self.loop.catch()
+                services = Services(self.loop, self.settings, self.places, pi)
+                self.loop.serve = services.serve
+                self.loop.jobs.start(services.report_on_pi())
+                pi_exit = self.loop.attach(watched)
+                self.loop.run(outlive(pi_exit, services))
+            finally:
+                remove_folder(self.places.own)
+
+        async def outlive(pi_exit: Pipe, services: Services) -> None:
+            await Until(lambda: pi_exit.ended)
+            await services.reporter.withdraw()
+
+        detach(serve)
+        os.set_inheritable(lifeline.detach(), True)
+        return command
+
+    def _announce_to_herdr(self) -> None:
+        """Herdr cannot see through a pty, and reads only the environment that we started with."""
+        agent, given = self.launch.agent, os.environ
+        if agent in AGENTS and given.get("HERDR_ENV") and not given.get("HERDR_AGENT"):
+            restart = [sys.executable, os.path.abspath(__file__), *sys.argv[1:]]
+            with contextlib.suppress(OSError):
+                become(restart, {**users_environment(), "HERDR_AGENT": agent})
+
+    def _displace_outer_wrapper(self) -> None:
+        """It stands aside for as long as this connection lasts."""
+        environment = self.loop.environment
+        with contextlib.suppress(Refusal, OSError, KeyError):
+            if environment[TTY_VARIABLE] == os.ttyname(0):
+                outer = Link(self.loop.connect(environment[SOCKET_VARIABLE]))
+                outer.pipe.lasting = True
+                self.loop.run(outer.request("the outer inputlock", STATUS_WAIT_S, type="nested"))
+
+    def _wrap(self) -> int:
+        self._announce_to_herdr()
+        self._displace_outer_wrapper()
+        loop, places = self.loop, self.places
+        with contextlib.suppress(OSError):
+            loop.environment.setdefault("PWD", os.getcwd())
+        try:
+            argv, environment = self._open_socket("wrapper")
+        except Refusal as refusal:
+            self.settings.problems.append(f"{refusal}; ctl and the bridge to Pi are off")
+            argv, environment, self.pi = self.launch.argv, dict(loop.environment), None
+        try:
+            if "fork" in self._spec:  # the wrapper that wrote it may end before we do
+                argv += ["--session", take_file(self._spec["fork"], places.scratch(".jsonl"))]
+            if self._spec:
+                call_back(loop, self._spec)
+            return self._run_on_pty(argv, environment)
+        finally:
+            loop.let_processes_finish()
+            remove_folder(places.own)
+
+    def _run_on_pty(self, argv: list[str], environment: dict[str, str]) -> int:
+        loop, terminal = self.loop, Terminal()
+        try:
+            with refusing("--log"):
+                open(loop.log_path or os.devnull, "ab").close()
+        except Refusal as refusal:
+            self.settings.problems.append(f"{refusal}: {loop.log_path}")
+        for problem in self.settings.problems:
+            warn(problem)
+            loop.log(problem)
+        loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH, signal.SIGCONT)
+        display = Display(terminal.size(), Painter(environment), self.launch.banner)
+        with refusing("cannot open a pty"):
+            child = Child(loop, terminal, display.pty_size)
+        environment.update({SOCKET_VARIABLE: self.places.socket, TTY_VARIABLE: child.tty})
+        child.start(argv, environment, self.places.own)
+        pump = Pump(loop, terminal, child, Relay(display.pty_size))
+        try:
+            self._supervise(pump, child, display)
+        finally:
+            pump.give_terminal_back()
+        return 128 + signal.SIGHUP if child.status is None else child.status
+
+    def _supervise(self, pump: Pump, child: Child, display: Display) -> None:
+        loop = self.loop
+        recover = functools.partial(fall_back, loop, self.places, display)
+        try:
+            pump.relay = wrapper = self._assemble(child, display)
+            pump.take_terminal()
+            pump.recover = recover
+        except Exception:
+            pump.relay = recover()
+            pump.take_terminal()
+        pump.run(lambda: child.status is not None or pump.terminal_gone)
+        if child.status is None:
+            child.signal(signal.SIGHUP, signal.SIGCONT)
+            pump.run(lambda: child.status is not None, PARTING_WAIT_S)
+        if pump.recover:
+            parted: list[bool] = []
+
+            async def part() -> None:
+                await wrapper.services.reporter.withdraw()
+                # The terminal's answer to us would otherwise land at the shell's prompt.
+                await Until(lambda: not display.awaits_position(loop.now), POSITION_WAIT_S)
+                parted.append(True)
+
+            wrapper.finish()
+            loop.jobs.start(part())
+            pump.run(lambda: bool(parted), PARTING_WAIT_S)
+
+    def _assemble(self, child: Child, display: Display) -> Wrapper:
+        wrapper = Wrapper(self.loop, self.settings, self.places, self.launch, display, self.pi)
+        wrapper.line_discipline = child.line_discipline
+        self.loop.serve = wrapper.services.serve
+        if self.pi and wrapper.views and wrapper.services.companion:
+            passed_on = {**self._options, "--config": self.settings.path} if "--config" in self._options else self._options
+            wrapper.services.companion.options = [
+                f"{name}={value}" if value else name
+                for name, value in passed_on.items()
+                if name in ("--config", "--toggle-key", "--no-banner")
+            ]
+            if self._spec:
+                wrapper.views.offspring = Offspring(self.loop, self.pi, wrapper.views.chat.merges, self._spec)
+        return wrapper
+
+
+def take_file(source: str, target: str) -> str:
+    import shutil
+
+    with refusing(f"cannot move {source}"):
+        shutil.move(source, target)
+    return target
+
+
+def call_back(loop: Loop, spec: Message) -> Link:
+    owner = Link(loop.connect(spec["owner"]))
+    owner.send(type="arrived", spec=spec["path"])
+    return owner
+
+
+def run_pane(path: str) -> int:
+    """Does what the wrapper that opened this pane wrote down for it."""
+    spec = {**read_document(path, LINE_LIMIT), "path": path}
+    environment = {**pane_environment(spec["environment"], users_environment()), "PWD": spec["cwd"]}
+    with refusing(spec["cwd"]):
+        os.chdir(spec["cwd"])
+    if "process" in spec:
+        return keep_process(spec, environment)
+    return Invocation(*parse_options(spec["argv"], OPTIONS), environment, spec).run()
+
+
+def keep_process(spec: Message, environment: dict[str, str]) -> int:
+    loop, places, terminal = Loop(environment), Places(environment), Terminal()
+    plan, script = spec["process"], ""
+    places.claim("process")
+    loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH)
+    loop.listen(places.socket)
+    adopt_orphans()
+    pane = environment.get("TMUX_PANE" if spec["backend"] == "tmux" else "HERDR_PANE_ID", "")
+    keeper = Keeper(loop, {**plan, "pane": pane, "socket": places.socket}, plan["readyRegex"])
+    child, relay = Child(loop, terminal, terminal.size()), Tee(terminal.size(), keeper.log)
+    shell = ["bash"] if plan["shell"] == "bash" else [environment.get("SHELL") or "sh", "-i"]
+    try:
+        with refusing("cannot write the command"):
+            create_file(script := places.scratch(".sh"), f"{plan['command']}\n".encode(errors="replace"))
+        child.start([*shell, script], environment, places.own)
+    except Refusal as refusal:
+        child.status = 127
+        relay.from_agent(f"{one_line(str(refusal))}\r\n".encode(errors="replace"))
+    loop.serve = lambda pipe: keeper.serve(Link(pipe))
+    pump = Pump(loop, terminal, child, relay)
+    pump.forwarded = ()
+    try:
+        loop.jobs.start(keeper.serve(call_back(loop, spec), is_owner=True))
+        pump.take_terminal()
+
+        def must_stop() -> bool:
+            return keeper.stopping or pump.is_ending or pump.terminal_gone
+
+        pump.run(lambda: child.status is not None or must_stop())
+        keeper.status = child.status
+        if not must_stop():
+            relay.to_terminal += b"\r\n\x1b[m[exited with status %d]\r\n" % (child.status or 0)
+        loop.jobs.run(loop.now)
+        pump.run(must_stop)
+    finally:
+        with contextlib.suppress(Refusal):
+            loop.run(keeper.end_tree(spared=child.leader))
+        child.signal(signal.SIGKILL)
+        remove_folder(places.own)
+        terminal.restore()
+
+    async def close_pane() -> None:
+        if panes := await find_panes(loop, spec["backend"]):
+            await panes.close(panes.own)
+
+    if not (pump.is_ending or pump.terminal_gone):  # else the pane is closing already
+        with contextlib.suppress(Refusal):
+            loop.run(close_pane())
+    return 0
+
+
+class Controller:
+    """`inputlock ctl`."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._loop, self._places = Loop(environment), Places(environment)
+
+    def run(self, arguments: Sequence[str]) -> int:
+        options, operands = parse_options(arguments, CTL_OPTIONS, anywhere=True)
+        if "--help" in options or "-h" in options:
+            print(USAGE, end="")
+            return 0
+        try:
+            action, text, timeout = self._understand(options, operands)
+            result = self._loop.run(self._perform(action, text, options.get("--target"), timeout))
+        except Refusal as refusal:
+            if "--json" in options:
+                print(json.dumps({"error": str(refusal), "code": int(getattr(refusal, "status", 1))}))
+            raise
+        if "--json" in options:
+            print(json.dumps(result))
+        elif action == "list":
+            print(self._table(result))
+        elif action == "wait":
+            print(result["activity"])
+        elif action not in ("state", "send"):  # an agent may show a hook's output to its model
+            print(result["state"].upper(), result["activity"])
+        return 0
+
+    @staticmethod
+    def _understand(options: dict[str, str], operands: list[str]) -> tuple[str, str, float | None]:
+        action, text = [*operands, "", ""][:2]
+        if action not in CTL_OPERANDS:
+            raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(sorted(CTL_OPERANDS))}")
+        if len(operands) != 1 + CTL_OPERANDS[action]:
+            raise Failure(Exit.USAGE, f"ctl {action} takes {('no', 'one')[CTL_OPERANDS[action]]} argument")
+        if action == "state" and text not in [activity.value for activity in Activity]:
+            raise Failure(Exit.USAGE, "ctl state takes working, blocked or idle")
+        if not re.fullmatch(r"\d{1,8}(\.\d*)?|\.\d+", options.get("--timeout", "0")):
+            raise Failure(Exit.USAGE, "--timeout takes a number of seconds")
+        data = sys.stdin.buffer.read(PROMPT_LIMIT + 1) if text == "-" else os.fsencode(text)
+        if len(data) > PROMPT_LIMIT:
+            raise Refusal(f"a prompt can be {PROMPT_LIMIT // 1024} KB at most")
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise Refusal("the prompt is not UTF-8 text") from error
+        return action, text, float(options["--timeout"]) if "--timeout" in options else None
+
+    @staticmethod
+    def _table(wrappers: list[Message]) -> str:
+        rows = [[one_line(text_in(w, key) or "-", 80) for key in LIST_COLUMNS] for w in wrappers]
+        rows.insert(0, [key.upper() for key in LIST_COLUMNS])
+        widths = [max(map(width, column)) for column in zip(*rows)]
+        padded = ([cell + " " * (room - width(cell)) for cell, room in zip(row, widths)] for row in rows)
+        return "\n".join("  ".join(row).rstrip() for row in padded)
+
+    async def survey(self) -> dict[str, Message]:
+        """The status of each wrapper, by its socket. One that is suspended cannot give it."""
+        found: dict[str, Message | None] = {}
+
+        async def ask(path: str) -> None:
+            link = None
+            try:
+                link = Link(self._loop.connect(path))
+                found[path] = await link.request(path, STATUS_WAIT_S, type="ctl", action="status")
+            except Refusal:
+                number = os.path.dirname(path).rpartition("-")[2]
+                silent = {**dict.fromkeys(LIST_COLUMNS), "id": number, "state": "unresponsive"}
+                found[path] = {**silent, "source": None, "agent": None} if link and link.alive else None
+
+        paths = self._places.sockets("wrapper")
+        for path in paths:
+            self._loop.jobs.start(ask(path))
+        await Until(lambda: len(found) == len(paths))
+        return {p: status for p in paths if (status := found[p]) and status["source"] != "nested"}
+
+    async def _find(self, target: str | None) -> str:
+        if target is None and (inherited := self._loop.environment.get(SOCKET_VARIABLE)):
+            return inherited
+        for path in self._places.sockets("wrapper"):
+            if os.path.dirname(path).endswith(f"/wrapper-{target}"):
+                return path
+        wrappers = await self.survey()
+        paths = [path for path, status in wrappers.items() if target in (None, status["pane"])]
+        if len(paths) == 1:
+            return paths[0]
+        if not wrappers:
+            raise Failure(Exit.NO_TARGET, "no wrapper is running")
+        problem = "several wrappers match" if paths else f"no wrapper is {target}"
+        table = self._table(list(wrappers.values()))
+        raise Failure(Exit.NO_TARGET, f"{problem}; choose one with --target ID\n{table}")
+
+    async def _perform(self, action: str, text: str, target: str | None, timeout: float | None) -> Any:
+        if action == "list":
+            return list((await self.survey()).values())
+        path = await self._find(target)
+        try:
+            link = Link(self._loop.connect(path))
+        except Refusal as refusal:
+            raise Failure(Exit.NO_TARGET, str(refusal)) from refusal
+        patience = timeout if timeout is not None or action in ("wait", "send") else REPLY_WAIT_S
+        try:
+            # Even a timeout of 0 leaves the wrapper time to answer at once.
+            patience = patience if patience is None else max(patience, 0.1)
+            return await link.request("the wrapper", patience, type="ctl", action=action, text=text)
+        except Silence as silence:
+            if link.alive:
+                raise Failure(Exit.TIMED_OUT, f"timed out after {patience:g} s") from silence
+            raise Failure(Exit.ENDED, "the wrapper has ended") from silence
+
+
+def doctor(invocation: Invocation) -> int:
+    import importlib.util
+    import shutil
+
+    settings, loop = invocation.settings, invocation.loop
+    loop.catch()
+    panes = loop.run(find_panes(loop, settings["process.backend"]))
+    try:
+        sockets = invocation.places.root()
+    except Refusal as refusal:
+        sockets = str(refusal)
+    found = {
+        "inputlock": f"{__version__}, on Python {sys.version.split()[0]}",
+        "wcwidth": "installed" if importlib.util.find_spec("wcwidth") else "not installed (optional)",
+        "TERM": loop.environment.get("TERM", "not set"),
+        "panes": f"{panes.name}, {panes.own}" if panes else "none",
+        "sockets": sockets,
+        "settings": settings.path + " (no such file)" * (not os.path.exists(settings.path)),
+        **{name: shutil.which(name) or "not found" for name in [*AGENTS, "git", "ps"]},
+    }
+    lines = [f"{name:10} {value}" for name, value in found.items()] + [""]
+    for key in SCHEMA:
+        origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
+        lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
+    problems = settings.problems + Prompts(settings).problems + ProjectLayer(".").problems
+    print(printable("\n".join([*lines, *(f"PROBLEM: {problem}" for problem in problems)])), flush=True)
+    if os.isatty(0) and os.isatty(1):
+        show_keys(settings)
+    return Exit.REFUSED if problems else 0
+
+
+def show_keys(settings: Settings) -> None:
+    terminal, decoder = Terminal(), InputDecoder()
+    roles = {name: f"  <- {key}" for key in ("sideChatKey", "toggleKey") for name in key_aliases(settings[key])}
+    terminal.make_raw()
+    try:
+        print("\r\nPress keys to see how they arrive. q or Ctrl+C ends.\r", flush=True)
+        while True:
+            wait = decoder.deadline and max(0.0, decoder.deadline - time.monotonic())
+            is_ready = select.select([terminal.reader], [], [], wait)[0]
+            data = os.read(terminal.reader, READ_SIZE) if is_ready else b""
+            events = decoder.feed(data, time.monotonic())
+            if (is_ready and not data) or any(e.text == "q" or e.name == "ctrl+c" for e in events):
+                return
+            for event in events:
+                name = one_line(event.name or event.text, 40)
+                print(f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}\r", flush=True)
+    finally:
+        terminal.restore()
+
+
+def dispatch(arguments: list[str]) -> int:
+    if arguments[:1] == ["ctl"]:
+        return Controller(users_environment()).run(arguments[1:])
+    options, argv = parse_options(arguments, OPTIONS)
+    if "--help" in options or "-h" in options:
+        print(USAGE, end="")
+    elif "--version" in options:
+        print(f"inputlock {__version__}")
+    elif "--pane" in options:
+        return run_pane(options["--pane"])
+    elif "--doctor" in options:
+        return doctor(Invocation(options, argv, users_environment(), {}))
+    elif argv:
+        return Invocation(options, argv, users_environment(), {}).run()
+    else:
+        raise Failure(Exit.USAGE, "name a command to run, such as: inputlock pi. See inputlock --help")
+    return 0
+
+
+def main() -> int:
+    try:
+        return dispatch(sys.argv[1:])
+    except Refusal as refusal:
+        warn(str(refusal))
+        return int(getattr(refusal, "status", Exit.REFUSED))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+if __name__ == "__main__":
+    sys.exit(main())
