@@ -349,7 +349,9 @@ def coded_key(codes: list[str], modifiers: int) -> tuple[str, str]:
     """The name and the text of a key in kitty's or modifyOtherKeys' encoding."""
     code, shifted, base = (int(part) if part.isdecimal() else 0 for part in [*codes, "", ""][:3])
     key = CODE_KEYS.get(code) or (chr(code) if 0x20 < code <= sys.maxunicode else "unknown")
-    if not modifiers & ~(SHIFT | 0xC0) and (key == "space" or (len(key) == 1 and key.isprintable())):
+    if not modifiers & ~(SHIFT | 0xC0) and (
+        key == "space" or (len(key) == 1 and key.isprintable())
+    ):
         if modifiers & SHIFT and 0x20 < shifted <= sys.maxunicode:
             return "", chr(shifted)
         capital = bool(modifiers & SHIFT) != bool(modifiers & CAPS_LOCK)
@@ -594,7 +596,9 @@ class Screen:
 
     def used_rows(self) -> int:
         """The rows down to the last that holds text or the cursor."""
-        return next(y for y in range(self.rows, 0, -1) if y == self.y + 1 or self.line(y - 1).strip())
+        return next(
+            y for y in range(self.rows, 0, -1) if y == self.y + 1 or self.line(y - 1).strip()
+        )
 
     def styled(self, y: int) -> str:
         """Row y, to be written on an erased row with the default pen."""
@@ -1164,7 +1168,9 @@ class Painter:
             text = clip(text, room)
             room -= width(text)
             if not self._utf8:
-                text = "".join(c if c.isascii() else "?" * cells(c) for c in text.translate(self.ASCII))
+                text = "".join(
+                    c if c.isascii() else "?" * cells(c) for c in text.translate(self.ASCII)
+                )
             codes = "".join(self._styles.get(name, "") for name in style.split())
             parts.append(codes + text + self._plain if codes else text)
         return "".join(parts)
@@ -1599,7 +1605,9 @@ class Display:
             for y, (row, old) in enumerate(itertools.zip_longest(rows, self._painted))
             if row != old
         )
-        cursor = painter.move(*overlay.cursor) + set_mode(CURSOR_MODE, True) if overlay.cursor else ""
+        cursor = (
+            painter.move(*overlay.cursor) + set_mode(CURSOR_MODE, True) if overlay.cursor else ""
+        )
         if frame or cursor != self._painted_cursor:
             self.write(set_mode(CURSOR_MODE, False) + frame + cursor)
         self.write(set_mode(SYNC_MODE, False))
@@ -1832,7 +1840,11 @@ class Result(NamedTuple):
 
 
 async def run_program(
-    host: Host, *argv: str, stdin: bytes = b"", cwd: str | None = None, timeout: float = REPLY_WAIT_S
+    host: Host,
+    *argv: str,
+    stdin: bytes = b"",
+    cwd: str | None = None,
+    timeout: float = REPLY_WAIT_S,
 ) -> Result:
     process = host.launch(argv, cwd)
     process.stdio.outgoing += stdin
@@ -1963,12 +1975,15 @@ class Places:
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         bases = [environment.get("XDG_RUNTIME_DIR"), environment.get("TMPDIR"), "/tmp"]
-        self._state = os.path.join(home_path(environment, "XDG_STATE_HOME", ".local/state"), "inputlock")
+        self._state = os.path.join(
+            home_path(environment, "XDG_STATE_HOME", ".local/state"), "inputlock"
+        )
         roots = [os.path.join(base, f"inputlock-{os.getuid()}") for base in bases if base]
         self._roots = [
             root
             for root in dict.fromkeys([*roots, os.path.join(self._state, "run")])
-            if os.path.isabs(root) and len(os.fsencode(root + LONGEST_OWN_PATH)) <= SOCKET_PATH_LIMIT
+            if os.path.isabs(root)
+            and len(os.fsencode(root + LONGEST_OWN_PATH)) <= SOCKET_PATH_LIMIT
         ]
         self.own = ""
 
@@ -2099,7 +2114,9 @@ def check_rules(value: Any) -> list[Message]:
 
 AGENT_FIELDS: dict[str, Check] = {
     "commands": check_names,
-    **dict.fromkeys(["workingTitle", "blockedTitle", "workingScreen", "blockedScreen"], check_pattern),
+    **dict.fromkeys(
+        ["workingTitle", "blockedTitle", "workingScreen", "blockedScreen"], check_pattern
+    ),
     **dict.fromkeys(["idleMessage", "emptyPrompt"], check_pattern),
     "screenRows": between(1, 500),
     "progress": one_of(True, False),
@@ -2346,7 +2363,9 @@ class ProjectLayer:
     def digest(self) -> str:
         import hashlib
 
-        return hashlib.sha256(json.dumps([self.path, self.allowed, self.prompts]).encode()).hexdigest()
+        return hashlib.sha256(
+            json.dumps([self.path, self.allowed, self.prompts]).encode()
+        ).hexdigest()
 
 
 # ==== Agents ======================================================================================
@@ -3094,7 +3113,9 @@ class Pi(Remote):
                 raise Refusal("this tool is switched off")
             handler = self.tools[request["name"]][1]
             params = object_in(request, "params")
-            link.reply(request, await handler(params, lambda: self._calls.get(call) or not link.alive))
+            link.reply(
+                request, await handler(params, lambda: self._calls.get(call) or not link.alive)
+            )
         except Refusal as refusal:
             link.reply(request, error=printable(str(refusal)))
         finally:
@@ -3455,7 +3476,10 @@ PEEK_TOOL = {
     "parameters": {
         "type": "object",
         "properties": {
-            "lines": {"type": "integer", "description": "How many steps: 20 by default, at most 50"},
+            "lines": {
+                "type": "integer",
+                "description": "How many steps: 20 by default, at most 50",
+            },
             "since_fork": {"type": "boolean", "description": "Only those since this chat began"},
         },
     },
@@ -3479,7 +3503,9 @@ def tool_calls(message: Message) -> list[Message]:
 
 def describe_call(name: str, arguments: Message) -> str:
     given = [text_in(arguments, key) for key in ("command", "pattern", "query", "url", "path")]
-    return one_line(f"{name} {' '.join(given).strip() or (json.dumps(arguments) if arguments else '')}")
+    return one_line(
+        f"{name} {' '.join(given).strip() or (json.dumps(arguments) if arguments else '')}"
+    )
 
 
 def turns_in(entries: Iterable[Message]) -> Iterator[Turn]:
@@ -3551,7 +3577,11 @@ async def write_fork(pi: Pi, path: str, prompts: Prompts, with_history: bool) ->
         for call, name in unanswered.items()
     ]
     if any(object_in(entry, "message") for entry in tail):
-        framing = {"customType": "btw-framing", "content": prompts.fill("framing"), "display": False}
+        framing = {
+            "customType": "btw-framing",
+            "content": prompts.fill("framing"),
+            "display": False,
+        }
         added.append({"type": "custom_message", **framing})
     leaf = last = text_in(tail[-1], "id") if tail else ""
     with refusing("cannot write the fork"), open(path, "a", encoding="utf-8") as file:
@@ -3598,7 +3628,7 @@ def written_by_script(script: str) -> list[str]:
     """The paths that a shell script writes to in one of the common ways."""
     import shlex
 
-    lexer = shlex.shlex(script[:SOURCE_LINE_LIMIT * 32], posix=True, punctuation_chars="();<>|&\n")
+    lexer = shlex.shlex(script[: SOURCE_LINE_LIMIT * 32], posix=True, punctuation_chars="();<>|&\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
     tokens: list[str] = []
     with contextlib.suppress(ValueError):  # an apostrophe in a here-document, for one
@@ -3662,7 +3692,11 @@ class Lane:
             return {}
         names = one_line(", ".join(shared))
         question = [f"The main agent wrote {names}", "Let the side chat change it too?"]
-        return {"block": True, "reason": f"The user declined a change to {names}.", "unless": question}
+        return {
+            "block": True,
+            "reason": f"The user declined a change to {names}.",
+            "unless": question,
+        }
 
 
 class Line(NamedTuple):
@@ -3857,7 +3891,9 @@ class Conversation:
         process = self._process = self._host.launch(argv, self._main.cwd, bridge)
         self._rpc = Link(process.stdio)
         self._host.jobs.start(self._listen(self._rpc))
-        await Until(lambda: self._side.alive or not self._rpc.alive or self._stopped, PI_START_WAIT_S)
+        await Until(
+            lambda: self._side.alive or not self._rpc.alive or self._stopped, PI_START_WAIT_S
+        )
         if not self._side.alive:
             raise await self._obituary()
 
@@ -3881,7 +3917,9 @@ class Conversation:
         consent = self._chat.places.lasting("agreed", project.digest())
         if not os.path.exists(consent):
             wants = [f"allow {name}" for name in project.allowed]
-            wants += [f"set {key} to: {one_line(text, 300)}" for key, text in project.prompts.items()]
+            wants += [
+                f"set {key} to: {one_line(text, 300)}" for key, text in project.prompts.items()
+            ]
             for want in wants:
                 self.transcript.add("note", f"{PROJECT_FILE} would {want}")
             question = Question(f"Use this project's {PROJECT_FILE}?", ["No", "Yes"])
@@ -3916,12 +3954,16 @@ class Conversation:
         if name == "tool_call":
             return self._lane.verdict(tool, object_in(request, "input"), editing)
         if name == "tool_result" and request.get("isError") and not editing:
-            return self._prompts.fill("laneReminders.failedNote", tool=tool, count=self._lane.strikes)
+            return self._prompts.fill(
+                "laneReminders.failedNote", tool=tool, count=self._lane.strikes
+            )
         if name != "before_agent_start":
             return None
         lane = EDIT_MODE_NOTE if editing else self._prompts.fill("laneReminders.preamble")
         anchor = f"{self._prompts.fill('focusAnchor')}\n\n{lane}"
-        turn: Message = {"message": {"customType": "btw-focus", "content": anchor, "display": False}}
+        turn: Message = {
+            "message": {"customType": "btw-focus", "content": anchor, "display": False}
+        }
         # Where tools can be added mid-conversation, Pi keeps the prefix itself.
         compat = object_in(object_in(self.fork.setup, "model"), "compat")
         adds_tools = any(map(compat.get, MID_CONVERSATION_TOOLS))
@@ -3959,14 +4001,18 @@ class Conversation:
         elif kind == "message_end" and message.get("role") == "assistant":
             self._finish_message(text_of(message))
             failed = message.get("stopReason") == "error"
-            self._failure = (text_in(message, "errorMessage") or "The model failed") if failed else ""
+            self._failure = (
+                (text_in(message, "errorMessage") or "The model failed") if failed else ""
+            )
         elif kind == "tool_execution_start":
             name, arguments = text_in(event, "toolName"), object_in(event, "args")
             self.status = self._calls[call] = describe_call(name, arguments)
         elif kind == "tool_execution_end" and call in self._calls:
             self.status = "working"
             self.turns.append(Turn("tool", self._calls[call]))
-            self.transcript.add("tool", f"{'✗' if event.get('isError') else '✓'} {self._calls.pop(call)}")
+            self.transcript.add(
+                "tool", f"{'✗' if event.get('isError') else '✓'} {self._calls.pop(call)}"
+            )
         elif kind == "turn_end" and self._lane.ends_the_turn:
             self._rpc.send(type="abort")  # `terminate` is ignored if a permitted call ran beside it
         elif kind == "auto_retry_start":
@@ -3974,7 +4020,10 @@ class Conversation:
         elif kind == "extension_ui_request":
             self._host.jobs.start(self._relay_dialog(self._rpc, event))
         elif kind == "response" and event.get("command") == "prompt" and not event.get("success"):
-            self._failure, self._running = text_in(event, "error") or "Pi refused the question", False
+            self._failure, self._running = (
+                text_in(event, "error") or "Pi refused the question",
+                False,
+            )
         elif kind == "agent_settled":
             self._running = False
 
@@ -4005,7 +4054,9 @@ class Conversation:
         options = ["No", "Yes"] if method == "confirm" else list_in(request, "options", str)
         question, in_a_run = Question(title, options, text_in(request, "prefill")), self._running
         answer = await self._chat.pose(question, lambda: not rpc.alive or in_a_run > self._running)
-        given: Message = {"confirmed": answer == "Yes"} if method == "confirm" else {"value": answer}
+        given: Message = (
+            {"confirmed": answer == "Yes"} if method == "confirm" else {"value": answer}
+        )
         given = {"cancelled": True} if answer is None else given
         rpc.send(type="extension_ui_response", id=request.get("id"), **given)
 
@@ -4031,7 +4082,9 @@ class Conversation:
         for heading, turns in parts.items():
             page += [f"## {heading}", *(f"### {role}\n\n{text}" for role, text in turns)]
         stem = f"{self._main.cwd}/.agents/eval/pi-better-btw-{time.strftime('%Y%m%d-%H%M%S')}"
-        return create_numbered(stem, ".md", printable("\n\n".join(page) + "\n").encode(errors="replace"))
+        return create_numbered(
+            stem, ".md", printable("\n\n".join(page) + "\n").encode(errors="replace")
+        )
 
 
 class Merges:
@@ -4292,7 +4345,9 @@ class Herdr:
         await self.find_own()
         # Herdr's ratio is the share that the old pane keeps.
         shape = split._replace(ratio=round(1 - split.ratio, 4))._asdict()
-        pane = self._pane_in(await self._call("pane.split", target_pane_id=self.own, cwd=cwd, **shape))
+        pane = self._pane_in(
+            await self._call("pane.split", target_pane_id=self.own, cwd=cwd, **shape)
+        )
         with contextlib.suppress(Refusal):
             await self._call("pane.rename", pane_id=pane, label=one_line(label, 80))
         return await self._start_in(pane, argv)
@@ -4319,14 +4374,18 @@ class Herdr:
             labels = {"state_labels": {"blocked": label}} if label else {"clear_state_labels": True}
             await say("pane.report_metadata", **labels)
         if report and report != before:
-            await say("pane.report_agent", agent=report.agent, state=report.state, message=label or None)
+            await say(
+                "pane.report_agent", agent=report.agent, state=report.state, message=label or None
+            )
         elif before and not report:
             await say("pane.release_agent", agent=before.agent)
 
 
 async def process_table(host: Host) -> dict[int, tuple[int, str]]:
     """The parent and the name of each process that has not ended."""
-    listing = await output_of(host, "ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "comm=")
+    listing = await output_of(
+        host, "ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "comm="
+    )
     rows = re.findall(r"(?m)^ *(\d+) +(\d+) +[^Z ]\S* +(.*)$", listing)
     return {int(pid): (int(parent), os.path.basename(name)) for pid, parent, name in rows}
 
@@ -4336,7 +4395,9 @@ async def find_panes(host: Host, backend: str) -> Panes | None:
         return all(map(host.environment.get, names))
 
     in_tmux = backend in ("auto", "tmux") and has("TMUX", "TMUX_PANE")
-    in_herdr = backend in ("auto", "herdr") and has("HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID")
+    in_herdr = backend in ("auto", "herdr") and has(
+        "HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID"
+    )
     try:
         if in_tmux and in_herdr:  # each passes on the other's variables
             table, pid, name = await process_table(host), os.getpid(), ""
@@ -4596,7 +4657,9 @@ class Processes:
             if not target or process["pane"] == target or process["label"] == fold_label(target):
                 return process
         labels = ", ".join(process["label"] for process in self.all) or "none"
-        raise Refusal(f"no managed process {f'called {target} ' * bool(target)}(there are: {labels})")
+        raise Refusal(
+            f"no managed process {f'called {target} ' * bool(target)}(there are: {labels})"
+        )
 
     def _plan(self, params: Message) -> Message:
         """Checks a start, and fills in its defaults."""
@@ -4680,7 +4743,9 @@ class Processes:
 
     async def _consider(self, link: Link) -> None:
         found = Managed(await link.receive(0.5) or {})
-        is_new = all(process.facts.get("started") != found.facts.get("started") for process in self.all)
+        is_new = all(
+            process.facts.get("started") != found.facts.get("started") for process in self.all
+        )
         here = found["project"] == os.path.realpath(self._pi.cwd)
         if is_new and here and found["lifetime"] == "persistent":
             found.link = link
@@ -4730,8 +4795,14 @@ class Reporter:
         elif name == "agent_settled":
             self._causes = []
         # Where Herdr's own Pi integration runs, Herdr ignores us and listens to this event.
-        if self._pi and was_blocked != bool(self._causes) and isinstance(self._launcher.panes, Herdr):
-            self._pi.tell("pi.events.emit", "herdr:blocked", {"active": not was_blocked, "label": self.label})
+        if (
+            self._pi
+            and was_blocked != bool(self._causes)
+            and isinstance(self._launcher.panes, Herdr)
+        ):
+            self._pi.tell(
+                "pi.events.emit", "herdr:blocked", {"active": not was_blocked, "label": self.label}
+            )
 
     def _count(self, rules: str, name: str, cause: str, active: object) -> None:
         labels = [rule["label"] for rule in self._settings[rules] if rule["name"] == name]
@@ -4796,7 +4867,9 @@ class Worktrees:
             raise Refusal("use start [BRANCH], or cleanup [--keep-branch]")
 
     async def _git(self, *arguments: str, cwd: str = "") -> str:
-        return await output_of(self._host, "git", *arguments, cwd=cwd or self._pi.cwd, timeout=GIT_WAIT_S)
+        return await output_of(
+            self._host, "git", *arguments, cwd=cwd or self._pi.cwd, timeout=GIT_WAIT_S
+        )
 
     async def _ask_git(self, *arguments: str) -> str:
         """For a question to which failing means no."""
@@ -4854,13 +4927,17 @@ class Worktrees:
         message = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
         request = {"systemPrompt": PLAN_PROMPT, "messages": [message]}
         self._pi.notify("Writing the plan…")
-        reply = await self._pi.call("own.complete", request, {"maxTokens": 4096}, timeout=PLAN_WAIT_S)
+        reply = await self._pi.call(
+            "own.complete", request, {"maxTokens": 4096}, timeout=PLAN_WAIT_S
+        )
         answer = object_in(reply, "value")
         if answer.get("stopReason") in ("error", "aborted"):
             raise Refusal(f"the model failed: {text_in(answer, 'errorMessage')}")
         text = text_of(answer).strip()
         if text.startswith("NOT_READY"):
-            raise Refusal(f"there is no plan yet: {text.removeprefix('NOT_READY').lstrip(':').strip()}")
+            raise Refusal(
+                f"there is no plan yet: {text.removeprefix('NOT_READY').lstrip(':').strip()}"
+            )
         return text
 
     async def _check_branch(self, branch: str) -> list[Checkout]:
@@ -4876,7 +4953,10 @@ class Worktrees:
         return checkouts
 
     async def _create(self, branch: str, plan: str, kept: str) -> str:
-        panes, main = self._companion.launcher.required(), (await self._check_branch(branch))[0].path
+        panes, main = (
+            self._companion.launcher.required(),
+            (await self._check_branch(branch))[0].path,
+        )
         stem = os.path.join(f"{main}-worktrees", re.sub(r"[^\w.-]+", "-", branch))
         paths = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
         path = next(path for path in paths if not os.path.lexists(path))
@@ -4911,13 +4991,27 @@ class Worktrees:
             raise Refusal("this worktree is locked; see git worktree unlock")
         if inner := [c.path for c in linked if os.path.realpath(c.path).startswith(f"{top}/")]:
             raise Refusal(f"this worktree holds another, {inner[0]}")
-        shown = ("--untracked-files=normal", "--ignored", "--ignore-submodules=none", "--no-renames")
+        shown = (
+            "--untracked-files=normal",
+            "--ignored",
+            "--ignore-submodules=none",
+            "--no-renames",
+        )
         status = (await self._git("status", "--porcelain", "-z", *shown, cwd=top)).split("\0")[:-1]
         if dirty := [entry[3:] for entry in status if not entry.startswith("!!")]:
             raise Refusal(f"there are uncommitted or untracked files: {one_line(', '.join(dirty))}")
         # Git would stop halfway through these, with the rest already gone.
         if stuck := await output_of(
-            self._host, "find", top, "-type", "d", "!", "-perm", "-u+rwx", "-prune", timeout=GIT_WAIT_S
+            self._host,
+            "find",
+            top,
+            "-type",
+            "d",
+            "!",
+            "-perm",
+            "-u+rwx",
+            "-prune",
+            timeout=GIT_WAIT_S,
         ):
             raise Refusal(f"these folders are read-only: {one_line(stuck)}")
         return here, main.path, [entry[3:] for entry in status]
@@ -4929,7 +5023,10 @@ class Worktrees:
     async def _clean_up(self, keep_branch: bool) -> None:
         panes = self._companion.launcher.required()
         here, main, ignored = found = await self._inspect()
-        head, unique = await self._git("rev-parse", "HEAD"), await self._commits_only_here(here.branch)
+        head, unique = (
+            await self._git("rev-parse", "HEAD"),
+            await self._commits_only_here(here.branch),
+        )
         if unique and not here.branch:
             raise Refusal(f"the detached HEAD has {unique} commit(s) on no branch; make one first")
         deletes = bool(here.branch) and not (keep_branch or unique)
@@ -4939,7 +5036,9 @@ class Worktrees:
         lines += [f"Branch {here.branch} {fate}."] * bool(here.branch)
         lines += ["These ignored files go with it:"] * bool(ignored) + [", ".join(ignored)]
         question = printable("\n".join(lines)).strip()
-        reply = await self._pi.call("ctx.ui.confirm", "Remove this worktree?", question, timeout=None)
+        reply = await self._pi.call(
+            "ctx.ui.confirm", "Remove this worktree?", question, timeout=None
+        )
         if reply["value"] is not True:
             return
         await self._companion.processes.end_session()
@@ -4985,7 +5084,13 @@ class Companion:
 
     def pi_spec(self, setup: Message, prompt: str, *arguments: str) -> Message:
         return {
-            "argv": [*self.options, "--agent", "pi", "--", *self.pi.command.sibling(setup, *arguments)],
+            "argv": [
+                *self.options,
+                "--agent",
+                "pi",
+                "--",
+                *self.pi.command.sibling(setup, *arguments),
+            ],
             "prompt": prompt,
             "provider": text_in(object_in(setup, "model"), "provider"),
             "key": self.pi.command.key,
@@ -5028,7 +5133,9 @@ class Offspring:
     async def _begin(self) -> None:
         await Until(lambda: self._pi.is_ready)
         if self._spec["prompt"]:
-            await self._pi.call("pi.sendUserMessage", self._spec["prompt"], {"deliverAs": "followUp"})
+            await self._pi.call(
+                "pi.sendUserMessage", self._spec["prompt"], {"deliverAs": "followUp"}
+            )
             if await Until(lambda: not self._pi.is_at_rest, PI_START_WAIT_S):
                 remove_file(text_in(self._spec, "planFile"))
 
@@ -5104,7 +5211,9 @@ def centred(style: str, texts: Sequence[str], columns: int) -> Row:
 def lock_banner(keyboard: Keyboard, key: str, news: str, hinting: bool, columns: int) -> Row:
     state, tail = keyboard.lock.state, f" · {news}" if news else ""
     if keyboard.is_locked and hinting:
-        ways = f"{key} or /lock unlocks" + " · /restore inserts what you typed" * bool(keyboard.kept)
+        ways = f"{key} or /lock unlocks" + " · /restore inserts what you typed" * bool(
+            keyboard.kept
+        )
         texts = [f"🔒 WATCH · key dropped · {ways}", f"🔒 WATCH · {ways}", f"🔒 {key} or /lock"]
         return centred("bold reverse yellow", [*texts, "/lock"], columns)
     if keyboard.is_locked:
@@ -5115,7 +5224,9 @@ def lock_banner(keyboard: Keyboard, key: str, news: str, hinting: bool, columns:
         texts = [text + " · /restore" * bool(keyboard.kept) for text in texts] + texts
         return centred("bold reverse", [*texts, "key dropped · press it again", "again"], columns)
     if state is State.WATCH:
-        return centred("bold cyan", [f"💬 DIALOG · keys pass{tail}", "💬 DIALOG", "DIALOG"], columns)
+        return centred(
+            "bold cyan", [f"💬 DIALOG · keys pass{tail}", "💬 DIALOG", "DIALOG"], columns
+        )
     if state is State.OVERRIDE:
         texts = [f"🔓 OVERRIDE · {key} locks{tail}", f"🔓 OVERRIDE{tail}", "OVERRIDE"]
         return centred("bold red", texts, columns)
@@ -5288,7 +5399,9 @@ class Page:
             mark, spans = styled_line(line)
             mark = mark[: self.columns // 2]
             for index, row in enumerate(wrap(spans, max(1, self.columns - 2 - len(mark)))):
-                self._rows.append(PageRow(" " + (" " * len(mark) if index else mark), row, index > 0))
+                self._rows.append(
+                    PageRow(" " + (" " * len(mark) if index else mark), row, index > 0)
+                )
 
     def frame(self, height: int) -> list[Row]:
         del self._rows[self._finished_rows :]
@@ -5297,7 +5410,9 @@ class Page:
         self._wrap(self.transcript.growing)
         self._height = height
         self.scroll(0)
-        rows = [self._highlighted(y) for y in range(len(self._rows))[self._top : self._top + height]]
+        rows = [
+            self._highlighted(y) for y in range(len(self._rows))[self._top : self._top + height]
+        ]
         return rows + [[]] * (height - len(rows))
 
     @property
@@ -5306,7 +5421,9 @@ class Page:
 
     def scroll(self, rows: int) -> None:
         last_top = max(0, len(self._rows) - self._height)
-        self._top = max(0, min(last_top, (last_top if self._pinned is None else self._pinned) + rows))
+        self._top = max(
+            0, min(last_top, (last_top if self._pinned is None else self._pinned) + rows)
+        )
         self._pinned = self._top if self._top < last_top or self._dragging else None
 
     def turn(self, pages: int) -> None:
@@ -5392,7 +5509,9 @@ class Chooser:
         elif not options:
             self._editor.key(event)
         elif event.name in (*ARROWS, "tab"):
-            self._chosen = (self._chosen + (-1 if event.name in ("up", "left") else 1)) % len(options)
+            self._chosen = (self._chosen + (-1 if event.name in ("up", "left") else 1)) % len(
+                options
+            )
 
     def frame(self, columns: int, most: int) -> Overlay:
         options = self.question.options
@@ -5400,7 +5519,9 @@ class Chooser:
         if options:
             shown = window(len(options), self._chosen, max(1, most // 2 + 1))
             marks = [("selected", "› ") if i == self._chosen else ("", "  ") for i in shown]
-            rows = [[(style, mark + one_line(options[i]))] for i, (style, mark) in zip(shown, marks)]
+            rows = [
+                [(style, mark + one_line(options[i]))] for i, (style, mark) in zip(shown, marks)
+            ]
             answers = Overlay(rows, None)
         lines = printable(self.question.title[:SOURCE_LINE_LIMIT]).split("\n")
         title = [row for line in lines for row in wrap([("bold yellow", line)], columns)]
@@ -5644,7 +5765,10 @@ class ChatView:
         if self._page.rows_below:
             return f"↑{self._page.rows_below} · PgDn/Wheel ↓"
         if self._chooser:
-            return "↑↓ choose · " * bool(self._chooser.question.options) + "Enter answers · Esc cancels"
+            return (
+                "↑↓ choose · " * bool(self._chooser.question.options)
+                + "Enter answers · Esc cancels"
+            )
         escape = "Esc stops" if self._chat.is_busy else "Esc closes"
         longest = f"Enter sends · {escape} · {self._key} hides · Ctrl+T mode · /help"
         return first_that_fits([longest, f"{escape} · /help", "/help"], room)
@@ -5685,7 +5809,9 @@ class ProcessList:
                 self._host.jobs.start(self._stop(self._chosen))
         elif event.name in ("up", "down", "right"):
             step = {"up": -1, "down": 1}.get(event.name, 0)
-            self._chosen = processes[max(0, min(processes.index(self._chosen) + step, len(processes) - 1))]
+            self._chosen = processes[
+                max(0, min(processes.index(self._chosen) + step, len(processes) - 1))
+            ]
         elif event.text == "s" and event.kind is Kind.KEY:
             self._confirming = True
         else:
@@ -5707,7 +5833,10 @@ class ProcessList:
         if not (self._processes.all or self._shown[1]) or not self._pi.is_ready:
             return
         # A line that Pi finds too wide crashes it, and no character is wider than its bytes.
-        lines = [line.encode(errors="replace")[:columns].decode(errors="ignore") for line in self._lines()]
+        lines = [
+            line.encode(errors="replace")[:columns].decode(errors="ignore")
+            for line in self._lines()
+        ]
         if (self._pi.link, lines) != self._shown:
             self._shown = self._pi.link, lines
             self._pi.tell("own.showWidget", lines, columns)
@@ -5781,7 +5910,9 @@ class SettingsForm:
         self.showing = True
 
     def _changes(self) -> Message:
-        return {key: value for key, value in self._draft.items() if value != self._settings.saved[key]}
+        return {
+            key: value for key, value in self._draft.items() if value != self._settings.saved[key]
+        }
 
     def key(self, event: Event) -> None:
         item, self._problem = self._items[self._chosen], ""
@@ -5808,7 +5939,12 @@ class SettingsForm:
     def _browse(self, item: str, event: Event) -> None:
         count, name = len(self._items), event.name
         steps = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1}
-        jumps = {"home": 0, "end": count - 1, "pageup": self._chosen - 10, "pagedown": self._chosen + 10}
+        jumps = {
+            "home": 0,
+            "end": count - 1,
+            "pageup": self._chosen - 10,
+            "pagedown": self._chosen + 10,
+        }
         choices = SCHEMA[item].choices if item in SCHEMA else ()
         if name in steps:
             self._chosen = (self._chosen + steps[name]) % count
@@ -5817,7 +5953,10 @@ class SettingsForm:
         elif name == "ctrl+s" or (name, item) == ("enter", self.SAVE):
             self._save()
         elif name in INTERRUPTS and self._changes() and item != self.DISCARD:
-            self._chosen, self._problem = self._items.index(self.DISCARD), "There are unsaved changes."
+            self._chosen, self._problem = (
+                self._items.index(self.DISCARD),
+                "There are unsaved changes.",
+            )
         elif name in INTERRUPTS or (name, item) == ("enter", self.DISCARD):
             self.showing = False
         elif (name, item) == ("enter", self.RESET):
@@ -5854,11 +5993,15 @@ class SettingsForm:
         if self._editor:
             entry = self._editor.frame(columns, min(INPUT_ROWS, rows - 4))
             hint = "Enter accepts · Esc cancels"
-            hint += " · one exact_name = label a line; Ctrl+J adds one" * (SCHEMA[item].check is check_rules)
+            hint += " · one exact_name = label a line; Ctrl+J adds one" * (
+                SCHEMA[item].check is check_rules
+            )
         below = [*wrap([about], columns)[:3], rule([("dim", hint)], columns)]
         room = max(1, min(rows - 2 - len(entry.rows) - len(below), len(self._items)))
         items = list(map(self._item_row, window(len(self._items), self._chosen, room)))
-        title = rule([("bold", "inputlock settings"), ("dim", f" · {self._settings.path}")], columns)
+        title = rule(
+            [("bold", "inputlock settings"), ("dim", f" · {self._settings.path}")], columns
+        )
         return stacked([title, *items, rule([], columns)], entry, below)
 
 
@@ -5994,7 +6137,13 @@ class Wrapper(Relay):
         display: Display,
         pi: Pi | None,
     ) -> None:
-        self.host, self.settings, self.launch, self.display, self.pi = host, settings, launch, display, pi
+        self.host, self.settings, self.launch, self.display, self.pi = (
+            host,
+            settings,
+            launch,
+            display,
+            pi,
+        )
         self.to_terminal, self.to_agent = display.to_terminal, display.to_agent
         self.agent_size = display.pty_size
         self.line_discipline: Callable[[], tuple[bool, bool]] = lambda: (True, True)
@@ -6108,7 +6257,11 @@ class Wrapper(Relay):
         if self._look_at is not None:
             # Half a frame could lack the marker that the whole one has.
             mid_frame = self.display.modes.private[SYNC_MODE]
-            if now < self._look_at + FRAME_PATIENCE_S if mid_frame else now < self._look_at and not urgently:
+            if (
+                now < self._look_at + FRAME_PATIENCE_S
+                if mid_frame
+                else now < self._look_at and not urgently
+            ):
                 return
             self._look_at = None
         reading = self.signals.read(self.pi.reading() if self.pi else None, now)
@@ -6157,7 +6310,9 @@ class Wrapper(Relay):
             self.to_agent += event.raw
         elif event.kind is Kind.MOUSE:
             if not (views and views.take_mouse(event)):
-                keyboard.offer_mouse(event, now, lambda: bool(views and views.is_output_row(event.y)))
+                keyboard.offer_mouse(
+                    event, now, lambda: bool(views and views.is_output_row(event.y))
+                )
         elif event.kind is Kind.RELEASE:
             keyboard.offer_release(event, not (self._command_line or (views and views.overlay)))
         elif event.continues:
@@ -6246,7 +6401,9 @@ class Wrapper(Relay):
             self.keyboard.toggle(self.host.now)
             return ""
         key = key_label(self.settings["toggleKey"])
-        return f"Input lock is {'enabled' if lock.enabled else 'disabled'}: {lock.state.name} · {key}"
+        return (
+            f"Input lock is {'enabled' if lock.enabled else 'disabled'}: {lock.state.name} · {key}"
+        )
 
     def restore(self) -> str:
         if self.keyboard.dialog is not Dialog.NONE:
@@ -6271,9 +6428,20 @@ class Wrapper(Relay):
             news = f"inputlock: {self.problems[0]}"
         hinting = now < keyboard.dropped_at + HINT_S
         key = self.settings["toggleKey"]
-        facts = keyboard.lock.state, keyboard.dialog, bool(keyboard.kept), key, news, hinting, columns
+        facts = (
+            keyboard.lock.state,
+            keyboard.dialog,
+            bool(keyboard.kept),
+            key,
+            news,
+            hinting,
+            columns,
+        )
         if facts != self._banner[0]:
-            self._banner = facts, lock_banner(keyboard, key_label(key), one_line(news), hinting, columns)
+            self._banner = (
+                facts,
+                lock_banner(keyboard, key_label(key), one_line(news), hinting, columns),
+            )
         return self._banner[1]
 
 
@@ -6327,7 +6495,10 @@ class PiViews:
     def owner_of(self, event: Event) -> Callable[[Event], None] | None:
         if self._form.showing:
             return self._taking(self._form.key)
-        if event.name in key_aliases(self._settings["sideChatKey"]) and not self._pi.has_handed_over:
+        if (
+            event.name in key_aliases(self._settings["sideChatKey"])
+            and not self._pi.has_handed_over
+        ):
             return self._taking(self._switch_chat)
         if self._chat_view.showing:
             return self._taking(self._chat_view.key)
@@ -6399,8 +6570,12 @@ class PiViews:
             return run
 
         for name in ("lock", "input-lock"):
-            pi.add_command(name, "[enable|disable|status]: the input lock", telling(wrapper.lock_command))
-        pi.add_command("restore", "Insert the text that the lock dropped", telling(lambda _: wrapper.restore()))
+            pi.add_command(
+                name, "[enable|disable|status]: the input lock", telling(wrapper.lock_command)
+            )
+        pi.add_command(
+            "restore", "Insert the text that the lock dropped", telling(lambda _: wrapper.restore())
+        )
         for name in ("btw", "side"):
             pi.add_command(name, "[QUESTION] | merge | pane | help: a side chat", self._btw)
         pi.add_command("herdr-config", "[reset]: inputlock's settings", telling(self._configure))
@@ -6414,7 +6589,9 @@ class PiViews:
         self._list.leave()
         if word == "pane":
             await self._companion.open_chat(rest)
-        elif word == "merge" and self.offspring and self.offspring.is_side_chat and not self.overlay:
+        elif (
+            word == "merge" and self.offspring and self.offspring.is_side_chat and not self.overlay
+        ):
             await self.offspring.merge(rest)
         else:
             self._chat_view.command(text)
@@ -6462,7 +6639,9 @@ class Control:
     def _status(self) -> Message:
         wrapper, environment = self._wrapper, self._host.environment
         panes = wrapper.services.launcher.panes
-        pane = panes.own if panes else environment.get("TMUX_PANE") or environment.get("HERDR_PANE_ID")
+        pane = (
+            panes.own if panes else environment.get("TMUX_PANE") or environment.get("HERDR_PANE_ID")
+        )
         return {
             "id": str(os.getpid()),
             "command": re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(wrapper.launch.argv)),
@@ -6504,7 +6683,9 @@ class Control:
                 await self._submit(printable(text).strip("\n"))
                 self._due = runs, self._host.now + RUN_START_WAIT_S, queued
                 # A second prompt that reached Pi before this one's run began would be refused.
-                await Until(lambda: queued or not wrapper.pi or self._lock.runs > runs, REPLY_WAIT_S)
+                await Until(
+                    lambda: queued or not wrapper.pi or self._lock.runs > runs, REPLY_WAIT_S
+                )
         finally:
             self._sending = False
 
@@ -6534,7 +6715,9 @@ class Control:
                 await Until(has_paused)
                 idle = self._wrapper.reading.activity is Activity.IDLE
                 deadline = self._host.now + QUEUED_RUN_WAIT_S * idle
-            began = await Until(lambda: self._lock.runs > runs or not link.alive, deadline - self._host.now)
+            began = await Until(
+                lambda: self._lock.runs > runs or not link.alive, deadline - self._host.now
+            )
             if link.alive and self._due is due:
                 self._due = None
             if not (began or queued):
@@ -6860,7 +7043,9 @@ class Child:
         if not self.pid:
             raise CannotStart(argv[0], self.status or errno.EINVAL)
 
-    def _lead(self, argv: Sequence[str], environment: Mapping[str, str], reports: socket.socket) -> None:
+    def _lead(
+        self, argv: Sequence[str], environment: Mapping[str, str], reports: socket.socket
+    ) -> None:
         def take_the_foreground() -> None:
             os.setpgid(0, 0)
             before = signal.signal(signal.SIGTTOU, signal.SIG_IGN)
@@ -7007,7 +7192,9 @@ class Pump:
     def _write(self) -> None:
         to_terminal, to_agent = self.relay.to_terminal, self.relay.to_agent
         if to_terminal:
-            self.terminal_gone = self.terminal_gone or not self._send(self._terminal.writer, to_terminal)
+            self.terminal_gone = self.terminal_gone or not self._send(
+                self._terminal.writer, to_terminal
+            )
             if self.terminal_gone:
                 to_terminal.clear()
         if to_agent:
@@ -7236,7 +7423,9 @@ class Invocation:
         except Refusal as refusal:
             raise Failure(Exit.USAGE, f"--toggle-key {refusal}") from refusal
         pi_folder = PiCommand(argv).flags.get("--agent-dir") if argv else None
-        self.settings = Settings(environment, options.get("--config"), toggle_key or None, pi_folder)
+        self.settings = Settings(
+            environment, options.get("--config"), toggle_key or None, pi_folder
+        )
         rows = self.settings["agents"]
         agent = options.get("--agent") or agent_for("".join(argv[:1]), rows)
         if agent and agent not in {**AGENTS, **rows}:
@@ -7395,14 +7584,20 @@ class Invocation:
         wrapper.line_discipline = child.line_discipline
         self.loop.serve = wrapper.services.serve
         if self.pi and wrapper.views and wrapper.services.companion:
-            passed_on = {**self._options, "--config": self.settings.path} if "--config" in self._options else self._options
+            passed_on = (
+                {**self._options, "--config": self.settings.path}
+                if "--config" in self._options
+                else self._options
+            )
             wrapper.services.companion.options = [
                 f"{name}={value}" if value else name
                 for name, value in passed_on.items()
                 if name in ("--config", "--toggle-key", "--no-banner")
             ]
             if self._spec:
-                wrapper.views.offspring = Offspring(self.loop, self.pi, wrapper.views.chat.merges, self._spec)
+                wrapper.views.offspring = Offspring(
+                    self.loop, self.pi, wrapper.views.chat.merges, self._spec
+                )
         return wrapper
 
 
@@ -7444,7 +7639,9 @@ def keep_process(spec: Message, environment: dict[str, str]) -> int:
     shell = ["bash"] if plan["shell"] == "bash" else [environment.get("SHELL") or "sh", "-i"]
     try:
         with refusing("cannot write the command"):
-            create_file(script := places.scratch(".sh"), f"{plan['command']}\n".encode(errors="replace"))
+            create_file(
+                script := places.scratch(".sh"), f"{plan['command']}\n".encode(errors="replace")
+            )
         child.start([*shell, script], environment, places.own)
     except Refusal as refusal:
         child.status = 127
@@ -7498,7 +7695,9 @@ class Controller:
             result = self._loop.run(self._perform(action, text, options.get("--target"), timeout))
         except Refusal as refusal:
             if "--json" in options:
-                print(json.dumps({"error": str(refusal), "code": int(getattr(refusal, "status", 1))}))
+                print(
+                    json.dumps({"error": str(refusal), "code": int(getattr(refusal, "status", 1))})
+                )
             raise
         if "--json" in options:
             print(json.dumps(result))
@@ -7516,7 +7715,9 @@ class Controller:
         if action not in CTL_OPERANDS:
             raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(sorted(CTL_OPERANDS))}")
         if len(operands) != 1 + CTL_OPERANDS[action]:
-            raise Failure(Exit.USAGE, f"ctl {action} takes {('no', 'one')[CTL_OPERANDS[action]]} argument")
+            raise Failure(
+                Exit.USAGE, f"ctl {action} takes {('no', 'one')[CTL_OPERANDS[action]]} argument"
+            )
         if action == "state" and text not in [activity.value for activity in Activity]:
             raise Failure(Exit.USAGE, "ctl state takes working, blocked or idle")
         if not re.fullmatch(r"\d{1,8}(\.\d*)?|\.\d+", options.get("--timeout", "0")):
@@ -7535,7 +7736,9 @@ class Controller:
         rows = [[one_line(text_in(w, key) or "-", 80) for key in LIST_COLUMNS] for w in wrappers]
         rows.insert(0, [key.upper() for key in LIST_COLUMNS])
         widths = [max(map(width, column)) for column in zip(*rows)]
-        padded = ([cell + " " * (room - width(cell)) for cell, room in zip(row, widths)] for row in rows)
+        padded = (
+            [cell + " " * (room - width(cell)) for cell, room in zip(row, widths)] for row in rows
+        )
         return "\n".join("  ".join(row).rstrip() for row in padded)
 
     async def survey(self) -> dict[str, Message]:
@@ -7550,7 +7753,9 @@ class Controller:
             except Refusal:
                 number = os.path.dirname(path).rpartition("-")[2]
                 silent = {**dict.fromkeys(LIST_COLUMNS), "id": number, "state": "unresponsive"}
-                found[path] = {**silent, "source": None, "agent": None} if link and link.alive else None
+                found[path] = (
+                    {**silent, "source": None, "agent": None} if link and link.alive else None
+                )
 
         paths = self._places.sockets("wrapper")
         for path in paths:
@@ -7574,7 +7779,9 @@ class Controller:
         table = self._table(list(wrappers.values()))
         raise Failure(Exit.NO_TARGET, f"{problem}; choose one with --target ID\n{table}")
 
-    async def _perform(self, action: str, text: str, target: str | None, timeout: float | None) -> Any:
+    async def _perform(
+        self, action: str, text: str, target: str | None, timeout: float | None
+    ) -> Any:
         if action == "list":
             return list((await self.survey()).values())
         path = await self._find(target)
@@ -7606,7 +7813,9 @@ def doctor(invocation: Invocation) -> int:
         sockets = str(refusal)
     found = {
         "inputlock": f"{__version__}, on Python {sys.version.split()[0]}",
-        "wcwidth": "installed" if importlib.util.find_spec("wcwidth") else "not installed (optional)",
+        "wcwidth": "installed"
+        if importlib.util.find_spec("wcwidth")
+        else "not installed (optional)",
         "TERM": loop.environment.get("TERM", "not set"),
         "panes": f"{panes.name}, {panes.own}" if panes else "none",
         "sockets": sockets,
@@ -7618,7 +7827,9 @@ def doctor(invocation: Invocation) -> int:
         origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
         lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
     problems = settings.problems + Prompts(settings).problems + ProjectLayer(".").problems
-    print(printable("\n".join([*lines, *(f"PROBLEM: {problem}" for problem in problems)])), flush=True)
+    print(
+        printable("\n".join([*lines, *(f"PROBLEM: {problem}" for problem in problems)])), flush=True
+    )
     if os.isatty(0) and os.isatty(1):
         show_keys(settings)
     return Exit.REFUSED if problems else 0
@@ -7626,7 +7837,11 @@ def doctor(invocation: Invocation) -> int:
 
 def show_keys(settings: Settings) -> None:
     terminal, decoder = Terminal(), InputDecoder()
-    roles = {name: f"  <- {key}" for key in ("sideChatKey", "toggleKey") for name in key_aliases(settings[key])}
+    roles = {
+        name: f"  <- {key}"
+        for key in ("sideChatKey", "toggleKey")
+        for name in key_aliases(settings[key])
+    }
     terminal.make_raw()
     try:
         print("\r\nPress keys to see how they arrive. q or Ctrl+C ends.\r", flush=True)
@@ -7639,7 +7854,10 @@ def show_keys(settings: Settings) -> None:
                 return
             for event in events:
                 name = one_line(event.name or event.text, 40)
-                print(f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}\r", flush=True)
+                print(
+                    f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}\r",
+                    flush=True,
+                )
     finally:
         terminal.restore()
 
@@ -7659,7 +7877,9 @@ def dispatch(arguments: list[str]) -> int:
     elif argv:
         return Invocation(options, argv, users_environment(), {}).run()
     else:
-        raise Failure(Exit.USAGE, "name a command to run, such as: inputlock pi. See inputlock --help")
+        raise Failure(
+            Exit.USAGE, "name a command to run, such as: inputlock pi. See inputlock --help"
+        )
     return 0
 
 
