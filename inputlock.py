@@ -1675,6 +1675,11 @@ def pause(seconds: float) -> Until:
     return Until(lambda: False, seconds)
 
 
+def change_in(observe: Callable[[], object]) -> Until:
+    before = observe()
+    return Until(lambda: observe() != before)
+
+
 def earliest(*deadlines: float | None) -> float | None:
     return min([deadline for deadline in deadlines if deadline is not None], default=None)
 
@@ -3791,6 +3796,11 @@ class Conversation:
         self._calls: dict[str, str] = {}
         self._host.jobs.start(self._work())
 
+    def ask(self, question: str) -> None:
+        self.unsent.append(question)
+        if len(self.unsent) == 1:
+            self.transcript.add("user", question)
+
     def stop(self) -> None:
         self._stopped = True
 
@@ -3828,7 +3838,6 @@ class Conversation:
         self.status, self._stopped = "", False
 
     async def _answer(self, question: str) -> None:
-        self.transcript.add("user", question)
         if not self._side.alive:
             await self._start()
         if self.turns[-1:] != [Turn("user", question)]:
@@ -3851,6 +3860,8 @@ class Conversation:
         if self._stopped:
             self.transcript.add("note", "stopped")
             self._chat.hand_back(self.unsent)
+        elif self.unsent:
+            self.transcript.add("user", self.unsent[0])
 
     async def _abort(self) -> None:
         self.status = "stopping"
@@ -4568,12 +4579,9 @@ class Keeper:
         link.close()
 
     async def _announce(self, link: Link) -> None:
-        told: object = None
-        while await Until(lambda: told != (self.log.is_ready, self.status) or not link.alive):
-            if not link.alive:
-                return
-            told = self.log.is_ready, self.status
+        while link.alive:
             link.send(**self._state())
+            await change_in(lambda: (self.log.is_ready, self.status, link.alive))
 
     async def end_tree(self, spared: int) -> None:
         """Ends every descendant of this process but one: the pty's leader, which goes by itself."""
@@ -5609,7 +5617,7 @@ class ChatView:
 
     def _ask(self, question: str) -> None:
         if question:
-            self._talk.unsent.append(question)
+            self._talk.ask(question)
             self._page.follow()
 
     def _help(self) -> None:
@@ -6108,12 +6116,9 @@ class Services:
             reading = (self.pi and self.pi.reading()) or Reading()
             return reading.activity, self.reporter.label, self.launcher.panes
 
-        async def next_change(told: object) -> None:
-            await Until(lambda: state() != told)
-
         while True:
             self.reporter.report("pi", state()[0], State.IDLE)
-            await next_change(state())
+            await change_in(state)
 
 
 class Launch(NamedTuple):
@@ -6335,7 +6340,7 @@ class Wrapper(Relay):
         slash = event.kind is Kind.KEY and event.text.startswith("/")
         if slash and keyboard.is_locked and keyboard.gate.begins_burst:
             names = ["lock", "input-lock", "restore", *(["btw", "side"] if self.views else [])]
-            self._command_line = CommandLine(names, self.host.now)
+            self._command_line, keyboard.dropped_at = CommandLine(names, self.host.now), NEVER
             return self._to_command_line
         return self._to_agent
 
@@ -6943,7 +6948,7 @@ class Loop:
             elif source is self._woken:
                 source.recv(READ_SIZE)
                 self._reap()
-            elif source is self._listener:
+            elif source is self._listener and self._listener:
                 self._accept(source)
         self.jobs.run(self.now)
         return ready

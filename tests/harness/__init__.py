@@ -1,0 +1,44 @@
+"""Real parts for the tests to drive, and the two stand-ins: a scripted model and a fake Herdr."""
+
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parents[2]
+TOOLS = PROJECT / ".tools"
+MODULE = PROJECT / "inputlock.py"
+INPUTLOCK = [sys.executable, str(MODULE)]
+PATIENCE_S = 40
+
+
+def until(condition, what=lambda: "", timeout=PATIENCE_S):
+    """Gives the condition's value once it is true."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting: {what()}"
+        time.sleep(0.02)
+    return value
+
+
+def hands_off(seconds=0.3):
+    """A person's pause between bursts of typing. The lock's rules are about such time."""
+    time.sleep(seconds)
+
+
+def program(name):
+    path = shutil.which(name)
+    assert path, f"{name} is not installed; tests/run sets it up"
+    return path
+
+
+def installed(folder, name):
+    path = TOOLS / folder / "node_modules" / ".bin" / name
+    assert path.exists(), f"{path} is missing; tests/run installs it"
+    return str(path)
+
+
+def is_alive(pid):
+    listing = os.popen(f"ps -o stat= -p {int(pid)}").read().strip()
+    return bool(listing) and not listing.startswith("Z")
