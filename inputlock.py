@@ -267,7 +267,7 @@ CSI_REPLY = re.compile(
     rb"\x1b\[(?:\?[\d;]*[cnuRS]|>[\d;]*[cm]|=[\d;]*c|\??[\d;]+\$y|[03]n|[\d;]+t|[IO])"
 )
 STRING_OPENER = rb"\x1b(?:\](?:\d{1,5};|[lL])|P(?:[>!]\||[01][+$]r)|_G)[^\x00-\x1f\x7f]*"
-STRING_REPLY = re.compile(STRING_OPENER + rb"(?:\x1b\\|\x07)")
+STRING_REPLY = re.compile(rb"%s\x1b\\|(?=\x1b\]\d)%s\x07" % (STRING_OPENER, STRING_OPENER))
 UNFINISHED_INPUT = re.compile(
     rb"\x1b(?:\[[0-?]{0,200}[ -/]{0,2}|\[M[ -\xff]{0,2}|O|\]\d{0,5}|P(?:[>!]|[01][+$]?)?|_)?|"
     + STRING_OPENER
@@ -2389,8 +2389,8 @@ AGENTS: dict[str, Message] = {
     "claude": {
         "idleMessage": r"^\d+ shells? still running$",
         "workingTitle": "^[◐◑] ",
-        "workingScreen": r"^ .*\besc to interrupt",
-        "blockedScreen": r"^ .*\bEsc to cancel",
+        "workingScreen": r"\besc to interrupt",
+        "blockedScreen": r"(?i)\besc to cancel",
         "screenRows": 1,
         "dialogDelayMs": 2000,
         "passKeys": PAGING,
@@ -2399,16 +2399,17 @@ AGENTS: dict[str, Message] = {
     "codex": {
         "workingTitle": "^[\u2800-\u28ff]",
         "blockedTitle": r"^\[ [!.] \] Action Required",
-        "blockedScreen": r"(?i)^ .*\benter to (confirm|submit|continue)",
+        "blockedScreen": r"(?i)\benter to (confirm|submit|continue)",
         "screenRows": 1,
         "dialogDelayMs": 2000,
         "passKeys": PAGING,
         "emptyPrompt": r"^› $",
     },
     "opencode": {
-        "workingScreen": r"^ +[■⬝]+.* esc (again to )?interrupt",
-        "blockedScreen": r"^ +┃.*\benter (confirm|submit)",
+        "workingScreen": r"^ +[■⬝]{4}| esc (again to )?interrupt",
+        "blockedScreen": r"^ +┃.*\benter (confirm|submit|toggle)",
         "passKeys": PAGING,
+        "emptyPrompt": r"^ +┃  $",
     },
     "gemini": {
         "workingTitle": "^[✦⏲]",
@@ -2416,6 +2417,7 @@ AGENTS: dict[str, Message] = {
         "blockedScreen": r"^╰─+╯$",
         "screenRows": 1,
         "passKeys": [],
+        "emptyPrompt": r"^\W+$",
     },
 }
 PASSWORD_WORDS = re.compile(r"(?i)pass(word|phrase|code)|\bpin\b|verification code")
@@ -5986,7 +5988,7 @@ class SettingsForm:
         item, chosen = self._items[index], index == self._chosen
         label = ("selected" if chosen else "", f"{'›' if chosen else ' '} {item} ")
         if item not in SCHEMA:
-            return [label]
+            return [(label[0] or "bold", f"{label[1]} ")]
         changed = "yellow" if self._draft[item] != self._settings.saved[item] else "cyan"
         value = as_form_text(item, self._draft[item]).replace("\n", "; ")
         return [label, ("", " " * (max(map(len, SCHEMA)) - len(item))), (changed, value[:500])]
@@ -6005,8 +6007,10 @@ class SettingsForm:
                 SCHEMA[item].check is check_rules
             )
         below = [*wrap([about], columns)[:3], rule([("dim", hint)], columns)]
-        room = max(1, min(rows - 2 - len(entry.rows) - len(below), len(self._items)))
-        items = list(map(self._item_row, window(len(self._items), self._chosen, room)))
+        room = max(1, rows - 3 - len(entry.rows) - len(below))
+        items = list(map(self._item_row, window(len(SCHEMA), self._chosen, room)))
+        buttons = map(self._item_row, range(len(SCHEMA), len(self._items)))
+        items.append([span for button in buttons for span in button])
         title = rule(
             [("bold", "inputlock settings"), ("dim", f" · {self._settings.path}")], columns
         )
@@ -6913,9 +6917,9 @@ class Loop:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
 
-    def let_processes_finish(self) -> None:
-        """A git that is removing a worktree must not die with us."""
-        self._processes.clear()
+    def abandon_jobs(self) -> None:
+        self._processes.clear()  # a git that is removing a worktree must not die with its job
+        self.jobs.abandon()
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -7301,8 +7305,7 @@ def fall_back(loop: Loop, places: Places, display: Display) -> Relay:
     with contextlib.suppress(Refusal):
         loop.log_path = loop.log_path or places.lasting("error.log")
     loop.log(traceback.format_exc())
-    loop.let_processes_finish()
-    loop.jobs.abandon()
+    loop.abandon_jobs()
     loop.drop_connections(lasting_too=False)
     return Fallback(display, f"inputlock failed; the lock is off. See {loop.log_path}")
 
@@ -7531,7 +7534,7 @@ class Invocation:
                 call_back(loop, self._spec)
             return self._run_on_pty(argv, environment)
         finally:
-            loop.let_processes_finish()
+            loop.abandon_jobs()
             remove_folder(places.own)
 
     def _run_on_pty(self, argv: list[str], environment: dict[str, str]) -> int:
