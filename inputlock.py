@@ -6983,6 +6983,7 @@ class Terminal:
     def __init__(self) -> None:
         self.reader, self.writer = self._reopen(0), self._reopen(1)
         self.modes = termios.tcgetattr(self.reader)
+        self._is_raw = False
 
     @staticmethod
     def _reopen(descriptor: int) -> int:
@@ -7008,9 +7009,12 @@ class Terminal:
         characters = list(characters)
         characters[termios.VMIN], characters[termios.VTIME] = 1, 0
         self._set([input_flags, output_flags, control, local, *speeds, characters])
+        self._is_raw = True
 
     def restore(self) -> None:
-        self._set(self.modes)
+        if self._is_raw:  # a job in the background would be stopped for trying
+            self._set(self.modes)
+        self._is_raw = False
 
     def _set(self, modes: list[Any]) -> None:
         with contextlib.suppress(termios.error):  # it may have gone

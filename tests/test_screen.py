@@ -57,7 +57,8 @@ class Judge:
     def cells(self):
         """Each row with its styles, in the model's own spelling."""
         screen = Screen(len(self.pane.lines()), int(self.pane["pane_width"]))
-        screen.feed("\r\n".join(self.pane.lines("-e")).encode())
+        capture = self.pane.tmux("capture-pane", "-peN", "-t", self.pane.id)
+        screen.feed(capture[:-1].replace("\n", "\r\n").encode())
         return [screen.styled(y) for y in range(screen.rows)]
 
 

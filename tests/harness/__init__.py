@@ -10,7 +10,7 @@ PROJECT = Path(__file__).resolve().parents[2]
 TOOLS = PROJECT / ".tools"
 MODULE = PROJECT / "inputlock.py"
 INPUTLOCK = [sys.executable, str(MODULE)]
-PATIENCE_S = 40
+PATIENCE_S = int(os.environ.get("PATIENCE_S", 40))
 
 
 def until(condition, what=lambda: "", timeout=PATIENCE_S):

@@ -106,7 +106,8 @@ class Pane:
         """Types a line at an idle agent."""
         hands_off()
         self.send(text)
-        self.shows(text.strip()[-30:])
+        end = "".join(text.split())[-20:]
+        until(lambda: end in "".join(self.text().split()), self.text)
         hands_off(0.1)
         self.send("\r")
 

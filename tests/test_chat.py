@@ -1,0 +1,350 @@
+"""The side chat around real Pi, in tmux, while the main run streams."""
+
+import json
+import os
+import signal
+
+import pytest
+from test_pi_lock import GATE, SETUPS, working
+
+from harness import is_alive, until
+from harness.model import Call, Fail, Hold, Think, text_of
+from harness.terminals import TOGGLE
+from harness.world import write
+
+ALT_W, TITLE = "\x1bw", "── btw ·"
+
+
+def ask(pane, question, answer=None):
+    pane.shows(TITLE)
+    pane.send(question + "\r")
+    if answer:
+        pane.shows(answer, "Esc closes")
+
+
+def opened(world, *arguments, **options):
+    pane, hold = working(world, *arguments, **options)
+    pane.send(ALT_W)
+    pane.shows(TITLE)
+    return pane, hold
+
+
+def pis(pane):
+    """The main Pi, then the side one."""
+    return sorted(pid for pid, command in pane.processes().items() if command.split()[0] in ("pi", "pi-rpc"))
+
+
+def saved(world):
+    return "".join(path.read_text() for path in world.pi_folder.glob("sessions/*/*"))
+
+
+@pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
+def test_a_question_leaves_the_run_the_screen_and_the_session_alone(world, setup):
+    hold = Hold("line {}\n\n", every=0.03)
+    world.model.on("long task", [hold, "FINISHED"])
+    world.model.on("what now", [Think("SECRET THOUGHT"), "# Heading\nIt is **busy** 你好 \x1b[2J\x1b]0;evil\x07"])
+    pane = world.pi(*setup[1:], version=setup[0])
+    pane.submit("long task")
+    pane.shows("line 2")
+    assert len(pis(pane)) == 1
+    pane.press("/btw what now\r")
+    pane.shows(TITLE, "› what now", "▸ thinking", "It is busy 你好 ␛[2J␛]0;evil␇", "Working", "🔒 WATCH")
+    assert "SECRET" not in pane.text() and pane["pane_title"] != "evil"
+    pane.shows(f"line {hold.ticks + 10}")
+    until(lambda: hold.ticks > 60)
+    hold.release()
+    pane.shows("FINISHED")
+    pane.send("\x1b[27u\x1b[27u\x1b[<0;5;5M")
+    pane.lacks(TITLE)
+    pane.shows("FINISHED")
+    lines = [line.strip() for line in pane.history() if line.strip().startswith("line ")]
+    first = 1 if pane["alternate_on"] == "0" else int(lines[0].split()[1])
+    assert lines == [f"line {number}" for number in range(first, hold.ticks + 1)]
+    assert not [line for line in pane.history() if "btw" in line or "WATCH" in line]
+    assert pane["mouse_any_flag"] == pane["alternate_on"]
+    assert "what now" not in saved(world) and len(list(world.pi_folder.glob("sessions/*/*"))) == 1
+    side = pis(pane)[1]
+    pane.press("\x04")
+    pane.shows("[exit 0]")
+    until(lambda: not is_alive(side) and not world.leftovers())
+    assert len(world.model.requests) == 2
+
+
+@pytest.mark.parametrize("adds_tools", [False, True])
+def test_the_request_begins_as_the_main_one_does(world, adds_tools):
+    compat = {"supportsMidConvoSystemMessages": True, "supportsMidConvoToolAdditions": True}
+    world.set_up_pi(model={"reasoning": True, "compat": compat if adds_tools else {}})
+    world.model.on("long task", Call("bash", {"command": "echo begun; sleep 1000"}))
+    world.model.on("side question", Call("peek_main", {"lines": 1}), Call("peek_main", {"since_fork": True}), "ANSWERED")
+    pane = world.pi("--thinking", "high", "--api-key", "the-key", "--model", "p/m")
+    pane.submit("long task")
+    pane.shows("begun", "WATCH")
+    pane.send(ALT_W)
+    ask(pane, "side question", "ANSWERED")
+    main, side = world.model.requests[:2]
+    assert side["messages"][: len(main["messages"])] == main["messages"]
+    assert side["tools"][: len(main["tools"])] == main["tools"]
+    assert (side["tools"] == main["tools"]) == adds_tools
+    assert (side["model"], side["reasoning_effort"]) == ("m", "high")
+    assert set(world.model.keys) == {"Bearer the-key"}
+    stand_in, latest, since = world.model.tool_results()
+    assert "still running" in stand_in
+    assert latest == "The main agent is working.\n[tool] bash echo begun; sleep 1000"
+    assert since.endswith("Nothing new.")
+    said = [text_of(message) for message in side["messages"] if message["role"] == "user"]
+    assert said[1].startswith("Everything above") and str(world.project) in said[1]
+    assert said[2] == "side question" and "read-only" in said[3]
+    assert "Everything above" not in pane.text()
+
+
+def test_the_read_only_lane(world):
+    write(world.project / "notes.txt", "the needle")
+    write(world.config, {"readOnlyExtensionAllowlist": ["bash"]})
+    touch = Call("bash", {"command": "touch made"})
+    world.model.on("look", Call("grep", {"pattern": "needle"}), Call("read", {"path": "gone"}), touch, "SEEN")
+    world.model.on("insist", [touch, Call("ls", {}), Call("write", {"path": "made", "content": ""})], [Hold()])
+    pane, _ = opened(world)
+    ask(pane, "look", "SEEN")
+    found, failed, blocked = world.model.tool_results()
+    assert "the needle" in found and "Do not repair" in failed and "bash is blocked" in blocked
+    pane.shows("✓ grep needle", "✗ read gone", "✗ bash touch made")
+    ask(pane, "insist", "🚧 lane blocked")
+    ask(pane, "again", " ok")
+    assert "this turn ends here" in world.model.tool_results()[-1]
+    assert not (world.project / "made").exists()
+
+
+def test_edit_mode_asks_before_touching_what_the_main_agent_wrote(world):
+    def writing(path, content):
+        return Call("write", {"path": path, "content": content})
+
+    world.model.on("long task", writing("main.txt", "main"), [Hold("word{} ")])
+    overwrite = Call("bash", {"command": "echo side > main.txt"})
+    world.model.on("change", writing("own.txt", "side"), overwrite, writing("main.txt", "agreed"), "CHANGED")
+    pane = world.pi()
+    pane.submit("long task")
+    pane.shows("word2")
+    pane.send(ALT_W + "\x14")
+    pane.shows("btw · edit")
+    ask(pane, "change")
+    pane.shows("The main agent wrote main.txt")
+    pane.press("\r")
+    pane.shows("✗ bash", "The main agent wrote main.txt")
+    assert (world.project / "main.txt").read_text() == "main"
+    pane.press("\x1b[B\r")
+    pane.shows("CHANGED")
+    assert [(world.project / name).read_text() for name in ("own.txt", "main.txt")] == ["side", "agreed"]
+    ask(pane, "/edit", "read-only")
+
+
+def test_dialogs_on_both_sides(world):
+    world.extension("gate", GATE + ';pi.on("tool_result", async (_, ctx) => ctx.ui.notify(await ctx.ui.input("Why?"), "warning"))')
+    hold = Hold("word{} ")
+    world.model.on("long task", [hold, Call("bash", {"command": "touch ran"})])
+    world.model.on("list", Call("ls", {}), "LISTED")
+    pane = world.pi()
+    pane.submit("long task")
+    pane.shows("word2")
+    pane.send(ALT_W)
+    ask(pane, "list")
+    pane.shows("Allow it?", "Esc cancels")
+    pane.press("\x1b[B\r")
+    pane.shows("Why?")
+    pane.press("because\r")
+    pane.shows("LISTED", " because")
+    hold.release()
+    pane.shows("main agent has a dialog open")
+    pane.press("another\r")
+    pane.shows(" ok", "Esc closes")
+    pane.send("\x1b[27u\r")
+    pane.banner_shows("key dropped")
+    assert not (world.project / "ran").exists()
+    pane.press("\r")
+    until((world.project / "ran").exists)
+
+
+def test_stop_hide_scroll_and_history(world):
+    first, second = Hold("side{} "), Hold()
+    world.model.on("slow one", [first])
+    world.model.on("long one", [second, "".join(f"row {number}\n" for number in range(60))])
+    pane, _ = opened(world)
+    ask(pane, "slow one\rqueued")
+    pane.shows("side3", "1 queued")
+    pane.send("\x1b")
+    pane.shows("stopped", "› queued", "Esc closes")
+    pane.send("\x15long one\r" + ALT_W)
+    pane.lacks(TITLE)
+    second.release()
+    pane.banner_shows("side chat finished")
+    pane.send(ALT_W)
+    pane.shows("row 59")
+    pane.send("\x1b[5~\x1b[1;2A\x1b[<64;5;5M\x1b[<64;5;27M")
+    pane.shows("[↑20]", "↑20 · PgDn/Wheel ↓")
+    pane.send("\x1b[A\x1b[A\x1b[A\x1b[B\r")
+    pane.shows("› queued", " ok")
+    assert "[↑" not in pane.text()
+    for rows, columns in [(12, 40), (4, 20), (40, 120)]:
+        pane.resize(rows, columns)
+        until(lambda: TITLE in pane.lines()[0] and "WATCH" in pane.banner() and "›" in pane.text(), pane.text)
+    pane.send("\x1b[27u\x1b[27u")
+    pane.lacks(TITLE)
+    pane.shows("Working", "long task")
+
+
+@pytest.mark.parametrize("way", ["xclip", "ssh"])
+def test_select_and_copy(world, way):
+    write(world.root / "bin/xclip", f"#!/bin/sh\ncat >{world.root}/clipboard").chmod(0o755)
+    world.env.update(PATH=f"{world.root}/bin:{world.env['PATH']}", DISPLAY=":none")
+    world.env.update({"SSH_CONNECTION": "1"} if way == "ssh" else {})
+    world.tmux("set", "-g", "set-clipboard", "on")
+    world.model.on("speak", "alpha beta gamma")
+    pane, _ = opened(world)
+    ask(pane, "speak", "gamma")
+    pane.send("\x03")
+    pane.shows("nothing is selected")
+    pane.send("\x1b[<0;8;3M\x1b[<32;11;3M\x1b[<0;11;3m\x03")
+    pane.shows("copied")
+    assert "\x1b[7mbeta" in "".join(pane.lines("-e"))
+    copied = world.tmux("show-buffer") if way == "ssh" else (world.root / "clipboard").read_text()
+    assert copied == "beta"
+    assert "Working" in pane.text()
+
+
+def test_refork_new_and_export(world):
+    world.model.on("first side", "ONE")
+    world.model.on("second side", ["half an ", Hold()])
+    pane, hold = opened(world)
+    ask(pane, "first side", "ONE")
+    ask(pane, "second side")
+    pane.shows("half an")
+    pane.send("\x1be/export\r")
+    pane.shows("exported to .agents/eval/pi-better-btw-")
+    exports = until(lambda: (found := [*world.project.glob(".agents/eval/*.md")])[1:] and found)
+    text = exports[0].read_text()
+    parts = ["## Fork context", "long task", "## Framing", "Everything above", "first side", "ONE", "half an"]
+    assert [text.index(part) for part in parts] == sorted(text.index(part) for part in parts)
+    hold.release()
+    pane.shows("FINISHED")
+    pane.send("\x1br")
+    ask(pane, "third side", " ok")
+    assert "FINISHED" in json.dumps(world.model.requests[-1]) and "ONE" not in pane.text()
+    pane.send("/new\r")
+    pane.shows("A blank chat")
+    ask(pane, "/usr/bin is what", " ok")
+    assert "long task" not in json.dumps(world.model.requests[-1])
+    assert world.model.asked("/usr/bin is what")
+    until(lambda: len(pis(pane)) == 2)
+    ask(pane, "/help", "/refork")
+
+
+@pytest.mark.parametrize("version", ["pi", "pi-oldest"])
+def test_a_merge_waits_for_the_run_and_arrives_once(world, version):
+    world.model.on("side question", [Think("THOUGHT"), Call("ls", {})], "SIDE ANSWER")
+    world.model.on("act on it", "ACTED")
+    pane, hold = opened(world, version=version)
+    ask(pane, "/merge", "no new answer")
+    ask(pane, "side question", "SIDE ANSWER")
+    ask(pane, "/btw merge")
+    pane.shows("What should the main agent do")
+    pane.send("act on it\r" + ALT_W)
+    pane.banner_shows("merge waits")
+    assert not world.model.asked("act on it")
+    hold.release()
+    pane.shows("FINISHED", "ACTED")
+    (request,) = world.model.asked("act on it")
+    merged, prompt = (text_of(message) for message in request["messages"][-2:])
+    assert merged.endswith("User: side question\n\nAssistant: SIDE ANSWER") and prompt == "act on it"
+    pane.submit("/btw merge again")
+    pane.shows("no new answer")
+    assert saved(world).count("SIDE ANSWER") == 1
+
+
+def test_a_merge_goes_only_to_the_conversation_it_came_from(world):
+    world.model.on("side question", "SIDE ANSWER")
+    world.model.on("act on it", "ACTED")
+    pane = world.pi()
+    pane.submit("hello")
+    pane.shows(" ok")
+    pane.submit("/side ask side question")
+    pane.shows("SIDE ANSWER", "Esc closes")
+    pane.send(ALT_W)
+    pane.press("/new\r")
+    pane.shows("New session")
+    pane.submit("/btw merge act on it")
+    pane.shows("The merge is kept")
+    assert not world.model.asked("act on it")
+    pane.press("\x04")
+    pane.shows("[exit 0]")
+    pane = world.pi("-c")
+    pane.shows("A side chat was kept")
+    pane.submit("/btw merge")
+    pane.shows("ACTED")
+    assert len(world.model.asked("act on it")) == 1
+
+
+def test_a_model_error_and_a_crash_lose_nothing_and_can_be_retried(world):
+    world.model.on("first side", Fail(400), "ONE")
+    world.model.on("second side", ["partly ", Hold()], "TWO")
+    pane, _ = opened(world)
+    ask(pane, "first side", "scripted failure")
+    ask(pane, "", "ONE")
+    ask(pane, "second side")
+    pane.shows("partly")
+    pane.send("typed meanwhile")
+    pane.shows("typed meanwhile")
+    os.kill(pis(pane)[1], signal.SIGKILL)
+    pane.shows("The side Pi ended with status 137", "ONE", "› second side\n  typed meanwhile")
+    ask(pane, "", "TWO")
+    assert "ONE" in json.dumps(world.model.requests[-1])
+    os.kill(pis(pane)[1], signal.SIGSTOP)
+    ask(pane, "stalled")
+    pane.shows("Esc stops")
+    pane.send("\x1b")
+    pane.shows("stopped", "Esc closes")
+    ask(pane, "after that", " ok")
+    assert "Working" in pane.text()
+
+
+def test_a_project_layer_counts_only_once_agreed(world):
+    config = {"readOnlyExtensionAllowlist": ["extra"], "promptPack": {"focusAnchor": "anchor.md"}}
+    write(world.project / ".pi/pi-better-btw/config.json", config)
+    anchor = write(world.project / ".pi/pi-better-btw/anchor.md", "PROJECT ANCHOR")
+    pane, _ = opened(world)
+
+    def is_anchored(answer):
+        if answer:
+            pane.shows("Use this project's", "would allow extra")
+            pane.press(answer)
+        ask(pane, "question", " ok")
+        anchored = "PROJECT ANCHOR" in json.dumps(world.model.requests[-1])
+        pane.send("\x1br")
+        pane.shows("Forked from")
+        return anchored
+
+    assert [is_anchored(answer) for answer in ("\r", "\x1b[B\r", "")] == [False, True, True]
+    anchor.write_text("PROJECT ANCHOR, changed")
+    pane.send("\x1br")
+    pane.shows("Use this project's")
+
+
+def test_another_owner_of_btw_and_a_replaced_extension(world):
+    package = world.root / "pi-better-btw"
+    write(package / "package.json", {"name": "pi-better-btw", "pi": {"extensions": ["index.js"]}})
+    handler = '{ handler: async (_, ctx) => ctx.ui.notify("THEIRS") }'
+    write(package / "index.js", f'export default (pi) => pi.registerCommand("btw", {handler});')
+    world.set_up_pi(packages=[str(package)])
+    write(world.config, {"sideChatKey": "f6"})
+    pane = world.pi()
+    pane.shows("inputlock replaces pi-better-btw", f"pi remove {package}")
+    pane.submit("/btw x")
+    pane.shows("THEIRS")
+    pane.send("\x1b[17~")
+    pane.shows(TITLE, "F6 hides")
+    pane.send("\x1b[17~")
+    world.model.on("long task", [Hold()])
+    pane.press("long task\r")
+    pane.banner_shows("WATCH")
+    pane.press("/btw help\r")
+    pane.shows(TITLE, "/refork")
+    pane.send(TOGGLE)
+    pane.banner_shows("OVERRIDE")

@@ -1,0 +1,265 @@
+"""The lock around real Pi, in tmux."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from harness import INPUTLOCK, hands_off, installed, program, until
+from harness.model import Call, Fail, Hold
+from harness.terminals import TOGGLE
+from harness.world import write
+from inputlock import Screen
+
+MASHING = "abc\r\x1b[27u\x03\x04\x1a\x07\x1b[A\x1b[D\x1b[Z\x1b[200~pasted\r\x1b[201~\x1b[99;5u\x1b"
+SETUPS = {
+    "fullscreen": ("pi", "--tui-mode", "fullscreen"),
+    "regular": ("pi", "--tui-mode", "regular"),
+    "oldest": ("pi-oldest",),
+}
+GATE = """pi.on("tool_call", async (event, ctx) => {
+    if (!(await ctx.ui.confirm("Allow it?", event.toolName))) return { block: true, reason: "denied" };
+})"""
+
+
+def working(world, *arguments, then="FINISHED", **options):
+    hold = Hold("word{} ")
+    world.model.on("long task", [hold, then])
+    pane = world.pi(*arguments, **options)
+    pane.submit("long task")
+    pane.shows("word2")
+    return pane, hold
+
+
+def test_control_esc_stops_bare_pi(world):
+    pane, _ = working(world, wrapped=False)
+    pane.send("\x1b")
+    pane.shows("aborted")
+
+
+@pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
+def test_the_run_and_the_draft_survive_a_lean_on_the_keyboard(world, setup):
+    pane, hold = working(world, *setup[1:], version=setup[0])
+    pane.banner_shows("🔒 WATCH")
+    pane.send(TOGGLE + "my draft\x1b[D\x1b[D")
+    pane.shows("my draft")
+    pane.send(TOGGLE)
+    pane.press(MASHING + "\x1b[5~")
+    pane.banner_shows("key dropped")
+    hold.release()
+    pane.shows("FINISHED")
+    pane.unlocks()
+    pane.press("X")
+    pane.shows("my draXft")
+    assert len(world.model.requests) == 1
+    assert not [line for line in pane.history() if "WATCH" in line or "aborted" in line]
+
+
+def test_toggle_then_esc_stops_the_run_and_restore_brings_back_the_follow_up(world):
+    pane, _ = working(world)
+    pane.press("and also this\r")
+    pane.banner_shows("/restore")
+    assert "and also this" not in pane.text()
+    pane.send(TOGGLE + "\x1b")
+    pane.shows("aborted")
+    pane.unlocks()
+    pane.submit("/restore")
+    pane.shows("and also this")
+    assert len(world.model.requests) == 1
+
+
+def test_typed_commands_in_the_banner_and_in_the_editor(world):
+    pane, _ = working(world)
+    pane.press("/lock\r")
+    pane.banner_shows("OVERRIDE")
+    pane.submit("/input-lock status")
+    pane.shows("Input lock is enabled: OVERRIDE")
+    pane.submit("/lock")
+    pane.banner_shows("WATCH")
+    pane.press("/input-lock disable\r")
+    until(lambda: world.status()["state"] == "idle")
+    pane.submit("/input-lock enable")
+    pane.banner_shows("WATCH")
+
+
+@pytest.mark.parametrize("version", ["pi", "pi-oldest"])
+def test_retries_and_compaction_stay_locked(world, version):
+    world.model.on("flaky", Fail(500), "RECOVERED " * 30)
+    pane = world.pi(version=version, options=["--log", world.root / "log"])
+    pane.submit("flaky")
+    pane.shows("RECOVERED")
+    pane.unlocks()
+    states = re.findall(r"(IDLE|WATCH);", (world.root / "log").read_text())
+    assert re.fullmatch("(IDLE)+(WATCH)+(IDLE)+", "".join(states))
+    hold = Hold()
+    world.model.on("flaky", [hold, "a summary"], needs_tools=False)
+    pane.submit("/compact")
+    hold.wait()
+    pane.banner_shows("WATCH")
+    pane.send("\x1b")
+    pane.banner_shows("key dropped")
+    hold.release()
+    pane.unlocks()
+    assert "cancelled" not in pane.text().lower()
+
+
+@pytest.mark.parametrize("version", ["pi", "pi-oldest"])
+def test_a_dialog_takes_its_answer_and_no_stray_key(world, version):
+    world.extension("gate", GATE)
+    hold = Hold("word{} ")
+    world.model.on("guarded", Call("bash", {"command": "touch ran"}), [hold, "FINISHED"])
+    pane = world.pi(version=version)
+    pane.submit("guarded")
+    pane.shows("Allow it?")
+    pane.banner_shows("DIALOG")
+    pane.press("\r\x1b")
+    pane.shows("word9")
+    pane.banner_shows("WATCH")
+    hold.release()
+    pane.shows("FINISHED")
+    assert (world.project / "ran").exists()
+
+
+def test_a_dialog_of_several_steps_loses_no_key(world):
+    world.extension(
+        "steps",
+        """pi.on("tool_call", async (event, ctx) => {
+            const answers = [await ctx.ui.select("First?", ["red", "green"]), await ctx.ui.input("Name?")];
+            return { block: true, reason: answers.join("/") };
+        })""",
+    )
+    world.model.on("ask me", Call("bash", {"command": "true"}), "FINISHED")
+    pane = world.pi()
+    pane.submit("ask me")
+    pane.shows("First?", "DIALOG")
+    pane.press("\x1b[B\rAda\r")
+    pane.shows("FINISHED")
+    assert world.model.tool_results() == ["green/Ada"]
+
+
+def test_a_picker_and_an_external_editor_get_the_keys(world):
+    world.env["EDITOR"] = str(write(world.root / "editor", "#!/bin/sh\necho EDITING; read x; echo $x >$1"))
+    (world.root / "editor").chmod(0o755)
+    pane, _ = working(world)
+    pane.send(TOGGLE + "\x0c")
+    pane.lacks("Working")
+    pane.send(TOGGLE)
+    pane.banner_shows("DIALOG")
+    pane.send("\x1b")
+    pane.banner_shows("WATCH")
+    pane.send(TOGGLE + "\x07")
+    pane.shows("EDITING")
+    pane.send(TOGGLE)
+    pane.banner_shows("DIALOG")
+    pane.send("from outside\r")
+    pane.shows("from outside", "Working")
+    pane.banner_shows("WATCH")
+
+
+def test_the_expand_key_passes_only_if_allowed(world):
+    write(world.pi_folder / "pi-input-lock.json", {"allowToolExpandInWatch": True})
+    write(world.pi_folder / "keybindings.json", {"app.tools.expand": "ctrl+y"})
+    world.model.on("count", Call("bash", {"command": "seq 101 118"}), [Hold()])
+    pane = world.pi()
+    pane.submit("count")
+    pane.shows("118", "WATCH")
+    assert " 103" not in pane.text()
+    pane.press("\x0f")
+    pane.banner_shows("key dropped")
+    pane.press("\x19")
+    pane.shows(" 103")
+
+
+def test_scrolling_passes_and_clicks_on_the_editor_do_not(world):
+    world.model.on("long task", ["".join(f"row {n}\n\n" for n in range(40)), Hold()])
+    pane = world.pi()
+    pane.submit("long task")
+    pane.shows("row 39", "WATCH")
+    pane.send(TOGGLE + "draft")
+    pane.shows("draft")
+    y, x = pane.cursor()
+    pane.send(f"{TOGGLE}\x1b[<0;2;{y + 1}M\x1b[<0;2;{y + 1}m\x1b[<0;2;2M\x1b[<0;2;2m\x1b[5~")
+    pane.shows("row 20")
+    pane.send(TOGGLE + "!")
+    pane.shows("draft!")
+
+
+def test_ctrl_z_and_fg(world):
+    pane = world.pane("env", "PS1=$ ", program("bash"), "--norc")
+    pane.submit(shlex.join([*INPUTLOCK, installed("pi", "pi")]))
+    until(lambda: world.status().get("source") == "bridge")
+    pane.press("\x1a")
+    pane.shows("Stopped")
+    assert (pane["alternate_on"], pane["scroll_region_lower"]) == ("0", "29")
+    pane.submit("fg")
+    pane.shows("0.0%/")
+    world.model.on("long task", [Hold("word{} ")])
+    pane.submit("long task")
+    pane.shows("word2", "🔒 WATCH")
+
+
+@pytest.mark.parametrize("mode", ["fullscreen", "regular"])
+@pytest.mark.parametrize("hardware_cursor", [False, True])
+def test_between_frames_the_cursor_rests_in_the_editor(world, mode, hardware_cursor):
+    world.set_up_pi(showHardwareCursor=hardware_cursor)
+    pane, hold = working(world, "--tui-mode", mode)
+    output = world.root / "output"
+    pane.resize(31, 100)  # makes Pi draw all of itself
+    world.tmux("pipe-pane", "-t", pane.id, f"cat >{output}")
+    pane.resize(30, 100)
+    for _ in range(3):
+        pane.press("x")
+        pane.send(TOGGLE + TOGGLE)
+    screen, rests = Screen(30, 100), 0
+    screen.feed(b"\x1b[1;29r")
+    stream = output.read_bytes()
+    # A frame ends where the next begins: one of Pi's, or one of ours.
+    frames = re.split(rb"(?=\x1b\[\?2026h|(?:\x1b\[\?25l)?(?<!\x1b\[\?25l)\x1b7)", stream)
+    for number, frame in enumerate(frames[:-1]):
+        screen.feed(frame)
+        if number > len(frames) // 3 and b"\x1b7" not in frames[number + 1][:10]:
+            assert screen.line(screen.y - 1).startswith("──"), frame
+            assert screen.line(screen.y + 1).startswith("──"), frame
+            rests += 1
+    assert rests > 10 and b"WATCH" in stream
+    assert (b"\x1b[?25h" in stream) == hardware_cursor
+    assert not re.search(rb"\x1b7(?:(?!\x1b8).)*\x1b\[\?25h", stream, re.DOTALL)
+
+
+def test_a_broken_settings_file_stays_readable_and_the_lock_is_on(world):
+    write(world.config, '{\n  "enabled": false,\n}')
+    pane = world.pi()
+    pane.shows("config.json: line 3")
+    world.model.on("long task", [Hold()])
+    pane.submit("long task")
+    pane.banner_shows("WATCH")
+
+
+def test_print_json_and_rpc_modes_are_untouched(world):
+    pi = [*INPUTLOCK, installed("pi", "pi")]
+    world.model.on("hello", "ANSWER", "ANSWER")
+    terminal = world.pty(*pi, "-p", "hello")
+    assert terminal.wait() == 0
+    assert re.sub(rb"\x1b\[\?25h", b"", terminal.output) == b"ANSWER\r\n"
+    events = world.run(*pi, "--mode", "json", "hello").stdout.splitlines()
+    assert "agent_end" in [json.loads(line)["type"] for line in events]
+    reply = world.run(*pi, "--mode", "rpc", input='{"id": "1", "type": "get_state"}\n')
+    assert json.loads(reply.stdout.splitlines()[0])["success"]
+
+
+def test_subcommands_run_untouched(world):
+    terminal = world.pty(*INPUTLOCK, installed("pi", "pi"), "--agent-dir", world.pi_folder, "list")
+    assert terminal.wait() == 0
+    assert b"No packages" in terminal.output and b"\x1b[1;29r" not in terminal.output
+    assert world.model.requests == []
+
+
+def test_the_bridge_outlives_the_wrapper_and_does_nothing_alone(world):
+    pane = world.pi()
+    pane.press("\x04")
+    pane.shows("[exit 0]")
+    (bridge,) = world.home.glob(".local/state/inputlock/bridge-*/inputlock.mjs")
+    hands_off()
+    done = world.run(installed("pi", "pi"), "-e", bridge, "-p", "hello")
+    assert (done.stdout, done.stderr, done.returncode) == ("ok\n", "", 0)
