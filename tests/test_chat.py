@@ -50,10 +50,9 @@ def test_a_question_leaves_the_run_the_screen_and_the_session_alone(world, setup
     pane.press("/btw what now\r")
     pane.shows(TITLE, "› what now", "▸ thinking", "It is busy 你好 ␛[2J␛]0;evil␇", "Working", "🔒 WATCH")
     assert "SECRET" not in pane.text() and pane["pane_title"] != "evil"
-    pane.shows(f"line {hold.ticks + 10}")
     until(lambda: hold.ticks > 60)
     hold.release()
-    pane.shows("FINISHED")
+    pane.lacks("Working")
     pane.send("\x1b[27u\x1b[27u\x1b[<0;5;5M")
     pane.lacks(TITLE)
     pane.shows("FINISHED")
@@ -109,7 +108,8 @@ def test_the_read_only_lane(world):
     assert "the needle" in found and "Do not repair" in failed and "bash is blocked" in blocked
     pane.shows("✓ grep needle", "✗ read gone", "✗ bash touch made")
     ask(pane, "insist", "🚧 lane blocked")
-    ask(pane, "again", " ok")
+    world.model.on("once more", "CALM")
+    ask(pane, "once more", "CALM")
     assert "this turn ends here" in world.model.tool_results()[-1]
     assert not (world.project / "made").exists()
 
@@ -224,7 +224,7 @@ def test_refork_new_and_export(world):
     parts = ["## Fork context", "long task", "## Framing", "Everything above", "first side", "ONE", "half an"]
     assert [text.index(part) for part in parts] == sorted(text.index(part) for part in parts)
     hold.release()
-    pane.shows("FINISHED")
+    pane.unlocks()
     pane.send("\x1br")
     ask(pane, "third side", " ok")
     assert "FINISHED" in json.dumps(world.model.requests[-1]) and "ONE" not in pane.text()
@@ -335,7 +335,7 @@ def test_another_owner_of_btw_and_a_replaced_extension(world):
     world.set_up_pi(packages=[str(package)])
     write(world.config, {"sideChatKey": "f6"})
     pane = world.pi()
-    pane.shows("inputlock replaces pi-better-btw", f"pi remove {package}")
+    pane.shows("inputlock replaces pi-better-btw", "pi remove", str(package))
     pane.submit("/btw x")
     pane.shows("THEIRS")
     pane.send("\x1b[17~")

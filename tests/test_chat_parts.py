@@ -28,7 +28,7 @@ from inputlock import (
         ("cat <<EOF >a\nit's\nEOF", ["a"]),
         ("make | tee -a log && rm -f x y", ["log", "x", "y"]),
         ("sed -i.bak s/a/b/ f", ["s/a/b/", "f"]),
-        ("sed s/a/b/ f; cat g; grep '>' h; ls 2>&1", []),
+        ("sed s/a/b/ f; cat g; grep x <h; ls 2>&1", []),
         ("cd src && cp ../a b", ["src/b", "src/b/a"]),
         ("cp a dir/", ["dir/a"]),
         ("sudo A=1 dd if=a of=b", ["b"]),

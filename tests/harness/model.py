@@ -194,7 +194,7 @@ class Model:
         if isinstance(reply[0], Fail):
             http.send_response(reply[0].status)
             http.end_headers()
-            http.wfile.write(b'{"error": {"type": "api_error", "message": "scripted failure"}}')
+            http.wfile.write(b'{"error": {"message": "scripted failure"}}')
             return
         http.send_response(200)
         http.send_header("Content-Type", "text/event-stream")
