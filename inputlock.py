@@ -5238,7 +5238,7 @@ def lock_banner(keyboard: Keyboard, key: str, news: str, hinting: bool, columns:
             "bold cyan", [f"💬 DIALOG · keys pass{tail}", "💬 DIALOG", "DIALOG"], columns
         )
     if state is State.OVERRIDE:
-        texts = [f"🔓 OVERRIDE · {key} locks{tail}", f"🔓 OVERRIDE{tail}", "OVERRIDE"]
+        texts = [f"🔓 OVERRIDE · {key} locks{tail}", f"🔓 OVERRIDE{tail}", "🔓 OVERRIDE", "OVERRIDE"]
         return centred("bold red", texts, columns)
     return centred("cyan", [news], columns) if news else []
 
@@ -6163,6 +6163,7 @@ class Wrapper(Relay):
         self.reading = Reading()
         self.typed = 0  # about how many characters of a draft the agent holds
         self.is_aside = False  # another inputlock runs under this one
+        self.has_ended = False
         self.problems = list(settings.problems)
         self._decoder = InputDecoder()
         self._command_line: CommandLine | None = None
@@ -6204,7 +6205,7 @@ class Wrapper(Relay):
 
     def finish(self) -> None:
         """The agent has ended."""
-        self.is_aside = True
+        self.is_aside = self.has_ended = True
         self.keyboard.lock.enable(False)
         if self.views:
             self.views.close()
@@ -6433,7 +6434,7 @@ class Wrapper(Relay):
         news = self.views.news if self.views else ""
         if now < self._notice_until:
             news = self._notice
-        elif self.problems and not news:
+        elif self.problems and not news and keyboard.lock.state is State.IDLE:
             news = f"inputlock: {self.problems[0]}"
         hinting = now < keyboard.dropped_at + HINT_S
         key = self.settings["toggleKey"]
@@ -6643,7 +6644,8 @@ class Control:
             await self._wait(link)
         elif action not in ("status", "unlock"):
             raise Refusal("not an action that inputlock knows")
-        link.reply(request, self._status())
+        if not wrapper.has_ended:  # the closed connection says so
+            link.reply(request, self._status())
 
     def _status(self) -> Message:
         wrapper, environment = self._wrapper, self._host.environment

@@ -4,16 +4,19 @@ import inputlock
 
 
 class Rig:
-    def __init__(self, folder, agent="", watch=False, banner=True, rows=30, columns=100, **env):
+    def __init__(self, folder, agent="", watch=False, banner=True, rows=30, columns=100, with_bridge=False, **env):
         env = {"LANG": "C.UTF-8", "TERM": "xterm-256color", **env}
-        env.update(XDG_CONFIG_HOME=str(folder), PI_CODING_AGENT_DIR=str(folder))
+        env.update(XDG_CONFIG_HOME=str(folder), PI_CODING_AGENT_DIR=str(folder), XDG_STATE_HOME=str(folder))
         self.loop = inputlock.Loop(env)
         self.loop.now = 1000.0
         size = inputlock.Size(rows, columns)
         self.display = inputlock.Display(size, inputlock.Painter(env), banner)
         launch = inputlock.Launch([agent or "program"], agent, watch, banner)
+        pi = inputlock.Pi(self.loop, inputlock.PiCommand(launch.argv)) if with_bridge else None
+        places = inputlock.Places(env)
+        places.own = str(folder)
         self.wrapper = inputlock.Wrapper(
-            self.loop, inputlock.Settings(env), inputlock.Places(env), launch, self.display, None
+            self.loop, inputlock.Settings(env), places, launch, self.display, pi
         )
         self.terminal = inputlock.Screen(rows, columns)
         self.wrapper.enter()

@@ -118,7 +118,8 @@ class Pane:
         """The command line of each process in the pane, by pid."""
         listing = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,args="], text=True)
         table = [line.split(None, 2) for line in listing.splitlines()]
-        found = {int(pid): args for pid, _, args in table if pid == self["pane_pid"]}
+        root = self["pane_pid"]
+        found = {int(pid): args for pid, _, args in table if pid == root}
         while more := {int(p): a for p, up, a in table if int(up) in found and int(p) not in found}:
             found.update(more)
         return found

@@ -1,0 +1,289 @@
+"""Whatever breaks, the agent's run survives where it can, the keyboard opens, the terminal is put back."""
+
+import os
+import signal
+import socket
+import sys
+
+import pytest
+from test_chat import ALT_W, TITLE, ask, pis
+from test_pi_lock import working
+
+from harness import INPUTLOCK, PROJECT, installed, is_alive, until
+from harness.model import Call, Hold
+from harness.puppet import DONE, WORKING, Puppet
+from harness.terminals import TOGGLE
+from harness.world import write
+
+# Runs the real module, with one function made to raise once a file exists.
+SABOTEUR = f"""
+import os, sys
+sys.path.insert(0, {str(PROJECT)!r})
+import inputlock
+owner, _, name = sys.argv.pop(1).rpartition(".")
+owner = getattr(inputlock, owner) if owner else inputlock
+real = getattr(owner, name)
+def faulty(*args, **options):
+    if os.path.exists("break"):
+        raise RuntimeError("sabotage")
+    return real(*args, **options)
+setattr(owner, name, faulty)
+sys.exit(inputlock.main())
+"""
+
+
+def sabotaged(function):
+    return [sys.executable, "-c", SABOTEUR, function]
+
+
+def logged_once(world):
+    assert world.error_log.read_text().count("RuntimeError: sabotage") == 1
+    world.error_log.unlink()
+
+
+@pytest.mark.parametrize(
+    "function",
+    "complete_length next_event Screen.feed Display.draw Link._file Signals.read Keyboard.offer"
+    " Tmux.publish lock_banner Wrapper._route".split(),
+)
+def test_an_error_in_any_section_leaves_a_plain_relay(world, function):
+    puppet = Puppet(world)
+    pane = world.pane(*sabotaged(function), *puppet.argv)
+    puppet.say("\x1b[?1049h\x1b[?1002h" + WORKING)
+    pane.banner_shows("WATCH")
+    wrapper = int(world.status()["id"])
+    (world.project / "break").touch()
+    puppet.say("before")
+    pane.send("x" + TOGGLE)
+    world.ctl("status")
+    pane.shows("before", "inputlock failed; the lock is off")
+    pane.send("free")
+    until(lambda: puppet.heard().endswith(b"free"))
+    os.kill(wrapper, signal.SIGTERM)
+    pane.shows("[exit 143]")
+    assert [pane[flag] for flag in ("alternate_on", "mouse_any_flag", "scroll_region_lower")] == ["0", "0", "29"]
+    logged_once(world)
+
+
+def test_an_error_before_the_first_turn_still_runs_the_command(world):
+    (world.project / "break").touch()
+    terminal = world.pty(*sabotaged("Wrapper._configure"), "sh", "-c", "read x; exit $x")
+    terminal.expect("inputlock failed")
+    terminal.send("5\r")
+    assert terminal.wait() == 5 and terminal.is_restored()
+    logged_once(world)
+
+
+@pytest.mark.parametrize("function", ["Pi._take", "Transcript.stream", "ChatView.frame", "Reporter.follow"])
+def test_pis_run_survives_an_error_with_the_chat_open(world, function):
+    hold, side = Hold("word{} "), Hold("side{} ")
+    world.model.on("long task", [hold, Call("bash", {"command": "true"})], "FINISHED")
+    world.model.on("question", [side])
+    pane = world.pane(*sabotaged(function), installed("pi", "pi"), "long task")
+    pane.shows("word2")
+    pane.send(ALT_W)
+    ask(pane, "question")
+    pane.shows("side2")
+    side_pi = pis(pane)[1]
+    (world.project / "break").touch()
+    hold.release()
+    pane.shows("inputlock failed", "FINISHED")
+    assert TITLE not in pane.text()
+    until(lambda: not is_alive(side_pi))
+    pane.submit("typing works")
+    until(lambda: world.model.asked("typing works"))
+    logged_once(world)
+
+
+def bridge_impostor(world):
+    """Takes the bridge's place, as a newer connection does."""
+    (path,) = world.runtime.glob("inputlock-*/wrapper-*/socket")
+    impostor = world.enter_context(socket.socket(socket.AF_UNIX))
+    impostor.connect(str(path))
+    impostor.sendall(b'{"type": "hello", "role": "main", "idle": false, "commands": [1, {}], "cwd": 7}\n')
+    return impostor
+
+
+def test_a_bridge_that_talks_rubbish_and_dies_leaves_the_status_reports(world):
+    pane, hold = working(world)
+    impostor = bridge_impostor(world)
+    rubbish = [b"\xff\xfe", b"[" * 99999, b'{"re": []}', b'{"type": "event", "name": {}, "editor": 3}']
+    rubbish += [b'{"type": "tool", "call": [], "params": 1}', b'{"type": "abort"}', b'{"type": "bus"}']
+    impostor.sendall(b"\n".join(rubbish) + b"\n")
+    assert b"switched off" in until(lambda: (data := impostor.recv(99999)) and b"switched" in data and data)
+    impostor.close()
+    until(lambda: world.status()["source"] == "status")
+    pane.banner_shows("WATCH")
+    pane.send(ALT_W)
+    pane.banner_shows("needs Pi's bridge")
+    hold.release()
+    pane.shows("FINISHED")
+    pane.unlocks()
+    pane.submit("bare again")
+    (request,) = until(lambda: world.model.asked("bare again"))
+    assert "herdr_process" not in str(request["tools"])
+
+
+def test_with_no_status_reports_a_dead_bridge_opens_the_lock(world):
+    pane, _ = working(world, version="pi-oldest")
+    bridge_impostor(world).close()
+    pane.unlocks()
+
+
+def test_the_side_pi_is_refused_everything_when_we_do_not_answer(world):
+    side = Hold()
+    world.model.on("question", [side, Call("ls", {})])
+    pane, _ = working(world)
+    pane.send(ALT_W)
+    ask(pane, "question")
+    side.wait()
+    wrapper = int(world.status()["id"])
+    os.kill(wrapper, signal.SIGSTOP)
+    side.release()
+    until(lambda: len(world.model.asked("question")) == 2)
+    os.kill(wrapper, signal.SIGCONT)
+    assert world.model.tool_results() == ["inputlock is silent"]
+
+
+def test_a_reload_in_the_middle_of_a_run(world):
+    world.extension("reloader", 'pi.registerCommand("force", { handler: (_, ctx) => ctx.reload() })')
+    pane, hold = working(world)
+    pane.send(TOGGLE)
+    pane.submit("/force")
+    pane.submit("/reload")
+    pane.send(TOGGLE)
+    pane.banner_shows("WATCH")
+    hold.release()
+    pane.shows("FINISHED")
+    pane.unlocks()
+    assert world.status()["source"] == "bridge"
+
+
+def locks(world, *prefix, options=()):
+    puppet = Puppet(world)
+    pane = world.pane(*prefix, *INPUTLOCK, *options, *puppet.argv)
+    puppet.say(WORKING)
+    pane.banner_shows("WATCH")
+    pane.send("dropped" + TOGGLE + "heard")
+    until(lambda: puppet.heard() == b"heard")
+    return pane
+
+
+def test_a_log_on_a_full_disk_or_in_no_folder(world):
+    locks(world, options=["--log", "/dev/full"])
+    terminal = world.pty(*INPUTLOCK, "--log", "no/log", "true")
+    assert terminal.wait() == 0 and b"--log: No such file" in terminal.output
+
+
+def test_with_no_room_for_the_bridge_pi_is_locked_by_its_reports(world):
+    # A limit of 4 KB a file stops the bridge's source, as a full disk would.
+    script = 'ulimit -S -f 8; exec "$@"'
+    unlimited = ["sh", "-c", 'ulimit -S -f unlimited; exec "$0" "$@"', installed("pi", "pi")]
+    world.model.on("long task", [Hold()])
+    pane = world.pane("sh", "-c", script, "-", *INPUTLOCK, "--agent", "pi", *unlimited)
+    pane.shows("0.0%/")
+    pane.banner_shows("cannot write")
+    pane.submit("long task")
+    pane.banner_shows("WATCH")
+    assert not list(world.home.glob("**/*.tmp"))
+
+
+@pytest.mark.parametrize("home", ["/dev/null/none", None], ids=["unwritable", "unset"])
+def test_with_no_usable_home_the_bridge_still_works(world, home):
+    # Without HOME, Python would ask the password file, and the test would leave its own folder.
+    world.env.update(PI_CODING_AGENT_DIR=str(world.pi_folder), XDG_CONFIG_HOME=str(world.home))
+    world.env["XDG_STATE_HOME"] = "/dev/null/state"
+    unset = ["env", f"HOME={home}"] if home else ["env", "-u", "HOME"]
+    world.pane(*unset, *INPUTLOCK, installed("pi", "pi"))
+    until(lambda: world.status().get("source") == "bridge")
+    assert list(world.runtime.glob("inputlock-*/bridge-*/inputlock.mjs"))
+
+
+@pytest.mark.parametrize("flaw", ["too long", "open to others", "a link"])
+def test_an_unsafe_runtime_folder_is_passed_over(world, flaw):
+    world.env["TMPDIR"] = str(world.home)
+    folder = world.runtime / f"inputlock-{os.getuid()}"
+    if flaw == "too long":
+        world.env["XDG_RUNTIME_DIR"] = str(world.runtime / ("x" * 100))
+    elif flaw == "a link":
+        folder.symlink_to(world.project)
+    else:
+        folder.mkdir()
+        folder.chmod(0o777)
+        if os.getuid() == 0:  # only root can hand a folder to someone else
+            folder.chmod(0o700)
+            os.chown(folder, 12345, 12345)
+    locks(world)
+    assert world.status()["state"] == "override"
+    assert world.leftovers() == [] and list(world.home.glob("inputlock-*/wrapper-*/socket"))
+
+
+@pytest.mark.parametrize("script", ["exec sleep 1000", "exec yes", "trap '' HUP; read x; read x"])
+def test_the_terminal_goes_away(world, script):
+    terminal = world.pty(*INPUTLOCK, "--watch", "sh", "-c", f"echo pid $$.; {script}")
+    pid = int(terminal.expect(r"pid (\d+)\.")[1])
+    terminal.hang_up()
+    assert terminal.process.wait(30) == 129
+    until(lambda: not is_alive(pid) and not world.leftovers())
+
+
+def test_a_terminal_that_does_not_read_blocks_neither_ctl_nor_a_signal(world):
+    terminal = world.pty(*INPUTLOCK, "--watch", "yes")
+    terminal.expect("y\r\ny")
+    assert world.ctl("unlock").stdout == "OVERRIDE working\n"
+    terminal.process.terminate()
+    assert terminal.process.wait(30) == 143 and terminal.is_restored()
+
+
+def test_a_storm_of_resizes_and_absurd_sizes(world):
+    puppet = Puppet(world)
+    terminal = world.pty(*INPUTLOCK, *puppet.argv, rows=0, columns=0)
+    puppet.say(WORKING + "ready")
+    terminal.expect("ready")
+    for rows, columns in [(1, 1), (0, 0), (2, 1), (3, 2), (65535, 65535), (50, 200), (5, 5)] * 30:
+        terminal.resize(rows, columns)
+        puppet.say("你好\x1b[9;9H\x1b7\x1b[J\r\n\x1b8")
+        terminal.read(0.002)
+    terminal.resize(20, 80)
+    terminal.expect(r"(?s)\x1b\[1;19r.*WATCH")
+    terminal.send(TOGGLE + "heard")
+    until(lambda: terminal.read() is not None and puppet.heard() == b"heard", puppet.heard)
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["exec >&- 2>&- <&-; sleep 0.2; exit 3", "(trap '' HUP; exec sleep 5) & exit 3", "(trap '' HUP; exec yes) & exit 3"],
+)
+def test_a_child_that_closes_its_tty_or_leaves_it_held(world, script):
+    terminal = world.pty(*INPUTLOCK, "sh", "-c", script)
+    assert terminal.wait() == 3 and terminal.is_restored()
+
+
+@pytest.mark.parametrize("opener", ["\x1b]0;", "\x1bPq", "\x1b["])
+def test_an_unterminated_sequence_from_the_child(world, opener):
+    puppet = Puppet(world)
+    terminal = world.pty(*INPUTLOCK, *puppet.argv)
+    puppet.say(WORKING + opener + "1" * 100_000)
+    terminal.expect("1{60000}")
+    terminal.send(TOGGLE)
+    terminal.expect("OVERRIDE")
+    puppet.say(DONE + "next")
+    terminal.expect("next")
+    assert world.status()["state"] == "idle"
+
+
+def test_an_unterminated_paste_does_not_hold_the_lock(world):
+    terminal = world.pty(*INPUTLOCK, "--watch", "cat")
+    terminal.expect("WATCH")
+    terminal.send("\x1b[200~never ends")
+    terminal.expect("key dropped")
+    terminal.expect("WATCH · Ctrl")
+    terminal.send(TOGGLE)
+    terminal.expect("OVERRIDE")
+
+
+def test_sequences_in_a_settings_key_stay_inert(world):
+    write(world.config, {"\x1b]0;evil\x07": 1})
+    pane = world.pane(*INPUTLOCK, "cat", columns=160)
+    pane.banner_shows("␛]0;evil␇ is not a setting")
+    assert pane["pane_title"] != "evil"

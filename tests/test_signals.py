@@ -1,0 +1,107 @@
+"""From reports, titles and screens to working, blocked or idle."""
+
+import base64
+import random
+
+import pytest
+
+from harness.puppet import BLOCKED, DONE, WORKING
+from harness.recordings import recording
+from harness.rig import Rig
+from harness.world import write
+from inputlock import agent_for
+
+
+def report(fields):
+    return f"\x1b]7501;{fields}\x07"
+
+
+def title(text):
+    return f"\x1b]0;{text}\x07"
+
+
+SHELLS = report(f"state=working:msg={base64.b64encode(b'2 shells still running').decode()}")
+
+
+@pytest.mark.parametrize(
+    ("agent", "output", "activity"),
+    [
+        ("", report("state=working:future=1:msg=%%%"), "working"),
+        ("", WORKING + report("state=unheard-of"), "working"),
+        ("", WORKING + report("state=error"), "idle"),
+        ("", WORKING + report("state=clear"), "idle"),
+        ("", WORKING + "\x1bc", "idle"),
+        ("", WORKING + "\x1b]133;A\x07", "idle"),
+        ("", report("state=working:msg=" + "A" * 5000), "idle"),
+        ("", DONE + report("state=working:id=task"), "idle"),
+        ("", report("state=working:id=task"), "working"),
+        ("", DONE + report("state=blocked:id=a/b"), "blocked"),
+        ("", report("state=blocked:id=a/b") + report("state=clear:id=a"), "idle"),
+        ("", report("state=blocked:id=ab") + report("state=clear:id=a"), "blocked"),
+        ("", title("✦ Working") + "esc to interrupt", "idle"),
+        ("claude", SHELLS, "idle"),
+        ("claude", title("◐ Task"), "working"),
+        ("claude", title("◐ Task") + DONE, "idle"),
+        ("claude", title("◐ Task") + DONE + report("state=clear"), "working"),
+        ("codex", title("⠹ project"), "working"),
+        ("gemini", title("⏲ Working"), "working"),
+        ("gemini", title("✋ Action Required") + "╰──╯\r\n Shell awaiting input", "working"),
+        ("gemini", title("✋ Action Required") + "╰──╯", "blocked"),
+    ],
+)
+def test_cases(tmp_path, agent, output, activity):
+    rig = Rig(tmp_path, agent)
+    rig.say(output)
+    rig.wait(3600)
+    assert rig.activity == activity
+
+
+@pytest.mark.parametrize("name", ["pi-fullscreen", "pi-regular", "claude", "codex", "opencode", "gemini"])
+def test_recordings_that_quote_every_marker(tmp_path, name):
+    rig, rng = Rig(tmp_path, name.partition("-")[0]), random.Random(0)
+    for activity, data in recording(name):
+        seen = set()
+        while data:
+            size = rng.randint(1, 2000)
+            rig.say(data[:size])
+            rig.wait(0.005)
+            seen.add(rig.activity)
+            data = data[size:]
+        rig.wait(0.1)
+        assert rig.activity == activity
+        assert activity != "working" or "blocked" not in seen
+
+
+@pytest.mark.parametrize(("agent", "footer"), [("claude", "Esc to cancel"), ("codex", "Press enter to confirm")])
+@pytest.mark.parametrize("drawn", [True, False])
+def test_an_esc_between_the_report_and_the_dialog_is_dropped(tmp_path, agent, footer, drawn):
+    rig = Rig(tmp_path, agent)
+    rig.say(WORKING + BLOCKED)
+    assert rig.press("\x1b") == b""
+    rig.say(footer * drawn)
+    rig.wait(0 if drawn else 1)
+    assert rig.press("\r") == b"\r"
+
+
+def test_no_key_read_after_a_screen_signal_passes(tmp_path):
+    rig = Rig(tmp_path, "opencode")
+    rig.say("   ■■■⬝⬝⬝⬝⬝  esc interrupt")
+    assert rig.type("\x03") == b""
+    rig.say("\x1b[?2026h\x1b[2K")
+    rig.wait(0.1)
+    assert rig.type("\x03") == b""
+
+
+def test_a_user_adds_and_changes_rows(tmp_path):
+    rows = {"mine": {"commands": ["my-cli"], "progress": True, "passKeys": ["Ctrl+O"]}}
+    rows["gemini"] = {"workingTitle": "^busy"}
+    write(tmp_path / "inputlock/config.json", {"agents": rows})
+    assert [agent_for(name, rows) for name in ("/opt/my-cli", "gemini", "mine")] == ["mine", "gemini", ""]
+    rig = Rig(tmp_path, "mine")
+    rig.say("\x1b]9;4;3\x07")
+    assert rig.press("\x1b[A\x0f") == b"\x0f"
+    rig.say("\x1b]9;4;0\x07")
+    assert rig.state == "IDLE"
+    rig = Rig(tmp_path, "gemini")
+    rig.say(title("busy"))
+    assert rig.state == "WATCH"
