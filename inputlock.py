@@ -2441,6 +2441,7 @@ class Reading(NamedTuple):
     running: bool = False
     dialog: Dialog = Dialog.NONE
     question: int = 0  # the same for the steps of one dialog
+    runs: int = 0  # that this source has seen begin, so that none slips between two readings
 
     @property
     def activity(self) -> Activity:
@@ -2489,7 +2490,7 @@ class Signals:
         self._title: str | None = None
         self._in_progress = False
         self._blocked_since: float | None = None
-        self._questions = 0
+        self._questions = self._runs = 0
         self._last = self._without_hook = Reading()
 
     @property
@@ -2529,8 +2530,23 @@ class Signals:
             if state == "blocked" and self._records.get(name) != (state, message):
                 self._questions += 1
                 self._blocked_since = None
+            was_running, was_idle = self._reports_a_run(), self._records.get(name) == ("idle", "")
             if name in self._records or not name or len(self._records) < RECORD_LIMIT:
                 self._records[name] = state, message
+            # Of a very short run, an agent may report only the end.
+            self._runs += not was_running and (
+                self._reports_a_run() or (was_idle and state == "done")
+            )
+
+    def _reports_a_run(self) -> bool:
+        followed = [self._records[""]] if "" in self._records else self._records.values()
+        return self._reports_a_dialog() or any(
+            state == "working" and not self.agent.matches("idleMessage", message)
+            for state, message in followed
+        )
+
+    def _reports_a_dialog(self) -> bool:
+        return any(state == "blocked" for state, _ in self._records.values())
 
     def read(self, bridge: Reading | None, now: float) -> Reading:
         self.deadline = None
@@ -2551,16 +2567,11 @@ class Signals:
         return Reading(source, True, Dialog.ASKED, self._questions)
 
     def _from_records(self, now: float) -> Reading | None:
-        if any(state == "blocked" for state, _ in self._records.values()):
-            drawn = self._dialog_is_drawn(now)
-            return self._reading("status", Activity.BLOCKED if drawn else Activity.WORKING)
-        self._blocked_since = None
-        followed = [self._records[""]] if "" in self._records else self._records.values()
-        working = any(
-            state == "working" and not self.agent.matches("idleMessage", message)
-            for state, message in followed
-        )
-        return Reading("status", working) if self._records else None
+        if not self._reports_a_dialog():
+            self._blocked_since = None
+        elif self._dialog_is_drawn(now):
+            return self._reading("status", Activity.BLOCKED)._replace(runs=self._runs)
+        return Reading("status", self._reports_a_run(), runs=self._runs) if self._records else None
 
     def _dialog_is_drawn(self, now: float) -> bool:
         """Claude and Codex report a dialog before they show it, and an Esc then kills the turn."""
@@ -2593,7 +2604,11 @@ class Signals:
             return Reading("progress", True)
         if self._shows("workingScreen"):
             return Reading("screen", True)
-        if self._last.running and not row.get("blockedTitle") and self._shows("blockedScreen"):
+        # An agent whose title says idle may be showing one of its own pickers.
+        may_ask = (self._last.running or not row.get("workingTitle")) and not row.get(
+            "blockedTitle"
+        )
+        if may_ask and self._shows("blockedScreen"):
             return self._reading("screen", Activity.BLOCKED)
         return Reading()
 
@@ -2984,7 +2999,7 @@ class Pi(Remote):
         self.expand_keys = ["ctrl+o"]
         self.compacting = self._running = self._asking = False
         self._foreign_tools: list[str] = []
-        self._tool_events = self._question = 0
+        self._tool_events = self._question = self._runs = 0
         self._calls: dict[str, bool] = {}  # whether each was aborted
         self._named: set[str] = set()
 
@@ -2992,10 +3007,9 @@ class Pi(Remote):
         if not self.alive:
             return None
         running = self._running or self.compacting
-        if self._asking:
-            return Reading("bridge", running, Dialog.ASKED, self._question)
         at_editor = self.editor.focused and not self.has_handed_over
-        return Reading("bridge", running, Dialog.NONE if at_editor else Dialog.OPENED)
+        dialog = Dialog.ASKED if self._asking else Dialog.NONE if at_editor else Dialog.OPENED
+        return Reading("bridge", running, dialog, self._question, self._runs)
 
     def note_handover(self) -> None:
         """Pi has given the terminal to an external editor or a shell, until it next draws."""
@@ -3011,7 +3025,8 @@ class Pi(Remote):
 
     @property
     def is_at_rest(self) -> bool:
-        return self.reading() == Reading("bridge")
+        reading = self.reading()
+        return reading is not None and not reading.running and reading.dialog is Dialog.NONE
 
     def notify(self, text: str, level: str = "info") -> None:
         self.tell("ctx.ui.notify", printable(text), level)
@@ -3086,7 +3101,7 @@ class Pi(Remote):
             self._calls[text_in(message, "call")] = False
             self._host.jobs.start(self._use_tool(link, message))
         elif kind == "abort" and text_in(message, "call") in self._calls:
-            self._calls[message["call"]] = True
+            self._calls[text_in(message, "call")] = True
         elif kind == "goodbye":
             self._host.jobs.start(self._take_leave(link, message))
         if kind in ("event", "bus"):
@@ -3095,6 +3110,7 @@ class Pi(Remote):
 
     def _follow(self, name: str, event: Message) -> None:
         if name in ("agent_start", "agent_settled"):
+            self._runs += name == "agent_start" and not (self._running or self.compacting)
             self._running, self.compacting = name == "agent_start", False
         elif name.startswith("session_"):
             self.compacting = name == "session_before_compact"
@@ -3272,6 +3288,8 @@ class Keyboard:
         self.dialog = Dialog.NONE
         self.dropped_at = NEVER
         self._deliver = deliver
+        self._source = "none"
+        self._runs: dict[str, int] = {}  # as each source last counted them
         self._question = 0
         self._dialog_closed_at = NEVER
         self._last_passed = True
@@ -3292,6 +3310,11 @@ class Keyboard:
 
     def follow(self, reading: Reading, now: float) -> None:
         was_locked, runs = self.is_locked, self.lock.runs
+        source, self._source = self._source, reading.source
+        seen, self._runs[reading.source] = self._runs.get(reading.source, 0), reading.runs
+        if reading.runs > seen and source in (reading.source, "none"):
+            self.lock.follow(False)
+            self.lock.follow(True)
         self.lock.follow(reading.running)
         if self.lock.runs != runs:
             self.kept.take()
@@ -5238,7 +5261,12 @@ def lock_banner(keyboard: Keyboard, key: str, news: str, hinting: bool, columns:
             "bold cyan", [f"💬 DIALOG · keys pass{tail}", "💬 DIALOG", "DIALOG"], columns
         )
     if state is State.OVERRIDE:
-        texts = [f"🔓 OVERRIDE · {key} locks{tail}", f"🔓 OVERRIDE{tail}", "🔓 OVERRIDE", "OVERRIDE"]
+        texts = [
+            f"🔓 OVERRIDE · {key} locks{tail}",
+            f"🔓 OVERRIDE{tail}",
+            "🔓 OVERRIDE",
+            "OVERRIDE",
+        ]
         return centred("bold red", texts, columns)
     return centred("cyan", [news], columns) if news else []
 
@@ -6028,6 +6056,9 @@ PROMPT_LIMIT = 1024 * 1024  # bytes
 ENTER_AFTER_PASTE_S = 0.3  # sooner, and some agents take the Enter for part of the paste
 RUN_START_WAIT_S = 30.0
 QUEUED_RUN_WAIT_S = 1.5
+# What a key does to the length of a draft that we cannot see. Up recalls an entry of history.
+DRAFT_CHANGES = {"backspace": -1, "up": 1000, "down": -1000}
+DRAFT_CHANGES.update(dict.fromkeys(["enter", "ctrl+c", "ctrl+u"], -sys.maxsize))
 PASTE_MODE_OFF = set_mode(PASTE_MODE, False).encode()
 
 Handler = Callable[[Link, Message], Job]
@@ -6276,7 +6307,7 @@ class Wrapper(Relay):
             self._look_at = None
         reading = self.signals.read(self.pi.reading() if self.pi else None, now)
         if self.launch.watch:
-            reading = reading._replace(source="watch", running=True)
+            reading = reading._replace(source="watch", running=True, runs=0)
             echoes, reads_lines = self.line_discipline()
             if not echoes and asks_for_password(self.display.mirror.current(), reads_lines):
                 reading = reading._replace(dialog=Dialog.ASKED)
@@ -6364,11 +6395,9 @@ class Wrapper(Relay):
 
     def _deliver(self, event: Event) -> None:
         self.to_agent += event.raw
-        if self.keyboard.dialog is Dialog.NONE:
-            ends_draft = event.kind is Kind.KEY and event.name in ("enter", "ctrl+c", "ctrl+u")
-            erases = event.kind is Kind.KEY and event.name == "backspace"
-            added = 0 if event.kind is Kind.RELEASE else len(event.text)
-            self.typed = 0 if ends_draft else max(0, self.typed + added - erases)
+        in_the_editor = self.keyboard.dialog is Dialog.NONE and not self.keyboard.is_locked
+        if in_the_editor and event.kind in (Kind.KEY, Kind.PASTE):
+            self.typed = max(0, self.typed + DRAFT_CHANGES.get(event.name, len(event.text)))
 
     def paste(self, text: str) -> None:
         self.to_agent += as_paste(text, self.display.modes.private[PASTE_MODE])
@@ -6708,7 +6737,7 @@ class Control:
         screen, agent = wrapper.display.mirror.current(), wrapper.signals.agent
         shows_draft = not agent.matches("emptyPrompt", screen.line(screen.y, screen.x))
         if wrapper.typed or (agent.row.get("emptyPrompt") and shows_draft):
-            raise Refusal("the agent's input holds a draft; submit or clear it first")
+            raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
         wrapper.paste(text)
         await Until(lambda: not wrapper.to_agent)
         await pause(ENTER_AFTER_PASTE_S)

@@ -30,7 +30,9 @@ def started(world, name, wrapped=True, rows=30):
 
 
 def states(world):
-    return "".join(word[0] for word in re.findall(r"(IDLE|WATCH|OVERRIDE);", (world.root / "log").read_text()))
+    return "".join(
+        word[0] for word in re.findall(r"(IDLE|WATCH|OVERRIDE);", (world.root / "log").read_text())
+    )
 
 
 def answer_dialog(pane, name):
@@ -63,7 +65,14 @@ def test_a_run_with_a_retry_a_tool_and_a_dialog_survives_the_keyboard(world, nam
     pane.send(TOGGLE + "my draft")
     pane.shows("my draft")
     pane.send(TOGGLE)
-    for keys in ("\x1b", "\x1b", "\x03", "\x03", "\x1b[A\x1b[A\x1b[A\x1b[5~\x1b[5~" + "\x1b[6~" * 9, "x\r"):
+    for keys in (
+        "\x1b",
+        "\x1b",
+        "\x03",
+        "\x03",
+        "\x1b[A\x1b[A\x1b[A\x1b[5~\x1b[5~" + "\x1b[6~" * 9,
+        "x\r",
+    ):
         pane.press(keys)
     pane.shows("my draft")
     pane.send(TOGGLE + "\x15")
@@ -104,7 +113,9 @@ def test_send_then_wait_and_an_abort_unlocks(world, name):
 @every_agent
 def test_it_looks_as_it_does_bare(world, name):
     def transcript(pane):
-        world.model.on("long task", "".join(f"- row {number}\n" for number in range(60)) + "\nFINISHED")
+        world.model.on(
+            "long task", "".join(f"- row {number}\n" for number in range(60)) + "\nFINISHED"
+        )
         pane.submit("long task")
         pane.shows("FINISHED")
 
@@ -113,7 +124,10 @@ def test_it_looks_as_it_does_bare(world, name):
 
         return rows
 
-    bare, wrapped = transcript(started(world, name, False, rows=29)), transcript(started(world, name))
+    bare, wrapped = (
+        transcript(started(world, name, False, rows=29)),
+        transcript(started(world, name)),
+    )
     until(lambda: bare() == wrapped() != [], lambda: f"{bare()}\n{wrapped()}")
 
 

@@ -31,7 +31,9 @@ def opened(world, *arguments, **options):
 
 def pis(pane):
     """The main Pi, then the side one."""
-    return sorted(pid for pid, command in pane.processes().items() if command.split()[0] in ("pi", "pi-rpc"))
+    return sorted(
+        pid for pid, command in pane.processes().items() if command.split()[0] in ("pi", "pi-rpc")
+    )
 
 
 def saved(world):
@@ -42,13 +44,18 @@ def saved(world):
 def test_a_question_leaves_the_run_the_screen_and_the_session_alone(world, setup):
     hold = Hold("line {}\n\n", every=0.03)
     world.model.on("long task", [hold, "FINISHED"])
-    world.model.on("what now", [Think("SECRET THOUGHT"), "# Heading\nIt is **busy** 你好 \x1b[2J\x1b]0;evil\x07"])
+    world.model.on(
+        "what now",
+        [Think("SECRET THOUGHT"), "# Heading\nIt is **busy** 你好 \x1b[2J\x1b]0;evil\x07"],
+    )
     pane = world.pi(*setup[1:], version=setup[0])
     pane.submit("long task")
     pane.shows("line 2")
     assert len(pis(pane)) == 1
     pane.press("/btw what now\r")
-    pane.shows(TITLE, "› what now", "▸ thinking", "It is busy 你好 ␛[2J␛]0;evil␇", "Working", "🔒 WATCH")
+    pane.shows(
+        TITLE, "› what now", "▸ thinking", "It is busy 你好 ␛[2J␛]0;evil␇", "Working", "🔒 WATCH"
+    )
     assert "SECRET" not in pane.text() and pane["pane_title"] != "evil"
     until(lambda: hold.ticks > 60)
     hold.release()
@@ -74,7 +81,12 @@ def test_the_request_begins_as_the_main_one_does(world, adds_tools):
     compat = {"supportsMidConvoSystemMessages": True, "supportsMidConvoToolAdditions": True}
     world.set_up_pi(model={"reasoning": True, "compat": compat if adds_tools else {}})
     world.model.on("long task", Call("bash", {"command": "echo begun; sleep 1000"}))
-    world.model.on("side question", Call("peek_main", {"lines": 1}), Call("peek_main", {"since_fork": True}), "ANSWERED")
+    world.model.on(
+        "side question",
+        Call("peek_main", {"lines": 1}),
+        Call("peek_main", {"since_fork": True}),
+        "ANSWERED",
+    )
     pane = world.pi("--thinking", "high", "--api-key", "the-key", "--model", "p/m")
     pane.submit("long task")
     pane.shows("begun", "WATCH")
@@ -100,8 +112,12 @@ def test_the_read_only_lane(world):
     write(world.project / "notes.txt", "the needle")
     write(world.config, {"readOnlyExtensionAllowlist": ["bash"]})
     touch = Call("bash", {"command": "touch made"})
-    world.model.on("look", Call("grep", {"pattern": "needle"}), Call("read", {"path": "gone"}), touch, "SEEN")
-    world.model.on("insist", [touch, Call("ls", {}), Call("write", {"path": "made", "content": ""})], [Hold()])
+    world.model.on(
+        "look", Call("grep", {"pattern": "needle"}), Call("read", {"path": "gone"}), touch, "SEEN"
+    )
+    world.model.on(
+        "insist", [touch, Call("ls", {}), Call("write", {"path": "made", "content": ""})], [Hold()]
+    )
     pane, _ = opened(world)
     ask(pane, "look", "SEEN")
     found, failed, blocked = world.model.tool_results()
@@ -120,7 +136,9 @@ def test_edit_mode_asks_before_touching_what_the_main_agent_wrote(world):
 
     world.model.on("long task", writing("main.txt", "main"), [Hold("word{} ")])
     overwrite = Call("bash", {"command": "echo side > main.txt"})
-    world.model.on("change", writing("own.txt", "side"), overwrite, writing("main.txt", "agreed"), "CHANGED")
+    world.model.on(
+        "change", writing("own.txt", "side"), overwrite, writing("main.txt", "agreed"), "CHANGED"
+    )
     pane = world.pi()
     pane.submit("long task")
     pane.shows("word2")
@@ -133,12 +151,19 @@ def test_edit_mode_asks_before_touching_what_the_main_agent_wrote(world):
     assert (world.project / "main.txt").read_text() == "main"
     pane.press("\x1b[B\r")
     pane.shows("CHANGED")
-    assert [(world.project / name).read_text() for name in ("own.txt", "main.txt")] == ["side", "agreed"]
+    assert [(world.project / name).read_text() for name in ("own.txt", "main.txt")] == [
+        "side",
+        "agreed",
+    ]
     ask(pane, "/edit", "read-only")
 
 
 def test_dialogs_on_both_sides(world):
-    world.extension("gate", GATE + ';pi.on("tool_result", async (_, ctx) => ctx.ui.notify(await ctx.ui.input("Why?"), "warning"))')
+    world.extension(
+        "gate",
+        GATE
+        + ';pi.on("tool_result", async (_, ctx) => ctx.ui.notify(await ctx.ui.input("Why?"), "warning"))',
+    )
     hold = Hold("word{} ")
     world.model.on("long task", [hold, Call("bash", {"command": "touch ran"})])
     world.model.on("list", Call("ls", {}), "LISTED")
@@ -185,7 +210,10 @@ def test_stop_hide_scroll_and_history(world):
     assert "[↑" not in pane.text()
     for rows, columns in [(12, 40), (4, 20), (40, 120)]:
         pane.resize(rows, columns)
-        until(lambda: TITLE in pane.lines()[0] and "WATCH" in pane.banner() and "›" in pane.text(), pane.text)
+        until(
+            lambda: TITLE in pane.lines()[0] and "WATCH" in pane.banner() and "›" in pane.text(),
+            pane.text,
+        )
     pane.send("\x1b[27u\x1b[27u")
     pane.lacks(TITLE)
     pane.shows("Working", "long task")
@@ -221,7 +249,15 @@ def test_refork_new_and_export(world):
     pane.shows("exported to .agents/eval/pi-better-btw-")
     exports = until(lambda: (found := [*world.project.glob(".agents/eval/*.md")])[1:] and found)
     text = exports[0].read_text()
-    parts = ["## Fork context", "long task", "## Framing", "Everything above", "first side", "ONE", "half an"]
+    parts = [
+        "## Fork context",
+        "long task",
+        "## Framing",
+        "Everything above",
+        "first side",
+        "ONE",
+        "half an",
+    ]
     assert [text.index(part) for part in parts] == sorted(text.index(part) for part in parts)
     hold.release()
     pane.unlocks()
@@ -253,7 +289,9 @@ def test_a_merge_waits_for_the_run_and_arrives_once(world, version):
     pane.shows("FINISHED", "ACTED")
     (request,) = world.model.asked("act on it")
     merged, prompt = (text_of(message) for message in request["messages"][-2:])
-    assert merged.endswith("User: side question\n\nAssistant: SIDE ANSWER") and prompt == "act on it"
+    assert (
+        merged.endswith("User: side question\n\nAssistant: SIDE ANSWER") and prompt == "act on it"
+    )
     pane.submit("/btw merge again")
     pane.shows("no new answer")
     assert saved(world).count("SIDE ANSWER") == 1

@@ -73,7 +73,10 @@ def test_a_second_pi_shares_extensions_but_not_the_session_or_the_key():
     words = "npx -y pi -c --api-key K -e x.js --plan fast --name n -ne --flag=1 hello -- -e no"
     command = PiCommand(words.split())
     sibling = command.sibling({"model": {"provider": "p", "id": "m"}, "thinking": "high"})
-    assert " ".join(sibling) == "npx -y pi -e x.js --plan fast -ne --flag=1 --model p/m --thinking high"
+    assert (
+        " ".join(sibling)
+        == "npx -y pi -e x.js --plan fast -ne --flag=1 --model p/m --thinking high"
+    )
     assert command.with_bridge("B")[:5] == ["npx", "-y", "pi", "-e", "B"]
     assert not PiCommand(["pi", "--name", "-p"]).is_headless
 
@@ -93,7 +96,9 @@ def test_markdown():
         *(" Title", "", " Some bold, slanted", " and code in", " snake_case_name."),
         *(" • item one two three", "   four", " ```", "   # x *y*", " ```", " │ said"),
     ]
-    assert {("bold", "bold"), ("italic", "slanted"), ("cyan", "code")} <= {s for row in rows for s in row}
+    assert {("bold", "bold"), ("italic", "slanted"), ("cyan", "code")} <= {
+        s for row in rows for s in row
+    }
 
 
 @pytest.mark.parametrize("seed", range(10))

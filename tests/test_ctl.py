@@ -23,7 +23,9 @@ def wrapped(world, name="puppet"):
 
 def in_background(world, *arguments):
     command = [*INPUTLOCK, "ctl", *arguments]
-    return world.enter_context(subprocess.Popen(command, env=world.env, stdout=subprocess.PIPE, text=True))
+    return world.enter_context(
+        subprocess.Popen(command, env=world.env, stdout=subprocess.PIPE, text=True)
+    )
 
 
 def test_lock_unlock_toggle_and_hooks(world):
@@ -61,14 +63,20 @@ def test_choosing_the_target(world):
     assert (world.ctl("status").returncode, world.ctl("list", "--json").stdout) == (3, "[]\n")
     (_, first), (_, second) = wrapped(world, "a"), wrapped(world, "b")
     listed = {row["pane"]: row for row in json.loads(world.ctl("list", "--json").stdout)}
-    assert set(listed[first.id]) == {*"id command directory state activity source agent pane".split()}
+    assert set(listed[first.id]) == {
+        *"id command directory state activity source agent pane".split()
+    }
     assert listed[first.id]["directory"] == str(world.project)
     ambiguous = world.ctl("lock")
-    assert ambiguous.returncode == 3 and all(row["id"] in ambiguous.stderr for row in listed.values())
+    assert ambiguous.returncode == 3 and all(
+        row["id"] in ambiguous.stderr for row in listed.values()
+    )
     assert json.loads(world.ctl("--json", "--target", "%99", "lock").stdout)["code"] == 3
     world.ctl("--target", listed[second.id]["id"], "lock")
     assert [world.status(pane)["state"] for pane in (first, second)] == ["idle", "watch"]
-    world.pane(*INPUTLOCK, "sh", "-c", '"$@" ctl lock; read x', "-", *INPUTLOCK).banner_shows("WATCH")
+    world.pane(*INPUTLOCK, "sh", "-c", '"$@" ctl lock; read x', "-", *INPUTLOCK).banner_shows(
+        "WATCH"
+    )
     os.kill(int(listed[first.id]["id"]), signal.SIGSTOP)
     assert "unresponsive" in world.ctl("list").stdout
     os.kill(int(listed[first.id]["id"]), signal.SIGCONT)
@@ -87,7 +95,10 @@ def test_send_types_text_past_the_lock_and_wait_waits_for_its_run(world):
     puppet.say(BLOCKED)
     assert waiting.communicate()[0] == "blocked\n"
     refused = world.ctl("send", "more")
-    assert (refused.returncode, refused.stderr) == (1, "inputlock: a dialog is open; answer it first\n")
+    assert (refused.returncode, refused.stderr) == (
+        1,
+        "inputlock: a dialog is open; answer it first\n",
+    )
     puppet.say(WORKING)
     until(lambda: world.status()["activity"] == "working")
     assert world.ctl("send", "queued").returncode == 0
@@ -137,7 +148,13 @@ def test_bad_clients_harm_nothing_and_stale_folders_go(world):
     (path,) = world.runtime.glob("inputlock-*/wrapper-*/socket")
     assert path.parent.parent.stat().st_mode & 0o777 == 0o700
     stale = write(path.parent.parent / "wrapper-4194303/fork.jsonl", "")
-    lines = [b"\xff\n", b"[]\n", b'{"type": []}\n', b'{"type": "ctl", "action": {}}\n', b"x" * 9_000_000]
+    lines = [
+        b"\xff\n",
+        b"[]\n",
+        b'{"type": []}\n',
+        b'{"type": "ctl", "action": {}}\n',
+        b"x" * 9_000_000,
+    ]
     for line in [*lines, *[b"{"] * 300]:
         client = world.enter_context(socket.socket(socket.AF_UNIX))
         client.connect(str(path))

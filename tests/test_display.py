@@ -185,13 +185,18 @@ def overlaid(before, during, rows, columns, environment):
 
 @pytest.mark.parametrize("environment", [{}, {"STY": "1.screen"}], ids=["borrowing", "repainting"])
 def test_after_an_overlay_all_is_as_if_it_had_never_opened(world, environment):
-    cases = [(random_stream(random.Random(n), n % 2), random_stream(random.Random(-n), n % 2), 12, 24) for n in range(1, 9)]
+    cases = [
+        (random_stream(random.Random(n), n % 2), random_stream(random.Random(-n), n % 2), 12, 24)
+        for n in range(1, 9)
+    ]
     for name in ("pi-regular", "pi-fullscreen"):
         phases = [data for _, data in recording(name)]
         cases.append((b"".join(phases[:2]), b"".join(phases[2:]), 29, 100))
     for number, (before, during, rows, columns) in enumerate(cases):
         panes = []
-        for extra, data in enumerate([b"\x1b[2J" + before + during, overlaid(before, during, rows, columns, environment)]):
+        for extra, data in enumerate(
+            [b"\x1b[2J" + before + during, overlaid(before, during, rows, columns, environment)]
+        ):
             puppet = Puppet(world, f"{number}-{extra}")
             panes.append(world.pane(*puppet.argv, rows=rows + extra, columns=columns))
             puppet.say(data + b"\x1b[5n")
@@ -206,7 +211,14 @@ def test_after_an_overlay_all_is_as_if_it_had_never_opened(world, environment):
 def test_queries_under_an_overlay_are_sent_once_and_at_once():
     display = Display(Size(11, 40), Painter({}), True)
     display.draw([], lambda: Overlay([[]], None), 1.0)
-    queries = [b"\x1b[c", b"\x1b[?u", b"\x1b]11;?\x07", b"\x1b]4;1;?\x1b\\", b"\x1b[?2026$p", b"\x1b[16t"]
+    queries = [
+        b"\x1b[c",
+        b"\x1b[?u",
+        b"\x1b]11;?\x07",
+        b"\x1b]4;1;?\x1b\\",
+        b"\x1b[?2026$p",
+        b"\x1b[16t",
+    ]
     display.feed(b"\x1b[4;2Hab".join(queries) + b"\x1b[6n", 1.0)
     assert display.to_agent == b"\x1b[4;4R"
     assert display.to_terminal.endswith(b"".join(queries))

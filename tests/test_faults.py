@@ -61,7 +61,11 @@ def test_an_error_in_any_section_leaves_a_plain_relay(world, function):
     until(lambda: puppet.heard().endswith(b"free"))
     os.kill(wrapper, signal.SIGTERM)
     pane.shows("[exit 143]")
-    assert [pane[flag] for flag in ("alternate_on", "mouse_any_flag", "scroll_region_lower")] == ["0", "0", "29"]
+    assert [pane[flag] for flag in ("alternate_on", "mouse_any_flag", "scroll_region_lower")] == [
+        "0",
+        "0",
+        "29",
+    ]
     logged_once(world)
 
 
@@ -74,7 +78,9 @@ def test_an_error_before_the_first_turn_still_runs_the_command(world):
     logged_once(world)
 
 
-@pytest.mark.parametrize("function", ["Pi._take", "Transcript.stream", "ChatView.frame", "Reporter.follow"])
+@pytest.mark.parametrize(
+    "function", ["Pi._take", "Transcript.stream", "ChatView.frame", "Reporter.follow"]
+)
 def test_pis_run_survives_an_error_with_the_chat_open(world, function):
     hold, side = Hold("word{} "), Hold("side{} ")
     world.model.on("long task", [hold, Call("bash", {"command": "true"})], "FINISHED")
@@ -100,17 +106,28 @@ def bridge_impostor(world):
     (path,) = world.runtime.glob("inputlock-*/wrapper-*/socket")
     impostor = world.enter_context(socket.socket(socket.AF_UNIX))
     impostor.connect(str(path))
-    impostor.sendall(b'{"type": "hello", "role": "main", "idle": false, "commands": [1, {}], "cwd": 7}\n')
+    impostor.sendall(
+        b'{"type": "hello", "role": "main", "idle": false, "commands": [1, {}], "cwd": 7}\n'
+    )
     return impostor
 
 
 def test_a_bridge_that_talks_rubbish_and_dies_leaves_the_status_reports(world):
     pane, hold = working(world)
     impostor = bridge_impostor(world)
-    rubbish = [b"\xff\xfe", b"[" * 99999, b'{"re": []}', b'{"type": "event", "name": {}, "editor": 3}']
-    rubbish += [b'{"type": "tool", "call": [], "params": 1}', b'{"type": "abort"}', b'{"type": "bus"}']
+    rubbish = [
+        b"\xff\xfe",
+        b"[" * 99999,
+        b'{"re": []}',
+        b'{"type": "event", "name": {}, "editor": 3}',
+    ]
+    rubbish += [
+        b'{"type": "tool", "call": [], "params": 1}',
+        b'{"type": "abort"}',
+        b'{"type": "bus"}',
+    ]
     impostor.sendall(b"\n".join(rubbish) + b"\n")
-    assert b"switched off" in until(lambda: (data := impostor.recv(99999)) and b"switched" in data and data)
+    until(lambda: b"switched off" in impostor.recv(99999))
     impostor.close()
     until(lambda: world.status()["source"] == "status")
     pane.banner_shows("WATCH")
@@ -146,7 +163,9 @@ def test_the_side_pi_is_refused_everything_when_we_do_not_answer(world):
 
 
 def test_a_reload_in_the_middle_of_a_run(world):
-    world.extension("reloader", 'pi.registerCommand("force", { handler: (_, ctx) => ctx.reload() })')
+    world.extension(
+        "reloader", 'pi.registerCommand("force", { handler: (_, ctx) => ctx.reload() })'
+    )
     pane, hold = working(world)
     pane.send(TOGGLE)
     pane.submit("/force")
@@ -252,7 +271,11 @@ def test_a_storm_of_resizes_and_absurd_sizes(world):
 
 @pytest.mark.parametrize(
     "script",
-    ["exec >&- 2>&- <&-; sleep 0.2; exit 3", "(trap '' HUP; exec sleep 5) & exit 3", "(trap '' HUP; exec yes) & exit 3"],
+    [
+        "exec >&- 2>&- <&-; sleep 0.2; exit 3",
+        "(trap '' HUP; exec sleep 5) & exit 3",
+        "(trap '' HUP; exec yes) & exit 3",
+    ],
 )
 def test_a_child_that_closes_its_tty_or_leaves_it_held(world, script):
     terminal = world.pty(*INPUTLOCK, "sh", "-c", script)

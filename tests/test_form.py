@@ -19,7 +19,9 @@ def go_to(key):
 class Form:
     def __init__(self, folder):
         self.path = folder / "inputlock/config.json"
-        self.settings = Settings({"XDG_CONFIG_HOME": str(folder), "PI_CODING_AGENT_DIR": str(folder)})
+        self.settings = Settings(
+            {"XDG_CONFIG_HOME": str(folder), "PI_CODING_AGENT_DIR": str(folder)}
+        )
         self.view = SettingsForm(self.settings)
         self.view.show()
 
@@ -35,7 +37,11 @@ class Form:
         ("toggleKey", "Ctrl+Alt+L", "ctrl+alt+l"),
         ("process.defaultRatio", "0.5", 0.5),
         ("readOnlyExtensionAllowlist", "a, b", ["a", "b"]),
-        ("blocked.events", "a = one = two\n\nb=問", [{"name": "a", "label": "one = two"}, {"name": "b", "label": "問"}]),
+        (
+            "blocked.events",
+            "a = one = two\n\nb=問",
+            [{"name": "a", "label": "one = two"}, {"name": "b", "label": "問"}],
+        ),
         ("agents", '{"x": {"progress": true}}', {"x": {"progress": True}}),
     ],
 )
@@ -88,7 +94,11 @@ def test_saving_and_resetting_take_effect_at_once(world):
     pane.shows("inputlock settings", "Save and close", "Discard changes", "Reset draft")
     pane.send(f"\x1b[<65;5;5M\r{CLEAR}f9\r{go_to('process.backend')}\x1b[D{SAVE}")
     pane.lacks("inputlock settings")
-    assert json.loads(world.config.read_text()) == {"future": 1, "toggleKey": "f9", "process": {"backend": "off"}}
+    assert json.loads(world.config.read_text()) == {
+        "future": 1,
+        "toggleKey": "f9",
+        "process": {"backend": "off"},
+    }
     hold = Hold()
     world.model.on("first task", [hold])
     pane.submit("first task")
@@ -99,7 +109,9 @@ def test_saving_and_resetting_take_effect_at_once(world):
     pane.shows("The defaults are in force", "Ctrl+Alt+I locks")
     assert "f9" in world.config.with_suffix(".json.bak").read_text()
     hold.release()
-    pane.unlocks()
+    pane.banner_shows("future is not a setting")
     pane.submit("second task")
     pane.shows("second task\n\n\n ok")
-    assert ["herdr_process" in json.dumps(request["tools"]) for request in world.model.requests] == [False, True]
+    assert [
+        "herdr_process" in json.dumps(request["tools"]) for request in world.model.requests
+    ] == [False, True]

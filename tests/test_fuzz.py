@@ -19,9 +19,25 @@ ATOMS = [
     *(bytes([byte]) for byte in b"\x1b\x1b\x1b[[];;:?<>=\\\x07\r\n\t\b\x0e\x18 !$0123456789~/PMR_"),
     *(bytes([byte]) for byte in b"@ABCDEGHJKLSTXZbcdefghlmnqrstu\xff\xc3\xe4\x80"),
     *[b"\x1b["] * 12,
-    *(b"\x1b[200~", b"\x1b[201~", b"\x1b[?1049", b"\x1b[?6", b"\x1b[?2026", b"\x1b[<0;", b"\x1b[27;"),
+    *(
+        b"\x1b[200~",
+        b"\x1b[201~",
+        b"\x1b[?1049",
+        b"\x1b[?6",
+        b"\x1b[?2026",
+        b"\x1b[<0;",
+        b"\x1b[27;",
+    ),
     *(b"\x1b]7501;state=", b"working", b"blocked", b"\x1b]8;;", b"\x1b[8;", b"9" * 5000, b"55296"),
-    *("你".encode(), "\u0301".encode(), "🔒".encode(), "²".encode(), b"\x1b\t", b"/lock\r", b"\x1b[4h"),
+    *(
+        "你".encode(),
+        "\u0301".encode(),
+        "🔒".encode(),
+        "²".encode(),
+        b"\x1b\t",
+        b"/lock\r",
+        b"\x1b[4h",
+    ),
 ]
 WORDS = (
     "type name event tool hello ctl action send state text editor focused message content role"
@@ -47,7 +63,12 @@ def value(rng, depth=0):
 
 
 def fuzz_terminal(rng, folder):
-    rig = Rig(folder, rng.choice(["", "claude", "opencode"]), rows=rng.randint(1, 6), columns=rng.randint(1, 9))
+    rig = Rig(
+        folder,
+        rng.choice(["", "claude", "opencode"]),
+        rows=rng.randint(1, 6),
+        columns=rng.randint(1, 9),
+    )
     for _ in range(60):
         rng.choice([rig.say, rig.say, rig.type])(rubbish(rng))
         rig.wait(rng.choice([0, 0.01, 3]))
@@ -69,9 +90,20 @@ def fuzz_sockets_and_views(rng, folder):
     pipes[0].incoming += json.dumps(hello).encode() + b"\n"
     for pipe in pipes:
         rig.loop.jobs.start(rig.wrapper.services.serve(pipe))
-    keys = [b"\x1bw", b"\r", b"\x1b[A", b"\x1b[B", b"\x1b[5~", b"\x1b[<0;2;2M", b"\x1b[<32;5;3M", b"\x7f"]
+    keys = [
+        b"\x1bw",
+        b"\r",
+        b"\x1b[A",
+        b"\x1b[B",
+        b"\x1b[5~",
+        b"\x1b[<0;2;2M",
+        b"\x1b[<32;5;3M",
+        b"\x7f",
+    ]
     for _ in range(60):
-        rng.choice(pipes).incoming += rng.choice([rubbish(rng), json.dumps(value(rng)).encode()]) + b"\n"
+        rng.choice(pipes).incoming += (
+            rng.choice([rubbish(rng), json.dumps(value(rng)).encode()]) + b"\n"
+        )
         rig.type(rng.choice([rubbish(rng), *keys]))
         if talk := views.chat.conversation:
             event = value(rng)
@@ -80,7 +112,9 @@ def fuzz_sockets_and_views(rng, folder):
         if rng.random() < 0.02:
             rig.wrapper.pi.run_command("herdr-config", "")
         rig.wait(rng.choice([0, 0.05, 0.6]))
-    assert not re.search(rb"[\x00-\x0d]|\x1b[\]P_c]", re.sub(rb"\x1b\]52;c;[\w+/=]*\x07", b"", rig.written()))
+    assert not re.search(
+        rb"[\x00-\x0d]|\x1b[\]P_c]", re.sub(rb"\x1b\]52;c;[\w+/=]*\x07", b"", rig.written())
+    )
     rig.loop.abandon_jobs()
 
 

@@ -34,7 +34,14 @@ KEYS = {
 }
 REPLIES = [
     *(b"\x1b[?1;2c", b"\x1b[>0;276;0c", b"\x1bP!|00\x1b\\", b"\x1b[0n", b"\x1b[?997;1n"),
-    *(b"\x1b[12;40R", b"\x1b[?12;40R", b"\x1b[?2026;2$y", b"\x1b[4;1$y", b"\x1b[?7u", b"\x1b[>4;2m"),
+    *(
+        b"\x1b[12;40R",
+        b"\x1b[?12;40R",
+        b"\x1b[?2026;2$y",
+        b"\x1b[4;1$y",
+        b"\x1b[?7u",
+        b"\x1b[>4;2m",
+    ),
     *(b"\x1b]11;rgb:0000/0000/0000\x07", b"\x1b]52;c;aGk=\x1b\\", b"\x1b]ltitle\x1b\\"),
     *(b"\x1bP>|tmux 3.3a\x1b\\", b"\x1bP1+r54\x1b\\", b"\x1b_Gi=1;OK\x1b\\", b"\x1b[?1;0;256S"),
     *(b"\x1b[6;16;8t", b"\x1b[I", b"\x1b[O"),
@@ -107,7 +114,9 @@ def test_no_key_is_matched_inside_a_paste():
     assert joined(decode(PASTE)) == [[Kind.PASTE, "", PASTE, "a\n\x1b\t\x03\x1b[20 你"]]
 
 
-@pytest.mark.parametrize("typed", [b"\x1b]", b"\x1bP", b"\x1b_", b"\x1b]11;abc\r", b"\x1b]look\x07"])
+@pytest.mark.parametrize(
+    "typed", [b"\x1b]", b"\x1bP", b"\x1b_", b"\x1b]11;abc\r", b"\x1b]look\x07"]
+)
 def test_typing_does_not_pose_as_a_reply(typed):
     events = decode(typed, b"hello\x03", b"\x1b")
     assert {event.kind for event in events} == {Kind.KEY}

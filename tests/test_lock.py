@@ -67,16 +67,33 @@ def test_the_table(idle, steps, state):
     assert idle.state == state
 
 
+def test_a_run_that_ends_or_begins_between_two_reads_is_not_missed(rig):
+    rig.press(TOGGLE)
+    rig.say(DONE + WORKING)
+    assert rig.state == "WATCH"
+    rig.say(DONE)
+    rig.say(WORKING + DONE)
+    assert (rig.state, rig.wrapper.keyboard.lock.runs) == ("IDLE", 3)
+
+
 def test_idle_passes_every_key_but_the_toggle(idle):
-    keys = b"".join(raw for raw in [*KEYS, *TEXT, PASTE] if KEYS.get(raw) not in ("alt+tab", "ctrl+alt+i"))
+    keys = b"".join(
+        raw for raw in [*KEYS, *TEXT, PASTE] if KEYS.get(raw) not in ("alt+tab", "ctrl+alt+i")
+    )
     assert idle.press(keys + TOGGLE.encode() + b"\xff\x1b") == keys + b"\xff\x1b"
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_nothing_forbidden_passes_in_watch(rig, seed):
     rng = random.Random(seed)
-    allowed = [r for r in REPLIES if r != b"\x1b[12;40R"] + [b"\x1b[<64;3;4M", b"\x1bOA", b"\x1b[5~"]
-    forbidden = [raw for raw, name in KEYS.items() if name not in ("alt+tab", "ctrl+alt+i", "up", "pageup")]
+    allowed = [r for r in REPLIES if r != b"\x1b[12;40R"] + [
+        b"\x1b[<64;3;4M",
+        b"\x1bOA",
+        b"\x1b[5~",
+    ]
+    forbidden = [
+        raw for raw, name in KEYS.items() if name not in ("alt+tab", "ctrl+alt+i", "up", "pageup")
+    ]
     forbidden += [*TEXT, PASTE, b"\x03", b"\x1a", b"\x1b[1;2R", b"\x1b[99;5:3u", b"\x1b[<2;3;4M"]
     forbidden += [b"\x1b]x", b"\x1bPx", b"\x1b]11;x\r"]
     pieces = rng.choices(allowed + forbidden, k=60)
@@ -275,7 +292,11 @@ def test_a_dropped_key_gets_a_brief_hint(rig):
 
 @pytest.mark.parametrize(
     ("options", "banner"),
-    [({"LANG": "C"}, "## WATCH - Ctrl+Alt+I unlocks"), ({"columns": 12}, "🔒 WATCH"), ({"columns": 6}, "WATCH")],
+    [
+        ({"LANG": "C"}, "## WATCH - Ctrl+Alt+I unlocks"),
+        ({"columns": 12}, "🔒 WATCH"),
+        ({"columns": 6}, "WATCH"),
+    ],
 )
 def test_the_banner_fits_its_terminal(tmp_path, options, banner):
     assert Rig(tmp_path, watch=True, **options).banner() == banner

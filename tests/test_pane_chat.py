@@ -34,7 +34,10 @@ def test_the_child_is_locked_and_its_merge_waits_for_the_parent(world):
     parent.shows("ACTED")
     until(lambda: len(world.tmux.panes()) == 1, child.text)
     assert len(world.model.asked("act on it")) == 1
-    assert saved(world).count("PANE ANSWER") == 1 and len(list(world.pi_folder.glob("sessions/*/*"))) == 1
+    assert (
+        saved(world).count("PANE ANSWER") == 1
+        and len(list(world.pi_folder.glob("sessions/*/*"))) == 1
+    )
 
 
 def test_a_merge_outlasts_the_parent_and_a_new_conversation_ends_the_link(world):

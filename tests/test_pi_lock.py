@@ -139,7 +139,9 @@ def test_a_dialog_of_several_steps_loses_no_key(world):
 
 
 def test_a_picker_and_an_external_editor_get_the_keys(world):
-    world.env["EDITOR"] = str(write(world.root / "editor", "#!/bin/sh\necho EDITING; read x; echo $x >$1"))
+    world.env["EDITOR"] = str(
+        write(world.root / "editor", "#!/bin/sh\necho EDITING; read x; echo $x >$1")
+    )
     (world.root / "editor").chmod(0o755)
     pane, _ = working(world)
     pane.send(TOGGLE + "\x0c")

@@ -25,7 +25,9 @@ def action(name, **more):
 
 
 def server(name, **more):
-    return start(f"echo $$ >{name}.pid; echo up; exec sleep 1000", label=name, readyMatch="up", **more)
+    return start(
+        f"echo $$ >{name}.pid; echo up; exec sleep 1000", label=name, readyMatch="up", **more
+    )
 
 
 def pid_of(world, name):
@@ -62,13 +64,26 @@ def test_start_list_logs_stop(world, version):
     assert started == f"Started dev-server (pane {other.id}), and it is ready."
     assert listed.split("\t")[:5] == ["dev-server", other.id, "running", "session", "bash"]
     folder = f"{world.project}/sub dir#{{x}};"
-    assert logs.split("\n")[1:] == ["it's; #{pane_id} $HOME", "a secret", other.id, folder, "100%", "Local: 3000"]
+    assert logs.split("\n")[1:] == [
+        "it's; #{pane_id} $HOME",
+        "a secret",
+        other.id,
+        folder,
+        "100%",
+        "Local: 3000",
+    ]
     assert "exists already" in twice
-    assert (other["pane_height"], other["pane_active"], other["pane_title"]) == ("14", "0", "dev-server")
+    assert (other["pane_height"], other["pane_active"], other["pane_title"]) == (
+        "14",
+        "0",
+        "dev-server",
+    )
     other.shows("Local: 3000")
     assert "secret" not in str(other.processes()) and "Local" not in str(other.processes())
     assert "Use herdr_process" in json.dumps(world.model.requests[0]["messages"])
-    foreign, stopped, listed = drive(world, pane, action("stop", target=pane.id), action("stop"), action("list"))
+    foreign, stopped, listed = drive(
+        world, pane, action("stop", target=pane.id), action("stop"), action("list")
+    )
     assert "no managed process" in foreign and "Stopped dev-server" in stopped
     assert listed == "No managed processes."
     until(lambda: len(world.tmux.panes()) == 1)
@@ -85,8 +100,19 @@ def test_exits_timeouts_and_bad_calls(world):
         start("x" * 70_000), start("true", cwd="nowhere"), start("true", readyRegex="("),
         start("true", readyMatch="a", readyRegex="b"), action("list"),
     )  # fmt: skip
-    expected = ["exited with status 3. Its last lines:\nboom", "exited (3):\nboom", "not ready: after 1500 ms"]
-    expected += ["echo-2 (pane", "at most 64 KB", "no directory", "no regular expression", "not both", "starting"]
+    expected = [
+        "exited with status 3. Its last lines:\nboom",
+        "exited (3):\nboom",
+        "not ready: after 1500 ms",
+    ]
+    expected += [
+        "echo-2 (pane",
+        "at most 64 KB",
+        "no directory",
+        "no regular expression",
+        "not both",
+        "starting",
+    ]
     assert [part in result for part, result in zip(expected, results)] == [True] * 9, results
     world.tmux.panes()[-1].shows("[exited with status")
 
@@ -171,9 +197,19 @@ def test_with_no_terminal(world, mode):
     else:
         done = world.run(*command, "serve")
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout == "SERVED\n" if mode == ["-p"] else all(map(json.loads, done.stdout.splitlines()))
+    assert (
+        done.stdout == "SERVED\n"
+        if mode == ["-p"]
+        else all(map(json.loads, done.stdout.splitlines()))
+    )
     assert world.model.tool_results()[1].endswith("running:\nup")
-    until(lambda: not is_alive(pid_of(world, "dev")) and not world.leftovers() and len(world.tmux.panes()) == 1)
+    until(
+        lambda: (
+            not is_alive(pid_of(world, "dev"))
+            and not world.leftovers()
+            and len(world.tmux.panes()) == 1
+        )
+    )
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,10 @@ def test_tmux_gets_pane_options(world):
     hold, pane = block(world), world.pi()
 
     def published(*values):
-        until(lambda: tuple(pane[f"@inputlock_{n}"] for n in ("state", "label", "lock")) == values, pane.text)
+        until(
+            lambda: tuple(pane[f"@inputlock_{n}"] for n in ("state", "label", "lock")) == values,
+            pane.text,
+        )
 
     published("idle", "", "idle")
     pane.submit("ask")
@@ -58,7 +61,9 @@ def test_tmux_gets_pane_options(world):
 def test_herdr_gets_states_and_labels(world, mode):
     herdr, hold = Herdr(world), block(world)
     terminal = world.pty(*INPUTLOCK, installed("pi", "pi"), *mode, "ask")
-    until(lambda: terminal.read() is not None and herdr.reported()[-1:] == ["blocked"], herdr.reported)
+    until(
+        lambda: terminal.read() is not None and herdr.reported()[-1:] == ["blocked"], herdr.reported
+    )
     assert herdr.calls("pane.report_metadata")[0]["state_labels"] == {"blocked": "question"}
     if not mode:
         environment = Path(f"/proc/{terminal.process.pid}/environ")
@@ -81,13 +86,20 @@ def test_herdr_gets_states_and_labels(world, mode):
 def test_processes_in_herdr(world):
     herdr = Herdr(world)
     world.env["SECRET"] = "hush"
-    command = Call("herdr_process", {"action": "start", "command": "echo $SECRET $HERDR_PANE_ID; sleep 99"})
+    command = Call(
+        "herdr_process", {"action": "start", "command": "echo $SECRET $HERDR_PANE_ID; sleep 99"}
+    )
     command.arguments.update(readyMatch="hush", label="echo")
     world.model.on("serve", command, action("logs"), action("stop"), server("dev"), "SERVED")
     done = world.run(*INPUTLOCK, installed("pi", "pi"), "-p", "serve")
     assert done.stdout == "SERVED\n"
     assert world.model.tool_results()[1] == "echo (pane w1:p2), running:\nhush w1:p2"
-    split = {"target_pane_id": "w1:p1", "cwd": str(world.project), "direction": "down", "ratio": 0.65}
+    split = {
+        "target_pane_id": "w1:p1",
+        "cwd": str(world.project),
+        "direction": "down",
+        "ratio": 0.65,
+    }
     assert herdr.calls("pane.split")[0] == {**split, "focus": False}
     assert "hush" not in str(herdr.requests) and "SECRET" not in str(herdr.requests)
     until(lambda: list(herdr.panes) == ["w1:p1"])
@@ -99,7 +111,10 @@ def test_a_failed_start_closes_its_pane(world):
     herdr.failing.add("pane.send_input")
     world.model.on("serve", server("dev"), action("list"))
     world.run(*INPUTLOCK, installed("pi", "pi"), "-p", "serve")
-    assert world.model.tool_results() == ["Herdr, pane.send_input: refused", "No managed processes."]
+    assert world.model.tool_results() == [
+        "Herdr, pane.send_input: refused",
+        "No managed processes.",
+    ]
     assert list(herdr.panes) == ["w1:p1"]
 
 

@@ -36,7 +36,9 @@ def random_stream(rng, wide):
         lambda: f"\x1b[r\x1b[{number()}H\x1b[{number()}{rng.choice('LM')}",
         lambda: f"\r\x1b[{rng.randint(1, 5)}@",
         lambda: f"\x1b[{rng.choice(['', 1, 2])}{rng.choice('KKJ')}",
-        lambda: rng.choice(["\n", "\r", "\t", "\x1bD", "\x1b7", "\x1b8", "x\b", "\x1b[Z", "\rx\x1b[3b"]),
+        lambda: rng.choice(
+            ["\n", "\r", "\t", "\x1bD", "\x1b7", "\x1b8", "x\b", "\x1b[Z", "\rx\x1b[3b"]
+        ),
         lambda: rng.choice(["\x1b[?6h", "\x1b[?6l\x1b[r"]) + "\x1b[H\x1b[?6l",
     ]
     if wide:  # and it blanks nothing that a wrap writes over
@@ -73,10 +75,14 @@ def test_random_streams(world, wide):
         stream, screen = random_stream(random.Random(seed), wide), Screen(ROWS, COLUMNS)
         screen.feed(stream)
         judge.show(stream)
-        assert (text(screen), (screen.y, screen.x)) == (judge.pane.lines(), judge.pane.cursor()), seed
+        assert (text(screen), (screen.y, screen.x)) == (judge.pane.lines(), judge.pane.cursor()), (
+            seed
+        )
 
 
-@pytest.mark.parametrize("name", ["pi-fullscreen", "pi-regular", "claude", "codex", "opencode", "gemini"])
+@pytest.mark.parametrize(
+    "name", ["pi-fullscreen", "pi-regular", "claude", "codex", "opencode", "gemini"]
+)
 def test_recorded_agents_and_their_redraw(world, name):
     judge, frames = Judge(world, 29, 100), recording(name)
     for count in range(1, len(frames) + 1):

@@ -32,7 +32,10 @@ def test_with_no_files_the_defaults_hold_and_each_passes_its_own_check(folder):
 def test_later_layers_win_and_allowlists_add_up(folder):
     write(folder / "pi/pi-input-lock.json", {"toggleKey": "f2", "unlockPolicy": "manual"})
     write(folder / "pi/extensions/pi-input-lock/config.json", {"allowToolExpandInWatch": True})
-    write(folder / "pi/pi-better-btw/config.json", {ALLOWLIST: ["theirs"], "promptPack": {"framing": "f.md"}})
+    write(
+        folder / "pi/pi-better-btw/config.json",
+        {ALLOWLIST: ["theirs"], "promptPack": {"framing": "f.md"}},
+    )
     companion = {"process": {"defaultRatio": 0.5, "defaultShell": "pane"}}
     write(folder / "pi/extension-data/pi-herdr-companion/config.json", companion)
     ours(folder, {"toggleKey": "f3", ALLOWLIST: ["ours"], "process": {"defaultRatio": 0.2}})
@@ -77,12 +80,17 @@ def test_a_file_as_people_save_it(folder, encoding):
         ({"blocked": {"events": [{"name": "a"}]}}, "needs a label for a"),
         ({"agents": []}, "must be an object"),
         ({"agents": {"x": {"colour": 1}}}, "unknown key, x.colour"),
-        ({"agents": {"x": {"workingTitle": "("}}}, "x.workingTitle, which is no regular expression"),
+        (
+            {"agents": {"x": {"workingTitle": "("}}},
+            "x.workingTitle, which is no regular expression",
+        ),
     ],
     ids=lambda value: repr(value)[:40],
 )
 def test_a_problem_names_its_cause_and_the_lock_stays_on(folder, content, message):
-    ours(folder, "").write_bytes(content if type(content) is bytes else json.dumps(content).encode())
+    ours(folder, "").write_bytes(
+        content if type(content) is bytes else json.dumps(content).encode()
+    )
     settings = load(folder)
     assert message in "".join(settings.problems)
     assert settings["enabled"] is True
@@ -102,7 +110,10 @@ def test_saving_keeps_unknown_keys_the_mode_and_a_symlink(folder):
     (folder / "inputlock/config.json").symlink_to(real)
     settings = load(folder)
     settings.save({"process.defaultRatio": 0.5})
-    assert json.loads(real.read_text()) == {"future": 1, "process": {"later": 2, "defaultRatio": 0.5}}
+    assert json.loads(real.read_text()) == {
+        "future": 1,
+        "process": {"later": 2, "defaultRatio": 0.5},
+    }
     assert (folder / "inputlock/config.json").is_symlink()
     assert (real.stat().st_mode & 0o777, os.listdir(real.parent)) == (0o644, ["config.json"])
     assert settings["process.defaultRatio"] == 0.5

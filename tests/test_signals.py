@@ -56,7 +56,9 @@ def test_cases(tmp_path, agent, output, activity):
     assert rig.activity == activity
 
 
-@pytest.mark.parametrize("name", ["pi-fullscreen", "pi-regular", "claude", "codex", "opencode", "gemini"])
+@pytest.mark.parametrize(
+    "name", ["pi-fullscreen", "pi-regular", "claude", "codex", "opencode", "gemini"]
+)
 def test_recordings_that_quote_every_marker(tmp_path, name):
     rig, rng = Rig(tmp_path, name.partition("-")[0]), random.Random(0)
     for activity, data in recording(name):
@@ -72,7 +74,9 @@ def test_recordings_that_quote_every_marker(tmp_path, name):
         assert activity != "working" or "blocked" not in seen
 
 
-@pytest.mark.parametrize(("agent", "footer"), [("claude", "Esc to cancel"), ("codex", "Press enter to confirm")])
+@pytest.mark.parametrize(
+    ("agent", "footer"), [("claude", "Esc to cancel"), ("codex", "Press enter to confirm")]
+)
 @pytest.mark.parametrize("drawn", [True, False])
 def test_an_esc_between_the_report_and_the_dialog_is_dropped(tmp_path, agent, footer, drawn):
     rig = Rig(tmp_path, agent)
@@ -96,7 +100,11 @@ def test_a_user_adds_and_changes_rows(tmp_path):
     rows = {"mine": {"commands": ["my-cli"], "progress": True, "passKeys": ["Ctrl+O"]}}
     rows["gemini"] = {"workingTitle": "^busy"}
     write(tmp_path / "inputlock/config.json", {"agents": rows})
-    assert [agent_for(name, rows) for name in ("/opt/my-cli", "gemini", "mine")] == ["mine", "gemini", ""]
+    assert [agent_for(name, rows) for name in ("/opt/my-cli", "gemini", "mine")] == [
+        "mine",
+        "gemini",
+        "",
+    ]
     rig = Rig(tmp_path, "mine")
     rig.say("\x1b]9;4;3\x07")
     assert rig.press("\x1b[A\x0f") == b"\x0f"
@@ -104,4 +112,5 @@ def test_a_user_adds_and_changes_rows(tmp_path):
     assert rig.state == "IDLE"
     rig = Rig(tmp_path, "gemini")
     rig.say(title("busy"))
+    assert rig.type("x") == b""
     assert rig.state == "WATCH"

@@ -38,7 +38,16 @@ def test_huge_and_malformed_parameters_are_bounded():
     assert parameters("9" * 5000 + ";;x;007", 5) == [65535, 0, 0, 7, 0]
 
 
-PIECES = ["text", "你", "🔒", "\x1b[1;31m", "\x1b]0;t\x07", "\x1b]8;;u\x1b\\", "\x1bPq#\x1b\\", "\x1b(B"]
+PIECES = [
+    "text",
+    "你",
+    "🔒",
+    "\x1b[1;31m",
+    "\x1b]0;t\x07",
+    "\x1b]8;;u\x1b\\",
+    "\x1bPq#\x1b\\",
+    "\x1b(B",
+]
 
 
 @pytest.mark.parametrize("seed", range(30))

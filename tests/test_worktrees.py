@@ -1,6 +1,5 @@
 """/herdr-worktree, with real git."""
 
-
 import pytest
 
 from harness import until
@@ -44,7 +43,9 @@ def test_start_hands_over_the_edited_plan_alone(repo):
     assert [text_of(m) for m in request["messages"][1:]] == ["Build the thing. Edited."]
     path = repo.status(child)["directory"]
     assert repo.git("branch", "--show-current", cwd=path) == "feat/a;b#c" == child["window_name"]
-    assert "Build the thing" not in "".join(p.read_text() for p in repo.pi_folder.glob("sessions/*project--/*"))
+    assert "Build the thing" not in "".join(
+        p.read_text() for p in repo.pi_folder.glob("sessions/*project--/*")
+    )
     until(lambda: not list(repo.home.glob(".local/state/inputlock/plans/*")))
     says(pane, "start feat/a;b#c", "already has a worktree")
 
@@ -130,7 +131,9 @@ def test_cleanup_refuses_to_lose_anything(repo):
     assert confirm(repo, pane, path) == ["feature", "main", "master"]
 
 
-@pytest.mark.parametrize(("flag", "branches"), [("", ["main"]), ("--keep-branch", ["feature", "main"])])
+@pytest.mark.parametrize(
+    ("flag", "branches"), [("", ["main"]), ("--keep-branch", ["feature", "main"])]
+)
 def test_cleanup_deletes_a_branch_whose_commits_are_held_elsewhere(repo, flag, branches):
     path, pane = linked(repo)
     repo.git("commit", "--allow-empty", "-m", "pushed", cwd=path)

@@ -14,7 +14,9 @@ from harness.puppet import WORKING, Puppet
 from harness.terminals import TOGGLE
 from harness.world import write
 
-MODES_ON = r"\033[?1049h\033[?1002;1006h\033[?2004h\033[>7u\033[>4;2m\033[?25l\033[?1h\033=\033[3;9r"
+MODES_ON = (
+    r"\033[?1049h\033[?1002;1006h\033[?2004h\033[>7u\033[>4;2m\033[?25l\033[?1h\033=\033[3;9r"
+)
 
 
 def shell(world, script, *options, **terminal):
@@ -31,8 +33,22 @@ def test_the_pty_is_one_row_shorter_and_follows_resizes(world):
 
 def test_output_passes_byte_for_byte(world):
     rng = random.Random(1)
-    pieces = [b"text ", "你🔒".encode(), b"\xff\xc3", b"\x1b[38;2;1;2;3m", b"\x1b[7;9H", b"\r\n", b"\0"]
-    pieces += [b"\x1b]8;;file:///x\x1b\\", b"\x1b]0;title\x07", b"\x1b[?25l", b"\x1b7a\x1b8", b"\x1b[2J"]
+    pieces = [
+        b"text ",
+        "你🔒".encode(),
+        b"\xff\xc3",
+        b"\x1b[38;2;1;2;3m",
+        b"\x1b[7;9H",
+        b"\r\n",
+        b"\0",
+    ]
+    pieces += [
+        b"\x1b]8;;file:///x\x1b\\",
+        b"\x1b]0;title\x07",
+        b"\x1b[?25l",
+        b"\x1b7a\x1b8",
+        b"\x1b[2J",
+    ]
     data = b"".join(rng.choices(pieces, k=100_000)) + b"\x1b_G" + b"A" * 300_000 + b"\x1b\\end"
     (world.project / "data").write_bytes(data)
     terminal = shell(world, "stty raw -echo; cat data")
@@ -40,7 +56,9 @@ def test_output_passes_byte_for_byte(world):
     assert data in terminal.output
 
 
-@pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 42", 42), ("kill -9 $$", 137)])
+@pytest.mark.parametrize(
+    ("script", "status"), [("exit 0", 0), ("exit 42", 42), ("kill -9 $$", 137)]
+)
 def test_exit_status_and_last_output(world, script, status):
     terminal = shell(world, f"seq 30000; {script}")
     assert terminal.wait() == status
@@ -52,7 +70,11 @@ def test_exit_status_and_last_output(world, script, status):
 @pytest.mark.parametrize("on_terminal", [True, False])
 @pytest.mark.parametrize(
     ("command", "status", "cause"),
-    [("no-such", 127, "command not found"), ("./plain", 126, "Permission denied"), ("", 127, "command not found")],
+    [
+        ("no-such", 127, "command not found"),
+        ("./plain", 126, "Permission denied"),
+        ("", 127, "command not found"),
+    ],
 )
 def test_a_command_that_cannot_start(world, on_terminal, command, status, cause):
     write(world.project / "plain", "")
@@ -67,7 +89,9 @@ def test_a_command_that_cannot_start(world, on_terminal, command, status, cause)
 
 @pytest.mark.parametrize("name", ["TERM", "HUP", "INT"])
 def test_signals_reach_the_child(world, name):
-    terminal = shell(world, f"trap 'echo caught; exit 7' {name}; echo ready; while :; do read x; done")
+    terminal = shell(
+        world, f"trap 'echo caught; exit 7' {name}; echo ready; while :; do read x; done"
+    )
     terminal.expect("ready")
     terminal.process.send_signal(signal.Signals[f"SIG{name}"])
     terminal.expect("caught")
@@ -88,7 +112,11 @@ def test_all_modes_are_put_back_after_a_sigkill_of_the_child(world):
     pane.shows("[exit 137]")
     flags = "alternate_on mouse_any_flag mouse_sgr_flag keypad_flag keypad_cursor_flag cursor_flag"
     assert [pane[flag] for flag in flags.split()] == ["0", "0", "0", "0", "0", "1"]
-    assert (pane["scroll_region_upper"], pane["scroll_region_lower"], pane.banner()) == ("0", "29", "")
+    assert (pane["scroll_region_upper"], pane["scroll_region_lower"], pane.banner()) == (
+        "0",
+        "29",
+        "",
+    )
     terminal = shell(world, script)
     terminal.wait()
     for undo in (b"\x1b[<1u\x1b[?1049l", b"\x1b[?2004l", b"\x1b[>4m"):
@@ -126,7 +154,9 @@ def test_ctrl_z_with_no_shell_to_return_to_goes_on(world):
 
 def test_with_no_terminal_the_command_is_bare(world):
     script = "echo $$; cat; echo oops >&2; env | grep -c INPUT; exit 3"
-    done = world.run("sh", "-c", f'echo $$; exec "$@"', "-", *INPUTLOCK, "sh", "-c", script, input="in\n")
+    done = world.run(
+        "sh", "-c", f'echo $$; exec "$@"', "-", *INPUTLOCK, "sh", "-c", script, input="in\n"
+    )
     first, second, *rest = done.stdout.split()
     assert (first, rest, done.stderr, done.returncode) == (second, ["in", "0"], "oops\n", 3)
 
@@ -146,7 +176,9 @@ def test_the_child_gets_our_environment_and_default_signals(world):
     assert (world.project / "status").read_text() == "141\n"
 
 
-@pytest.mark.parametrize(("switch", "enabled", "state"), [("0", True, "idle"), ("1", False, "watch")])
+@pytest.mark.parametrize(
+    ("switch", "enabled", "state"), [("0", True, "idle"), ("1", False, "watch")]
+)
 def test_the_variable_switches_the_lock(world, switch, enabled, state):
     world.env["PI_INPUT_LOCK"] = switch
     write(world.config, {"enabled": enabled})
@@ -159,7 +191,9 @@ def test_the_variable_switches_the_lock(world, switch, enabled, state):
 
 def test_one_under_another_gives_one_lock(world):
     puppet = Puppet(world)
-    inner = shlex.join(map(str, [*INPUTLOCK, "sh", "-c", 'stty size; exec "$@"', "-", *puppet.argv]))
+    inner = shlex.join(
+        map(str, [*INPUTLOCK, "sh", "-c", 'stty size; exec "$@"', "-", *puppet.argv])
+    )
     pane = world.pane(*INPUTLOCK, "sh", "-c", f"{inner}; echo back; read x; stty size; read x")
     puppet.say(WORKING)
     pane.shows("29 100", "WATCH")

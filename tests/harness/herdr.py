@@ -55,15 +55,24 @@ class Herdr:
     def _answer(self, request):
         method, params = request["method"], request["params"]
         try:
-            pane = params.get("pane_id") or params.get("target_pane_id") or params.get("caller_pane_id")
+            pane = (
+                params.get("pane_id")
+                or params.get("target_pane_id")
+                or params.get("caller_pane_id")
+            )
             if method in self.failing or (method.startswith("pane.") and pane not in self.panes):
                 raise Refused
             kind, reply = "success_response", {"result": self._perform(method, pane, params)}
         except Refused:
-            kind, reply = "error_response", {"error": {"code": "pane_not_found", "message": "refused"}}
+            kind, reply = (
+                "error_response",
+                {"error": {"code": "pane_not_found", "message": "refused"}},
+            )
         reply["id"] = request["id"]
         for name, message in ("request", request), (kind, reply):
-            self.violations += [error.message[:300] for error in validator(name).iter_errors(message)]
+            self.violations += [
+                error.message[:300] for error in validator(name).iter_errors(message)
+            ]
         self.requests.append(request)
         return reply
 
@@ -83,7 +92,12 @@ class Herdr:
                 "workspace": {**shared, "tab_count": 1, "active_tab_id": "w2:t1"},
                 "tab": {**shared, "tab_id": "w2:t1"},
                 "root_pane": self._open(params["path"]),
-                "worktree": {"path": params["path"], "label": "x", "is_linked_worktree": True, **flags},
+                "worktree": {
+                    "path": params["path"],
+                    "label": "x",
+                    "is_linked_worktree": True,
+                    **flags,
+                },
                 "already_open": False,
             }
         if method == "pane.send_input":

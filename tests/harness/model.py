@@ -3,6 +3,7 @@
 import itertools
 import json
 import threading
+import time
 from collections import deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -140,6 +141,7 @@ class Model:
     def __init__(self):
         self.requests = []
         self.keys = []
+        self.times = []
         self._scripts = {}
         self._holds = []
         model = self
@@ -190,6 +192,7 @@ class Model:
             http.send_error(404)
             return
         self.requests.append(body)
+        self.times.append(time.monotonic())
         reply = self._reply_to(body)
         if isinstance(reply[0], Fail):
             http.send_response(reply[0].status)

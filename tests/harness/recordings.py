@@ -58,7 +58,9 @@ def record(name):
             pane.send("\r")
         pane.shows("ALL DONE")
         mark("idle")
-        data = log.read_bytes().replace(bytes(world.root), b"/tmp/".ljust(len(bytes(world.root)), b"x"))
+        data = log.read_bytes().replace(
+            bytes(world.root), b"/tmp/".ljust(len(bytes(world.root)), b"x")
+        )
         ends = [data.index(b"\n") + 1, *(size for _, size in phases)]
         parts = [(a, data[i:j].decode("latin-1")) for (a, j), i in zip(phases, ends)]
         FOLDER.mkdir(exist_ok=True)

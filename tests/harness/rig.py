@@ -4,9 +4,21 @@ import inputlock
 
 
 class Rig:
-    def __init__(self, folder, agent="", watch=False, banner=True, rows=30, columns=100, with_bridge=False, **env):
+    def __init__(
+        self,
+        folder,
+        agent="",
+        watch=False,
+        banner=True,
+        rows=30,
+        columns=100,
+        with_bridge=False,
+        **env,
+    ):
         env = {"LANG": "C.UTF-8", "TERM": "xterm-256color", **env}
-        env.update(XDG_CONFIG_HOME=str(folder), PI_CODING_AGENT_DIR=str(folder), XDG_STATE_HOME=str(folder))
+        env.update(
+            XDG_CONFIG_HOME=str(folder), PI_CODING_AGENT_DIR=str(folder), XDG_STATE_HOME=str(folder)
+        )
         self.loop = inputlock.Loop(env)
         self.loop.now = 1000.0
         size = inputlock.Size(rows, columns)

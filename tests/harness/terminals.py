@@ -41,10 +41,14 @@ class Tmux:
         command = f"env {exports} {shlex.join(map(str, argv))}"
         script.write_text(f'trap : INT; {command}; echo "[exit $?]"; exec cat')
         size = ["-x", columns, "-y", rows]
-        return Pane(self, self("new", "-d", *size, "-c", cwd, "-PF#{pane_id}", "sh", script).strip())
+        return Pane(
+            self, self("new", "-d", *size, "-c", cwd, "-PF#{pane_id}", "sh", script).strip()
+        )
 
     def panes(self):
-        return [Pane(self, pane) for pane in self("list-panes", "-aF#{pane_id}", check=False).split()]
+        return [
+            Pane(self, pane) for pane in self("list-panes", "-aF#{pane_id}", check=False).split()
+        ]
 
     def close(self):
         started = [pid for pane in self.panes() for pid in pane.processes()]
@@ -108,7 +112,7 @@ class Pane:
         self.send(text)
         end = "".join(text.split())[-20:]
         until(lambda: end in "".join(self.text().split()), self.text)
-        hands_off(0.1)
+        hands_off(0.2)
         self.send("\r")
 
     def resize(self, rows, columns):
@@ -182,7 +186,10 @@ class Pty:
         return found
 
     def wait(self):
-        until(lambda: (self.read(0.02), self.process.poll())[1] is not None, lambda: self.output[-1500:])
+        until(
+            lambda: (self.read(0.02), self.process.poll())[1] is not None,
+            lambda: self.output[-1500:],
+        )
         self.read()
         return self.process.returncode
 

@@ -58,7 +58,9 @@ class World(contextlib.ExitStack):
         write(self.pi_folder / "settings.json", {**defaults, **settings})
 
     def extension(self, name, body):
-        return write(self.pi_folder / f"extensions/{name}.js", f"export default (pi) => {{{body}}};")
+        return write(
+            self.pi_folder / f"extensions/{name}.js", f"export default (pi) => {{{body}}};"
+        )
 
     @property
     def tmux(self):
