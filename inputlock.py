@@ -212,6 +212,8 @@ class Cutter:
 
     def feed(self, data: bytes) -> tuple[bytes, bytes, bytes]:
         """The end of a string too long to hold (an image); whole sequences; the start of one."""
+        if not (self.held or self.in_long_string or ESC in data) and data.isascii():
+            return b"", data, b""
         data = self.held + data
         string_end = string_start = b""
         if self.in_long_string and (rest := REST_OF_STRING.match(data)):
@@ -583,10 +585,10 @@ class Screen:
     def place(self, y: int, x: int) -> None:
         self.y, self.x = max(0, min(y, self.rows - 1)), max(0, min(x, self.columns - 1))
 
-    def skip_to(self, alternate: bool, top: int, bottom: int) -> None:
+    def skip_to(self, alternate: bool, region: tuple[int, int]) -> None:
         """Carries on after output that was never fed."""
         self._switch_screen(alternate)
-        self.top, self.bottom = top, bottom
+        self.top, self.bottom = region
         self.stale = True
 
     # ---- Reading
@@ -970,7 +972,7 @@ BACKLOG_LIMIT = 256 * 1024
 SLICE_BYTES = 8 * 1024
 SLICE_EVERY_S = 0.02
 
-Layout = tuple[bool, int, int]  # on the alternate screen; the region's top and bottom rows
+Layout = tuple[bool, tuple[int, int]]  # on the alternate screen; the region's top and bottom rows
 
 
 class Mirror:
@@ -1100,10 +1102,11 @@ def numbers_above(limit: int) -> str:
 
 def watched_sequences(rows: int) -> re.Pattern[bytes]:
     """All that must be seen as it passes. It is the only step that every byte of output takes."""
+    tens = f"[0-{min(9, rows // 10 - 1)}]?" if rows >= 10 else "(?!)"
     return re.compile(
         (
-            # Colours and erased lines are most of the traffic, so they are ruled out first.
-            r"\x1b(?!\[[0-9;]*[mK])(?:\[(?:"
+            # Most of the traffic is ruled out first: colours, small moves, the edges of frames.
+            rf"\x1b(?!\[(?:{tens}[0-9];[0-9]+H|[0-9;]*[mKA-DG]|\?(?:25|2026)[hl]))(?:\[(?:"
             rf"(?:{numbers_above(rows)})(?:;\d*)?[Hfd]"
             r"|\d*(?:;\d*)?r|[02]?J|\d*e|6n|[su]|!p|\d? q"
             r"|\?(?:[\d;]+[hl]|[02]?J)|[<>=][\d;]*u|>4(?:;\d*)?m)"
@@ -1196,6 +1199,15 @@ class Modes:
             self._switches.pop(b"=" if sequence == b"\x1b>" else sequence[-1:], None)
         else:
             self._switches[sequence[-1:]] = sequence
+
+    def note_frames(self, data: bytes, start: int, end: int) -> None:
+        """Agents switch these two in every frame, so only the last switch is looked for."""
+        for mode, opener in (CURSOR_MODE, b"\x1b[?25"), (SYNC_MODE, b"\x1b[?2026"):
+            at = data.rfind(opener, start, end)
+            while at >= 0 and data[at + len(opener)] not in b"hl":
+                at = data.rfind(opener, start, at)
+            if at >= 0:
+                self.private[mode] = data[at + len(opener)] == ord("h")
 
     def _changed(self) -> list[int]:
         return [mode for mode, on in self.private.items() if on != RESTING_MODES[mode]]
@@ -1318,28 +1330,29 @@ class Display:
 
     def feed(self, data: bytes, now: float) -> None:
         string_end, data, string_start = self._cutter.feed(data)
-        layout = self._layout()
+        layout = bool(self.modes.alternate), self._region
         parts, sent, mirrored = [string_end], 0, 0
         if self._waiting_since is not None and now >= self._next_frame:
             sent = self._slip_banner_in(data, parts, now)
-        for found in self._watched.finditer(data) if ESC in data else ():
-            sequence = found[0]
-            if self._needs_the_model(sequence):
-                self.mirror.feed(data[mirrored : found.end()], layout, now)
-                mirrored, layout = found.end(), self._layout()
-            replacement = self._handle(sequence)
-            if replacement is not None:
-                parts += data[sent : found.start()], replacement
-                sent = found.end()
+        if ESC in data:
+            seen = 0
+            for found in self._watched.finditer(data):
+                self.modes.note_frames(data, seen, found.start())
+                sequence, seen = found[0], found.end()
+                if self._needs_the_model(sequence):
+                    self.mirror.feed(data[mirrored:seen], layout, now)
+                    mirrored, layout = seen, (bool(self.modes.alternate), self._region)
+                replacement = self._handle(sequence)
+                if replacement is not None:
+                    parts += data[sent : found.start()], replacement
+                    sent = seen
+            self.modes.note_frames(data, seen, len(data))
         self.mirror.feed(data[mirrored:], layout, now)
         parts += data[sent:], string_start
         if self._replay is None:
             self.to_terminal += b"".join(parts)
         else:
             self._hold_back(b"".join(parts))
-
-    def _layout(self) -> Layout:
-        return bool(self.modes.alternate), *self._region
 
     def _needs_the_model(self, sequence: bytes) -> bool:
         if sequence == ASK_POSITION:
@@ -1403,8 +1416,7 @@ class Display:
                 self.modes.alternate = mode if on else 0
                 if self._reserved:
                     sequence = self._blank_banner() + sequence + self._aside(self._set_region())
-        # A replay is one frame, whatever frames it holds.
-        return "" if modes == [SYNC_MODE] and self._replay is not None else sequence
+        return sequence
 
     def _reset(self, sequence: str, full: bool) -> str:
         self._region = 0, self.agent_size.rows - 1
@@ -1584,7 +1596,8 @@ class Display:
     def _hold_back(self, data: bytes) -> None:
         assert self._replay is not None
         self.to_terminal += b"".join(URGENT.findall(data))
-        self._replay += URGENT.sub(b"", data)
+        # A replay is one frame, whatever frames it holds.
+        self._replay += URGENT.sub(b"", data).replace(b"\x1b[?2026l", b"")
         if len(self._replay) > REPLAY_LIMIT:
             self._uncover()  # the next frame covers it again
 
@@ -1689,6 +1702,7 @@ class Jobs:
         self._waiting: dict[Job, Until] = {}
         self._log = log
         self.deadline: float | None = None
+        self.steps = 0  # taken so far; while it stands still, no job has changed anything
 
     def start(self, job: Job) -> None:
         self._waiting[job] = Until(lambda: True)
@@ -1711,6 +1725,7 @@ class Jobs:
 
     def _resume(self, job: Job, now: float) -> None:
         del self._waiting[job]
+        self.steps += 1
         try:
             wait = self._waiting[job] = job.send(None)
             wait.deadline = None if wait.timeout is None else now + wait.timeout
@@ -3234,6 +3249,9 @@ class Gate:
         self.shut_until = self._echo_until = NEVER
         self._spilling = self._typed_since_closing = False
 
+    def is_open(self, now: float) -> bool:
+        return not self._spilling and now >= self._echo_until
+
     def note_typing(self, now: float) -> None:
         self.begins_burst = now - self.typed_at >= BURST_GAP_S
         self.typed_at = now
@@ -3303,6 +3321,11 @@ class Keyboard:
     @property
     def is_locked(self) -> bool:
         return self.lock.state is State.WATCH and self.dialog is Dialog.NONE
+
+    def is_open(self, now: float) -> bool:
+        """Whether any key would pass, now and until something changes."""
+        waits = self._held or now < self._hold_until
+        return self.lock.state is not State.WATCH and self.gate.is_open(now) and not waits
 
     @property
     def deadline(self) -> float | None:
@@ -6059,6 +6082,7 @@ QUEUED_RUN_WAIT_S = 1.5
 # What a key does to the length of a draft that we cannot see. Up recalls an entry of history.
 DRAFT_CHANGES = {"backspace": -1, "up": 1000, "down": -1000}
 DRAFT_CHANGES.update(dict.fromkeys(["enter", "ctrl+c", "ctrl+u"], -sys.maxsize))
+ASCII_TYPING = re.compile(rb"[ -~]+")
 PASTE_MODE_OFF = set_mode(PASTE_MODE, False).encode()
 
 Handler = Callable[[Link, Message], Job]
@@ -6082,7 +6106,7 @@ class Relay:
         self.agent_size = size
 
     def refresh(self) -> float | None:
-        """Called after every turn of the loop. Gives the time by which to call it again."""
+        """Called soon after anything has happened. Gives the time by which to call it again."""
         return None
 
     def enter(self) -> None:
@@ -6201,6 +6225,8 @@ class Wrapper(Relay):
         self._paste_owner: Callable[[Event], None] = self._to_agent
         self._notice, self._notice_until = "", NEVER
         self._look_at: float | None = None
+        # While nothing has happened since all was last seen to be clear, plain text needs no routing.
+        self._clear_at: int | None = None  # in the jobs' steps
         self._configured = 0
         self._enabled = settings["enabled"] or launch.watch
         self._logged: object = None
@@ -6248,9 +6274,15 @@ class Wrapper(Relay):
     def from_agent(self, data: bytes) -> None:
         self.display.feed(data, self.host.now)
         if self._look_at is None and (self.launch.watch or self.signals.reads_the_screen):
-            self._look_at = self.host.now + LOOK_AFTER_S
+            self._look_at, self._clear_at = self.host.now + LOOK_AFTER_S, None
 
     def from_terminal(self, data: bytes) -> None:
+        if self._clear_at == self.host.jobs.steps and ASCII_TYPING.fullmatch(data):
+            self.to_agent += data
+            self.keyboard.gate.typed_at = self.host.now
+            self.typed += len(data)
+            return
+        self._clear_at = None
         events = self._decoder.feed(data, self.host.now)
         if events:
             self.follow(urgently=True)
@@ -6273,6 +6305,9 @@ class Wrapper(Relay):
         if display.mirror.deadline is not None and now >= display.mirror.deadline:
             display.mirror.work(now)
         self._report()
+        is_busy = self._command_line or self._look_at or self._decoder.deadline
+        is_clear = keyboard.is_open(now) and not (is_busy or (self.views and self.views.has_keys))
+        self._clear_at = self.host.jobs.steps if is_clear else None
         ends = [self._notice_until, keyboard.dropped_at + HINT_S, self.signals.deadline or NEVER]
         if self._look_at is not None:
             ends += self._look_at, self._look_at + FRAME_PATIENCE_S
@@ -6288,6 +6323,7 @@ class Wrapper(Relay):
     # ---- The agent's state
 
     def _take_report(self, sequence: bytes) -> None:
+        self._clear_at = None
         if not sequence.startswith(b"\x1b["):
             self.signals.report(sequence)
         elif self.pi and sequence == PASTE_MODE_OFF:
@@ -6498,7 +6534,7 @@ class PiViews:
         self._chat_view = ChatView(self.chat, self._display, self._gate)
         self._form = SettingsForm(self._settings)
         self._list = ProcessList(self._host, pi, self._companion.processes)
-        self._had_keys = self._has_covered = False
+        self.has_keys = self._has_covered = False
         pi.greeters.append(self._greet)
         wrapper.services.handlers.update(hello=self._serve_bridge, merge=self._take_merge)
 
@@ -6562,12 +6598,12 @@ class PiViews:
     def _watch_owner(self, guard: bool = True) -> None:
         has_keys = bool(self.overlay) or self._list.is_active
         self._has_covered |= bool(self.overlay)
-        if self._had_keys and not has_keys and guard:
+        if self.has_keys and not has_keys and guard:
             self._gate.open()
             self._gate.guard_closing(self._host.now)
             if self._wrapper.keyboard.dialog is Dialog.ASKED:
                 self._gate.shut(self._host.now, DIALOG_GUARD_S)
-        self._had_keys = has_keys
+        self.has_keys = has_keys
 
     def _switch_chat(self, event: Event) -> None:
         if event.repeat:
@@ -6772,6 +6808,7 @@ READ_SIZE = 64 * 1024
 OUTPUT_QUEUE_LIMIT = 256 * 1024  # past these, we stop reading from the other side
 INPUT_QUEUE_LIMIT = 1024 * 1024
 CLIENT_LIMIT = 64
+SETTLE_S = 0.003  # from moving bytes to bringing all else up to date
 PARTING_WAIT_S = 2.0
 PR_SET_CHILD_SUBREAPER = 36
 WINDOW_SIZE = struct.Struct("HHHH")
@@ -6965,11 +7002,11 @@ class Loop:
         readers.append(self._woken)
         if self._listener:
             readers.append(self._listener)
-        for connection, pipe in list(self._pipes.items()):
+        for connection, pipe in tuple(self._pipes.items()):
             if pipe.outgoing or pipe.closing or pipe.ended or pipe.input_done:
                 self._send(connection, pipe)
-            if pipe.outgoing:
-                writers.append(connection)
+                writers += [connection] * bool(pipe.outgoing)
+                deadline = 0.0 if pipe.ended else deadline  # a job may wait for that
             if not pipe.ended:
                 readers.append(connection)
         if self.jobs.deadline is not None and (deadline is None or self.jobs.deadline < deadline):
@@ -6977,6 +7014,9 @@ class Loop:
         timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
         ready: list[Any] = select.select(readers, writers, [], timeout)[0]
         self.now = time.monotonic()
+        if len(ready) == 1 and type(ready[0]) is int:
+            if self.jobs.deadline is None or self.now < self.jobs.deadline:
+                return ready  # only one of the caller's descriptors: nothing new for the jobs
         for source in ready:
             if source in self._pipes:
                 self._receive(source, self._pipes[source])
@@ -7208,11 +7248,19 @@ class Pump:
         if child.reports in ready:
             self._take_report()
         self._write()
-        self._deadline = relay.refresh()
+        # Bytes first: the echo of a key must not wait for our bookkeeping.
+        now = self._loop.now
+        if ready and (self._deadline is None or now + SETTLE_S < self._deadline):
+            self._deadline = now + SETTLE_S
+        elif not ready or now >= (self._deadline or 0.0):
+            self._refresh()
+
+    def _refresh(self) -> None:
+        self._deadline = self.relay.refresh()
         if self._loop.jobs.run(self._loop.now):
             self._deadline = 0.0
-        if relay.agent_size != child.size:
-            child.resize(relay.agent_size)
+        if self.relay.agent_size != self._child.size:
+            self._child.resize(self.relay.agent_size)
         self._write()
 
     def _read_agent(self) -> bool:

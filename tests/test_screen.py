@@ -125,10 +125,10 @@ def test_a_link_is_redrawn_and_closed():
 
 def test_a_flood_loses_its_oldest_part_and_the_model_knows():
     mirror = Mirror(5, 20)
-    mirror.feed(b"\x1b[2J", (False, 0, 4), 0.0)
+    mirror.feed(b"\x1b[2J", (False, (0, 4)), 0.0)
     assert not mirror.current().stale
     for number in range(2000):
-        mirror.feed(b"%d\r\n" % number * 100, (False, 0, 4), 0.0)
+        mirror.feed(b"%d\r\n" % number * 100, (False, (0, 4)), 0.0)
         assert mirror.behind <= BACKLOG_LIMIT
     assert mirror.current().stale
     assert text(mirror.current()) == ["1999"] * 4 + [""]

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 
-def seconds_until(terminal, marker, send=b"", timeout=600):
+def seconds_until(terminal, marker, send=b"", timeout=30):
     """Reads as fast as a terminal could, and keeps nothing."""
     start, tail = time.perf_counter(), b""
     if send:
@@ -19,7 +19,7 @@ def seconds_until(terminal, marker, send=b"", timeout=600):
             return time.perf_counter() - start
         if b"\x1b[6n" in data:
             os.write(terminal.master, b"\x1b[1;1R")
-        tail = data[-64:]
+        tail = (tail + data[-64:])[-64:]
 
 
 def drain(terminal, seconds, step=0.01):

@@ -19,6 +19,7 @@ from harness.world import World
 
 RUNS = 5
 MEGABYTES = 20
+END = "¶".encode()  # one character, which a multiplexer cannot draw in pieces
 STREAMER = """
 import os, select, sys, time, tty
 tty.setraw(0)
@@ -79,7 +80,7 @@ def relays(world):
 def gated(world, wrap, script):
     """The script runs at the first key, and the command ends at the second."""
     key = "dd bs=1 count=1 >/dev/null 2>&1"
-    whole = f"stty raw -echo; printf READY; {key}; {script}; printf '\\033[m\\033[HTHE-END'; {key}"
+    whole = f"stty raw -echo; printf READY; {key}; {script}; printf '\\033[m\\033[H¶'; {key}"
     terminal = world.pty(*wrap(["sh", "-c", whole]))
     seconds_until(terminal, b"READY")
     drain(terminal, 0.3)
@@ -97,7 +98,7 @@ def throughput():
             for _ in range(RUNS):
                 for peer, wrap in peers.items():
                     terminal = gated(world, wrap, "cat data")
-                    times[peer].append(seconds_until(terminal, b"THE-END", b"g"))
+                    times[peer].append(seconds_until(terminal, END, b"g"))
                     terminal.send("q")
                     terminal.wait()
         rate = {peer: len(data) / 1e6 / median(seconds) for peer, seconds in times.items()}
@@ -167,7 +168,7 @@ def model():
             mirror = inputlock.Mirror(30, 100)
             cutter = inputlock.Cutter()
             for at in range(0, len(data), 4096):
-                mirror.feed(cutter.feed(data[at : at + 4096])[1], (False, 0, 29), 0.0)
+                mirror.feed(cutter.feed(data[at : at + 4096])[1], (False, (0, 29)), 0.0)
                 mirror.current()
 
         # pyte fails on private SGR sequences.
@@ -216,7 +217,7 @@ def memory():
         terminal = gated(
             world, relays(world)["inputlock"], "for n in $(seq 100); do cat data; done"
         )
-        seconds_until(terminal, b"THE-END", b"g")
+        seconds_until(terminal, END, b"g")
         peak, now = (gauge(terminal.process.pid, name) / 1024 for name in ("VmHWM", "VmRSS"))
     yield f"memory after 1 GB of output, MB: {now:.0f}, peak {peak:.0f}: {verdict(peak < 40)}"
 
