@@ -1102,11 +1102,12 @@ def numbers_above(limit: int) -> str:
 
 def watched_sequences(rows: int) -> re.Pattern[bytes]:
     """All that must be seen as it passes. It is the only step that every byte of output takes."""
-    tens = f"[0-{min(9, rows // 10 - 1)}]?" if rows >= 10 else "(?!)"
+    safe_row = f"[0-{min(9, (rows - 9) // 10)}]?[0-9]" if rows >= 9 else "(?!)"
     return re.compile(
         (
             # Most of the traffic is ruled out first: colours, small moves, the edges of frames.
-            rf"\x1b(?!\[(?:{tens}[0-9];[0-9]+H|[0-9;]*[mKA-DG]|\?(?:25|2026)[hl]))(?:\[(?:"
+            rf"\x1b(?!\[[0-9;]*[mKA-DG])(?!\[{safe_row};[0-9]+H)(?!\[\?(?:25|2026)[hl])"
+            r"(?:\[(?:"
             rf"(?:{numbers_above(rows)})(?:;\d*)?[Hfd]"
             r"|\d*(?:;\d*)?r|[02]?J|\d*e|6n|[su]|!p|\d? q"
             r"|\?(?:[\d;]+[hl]|[02]?J)|[<>=][\d;]*u|>4(?:;\d*)?m)"
@@ -1202,6 +1203,8 @@ class Modes:
 
     def note_frames(self, data: bytes, start: int, end: int) -> None:
         """Agents switch these two in every frame, so only the last switch is looked for."""
+        if data.find(b"?", start, end) < 0:  # one byte is far quicker to look for
+            return
         for mode, opener in (CURSOR_MODE, b"\x1b[?25"), (SYNC_MODE, b"\x1b[?2026"):
             at = data.rfind(opener, start, end)
             while at >= 0 and data[at + len(opener)] not in b"hl":
@@ -7190,10 +7193,10 @@ class Child:
         return bool(local & termios.ECHO), bool(local & termios.ICANON)
 
     def read(self) -> bytes:
-        """A pty gives 4 KB at a time. Gathering more spreads the cost of a turn over it."""
+        """A pty gives 4 KB at a time. Two reads halve the turns; more would starve the terminal."""
         parts: list[bytes] = []
         try:
-            while len(parts) < 16:
+            while len(parts) < 2:
                 parts.append(os.read(self.master, READ_SIZE))
                 if len(parts[-1]) < 512:
                     break
@@ -7316,7 +7319,7 @@ class Pump:
 
     def _take_report(self) -> None:
         self._child.read_report()
-        for _ in range(8):  # more than a pty holds; a grandchild could write for ever
+        for _ in range(64):  # more than a pty holds; a grandchild could write for ever
             if not self._read_agent():
                 break
         if self._child.stopped_by:

@@ -2,7 +2,6 @@
 
 import functools
 import random
-import re
 
 import pytest
 from test_screen import random_stream
@@ -12,7 +11,7 @@ from harness.puppet import DONE, WORKING, Puppet
 from harness.recordings import recording
 from harness.rig import Rig
 from harness.terminals import TOGGLE
-from inputlock import REPLAY_LIMIT, Display, Overlay, Painter, Size, numbers_above
+from inputlock import REPLAY_LIMIT, Display, Overlay, Painter, Size, watched_sequences
 
 LINES = "".join(f"line {number}\r\n" for number in range(40))
 
@@ -117,9 +116,9 @@ def test_the_banner_is_drawn_during_a_flood(world):
     assert not [line for line in pane.history() if "WATCH" in line or "OVERRIDE" in line]
 
 
-@pytest.mark.parametrize("limit", [2, 9, 29, 99, 100, 199])
-def test_the_pattern_for_rows_past_the_end(limit):
-    matches = [n for n in range(1200) if re.fullmatch(numbers_above(limit), str(n))]
+@pytest.mark.parametrize("limit", [2, 8, 9, 18, 29, 30, 99, 100, 199])
+def test_exactly_the_moves_past_the_end_are_watched(limit):
+    matches = [n for n in range(1200) if watched_sequences(limit).fullmatch(b"\x1b[%d;1H" % n)]
     assert matches == list(range(limit + 1, 1200))
 
 

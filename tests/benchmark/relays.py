@@ -219,7 +219,7 @@ def memory():
         )
         seconds_until(terminal, END, b"g")
         peak, now = (gauge(terminal.process.pid, name) / 1024 for name in ("VmHWM", "VmRSS"))
-    yield f"memory after 1 GB of output, MB: {now:.0f}, peak {peak:.0f}: {verdict(peak < 40)}"
+    yield f"memory after 1 GB of output, MB: {now:.1f}, peak {peak:.1f}: {verdict(peak < 40)}"
 
 
 ROWS = [throughput, echo, locking, model, start, idle, memory]
