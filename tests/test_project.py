@@ -19,7 +19,11 @@ PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 
 
 def test_each_section_uses_only_those_above_it():
-    banners = [(n, m[1]) for n, line in enumerate(SOURCE.split("\n"), 1) if (m := re.match(r"# ==== (\w+)", line))]
+    banners = [
+        (n, m[1])
+        for n, line in enumerate(SOURCE.split("\n"), 1)
+        if (m := re.match(r"# ==== (\w+)", line))
+    ]
     assert [name for _, name in banners] == re.findall(r"(?m)^    ([A-Z]\w+)  ", inputlock.__doc__)
 
     def section(node):
@@ -31,20 +35,29 @@ def test_each_section_uses_only_those_above_it():
         names = [n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)]
         for name in [*names, *filter(None, [getattr(statement, "name", "")])]:
             assert defined.setdefault(name, section(statement)) == section(statement), name
-    used = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Load]
-    assert [(node.id, node.lineno) for node in used if defined.get(node.id, 0) > section(node)] == []
+    used = [
+        node for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Load
+    ]
+    assert [
+        (node.id, node.lineno) for node in used if defined.get(node.id, 0) > section(node)
+    ] == []
     assert set(defined) - {node.id for node in used} == set()
 
 
 def test_the_settings_page_has_every_key_with_its_default():
-    rows = re.findall(r"(?m)^\| `([\w.]+)` \| `(.*?)` \|", (PROJECT / "docs/settings.md").read_text())
+    rows = re.findall(
+        r"(?m)^\| `([\w.]+)` \| `(.*?)` \|", (PROJECT / "docs/settings.md").read_text()
+    )
     assert {key: json.loads(default) for key, default in rows} == {
         key: setting.default for key, setting in inputlock.SCHEMA.items()
     }
 
 
 def test_the_manual_names_every_field_of_an_agent_and_every_parameter_of_the_tool():
-    for page, names in {"agents": inputlock.AGENT_FIELDS, "companion": inputlock.PROCESS_PARAMETERS}.items():
+    for page, names in {
+        "agents": inputlock.AGENT_FIELDS,
+        "companion": inputlock.PROCESS_PARAMETERS,
+    }.items():
         text = (PROJECT / f"docs/{page}.md").read_text()
         assert [name for name in names if f"`{name}`" not in text] == []
 
@@ -91,5 +104,8 @@ def test_installing_gives_a_command(world, way):
     subprocess.run([*pip, "--python", venv / "bin/python", "install", source], check=True)
     shutil.rmtree(world.project)
     world.project.mkdir()
-    assert sorted(Path(p).name.split("-")[0] for p in venv.glob("lib/*/*/*.dist-info")) == ["inputlock", "wcwidth"]
+    assert sorted(Path(p).name.split("-")[0] for p in venv.glob("lib/*/*/*.dist-info")) == [
+        "inputlock",
+        "wcwidth",
+    ]
     world.pty(venv / "bin/inputlock", "--watch", "cat").expect("WATCH")
