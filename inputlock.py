@@ -2636,7 +2636,7 @@ class Signals:
 # them over our socket, and the classes after it are Pi as the later sections see it.
 
 BRIDGE_VARIABLE = "INPUTLOCK_BRIDGE"
-BRIDGE_SOURCE = r"""// Written by inputlock, which passes it to Pi. Without a wrapper it does nothing.
+BRIDGE_SOURCE = r"""// Written by inputlock for Pi. Without a wrapper it does nothing.
 import { writeFileSync } from "node:fs";
 import { createConnection } from "node:net";
 
@@ -2727,7 +2727,8 @@ export default function (pi) {
     },
     dropTools: () => pi.setActiveTools(pi.getActiveTools().filter((name) => !addedTools.has(name))),
     listen(name) {
-      cleanups.push(pi.events.on(name, (data) => send({ type: "bus", name, active: data?.active })));
+      const relay = (data) => send({ type: "bus", name, active: data?.active });
+      cleanups.push(pi.events.on(name, relay));
     },
     watchEditor() {
       const render = (width) => {
@@ -2749,12 +2750,13 @@ export default function (pi) {
     },
     fork(file, withHistory) {
       const branch = withHistory ? ctx.sessionManager.getBranch() : [];
-      const lines = [ctx.sessionManager.getHeader(), ...branch].map((e) => JSON.stringify(e) + "\n");
+      const entries = [ctx.sessionManager.getHeader(), ...branch];
+      const lines = entries.map((entry) => JSON.stringify(entry) + "\n");
       writeFileSync(file, lines.join(""), { mode: 0o600, flag: "wx" });
-      return { tail: brief(branch.slice(-100)), entries: branch.length, ...own.setup() };
+      return { tail: brief(branch.slice(-100)), ...own.setup() };
     },
     setup: () => ({
-      model: ctx.model && { provider: ctx.model.provider, id: ctx.model.id, compat: ctx.model.compat },
+      model: ctx.model && (({ provider, id, compat }) => ({ provider, id, compat }))(ctx.model),
       thinking: pi.getThinkingLevel(),
       trusted: ctx.isProjectTrusted(),
       tools: pi.getActiveTools(),
@@ -3421,7 +3423,7 @@ class Keyboard:
             self._deliver(event)
 
     def offer_mouse(self, event: Event, now: float, may_click: Callable[[], bool]) -> None:
-        """In WATCH a press waits: if a drag follows it selects text, and otherwise it is a click."""
+        """In WATCH a press waits. With a drag it selects text; without, it is a click."""
         guarded = self.dialog is Dialog.ASKED and now < self.gate.shut_until
         if not (self.is_locked or guarded):
             passes, self._button_passed = True, event.name in ("press", "drag")
@@ -4547,7 +4549,7 @@ PROCESS_PARAMETERS: Message = {
 PROCESS_TOOL = {
     "name": "herdr_process",
     "label": "Process",
-    "description": "Start, list, read the logs of, or stop a long-running command in a visible pane.",
+    "description": "Run long-lived commands in visible panes: start, list, read logs, stop.",
     "parameters": {"type": "object", "properties": PROCESS_PARAMETERS, "required": ["action"]},
 }
 PROCESS_GUIDANCE = {
@@ -6228,7 +6230,7 @@ class Wrapper(Relay):
         self._paste_owner: Callable[[Event], None] = self._to_agent
         self._notice, self._notice_until = "", NEVER
         self._look_at: float | None = None
-        # While nothing has happened since all was last seen to be clear, plain text needs no routing.
+        # Plain text needs no routing while nothing has happened since the way was seen clear.
         self._clear_at: int | None = None  # in the jobs' steps
         self._configured = 0
         self._enabled = settings["enabled"] or launch.watch
@@ -6524,7 +6526,7 @@ class Wrapper(Relay):
 
 
 class PiViews:
-    """What the Wrapper has only around Pi: the side chat, the form, the list, and their commands."""
+    """What the Wrapper has only around Pi: the side chat, the form, the list, the commands."""
 
     def __init__(self, wrapper: Wrapper, places: Places, pi: Pi) -> None:
         self._wrapper, self._host, self._pi = wrapper, wrapper.host, pi

@@ -5,12 +5,12 @@ import os
 import signal
 
 import pytest
-from test_pi_lock import GATE, SETUPS, working
 
 from harness import is_alive, until
 from harness.model import Call, Fail, Hold, Think, text_of
 from harness.terminals import TOGGLE
 from harness.world import write
+from test_pi_lock import GATE, SETUPS, working
 
 ALT_W, TITLE = "\x1bw", "── btw ·"
 
@@ -161,8 +161,8 @@ def test_edit_mode_asks_before_touching_what_the_main_agent_wrote(world):
 def test_dialogs_on_both_sides(world):
     world.extension(
         "gate",
-        GATE
-        + ';pi.on("tool_result", async (_, ctx) => ctx.ui.notify(await ctx.ui.input("Why?"), "warning"))',
+        GATE + ';pi.on("tool_result", async (_, ctx) => '
+        'ctx.ui.notify(await ctx.ui.input("Why?"), "warning"))',
     )
     hold = Hold("word{} ")
     world.model.on("long task", [hold, Call("bash", {"command": "touch ran"})])

@@ -81,7 +81,8 @@ def test_a_second_pi_shares_extensions_but_not_the_session_or_the_key():
     assert not PiCommand(["pi", "--name", "-p"]).is_headless
 
 
-ANSWER = "# Title\n\nSome **bold**, *slanted* and `code` in snake_case_name.\n- item one two three four\n```\n# x *y*\n```\n> said"
+ANSWER = "# Title\n\nSome **bold**, *slanted* and `code` in snake_case_name.\n"
+ANSWER += "- item one two three four\n```\n# x *y*\n```\n> said"
 
 
 def page_of(text, columns=24):

@@ -5,12 +5,12 @@ import socket
 import subprocess
 
 import pytest
-from test_pi_lock import GATE
 
 from harness import INPUTLOCK, until
 from harness.model import Call, Hold, text_of
 from harness.puppet import BLOCKED, DONE, WORKING, Puppet
 from harness.world import write
+from test_pi_lock import GATE
 
 
 def wrapped(world, name="puppet"):

@@ -1,10 +1,9 @@
-"""The reserved row and overlays. tmux is the judge, and a bare pane of the same size the control."""
+"""The reserved row and overlays. tmux is the judge, and a bare pane the control."""
 
 import functools
 import random
 
 import pytest
-from test_screen import random_stream
 
 from harness import INPUTLOCK, until
 from harness.puppet import DONE, WORKING, Puppet
@@ -12,6 +11,7 @@ from harness.recordings import recording
 from harness.rig import Rig
 from harness.terminals import TOGGLE
 from inputlock import REPLAY_LIMIT, Display, Overlay, Painter, Size, watched_sequences
+from test_screen import random_stream
 
 LINES = "".join(f"line {number}\r\n" for number in range(40))
 

@@ -1,4 +1,4 @@
-"""Whatever breaks, the agent's run survives where it can, the keyboard opens, the terminal is put back."""
+"""Whatever breaks, the run survives where it can, and keyboard and terminal are given back."""
 
 import os
 import signal
@@ -6,14 +6,14 @@ import socket
 import sys
 
 import pytest
-from test_chat import ALT_W, TITLE, ask, pis
-from test_pi_lock import working
 
 from harness import INPUTLOCK, PROJECT, installed, is_alive, until
 from harness.model import Call, Hold
 from harness.puppet import DONE, WORKING, Puppet
 from harness.terminals import TOGGLE
 from harness.world import write
+from test_chat import ALT_W, TITLE, ask, pis
+from test_pi_lock import working
 
 # Runs the real module, with one function made to raise once a file exists.
 SABOTEUR = f"""

@@ -1,10 +1,9 @@
 """/btw pane: the fork as a second, visible Pi."""
 
-from test_chat import saved
-from test_pi_lock import working
-
 from harness import until
 from harness.model import Hold
+from test_chat import saved
+from test_pi_lock import working
 
 
 def open_child(world, parent, question):

@@ -19,7 +19,8 @@ SETUPS = {
     "oldest": ("pi-oldest",),
 }
 GATE = """pi.on("tool_call", async (event, ctx) => {
-    if (!(await ctx.ui.confirm("Allow it?", event.toolName))) return { block: true, reason: "denied" };
+    if (!(await ctx.ui.confirm("Allow it?", event.toolName)))
+        return { block: true, reason: "denied" };
 })"""
 
 
@@ -125,7 +126,8 @@ def test_a_dialog_of_several_steps_loses_no_key(world):
     world.extension(
         "steps",
         """pi.on("tool_call", async (event, ctx) => {
-            const answers = [await ctx.ui.select("First?", ["red", "green"]), await ctx.ui.input("Name?")];
+            const answers = [await ctx.ui.select("First?", ["red", "green"]),
+                             await ctx.ui.input("Name?")];
             return { block: true, reason: answers.join("/") };
         })""",
     )

@@ -50,7 +50,8 @@ def test_start_list_logs_stop(world, version):
     world.env["ONLY_THE_CALLER_HAS"] = "a secret"
     (world.project / "sub dir#{x};").mkdir()
     command = (
-        "printf '%s\\n' 'it'\\''s; #{pane_id} $HOME' \"$ONLY_THE_CALLER_HAS\" \"$TMUX_PANE$INPUTLOCK_SOCKET\"\n"
+        "printf '%s\\n' 'it'\\''s; #{pane_id} $HOME' "
+        '"$ONLY_THE_CALLER_HAS" "$TMUX_PANE$INPUTLOCK_SOCKET"\n'
         "pwd; printf '\\033[31m10%%\\r100%%\\033[m\\n' # Local: in a comment\n"
         "echo Local: 3000; sleep 1000;"
     )
@@ -192,7 +193,8 @@ def test_with_no_terminal(world, mode):
     world.model.on("serve", server("dev"), action("logs"), "SERVED")
     command = [*INPUTLOCK, installed("pi", "pi"), *mode]
     if "rpc" in mode:
-        talk = f"""echo '{{"type":"prompt","message":"serve"}}'; until grep -q SERVED out; do sleep 0.1; done"""
+        talk = """echo '{"type":"prompt","message":"serve"}'; """
+        talk += "until grep -q SERVED out; do sleep 0.1; done"
         done = world.run("sh", "-c", f'touch out; ({talk}) | "$@" >out; cat out', "-", *command)
     else:
         done = world.run(*command, "serve")

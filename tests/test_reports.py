@@ -4,19 +4,22 @@ import shutil
 from pathlib import Path
 
 import pytest
-from test_processes import action, pid_of, server
 
 from harness import INPUTLOCK, installed, is_alive, program, until
 from harness.herdr import Herdr
 from harness.model import Call, Hold
 from harness.world import write
+from test_processes import action, pid_of, server
 
 # A tool and two events that block until the test makes a file, and a listener like Herdr's own.
 BLOCKERS = """
 const fs = process.getBuiltinModule("node:fs");
-const file = async (name) => { while (!fs.existsSync(name)) await new Promise((r) => setTimeout(r, 20)); };
+const file = async (name) => {
+  while (!fs.existsSync(name)) await new Promise((resolve) => setTimeout(resolve, 20));
+};
 pi.events.on("herdr:blocked", (data) => fs.appendFileSync("bus", `${data.active} `));
-pi.registerTool({ name: "ask_user_question", label: "ask", description: "ask", parameters: { type: "object", properties: {} },
+pi.registerTool({ name: "ask_user_question", label: "ask", description: "ask",
+  parameters: { type: "object", properties: {} },
   async execute() {
     await file("1");
     for (const active of [true, true, false]) pi.events.emit("review", { active });

@@ -40,7 +40,8 @@ def test_later_layers_win_and_allowlists_add_up(folder):
     write(folder / "pi/extension-data/pi-herdr-companion/config.json", companion)
     ours(folder, {"toggleKey": "f3", ALLOWLIST: ["ours"], "process": {"defaultRatio": 0.2}})
     settings = load(folder, PI_INPUT_LOCK="0")
-    keys = "toggleKey unlockPolicy allowToolExpandInWatch process.defaultRatio process.defaultShell enabled"
+    keys = "toggleKey unlockPolicy allowToolExpandInWatch process.defaultRatio"
+    keys += " process.defaultShell enabled"
     assert [settings[key] for key in keys.split()] == ["f3", "manual", False, 0.2, "pane", False]
     assert settings[ALLOWLIST] == [*SCHEMA[ALLOWLIST].default, "theirs", "ours"]
     assert settings.prompt_files() == {"promptPack.framing": str(folder / "pi/pi-better-btw/f.md")}
@@ -48,7 +49,8 @@ def test_later_layers_win_and_allowlists_add_up(folder):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_people_save_it(folder, encoding):
-    text = '{\r\n\t"toggleKey": " Alt + Ctrl+L",\r\n"blocked": {"tools": [{"name": "a", "label": "問い"}]}}\r\n'
+    text = '{\r\n\t"toggleKey": " Alt + Ctrl+L",\r\n'
+    text += '"blocked": {"tools": [{"name": "a", "label": "問い"}]}}\r\n'
     ours(folder, "").write_bytes(text.encode(encoding))
     settings = load(folder)
     assert (settings["toggleKey"], settings.problems) == ("ctrl+alt+l", [])

@@ -155,7 +155,7 @@ def test_ctrl_z_with_no_shell_to_return_to_goes_on(world):
 def test_with_no_terminal_the_command_is_bare(world):
     script = "echo $$; cat; echo oops >&2; env | grep -c INPUT; exit 3"
     done = world.run(
-        "sh", "-c", f'echo $$; exec "$@"', "-", *INPUTLOCK, "sh", "-c", script, input="in\n"
+        "sh", "-c", 'echo $$; exec "$@"', "-", *INPUTLOCK, "sh", "-c", script, input="in\n"
     )
     first, second, *rest = done.stdout.split()
     assert (first, rest, done.stderr, done.returncode) == (second, ["in", "0"], "oops\n", 3)

@@ -4,7 +4,7 @@ import json
 import sys
 from statistics import median
 
-from benchmark.probes import cpu_seconds, drain, seconds_until, timed, verdict
+from benchmark.probes import cpu_seconds, drain, judged, seconds_until, timed
 from harness import INPUTLOCK, installed, until
 from harness.model import Call
 from harness.world import World, write
@@ -12,7 +12,8 @@ from harness.world import World, write
 ALT_W = b"\x1bw"
 FLOODER = """pi.registerCommand("flood", { async handler(megabytes, ctx) {
   const block = ("x".repeat(98) + "\\r\\n").repeat(10000);
-  for (let n = 0; n < Number(megabytes); n++) await new Promise((r) => process.stdout.write(block, r));
+  for (let n = 0; n < Number(megabytes); n++)
+    await new Promise((written) => process.stdout.write(block, written));
   process.stdout.write("FLOODED");
 } })"""
 
@@ -46,7 +47,7 @@ def overlay():
         figures = (
             f"first open {opening[0]:.0f}, open {median(opening):.0f}, close {median(closing):.0f}"
         )
-        yield f"side chat after {megabytes} MB of output, ms: {figures}: {verdict(max(opening) <= 50)}"
+        yield judged(f"side chat after {megabytes} MB of output, ms: {figures}", max(opening) <= 50)
 
 
 def scrolling():
@@ -64,7 +65,7 @@ def scrolling():
                 drain(terminal, 0.03)
             costs[lines] = (cpu_seconds(terminal.process.pid) - before) * 10
     figures = ", ".join(f"{cost:.2f} at {lines} lines" for lines, cost in costs.items())
-    yield f"side chat, CPU ms a scrolled frame: {figures}: {verdict(costs[10_000] < 1.3 * costs[100])}"
+    yield judged(f"side chat, CPU ms a scrolled frame: {figures}", costs[10_000] < 1.3 * costs[100])
 
 
 def answer():
@@ -78,7 +79,7 @@ def answer():
                 (["some more **words** "] * 9 + ["and a line ends.\n\n  "]) * 5 * kilobytes,
             )
             cpu = cpu_seconds(terminal.process.pid) - before
-        yield f"an answer of {kilobytes} KB in 20-byte deltas: {seconds:.2f} s, {cpu:.2f} s of it our CPU"
+        yield f"{kilobytes} KB in 20-byte deltas: {seconds:.2f} s, with {cpu:.2f} s of our CPU"
 
 
 def fork():
@@ -143,7 +144,8 @@ def paste():
 def logs():
     for megabytes in (100, 1000):
         with World() as world:
-            stream = f"yes '{'a line of a log ' * 6}' | head -c {megabytes}000000; echo; echo OVER; sleep 999"
+            line = "a line of a log " * 6
+            stream = f"yes '{line}' | head -c {megabytes}000000; echo; echo OVER; sleep 999"
             start = {
                 "action": "start",
                 "command": stream,
@@ -156,7 +158,8 @@ def logs():
             until(lambda: len(world.model.times) == 3, timeout=600)
             assert world.model.tool_results()[1].endswith("OVER")
             begun, streamed, read = world.model.times
-        yield f"logs after a stream of {megabytes} MB ({streamed - begun:.0f} s): {(read - streamed) * 1e3:.0f} ms"
+        stream_s, logs_ms = streamed - begun, (read - streamed) * 1e3
+        yield f"logs after a stream of {megabytes} MB ({stream_s:.0f} s): {logs_ms:.0f} ms"
 
 
 def control():

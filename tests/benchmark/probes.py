@@ -43,5 +43,5 @@ def cpu_seconds(pid):
     return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
 
 
-def verdict(holds):
-    return "met" if holds else "MISSED"
+def judged(figures, holds):
+    return f"{figures}: {'met' if holds else 'MISSED'}"

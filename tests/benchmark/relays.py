@@ -11,7 +11,7 @@ from statistics import median
 import pyte
 
 import inputlock
-from benchmark.probes import drain, gauge, seconds_until, timed, verdict
+from benchmark.probes import drain, gauge, judged, seconds_until, timed
 from harness import INPUTLOCK, MODULE, installed
 from harness.puppet import DONE, WORKING, Puppet
 from harness.recordings import FOLDER, recording
@@ -105,7 +105,10 @@ def throughput():
         over_tmux, over_script = (rate["inputlock"] / rate[peer] for peer in ("tmux", "script"))
         holds = over_tmux >= 2 and (name != "plain" or over_script >= 0.8)
         figures = ", ".join(f"{peer} {value:.1f}" for peer, value in rate.items())
-        yield f"{name} output, MB/s: {figures}; {over_tmux:.2f}x tmux, {over_script:.2f}x script: {verdict(holds)}"
+        yield judged(
+            f"{name} output, MB/s: {figures}; {over_tmux:.2f}x tmux, {over_script:.2f}x script",
+            holds,
+        )
 
 
 def echo():
@@ -126,7 +129,7 @@ def echo():
         us = {peer: median(values) * 1e6 for peer, values in delays.items()}
         figures = ", ".join(f"{peer} {value:.0f}" for peer, value in us.items())
         ratio = us["inputlock"] / us["tmux"]
-        yield f"key to echo, median us: {figures}; {ratio:.2f}x tmux: {verdict(ratio <= 1)}"
+        yield judged(f"key to echo, median us: {figures}; {ratio:.2f}x tmux", ratio <= 1)
 
         (world.project / "frames").write_bytes(recorded(None).replace(b"^", b"-"))
         p99 = {}
@@ -140,7 +143,9 @@ def echo():
             p99[peer] = sorted(values)[989] * 1e3
             terminal.hang_up()
         figures = ", ".join(f"{peer} {value:.2f}" for peer, value in p99.items())
-        yield f"key to echo under 50 kB/s of output, p99 ms: {figures}: {verdict(p99['inputlock'] < 5)}"
+        yield judged(
+            f"key to echo under 50 kB/s of output, p99 ms: {figures}", p99["inputlock"] < 5
+        )
 
 
 def locking():
@@ -156,7 +161,7 @@ def locking():
             while not puppet.heard().endswith(b"\x1b[I" * count) and b"x" not in puppet.heard():
                 terminal.read(0.001)
         leaks = puppet.heard().count(b"x")
-    yield f"keys that passed right after the working signal: {leaks} of 500: {verdict(not leaks)}"
+    yield judged(f"keys that passed right after the working signal: {leaks} of 500", not leaks)
 
 
 def model():
@@ -178,14 +183,16 @@ def model():
         )
         our_s = median(timed(ours) for _ in range(RUNS))
         rates = f"pyte {len(data) / 1e6 / pyte_s:.2f}, inputlock {len(data) / 1e6 / our_s:.1f}"
-        yield f"screen model, {name}, MB/s: {rates}; {pyte_s / our_s:.1f}x pyte: {verdict(pyte_s / our_s >= 10)}"
+        yield judged(
+            f"screen model, {name}, MB/s: {rates}; {pyte_s / our_s:.1f}x pyte", pyte_s / our_s >= 10
+        )
 
 
 def start():
     with World() as world:
         # What pip's console script does, with the module compiled beforehand.
         py_compile.compile(shutil.copy(MODULE, world.root), doraise=True)
-        entry = f"import sys; sys.path[0] = '{world.root}'; from inputlock import main; sys.exit(main())"
+        entry = f"import sys; sys.path[0] = '{world.root}'; import inputlock; inputlock.main()"
         ways = {"Pi alone": [], "installed": [sys.executable, "-c", entry], "lone file": INPUTLOCK}
         times = {way: [] for way in ways}
         for _ in range(15):
@@ -197,7 +204,7 @@ def start():
     alone = median(times.pop("Pi alone"))
     for way, seconds in times.items():
         added = median(seconds) / alone - 1
-        yield f"start, {way}: Pi alone {alone * 1e3:.0f} ms, adds {added:.0%}: {verdict(added <= 0.2)}"
+        yield judged(f"start, {way}: Pi alone {alone * 1e3:.0f} ms, adds {added:.0%}", added <= 0.2)
 
 
 def idle():
@@ -208,7 +215,7 @@ def idle():
         before = gauge(terminal.process.pid, "voluntary_ctxt_switches")
         drain(terminal, 5)
         wakings = gauge(terminal.process.pid, "voluntary_ctxt_switches") - before
-    yield f"wake-ups in 5 s around an idle Pi: {wakings}: {verdict(not wakings)}"
+    yield judged(f"wake-ups in 5 s around an idle Pi: {wakings}", not wakings)
 
 
 def memory():
@@ -219,7 +226,7 @@ def memory():
         )
         seconds_until(terminal, END, b"g")
         peak, now = (gauge(terminal.process.pid, name) / 1024 for name in ("VmHWM", "VmRSS"))
-    yield f"memory after 1 GB of output, MB: {now:.1f}, peak {peak:.1f}: {verdict(peak < 40)}"
+    yield judged(f"memory after 1 GB of output, MB: {now:.1f}, peak {peak:.1f}", peak < 40)
 
 
 ROWS = [throughput, echo, locking, model, start, idle, memory]

@@ -136,7 +136,7 @@ def text_of(message):
 
 
 class Model:
-    """`on(words, reply...)` scripts the replies to a prompt. A reply is a step or a list of them."""
+    """`on(words, reply...)` scripts the replies to a prompt. Each is a step, or a list."""
 
     def __init__(self):
         self.requests = []
