@@ -124,6 +124,17 @@ def one_line(text: str, room: int = 200) -> str:
     return line if width(line) <= room else clip(line, room - 1) + "…"
 
 
+def first_word(text: str) -> tuple[str, str]:
+    """The first word, and the rest."""
+    word, rest = [*text.split(None, 1), "", ""][:2]
+    return word, rest
+
+
+def numbered(stem: str) -> Iterator[str]:
+    """stem, stem-2, stem-3 and so on."""
+    return itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+
+
 def row_text(row: Row) -> str:
     return "".join(text for _, text in row)
 
@@ -234,6 +245,7 @@ class Cutter:
 PASTE_START = b"\x1b[200~"
 PASTE_END = b"\x1b[201~"
 REPLY_LIMIT = 1024 * 1024
+KEYSTROKE_BYTES = 32
 
 # Only silence tells a key from the start of a sequence. The longer the start, the less like a key.
 ESC_WAIT_S = 0.025
@@ -425,13 +437,16 @@ class InputDecoder:
 
     def __init__(self) -> None:
         self._held = b""
-        self._pasting = False
+        self._pasting = self._paste_stalled = False
         self.deadline: float | None = None  # call feed(b"", now) by then
 
     def feed(self, data: bytes, now: float) -> list[Event]:
         timed_out = not data
         if timed_out and (self.deadline is None or now < self.deadline):
             return []
+        if self._paste_stalled and data:
+            # A slow link resumes a paste in bulk. A few bytes are a person typing.
+            self._pasting = len(data) > KEYSTROKE_BYTES or PASTE_END in data
         data = self._held + data
         half = None if timed_out else HALF_CHARACTER.search(data, max(0, len(data) - 3))
         end = half.start() if half else len(data)
@@ -448,9 +463,14 @@ class InputDecoder:
             events.append(event)
             start += len(event.raw)
         self._held = data[start:]
+        self._paste_stalled = self._pasting and timed_out
         self._pasting &= not timed_out
         self.deadline = now + self._wait_s() if self._held or self._pasting else None
         return events
+
+    def postpone(self, now: float) -> None:
+        """Silence means nothing while the terminal is not being read."""
+        self.deadline = now + PASTE_WAIT_S
 
     @staticmethod
     def _may_grow(data: bytes, start: int, end: int) -> bool:
@@ -540,6 +560,7 @@ class Screen:
         self.rows, self.columns = rows, columns
         self._actions: dict[str, Callable[[], None]] = {}
         self._reset()
+        self.overshot = False  # the cursor was sent down from the last row, outside the region
         self.stale = True  # some cells may not be what the terminal shows
 
     def _reset(self) -> None:
@@ -782,6 +803,7 @@ class Screen:
         self.place(max(self.y - count, self.top if self.y >= self.top else 0), self.x)
 
     def _down(self, count: int) -> None:
+        self.overshot |= self.y > self.bottom and self.y + count >= self.rows
         self.place(min(self.y + count, self.bottom if self.y <= self.bottom else self.rows), self.x)
 
     def _right(self, count: int) -> None:
@@ -832,6 +854,8 @@ class Screen:
             self._remove_row(self.top, self.bottom)
         elif self.y < self.rows - 1:
             self.y += 1
+        else:
+            self.overshot = True
 
     def _new_line(self) -> None:
         self.x = 0
@@ -1015,6 +1039,10 @@ class Mirror:
         self._interpret(SLICE_BYTES)
         self.deadline = max(now, self._fed_at + SLICE_EVERY_S) if self._backlog else None
 
+    @property
+    def overshot(self) -> bool:
+        return self._screen.overshot
+
     def current(self) -> Screen:
         self._interpret(self.behind)
         self.deadline = None
@@ -1046,6 +1074,8 @@ FRAME_PATIENCE_S = 0.5  # for the agent to finish its own frame
 POSITION_WAIT_S = 0.25
 CATCH_UP_LIMIT = 2 * SLICE_BYTES
 REPLAY_LIMIT = 2 * 1024 * 1024
+OUTPUT_QUEUE_LIMIT = 256 * 1024  # past these two, System stops reading from the other side
+INPUT_QUEUE_LIMIT = 1024 * 1024
 LARGEST_SIDE = 2000
 SMALLEST_WITH_BANNER = 3  # a scroll region needs two rows
 
@@ -1061,6 +1091,7 @@ SWITCHES = {b"m": b"\x1b[>4m", b"q": b"\x1b[0 q", b"=": b"\x1b>", b"u": b"\x1b[=
 
 SAVE, RESTORE = "\x1b7", "\x1b8"
 PLAIN_TEXT = "\x1b[?6l\x1b(B\x0f\x1b[m"
+RESTING_PEN = "\x1b[4l\x1b(B\x0f\x1b[m"
 ASK_POSITION = b"\x1b[6n"
 STATUS_QUERY = b"\x1b]7501;?"
 
@@ -1131,15 +1162,16 @@ class Painter:
     )
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        import curses
-
-        self._curses = curses
         self._has_terminfo = False
-        for term in (environment.get("TERM") or "dumb", "xterm-256color"):
-            with contextlib.suppress(curses.error):
-                curses.setupterm(term, 1)
-                self._has_terminfo = True
-                break
+        with contextlib.suppress(ImportError):  # a Python built from source may lack it
+            import curses
+
+            self._curses = curses
+            for term in (environment.get("TERM") or "dumb", "xterm-256color"):
+                with contextlib.suppress(curses.error):
+                    curses.setupterm(term, 1)
+                    self._has_terminfo = True
+                    break
         locale = next(filter(None, map(environment.get, ("LC_ALL", "LC_CTYPE", "LANG"))), "")
         self._utf8 = "utf8" in locale.lower().replace("-", "")
         self._styles = {name: self._string(code) for name, code in self.ATTRIBUTES.items()}
@@ -1207,7 +1239,7 @@ class Modes:
             return
         for mode, opener in (CURSOR_MODE, b"\x1b[?25"), (SYNC_MODE, b"\x1b[?2026"):
             at = data.rfind(opener, start, end)
-            while at >= 0 and data[at + len(opener)] not in b"hl":
+            while at >= 0 and not data.startswith((b"h", b"l"), at + len(opener)):
                 at = data.rfind(opener, start, at)
             if at >= 0:
                 self.private[mode] = data[at + len(opener)] == ord("h")
@@ -1287,8 +1319,12 @@ class Display:
         below = f"\x1b[{screen.rows - screen.y}B\r\x1b[m\x1b[J" if self._shown_banner else ""
         if self._reserved:
             self.write(f"{SAVE}\x1b[r{RESTORE}")
+        region = self._region
         self._measure(size)
-        screen.resize(self.agent_size.rows, self.agent_size.columns)
+        if self.agent_size[:2] == (screen.rows, screen.columns):
+            self._region = region  # the agent hears of no change, so it will not set it again
+        else:
+            screen.resize(self.agent_size.rows, self.agent_size.columns)
         self._make_room(below, now)
 
     def _make_room(self, erase_old_banner: str, now: float) -> None:
@@ -1316,7 +1352,7 @@ class Display:
         self.release()
         self.write(self.modes.undo())
         unreserve = f"{SAVE}\x1b[r{RESTORE}" if self.modes.alternate or not self._reserved else ""
-        self.write(f"{unreserve}\x1b[4l\x1b(B\x0f\x1b[m")
+        self.write(unreserve + RESTING_PEN)
 
     def unsent(self) -> bytes:
         return self._cutter.held
@@ -1335,7 +1371,9 @@ class Display:
         string_end, data, string_start = self._cutter.feed(data)
         layout = bool(self.modes.alternate), self._region
         parts, sent, mirrored = [string_end], 0, 0
-        if self._waiting_since is not None and now >= self._next_frame:
+        if self._waiting_since is not None and self._cutter.in_long_string:
+            self._waiting_since = now  # an image that still arrives must not be cut short
+        elif self._waiting_since is not None and now >= self._next_frame:
             sent = self._slip_banner_in(data, parts, now)
         if ESC in data:
             seen = 0
@@ -1483,12 +1521,14 @@ class Display:
             self._banner = banner
         if overlay is None:
             self._uncover()
-            if self._wanted_banner == self._shown_banner:
+            is_damaged = self._reserved and self.mirror.overshot
+            if self._wanted_banner == self._shown_banner and not is_damaged:
                 self._waiting_since = None
                 return
-        if self._waiting_since is None:
+        is_backed_up = overlay is not None and len(self.to_terminal) > OUTPUT_QUEUE_LIMIT
+        if self._waiting_since is None or is_backed_up:
             self._waiting_since = now
-        if self._may_draw(now):
+        if self._may_draw(now) and not is_backed_up:
             if overlay:
                 self._paint(overlay())
             else:
@@ -1510,8 +1550,8 @@ class Display:
         """When to call draw again."""
         if self._waiting_since is None:
             return None
-        earliest = max(self._next_frame, self._position_due)
-        return earliest if earliest > now else self._waiting_since + FRAME_PATIENCE_S
+        soonest = max(self._next_frame, self._position_due)
+        return soonest if soonest > now else self._waiting_since + FRAME_PATIENCE_S
 
     def _slip_banner_in(self, data: bytes, parts: list[bytes], now: float) -> int:
         """In a flood the model lags, so the banner goes where no wrap can be pending."""
@@ -1543,17 +1583,19 @@ class Display:
     def _banner_frame(self, screen: Screen | None) -> str:
         unlink = change_pen(screen.pen, "") if screen else ""
         frame = self._aside(PLAIN_TEXT + unlink + self._banner_row(self._wanted_banner))
-        if screen:
+        if screen and screen.overshot and self._reserved:
+            # Below the agent's own region nothing stops its cursor, so it has been on our row.
+            screen.overshot, last = False, screen.rows - 1
+            frame += (
+                PLAIN_TEXT + self._painter.fresh_row(last) + screen.styled(last) + screen.cursor()
+            )
+        elif screen:
             frame += screen.rewrap() + (change_pen("", screen.pen) if LINK_END in unlink else "")
         if self.modes.private[CURSOR_MODE]:
             frame = set_mode(CURSOR_MODE, False) + frame + set_mode(CURSOR_MODE, True)
         return frame
 
     # ---- Overlays
-
-    @property
-    def covered(self) -> bool:
-        return self._replay is not None
 
     def _cover(self) -> None:
         """Notes how to get back to this moment. From there, a replay makes everything exact."""
@@ -1707,6 +1749,9 @@ class Jobs:
         self.deadline: float | None = None
         self.steps = 0  # taken so far; while it stands still, no job has changed anything
 
+    def __contains__(self, job: Job) -> bool:
+        return job in self._waiting
+
     def start(self, job: Job) -> None:
         self._waiting[job] = Until(lambda: True)
         self.deadline = 0.0
@@ -1744,6 +1789,21 @@ class Jobs:
         self.deadline = None
 
 
+class Turnstile:
+    """Lets one job at a time through `async with`."""
+
+    def __init__(self) -> None:
+        self.is_taken = False
+
+    async def __aenter__(self) -> None:
+        while self.is_taken:
+            await Until(lambda: not self.is_taken)
+        self.is_taken = True
+
+    async def __aexit__(self, *_: object) -> None:
+        self.is_taken = False
+
+
 class Pipe:
     """Our end of a connection."""
 
@@ -1759,8 +1819,8 @@ class Pipe:
 
 
 class Process:
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
+    def __init__(self) -> None:
+        self.pid = 0
         self.stdio, self.errors = Pipe(), Pipe()
         self.status: int | None = None
 
@@ -1933,11 +1993,10 @@ def create_file(path: str, data: bytes, mode: int = 0o600) -> None:
 
 
 def create_numbered(stem: str, suffix: str, data: bytes) -> str:
-    """Writes stem + suffix or, if that is taken, the first free of stem-2, stem-3 and so on."""
+    """Writes under the first name that is free, and gives that."""
     with refusing(f"cannot write {stem}{suffix}"):
         os.makedirs(os.path.dirname(stem), exist_ok=True)
-        for number in itertools.count(1):
-            path = f"{stem}{f'-{number}' if number > 1 else ''}{suffix}"
+        for path in (name + suffix for name in numbered(stem)):
             with contextlib.suppress(FileExistsError):
                 create_file(path, data)
                 break
@@ -2086,7 +2145,7 @@ def between(low: float, high: float) -> Check:
 
 
 def check_text(value: Any) -> str:
-    if not isinstance(value, str) or "\0" in value:
+    if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value):
         raise Refusal("must be text")
     return value
 
@@ -2115,6 +2174,8 @@ def check_hotkey(value: Any) -> str:
     *held, key = name.split("+")
     if key not in FUNCTION_KEYS and not set(held) - {"shift"}:
         raise Refusal("needs Ctrl, Alt or Super, or a function key, such as ctrl+alt+i or f9")
+    if name in ("ctrl+c", "ctrl+d", "ctrl+z"):
+        raise Refusal(f"cannot be {name}: the agent would never get it")
     if name in ("ctrl+h", "ctrl+j", *(f"ctrl+{twin}" for twin in CONTROL_TWINS)):
         raise Refusal(f"cannot be {name}: terminals send it as Backspace, Enter, Tab or Esc")
     return name
@@ -2507,6 +2568,8 @@ class Signals:
         self._records: dict[str, tuple[str, str]] = {}  # OSC 7501: state and message, by id
         self._title: str | None = None
         self._in_progress = False
+        self._matched: set[str] = set()  # the screen patterns that did, in the latest reading
+        self._remembered: set[str] | None = None
         self._blocked_since: float | None = None
         self._questions = self._runs = 0
         self._last = self._without_hook = Reading()
@@ -2566,8 +2629,10 @@ class Signals:
     def _reports_a_dialog(self) -> bool:
         return any(state == "blocked" for state, _ in self._records.values())
 
-    def read(self, bridge: Reading | None, now: float) -> Reading:
+    def read(self, bridge: Reading | None, now: float, may_look: bool) -> Reading:
+        """Without may_look, the screen counts as it did the last time."""
         self.deadline = None
+        self._remembered, self._matched = None if may_look else self._matched, set()
         reading = bridge or self._from_records(now) or self._from_row()
         before, self._without_hook = self._without_hook, reading
         # Hooks miss aborts, so the end of a run as any other source sees it ends theirs too.
@@ -2603,12 +2668,17 @@ class Signals:
         return False
 
     def _shows(self, field: str) -> bool:
-        if not self.agent.row.get(field):
-            return False
+        if self._remembered is not None:
+            self._matched = self._remembered
+        elif self.agent.row.get(field) and self.agent.matches(field, self._last_rows()):
+            self._matched.add(field)
+        return field in self._matched
+
+    def _last_rows(self) -> str:
         screen = self._screen()
         rows = filter(None, (screen.line(y).rstrip() for y in reversed(range(screen.rows))))
         last_rows = list(itertools.islice(rows, self.agent.row["screenRows"]))
-        return self.agent.matches(field, "\n".join(reversed(last_rows)))
+        return "\n".join(reversed(last_rows))
 
     def _from_row(self) -> Reading:
         row, title = self.agent.row, self._title or ""
@@ -2663,6 +2733,7 @@ export default function (pi) {
   const [role, path] = [wrapper.slice(0, wrapper.indexOf(":")), wrapper.replace(/^.*?:/, "")];
   const waiting = new Map();
   const addedTools = new Set();
+  const dropped = [];
   const cleanups = [];
   const frameWaiters = [];
   let socket, ctx, tui, streaming, sentEditor;
@@ -2724,8 +2795,12 @@ export default function (pi) {
           return { content: [{ type: "text", text: reply.value }], details: {} };
         },
       });
+      if (dropped.length) pi.setActiveTools([...pi.getActiveTools(), ...dropped.splice(0)]);
     },
-    dropTools: () => pi.setActiveTools(pi.getActiveTools().filter((name) => !addedTools.has(name))),
+    dropTools() {
+      dropped.push(...pi.getActiveTools().filter((name) => addedTools.has(name)));
+      pi.setActiveTools(pi.getActiveTools().filter((name) => !addedTools.has(name)));
+    },
     listen(name) {
       const relay = (data) => send({ type: "bus", name, active: data?.active });
       cleanups.push(pi.events.on(name, relay));
@@ -2762,7 +2837,13 @@ export default function (pi) {
       tools: pi.getActiveTools(),
       systemPrompt: ctx.getSystemPrompt(),
     }),
-    complete: (request, options) => ctx.modelRegistry.complete(ctx.model, request, options),
+    async complete(title, request, options) {
+      const waiting = new AbortController();
+      const { signal } = waiting;
+      const end = () => waiting.abort();
+      ctx.ui.select(title, ["Cancel"], { signal }).then(end, end);
+      return ctx.modelRegistry.complete(ctx.model, request, { ...options, signal }).finally(end);
+    },
     // One step, so that no run can begin between the check and the delivery.
     deliver(session, message, prompt) {
       if (ctx.sessionManager.getSessionId() !== session || !ctx.isIdle()) return false;
@@ -2837,9 +2918,9 @@ export default function (pi) {
     pi.on("message_update", ({ message }) => void (streaming = message));
     pi.on("message_end", () => void (streaming = undefined));
     for (const name of EVENTS) {
-      pi.on(name, ({ toolName, toolCallId, args }) => {
+      pi.on(name, ({ toolName, toolCallId, args, aborted }) => {
         const input = brief({ path: args?.path, command: args?.command });
-        report({ type: "event", name, toolName, toolCallId, input });
+        report({ type: "event", name, toolName, toolCallId, input, aborted });
       });
     }
     return;
@@ -2908,8 +2989,13 @@ class PiCommand:
 
     def __init__(self, argv: Sequence[str]) -> None:
         # Behind a launcher such as npx, Pi's own arguments begin after its name.
-        named = (i for i, word in enumerate(argv) if re.search(r"(^|/)pi$|pi-coding-agent", word))
-        start = 1 + (0 if argv[1:2] and argv[1].startswith("--") else next(named, 0))
+        named = (
+            index
+            for index, (before, word) in enumerate(zip(["", *argv], argv))
+            if re.search(r"(^|/)pi$|pi-coding-agent", word)
+            and before not in PI_SHARED_VALUES | PI_OWN_VALUES
+        )
+        start = 1 + next(named, 0)
         self.launcher, self.arguments = list(argv[:start]), list(argv[start:])
         self.flags: dict[str, str] = {}
         self.shared: list[str] = []
@@ -3019,7 +3105,7 @@ class Pi(Remote):
         self.expand_keys = ["ctrl+o"]
         self.compacting = self._running = self._asking = False
         self._foreign_tools: list[str] = []
-        self._tool_events = self._question = self._runs = 0
+        self._tool_events = self._question = self._runs = self.aborts = 0
         self._calls: dict[str, bool] = {}  # whether each was aborted
         self._named: set[str] = set()
 
@@ -3115,7 +3201,7 @@ class Pi(Remote):
             self.expand_keys = keys if "expandKeys" in editor else self.expand_keys
         if kind == "event":
             self._follow(name, message)
-        elif kind == "command" and name in self._commands:
+        elif kind == "command":
             self.run_command(name, text_in(message, "text"))
         elif kind == "tool":
             self._calls[text_in(message, "call")] = False
@@ -3130,6 +3216,7 @@ class Pi(Remote):
 
     def _follow(self, name: str, event: Message) -> None:
         if name in ("agent_start", "agent_settled"):
+            self.aborts += event.get("aborted") is True
             self._runs += name == "agent_start" and not (self._running or self.compacting)
             self._running, self.compacting = name == "agent_start", False
         elif name.startswith("session_"):
@@ -3140,14 +3227,18 @@ class Pi(Remote):
         else:
             self._tool_events += 1
 
-    def run_command(self, name: str, text: str) -> None:
+    def run_command(self, name: str, text: str) -> bool:
+        """Says whether there is such a command yet."""
+
         async def run() -> None:
             try:
                 await self._commands[name](text.strip())
             except Refusal as refusal:
                 self.notify(f"/{name}: {refusal}", "error")
 
-        self._host.jobs.start(run())
+        if is_known := self.alive and name in self._commands:
+            self._host.jobs.start(run())
+        return is_known
 
     async def _use_tool(self, link: Link, request: Message) -> None:
         call = text_in(request, "call")
@@ -3180,8 +3271,10 @@ CLOSE_GUARD_S = 0.5  # a key that closed one of our views may come again
 COMMAND_LINE_QUIET_S = 10.0
 DELIVERY_QUIET_S = 2.0  # a merge or a sent prompt waits for the keyboard to rest this long
 KEPT_LIMIT = 1024 * 1024  # characters
+HELD_LIMIT = 4096  # keys, and pieces of a paste
 
 INTERRUPTS = ("escape", "ctrl+c")
+ANSWERING_KEYS = ("enter", *INTERRUPTS)
 EDITING_KEYS = {*ARROWS, *PAGING, "home", "end", "tab", "shift+tab", "backspace", "delete"}
 NEVER = float("-inf")
 
@@ -3283,6 +3376,7 @@ class Kept:
 
     def __init__(self) -> None:
         self._text = ""
+        self.outlasts_a_run = False  # the next one, which the user did not start
 
     def __bool__(self) -> bool:
         return bool(self._text)
@@ -3297,6 +3391,10 @@ class Kept:
 
     def add_text(self, text: str) -> None:
         self._text += text[: KEPT_LIMIT - len(self._text)]
+
+    def note_run(self) -> None:
+        self._text *= self.outlasts_a_run
+        self.outlasts_a_run = False
 
     def take(self) -> str:
         text, self._text = self._text, ""
@@ -3318,7 +3416,7 @@ class Keyboard:
         self._last_passed = True
         self._held: deque[Event] = deque()
         self._hold_until = NEVER
-        self._hold_text = False
+        self._answer = ""  # the name of the key that began the hold
         self._press: Event | None = None
         self._button_passed = False
         self._pressed: dict[str, bool] = {}  # whether each key's press passed
@@ -3345,7 +3443,7 @@ class Keyboard:
             self.lock.follow(True)
         self.lock.follow(reading.running)
         if self.lock.runs != runs:
-            self.kept.take()
+            self.kept.note_run()
         if reading.dialog is Dialog.ASKED:
             lingering = self.dialog is Dialog.ASKED or now - self._dialog_closed_at < ANSWER_HOLD_S
             if not (lingering and reading.question == self._question):
@@ -3376,7 +3474,13 @@ class Keyboard:
     def offer(self, event: Event, now: float, harmless: bool) -> None:
         """A key or a piece of a paste. A harmless one, such as PgUp, passes the lock."""
         if self._held or self._must_wait(event, now):
-            self._held.append(event)
+            # A key that is held down would queue up, and answer for seconds after its release.
+            is_stuck = event.name not in EDITING_KEYS and [*self._held][-2:] == [event, event]
+            if (is_stuck and event.name) or len(self._held) >= HELD_LIMIT:
+                self.kept.add(event)
+                self.dropped_at = now
+            else:
+                self._held.append(event)
         elif event.continues:
             self._settle(event, self._last_passed, now)
         elif self.is_locked:
@@ -3387,7 +3491,10 @@ class Keyboard:
     def _must_wait(self, event: Event, now: float) -> bool:
         if now >= self._hold_until or event.continues:
             return False
-        return self._hold_text or not (event.text or event.name in EDITING_KEYS)
+        if self._answer in ANSWERING_KEYS:
+            return True
+        # Other keys can answer too, but text or the same key again is most likely more editing.
+        return not (event.text or event.name in EDITING_KEYS or event.name == self._answer)
 
     def _settle(self, event: Event, passes: bool, now: float) -> None:
         self._last_passed = passes
@@ -3399,8 +3506,7 @@ class Keyboard:
         self._deliver(event)
         answers = self.dialog is not Dialog.NONE and event.name not in EDITING_KEYS
         if answers and self.lock.state is State.WATCH:
-            # A letter can answer too, but text that follows it is most likely more text.
-            self._hold_until, self._hold_text = now + ANSWER_HOLD_S, not event.text
+            self._hold_until, self._answer = now + ANSWER_HOLD_S, event.name
 
     def tick(self, now: float) -> None:
         while self._held and not self._must_wait(self._held[0], now):
@@ -3466,8 +3572,12 @@ class CommandLine:
         names_it = event.kind is Kind.PASTE and " " not in self.text
         if event.name == "backspace":
             self.text = self.text[:-1]
+        elif event.name in ("ctrl+w", "alt+backspace"):
+            self.text = self.text[: self.text.rstrip().rfind(" ") + 1]
+        elif event.name == "ctrl+u":
+            self.text = ""
         self.text = (self.text + event.text)[:KEPT_LIMIT]
-        return self.is_plausible and not names_it and event.name not in ("enter", *INTERRUPTS)
+        return self.is_plausible and not names_it and event.name not in ANSWERING_KEYS
 
 
 async def keyboard_rest(host: Host, gate: Gate) -> None:
@@ -3480,15 +3590,21 @@ async def keyboard_rest(host: Host, gate: Gate) -> None:
 # Pi's events. Out: a transcript, verdicts on its tool calls, merges and exports.
 
 PI_START_WAIT_S = 40.0
+PI_EXIT_WAIT_S = 1.0
 STOP_WAIT_S = 3.0
 TRANSCRIPT_LINES = 100_000
 SOURCE_LINE_LIMIT = 2000  # a longer line is cut in two, so that a frame never wraps more
 MERGE_LIMIT = 48 * 1024
 MERGE_PROMPT_LIMIT = 16 * 1024
 WRITTEN_FILES_LIMIT = 10_000
+SCRIPT_LIMIT = 64 * 1024  # of a shell command, as far as it is searched for writes
+TURN_LIMIT = 4000
+QUEUE_LIMIT = 20
+HERE_DOCUMENT = re.compile(r"""(?ms)<<-? *(['"]?)(\w+)\1([^\n]*)\n.*?^\t*\2$""")
 
 READING_TOOLS = ["read", "grep", "find", "ls", "peek_main"]
 WRITING_TOOLS = ["bash", "edit", "write"]
+COMMAND_PREFIXES = {"sudo", "env", "command", "time", "nohup", "if", "then", "else", "do", "{", "!"}
 NEVER_READ_ONLY = {*WRITING_TOOLS, "powershell", "herdr_process"}
 MID_CONVERSATION_TOOLS = (
     "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
@@ -3525,7 +3641,7 @@ PROMPTS = {
 }
 EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
 MERGE_QUESTION = "What should the main agent do with this chat?"
-MERGE_KEPT = "The merge is kept. Reopen the conversation that it is for, and type /btw merge there."
+MERGE_KEPT = "The merge is kept. /btw merge in its conversation delivers it."
 STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
 PEEK_TOOL = {
     "name": "peek_main",
@@ -3657,8 +3773,10 @@ def trust_flag(setup: Message) -> str:
 
 def written_by_words(words: list[str]) -> list[str]:
     """The operands that one simple command writes to."""
-    while words and (words[0] in ("sudo", "env", "command", "then", "do") or "=" in words[0]):
+    while words and (words[0] in COMMAND_PREFIXES or "=" in words[0]):
         words = words[1:]
+    if words[:2] == ["git", "-C"] and words[2:]:
+        return [os.path.join(words[2], path) for path in written_by_words(["git", *words[3:]])]
     program = os.path.basename(words[0]) if words else ""
     options = [word for word in words[1:] if word.startswith("-")]
     operands = [word for word in words[1:] if not word.startswith("-")]
@@ -3682,15 +3800,24 @@ def written_by_words(words: list[str]) -> list[str]:
     return []
 
 
-def written_by_script(script: str) -> list[str]:
-    """The paths that a shell script writes to in one of the common ways."""
+def shell_tokens(script: str) -> list[str]:
     import shlex
 
-    lexer = shlex.shlex(script[: SOURCE_LINE_LIMIT * 32], posix=True, punctuation_chars="();<>|&\n")
+    lexer = shlex.shlex(script, posix=True, punctuation_chars="();<>|&\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
     tokens: list[str] = []
-    with contextlib.suppress(ValueError):  # an apostrophe in a here-document, for one
+    try:
         tokens.extend(lexer)
+    except ValueError:  # a lone apostrophe must not hide the lines after it
+        if "\n" in script:
+            return [token for line in script.split("\n") for token in (*shell_tokens(line), "\n")]
+    return tokens
+
+
+def written_by_script(script: str) -> list[str]:
+    """The paths that a shell script writes to in one of the common ways."""
+    script = HERE_DOCUMENT.sub(r"\3", script[:SCRIPT_LIMIT]).replace("\\\n", " ")
+    tokens = shell_tokens(re.sub(r"(?m)^[ \t]*#.*", "", script))
     folder, paths = "", list[str]()
     words: list[str] = []
     for before, token in zip(["", *tokens], [*tokens, ";"]):
@@ -3741,10 +3868,12 @@ class Lane:
     def _overlap(self, targets: list[str]) -> Message:
         import fnmatch
 
+        # Brackets are far more often part of a name, as in app/[id], than a pattern.
+        patterns = [target.replace("[", "[[]") for target in targets]
         shared = [
             os.path.relpath(path, self._cwd)
             for path in self._written
-            if any(f"{path}/".startswith(f"{t}/") or fnmatch.fnmatchcase(path, t) for t in targets)
+            if any(fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*") for pattern in patterns)
         ]
         if not shared:
             return {}
@@ -3843,13 +3972,15 @@ class Conversation:
         self._process: Process | None = None
         self._rpc = Link(Pipe())
         self._side = Remote()
-        self._starting = self._running = self._stopped = self._ended = self._reviewed = False
+        self._running = self._stopped = self._ended = self._reviewed = False
         self._failure = ""
         self._streamed: list[str] = []
         self._calls: dict[str, str] = {}
         self._host.jobs.start(self._work())
 
     def ask(self, question: str) -> None:
+        if len(self.unsent) >= QUEUE_LIMIT:
+            raise Refusal(f"{QUEUE_LIMIT} questions are waiting already")
         self.unsent.append(question)
         if len(self.unsent) == 1:
             self.transcript.add("user", question)
@@ -3858,17 +3989,23 @@ class Conversation:
         self._stopped = True
 
     def end(self) -> None:
-        self._ended = self._stopped = True
-        self._end_process()
+        self._ended = True
+        self.set_aside()
         remove_file(self._path)
+
+    def set_aside(self) -> None:
+        self._stopped = bool(self.status)
+        self._end_process()
 
     def _end_process(self) -> None:
         async def end(process: Process) -> None:
             process.stdio.input_done = True
-            await Until(lambda: process.status is not None, STOP_WAIT_S)
+            await Until(lambda: process.status is not None, PI_EXIT_WAIT_S)
             self._host.kill(process)
+            self._chat.dying -= 1
 
         if self._process:
+            self._chat.dying += 1
             self._host.jobs.start(end(self._process))
         self._process, self._side = None, Remote()
 
@@ -3908,6 +4045,8 @@ class Conversation:
             raise Refusal(self._failure)
         self.unsent.popleft()
         self._finish_message("")
+        self.merged = max(0, self.merged - len(self.turns[:-TURN_LIMIT]))
+        del self.turns[:-TURN_LIMIT]
         if self._lane.ends_the_turn:
             self.transcript.add("error", "🚧 lane blocked")
         if self._stopped:
@@ -3947,7 +4086,8 @@ class Conversation:
                     self._chat.note_call(text_in(call, "name"), object_in(call, "arguments"))
         if self._ended:
             self.end()
-            raise Refusal("The chat has ended")
+        if self._ended or self._stopped:
+            raise Refusal("The chat was stopped")
         own = ["--mode", "rpc", "--session", self._path, trust_flag(self.fork.setup)]
         argv = self._main.command.sibling(self.fork.setup, *own)
         argv = PiCommand(argv).with_bridge(self._main.bridge_path)
@@ -4151,12 +4291,30 @@ class Conversation:
         )
 
 
+async def copy_text(host: Host, display: Display, text: str) -> str:
+    """Gives the news for the user."""
+    data, has = text.encode(errors="replace"), host.environment.get
+    programs = [["wl-copy"]] * bool(has("WAYLAND_DISPLAY"))
+    programs += [["xclip", "-selection", "clipboard"]] * bool(has("DISPLAY")) + [["pbcopy"]]
+    # Over SSH those would fill the clipboard of the wrong machine.
+    for program in [] if has("SSH_CONNECTION") or has("SSH_TTY") else programs:
+        with contextlib.suppress(Refusal):
+            if not (await run_program(host, *program, stdin=data, timeout=2.0)).status:
+                return "copied"
+    display.write(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07")
+    return "copied, if the terminal allows OSC 52"
+
+
 class Merges:
     """A merge is a file until its conversation has it, so it outlasts either Pi."""
 
-    def __init__(self, host: Host, places: Places, pi: Pi, gate: Gate) -> None:
-        self._host, self._places, self._pi, self._gate = host, places, pi, gate
-        self.waiting = False
+    def __init__(self, host: Host, places: Places, pi: Pi, keyboard: Keyboard) -> None:
+        self._host, self._places, self._pi, self._keyboard = host, places, pi, keyboard
+        self._turnstile = Turnstile()
+
+    @property
+    def waiting(self) -> bool:
+        return self._turnstile.is_taken
 
     def _folder(self, session: Session) -> str:
         return self._places.lasting("merges", f"{zlib.crc32(json.dumps(session).encode()):08x}")
@@ -4173,22 +4331,21 @@ class Merges:
         replace_file(path, json.dumps({"text": printable(text), "prompt": prompt}).encode())
 
     async def deliver(self, session: Session) -> bool:
-        """Says whether all is delivered. It is not if Pi has left that conversation."""
-        pi = self._pi
-        await Until(lambda: not self.waiting)
-        self.waiting = True
-        try:
-            while (paths := self.kept_for(session)) and pi.session == session:
+        """False if it stays kept: Pi has left that conversation, or the user stopped the run."""
+        pi, aborts = self._pi, self._pi.aborts
+        async with self._turnstile:
+            while (paths := self.kept_for(session)) and (pi.session, pi.aborts) == (
+                session,
+                aborts,
+            ):
                 if not pi.is_at_rest:
                     await Until(lambda: pi.is_at_rest or pi.session != session)
-                    await keyboard_rest(self._host, self._gate)
+                    await keyboard_rest(self._host, self._keyboard.gate)
                 elif await self._hand_over(session, paths[0]):
                     remove_file(paths[0])
                     await Until(lambda: not pi.is_at_rest, STOP_WAIT_S * (len(paths) > 1))
                 else:
                     await pause(DELIVERY_QUIET_S)
-        finally:
-            self.waiting = False
         with contextlib.suppress(OSError):
             os.rmdir(self._folder(session))
         return not paths
@@ -4197,17 +4354,23 @@ class Merges:
         merge = read_document(path)
         message = {"customType": "btw-merge", "content": text_in(merge, "text"), "display": True}
         message["details"] = {"merge": os.path.basename(path)}
+        self._keyboard.kept.outlasts_a_run = True
         reply = await self._pi.call("own.deliver", session.id, message, text_in(merge, "prompt"))
+        self._keyboard.kept.outlasts_a_run &= reply["value"] is True
         return reply["value"] is True
 
 
 class SideChat:
     """What outlasts a fork: the mode, the open dialogs, and the files that the main agent wrote."""
 
-    def __init__(self, host: Host, settings: Settings, places: Places, pi: Pi, gate: Gate) -> None:
+    def __init__(
+        self, host: Host, settings: Settings, places: Places, pi: Pi, keyboard: Keyboard
+    ) -> None:
         self.host, self.settings, self.places, self.pi = host, settings, places, pi
-        self.merges = Merges(host, places, pi, gate)
+        self.merges = Merges(host, places, pi, keyboard)
         self.conversation: Conversation | None = None
+        self.previous: Conversation | None = None  # so that one wrong key loses nothing
+        self.dying = 0  # side Pis that have been told to end
         self.editing = False
         self.questions: list[Question] = []
         self.handed_back: list[str] = []  # questions that were not answered, for the input line
@@ -4228,13 +4391,25 @@ class SideChat:
             del self.written_by_main[next(iter(self.written_by_main))]
 
     def begin(self, with_history: bool = True) -> Conversation:
-        self.end()
+        old = self.conversation
+        if old and old.turns:
+            old.set_aside()
+            old, self.previous = self.previous, old
+        if old:
+            old.end()
         self.conversation = Conversation(self, with_history)
         return self.conversation
 
-    def end(self) -> None:
+    def go_back(self) -> None:
+        if not (self.previous and self.conversation):
+            raise Refusal("there is no earlier chat")
+        self.conversation.set_aside()
+        self.conversation, self.previous = self.previous, self.conversation
+
+    async def end(self) -> None:
         if self.conversation:
             self.conversation.end()
+        await Until(lambda: not self.dying)
 
     def hand_back(self, unsent: deque[str]) -> None:
         if self.conversation and unsent is self.conversation.unsent:
@@ -4264,14 +4439,19 @@ class SideChat:
             await self.merges.deliver(self.pi.session)
             if not self.has_news:
                 return "Merged the side chat that was kept for this conversation."
-        if not (talk and talk.fork and self.has_news):
+        await Until(lambda: not self.is_busy)  # a question does not go without its answer
+        if not (talk and talk is self.conversation and talk.fork and self.has_news):
             raise Refusal("the side chat has no new answer to merge")
         question = Question(MERGE_QUESTION)
         question.solicited = True
         prompt = prompt or (await self.pose(question, lambda: self.conversation is not talk) or "")
         if not prompt.strip():
             return "Nothing was merged."
-        self.merges.post(talk.fork.origin, talk.turns[talk.merged :], prompt)
+        try:
+            self.merges.post(talk.fork.origin, talk.turns[talk.merged :], prompt)
+        except Refusal:
+            self.handed_back.append(f"/merge {prompt}")
+            raise
         talk.merged = len(talk.turns)
         if await self.merges.deliver(talk.fork.origin):
             return "Merged into the main conversation."
@@ -4302,6 +4482,7 @@ class Split(NamedTuple):
     direction: str
     ratio: float  # the new pane's share
     focus: bool = False
+    target: str = ""  # the pane to divide, if not our own
 
 
 class Report(NamedTuple):
@@ -4344,7 +4525,9 @@ class Tmux:
     async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str:
         side = "-v" if split.direction == "down" else "-h"
         options = [side, "-l", f"{round(split.ratio * 100)}%", *([] if split.focus else ["-d"])]
-        pane = await self._run(["split-window", *options, "-t", self.own, "-PF#{pane_id}", *argv])
+        pane = await self._run(
+            ["split-window", *options, "-t", split.target or self.own, "-PF#{pane_id}", *argv]
+        )
         with contextlib.suppress(Refusal):
             await self._run(["select-pane", "-t", pane, "-T", self._literal(label)])
         return pane
@@ -4409,8 +4592,9 @@ class Herdr:
         await self.find_own()
         # Herdr's ratio is the share that the old pane keeps.
         shape = split._replace(ratio=round(1 - split.ratio, 4))._asdict()
+        target = shape.pop("target") or self.own
         pane = self._pane_in(
-            await self._call("pane.split", target_pane_id=self.own, cwd=cwd, **shape)
+            await self._call("pane.split", target_pane_id=target, cwd=cwd, **shape)
         )
         with contextlib.suppress(Refusal):
             await self._call("pane.rename", pane_id=pane, label=one_line(label, 80))
@@ -4528,7 +4712,6 @@ EARLY_EXIT_WAIT_S = 0.25
 TERMINATE_WAIT_S = 2.0
 DISCUSSION_LIMIT = 48_000
 GIT_WAIT_S = 600.0
-PLAN_WAIT_S = 300.0
 PROTECTED_BRANCHES = ("main", "master")
 
 PROCESS_PARAMETERS: Message = {
@@ -4662,6 +4845,7 @@ class Managed:
     def __init__(self, facts: Message) -> None:
         self.facts = facts
         self.link = Link(Pipe())
+        self.share = 0.0  # of the area that processes with no stated place divide among them
 
     def __getitem__(self, key: str) -> str:
         return text_in(self.facts, key)
@@ -4693,6 +4877,7 @@ class Processes:
     ) -> None:
         self._host, self._settings, self._places, self._pi = host, settings, places, pi
         self._launcher = launcher
+        self._placing = Turnstile()
         self.all: list[Managed] = []
 
     async def use(self, params: Message, is_aborted: Callable[[], bool]) -> str:
@@ -4743,8 +4928,7 @@ class Processes:
         label = fold_label(text_in(params, "label"))
         if label in taken:
             raise Refusal(f"{label} exists already; stop it first, or choose another label")
-        stem = label or label_for(command)
-        labels = (f"{stem[:20]}-{number}" if number > 1 else stem for number in itertools.count(1))
+        labels = numbered(label or label_for(command)[:20])
         return {
             **plan,
             "label": next(label for label in labels if label not in taken),
@@ -4755,13 +4939,13 @@ class Processes:
         }
 
     async def _start(self, params: Message, is_aborted: Callable[[], bool]) -> str:
-        plan, panes = self._plan(params), self._launcher.required()
-        process, split = Managed(plan), Split(plan["direction"], plan["ratio"])
+        plan = self._plan(params)
+        process = Managed(plan)
+        place = functools.partial(self._place, process, bool({"direction", "ratio"} & set(params)))
         self.all.append(process)
         try:
             pane, process.link = await self._launcher.launch(
-                {"process": plan, "cwd": plan["cwd"]},
-                lambda argv: panes.split(argv, plan["cwd"], plan["label"], split),
+                {"process": plan, "cwd": plan["cwd"]}, place
             )
         except Refusal:
             self.all.remove(process)
@@ -4787,6 +4971,22 @@ class Processes:
             why = "the wait was aborted" if is_aborted() else f"after {plan['readyTimeoutMs']} ms"
             news = f"{name} is still running, but not ready: {why}"
         raise Refusal(f"{news}. Its last lines:\n{await process.logs(40)}")
+
+    async def _place(self, process: Managed, is_stated: bool, argv: list[str]) -> str:
+        """If each took its share from Pi's pane, the third would leave Pi no room."""
+        plan, panes = process.facts, self._launcher.required()
+        split = functools.partial(panes.split, argv, plan["cwd"], plan["label"])
+        async with self._placing:
+            widest = max(self.all, key=lambda other: other.share)
+            if widest.share and not is_stated:
+                across = "right" if plan["direction"] == "down" else "down"
+                with contextlib.suppress(Refusal):
+                    plan["pane"] = await split(Split(across, 0.5, target=widest["pane"]))
+                    process.share = widest.share = widest.share / 2
+            if not process["pane"]:
+                plan["pane"] = await split(Split(plan["direction"], plan["ratio"]))
+                process.share = float(not is_stated)
+        return process["pane"]
 
     async def _follow(self, process: Managed) -> None:
         process.link.pipe.lasting = True
@@ -4939,8 +5139,10 @@ class Worktrees:
 
     async def _checkouts(self) -> list[Checkout]:
         """The main one is first."""
-        listing = await self._git("worktree", "list", "--porcelain", "-z")
-        blocks = [block.split("\0") for block in listing.split("\0\0") if block]
+        listing = await self._git("worktree", "list", "--porcelain")
+        blocks = [
+            block.split("\n") for block in listing.split("\n\n") if block.startswith("worktree")
+        ]
         records = [dict(line.partition(" ")[::2] for line in block) for block in blocks]
         return [
             Checkout(r["worktree"], r.get("branch", "").removeprefix("refs/heads/"), "locked" in r)
@@ -4972,7 +5174,10 @@ class Worktrees:
             path = await self._create(named or branch, plan, kept)
         except Refusal as refusal:
             raise Refusal(f"{refusal}. Your plan is kept in {kept}") from refusal
-        self._pi.notify(f"Pi has the plan, on {named or branch} in {path}")
+        left = " Uncommitted changes stay here." * bool(
+            await self._ask_git("status", "--porcelain")
+        )
+        self._pi.notify(f"Pi has the plan, on {named or branch} in {path}.{left}")
 
     @staticmethod
     def _split_plan(text: str) -> tuple[str, str]:
@@ -4987,12 +5192,11 @@ class Worktrees:
         content = [{"type": "text", "text": discussion}]
         message = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
         request = {"systemPrompt": PLAN_PROMPT, "messages": [message]}
-        self._pi.notify("Writing the plan…")
-        reply = await self._pi.call(
-            "own.complete", request, {"maxTokens": 4096}, timeout=PLAN_WAIT_S
-        )
-        answer = object_in(reply, "value")
-        if answer.get("stopReason") in ("error", "aborted"):
+        arguments = "Writing the plan…", request, {"maxTokens": 4096}
+        answer = object_in(await self._pi.call("own.complete", *arguments, timeout=None), "value")
+        if answer.get("stopReason") == "aborted":
+            raise Refusal("cancelled")
+        if answer.get("stopReason") == "error":
             raise Refusal(f"the model failed: {text_in(answer, 'errorMessage')}")
         text = text_of(answer).strip()
         if text.startswith("NOT_READY"):
@@ -5019,13 +5223,14 @@ class Worktrees:
             (await self._check_branch(branch))[0].path,
         )
         stem = os.path.join(f"{main}-worktrees", re.sub(r"[^\w.-]+", "-", branch))
-        paths = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
-        path = next(path for path in paths if not os.path.lexists(path))
+        path = next(path for path in numbered(stem) if not os.path.lexists(path))
         setup = object_in(await self._pi.call("own.setup"), "value")
         spec = {**self._companion.pi_spec(setup, plan), "cwd": path, "planFile": kept}
         exists = await self._ask_git("rev-parse", "--verify", "-q", f"refs/heads/{branch}")
-        await self._git("worktree", "add", *([path, branch] if exists else ["-b", branch, path]))
         try:
+            await self._git(
+                "worktree", "add", *([path, branch] if exists else ["-b", branch, path])
+            )
             launch = self._companion.launcher.launch
             _, link = await launch(spec, lambda argv: panes.open_worktree(argv, path, branch, main))
         except Refusal:
@@ -5247,6 +5452,7 @@ PgUp, PgDn, Shift+Up, Shift+Down and the wheel scroll. Drag to select, and Ctrl+
 /edit    Ctrl+T  switch between read-only and edit mode
 /refork  Alt+R   fork again, from the latest main context
 /new     Alt+N   start blank
+/back            return to the chat that one of those two replaced
 /export  Alt+E   write this chat to .agents/eval/
 /merge [PROMPT]  send this chat, then PROMPT, to the main agent
 From Pi: /btw [QUESTION], /btw ask QUESTION, /btw merge [PROMPT], /btw pane [QUESTION]"""
@@ -5285,9 +5491,8 @@ def lock_banner(keyboard: Keyboard, key: str, news: str, hinting: bool, columns:
         texts = [text + " · /restore" * bool(keyboard.kept) for text in texts] + texts
         return centred("bold reverse", [*texts, "key dropped · press it again", "again"], columns)
     if state is State.WATCH:
-        return centred(
-            "bold cyan", [f"💬 DIALOG · keys pass{tail}", "💬 DIALOG", "DIALOG"], columns
-        )
+        texts = [f"💬 DIALOG{tail or ' · keys pass'}", "💬 DIALOG", "DIALOG"]
+        return centred("bold cyan", texts, columns)
     if state is State.OVERRIDE:
         texts = [
             f"🔓 OVERRIDE · {key} locks{tail}",
@@ -5594,20 +5799,6 @@ class Chooser:
         return stacked(title[: max(0, most - len(answers.rows))], answers, [])
 
 
-async def copy_text(host: Host, display: Display, text: str) -> str:
-    """Gives the news for the user."""
-    data, has = text.encode(errors="replace"), host.environment.get
-    programs = [["wl-copy"]] * bool(has("WAYLAND_DISPLAY"))
-    programs += [["xclip", "-selection", "clipboard"]] * bool(has("DISPLAY")) + [["pbcopy"]]
-    # Over SSH those would fill the clipboard of the wrong machine.
-    for program in [] if has("SSH_CONNECTION") or has("SSH_TTY") else programs:
-        with contextlib.suppress(Refusal):
-            if not (await run_program(host, *program, stdin=data, timeout=2.0)).status:
-                return "copied"
-    display.write(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07")
-    return "copied, if the terminal allows OSC 52"
-
-
 class ChatView:
     def __init__(self, chat: SideChat, display: Display, gate: Gate) -> None:
         self._chat, self._host, self._display, self._gate = chat, chat.host, display, gate
@@ -5663,7 +5854,7 @@ class ChatView:
 
     def command(self, text: str) -> None:
         """What follows /btw."""
-        word, rest = [*text.split(None, 1), "", ""][:2]
+        word, rest = first_word(text)
         if word == "merge":
             self._merge(rest)
         elif text == "help":
@@ -5688,22 +5879,31 @@ class ChatView:
                 self._flash = await self._chat.merge(prompt)
             except Refusal as refusal:
                 self._flash = f"Not merged: {refusal}"
-                self._chat.handed_back += [f"/merge {prompt}"] * bool(prompt and self.showing)
             if not self.showing:
                 self._chat.pi.notify(self._flash)
 
-        if not prompt and self._chat.has_news:
+        if prompt and prompt not in "".join(list(self._history)[-1:]):
+            self._history.append(f"/merge {prompt}")
+        if not prompt and (self._chat.has_news or self._chat.is_busy):
             self.show()
+        self._flash = "the merge waits for this answer" * self._chat.is_busy
         self._host.jobs.start(merge())
 
     def _switch_mode(self) -> None:
         self._chat.editing = not self._chat.editing
 
     def _refork(self) -> None:
-        self._chat.begin().transcript.add("note", "Forked from the latest main context.")
+        self._begin(True, "Forked from the latest main context.")
 
     def _start_blank(self) -> None:
-        self._chat.begin(with_history=False).transcript.add("note", "A blank chat.")
+        self._begin(False, "A blank chat.")
+
+    def _begin(self, with_history: bool, note: str) -> None:
+        transcript = self._chat.begin(with_history).transcript
+        transcript.add("note", note + " /back returns to the last one." * bool(self._chat.previous))
+
+    def _go_back(self) -> None:
+        self._chat.go_back()
 
     def _export(self) -> None:
         self._flash = f"exported to {os.path.relpath(self._talk.export(), self._chat.pi.cwd)}"
@@ -5714,6 +5914,9 @@ class ChatView:
 
         if text := self._page.selection():
             self._host.jobs.start(copy(text))
+        elif self._editor.text and not self._chooser:
+            self._take_input()
+            self._flash = "cleared; Up brings it back"
         else:
             self._flash = "nothing is selected; Esc stops or closes"
 
@@ -5723,24 +5926,30 @@ class ChatView:
         else:
             self.hide()
 
-    def _submit(self) -> None:
+    def _take_input(self) -> str:
         text = self._editor.text.strip()
         self._editor.replace("")
         self._recalled = 0
         if text and text not in list(self._history)[-1:]:
             self._history.append(text)
-        word, rest = [*text.split(None, 1), "", ""][:2]
-        if word in ("/btw", "/side"):
-            self._chat.pi.run_command("btw", rest)
+        return text
+
+    def _submit(self) -> None:
+        text = self._take_input()
+        word, rest = first_word(text)
+        if word in ("/btw", "/side", "/lock", "/input-lock"):
+            self._chat.pi.run_command(word[1:], rest)
         elif word == "/merge":
             self._merge(rest)
         elif text in self.TYPED:
             self.TYPED[text](self)
+        elif re.fullmatch("/[a-z-]+", text):
+            self._flash = f"{text} is no command here; see /help"
         else:
             self._ask(text)
 
     TYPED = {"/edit": _switch_mode, "/refork": _refork, "/new": _start_blank, "/export": _export}
-    TYPED.update({"/help": _help, "/hide": hide, "/copy": _copy})
+    TYPED.update({"/help": _help, "/back": _go_back, "/hide": hide, "/copy": _copy})
     KEYS = {"ctrl+t": _switch_mode, "alt+r": _refork, "alt+n": _start_blank, "alt+e": _export}
     KEYS.update({"enter": _submit, "escape": _escape, "ctrl+c": _copy, "ctrl+shift+c": _copy})
 
@@ -5848,11 +6057,12 @@ class ProcessList:
     def __init__(self, host: Host, pi: Pi, processes: Processes) -> None:
         self._host, self._pi, self._processes = host, pi, processes
         self._chosen: Managed | None = None
-        self._confirming = False
+        self._confirming: Event | None = None  # the key that asked
         self._shown: tuple[Link | None, list[str]] = None, []
 
     @property
     def is_active(self) -> bool:
+        self._keep_choice_valid()
         return self._chosen is not None
 
     @property
@@ -5863,13 +6073,16 @@ class ProcessList:
         self._chosen = self._processes.all[0]
 
     def leave(self) -> None:
-        self._chosen, self._confirming = None, False
+        self._chosen = self._confirming = None
 
-    def key(self, event: Event) -> bool:
-        """Says whether the key was the list's. Any other ends the visit."""
+    def key(self, event: Event, begins_burst: bool) -> list[Event]:
+        """Gives the keys that were not the list's after all. They end the visit."""
         assert self._chosen
         processes, confirming = self._processes.all, self._confirming
-        self._confirming = False
+        self._confirming = None
+        if confirming and event.text and not begins_burst:  # a word that begins with s
+            self.leave()
+            return [confirming, event]
         if confirming:
             if event.name == "enter" or event.text in ("y", "Y"):
                 self._host.jobs.start(self._stop(self._chosen))
@@ -5879,11 +6092,11 @@ class ProcessList:
                 max(0, min(processes.index(self._chosen) + step, len(processes) - 1))
             ]
         elif event.text == "s" and event.kind is Kind.KEY:
-            self._confirming = True
+            self._confirming = event
         else:
             self.leave()
-            return event.name in ("escape", "left")
-        return True
+            return [] if event.name in ("escape", "left") else [event]
+        return []
 
     async def _stop(self, process: Managed) -> None:
         try:
@@ -5891,11 +6104,14 @@ class ProcessList:
         except Refusal as refusal:
             self._pi.notify(str(refusal), "error")
 
-    def follow(self, columns: int) -> None:
+    def _keep_choice_valid(self) -> None:
         if self._chosen and self._chosen not in self._processes.all:
             self.leave()
             if self._processes.all:
                 self.enter()
+
+    def follow(self, columns: int) -> None:
+        self._keep_choice_valid()
         if not (self._processes.all or self._shown[1]) or not self._pi.is_ready:
             return
         # A line that Pi finds too wide crashes it, and no character is wider than its bytes.
@@ -5915,7 +6131,7 @@ class ProcessList:
         if self._chosen:
             heading = "Processes · ↑↓ select · s stop · Esc back"
         if self._chosen and self._confirming:
-            heading = f"Stop {self._chosen['label']} and all in its pane? y/n"
+            heading = f"Stop {self._chosen['label']} and all in its pane? Enter or y stops it"
         lines, label_room = [one_line(heading)], max(len(process["label"]) for process in processes)
         at = processes.index(self._chosen) if self._chosen else 0
         for process in (processes[index] for index in window(len(processes), at, PROCESS_ROWS)):
@@ -6018,10 +6234,10 @@ class SettingsForm:
             self._chosen = max(0, min(jumps[name], count - 1))
         elif name == "ctrl+s" or (name, item) == ("enter", self.SAVE):
             self._save()
-        elif name in INTERRUPTS and self._changes() and item != self.DISCARD:
+        elif name in INTERRUPTS and self._changes():
             self._chosen, self._problem = (
                 self._items.index(self.DISCARD),
-                "There are unsaved changes.",
+                "There are unsaved changes. Enter discards them, and Ctrl+S saves them.",
             )
         elif name in INTERRUPTS or (name, item) == ("enter", self.DISCARD):
             self.showing = False
@@ -6087,6 +6303,7 @@ QUEUED_RUN_WAIT_S = 1.5
 # What a key does to the length of a draft that we cannot see. Up recalls an entry of history.
 DRAFT_CHANGES = {"backspace": -1, "up": 1000, "down": -1000}
 DRAFT_CHANGES.update(dict.fromkeys(["enter", "ctrl+c", "ctrl+u"], -sys.maxsize))
+LOCK_ARGUMENTS = ("enable", "disable", "status")
 ASCII_TYPING = re.compile(rb"[ -~]+")
 PASTE_MODE_OFF = set_mode(PASTE_MODE, False).encode()
 
@@ -6227,7 +6444,7 @@ class Wrapper(Relay):
         self.problems = list(settings.problems)
         self._decoder = InputDecoder()
         self._command_line: CommandLine | None = None
-        self._paste_owner: Callable[[Event], None] = self._to_agent
+        self._paste_owner: Callable[[Event], None] = self.offer_to_agent
         self._notice, self._notice_until = "", NEVER
         self._look_at: float | None = None
         # Plain text needs no routing while nothing has happened since the way was seen clear.
@@ -6265,12 +6482,15 @@ class Wrapper(Relay):
     def leave(self) -> None:
         self.display.leave()
 
-    def finish(self) -> None:
+    async def finish(self) -> None:
         """The agent has ended."""
         self.is_aside = self.has_ended = True
         self.keyboard.lock.enable(False)
         if self.views:
-            self.views.close()
+            await self.views.close()
+        await self.services.reporter.withdraw()
+        # The terminal's answer to us would otherwise land at the shell's prompt.
+        await Until(lambda: not self.display.awaits_position(self.host.now), POSITION_WAIT_S)
 
     def resize(self, size: Size) -> None:
         self.display.resize(size, self.host.now)
@@ -6293,12 +6513,15 @@ class Wrapper(Relay):
             self.follow(urgently=True)
         for event in events:
             self._route(event)
+        self._report()
 
     def refresh(self) -> float | None:
         now, display, keyboard = self.host.now, self.display, self.keyboard
         if self.settings.version != self._configured:
             self._configure()
         if self._decoder.deadline is not None:
+            if len(self.to_agent) >= INPUT_QUEUE_LIMIT // 2:
+                self._decoder.postpone(now)
             self.from_terminal(b"")
         self.follow()
         keyboard.tick(now)
@@ -6306,9 +6529,9 @@ class Wrapper(Relay):
             self._close_command_line(self._command_line, "")
         overlay = self.views.refresh() if self.views else None
         display.force_paste_mode(keyboard.is_locked)
-        display.draw(self._current_banner(now), overlay, now)
         if display.mirror.deadline is not None and now >= display.mirror.deadline:
             display.mirror.work(now)
+        display.draw(self._current_banner(now), overlay, now)
         self._report()
         is_busy = self._command_line or self._look_at or self._decoder.deadline
         is_clear = keyboard.is_open(now) and not (is_busy or (self.views and self.views.has_keys))
@@ -6339,24 +6562,24 @@ class Wrapper(Relay):
         if self._look_at is not None:
             # Half a frame could lack the marker that the whole one has.
             mid_frame = self.display.modes.private[SYNC_MODE]
-            if (
-                now < self._look_at + FRAME_PATIENCE_S
-                if mid_frame
-                else now < self._look_at and not urgently
-            ):
-                return
-            self._look_at = None
-        reading = self.signals.read(self.pi.reading() if self.pi else None, now)
+            due = self._look_at + FRAME_PATIENCE_S * mid_frame
+            if now >= due or (urgently and not mid_frame):
+                self._look_at = None
+        may_look = self._look_at is None
+        reading = self.signals.read(self.pi.reading() if self.pi else None, now, may_look)
         if self.launch.watch:
             reading = reading._replace(source="watch", running=True, runs=0)
-            echoes, reads_lines = self.line_discipline()
-            if not echoes and asks_for_password(self.display.mirror.current(), reads_lines):
+            if self._wants_password() if may_look else self.reading.dialog is Dialog.ASKED:
                 reading = reading._replace(dialog=Dialog.ASKED)
         runs = self.keyboard.lock.runs
         self.reading = Reading() if self.is_aside else reading
         self.keyboard.follow(self.reading, now)
         if self.keyboard.lock.runs != runs:
             self.problems = []
+
+    def _wants_password(self) -> bool:
+        echoes, reads_lines = self.line_discipline()
+        return not echoes and asks_for_password(self.display.mirror.current(), reads_lines)
 
     def _report(self) -> None:
         state, reading, reporter = self.keyboard.lock.state, self.reading, self.services.reporter
@@ -6419,14 +6642,16 @@ class Wrapper(Relay):
             names = ["lock", "input-lock", "restore", *(["btw", "side"] if self.views else [])]
             self._command_line, keyboard.dropped_at = CommandLine(names, self.host.now), NEVER
             return self._to_command_line
-        return self._to_agent
+        return self.offer_to_agent
 
     def _toggle(self, event: Event) -> None:
         if not event.repeat:
+            if self._command_line and " " in self._command_line.text:
+                self.keyboard.kept.add_text(self._command_line.text)
             self._command_line = None
             self.keyboard.toggle(self.host.now)
 
-    def _to_agent(self, event: Event) -> None:
+    def offer_to_agent(self, event: Event) -> None:
         harmless = event.name in self.signals.agent.row["passKeys"]
         if self.pi and self.pi.alive:
             editor, may_expand = self.pi.editor, self.settings["allowToolExpandInWatch"]
@@ -6455,8 +6680,7 @@ class Wrapper(Relay):
     def _close_command_line(self, line: CommandLine, key: str) -> None:
         keyboard, now = self.keyboard, self.host.now
         self._command_line = None
-        if key == "enter" and line.command:
-            self._run(*line.command)
+        if key == "enter" and line.command and self._run(*line.command):
             return
         if not keyboard.is_locked:
             keyboard.gate.shut(now, DIALOG_GUARD_S)
@@ -6464,19 +6688,23 @@ class Wrapper(Relay):
             keyboard.kept.add_text(line.text)
             keyboard.dropped_at = now
 
-    def _run(self, name: str, text: str) -> None:
+    def _run(self, name: str, text: str) -> bool:
+        """Says whether it was a command. If not, it may be a sentence that is worth keeping."""
         if name in ("btw", "side") and self.pi:
-            self.pi.run_command(name, text)
-        elif news := (self.restore() if name == "restore" else self.lock_command(text)):
+            return self.pi.run_command(name, text)
+        if text and (name == "restore" or text not in LOCK_ARGUMENTS):
+            return False
+        if news := (self.restore() if name == "restore" else self.lock_command(text)):
             self.say(news)
+        return True
 
     def lock_command(self, text: str) -> str:
         """Gives the news for the user, if the banner does not tell it."""
         lock = self.keyboard.lock
+        if text and text not in LOCK_ARGUMENTS:
+            return f"Use /lock [{'|'.join(LOCK_ARGUMENTS)}]"
         if text in ("enable", "disable"):
             lock.enable(text == "enable")
-        elif text not in ("", "status"):
-            return "Use /lock [enable|disable|status]"
         elif not text and lock.state is not State.IDLE:
             self.keyboard.toggle(self.host.now)
             return ""
@@ -6505,7 +6733,9 @@ class Wrapper(Relay):
         if now < self._notice_until:
             news = self._notice
         elif self.problems and not news and keyboard.lock.state is State.IDLE:
-            news = f"inputlock: {self.problems[0]}"
+            news = "inputlock: " + self.problems[0].replace(
+                f"{os.path.dirname(self.settings.path)}/", ""
+            )
         hinting = now < keyboard.dropped_at + HINT_S
         key = self.settings["toggleKey"]
         facts = (
@@ -6534,7 +6764,7 @@ class PiViews:
         self._gate = wrapper.keyboard.gate
         assert wrapper.services.companion
         self._companion = wrapper.services.companion
-        self.chat = SideChat(self._host, self._settings, places, pi, self._gate)
+        self.chat = SideChat(self._host, self._settings, places, pi, wrapper.keyboard)
         self.offspring: Offspring | None = None
         self._chat_view = ChatView(self.chat, self._display, self._gate)
         self._form = SettingsForm(self._settings)
@@ -6551,11 +6781,14 @@ class PiViews:
 
     @property
     def news(self) -> str:
-        return "merge waits for the agent" if self.chat.merges.waiting else self._chat_view.news
+        if self.overlay and self._wrapper.keyboard.dialog is Dialog.ASKED:
+            return "close this view to answer it"
+        merge = "merge waits for the agent" * self.chat.merges.waiting
+        return " · ".join(filter(None, [self._chat_view.news, merge]))
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._form.showing = self._chat_view.showing = False
-        self.chat.end()
+        await self.chat.end()
 
     def refresh(self) -> Callable[[], Overlay] | None:
         """Gives what draws the overlay, if one shows."""
@@ -6583,9 +6816,11 @@ class PiViews:
         if self._chat_view.showing:
             return self._taking(self._chat_view.key)
         if self._list.is_active:
-            used = self._list.key(event)
-            self._watch_owner(guard=used)
-            return (lambda _: None) if used else None
+            unused = self._list.key(event, self._gate.begins_burst)
+            self._watch_owner(guard=not unused)
+            for earlier in unused[:-1]:
+                self._wrapper.offer_to_agent(earlier)
+            return None if unused else lambda _: None
         # Pi tells us of the editor's content a moment after the key that changed it.
         settled = self._gate.begins_burst or not self._wrapper.typed
         free = self._wrapper.keyboard.dialog is Dialog.NONE
@@ -6665,7 +6900,7 @@ class PiViews:
             pi.notify("A side chat was kept for this conversation. /btw merge delivers it.")
 
     async def _btw(self, text: str) -> None:
-        word, rest = [*text.split(None, 1), "", ""][:2]
+        word, rest = first_word(text)
         self._list.leave()
         if word == "pane":
             await self._companion.open_chat(rest)
@@ -6695,7 +6930,7 @@ class Control:
 
     def __init__(self, wrapper: Wrapper) -> None:
         self._wrapper, self._host, self._lock = wrapper, wrapper.host, wrapper.keyboard.lock
-        self._sending = False
+        self._sending = Turnstile()
         self._due: tuple[int, float, bool] | None = None  # runs so far; a deadline; queued or not
 
     async def serve(self, link: Link, request: Message) -> None:
@@ -6750,10 +6985,7 @@ class Control:
         if not text.strip():
             raise Refusal("there is no text to send")
         self._refuse_a_dialog()
-        while self._sending:
-            await Until(lambda: not self._sending)
-        self._sending = True
-        try:
+        async with self._sending:
             await Until(lambda: not (wrapper.pi and wrapper.pi.alive and wrapper.pi.compacting))
             if not await Until(self._is_ready, RUN_START_WAIT_S):
                 raise Refusal("the agent is not ready for a prompt")
@@ -6767,8 +6999,6 @@ class Control:
                 await Until(
                     lambda: queued or not wrapper.pi or self._lock.runs > runs, REPLY_WAIT_S
                 )
-        finally:
-            self._sending = False
 
     async def _submit(self, text: str) -> None:
         wrapper = self._wrapper
@@ -6780,6 +7010,7 @@ class Control:
         if wrapper.typed or (agent.row.get("emptyPrompt") and shows_draft):
             raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
         wrapper.paste(text)
+        wrapper.keyboard.gate.shut(self._host.now, 2 * ENTER_AFTER_PASTE_S)
         await Until(lambda: not wrapper.to_agent)
         await pause(ENTER_AFTER_PASTE_S)
         self._refuse_a_dialog()
@@ -6789,7 +7020,7 @@ class Control:
         def has_paused() -> bool:
             return self._wrapper.reading.activity is not Activity.WORKING or not link.alive
 
-        await Until(lambda: not self._sending or not link.alive)
+        await Until(lambda: not self._sending.is_taken or not link.alive)
         if due := self._due:
             runs, deadline, queued = due
             if queued:  # the agent may look idle between the run and the prompt that it queued
@@ -6810,8 +7041,6 @@ class Control:
 # Descriptors, processes, signals and the clock. One loop on select does all the waiting.
 
 READ_SIZE = 64 * 1024
-OUTPUT_QUEUE_LIMIT = 256 * 1024  # past these, we stop reading from the other side
-INPUT_QUEUE_LIMIT = 1024 * 1024
 CLIENT_LIMIT = 64
 SETTLE_S = 0.003  # from moving bytes to bringing all else up to date
 PARTING_WAIT_S = 2.0
@@ -6863,6 +7092,22 @@ def spawn(argv: Sequence[str], environment: Mapping[str, str], prepare: Callable
     return pid
 
 
+class ErrorStream:
+    """A real pipe, with a socket's manners. A git hook cannot open /dev/stderr on a socket."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def recv(self, size: int) -> bytes:
+        return os.read(self._descriptor, size)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
 class Loop:
     """The Host. Each turn waits once, moves bytes for every Pipe, and resumes the jobs."""
 
@@ -6873,7 +7118,7 @@ class Loop:
         self.signals: list[int] = []  # caught, and not yet acted on
         self.log_path = log_path and os.path.abspath(log_path)
         self.serve: Callable[[Pipe], Job] | None = None
-        self._pipes: dict[socket.socket, Pipe] = {}
+        self._pipes: dict[Any, Pipe] = {}
         self._clients: list[Pipe] = []
         self._processes: dict[int, Process] = {}
         self._listener: socket.socket | None = None
@@ -6967,7 +7212,8 @@ class Loop:
         self, argv: Sequence[str], cwd: str | None = None, extra: Mapping[str, str] | None = None
     ) -> Process:
         with refusing(f"cannot start {argv[0]}"):
-            (stdio, their_stdio), (errors, their_errors) = socket.socketpair(), socket.socketpair()
+            stdio, their_stdio = socket.socketpair()
+            errors, their_errors = map(ErrorStream, os.pipe())
 
             def prepare() -> None:
                 os.setsid()
@@ -6976,11 +7222,12 @@ class Loop:
                 if cwd:
                     os.chdir(cwd)
 
-            with their_stdio, their_errors:
-                process = Process(spawn(argv, {**self.environment, **(extra or {})}, prepare))
+            process = Process()
+            self.attach(stdio, process.stdio)
+            self._pipes[errors] = process.errors
+            with their_stdio, contextlib.closing(their_errors):
+                process.pid = spawn(argv, {**self.environment, **(extra or {})}, prepare)
         self._processes[process.pid] = process
-        self.attach(stdio, process.stdio)
-        self.attach(errors, process.errors)
         return process
 
     def kill(self, process: Process) -> None:
@@ -7011,7 +7258,7 @@ class Loop:
             if pipe.outgoing or pipe.closing or pipe.ended or pipe.input_done:
                 self._send(connection, pipe)
                 writers += [connection] * bool(pipe.outgoing)
-                deadline = 0.0 if pipe.ended else deadline  # a job may wait for that
+                deadline = deadline if connection in self._pipes else 0.0  # a job may wait for that
             if not pipe.ended:
                 readers.append(connection)
         if self.jobs.deadline is not None and (deadline is None or self.jobs.deadline < deadline):
@@ -7028,8 +7275,8 @@ class Loop:
             elif source is self._woken:
                 source.recv(READ_SIZE)
                 self._reap()
-            elif source is self._listener and self._listener:
-                self._accept(source)
+            elif self._listener and source is self._listener:
+                self._accept(self._listener)
         self.jobs.run(self.now)
         return ready
 
@@ -7115,6 +7362,7 @@ class Child:
         self.pid = self.leader = 0
         self.status: int | None = None
         self.stopped_by = 0
+        self.is_silent = False  # nothing holds the pty open any more
 
     def start(self, argv: Sequence[str], environment: Mapping[str, str], folder: str) -> None:
         self.reports, theirs = socket.socketpair()
@@ -7163,7 +7411,7 @@ class Child:
             tell(b"s", os.WSTOPSIG(status))
         self.status = exit_status(status)
         tell(b"x", self.status)
-        # macOS discards unread output when the leader exits, so it waits for the wrapper.
+        # On macOS the leader's exit revokes the pty, so it waits until the wrapper has read all.
         with contextlib.suppress(OSError):
             reports.recv(1)
 
@@ -7202,8 +7450,11 @@ class Child:
                 parts.append(os.read(self.master, READ_SIZE))
                 if len(parts[-1]) < 512:
                     break
-        except OSError:
+        except BlockingIOError:
             pass
+        except OSError:
+            parts.append(b"")
+        self.is_silent = parts[-1:] == [b""]
         return b"".join(parts)
 
 
@@ -7235,7 +7486,7 @@ class Pump:
         relay, child, terminal = self.relay, self._child, self._terminal
         readers: list[Any] = [child.reports] if child.status is None else []
         writers = [child.master] if relay.to_agent else []
-        if len(relay.to_terminal) < OUTPUT_QUEUE_LIMIT:
+        if len(relay.to_terminal) < OUTPUT_QUEUE_LIMIT and not child.is_silent:
             readers.append(child.master)
         if not self.terminal_gone:
             if len(relay.to_agent) < INPUT_QUEUE_LIMIT:
@@ -7382,7 +7633,9 @@ class Fallback(Relay):
     def leave(self) -> None:
         modes = "".join(set_mode(mode, on) for mode, on in RESTING_MODES.items())
         alternate = "\x1b[<64u" + set_mode(1049, False) if self._on_alternate else ""
-        self.to_terminal += f"{alternate}\x1b[<64u{SAVE}{modes}\x1b[r{RESTORE}\x1b[m".encode()
+        self.to_terminal += (
+            f"{alternate}\x1b[<64u{SAVE}{modes}\x1b[r{RESTORE}{RESTING_PEN}".encode()
+        )
         self.to_terminal += b"".join(SWITCHES.values())
         self._on_alternate = False
 
@@ -7639,7 +7892,8 @@ class Invocation:
         display = Display(terminal.size(), Painter(environment), self.launch.banner)
         with refusing("cannot open a pty"):
             child = Child(loop, terminal, display.pty_size)
-        environment.update({SOCKET_VARIABLE: self.places.socket, TTY_VARIABLE: child.tty})
+        if self.places.own:
+            environment.update({SOCKET_VARIABLE: self.places.socket, TTY_VARIABLE: child.tty})
         child.start(argv, environment, self.places.own)
         pump = Pump(loop, terminal, child, Relay(display.pty_size))
         try:
@@ -7663,17 +7917,8 @@ class Invocation:
             child.signal(signal.SIGHUP, signal.SIGCONT)
             pump.run(lambda: child.status is not None, PARTING_WAIT_S)
         if pump.recover:
-            parted: list[bool] = []
-
-            async def part() -> None:
-                await wrapper.services.reporter.withdraw()
-                # The terminal's answer to us would otherwise land at the shell's prompt.
-                await Until(lambda: not display.awaits_position(loop.now), POSITION_WAIT_S)
-                parted.append(True)
-
-            wrapper.finish()
-            loop.jobs.start(part())
-            pump.run(lambda: bool(parted), PARTING_WAIT_S)
+            loop.jobs.start(parting := wrapper.finish())
+            pump.run(lambda: parting not in loop.jobs, PARTING_WAIT_S)
 
     def _assemble(self, child: Child, display: Display) -> Wrapper:
         wrapper = Wrapper(self.loop, self.settings, self.places, self.launch, display, self.pi)

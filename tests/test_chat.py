@@ -270,6 +270,12 @@ def test_refork_new_and_export(world):
     assert "long task" not in json.dumps(world.model.requests[-1])
     assert world.model.asked("/usr/bin is what")
     until(lambda: len(pis(pane)) == 2)
+    ask(pane, "/back", "third side")
+    ask(pane, "fourth side")
+    assert "third side" in json.dumps(until(lambda: world.model.asked("fourth side")))
+    ask(pane, "/mrege", "is no command here")
+    pane.send("a draft\x03")
+    pane.shows("Up brings it back")
     ask(pane, "/help", "/refork")
 
 
@@ -295,6 +301,31 @@ def test_a_merge_waits_for_the_run_and_arrives_once(world, version):
     pane.submit("/btw merge again")
     pane.shows("no new answer")
     assert saved(world).count("SIDE ANSWER") == 1
+
+
+def test_a_merge_takes_the_whole_answer_and_does_not_restart_a_stopped_run(world):
+    answer, second = Hold(), Hold()
+    world.model.on("side question", [answer, "SIDE ANSWER"], "AGAIN")
+    world.model.on("act on it", [second, "ACTED"])
+    pane, _ = opened(world)
+    ask(pane, "side question\r/merge act on it")
+    pane.shows("waits for this answer")
+    answer.release()
+    pane.banner_shows("merge waits")
+    pane.send(ALT_W)
+    pane.press(TOGGLE + "\x1b")
+    pane.shows("aborted", "The merge is kept")
+    pane.submit("/btw merge")
+    assert "SIDE ANSWER" in json.dumps(until(lambda: world.model.asked("act on it")))
+    pane.send(ALT_W)
+    ask(pane, "side question", "AGAIN")
+    pane.send("/merge once more\r" + ALT_W)
+    pane.press("a dropped follow-up")
+    second.release()
+    until(lambda: world.model.asked("once more"))
+    pane.unlocks()
+    pane.submit("/restore")
+    pane.shows("a dropped follow-up")
 
 
 def test_a_merge_goes_only_to_the_conversation_it_came_from(world):

@@ -34,6 +34,10 @@ from inputlock import (
         ("sudo A=1 dd if=a of=b", ["b"]),
         ("git checkout -- f; git log", ["f"]),
         ("git reset --hard", ["."]),
+        ("# don't\necho a > x\n# won't", ["x"]),
+        ("echo hi # don't\ntime rm x", ["x"]),
+        ("cat <<'E' >a\nit's > no\nE\nrm b # that's it", ["a", "b", "#"]),
+        ("git -C src checkout -- x", ["src/x"]),
         ("bash -c 'mv a b'", ["a", "b"]),
     ],
 )
@@ -59,7 +63,7 @@ def test_no_allowlist_admits_a_writing_tool(lane, tool):
     ("tool", "arguments", "asks"),
     [
         ("write", {"path": "@src/../src/a.py"}, True),
-        ("edit", {"path": "src/b.py"}, False),
+        ("edit", {"path": "src/[post-id].py"}, False),
         ("bash", {"command": "rm -r src"}, True),
         ("bash", {"command": "rm src/*.py"}, True),
         ("bash", {"command": "cat src/a.py >/dev/null; rm sr"}, False),
@@ -70,14 +74,14 @@ def test_edit_mode_asks_before_touching_the_main_agents_files(lane, tool, argume
 
 
 def test_a_second_pi_shares_extensions_but_not_the_session_or_the_key():
-    words = "npx -y pi -c --api-key K -e x.js --plan fast --name n -ne --flag=1 hello -- -e no"
+    words = "npx --yes pi -c --api-key K -e x.js --plan fast --name n -ne --flag=1 hello -- -e no"
     command = PiCommand(words.split())
     sibling = command.sibling({"model": {"provider": "p", "id": "m"}, "thinking": "high"})
     assert (
         " ".join(sibling)
-        == "npx -y pi -e x.js --plan fast -ne --flag=1 --model p/m --thinking high"
+        == "npx --yes pi -e x.js --plan fast -ne --flag=1 --model p/m --thinking high"
     )
-    assert command.with_bridge("B")[:5] == ["npx", "-y", "pi", "-e", "B"]
+    assert command.with_bridge("B")[:5] == ["npx", "--yes", "pi", "-e", "B"]
     assert not PiCommand(["pi", "--name", "-p"]).is_headless
 
 

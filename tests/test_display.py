@@ -106,6 +106,32 @@ def test_the_banner_follows_resizes(world):
     assert lines == [*LINES.split("\r\n")[:-1], "prompt", *LINES.split("\r\n")[:-1], "end"]
 
 
+@pytest.mark.parametrize("down", ["\r\n", "\x1b[9B"])
+def test_a_move_down_from_below_the_agents_own_region_is_repaired(world, down):
+    twins = Twins(world)
+    twins.say(f"\x1b[1;5r\x1b[12Hlast{down}text")
+    until(lambda: twins.wrapped.lines()[:-1] == twins.bare.lines(), twins.wrapped.text)
+    twins.agree()
+
+
+def test_an_image_that_arrives_slowly_is_not_cut_by_the_banner(tmp_path):
+    rig = Rig(tmp_path)
+    rig.say(WORKING + "\x1b_G" + "A" * 70_000)
+    for _ in range(9):
+        rig.wait(0.3)
+        rig.say("A" * 100)
+    rig.say("\x1b\\\x1b[?25\x1b[")
+    assert b"\x1b_G" + b"A" * 70_900 + b"\x1b\\" in rig.written()
+
+
+def test_a_resize_to_the_same_size_keeps_the_agents_region(tmp_path):
+    rig = Rig(tmp_path)
+    rig.say("\x1b[3;9r")
+    rig.wrapper.resize(Size(30, 100))
+    rig.written()
+    assert (rig.terminal.top, rig.terminal.bottom) == (2, 8)
+
+
 def test_the_banner_is_drawn_during_a_flood(world):
     pane = world.pane(*INPUTLOCK, "--watch", "yes", "a line of the flood")
     pane.banner_shows("WATCH")

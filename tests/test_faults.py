@@ -53,7 +53,7 @@ def test_an_error_in_any_section_leaves_a_plain_relay(world, function):
     pane.banner_shows("WATCH")
     wrapper = int(world.status()["id"])
     (world.project / "break").touch()
-    puppet.say("before")
+    puppet.say("\x1b[mbefore")
     pane.send("x" + TOGGLE)
     world.ctl("status")
     pane.shows("before", "inputlock failed; the lock is off")
@@ -196,7 +196,7 @@ def test_a_log_on_a_full_disk_or_in_no_folder(world):
 
 def test_with_no_room_for_the_bridge_pi_is_locked_by_its_reports(world):
     # A limit of 4 KB a file stops the bridge's source, as a full disk would.
-    script = 'ulimit -S -f 8; exec "$@"'
+    script = 'ulimit -S -f 8; unset COVERAGE_PROCESS_CONFIG; exec "$@"'
     unlimited = ["sh", "-c", 'ulimit -S -f unlimited; exec "$0" "$@"', installed("pi", "pi")]
     world.model.on("long task", [Hold()])
     pane = world.pane("sh", "-c", script, "-", *INPUTLOCK, "--agent", "pi", *unlimited)
@@ -303,6 +303,38 @@ def test_an_unterminated_paste_does_not_hold_the_lock(world):
     terminal.expect("WATCH · Ctrl")
     terminal.send(TOGGLE)
     terminal.expect("OVERRIDE")
+
+
+def test_a_paste_into_an_agent_that_is_slow_to_read_stays_whole(world):
+    paste = b"\x1b[200~" + b"x" * 3_000_000 + b"\x1b[201~"
+    script = (
+        f"stty raw -echo; printf ready; sleep 2.5; printf '{WORKING}'; head -c {len(paste)} >got"
+    )
+    terminal = world.pty(*INPUTLOCK, "sh", "-c", script)
+    terminal.expect("ready")
+    terminal.send(paste)
+    assert terminal.wait() == 0
+    assert (world.project / "got").read_bytes() == paste
+
+
+def test_btw_with_no_bridge_keeps_the_question(world):
+    pane = world.pane(
+        *INPUTLOCK, "--watch", "--agent", "pi", "sh", "-c", "read x; echo got $x", "pi"
+    )
+    pane.banner_shows("WATCH")
+    pane.press("/btw why\r")
+    pane.press("/restore\r\r")
+    pane.shows("got /btw why")
+
+
+def test_a_stalled_side_pi_ends_with_the_wrapper(world):
+    pane = world.pi()
+    pane.send(ALT_W)
+    ask(pane, "question", " ok")
+    side_pi = pis(pane)[1]
+    os.kill(side_pi, signal.SIGSTOP)
+    os.kill(int(world.status()["id"]), signal.SIGTERM)
+    until(lambda: not is_alive(side_pi))
 
 
 def test_sequences_in_a_settings_key_stay_inert(world):

@@ -71,7 +71,8 @@ def test_discard_and_reset_draft_write_nothing_by_themselves(tmp_path):
     write(tmp_path / "pi-input-lock.json", {"unlockPolicy": "manual"})
     form = Form(tmp_path)
     assert "unsaved changes" in form.type("\x1b[C" + ESC)
-    form.type(ESC)
+    assert "unsaved changes" in form.type(ESC)
+    form.type("\r")
     assert not form.view.showing
     form.view.show()
     assert "agent-settled" in form.type(RESET)

@@ -134,6 +134,13 @@ def test_a_paste_across_a_change_of_state_is_whole_or_nothing(idle):
     assert idle.type("four\x1b[201~") == b""
 
 
+def test_a_paste_that_stalls_is_still_a_paste(rig):
+    rig.type("\x1b[200~start")
+    rig.wait(5)
+    assert rig.press("/lock\rrm x\r\x1b[201~") == b""
+    assert rig.state == "WATCH"
+
+
 def test_a_drag_selects_but_a_click_is_dropped(rig):
     press, drag, release = "\x1b[<0;3;4M", "\x1b[<32;9;4M", "\x1b[<0;9;4m"
     assert rig.press(press + "\x1b[<0;3;4m" + "\x1b[<1;3;4M\x1b[<1;3;4m") == b""
@@ -143,7 +150,7 @@ def test_a_drag_selects_but_a_click_is_dropped(rig):
 # ---- The command line
 
 
-@pytest.mark.parametrize("keys", [["/lock\r"], [*"/input-lock\r"], [*"/loc\x7fck \r"]])
+@pytest.mark.parametrize("keys", [["/lock\r"], [*"/input-lock\r"], [*"/loc\x7fck x\x17\r"]])
 def test_a_typed_command_toggles(rig, keys):
     for key in keys:
         assert rig.press(key) == b""
@@ -185,8 +192,10 @@ def test_the_command_line_closes_after_ten_quiet_seconds(rig):
 def test_lock_arguments(rig):
     rig.press("/lock status\r")
     assert "enabled: WATCH" in rig.banner()
-    rig.press("/lock nonsense\r")
-    assert "Use /lock" in rig.banner()
+    rig.press("/lock the door\r")
+    assert (rig.state, rig.wrapper.keyboard.kept.take()) == ("WATCH", "/lock the door")
+    rig.press("/lock half" + TOGGLE + TOGGLE)
+    assert rig.wrapper.keyboard.kept.take() == "/lock half"
     rig.press("/lock disable\r")
     assert rig.state == "IDLE"
 
@@ -257,6 +266,19 @@ def test_a_dialog_of_several_steps_loses_no_key(idle):
         passed.append(idle.passed())
         keyboard.tick(keyboard.deadline)
     assert [*passed, idle.passed()] == [b"\r", b"name", b"\r"]
+
+
+@pytest.mark.parametrize("key", ["\x0e", "\r"])
+def test_a_key_held_down_in_a_dialog_builds_no_backlog(rig, key):
+    rig.say(BLOCKED)
+    rig.wait(1)
+    for _ in range(60):
+        rig.type(key)
+        rig.wait(0.03)
+    rig.wait(0.6)
+    rig.passed()
+    rig.wait(10)
+    assert rig.passed() == b""
 
 
 def test_a_burst_from_watch_does_not_spill_into_idle(rig):

@@ -118,6 +118,15 @@ def test_exits_timeouts_and_bad_calls(world):
     world.tmux.panes()[-1].shows("[exited with status")
 
 
+def test_many_processes_share_one_area_and_a_missing_shell_is_reported(world):
+    world.env["SHELL"] = "/no/such/shell"
+    pane = world.pi(rows=40)
+    results = drive(world, pane, *map(server, "abc"), start("true", shell="pane"))
+    assert "/no/such/shell: command not found" in results[3]
+    assert [other["pane_height"] for other in world.tmux.panes()] == ["25", "14", "14", "14", "14"]
+    assert {other["pane_width"] for other in world.tmux.panes()[1:]} <= {"24", "25"}
+
+
 def test_aborting_ends_the_wait(world):
     world.model.on("wait for it", start("sleep 1000", readyMatch="never"))
     pane = world.pi()
@@ -172,13 +181,14 @@ def test_the_list_works_in_watch_and_keeps_its_keys(world):
     pane.send("\x1b[27us")
     pane.shows("Stop two")
     assert is_alive(pid_of(world, "two"))
-    pane.send("y")
+    pane.press("y")
     pane.lacks("two  running")
     assert [is_alive(pid_of(world, name)) for name in ("one", "two")] == [True, False]
     pane.send(TOGGLE + "\x1b[27u\x1b[27u")
     pane.shows("Processes (1) · →")
-    pane.press("ab\x1b[D\x1b[Cs")
-    pane.shows("abs")
+    pane.press("\x1b[Cs\x1b[121u")
+    pane.send("nc\x1b[D\x1b[Cs")
+    pane.shows("syncs", "● one")
     hold.release()
     pane.shows("FINISHED")
     world.tmux("kill-pane", "-t", world.tmux.panes()[1].id)

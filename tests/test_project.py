@@ -35,13 +35,14 @@ def test_each_section_uses_only_those_above_it():
         names = [n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)]
         for name in [*names, *filter(None, [getattr(statement, "name", "")])]:
             assert defined.setdefault(name, section(statement)) == section(statement), name
-    used = [
-        node for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Load
-    ]
-    assert [
-        (node.id, node.lineno) for node in used if defined.get(node.id, 0) > section(node)
-    ] == []
-    assert set(defined) - {node.id for node in used} == set()
+    used = []
+    for statement in tree.body:
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        local = {node.arg for node in ast.walk(statement) if isinstance(node, ast.arg)}
+        local |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
+        used += [node for node in names if node.id not in local]
+    assert [(n.id, n.lineno) for n in used if defined.get(n.id, 0) > section(n)] == []
+    assert set(defined) - {node.id for node in used} == set(), "nothing uses these"
 
 
 def test_the_settings_page_has_every_key_with_its_default():

@@ -71,6 +71,8 @@ def test_a_file_as_people_save_it(folder, encoding):
         ({"toggleKey": "ctrl+banana"}, "toggleKey names no key"),
         ({"toggleKey": "shift+a"}, "toggleKey needs Ctrl"),
         ({"toggleKey": "ctrl+i"}, "terminals send it as"),
+        ({"toggleKey": "ctrl+c"}, "would never get it"),
+        ({"promptPack": {"framing": "\ud83d.md"}}, "must be text"),
         ({"toggleKey": "alt+w"}, "the same key"),
         ({"process": 3}, "process must be an object"),
         ({"process": {"defaultRatio": 2}}, "process.defaultRatio must be a number from 0.1 to 0.9"),

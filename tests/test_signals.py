@@ -96,6 +96,12 @@ def test_no_key_read_after_a_screen_signal_passes(tmp_path):
     assert rig.type("\x03") == b""
 
 
+def test_half_a_frame_does_not_delay_a_title(tmp_path):
+    rig = Rig(tmp_path, "gemini")
+    rig.say(title("✦ Working") + "\x1b[?2026h")
+    assert rig.type("\x03") == b""
+
+
 def test_a_user_adds_and_changes_rows(tmp_path):
     rows = {"mine": {"commands": ["my-cli"], "progress": True, "passKeys": ["Ctrl+O"]}}
     rows["gemini"] = {"workingTitle": "^busy"}

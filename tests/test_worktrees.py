@@ -70,6 +70,20 @@ def test_what_start_refuses(repo):
     assert len(repo.git("worktree", "list").splitlines()) == 1
 
 
+def test_esc_cancels_the_plan_and_a_failing_hook_leaves_no_worktree(repo):
+    hook = "#!/bin/sh\necho the hook says no >/dev/stderr; exit 1"
+    write(repo.project / ".git/hooks/post-checkout", hook).chmod(0o755)
+    pane = discussed(repo, [Hold()], "Branch: feature\nThe plan.")
+    says(pane, "start", "Writing the plan")
+    until(lambda: len(repo.model.requests) == 2)
+    pane.press("\x1b")
+    pane.shows("cancelled")
+    says(pane, "start", "Review the plan")
+    pane.press("\r")
+    pane.shows("the hook says no")
+    assert repo.git("branch", "--format=%(refname:short)") == "main"
+
+
 def test_start_in_herdr_and_the_way_back_from_a_failure(repo):
     herdr = Herdr(repo)
     write(repo.config, {"process": {"backend": "herdr"}})
