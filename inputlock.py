@@ -5607,16 +5607,18 @@ class LineEditor:
         """The rows around the cursor. Only they are wrapped, however long the text is."""
         room, reach = max(1, columns - 3), SOURCE_LINE_LIMIT
         offset = max(0, self._cursor // reach * reach - reach)
-        texts, y, x = list[str](), 0, 0
+        texts, y, before_cursor = list[str](), 0, 0
         for line in self.text[offset : self._cursor + reach].split("\n"):
             for start, end in breaks(line, room):
                 if offset + start <= self._cursor:
-                    y, x = len(texts), width(line[start : self._cursor - offset])
+                    y, before_cursor = len(texts), self._cursor - offset - start
                 texts.append(line[start:end])
             offset += len(line) + 1
         shown = window(len(texts), y, max(1, most))
         rows = [[("bold", "  " if index else "› "), ("", texts[index])] for index in shown]
-        return Overlay(rows, (y - shown.start, min(2 + x, columns - 1)))
+        return Overlay(
+            rows, (y - shown.start, min(2 + width(texts[y][:before_cursor]), columns - 1))
+        )
 
 
 def stacked(above: list[Row], middle: Overlay, below: list[Row]) -> Overlay:
