@@ -7624,9 +7624,7 @@ class Fallback(Relay):
         super().__init__(display.terminal_size)
         self.to_terminal, self.to_agent = display.to_terminal, display.to_agent
         self.agent_size = display.pty_size  # the notice has the last row until the next resize
-        self._on_alternate = False
         with contextlib.suppress(Exception):
-            self._on_alternate = bool(display.modes.alternate)
             display.release()
         line = clip(one_line(notice), display.size.columns - 1)
         display.write(f"{SAVE}\x1b[{display.size.rows}H\x1b[m\x1b[K{line}{RESTORE}")
@@ -7634,12 +7632,12 @@ class Fallback(Relay):
 
     def leave(self) -> None:
         modes = "".join(set_mode(mode, on) for mode, on in RESTING_MODES.items())
-        alternate = "\x1b[<64u" + set_mode(1049, False) if self._on_alternate else ""
+        # Unlike 1049, 1047 leaves the cursor alone where the agent is on the main screen already.
+        alternate = "\x1b[<64u" + set_mode(1047, False)
         self.to_terminal += (
             f"{alternate}\x1b[<64u{SAVE}{modes}\x1b[r{RESTORE}{RESTING_PEN}".encode()
         )
         self.to_terminal += b"".join(SWITCHES.values())
-        self._on_alternate = False
 
 
 def fall_back(loop: Loop, places: Places, display: Display) -> Relay:

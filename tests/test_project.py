@@ -73,10 +73,13 @@ def test_links_lead_somewhere_and_examples_load(page):
         assert problems == []
 
 
-@pytest.mark.parametrize("version", ["3.9", "3.10", "3.11", "3.12", "3.13"])
+@pytest.mark.parametrize(
+    "version",
+    [None, *(pytest.param(f"3.{minor}", marks=pytest.mark.pythons) for minor in range(9, 14))],
+)
 def test_the_lone_file_runs_with_no_packages_in_a_bare_locale(world, version):
-    python = (TOOLS / "pythons" / version).resolve()
-    assert python.exists(), f"Python {version} is missing; tests/run sets it up"
+    python = (TOOLS / "pythons" / version if version else Path(sys.executable)).resolve()
+    assert python.exists(), f"Python {version} is missing; tests/run --pythons sets it up"
     world.env.update(LANG="C", TERM="unheard-of")
     copy = shutil.copy(MODULE, world.home)
     script = "echo '\U0001fae8 é'; read x; exit $x"

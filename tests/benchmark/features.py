@@ -5,6 +5,7 @@ import sys
 from statistics import median
 
 from benchmark.probes import cpu_seconds, drain, judged, seconds_until, timed
+from benchmark.relays import launchers
 from harness import INPUTLOCK, installed, until
 from harness.model import Call
 from harness.world import World, write
@@ -171,11 +172,10 @@ def control():
             for terminal in terminals:
                 seconds_until(terminal, b"READY")
             target = str(terminals[0].process.pid)
-            commands = {
-                "python alone": [sys.executable, "-c", ""],
-                "status": [*INPUTLOCK, "ctl", "--target", target, "status"],
-                "list": [*INPUTLOCK, "ctl", "list"],
-            }
+            commands = {"python alone": [sys.executable, "-c", ""]}
+            for way, prefix in launchers(world).items():
+                commands[f"status, {way}"] = [*prefix, "ctl", "--target", target, "status"]
+                commands[f"list, {way}"] = [*prefix, "ctl", "list"]
             ms = {
                 k: median(
                     timed(lambda c=c: world.run(*c, timeout=None, check=True)) for _ in range(9)
@@ -183,9 +183,7 @@ def control():
                 * 1e3
                 for k, c in commands.items()
             }
-        yield f"ctl with {count} wrappers, lone file, ms: " + ", ".join(
-            f"{k} {v:.0f}" for k, v in ms.items()
-        )
+        yield f"ctl with {count} wrappers, ms: " + ", ".join(f"{k} {v:.0f}" for k, v in ms.items())
 
 
 ROWS = [overlay, scrolling, answer, fork, paste, logs, control]

@@ -188,12 +188,16 @@ def model():
         )
 
 
+def launchers(world):
+    """The first does what pip's console script does, with the module compiled beforehand."""
+    py_compile.compile(shutil.copy(MODULE, world.root), doraise=True)
+    entry = f"import sys; sys.path[0] = '{world.root}'; import inputlock; inputlock.main()"
+    return {"installed": [sys.executable, "-c", entry], "lone file": INPUTLOCK}
+
+
 def start():
     with World() as world:
-        # What pip's console script does, with the module compiled beforehand.
-        py_compile.compile(shutil.copy(MODULE, world.root), doraise=True)
-        entry = f"import sys; sys.path[0] = '{world.root}'; import inputlock; inputlock.main()"
-        ways = {"Pi alone": [], "installed": [sys.executable, "-c", entry], "lone file": INPUTLOCK}
+        ways = {"Pi alone": [], **launchers(world)}
         times = {way: [] for way in ways}
         for _ in range(15):
             for way, prefix in ways.items():
@@ -221,12 +225,11 @@ def idle():
 def memory():
     with World() as world:
         (world.project / "data").write_bytes((recorded(None) * 100)[:10_000_000])
-        terminal = gated(
-            world, relays(world)["inputlock"], "for n in $(seq 100); do cat data; done"
-        )
-        seconds_until(terminal, END, b"g")
-        peak, now = (gauge(terminal.process.pid, name) / 1024 for name in ("VmHWM", "VmRSS"))
-    yield judged(f"memory after 1 GB of output, MB: {now:.1f}, peak {peak:.1f}", peak < 40)
+        for way, prefix in launchers(world).items():
+            terminal = gated(world, prefix.__add__, "for n in $(seq 100); do cat data; done")
+            seconds_until(terminal, END, b"g")
+            peak = gauge(terminal.process.pid, "VmHWM") / 1024
+            yield judged(f"peak memory after 1 GB of output, {way}: {peak:.1f} MB", peak < 40)
 
 
 ROWS = [throughput, echo, locking, model, start, idle, memory]
