@@ -223,8 +223,6 @@ class Cutter:
 
     def feed(self, data: bytes) -> tuple[bytes, bytes, bytes]:
         """The end of a string too long to hold (an image); whole sequences; the start of one."""
-        if not (self.held or self.in_long_string or ESC in data) and data.isascii():
-            return b"", data, b""
         data = self.held + data
         string_end = string_start = b""
         if self.in_long_string and (rest := REST_OF_STRING.match(data)):
@@ -1368,8 +1366,13 @@ class Display:
     # ---- The agent's output
 
     def feed(self, data: bytes, now: float) -> None:
-        string_end, data, string_start = self._cutter.feed(data)
-        layout = bool(self.modes.alternate), self._region
+        layout, cutter = (bool(self.modes.alternate), self._region), self._cutter
+        is_plain = data.isascii() and not (ESC in data or cutter.held or cutter.in_long_string)
+        if is_plain and self._replay is None and self._waiting_since is None:
+            self.to_terminal += data
+            self.mirror.feed(data, layout, now)
+            return
+        string_end, data, string_start = cutter.feed(data)
         parts, sent, mirrored = [string_end], 0, 0
         if self._waiting_since is not None and self._cutter.in_long_string:
             self._waiting_since = now  # an image that still arrives must not be cut short
@@ -5782,9 +5785,8 @@ class Chooser:
         elif not options:
             self._editor.key(event)
         elif event.name in (*ARROWS, "tab"):
-            self._chosen = (self._chosen + (-1 if event.name in ("up", "left") else 1)) % len(
-                options
-            )
+            step = -1 if event.name in ("up", "left") else 1
+            self._chosen = (self._chosen + step) % len(options)
 
     def frame(self, columns: int, most: int) -> Overlay:
         options = self.question.options
@@ -5958,6 +5960,7 @@ class ChatView:
     # ---- Input
 
     def key(self, event: Event) -> None:
+        self.follow()  # the last key may have answered a question
         self._overflowed &= event.continues
         if self._overflowed:
             return
@@ -6306,7 +6309,7 @@ QUEUED_RUN_WAIT_S = 1.5
 DRAFT_CHANGES = {"backspace": -1, "up": 1000, "down": -1000}
 DRAFT_CHANGES.update(dict.fromkeys(["enter", "ctrl+c", "ctrl+u"], -sys.maxsize))
 LOCK_ARGUMENTS = ("enable", "disable", "status")
-ASCII_TYPING = re.compile(rb"[ -~]+")
+PLAIN_KEYS = {bytes([code]) for code in range(0x20, 0x7F)}
 PASTE_MODE_OFF = set_mode(PASTE_MODE, False).encode()
 
 Handler = Callable[[Link, Message], Job]
@@ -6314,6 +6317,8 @@ Handler = Callable[[Link, Message], Job]
 
 class Relay:
     """Passes bytes both ways and looks at nothing. System runs one, or a subclass."""
+
+    only_typed = False  # the latest input left nothing to refresh
 
     def __init__(self, size: Size) -> None:
         self.to_terminal = bytearray()
@@ -6448,8 +6453,9 @@ class Wrapper(Relay):
         self._command_line: CommandLine | None = None
         self._paste_owner: Callable[[Event], None] = self.offer_to_agent
         self._notice, self._notice_until = "", NEVER
+        self._needs_the_screen = True
         self._look_at: float | None = None
-        # Plain text needs no routing while nothing has happened since the way was seen clear.
+        # A plain key needs no routing while nothing has happened since the way was seen clear.
         self._clear_at: int | None = None  # in the jobs' steps
         self._configured = 0
         self._enabled = settings["enabled"] or launch.watch
@@ -6500,14 +6506,15 @@ class Wrapper(Relay):
 
     def from_agent(self, data: bytes) -> None:
         self.display.feed(data, self.host.now)
-        if self._look_at is None and (self.launch.watch or self.signals.reads_the_screen):
+        if self._needs_the_screen and self._look_at is None:
             self._look_at, self._clear_at = self.host.now + LOOK_AFTER_S, None
 
     def from_terminal(self, data: bytes) -> None:
-        if self._clear_at == self.host.jobs.steps and ASCII_TYPING.fullmatch(data):
+        self.only_typed = data in PLAIN_KEYS and self._clear_at == self.host.jobs.steps
+        if self.only_typed:
             self.to_agent += data
             self.keyboard.gate.typed_at = self.host.now
-            self.typed += len(data)
+            self.typed += 1
             return
         self._clear_at = None
         events = self._decoder.feed(data, self.host.now)
@@ -6569,6 +6576,7 @@ class Wrapper(Relay):
                 self._look_at = None
         may_look = self._look_at is None
         reading = self.signals.read(self.pi.reading() if self.pi else None, now, may_look)
+        self._needs_the_screen = self.launch.watch or self.signals.reads_the_screen
         if self.launch.watch:
             reading = reading._replace(source="watch", running=True, runs=0)
             if self._wants_password() if may_look else self.reading.dialog is Dialog.ASKED:
@@ -7125,6 +7133,8 @@ class Loop:
         self._processes: dict[int, Process] = {}
         self._listener: socket.socket | None = None
         self._woken, self._waker = socket.socketpair()
+        # By number, which select takes sooner than a socket.
+        self._own: dict[int, Callable[[], None]] = {self._woken.fileno(): self._wake}
         self._waker.setblocking(False)
 
     def catch(self, *numbers: int) -> None:
@@ -7152,6 +7162,7 @@ class Loop:
             listener.listen(CLIENT_LIMIT)
         listener.setblocking(False)
         self._listener = listener
+        self._own[listener.fileno()] = functools.partial(self._accept, listener)
 
     def connect(self, path: str) -> Pipe:
         with refusing(f"cannot reach {path}"), socket.socket(socket.AF_UNIX) as connection:
@@ -7175,6 +7186,7 @@ class Loop:
             if lasting_too or not pipe.lasting:
                 self._close(connection)
         if self._listener:
+            del self._own[self._listener.fileno()]
             self._listener.close()
             self._listener = None
 
@@ -7243,7 +7255,8 @@ class Loop:
         self._processes.clear()  # a git that is removing a worktree must not die with its job
         self.jobs.abandon()
 
-    def _reap(self) -> None:
+    def _wake(self) -> None:
+        self._woken.recv(READ_SIZE)
         with contextlib.suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
                 if process := self._processes.pop(found[0], None):
@@ -7253,10 +7266,8 @@ class Loop:
 
     def turn(self, readers: list[Any], writers: list[Any], deadline: float | None) -> list[Any]:
         """Gives those of readers that are ready."""
-        readers.append(self._woken)
-        if self._listener:
-            readers.append(self._listener)
-        for connection, pipe in tuple(self._pipes.items()):
+        readers += self._own
+        for connection, pipe in tuple(self._pipes.items()) if self._pipes else ():
             if pipe.outgoing or pipe.closing or pipe.ended or pipe.input_done:
                 self._send(connection, pipe)
                 writers += [connection] * bool(pipe.outgoing)
@@ -7268,17 +7279,14 @@ class Loop:
         timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
         ready: list[Any] = select.select(readers, writers, [], timeout)[0]
         self.now = time.monotonic()
-        if len(ready) == 1 and type(ready[0]) is int:
+        if len(ready) == 1 and ready[0] not in self._own and ready[0] not in self._pipes:
             if self.jobs.deadline is None or self.now < self.jobs.deadline:
                 return ready  # only one of the caller's descriptors: nothing new for the jobs
         for source in ready:
             if source in self._pipes:
                 self._receive(source, self._pipes[source])
-            elif source is self._woken:
-                source.recv(READ_SIZE)
-                self._reap()
-            elif self._listener and source is self._listener:
-                self._accept(self._listener)
+            elif source in self._own:
+                self._own[source]()
         self.jobs.run(self.now)
         return ready
 
@@ -7362,16 +7370,18 @@ class Child:
         self.size = Size(0, 0)
         self.resize(size)
         self.pid = self.leader = 0
+        self.reports = -1
         self.status: int | None = None
         self.stopped_by = 0
         self.is_silent = False  # nothing holds the pty open any more
 
     def start(self, argv: Sequence[str], environment: Mapping[str, str], folder: str) -> None:
-        self.reports, theirs = socket.socketpair()
+        self._reports, theirs = socket.socketpair()
+        self.reports = self._reports.fileno()
         self.leader = os.fork()
         if self.leader == 0:
             try:
-                self.reports.close()
+                self._reports.close()
                 self._lead(argv, environment, theirs)
                 remove_folder(folder)  # also when the wrapper was killed
             finally:
@@ -7420,7 +7430,7 @@ class Child:
     REPORT = struct.Struct("ci")
 
     def read_report(self) -> None:
-        data = self.reports.recv(self.REPORT.size, socket.MSG_WAITALL)
+        data = self._reports.recv(self.REPORT.size, socket.MSG_WAITALL)
         kind, number = self.REPORT.unpack(data) if data else (b"x", 128 + signal.SIGHUP)
         if kind == b"p":
             self.pid = number
@@ -7446,18 +7456,17 @@ class Child:
 
     def read(self) -> bytes:
         """A pty gives 4 KB at a time. Two reads halve the turns; more would starve the terminal."""
-        parts: list[bytes] = []
+        data = b""
         try:
-            while len(parts) < 2:
-                parts.append(os.read(self.master, READ_SIZE))
-                if len(parts[-1]) < 512:
-                    break
+            data = os.read(self.master, READ_SIZE)
+            self.is_silent = not data
+            if len(data) >= 512:
+                data += os.read(self.master, READ_SIZE)
         except BlockingIOError:
             pass
         except OSError:
-            parts.append(b"")
-        self.is_silent = parts[-1:] == [b""]
-        return b"".join(parts)
+            self.is_silent = True
+        return data
 
 
 class Pump:
@@ -7503,11 +7512,13 @@ class Pump:
             self._read_agent()
         if terminal.reader in ready:
             self._read_terminal()
+        self._write()
         if child.reports in ready:
             self._take_report()
-        self._write()
         # Bytes first: the echo of a key must not wait for our bookkeeping.
         now = self._loop.now
+        if relay.only_typed and ready == [terminal.reader]:
+            return  # even setting a timer delays the echo
         if ready and (self._deadline is None or now + SETTLE_S < self._deadline):
             self._deadline = now + SETTLE_S
         elif not ready or now >= (self._deadline or 0.0):
@@ -7542,10 +7553,8 @@ class Pump:
     def _write(self) -> None:
         to_terminal, to_agent = self.relay.to_terminal, self.relay.to_agent
         if to_terminal:
-            self.terminal_gone = self.terminal_gone or not self._send(
-                self._terminal.writer, to_terminal
-            )
-            if self.terminal_gone:
+            if self.terminal_gone or not self._send(self._terminal.writer, to_terminal):
+                self.terminal_gone = True
                 to_terminal.clear()
         if to_agent:
             self._send(self._child.master, to_agent)

@@ -146,7 +146,7 @@ def test_edit_mode_asks_before_touching_what_the_main_agent_wrote(world):
     pane.shows("btw · edit")
     ask(pane, "change")
     pane.shows("The main agent wrote main.txt")
-    pane.press("\r")
+    pane.press("\r\x1b[B\r")
     pane.shows("✗ bash", "The main agent wrote main.txt")
     assert (world.project / "main.txt").read_text() == "main"
     pane.press("\x1b[B\r")

@@ -112,25 +112,30 @@ def throughput():
 
 
 def echo():
-    with World() as world:
-        script = ["sh", "-c", "stty raw -echo; printf READY; exec dd bs=1 count=2001 2>/dev/null"]
-        terminals = {peer: world.pty(*wrap(script)) for peer, wrap in relays(world).items()}
-        for terminal in terminals.values():
-            seconds_until(terminal, b"READY")
-            drain(terminal, 0.5)
-        delays = {peer: [] for peer in terminals}
-        for _ in range(2000):
-            for peer, terminal in terminals.items():
-                delays[peer].append(seconds_until(terminal, b"z", b"z"))
-                drain(terminal, 0.001, step=0.001)
-        for terminal in terminals.values():
-            terminal.send("q")
-            terminal.wait()
+    for pace, keys, gap in ("200 keys a second", 2000, 0.001), ("20 keys a second", 400, 0.01):
+        with World() as world:
+            script = f"stty raw -echo; printf READY; exec dd bs=1 count={keys + 1} 2>/dev/null"
+            peers = relays(world).items()
+            terminals = {peer: world.pty(*wrap(["sh", "-c", script])) for peer, wrap in peers}
+            for terminal in terminals.values():
+                seconds_until(terminal, b"READY")
+                drain(terminal, 0.5)
+            delays = {peer: [] for peer in terminals}
+            for _ in range(keys):
+                for peer, terminal in terminals.items():
+                    delays[peer].append(seconds_until(terminal, b"z", b"z"))
+                    drain(terminal, gap, step=0.001)
+            for terminal in terminals.values():
+                terminal.send("q")
+                terminal.wait()
         us = {peer: median(values) * 1e6 for peer, values in delays.items()}
         figures = ", ".join(f"{peer} {value:.0f}" for peer, value in us.items())
         ratio = us["inputlock"] / us["tmux"]
-        yield judged(f"key to echo, median us: {figures}; {ratio:.2f}x tmux", ratio <= 1)
+        yield judged(f"key to echo at {pace}, median us: {figures}; {ratio:.2f}x tmux", ratio <= 1)
 
+
+def echo_while_streaming():
+    with World() as world:
         (world.project / "frames").write_bytes(recorded(None).replace(b"^", b"-"))
         p99 = {}
         for peer in ("script", "inputlock"):
@@ -232,4 +237,4 @@ def memory():
             yield judged(f"peak memory after 1 GB of output, {way}: {peak:.1f} MB", peak < 40)
 
 
-ROWS = [throughput, echo, locking, model, start, idle, memory]
+ROWS = [throughput, echo, echo_while_streaming, locking, model, start, idle, memory]
