@@ -2639,7 +2639,8 @@ class Signals:
         reading = bridge or self._from_records(now) or self._from_row()
         before, self._without_hook = self._without_hook, reading
         # Hooks miss aborts, so the end of a run as any other source sees it ends theirs too.
-        if (before.running and not reading.running) or (bridge and bridge != before):
+        has_ended = (before.running or reading.runs > before.runs) and not reading.running
+        if has_ended or (bridge and bridge != before):
             self.hook = None
         if self.hook:
             reading = self._reading("hook", self.hook)

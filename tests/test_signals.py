@@ -9,7 +9,7 @@ from harness.puppet import BLOCKED, DONE, WORKING
 from harness.recordings import recording
 from harness.rig import Rig
 from harness.world import write
-from inputlock import agent_for
+from inputlock import Activity, agent_for
 
 
 def report(fields):
@@ -94,6 +94,15 @@ def test_no_key_read_after_a_screen_signal_passes(tmp_path):
     rig.say("\x1b[?2026h\x1b[2K")
     rig.wait(0.1)
     assert rig.type("\x03") == b""
+
+
+def test_a_whole_run_in_one_read_ends_a_hooks_report(tmp_path):
+    rig = Rig(tmp_path)
+    rig.wrapper.signals.hook = Activity.WORKING
+    rig.say(DONE)
+    assert rig.state == "WATCH"
+    rig.say(WORKING + DONE)
+    assert rig.state == "IDLE"
 
 
 def test_half_a_frame_does_not_delay_a_title(tmp_path):
