@@ -1088,6 +1088,7 @@ RESTING_MODES = {
 SWITCHES = {b"m": b"\x1b[>4m", b"q": b"\x1b[0 q", b"=": b"\x1b>", b"u": b"\x1b[=0u"}
 
 SAVE, RESTORE = "\x1b7", "\x1b8"
+FULL_REGION = f"{SAVE}\x1b[r{RESTORE}"
 PLAIN_TEXT = "\x1b[?6l\x1b(B\x0f\x1b[m"
 RESTING_PEN = "\x1b[4l\x1b(B\x0f\x1b[m"
 ASK_POSITION = b"\x1b[6n"
@@ -1316,7 +1317,7 @@ class Display:
         # Wherever the terminal moved the old banner, it is still this far below the cursor.
         below = f"\x1b[{screen.rows - screen.y}B\r\x1b[m\x1b[J" if self._shown_banner else ""
         if self._reserved:
-            self.write(f"{SAVE}\x1b[r{RESTORE}")
+            self.write(FULL_REGION)
         region = self._region
         self._measure(size)
         if self.agent_size[:2] == (screen.rows, screen.columns):
@@ -1343,13 +1344,13 @@ class Display:
         """Gives up all that is ours, and leaves the agent's modes as they are."""
         self._uncover()
         self.force_paste_mode(False)
-        self.write(self._blank_banner() + (f"{SAVE}\x1b[r{RESTORE}" if self._reserved else ""))
+        self.write(self._blank_banner() + (FULL_REGION if self._reserved else ""))
 
     def leave(self) -> None:
         """Puts the terminal as a shell expects it."""
         self.release()
         self.write(self.modes.undo())
-        unreserve = f"{SAVE}\x1b[r{RESTORE}" if self.modes.alternate or not self._reserved else ""
+        unreserve = FULL_REGION if self.modes.alternate or not self._reserved else ""
         self.write(unreserve + RESTING_PEN)
 
     def unsent(self) -> bytes:
@@ -2536,7 +2537,6 @@ class Agent:
     """One row of the table, with the user's changes. A name that it lacks gets ANY_AGENT."""
 
     def __init__(self, name: str, user_rows: Mapping[str, Message]) -> None:
-        self.name = name
         self.row = {**ANY_AGENT, **AGENTS.get(name, {}), **user_rows.get(name, {})}
 
     def matches(self, field: str, text: str) -> bool:
@@ -2569,7 +2569,7 @@ class Signals:
         self.deadline: float | None = None  # read again by then
         self._screen = screen
         self._records: dict[str, tuple[str, str]] = {}  # OSC 7501: state and message, by id
-        self._title: str | None = None
+        self._title = ""
         self._in_progress = False
         self._matched: set[str] = set()  # the screen patterns that did, in the latest reading
         self._remembered: set[str] | None = None
@@ -2685,7 +2685,7 @@ class Signals:
         return "\n".join(reversed(last_rows))
 
     def _from_row(self) -> Reading:
-        row, title = self.agent.row, self._title or ""
+        row, title = self.agent.row, self._title
         if self.agent.matches("blockedTitle", title):
             # Gemini shows its hand over a quiet build too, so the screen has to agree.
             asks = not row.get("blockedScreen") or self._shows("blockedScreen")
@@ -3141,6 +3141,13 @@ class Pi(Remote):
     def notify(self, text: str, level: str = "info") -> None:
         self.tell("ctx.ui.notify", printable(text), level)
 
+    async def entries(self, count: int, limit: int) -> list[Message]:
+        """The conversation's last entries, with each text cut to limit characters."""
+        return list_in(await self.call("own.entries", count, limit), "value", dict)
+
+    async def send_prompt(self, text: str) -> None:
+        await self.call("pi.sendUserMessage", text, {"deliverAs": "followUp"})
+
     def add_command(self, name: str, description: str, handler: Callable[[str], Job]) -> None:
         self._commands[name] = handler
         if self.has_screen and name not in self._taken:
@@ -3397,7 +3404,8 @@ class Kept:
         self._text += text[: KEPT_LIMIT - len(self._text)]
 
     def note_run(self) -> None:
-        self._text *= self.outlasts_a_run
+        if not self.outlasts_a_run:
+            self._text = ""
         self.outlasts_a_run = False
 
     def take(self) -> str:
@@ -3729,7 +3737,6 @@ class Prompts:
 
 
 class Fork(NamedTuple):
-    path: str
     setup: Message  # the main Pi's model, tools and system prompt
     origin: Session
     leaf: str  # the last entry that both conversations share
@@ -3768,7 +3775,7 @@ async def write_fork(pi: Pi, path: str, prompts: Prompts, with_history: bool) ->
             entry.update(id=random_name(), parentId=last, timestamp=stamp)
             last = entry["id"]
             file.write(json.dumps(entry) + "\n")
-    return Fork(path, setup, origin, leaf, last)
+    return Fork(setup, origin, leaf, last)
 
 
 def trust_flag(setup: Message) -> str:
@@ -4184,7 +4191,7 @@ class Conversation:
         params = object_in(request, "params")
         count = params["lines"] if isinstance(params.get("lines"), int) else 20
         try:
-            entries = list_in(await self._main.call("own.entries", 150, 400), "value", dict)
+            entries = await self._main.entries(150, 400)
         except Refusal as refusal:
             link.reply(request, error=str(refusal))
             return
@@ -5189,7 +5196,7 @@ class Worktrees:
         return (header[1], text[header.end() :].strip()) if header else ("", text.strip())
 
     async def _distil(self) -> str:
-        entries = list_in(await self._pi.call("own.entries", 150, DISCUSSION_LIMIT), "value", dict)
+        entries = await self._pi.entries(150, DISCUSSION_LIMIT)
         discussion = dialogue(turns_in(entries), DISCUSSION_LIMIT)
         if not discussion:
             raise Refusal("there is no discussion to make a plan from")
@@ -5403,9 +5410,7 @@ class Offspring:
     async def _begin(self) -> None:
         await Until(lambda: self._pi.is_ready)
         if self._spec["prompt"]:
-            await self._pi.call(
-                "pi.sendUserMessage", self._spec["prompt"], {"deliverAs": "followUp"}
-            )
+            await self._pi.send_prompt(self._spec["prompt"])
             if await Until(lambda: not self._pi.is_at_rest, PI_START_WAIT_S):
                 remove_file(text_in(self._spec, "planFile"))
 
@@ -5413,7 +5418,7 @@ class Offspring:
         pi, origin = self._pi, Session(*self._spec["origin"])
         if not pi.is_at_rest:
             raise Refusal("wait until this answer has finished")
-        entries = list_in(await pi.call("own.entries", 150, MERGE_LIMIT), "value", dict)
+        entries = await pi.entries(150, MERGE_LIMIT)
         turns = list(turns_in(entries_after(entries, self._spec["last"])))
         if all(turn.role != "assistant" for turn in turns):
             raise Refusal("there is no new answer to merge")
@@ -5429,7 +5434,7 @@ class Offspring:
         with contextlib.suppress(Refusal):
             parent = Link(self._host.connect(self._spec["owner"]))
             delivered = await parent.request("the main Pi", None, type="merge", session=origin)
-        latest = list_in(await pi.call("own.entries", 1, 100), "value", dict)
+        latest = await pi.entries(1, 100)
         if not delivered:
             pi.notify(MERGE_KEPT, "warning")
         elif pi.is_at_rest and pi.editor.empty and not entries_after(latest, self._spec["last"]):
@@ -7014,7 +7019,7 @@ class Control:
     async def _submit(self, text: str) -> None:
         wrapper = self._wrapper
         if wrapper.pi:
-            await wrapper.pi.call("pi.sendUserMessage", text, {"deliverAs": "followUp"})
+            await wrapper.pi.send_prompt(text)
             return
         screen, agent = wrapper.display.mirror.current(), wrapper.signals.agent
         shows_draft = not agent.matches("emptyPrompt", screen.line(screen.y, screen.x))
@@ -7359,7 +7364,7 @@ class Child:
     """A command on a pty, under a small session leader.
 
     A command that led the session itself would be in an orphaned group, where the kernel drops
-    SIGTSTP. The leader reports each stop and the exit status as a line on a socket.
+    SIGTSTP. The leader reports each stop and the exit status over a socket.
     """
 
     def __init__(self, loop: Loop, terminal: Terminal, size: Size) -> None:
@@ -7791,9 +7796,8 @@ class Invocation:
             names = ", ".join({**AGENTS, **rows})
             raise Failure(Exit.USAGE, f"--agent {agent} is not one of {names}")
         self.launch = Launch(argv, agent, "--watch" in options, "--no-banner" not in options)
-        self._as_given = dict(environment)
-        for name in ("PI_INPUT_LOCK", "HERDR_AGENT"):
-            environment.pop(name, None)
+        environment.pop("PI_INPUT_LOCK", None)
+        self._herdr_agent = environment.pop("HERDR_AGENT", None)
         self.places, self.loop = Places(environment), Loop(environment, options.get("--log"))
         self.pi = Pi(self.loop, PiCommand(argv)) if agent == "pi" else None
 
@@ -7808,8 +7812,8 @@ class Invocation:
         if pi and pi.command.runs_an_agent and in_panes and BRIDGE_VARIABLE not in environment:
             with contextlib.suppress(Refusal, OSError):
                 argv, environment = self._start_sidecar(pi)
-        if "HERDR_AGENT" in self._as_given:
-            environment = {**environment, "HERDR_AGENT": self._as_given["HERDR_AGENT"]}
+        if self._herdr_agent is not None:
+            environment = {**environment, "HERDR_AGENT": self._herdr_agent}
         try:
             become(argv, environment)
         except OSError as error:
@@ -7979,7 +7983,7 @@ def run_pane(path: str) -> int:
 
 def keep_process(spec: Message, environment: dict[str, str]) -> int:
     loop, places, terminal = Loop(environment), Places(environment), Terminal()
-    plan, script = spec["process"], ""
+    plan = spec["process"]
     places.claim("process")
     loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH)
     loop.listen(places.socket)
@@ -7987,12 +7991,11 @@ def keep_process(spec: Message, environment: dict[str, str]) -> int:
     pane = environment.get("TMUX_PANE" if spec["backend"] == "tmux" else "HERDR_PANE_ID", "")
     keeper = Keeper(loop, {**plan, "pane": pane, "socket": places.socket}, plan["readyRegex"])
     child, relay = Child(loop, terminal, terminal.size()), Tee(terminal.size(), keeper.log)
+    script = places.scratch(".sh")
     shell = ["bash"] if plan["shell"] == "bash" else [environment.get("SHELL") or "sh", "-i"]
     try:
         with refusing("cannot write the command"):
-            create_file(
-                script := places.scratch(".sh"), f"{plan['command']}\n".encode(errors="replace")
-            )
+            create_file(script, f"{plan['command']}\n".encode(errors="replace"))
         child.start([*shell, script], environment, places.own)
     except Refusal as refusal:
         child.status = 127
