@@ -121,7 +121,8 @@ def fuzz_sockets_and_views(rng, folder):
 @pytest.mark.parametrize("target", [fuzz_terminal, fuzz_sockets_and_views])
 def test_no_input_breaks_a_parser(world, target):
     script = f"import test_fuzz; test_fuzz.capped(test_fuzz.{target.__name__})"
-    env = {**world.env, "PYTHONPATH": f"{PROJECT}:{PROJECT}/tests", "FUZZ_ROUNDS": str(ROUNDS)}
+    path = f"{PROJECT}:{PROJECT}/tests:{os.path.dirname(__file__)}"
+    env = {**world.env, "PYTHONPATH": path, "FUZZ_ROUNDS": str(ROUNDS)}
     done = world.run(sys.executable, "-c", script, env=env, timeout=None)
     assert (done.returncode, done.stdout.split()[-1]) == (0, str(ROUNDS - 1)), done.stderr
 

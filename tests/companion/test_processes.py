@@ -1,6 +1,5 @@
 """herdr_process, driven by a scripted model through real Pi in tmux."""
 
-import itertools
 import json
 import os
 import signal
@@ -8,40 +7,11 @@ import signal
 import pytest
 
 from harness import INPUTLOCK, installed, is_alive, until
-from harness.model import Call, Hold
+from harness.model import Hold
+from harness.processes import action, drive, pid_of, server, start
 from harness.terminals import TOGGLE
 from harness.world import write
 from inputlock import LOG_KEPT, LOG_REPLY_LIMIT, ProcessLog
-
-numbers = itertools.count(1)
-
-
-def start(command, **more):
-    return Call("herdr_process", {"action": "start", "command": command, **more})
-
-
-def action(name, **more):
-    return Call("herdr_process", {"action": name, **more})
-
-
-def server(name, **more):
-    return start(
-        f"echo $$ >{name}.pid; echo up; exec sleep 1000", label=name, readyMatch="up", **more
-    )
-
-
-def pid_of(world, name):
-    return int((world.project / f"{name}.pid").read_text())
-
-
-def drive(world, pane, *calls):
-    """Has the model make these calls in turn, and gives their results."""
-    number = next(numbers)
-    world.model.on(f"job {number}.", *calls, f"DONE {number}.")
-    pane.submit(f"job {number}.")
-    pane.shows(f"DONE {number}.")
-    pane.unlocks()
-    return world.model.tool_results()[-len(calls) :]
 
 
 @pytest.mark.parametrize("version", ["pi", "pi-oldest"])

@@ -8,9 +8,9 @@ import pytest
 
 from harness import INPUTLOCK, until
 from harness.model import Call, Hold, text_of
+from harness.pi import GATE
 from harness.puppet import BLOCKED, DONE, WORKING, Puppet
 from harness.world import write
-from test_pi_lock import GATE
 
 
 def wrapped(world, name="puppet"):

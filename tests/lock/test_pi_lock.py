@@ -8,29 +8,12 @@ import pytest
 
 from harness import INPUTLOCK, hands_off, installed, program, until
 from harness.model import Call, Fail, Hold
+from harness.pi import GATE, SETUPS, working
 from harness.terminals import TOGGLE
 from harness.world import write
 from inputlock import Screen
 
 MASHING = "abc\r\x1b[27u\x03\x04\x1a\x07\x1b[A\x1b[D\x1b[Z\x1b[200~pasted\r\x1b[201~\x1b[99;5u\x1b"
-SETUPS = {
-    "fullscreen": ("pi", "--tui-mode", "fullscreen"),
-    "regular": ("pi", "--tui-mode", "regular"),
-    "oldest": ("pi-oldest",),
-}
-GATE = """pi.on("tool_call", async (event, ctx) => {
-    if (!(await ctx.ui.confirm("Allow it?", event.toolName)))
-        return { block: true, reason: "denied" };
-})"""
-
-
-def working(world, *arguments, then="FINISHED", **options):
-    hold = Hold("word{} ")
-    world.model.on("long task", [hold, then])
-    pane = world.pi(*arguments, **options)
-    pane.submit("long task")
-    pane.shows("word2")
-    return pane, hold
 
 
 def test_control_esc_stops_bare_pi(world):

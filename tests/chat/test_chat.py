@@ -8,36 +8,9 @@ import pytest
 
 from harness import is_alive, until
 from harness.model import Call, Fail, Hold, Think, text_of
+from harness.pi import ALT_W, GATE, SETUPS, TITLE, ask, opened, pis, saved
 from harness.terminals import TOGGLE
 from harness.world import write
-from test_pi_lock import GATE, SETUPS, working
-
-ALT_W, TITLE = "\x1bw", "── btw ·"
-
-
-def ask(pane, question, answer=None):
-    pane.shows(TITLE)
-    pane.send(question + "\r")
-    if answer:
-        pane.shows(answer, "Esc closes")
-
-
-def opened(world, *arguments, **options):
-    pane, hold = working(world, *arguments, **options)
-    pane.send(ALT_W)
-    pane.shows(TITLE)
-    return pane, hold
-
-
-def pis(pane):
-    """The main Pi, then the side one."""
-    return sorted(
-        pid for pid, command in pane.processes().items() if command.split()[0] in ("pi", "pi-rpc")
-    )
-
-
-def saved(world):
-    return "".join(path.read_text() for path in world.pi_folder.glob("sessions/*/*"))
 
 
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)

@@ -9,11 +9,10 @@ import pytest
 
 from harness import INPUTLOCK, PROJECT, installed, is_alive, until
 from harness.model import Call, Hold
+from harness.pi import ALT_W, TITLE, ask, pis, working
 from harness.puppet import DONE, WORKING, Puppet
 from harness.terminals import TOGGLE
 from harness.world import write
-from test_chat import ALT_W, TITLE, ask, pis
-from test_pi_lock import working
 
 # Runs the real module, with one function made to raise once a file exists.
 SABOTEUR = f"""

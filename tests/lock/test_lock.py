@@ -4,12 +4,12 @@ import random
 
 import pytest
 
+from harness.keys import KEYS, PASTE, REPLIES, TEXT
 from harness.puppet import BLOCKED, DONE, WORKING
 from harness.rig import Rig
 from harness.terminals import TOGGLE
 from harness.world import write
 from inputlock import KEPT_LIMIT, Dialog, Reading
-from test_keys import KEYS, PASTE, REPLIES, TEXT
 
 TOGGLES = [TOGGLE, "\x1b[105;7u", "\x1b[105;71u", "\x1b[27;7;105~", "\x1b[9;3u", "\x1b[27;3;9~"]
 

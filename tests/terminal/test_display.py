@@ -9,9 +9,9 @@ from harness import INPUTLOCK, until
 from harness.puppet import DONE, WORKING, Puppet
 from harness.recordings import recording
 from harness.rig import Rig
+from harness.streams import random_stream
 from harness.terminals import TOGGLE
 from inputlock import REPLAY_LIMIT, Display, Overlay, Painter, Size, watched_sequences
-from test_screen import random_stream
 
 LINES = "".join(f"line {number}\r\n" for number in range(40))
 

@@ -8,8 +8,8 @@ import pytest
 from harness import INPUTLOCK, installed, is_alive, program, until
 from harness.herdr import Herdr
 from harness.model import Call, Hold
+from harness.processes import action, pid_of, server
 from harness.world import write
-from test_processes import action, pid_of, server
 
 # A tool and two events that block until the test makes a file, and a listener like Herdr's own.
 BLOCKERS = """

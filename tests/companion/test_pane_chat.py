@@ -2,8 +2,7 @@
 
 from harness import until
 from harness.model import Hold
-from test_chat import saved
-from test_pi_lock import working
+from harness.pi import saved, working
 
 
 def open_child(world, parent, question):
