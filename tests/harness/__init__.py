@@ -39,6 +39,12 @@ def installed(folder, name):
     return str(path)
 
 
+def wrapper_ids(env):
+    """The pid of each wrapper that has a socket in this environment's runtime folder."""
+    sockets = Path(env["INPUTLOCK_RUNTIME_DIR"]).glob("wrapper-*/socket")
+    return [int(path.parent.name.removeprefix("wrapper-")) for path in sockets]
+
+
 def is_alive(pid):
     listing = os.popen(f"ps -o stat= -p {int(pid)}").read().strip()
     return bool(listing) and not listing.startswith("Z")

@@ -1,5 +1,7 @@
 """A real Wrapper with no descriptors, on a clock that the test moves."""
 
+import os
+
 import inputlock
 
 
@@ -19,6 +21,7 @@ class Rig:
         env.update(
             XDG_CONFIG_HOME=str(folder), PI_CODING_AGENT_DIR=str(folder), XDG_STATE_HOME=str(folder)
         )
+        env["INPUTLOCK_RUNTIME_DIR"] = os.path.join(folder, f"inputlock-{os.getuid()}")
         self.loop = inputlock.Loop(env)
         self.loop.now = 1000.0
         size = inputlock.Size(rows, columns)

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import itertools
+import json
 import os
 import re
 import select
@@ -13,14 +14,17 @@ import subprocess
 import termios
 import time
 
-from harness import PATIENCE_S, hands_off, is_alive, program, until
+from harness import INPUTLOCK, PATIENCE_S, hands_off, is_alive, program, until, wrapper_ids
 
 TOGGLE = "\x1b\t"
+LOCK_WORDS = re.compile("WATCH|GUARD|OVERRIDE|DIALOG")
+EXIT_MARK = re.compile(r"\[exit \d+\]")
 
 
 class Tmux:
     def __init__(self, socket, env):
-        self.socket, self._env = socket, env
+        self.socket = socket
+        self.env = env
         self._command = [program("tmux"), "-u", "-f", "/dev/null", "-S", str(socket)]
         self._numbers = itertools.count()
         options = {"exit-empty": "off", "status": "off", "history-limit": "20000"}
@@ -30,13 +34,13 @@ class Tmux:
 
     def __call__(self, *arguments, check=True, **options):
         command = [*self._command, *map(str, arguments)]
-        done = subprocess.run(command, env=self._env, capture_output=True, **options)
+        done = subprocess.run(command, env=self.env, capture_output=True, **options)
         assert not (check and done.returncode), done.stderr
         return done.stdout.decode(errors="replace")
 
     def open(self, argv, cwd, rows=30, columns=100):
         """The pane outlives the command, and then shows its exit status."""
-        exports = " ".join(shlex.quote(f"{k}={v}") for k, v in self._env.items() if k != "TERM")
+        exports = " ".join(shlex.quote(f"{k}={v}") for k, v in self.env.items() if k != "TERM")
         script = self.socket.with_name(f"pane-{next(self._numbers)}.sh")
         command = f"env {exports} {shlex.join(map(str, argv))}"
         script.write_text(f'trap : INT; {command}; echo "[exit $?]"; exec cat')
@@ -87,13 +91,38 @@ class Pane:
         until(lambda: all(text in self.text() for text in texts), lambda: f"{texts}\n{self.text()}")
 
     def lacks(self, text):
-        until(lambda: text not in self.text(), lambda: f"no {text!r}\n{self.text()}")
+        """Waits for the text to leave the screen of a command that still runs."""
+
+        def is_gone():
+            screen = self.text()
+            assert screen, f"pane {self.id} has vanished"
+            assert not EXIT_MARK.search(screen), f"the command has ended\n{screen}"
+            return text not in screen
+
+        until(is_gone, lambda: f"no {text!r}\n{self.text()}")
 
     def banner_shows(self, text):
         until(lambda: text in self.banner(), lambda: f"banner {text!r}\n{self.text()}")
 
     def unlocks(self):
-        until(lambda: not self.banner(), lambda: f"an empty banner\n{self.text()}")
+        """Waits until both the banner and the wrapper itself say that the lock is idle."""
+
+        def is_idle():
+            lines = self.lines()
+            assert lines, f"pane {self.id} has vanished"
+            return not LOCK_WORDS.search(lines[-1]) and self.lock_state() == "idle"
+
+        until(is_idle, lambda: f"an idle lock, not {self.lock_state()}\n{self.text()}")
+
+    def lock_state(self):
+        """What the pane's outermost wrapper says of its lock, or None if none answers."""
+        known = wrapper_ids(self.tmux.env)
+        wrappers = [pid for pid in self.processes() if pid in known]
+        if not wrappers:
+            return None
+        command = [*INPUTLOCK, "ctl", "--target", str(wrappers[0]), "--json", "status"]
+        done = subprocess.run(command, env=self.tmux.env, capture_output=True)
+        return json.loads(done.stdout).get("state")
 
     def send(self, data):
         """Exactly these bytes, in one write."""

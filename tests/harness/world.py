@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import INPUTLOCK, PATIENCE_S, installed, until
+from harness import INPUTLOCK, PATIENCE_S, installed, until, wrapper_ids
 from harness.model import Model
 from harness.terminals import Pty, Tmux
 
@@ -28,6 +28,7 @@ class World(contextlib.ExitStack):
         self.home, self.project, self.runtime = (self.root / n for n in ("home", "project", "run"))
         for folder in (self.home, self.project, self.runtime):
             folder.mkdir(0o700)
+        self.sockets = self.runtime / f"inputlock-{os.getuid()}"
         self.config = self.home / ".config/inputlock/config.json"
         self.pi_folder = self.home / ".pi/agent"
         self.error_log = self.home / ".local/state/inputlock/error.log"
@@ -36,6 +37,7 @@ class World(contextlib.ExitStack):
             "PATH": os.environ["PATH"],
             "HOME": str(self.home),
             "XDG_RUNTIME_DIR": str(self.runtime),
+            "INPUTLOCK_RUNTIME_DIR": str(self.sockets),
             "LANG": "C.UTF-8",
             "TERM": "xterm-256color",
             "SHELL": "/bin/sh",
@@ -97,7 +99,14 @@ class World(contextlib.ExitStack):
         return subprocess.run(list(map(str, argv)), capture_output=True, text=True, **options)
 
     def ctl(self, *arguments, **options):
-        return self.run(*INPUTLOCK, "ctl", *arguments, **options)
+        return self.run(*self.ctl_command(*arguments), **options)
+
+    def ctl_command(self, *arguments):
+        """Names the target when this world has just one wrapper, so that no other is reached."""
+        wrappers = wrapper_ids(self.env)
+        if len(wrappers) == 1 and not {"--target", "list"} & set(arguments):
+            arguments = ("--target", str(wrappers[0]), *arguments)
+        return [*INPUTLOCK, "ctl", *arguments]
 
     def status(self, pane=None):
         target = ["--target", pane.id] if pane else []

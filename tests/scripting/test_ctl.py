@@ -22,7 +22,7 @@ def wrapped(world, name="puppet"):
 
 
 def in_background(world, *arguments):
-    command = [*INPUTLOCK, "ctl", *arguments]
+    command = world.ctl_command(*arguments)
     return world.enter_context(
         subprocess.Popen(command, env=world.env, stdout=subprocess.PIPE, text=True)
     )
@@ -104,11 +104,16 @@ def test_send_types_text_past_the_lock_and_wait_waits_for_its_run(world):
     assert world.ctl("send", "queued").returncode == 0
     puppet.say(DONE)
     assert world.ctl("wait", "--timeout", "0.3").returncode == 4
-    puppet.say(WORKING)
-    waiting = in_background(world, "wait")
-    assert world.ctl("wait", "--timeout", "1").returncode == 4
-    os.kill(int(world.status()["id"]), signal.SIGTERM)
-    assert waiting.wait() in (3, 5)
+
+
+def test_a_wrapper_that_ends_under_a_request_gives_status_5(world):
+    # The command ends at the first byte of the prompt, so ctl is connected and has no reply yet.
+    script = r"stty raw; printf '\033[?2004hready'; head -c 1"
+    pane = world.pane(*INPUTLOCK, "sh", "-c", script)
+    pane.shows("ready")
+    done = world.ctl("send", "a prompt")
+    assert done.returncode == 5
+    assert done.stderr == "inputlock: the wrapper has ended\n"
 
 
 def test_send_waits_for_a_quiet_keyboard_and_leaves_a_draft_alone(world):

@@ -220,7 +220,7 @@ def test_with_no_usable_home_the_bridge_still_works(world, home):
 @pytest.mark.parametrize("flaw", ["too long", "open to others", "a link"])
 def test_an_unsafe_runtime_folder_is_passed_over(world, flaw):
     world.env["TMPDIR"] = str(world.home)
-    folder = world.runtime / f"inputlock-{os.getuid()}"
+    folder = world.sockets
     if flaw == "too long":
         world.env["XDG_RUNTIME_DIR"] = str(world.runtime / ("x" * 100))
     elif flaw == "a link":
@@ -231,9 +231,12 @@ def test_an_unsafe_runtime_folder_is_passed_over(world, flaw):
         if os.getuid() == 0:  # only root can hand a folder to someone else
             folder.chmod(0o700)
             os.chown(folder, 12345, 12345)
-    locks(world)
-    assert world.status()["state"] == "override"
-    assert world.leftovers() == [] and list(world.home.glob("inputlock-*/wrapper-*/socket"))
+    locks(world, "env", "-u", "INPUTLOCK_RUNTIME_DIR")
+    assert world.leftovers() == []
+    (path,) = world.home.glob("inputlock-*/wrapper-*/socket")
+    # Given the socket, ctl searches no folder, so it cannot see a wrapper in the shared /tmp.
+    env = {**world.env, "INPUTLOCK_SOCKET": str(path)}
+    assert world.ctl("status", env=env).stdout == "OVERRIDE working\n"
 
 
 @pytest.mark.parametrize("script", ["exec sleep 1000", "exec yes", "trap '' HUP; read x; read x"])
