@@ -96,16 +96,17 @@ def test_processes_in_herdr(world):
     world.model.on("serve", command, action("logs"), action("stop"), server("dev"), "SERVED")
     done = world.run(*INPUTLOCK, installed("pi", "pi"), "-p", "serve")
     assert done.stdout == "SERVED\n"
-    assert world.model.tool_results()[1] == "echo (pane w1:p2), running:\nhush w1:p2"
+    opened = herdr.calls("pane.send_input")[0]["pane_id"]
+    assert world.model.tool_results()[1] == f"echo (pane {opened}), running:\nhush {opened}"
     split = {
-        "target_pane_id": "w1:p1",
+        "target_pane_id": herdr.own.id,
         "cwd": str(world.project),
         "direction": "down",
         "ratio": 0.65,
     }
     assert herdr.calls("pane.split")[0] == {**split, "focus": False}
     assert "hush" not in str(herdr.requests) and "SECRET" not in str(herdr.requests)
-    until(lambda: list(herdr.panes) == ["w1:p1"])
+    until(lambda: not herdr.others())
     assert not is_alive(pid_of(world, "dev"))
 
 
@@ -118,11 +119,12 @@ def test_a_failed_start_closes_its_pane(world):
         "Herdr, pane.send_input: refused",
         "No managed processes.",
     ]
-    assert list(herdr.panes) == ["w1:p1"]
+    assert herdr.others() == []
 
 
 def test_a_pane_that_herdr_does_not_know_means_silence(world):
-    herdr = Herdr(world, own="w9:p9")
+    herdr = Herdr(world)
+    world.env["HERDR_PANE_ID"] = "w9:p9"
     assert world.run(*INPUTLOCK, installed("pi", "pi"), "-p", "hello").stdout == "ok\n"
     assert "herdr_process" not in str(world.model.requests)
     assert {request["method"] for request in herdr.requests} == {"pane.current"}

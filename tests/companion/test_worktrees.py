@@ -97,7 +97,7 @@ def test_start_in_herdr_and_the_way_back_from_a_failure(repo):
     says(pane, "start", "Review the plan")
     pane.press("\r")
     pane.shows("Pi has the plan")
-    until(lambda: herdr.panes["w1:p2"].read() is not None and repo.model.asked("Build the thing"))
+    until(lambda: repo.model.asked("Build the thing"))
     assert herdr.calls("worktree.open")[-1]["cwd"] == str(repo.project)
 
 

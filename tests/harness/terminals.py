@@ -65,7 +65,9 @@ class Tmux:
 
 class Pane:
     def __init__(self, tmux, pane_id):
-        self.tmux, self.id = tmux, pane_id
+        self.tmux = tmux
+        self.id = pane_id
+        self.env = tmux.env
 
     def __getitem__(self, name):
         return self.tmux("display", "-p", "-t", self.id, f"#{{{name}}}", check=False).strip()
@@ -116,12 +118,12 @@ class Pane:
 
     def lock_state(self):
         """What the pane's outermost wrapper says of its lock, or None if none answers."""
-        known = wrapper_ids(self.tmux.env)
+        known = wrapper_ids(self.env)
         wrappers = [pid for pid in self.processes() if pid in known]
         if not wrappers:
             return None
         command = [*INPUTLOCK, "ctl", "--target", str(wrappers[0]), "--json", "status"]
-        done = subprocess.run(command, env=self.tmux.env, capture_output=True)
+        done = subprocess.run(command, env=self.env, capture_output=True)
         return json.loads(done.stdout).get("state")
 
     def send(self, data):
@@ -147,12 +149,17 @@ class Pane:
     def resize(self, rows, columns):
         self.tmux("resize-window", "-t", self.id, "-x", columns, "-y", rows)
 
+    def pid(self):
+        """None if the pane has gone."""
+        pid = self["pane_pid"]
+        return int(pid) if pid else None
+
     def processes(self):
         """The command line of each process in the pane, by pid."""
         listing = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,args="], text=True)
         table = [line.split(None, 2) for line in listing.splitlines()]
-        root = self["pane_pid"]
-        found = {int(pid): args for pid, _, args in table if pid == root}
+        root = self.pid()
+        found = {int(pid): args for pid, _, args in table if int(pid) == root}
         while more := {int(p): a for p, up, a in table if int(up) in found and int(p) not in found}:
             found.update(more)
         return found

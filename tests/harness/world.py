@@ -85,10 +85,10 @@ class World(contextlib.ExitStack):
         pane = self.pane(*wrapper, installed(version, "pi"), *arguments, **place)
         pane.shows("0.0%/" if "-c" not in arguments and "--session" not in arguments else "%/")
         if wrapped:
-            until(lambda: self._has_bridge(pane), pane.text)
+            until(lambda: self.has_bridge(pane), pane.text)
         return pane
 
-    def _has_bridge(self, pane):
+    def has_bridge(self, pane):
         wrappers = json.loads(self.ctl("list", "--json").stdout)
         return any(w["source"] == "bridge" and int(w["id"]) in pane.processes() for w in wrappers)
 
