@@ -8,7 +8,7 @@ import pytest
 
 from harness import is_alive, until
 from harness.model import Call, Fail, Hold, Think, text_of
-from harness.pi import ALT_W, GATE, SETUPS, TITLE, ask, opened, pis, saved
+from harness.pi import ALT_W, GATE, SETUPS, TITLE, ask, opened, pis, saved, working
 from harness.terminals import TOGGLE
 from harness.world import write
 
@@ -161,32 +161,44 @@ def test_dialogs_on_both_sides(world):
     until((world.project / "ran").exists)
 
 
-def test_stop_hide_scroll_and_history(world):
-    first, second = Hold("side{} "), Hold()
-    world.model.on("slow one", [first])
-    world.model.on("long one", [second, "".join(f"row {number}\n" for number in range(60))])
+def test_esc_stops_the_answer_and_hands_back_the_queue(world):
+    world.model.on("slow one", [Hold("side{} ")])
     pane, _ = opened(world)
     ask(pane, "slow one\rqueued")
     pane.shows("side3", "1 queued")
     pane.send("\x1b")
     pane.shows("stopped", "› queued", "Esc closes")
-    pane.send("\x15long one\r" + ALT_W)
+    pane.send("\x15another\r")
+    pane.shows(" ok", "Esc closes")
+    pane.send("\x1b[A\x1b[A\x1b[A\x1b[B\r")
+    until(lambda: world.model.asked("queued"), pane.text)
+
+
+def test_a_long_answer_finishes_while_hidden_and_then_scrolls(world):
+    answer = Hold()
+    world.model.on("long one", [answer, "".join(f"row {number}\n" for number in range(60))])
+    pane, _ = opened(world)
+    pane.send("long one\r" + ALT_W)
     pane.lacks(TITLE)
-    second.release()
+    answer.release()
     pane.banner_shows("side chat finished")
     pane.send(ALT_W)
     pane.shows("row 59")
     pane.send("\x1b[5~\x1b[1;2A\x1b[<64;5;5M\x1b[<64;5;27M")
     pane.shows("[↑20]", "↑20 · PgDn/Wheel ↓")
-    pane.send("\x1b[A\x1b[A\x1b[A\x1b[B\r")
-    pane.shows("› queued", " ok")
+    pane.send("next one\r")
+    pane.shows("› next one", " ok")
     assert "[↑" not in pane.text()
+
+
+def test_the_chat_follows_resizes(world):
+    pane, _ = opened(world)
+    ask(pane, "question", " ok")
     for rows, columns in [(12, 40), (4, 20), (40, 120)]:
         pane.resize(rows, columns)
-        until(
-            lambda: TITLE in pane.lines()[0] and "WATCH" in pane.banner() and "›" in pane.text(),
-            pane.text,
-        )
+        until(lambda: TITLE in pane.lines()[0], pane.text)
+        pane.banner_shows("WATCH")
+        pane.shows("›")
     pane.send("\x1b[27u\x1b[27u")
     pane.lacks(TITLE)
     pane.shows("Working", "long task")
@@ -211,10 +223,10 @@ def test_select_and_copy(world, way):
     assert "Working" in pane.text()
 
 
-def test_refork_new_and_export(world):
+def test_an_export_holds_the_fork_and_the_unfinished_answer(world):
     world.model.on("first side", "ONE")
     world.model.on("second side", ["half an ", Hold()])
-    pane, hold = opened(world)
+    pane, _ = opened(world)
     ask(pane, "first side", "ONE")
     ask(pane, "second side")
     pane.shows("half an")
@@ -232,6 +244,15 @@ def test_refork_new_and_export(world):
         "half an",
     ]
     assert [text.index(part) for part in parts] == sorted(text.index(part) for part in parts)
+
+
+def test_refork_new_and_back(world):
+    world.model.on("first side", "ONE")
+    world.model.on("second side", ["half an ", Hold()])
+    pane, hold = opened(world)
+    ask(pane, "first side", "ONE")
+    ask(pane, "second side")
+    pane.shows("half an")
     hold.release()
     pane.unlocks()
     pane.send("\x1br")
@@ -246,6 +267,10 @@ def test_refork_new_and_export(world):
     ask(pane, "/back", "third side")
     ask(pane, "fourth side")
     assert "third side" in json.dumps(until(lambda: world.model.asked("fourth side")))
+
+
+def test_a_mistyped_command_a_cleared_draft_and_help(world):
+    pane, _ = opened(world)
     ask(pane, "/mrege", "is no command here")
     pane.send("a draft\x03")
     pane.shows("Up brings it back")
@@ -338,12 +363,18 @@ def test_a_model_error_and_a_crash_lose_nothing_and_can_be_retried(world):
     pane.shows("The side Pi ended with status 137", "ONE", "› second side\n  typed meanwhile")
     ask(pane, "", "TWO")
     assert "ONE" in json.dumps(world.model.requests[-1])
+
+
+def test_esc_frees_the_chat_from_a_stalled_side_pi(world):
+    pane, _ = opened(world)
+    ask(pane, "question", " ok")
     os.kill(pis(pane)[1], signal.SIGSTOP)
     ask(pane, "stalled")
     pane.shows("Esc stops")
     pane.send("\x1b")
     pane.shows("stopped", "Esc closes")
-    ask(pane, "after that", " ok")
+    world.model.on("after that", "RECOVERED")
+    ask(pane, "after that", "RECOVERED")
     assert "Working" in pane.text()
 
 
@@ -375,18 +406,25 @@ def test_another_owner_of_btw_and_a_replaced_extension(world):
     handler = '{ handler: async (_, ctx) => ctx.ui.notify("THEIRS") }'
     write(package / "index.js", f'export default (pi) => pi.registerCommand("btw", {handler});')
     world.set_up_pi(packages=[str(package)])
-    write(world.config, {"sideChatKey": "f6"})
     pane = world.pi()
     pane.shows("inputlock replaces pi-better-btw", "pi remove", str(package))
     pane.submit("/btw x")
     pane.shows("THEIRS")
-    pane.send("\x1b[17~")
-    pane.shows(TITLE, "F6 hides")
-    pane.send("\x1b[17~")
     world.model.on("long task", [Hold()])
     pane.press("long task\r")
     pane.banner_shows("WATCH")
     pane.press("/btw help\r")
     pane.shows(TITLE, "/refork")
+
+
+def test_the_chats_key_can_be_changed_and_the_toggle_works_inside_it(world):
+    write(world.config, {"sideChatKey": "f6"})
+    pane, _ = working(world)
+    pane.send("\x1b[17~")
+    pane.shows(TITLE, "F6 hides")
+    pane.send("\x1b[17~")
+    pane.lacks(TITLE)
+    pane.press("\x1b[17~")
+    pane.shows(TITLE)
     pane.send(TOGGLE)
     pane.banner_shows("OVERRIDE")

@@ -60,32 +60,39 @@ def test_start_list_logs_stop(world, version):
     until(lambda: len(world.tmux.panes()) == 1)
 
 
-def test_exits_timeouts_and_bad_calls(world):
+def test_the_wait_for_readiness_ends_by_exit_timeout_or_match(world):
     pane = world.pi(rows=60)
-    results = drive(
-        world, pane,
+    died, logs, timed_out, matched, listed = drive(
+        world,
+        pane,
         start("echo boom; exit 3 # READY", label="dies", readyMatch="READY", direction="right"),
         action("logs", target="dies", lines=1),
         start("echo quiet; sleep 1000", readyRegex="^port \\d+$", readyTimeoutMs=1500),
         start("echo $0 port 1; echo port 80", readyRegex="^port \\d+$", shell="pane"),
-        start("x" * 70_000), start("true", cwd="nowhere"), start("true", readyRegex="("),
-        start("true", readyMatch="a", readyRegex="b"), action("list"),
-    )  # fmt: skip
-    expected = [
-        "exited with status 3. Its last lines:\nboom",
-        "exited (3):\nboom",
-        "not ready: after 1500 ms",
-    ]
-    expected += [
-        "echo-2 (pane",
-        "at most 64 KB",
-        "no directory",
-        "no regular expression",
-        "not both",
-        "starting",
-    ]
-    assert [part in result for part, result in zip(expected, results)] == [True] * 9, results
+        action("list"),
+    )
+    assert "exited with status 3. Its last lines:\nboom" in died
+    assert "exited (3):\nboom" in logs
+    assert "not ready: after 1500 ms" in timed_out
+    assert "echo-2 (pane" in matched
+    assert "starting" in listed
     world.tmux.panes()[-1].shows("[exited with status")
+
+
+def test_bad_calls_are_refused_and_open_no_pane(world):
+    too_long, no_folder, bad_pattern, both = drive(
+        world,
+        world.pi(),
+        start("x" * 70_000),
+        start("true", cwd="nowhere"),
+        start("true", readyRegex="("),
+        start("true", readyMatch="a", readyRegex="b"),
+    )
+    assert "at most 64 KB" in too_long
+    assert "no directory" in no_folder
+    assert "no regular expression" in bad_pattern
+    assert "not both" in both
+    assert len(world.tmux.panes()) == 1
 
 
 def test_many_processes_share_one_area_and_a_missing_shell_is_reported(world):
@@ -119,7 +126,7 @@ def test_stop_ends_the_whole_tree(world):
     assert not any(map(is_alive, pids))
 
 
-def test_lifetimes(world):
+def test_a_reload_keeps_processes_and_a_new_session_only_the_persistent(world):
     pane = world.pi(rows=70)
     drive(world, pane, server("brief"), server("lasting", lifetime="persistent"))
     pane.submit("/reload")
@@ -128,9 +135,14 @@ def test_lifetimes(world):
     pane.submit("/new")
     until(lambda: not is_alive(pid_of(world, "brief")))
     pane.shows("New session", "Processes (1)")
-    drive(world, pane, server("second"))
+    assert is_alive(pid_of(world, "lasting"))
+
+
+def test_a_persistent_process_outlives_the_wrapper_and_stays_with_its_project(world):
+    pane = world.pi(rows=70)
+    drive(world, pane, server("lasting", lifetime="persistent"), server("brief"))
     os.kill(int(world.status(pane)["id"]), signal.SIGKILL)
-    until(lambda: not is_alive(pid_of(world, "second")))
+    until(lambda: not is_alive(pid_of(world, "brief")))
     assert is_alive(pid_of(world, "lasting"))
     elsewhere = world.pi(cwd=world.home)
     assert drive(world, elsewhere, action("list")) == ["No managed processes."]

@@ -50,18 +50,27 @@ def test_start_hands_over_the_edited_plan_alone(repo):
     says(pane, "start feat/a;b#c", "already has a worktree")
 
 
-def test_what_start_refuses(repo):
-    repo.git("branch", "feat/x")
-    pane = discussed(repo, "NOT_READY: no goal", Fail(400), "Branch: x", "Branch: feat\nThe plan.")
+def test_commands_that_are_refused_at_once(repo):
+    pane = repo.pi(rows=40)
     says(pane, "start master", "cannot be started on master")
     says(pane, "start a..b", "'a..b' is not a valid branch name")
     says(pane, "begin", "use start [BRANCH]")
     says(pane, "cleanup", "this is the main checkout")
+
+
+def test_start_needs_a_plan(repo):
+    pane = discussed(repo, "NOT_READY: no goal", Fail(400), "Branch: x")
     says(pane, "start", "no plan yet: no goal")
     says(pane, "start", "the model failed")
     says(pane, "start", "Review the plan")
     pane.press("\r")
     pane.shows("the plan is empty")
+    assert len(repo.git("worktree", "list").splitlines()) == 1
+
+
+def test_the_edited_plan_is_kept_when_git_refuses_the_branch(repo):
+    repo.git("branch", "feat/x")
+    pane = discussed(repo, "Branch: feat\nThe plan.")
     says(pane, "start", "Review the plan")
     pane.press(" Mine.\r")
     pane.shows("plans/")
@@ -131,7 +140,11 @@ def test_cleanup_refuses_to_lose_anything(repo):
     repo.git("checkout", "--detach", cwd=path)
     repo.git("commit", "--allow-empty", "-m", "loose", cwd=path)
     says(pane, "cleanup --keep-branch", "1 commit(s) on no branch")
-    repo.git("checkout", "feature", cwd=path)
+    assert path.exists()
+
+
+def test_cleanup_asks_first_and_looks_again_after_the_answer(repo):
+    path, pane = linked(repo)
     write(path / ".env", "KEY=1")
     says(pane, "cleanup", "These ignored files go with it: .env")
     pane.press("\x1b")
@@ -142,7 +155,7 @@ def test_cleanup_refuses_to_lose_anything(repo):
     pane.shows("changed meanwhile")
     assert (path / ".env").exists()
     says(pane, "cleanup", "Branch feature is kept: no other ref holds 1 of its commits")
-    assert confirm(repo, pane, path) == ["feature", "main", "master"]
+    assert confirm(repo, pane, path) == ["feature", "main"]
 
 
 @pytest.mark.parametrize(

@@ -59,34 +59,60 @@ def test_a_hook_outranks_a_report_until_that_run_ends(world):
     pane.unlocks()
 
 
-def test_choosing_the_target(world):
-    assert (world.ctl("status").returncode, world.ctl("list", "--json").stdout) == (3, "[]\n")
-    (_, first), (_, second) = wrapped(world, "a"), wrapped(world, "b")
-    listed = {row["pane"]: row for row in json.loads(world.ctl("list", "--json").stdout)}
-    assert set(listed[first.id]) == {
-        *"id command directory state activity source agent pane".split()
-    }
-    assert listed[first.id]["directory"] == str(world.project)
+def test_with_no_wrapper(world):
+    assert world.ctl("status").returncode == 3
+    assert world.ctl("list", "--json").stdout == "[]\n"
+
+
+def test_list_describes_a_wrapper(world):
+    _, pane = wrapped(world)
+    (row,) = json.loads(world.ctl("list", "--json").stdout)
+    assert set(row) == set("id command directory state activity source agent pane".split())
+    assert row["pane"] == pane.id
+    assert row["directory"] == str(world.project)
+
+
+def test_list_shows_a_suspended_wrapper_as_unresponsive(world):
+    wrapped(world)
+    wrapper = int(world.status()["id"])
+    os.kill(wrapper, signal.SIGSTOP)
+    listing = world.ctl("list").stdout
+    os.kill(wrapper, signal.SIGCONT)
+    assert "unresponsive" in listing
+
+
+def test_among_several_wrappers_the_target_must_be_named(world):
+    _, first = wrapped(world, "a")
+    _, second = wrapped(world, "b")
+    first_id = world.status(first)["id"]
+    second_id = world.status(second)["id"]
     ambiguous = world.ctl("lock")
-    assert ambiguous.returncode == 3 and all(
-        row["id"] in ambiguous.stderr for row in listed.values()
-    )
+    assert ambiguous.returncode == 3
+    assert first_id in ambiguous.stderr
+    assert second_id in ambiguous.stderr
     assert json.loads(world.ctl("--json", "--target", "%99", "lock").stdout)["code"] == 3
-    world.ctl("--target", listed[second.id]["id"], "lock")
-    assert [world.status(pane)["state"] for pane in (first, second)] == ["idle", "watch"]
-    world.pane(*INPUTLOCK, "sh", "-c", '"$@" ctl lock; read x', "-", *INPUTLOCK).banner_shows(
-        "WATCH"
-    )
-    os.kill(int(listed[first.id]["id"]), signal.SIGSTOP)
-    assert "unresponsive" in world.ctl("list").stdout
-    os.kill(int(listed[first.id]["id"]), signal.SIGCONT)
+    world.ctl("--target", second_id, "lock")
+    assert world.status(first)["state"] == "idle"
+    assert world.status(second)["state"] == "watch"
 
 
-def test_send_types_text_past_the_lock_and_wait_waits_for_its_run(world):
-    puppet, pane = wrapped(world)
+def test_under_a_wrapper_the_target_is_that_wrapper(world):
+    _, other = wrapped(world)
+    pane = world.pane(*INPUTLOCK, "sh", "-c", '"$@" ctl lock; read x', "-", *INPUTLOCK)
+    pane.banner_shows("WATCH")
+    assert world.status(other)["state"] == "idle"
+
+
+def test_send_types_plain_text_past_the_lock(world):
+    puppet, _ = wrapped(world)
     world.ctl("lock")
     assert world.ctl("send", "-", input="\ufeffone\r\ntwo\x03\x1b[201~\n").returncode == 0
     until(lambda: puppet.heard() == "\x1b[200~one\ntwo␃␛[201~\x1b[201~\r".encode(), puppet.heard)
+
+
+def test_wait_waits_for_the_run_of_a_sent_prompt(world):
+    puppet, _ = wrapped(world)
+    assert world.ctl("send", "a prompt").returncode == 0
     assert world.ctl("wait", "--timeout", "0.3").returncode == 4
     waiting = in_background(world, "wait")
     puppet.say(WORKING)
@@ -94,11 +120,20 @@ def test_send_types_text_past_the_lock_and_wait_waits_for_its_run(world):
     assert waiting.poll() is None
     puppet.say(BLOCKED)
     assert waiting.communicate()[0] == "blocked\n"
+
+
+def test_send_does_not_type_into_a_dialog(world):
+    puppet, _ = wrapped(world)
+    puppet.say(BLOCKED)
+    until(lambda: world.status()["activity"] == "blocked")
     refused = world.ctl("send", "more")
-    assert (refused.returncode, refused.stderr) == (
-        1,
-        "inputlock: a dialog is open; answer it first\n",
-    )
+    assert refused.returncode == 1
+    assert refused.stderr == "inputlock: a dialog is open; answer it first\n"
+    assert puppet.heard() == b""
+
+
+def test_wait_outlasts_the_gap_before_a_queued_prompt(world):
+    puppet, _ = wrapped(world)
     puppet.say(WORKING)
     until(lambda: world.status()["activity"] == "working")
     assert world.ctl("send", "queued").returncode == 0
@@ -148,11 +183,17 @@ def test_send_and_wait_with_pi(world):
     pane.shows("my draft")
 
 
-def test_bad_clients_harm_nothing_and_stale_folders_go(world):
+def test_the_runtime_folder_is_private_and_stale_folders_go(world):
     wrapped(world)
-    (path,) = world.runtime.glob("inputlock-*/wrapper-*/socket")
-    assert path.parent.parent.stat().st_mode & 0o777 == 0o700
-    stale = write(path.parent.parent / "wrapper-4194303/fork.jsonl", "")
+    assert world.sockets.stat().st_mode & 0o777 == 0o700
+    stale = write(world.sockets / "wrapper-4194303/fork.jsonl", "")
+    world.ctl("list")
+    assert not stale.parent.exists()
+
+
+def test_bad_clients_harm_nothing(world):
+    wrapped(world)
+    (path,) = world.sockets.glob("wrapper-*/socket")
     lines = [
         b"\xff\n",
         b"[]\n",
@@ -165,7 +206,6 @@ def test_bad_clients_harm_nothing_and_stale_folders_go(world):
         client.connect(str(path))
         client.sendall(line)
     assert world.status()["state"] == "idle"
-    assert not stale.parent.exists()
 
 
 @pytest.mark.parametrize(
