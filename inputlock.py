@@ -4,38 +4,61 @@
     python inputlock.py pi
 
 The agent runs on a pty one row shorter than the terminal. Its output passes through as it came,
-and the bottom row shows the lock. Keys pass unless the agent is working. A small extension, the
-bridge, tells us what Pi is doing, and carries the side chat and the companion.
+and the bottom row shows the lock. While the agent works, typing goes to a line in that row, and
+keys that would stop the run are dropped. Inside Pi a small extension, the bridge, tells us what Pi
+is doing, and carries the side chat and the companion.
 
 Read each section as a file. It has one job, and uses only the sections above it.
 
     Text       cell widths, wrapping, making foreign text safe to show
+    Markdown   an answer's lines and tables, as styled spans
     Sequences  cutting a byte stream between escape sequences
     Keys       naming keys, pastes, mouse reports and replies, in every encoding
     Screen     what the agent's screen holds, and the bytes that redraw it
-    Display    what reaches the terminal: the reserved row, overlays, putting modes back
-    Jobs       waiting in straight-line code, and JSON lines between processes
+    Painting   this terminal's codes and quirks, and the modes that the agent switches
+    Display    what reaches the terminal: the output filter, the banner row, the cover
+    Jobs       tasks, features that fail alone, and JSON lines between processes
     Files      where our files live, and how they are written
     Settings   one schema, its layers, its errors
-    Agents     from signals to working, blocked or idle; the table of agents
-    Bridge     the extension inside Pi, and Pi as seen through it
-    Lock       IDLE, WATCH, OVERRIDE, and what may pass
-    Chat       the side chat: fork, read-only lane, prompts, merge, export
+    Agents     the table of agents, and which of them a command line starts
+    Signals    from reports, titles and the screen to working, blocked or idle
+    Editor     a text and its cursor
+    Lock       IDLE, WATCH, OVERRIDE, and when an unlock lapses
+    Focus      the stack of those who can have the keyboard; the table of typed commands
+    Keyboard   the five rules: the line, dialogs, held keys, the mouse
+    Status     what this wrapper is doing, as one published value
+    Lane       what the side chat may do, and its prompts
+    Contracts  MainAgent and ChatBackend: what the rest needs from any agent
+    Pty        an agent that we reach through its pty alone
+    Claude     Claude Code's conversation, and a side chat on it
+    Pi         the bridge, Pi as seen through it, and a side chat on it
+    Chat       the side chat's transcript, queue, merges and export
     Panes      Herdr and tmux, behind one small interface
-    Companion  managed processes, blocked reports, worktrees
-    Views      banner, chat overlay, process list, settings form
-    Wrapper    routes events among the above
-    System     pty, tty modes, signals, sockets, the loop
+    Reports    what the multiplexer is told about our pane
+    Processes  commands that the model runs in panes of their own
+    Git        checkouts, and whether removing one would lose anything
+    Companion  worktrees, and a second Pi in a pane
+    Page       the part of a transcript that is on screen
+    Views      the banner, the chat, the process list, the settings form
+    Control    the server behind `inputlock ctl`
+    Wrapper    puts the parts together, and routes bytes among them
+    System     the loop, ptys, signals, sockets and other processes
+    Ctl        the client, `inputlock ctl`
     Main       the command line
 
-Only System and Main wait on anything. The others take bytes and the time, and leave bytes in a
-buffer. If one of them raises, System falls back to a plain relay.
+The sections above Files touch no file. From Files on, a section may read and write local files,
+small ones whole and large ones in slices. Only System, Ctl and Main wait, start or signal a
+process, or change directory. The others ask the Host for that, and await the result.
+
+An error in a feature, such as the side chat, ends that feature. After an error in the keys, the
+lock or the display, System falls back to a plain relay.
 
 MIT licence. The text is in LICENSE, beside this file in its repository.
 """
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import enum
 import errno
@@ -43,6 +66,7 @@ import fcntl
 import functools
 import itertools
 import json
+import math
 import os
 import re
 import select
@@ -53,14 +77,26 @@ import struct
 import sys
 import termios
 import time
+import types
 import unicodedata
 import zlib
 from binascii import a2b_base64, b2a_base64
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Container,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol, TypeVar, Union, cast
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 # ==== Text ========================================================================================
@@ -68,6 +104,14 @@ __version__ = "0.1.0"
 
 Span = tuple[str, str]  # style names, separated by spaces; text
 Row = list[Span]
+
+
+class Frame(NamedTuple):
+    """What a view shows: its rows, and the cursor's row and column among them."""
+
+    rows: list[Row]
+    cursor: tuple[int, int] | None = None
+
 
 TAB_CELLS = 4
 SOFT_HYPHEN = "\xad"
@@ -91,7 +135,7 @@ def cells(char: str) -> int:
             return max(0, int(wcwidth(char)))
         return 2 if char >= "\U0001f000" else 1
     if category in ("Mn", "Me", "Cf") or "\u1160" <= char <= "\u11ff":
-        return int(char == SOFT_HYPHEN)
+        return 1 if char == SOFT_HYPHEN else 0
     return 2 if unicodedata.east_asian_width(char) in "WF" else 1
 
 
@@ -110,6 +154,21 @@ def clip(text: str, room: int) -> str:
     return text
 
 
+def clip_start(text: str, room: int) -> str:
+    """The longest end of text that fits in room cells."""
+    return clip(text[::-1], room)[::-1]
+
+
+def first_that_fits(texts: Sequence[str], room: int) -> str:
+    return next((text for text in texts if width(text) <= room), texts[-1])
+
+
+def window(count: int, chosen: int, room: int) -> range:
+    """As many of count items as fit, with the chosen one among them."""
+    first = max(0, min(chosen - room // 2, count - room))
+    return range(first, min(count, first + room))
+
+
 def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -126,8 +185,13 @@ def one_line(text: str, room: int = 200) -> str:
 
 def first_word(text: str) -> tuple[str, str]:
     """The first word, and the rest."""
-    word, rest = [*text.split(None, 1), "", ""][:2]
+    word, rest = padded(text.split(None, 1), 2)
     return word, rest
+
+
+def padded(texts: Sequence[str], count: int) -> list[str]:
+    """The first count texts. Those that are missing are empty."""
+    return [*texts[:count], *[""] * (count - len(texts))]
 
 
 def numbered(stem: str) -> Iterator[str]:
@@ -137,6 +201,13 @@ def numbered(stem: str) -> Iterator[str]:
 
 def row_text(row: Row) -> str:
     return "".join(text for _, text in row)
+
+
+def joined(rows: Iterable[Row], separator: Span) -> Row:
+    spans: Row = []
+    for index, row in enumerate(rows):
+        spans += [separator, *row] if index else row
+    return spans
 
 
 def slice_row(row: Row, start: int, end: int) -> Row:
@@ -166,6 +237,200 @@ def breaks(text: str, room: int) -> Iterator[tuple[int, int]]:
 
 def wrap(row: Row, room: int) -> list[Row]:
     return [slice_row(row, start, end) for start, end in breaks(row_text(row), room)]
+
+
+# ==== Markdown ====================================================================================
+# In: one line of an answer, or one table. Out: spans without the marks, wrapped to a width.
+# Only marks are ever left out. However odd the text, each of its words is shown.
+
+SOURCE_LINE_LIMIT = 2000  # A longer line is cut in two, so that a frame never wraps more.
+NARROWEST_COLUMN = 3
+COLUMN_GAP = " │ "
+BULLETS = "•◦▪"
+
+INLINE = (
+    r"\\(?P<escaped>[!-/:-@\[-`{-~])"
+    r"|(?<!`)(?P<ticks>`{1,3})(?!`)(?P<code>.{1,300}?)(?<!`)(?P=ticks)(?!`)"
+    r"|!?\[(?P<label>[^\[\]]*)\]\((?P<target>(?:[^()]|\([^()]*\)){1,500})\)"
+    r"|<(?P<address>(?:https?|mailto):[^<>\s]+)>"
+    r"|(?P<bare>https?://[^\s<>*`]+)"
+    r"|(?P<stars>\*{1,3})(?=[^\s*])(?P<starred>.{1,300}?)(?<=[^\s*])(?P=stars)(?!\*)"
+    r"|(?<!\w)(?P<bars>_{1,3})(?=[^\s_])(?P<barred>.{1,300}?)(?<=[^\s_])(?P=bars)(?!\w)"
+    r"|~~(?=\S)(?P<struck>.{1,300}?)(?<=\S)~~"
+)
+EMPHASIS = {1: "italic", 2: "bold", 3: "bold italic"}
+FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"
+TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"
+# One rule for all languages. A quote after a letter is an apostrophe, and // in a URL follows ":".
+CODE_TOKEN = (
+    r"""(?P<green>"(?:[^"\\]|\\.){0,300}"|(?<![\w&<])'(?:[^'\\]|\\.){0,300}'|`[^`]{0,300}`)"""
+    r"|(?P<comment>(?<!\S)(?:#(?!\w|\[)|//|--(?= )).*|/\*.*?(?:\*/|$)|<!--.*?(?:-->|$))"
+)
+DIFF_LANGUAGES = ("diff", "patch", "udiff")
+DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+class Paragraph(NamedTuple):
+    """A line before it is wrapped."""
+
+    spans: Row
+    mark: str = ""  # that it hangs from
+    indent: str = ""  # in place of the mark, on later rows
+
+
+def inline_spans(text: str, style: str = "") -> Row:
+    row: Row = []
+    start = 0
+    for found in re.finditer(INLINE, text):
+        row.append((style, text[start : found.start()]))
+        row += marked_spans(found, style)
+        start = found.end()
+    row.append((style, text[start:]))
+    return [span for span in row if span[1]]
+
+
+def marked_spans(found: re.Match[str], style: str) -> Row:
+    if found["escaped"]:
+        return [(style, found["escaped"])]
+    if found["code"]:
+        return [(f"{style} cyan", found["code"])]
+    if address := found["address"] or found["bare"]:
+        return [(f"{style} blue underline", address)]
+    if found["target"]:
+        label = inline_spans(found["label"], f"{style} blue underline")
+        is_its_own_label = found["label"] == found["target"]
+        return label if is_its_own_label else [*label, ("dim", f" ({found['target']})")]
+    if found["struck"]:
+        return inline_spans(found["struck"], f"{style} struck")
+    before = found.string[found.start() - 1 : found.start()]
+    after = found.string[found.end() : found.end() + 1]
+    is_arithmetic = found["stars"] == "*" and before.isalnum() and after.isalnum()
+    if is_arithmetic and before.isascii():
+        return [(style, found[0])]
+    emphasis = EMPHASIS[len(found["stars"] or found["bars"])]
+    return inline_spans(found["starred"] or found["barred"], f"{style} {emphasis}")
+
+
+def prose(text: str) -> Paragraph:
+    """A line outside code and tables."""
+    quotes = re.match(r" {0,3}(?:> ?){1,6}", text)
+    bars = "│ " * quotes[0].count(">") if quotes else ""
+    text = text[quotes.end() :] if quotes else text
+    if heading := re.fullmatch(r" {0,3}(#{1,6}) +(.*?)(?: +#+)?", text.rstrip()):
+        style = "bold amber underline" if heading[1] == "#" else "bold amber"
+        return Paragraph(inline_spans(heading[2], style), bars, bars)
+    style = "italic" if quotes else ""
+    item = re.fullmatch(r"([ \t]{0,16})(?:[-*+]|(\d{1,9}[.)])) +(?:\[([ xX])\] +)?(.*)", text)
+    if not item:
+        words = text.lstrip(" ")
+        margin = bars + " " * min(len(text) - len(words), 16)
+        return Paragraph(inline_spans(words, style), margin, margin)
+    depth = item[1].expandtabs(TAB_CELLS)
+    marks = [item[2]] if item[2] else []
+    if item[3]:
+        marks.append("☐" if item[3] == " " else "☑")
+    mark = " ".join(marks) or BULLETS[len(depth) // 2 % len(BULLETS)]
+    indent = bars + depth + " " * (len(mark) + 1)
+    return Paragraph(inline_spans(item[4], style), f"{bars}{depth}{mark} ", indent)
+
+
+def is_rule(text: str) -> bool:
+    marks = text.replace(" ", "")
+    return len(marks) >= 3 and marks[0] in "-*_" and not marks.strip(marks[0])
+
+
+def code_spans(text: str, language: str) -> Row:
+    if language in DIFF_LANGUAGES:
+        return [(DIFF_STYLES.get(text[:1], ""), text)]
+    row: Row = []
+    start = 0
+    for found in re.finditer(CODE_TOKEN, text):
+        row.append(("", text[start : found.start()]))
+        row.append(("green" if found["green"] else "dim italic", found[0]))
+        start = found.end()
+    return [*row, ("", text[start:])]
+
+
+# ---- Tables
+
+
+def table_cells(line: str) -> list[str]:
+    # A bar inside code, or after a backslash, is part of its cell.
+    cells = [""]
+    for piece in re.findall(r"`[^`]{1,300}`|\\.|[^|`\\]+|.", line.strip().removeprefix("|")):
+        if piece == "|":
+            cells.append("")
+        else:
+            cells[-1] += piece.replace("\\|", "|")
+    if len(cells) > 1 and not cells[-1].strip():
+        cells.pop()
+    return [cell.strip().replace("\t", " ") for cell in cells]
+
+
+def is_table_rule(line: str) -> bool:
+    return "|" in line and re.fullmatch(TABLE_RULE, " ".join(line.split())) is not None
+
+
+class Table:
+    """Owns what the rows of one table share: each column's alignment and widest cell."""
+
+    def __init__(self, heading: str, rule: str) -> None:
+        self._alignments = table_cells(rule)
+        self._widest = [1] * len(self._alignments)
+        self.measure(heading)
+
+    def _cells(self, line: str) -> list[str]:
+        """One for each column. Those past the last join it."""
+        cells = table_cells(line)
+        last = len(self._widest) - 1
+        return [*padded(cells, last), " | ".join(cells[last:])]
+
+    def measure(self, line: str) -> None:
+        for column, cell in enumerate(self._cells(line)):
+            if width(cell) > self._widest[column]:
+                shown = width(row_text(inline_spans(cell)))
+                self._widest[column] = max(self._widest[column], shown)
+
+    def _widths(self, room: int) -> list[int]:
+        """The narrow columns keep their width, and the wide ones share the rest."""
+        room -= len(COLUMN_GAP) * (len(self._widest) - 1)
+        widths = list(self._widest)
+        narrowest_first = sorted(range(len(widths)), key=widths.__getitem__)
+        for done, column in enumerate(narrowest_first):
+            widths[column] = min(widths[column], room // (len(widths) - done))
+            room -= widths[column]
+        return widths
+
+    def _fits(self, widths: list[int]) -> bool:
+        pairs = zip(widths, self._widest)
+        return all(given >= min(wanted, NARROWEST_COLUMN) for given, wanted in pairs)
+
+    def rule(self, room: int) -> Row:
+        widths = self._widths(room)
+        text = "─┼─".join("─" * each for each in widths) if self._fits(widths) else "─" * room
+        return [("dim", text)]
+
+    def rows(self, line: str, room: int, style: str = "") -> list[Row]:
+        cells = [inline_spans(cell, style) for cell in self._cells(line)]
+        widths = self._widths(room)
+        if not self._fits(widths):
+            return wrap(joined(cells, ("dim", COLUMN_GAP)), room)
+        wrapped = [wrap(cell, each) for cell, each in zip(cells, widths)]
+        rows = []
+        for y in range(max(map(len, wrapped))):
+            parts = [cell[y] if y < len(cell) else [] for cell in wrapped]
+            aligned = map(self._aligned, parts, widths, self._alignments)
+            rows.append(joined(aligned, ("dim", COLUMN_GAP)))
+        return rows
+
+    @staticmethod
+    def _aligned(part: Row, room: int, alignment: str) -> Row:
+        text = row_text(part).rstrip()
+        spare = room - width(text)
+        left = 0
+        if alignment.endswith(":"):
+            left = spare // 2 if alignment.startswith(":") else spare
+        return [("", " " * left), *slice_row(part, 0, len(text)), ("", " " * (spare - left))]
 
 
 # ==== Sequences ===================================================================================
@@ -214,27 +479,36 @@ def without_sequences(text: str) -> str:
     return re.sub(SEQUENCE, "", text)
 
 
+class Cut(NamedTuple):
+    """One read of output. A string too long to hold, such as an image, passes in pieces."""
+
+    string_end: bytes
+    whole: bytes  # complete sequences and characters
+    string_start: bytes
+
+
 class Cutter:
     """Holds back an unfinished sequence until the rest of it comes."""
 
     def __init__(self) -> None:
-        self.held = b""
+        self.unfinished = b""
         self.in_long_string = False
 
-    def feed(self, data: bytes) -> tuple[bytes, bytes, bytes]:
-        """The end of a string too long to hold (an image); whole sequences; the start of one."""
-        data = self.held + data
-        string_end = string_start = b""
+    def feed(self, data: bytes) -> Cut:
+        data = self.unfinished + data
+        string_end = b""
+        string_start = b""
         if self.in_long_string and (rest := REST_OF_STRING.match(data)):
-            string_end, data = rest[0], data[rest.end() :]
+            string_end = rest[0]
+            data = data[rest.end() :]
             self.in_long_string = rest[1] is None
         length = complete_length(data)
-        self.held = data[length:]
-        if len(self.held) > UNFINISHED_LIMIT:
-            self.in_long_string = self.held[1] in b"]P_^X"
-            string_start = self.held.removesuffix(ESC)
-            self.held = self.held[len(string_start) :]
-        return string_end, data[:length], string_start
+        self.unfinished = data[length:]
+        if len(self.unfinished) > UNFINISHED_LIMIT:
+            self.in_long_string = self.unfinished[1] in b"]P_^X"
+            string_start = self.unfinished.removesuffix(ESC)
+            self.unfinished = self.unfinished[len(string_start) :]
+        return Cut(string_end, data[:length], string_start)
 
 
 # ==== Keys ========================================================================================
@@ -244,15 +518,40 @@ PASTE_START = b"\x1b[200~"
 PASTE_END = b"\x1b[201~"
 REPLY_LIMIT = 1024 * 1024
 KEYSTROKE_BYTES = 32
+FOCUS_IN = b"\x1b[I"
+FOCUS_OUT = b"\x1b[O"
 
 # Only silence tells a key from the start of a sequence. The longer the start, the less like a key.
 ESC_WAIT_S = 0.025
+SSH_ESC_WAIT_S = 0.1  # as in Pi
 ALT_WAIT_S = 0.1
 SEQUENCE_WAIT_S = 0.5
-PASTE_WAIT_S = 2.0
+ONE_PRESS_S = 0.005  # a terminal writes all the bytes of one key at once
+SEQUENCE_OPENERS = b"[O]P_"
 
-MODIFIERS = {"ctrl": 4, "alt": 2, "shift": 1, "super": 8}
-SHIFT, ALT, CTRL, CAPS_LOCK = 1, 2, 4, 64
+# A paste can lose its end. A slow link resumes one in bulk, so after a silence a few bytes are a
+# person's key.
+PASTE_STALL_S = 0.5
+PASTE_STALL_BEFORE_ESC_S = 0.1
+PASTE_WAIT_S = 30.0
+
+SHIFT = 1
+ALT = 2
+CTRL = 4
+SUPER = 8
+CAPS_LOCK = 64
+NUM_LOCK = 128
+MODIFIERS = {"ctrl": CTRL, "alt": ALT, "shift": SHIFT, "super": SUPER}
+REPEAT_PHASE = 2  # in kitty's encoding
+RELEASE_PHASE = 3
+
+# The parts of a mouse report's first number. A button of 3 means that none is down.
+BUTTON_BITS = 3
+MOTION_BIT = 32
+WHEEL_BIT = 64
+EXTRA_BUTTON_BIT = 128
+LEGACY_MOUSE_OFFSET = 32
+
 ARROWS = ("up", "down", "right", "left")
 FUNCTION_KEYS = [f"f{number}" for number in range(1, 13)]
 LETTER_KEYS = dict(zip("ABCDHFPQRSM", [*ARROWS, "home", "end", *FUNCTION_KEYS[:4], "enter"]))
@@ -299,14 +598,21 @@ class Kind(enum.Enum):
 
 
 class Event(NamedTuple):
+    """One thing that the terminal sent."""
+
     kind: Kind
     raw: bytes
     name: str = ""  # "ctrl+alt+i", "wheelup"; empty for plain text
     text: str = ""  # what it types
-    repeat: bool = False
+    repeat: bool = False  # the terminal says that the key is held down
     continues: bool = False  # a later piece of a paste
     x: int = 0
     y: int = 0
+    # The keyboard adds these.
+    at: float = 0.0
+    pause: float = 0.0  # since the key before it
+    echoes: int = 0  # how often it has come again, at the pace of a key that is held down
+    scripted: bool = False  # it came faster than a person types
 
     @property
     def base_key(self) -> str:
@@ -351,35 +657,41 @@ def legacy_key(raw: bytes, char: str, modifiers: int) -> Event:
     if code in CODE_KEYS:
         char = CODE_KEYS[code]
     elif code < 0x20:
-        char, modifiers = chr(code + 0x40).lower() if code else "space", modifiers | CTRL
+        char = chr(code + 0x40).lower() if code else "space"
+        modifiers |= CTRL
     elif char.isupper():
-        char, modifiers = char.lower(), modifiers | SHIFT
+        char = char.lower()
+        modifiers |= SHIFT
     return Event(Kind.KEY, raw, key_name(char, modifiers))
 
 
 def coded_key(codes: list[str], modifiers: int) -> tuple[str, str]:
     """The name and the text of a key in kitty's or modifyOtherKeys' encoding."""
-    code, shifted, base = (int(part) if part.isdecimal() else 0 for part in [*codes, "", ""][:3])
+    code, shifted, base = (int(part) if part.isdecimal() else 0 for part in padded(codes, 3))
     key = CODE_KEYS.get(code) or (chr(code) if 0x20 < code <= sys.maxunicode else "unknown")
-    if not modifiers & ~(SHIFT | 0xC0) and (
-        key == "space" or (len(key) == 1 and key.isprintable())
-    ):
+    is_shortcut = modifiers & ~(SHIFT | CAPS_LOCK | NUM_LOCK)
+    if key == "space" and not is_shortcut:
+        return "", " "
+    if len(key) == 1 and key.isprintable() and not is_shortcut:
         if modifiers & SHIFT and 0x20 < shifted <= sys.maxunicode:
             return "", chr(shifted)
-        capital = bool(modifiers & SHIFT) != bool(modifiers & CAPS_LOCK)
-        return "", " " if key == "space" else key.upper() if capital else key
+        is_capital = bool(modifiers & SHIFT) != bool(modifiers & CAPS_LOCK)
+        return "", key.upper() if is_capital else key
     # On a Latin layout such as Dvorak, the base key is not the one that the user means.
     if not key.isascii() and 0x20 < base < 0x7F:
         key = chr(base)
     return key_name(key.lower(), modifiers), ""
 
 
-def mouse_event(raw: bytes, button: int, x: int, y: int, released: bool) -> Event:
-    if button & 64:
-        name = ("wheelup", "wheeldown", "wheelleft", "wheelright")[button & 3]
-    elif button & 32:
-        name = "move" if button & 3 else "drag"
-    elif button & 0x83 and not (released and button & 3 == 3):
+def mouse_event(raw: bytes, code: int, x: int, y: int, released: bool) -> Event:
+    button = code & BUTTON_BITS
+    if code & WHEEL_BIT:
+        name = ("wheelup", "wheeldown", "wheelleft", "wheelright")[button]
+    elif code & MOTION_BIT:
+        name = "move" if button else "drag"
+    elif released and button == BUTTON_BITS:
+        name = "release"  # The legacy encoding does not say of which button.
+    elif button or code & EXTRA_BUTTON_BIT:
         name = "button"
     else:
         name = "release" if released else "press"
@@ -395,9 +707,10 @@ def csi_event(raw: bytes, fields: str, final: str) -> Event:
     if fields.startswith("<") and final in "Mm":
         button, x, y = parameters(fields[1:], 3)[:3]
         return mouse_event(raw, button, x, y, released=final == "m")
-    first, second, third = [*fields.split(";"), "", ""][:3]
+    first, second, third = padded(fields.split(";"), 3)
     modifiers, phase = parameters(second, 2, ":")[:2]
-    modifiers, text = max(0, modifiers - 1), ""
+    modifiers = max(0, modifiers - 1)
+    text = ""
     if final == "u" or (final, first) == ("~", "27"):
         name, text = coded_key((first if final == "u" else third).split(":"), modifiers)
     elif final == "~":
@@ -409,16 +722,16 @@ def csi_event(raw: bytes, fields: str, final: str) -> Event:
     else:
         name = key_name(LETTER_KEYS.get(final, "unknown"), modifiers)
     # A modifier on its own types nothing, so it is treated as a release is.
-    kind = Kind.RELEASE if phase == 3 or name.endswith("modifier") else Kind.KEY
-    return Event(kind, raw, name, text, repeat=phase == 2)
+    kind = Kind.RELEASE if phase == RELEASE_PHASE or name.endswith("modifier") else Kind.KEY
+    return Event(kind, raw, name, text, repeat=phase == REPEAT_PHASE)
 
 
 def next_event(data: bytes, start: int) -> Event:
     if found := TYPED_TEXT.match(data, start):
         return Event(Kind.KEY, found[0], text=found[0].decode(errors="replace"))
     if found := LEGACY_MOUSE.match(data, start):
-        button, x, y = (byte - 32 for byte in found[0][3:])
-        return mouse_event(found[0], button, x, y, released=button & 3 == 3)
+        code, x, y = (byte - LEGACY_MOUSE_OFFSET for byte in found[0][3:])
+        return mouse_event(found[0], code, x, y, released=code & BUTTON_BITS == BUTTON_BITS)
     if found := INPUT_CSI.match(data, start):
         return csi_event(found[0], found[1].decode(), found[2].decode())
     if found := STRING_REPLY.match(data, start):
@@ -430,70 +743,118 @@ def next_event(data: bytes, start: int) -> Event:
     return legacy_key(data[start : start + 1], chr(data[start]), 0)
 
 
+def is_over_ssh(environment: Mapping[str, str]) -> bool:
+    return bool(environment.get("SSH_CONNECTION") or environment.get("SSH_TTY"))
+
+
+def escape_wait_s(environment: Mapping[str, str]) -> float:
+    """How long a lone ESC may be the start of a sequence. It is never less than in Pi."""
+    wait_s = SSH_ESC_WAIT_S if is_over_ssh(environment) else ESC_WAIT_S
+    return max(wait_s, parameters(environment.get("PI_TUI_ESC_TIMEOUT", ""))[0] / 1000)
+
+
 class InputDecoder:
     """Splits terminal input into events, wherever the reads were cut."""
 
-    def __init__(self) -> None:
-        self._held = b""
-        self._pasting = self._paste_stalled = False
+    def __init__(self, escape_wait_s: float = ESC_WAIT_S) -> None:
+        self._escape_wait_s = escape_wait_s
+        self._unfinished = b""
+        self._pasting = False
+        self._read_at = 0.0
         self.deadline: float | None = None  # call feed(b"", now) by then
+
+    @property
+    def is_between_keys(self) -> bool:
+        return not (self._unfinished or self._pasting)
 
     def feed(self, data: bytes, now: float) -> list[Event]:
         timed_out = not data
         if timed_out and (self.deadline is None or now < self.deadline):
             return []
-        if self._paste_stalled and data:
-            # A slow link resumes a paste in bulk. A few bytes are a person typing.
-            self._pasting = len(data) > KEYSTROKE_BYTES or PASTE_END in data
-        data = self._held + data
-        half = None if timed_out else HALF_CHARACTER.search(data, max(0, len(data) - 3))
-        end = half.start() if half else len(data)
-        events, start = [], 0
-        while start < end:
-            if self._pasting or data.startswith(PASTE_START, start):
-                event = self._paste_piece(data[start:end], timed_out)
-            elif not timed_out and self._may_grow(data, start, end):
-                break
-            else:
-                event = next_event(data[:end] if half and data[start] != ESC[0] else data, start)
-            if not event.raw:
-                break
-            events.append(event)
-            start += len(event.raw)
-        self._held = data[start:]
-        self._paste_stalled = self._pasting and timed_out
-        self._pasting &= not timed_out
-        self.deadline = now + self._wait_s() if self._held or self._pasting else None
+        events = []
+        if data:
+            silence = now - self._read_at
+            self._read_at = now
+            if self._pasting and self._ends_a_stalled_paste(data, silence):
+                self._pasting = False
+                self._unfinished = b""
+            if self._is_after_a_lone_esc(data, silence):
+                events.append(next_event(ESC, 0))
+                self._unfinished = b""
+        events += self._split(self._unfinished + data, timed_out)
+        self.deadline = now + self._wait_s() if self._unfinished else None
         return events
 
     def postpone(self, now: float) -> None:
         """Silence means nothing while the terminal is not being read."""
-        self.deadline = now + PASTE_WAIT_S
+        self._read_at = now
+        if self._unfinished:
+            self.deadline = now + SEQUENCE_WAIT_S
+
+    def _ends_a_stalled_paste(self, data: bytes, silence: float) -> bool:
+        whole = self._unfinished + data
+        if PASTE_END.startswith(whole) and whole != ESC:
+            return False
+        if PASTE_END in whole and not data.startswith(PASTE_START):
+            return False
+        if len(data) > KEYSTROKE_BYTES and not data.startswith(PASTE_START):
+            return silence >= PASTE_WAIT_S
+        return silence >= (PASTE_STALL_BEFORE_ESC_S if data.startswith(ESC) else PASTE_STALL_S)
+
+    def _is_after_a_lone_esc(self, data: bytes, silence: float) -> bool:
+        """Esc and then Tab are two keys, though together they have the bytes of Alt+Tab."""
+        if self._pasting or self._unfinished != ESC:
+            return False
+        return silence > ONE_PRESS_S and data[0] not in SEQUENCE_OPENERS
+
+    def _split(self, data: bytes, timed_out: bool) -> list[Event]:
+        half = None if timed_out else HALF_CHARACTER.search(data, max(0, len(data) - 3))
+        whole = data[: half.start()] if half else data
+        is_mouse = functools.partial(LEGACY_MOUSE.match, data)
+        events = []
+        start = 0
+        while start < len(whole):
+            if self._pasting or data.startswith(PASTE_START, start):
+                event = self._paste_piece(whole[start:], timed_out)
+            elif not timed_out and self._may_grow(whole, start) and not is_mouse(start):
+                break
+            else:
+                # A legacy mouse report can end in a byte that looks like half a character.
+                event = next_event(data if data.startswith(ESC, start) else whole, start)
+            if not event.raw:
+                break
+            events.append(event)
+            start += len(event.raw)
+        self._unfinished = data[start:]
+        return events
 
     @staticmethod
-    def _may_grow(data: bytes, start: int, end: int) -> bool:
-        if data[start] != ESC[0] or end - start > REPLY_LIMIT or LEGACY_MOUSE.match(data, start):
+    def _may_grow(data: bytes, start: int) -> bool:
+        if not data.startswith(ESC, start) or len(data) - start > REPLY_LIMIT:
             return False
-        return UNFINISHED_INPUT.fullmatch(data, start, end) is not None
+        return UNFINISHED_INPUT.fullmatch(data, start) is not None
 
     def _paste_piece(self, data: bytes, timed_out: bool) -> Event:
         continues = self._pasting
+        text_start = 0 if continues else len(PASTE_START)
         body, marker, _ = data.partition(PASTE_END)
         self._pasting = not marker
         if self._pasting and not timed_out:
             # The end marker, or a CR LF pair, may have been cut in two.
-            tail = body.rfind(ESC, max(1 - continues, len(body) - len(PASTE_END)))
-            cut_marker = tail >= 0 and PASTE_END.startswith(body[tail:])
-            body = body[:tail] if cut_marker else body.removesuffix(b"\r")
-        text = (body if continues else body[len(PASTE_START) :]).decode(errors="replace")
+            tail = body.rfind(ESC, max(text_start, len(body) - len(PASTE_END)))
+            is_cut_marker = tail >= 0 and PASTE_END.startswith(body[tail:])
+            body = body[:tail] if is_cut_marker else body.removesuffix(b"\r")
+        text = body[text_start:].decode(errors="replace")
         return Event(Kind.PASTE, body + marker, text=unix_lines(text), continues=continues)
 
     def _wait_s(self) -> float:
         if self._pasting:
             return PASTE_WAIT_S
-        if self._held == ESC:
-            return ESC_WAIT_S
-        return ALT_WAIT_S if len(self._held) == 2 else SEQUENCE_WAIT_S
+        if self._unfinished == ESC:
+            return self._escape_wait_s
+        if len(self._unfinished) == 2:
+            return max(ALT_WAIT_S, self._escape_wait_s)
+        return SEQUENCE_WAIT_S
 
 
 # ==== Screen ======================================================================================
@@ -504,7 +865,12 @@ TOKEN = re.compile(rf"({SEQUENCE}|\r\n|[\x00-\x1f\x7f-\x9f])")
 NARROW_TEXT = re.compile("[ -\u02ff\u2010-\u2027\u2190-\u2319\u2500-\u25fc\u2800-\u28ff]*")
 LINE_DRAWING = str.maketrans("`afgjklmnopqrstuvwxyz{|}~", "◆▒°±┘┐┌└┼⎺⎻─⎼⎽├┤┴┬│≤≥π≠£·")
 ALTERNATE_MODES = (47, 1047, 1049)
-ORIGIN_MODE, AUTOWRAP_MODE = 6, 7
+SAVING_ALTERNATE_MODE = 1049
+COLUMN_MODE = 3
+INSERT_MODE = 4
+ORIGIN_MODE = 6
+AUTOWRAP_MODE = 7
+TAB_STOP_EVERY = 8
 LINK_END = "\x1b]8;;\x1b\\"
 CELL_LIMIT = 32  # characters in one cell, combining marks included
 CACHED_TOKENS = 8192
@@ -517,8 +883,10 @@ SGR_SLOTS = {
     **dict.fromkeys([*range(30, 39), *range(90, 98)], 38),
     **dict.fromkeys([*range(40, 49), *range(100, 108)], 48),
 }
-SGR_ENDS = {22: (1, 2), 23: (3,), 24: (4,), 25: (5,), 27: (7,), 28: (8,), 29: (9,)}
-SGR_ENDS.update({39: (38,), 49: (48,), 55: (53,), 59: (58,)})
+SGR_ENDS = {
+    **{22: (1, 2), 23: (3,), 24: (4,), 25: (5,), 27: (7,), 28: (8,), 29: (9,)},
+    **{39: (38,), 49: (48,), 55: (53,), 59: (58,)},
+}
 SGR_ITEM = re.compile(r"(?:^|;)([345]8;5;\d*|[345]8;2;\d*;\d*;\d*|[\d:]*)")
 
 
@@ -539,10 +907,19 @@ def restyle(style: str, change: str) -> tuple[str, str]:
 
 def change_pen(old: str, new: str) -> str:
     style, escape, link = new.partition("\x1b")
-    return f"{LINK_END if chr(27) in old else ''}\x1b[0{';' if style else ''}{style}m{escape}{link}"
+    end_of_old_link = LINK_END if "\x1b" in old else ""
+    reset_and_style = f"0;{style}" if style else "0"
+    return f"{end_of_old_link}\x1b[{reset_and_style}m{escape}{link}"
 
 
-class Saved(NamedTuple):
+def region_of(top: int, bottom: int, rows: int) -> tuple[int, int] | None:
+    """The rows, from 0, that a request for a scroll region gives. None if it is ignored."""
+    top = top or 1
+    bottom = min(bottom or rows, rows)
+    return (top - 1, bottom - 1) if top < bottom else None
+
+
+class SavedCursor(NamedTuple):
     y: int = 0
     x: int = 0
     style: str = ""
@@ -552,31 +929,47 @@ class Saved(NamedTuple):
 
 
 class Screen:
-    """A grid of cells. A wide character's second cell is empty; x == columns is a pending wrap."""
+    """Owns a grid of cells and a cursor.
+
+    A wide character's second cell is empty. With x equal to columns, a wrap is pending.
+    """
 
     def __init__(self, rows: int, columns: int) -> None:
-        self.rows, self.columns = rows, columns
+        self.rows = rows
+        self.columns = columns
         self._actions: dict[str, Callable[[], None]] = {}
         self._reset()
+        # We do not know on which row the shell left the cursor, only that it is y or a lower one.
+        self.is_placed = False
         self.overshot = False  # the cursor was sent down from the last row, outside the region
         self.stale = True  # some cells may not be what the terminal shows
 
     def _reset(self) -> None:
-        self.y = self.x = 0
+        self.y = 0
+        self.x = 0
+        self.is_placed = True
+        self._lowest = 0  # the lowest row since the last save or restore
         self._link = ""
         self._soft_reset()
         self._main: tuple[list[list[str]], list[list[str]], bool] | None = None
-        self._saved_for_alternate = Saved()
-        self._tabs = set(range(8, self.columns, 8))
+        self._saved_for_alternate = SavedCursor()
+        self._reset_tabs()
         self._clear()
 
+    def _reset_tabs(self) -> None:
+        self._tabs = set(range(TAB_STOP_EVERY, self.columns, TAB_STOP_EVERY))
+
     def _soft_reset(self) -> None:
-        self.top, self.bottom = 0, self.rows - 1
-        self.origin = self.insert = False
+        self.top = 0
+        self.bottom = self.rows - 1
+        self.origin = False
+        self.insert = False
         self._autowrap = True
-        self._charsets, self._shift = "BB", 0
-        self._saved = Saved()
-        self._style = self._background = ""
+        self._charsets = "BB"
+        self._shift = 0
+        self._saved = SavedCursor()
+        self._style = ""
+        self._background = ""
         self.pen = self._link
 
     def _clear(self) -> None:
@@ -587,28 +980,43 @@ class Screen:
     def resize(self, rows: int, columns: int) -> None:
         """Terminals reflow in their own ways, so the cells are stale until the agent repaints."""
         lost = max(0, self.y + 1 - rows)
+        is_wrapping = self.x == self.columns == columns
 
         def fit(grid: list[list[str]], blank: str) -> list[list[str]]:
             lines = [*grid[lost:], *([] for _ in range(rows))][:rows]
             return [(line + [blank] * columns)[:columns] for line in lines]
 
-        self._chars, self._pens = fit(self._chars, " "), fit(self._pens, "")
+        self._chars = fit(self._chars, " ")
+        self._pens = fit(self._pens, "")
         if self._main:
             self._main = fit(self._main[0], " "), fit(self._main[1], ""), True
-        self.rows, self.columns = rows, columns
-        self.top, self.bottom = 0, rows - 1
-        self._tabs = set(range(8, columns, 8))
+        self.rows = rows
+        self.columns = columns
+        self.top = 0
+        self.bottom = rows - 1
+        self._reset_tabs()
         self.place(self.y, self.x)
+        if is_wrapping:
+            self.x = columns
         self.stale = True
+        self.is_placed = False
 
     def place(self, y: int, x: int) -> None:
-        self.y, self.x = max(0, min(y, self.rows - 1)), max(0, min(x, self.columns - 1))
+        self.y = max(0, min(y, self.rows - 1))
+        self.x = max(0, min(x, self.columns - 1))
+
+    def forget_place(self) -> None:
+        self.is_placed = False
+
+    def note_repair(self) -> None:
+        self.overshot = False
 
     def skip_to(self, alternate: bool, region: tuple[int, int]) -> None:
         """Carries on after output that was never fed."""
         self._switch_screen(alternate)
         self.top, self.bottom = region
         self.stale = True
+        self.is_placed = False
 
     # ---- Reading
 
@@ -621,18 +1029,34 @@ class Screen:
             y for y in range(self.rows, 0, -1) if y == self.y + 1 or self.line(y - 1).strip()
         )
 
+    def rows_below(self, columns: int) -> int:
+        """How many rows of text lie below the cursor's, once they are wrapped at this width."""
+        widths = [width(self.line(y).rstrip()) for y in range(self.y, self.used_rows())]
+        full_rows_before_cursor = min(self.x, widths[0]) // columns
+        rows = sum(max(1, math.ceil(each / columns)) for each in widths)
+        return max(0, rows - full_rows_before_cursor - 1)
+
+    def texts(self) -> list[str]:
+        """The rows that hold any."""
+        rows = (self.line(y).rstrip() for y in range(self.rows))
+        return [row for row in rows if row]
+
     def styled(self, y: int) -> str:
         """Row y, to be written on an erased row with the default pen."""
-        chars, pens = self._chars[y], self._pens[y]
+        chars = self._chars[y]
+        pens = self._pens[y]
         end = self.columns
         while end and chars[end - 1] == " " and not pens[end - 1]:
             end -= 1
-        parts, x, last = [], 0, ""
+        parts = []
+        start = 0
+        last_pen = ""
         for pen, run in itertools.groupby(pens[:end]):
-            start, x = x, x + len(list(run))
-            parts.append(change_pen(last, pen) + "".join(chars[start:x]))
-            last = pen
-        return "".join(parts) + change_pen(last, "")
+            stop = start + len(list(run))
+            parts.append(change_pen(last_pen, pen) + "".join(chars[start:stop]))
+            start = stop
+            last_pen = pen
+        return "".join(parts) + change_pen(last_pen, "")
 
     def redraw(self) -> str:
         return "".join(f"\x1b[{y + 1}H\x1b[2K{self.styled(y)}" for y in range(self.rows))
@@ -644,6 +1068,22 @@ class Screen:
     def cursor(self) -> str:
         """Puts the cursor, the pen and the character sets as they are here."""
         move = "\x1b[?6{}\x1b[{};{}H".format("h" if self.origin else "l", *self.position())
+        return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
+
+    def cursor_from_saved(self) -> str:
+        """The same without knowing the row: by way of the position that the agent saved."""
+        down = self._lowest - self._saved.y
+        up = self._lowest - self.y
+        right = self.x - self._saved.x
+        move = "\x1b8"
+        if down > 0:  # This stops at the margin, as the agent's line feeds did.
+            move += f"\x1b[{down}B"
+        if up > 0:
+            move += f"\x1b[{up}A"
+        if down or up or right < 0:
+            move += f"\x1b[{min(self.x + 1, self.columns)}G"
+        elif right:
+            move += f"\x1b[{right}C"
         return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
 
     def charsets(self) -> str:
@@ -663,7 +1103,8 @@ class Screen:
     def feed(self, data: bytes) -> None:
         parts = TOKEN.split(data.decode(errors="replace"))
         parts.append("")
-        actions, write = self._actions, self._write
+        actions = self._actions
+        write = self._write
         pairs = iter(parts)
         for text, token in zip(pairs, pairs):
             if text:
@@ -728,13 +1169,16 @@ class Screen:
             elif size:
                 run.append(char)
             elif run or self.x:
-                line, x = (run, len(run) - 1) if run else (self._chars[self.y], self.x - 1)
-                x -= not line[x]
+                line = run or self._chars[self.y]
+                x = len(run) - 1 if run else self.x - 1
+                if not line[x]:  # The mark belongs to the first half of a wide character.
+                    x -= 1
                 line[x] = (line[x] + char)[:CELL_LIMIT]
         return run
 
     def _write_to_the_edge(self, run: Sequence[str]) -> None:
-        start, columns = 0, self.columns
+        start = 0
+        columns = self.columns
         while start < len(run):
             size = 2 if start + 1 < len(run) and not run[start + 1] else 1
             if self.x + size > columns:
@@ -743,10 +1187,12 @@ class Screen:
                     continue
                 self._new_line()
             stop = min(len(run), start + columns - self.x)
-            stop -= stop < len(run) and not run[stop]
+            if stop < len(run) and not run[stop]:  # A wide character would be cut in two.
+                stop -= 1
             if self.insert:
                 self._insert_cells(stop - start)
-            x, end = self.x, self.x + stop - start
+            x = self.x
+            end = x + stop - start
             self._split_wide(x, end)
             self._chars[self.y][x:end] = run[start:stop]
             self._pens[self.y][x:end] = [self.pen] * (end - x)
@@ -783,6 +1229,7 @@ class Screen:
     # ---- Moving
 
     def _move(self, row: int, column: int) -> None:
+        self.is_placed = True
         y = row - 1 if row else 0
         if self.origin:
             y = min(y + self.top, self.bottom)
@@ -801,8 +1248,10 @@ class Screen:
         self.place(max(self.y - count, self.top if self.y >= self.top else 0), self.x)
 
     def _down(self, count: int) -> None:
-        self.overshot |= self.y > self.bottom and self.y + count >= self.rows
+        if self.y > self.bottom and self.y + count >= self.rows:
+            self.overshot = True
         self.place(min(self.y + count, self.bottom if self.y <= self.bottom else self.rows), self.x)
+        self._lowest = max(self._lowest, self.y)
 
     def _right(self, count: int) -> None:
         self.x = min(self.x + count, self.columns - 1)
@@ -832,17 +1281,23 @@ class Screen:
         self._tabs.add(min(self.x, self.columns - 1))
 
     def _clear_tabs(self, which: int) -> None:
-        self._tabs -= {0: {self.x}, 3: self._tabs}.get(which, set())
+        if which == 0:
+            self._tabs.discard(self.x)
+        elif which == 3:
+            self._tabs.clear()
 
-    def _snapshot(self) -> Saved:
-        return Saved(self.y, self.x, self._style, self._charsets, self._shift, self.origin)
+    def _snapshot(self) -> SavedCursor:
+        return SavedCursor(self.y, self.x, self._style, self._charsets, self._shift, self.origin)
 
     def _save(self) -> None:
         self._saved = self._snapshot()
+        self._lowest = self.y
 
-    def _restore(self, saved: Saved | None = None) -> None:
+    def _restore(self, saved: SavedCursor | None = None) -> None:
         y, x, style, self._charsets, self._shift, self.origin = saved or self._saved
+        self.is_placed = False  # In xterm.js a saved position scrolls with the text.
         self.place(y, x)
+        self._lowest = self.y
         self._set_style(f"0;{style}")
 
     # ---- Scrolling and erasing
@@ -850,8 +1305,10 @@ class Screen:
     def _line_feed(self) -> None:
         if self.y == self.bottom:
             self._remove_row(self.top, self.bottom)
+            self.is_placed = True
         elif self.y < self.rows - 1:
             self.y += 1
+            self._lowest = max(self._lowest, self.y)
         else:
             self.overshot = True
 
@@ -928,13 +1385,12 @@ class Screen:
     # ---- Modes
 
     def _set_region(self, top: int, bottom: int) -> None:
-        top, bottom = top or 1, min(bottom or self.rows, self.rows)
-        if top < bottom:
-            self.top, self.bottom = top - 1, bottom - 1
+        if region := region_of(top, bottom, self.rows):
+            self.top, self.bottom = region
             self._move(1, 1)
 
     def _set_mode(self, mode: int, on: bool) -> None:
-        if mode == 4:
+        if mode == INSERT_MODE:
             self.insert = on
 
     def _set_private_modes(self, modes: list[int], on: bool) -> None:
@@ -942,12 +1398,16 @@ class Screen:
             if mode == ORIGIN_MODE:
                 self.origin = on
                 self._move(1, 1)
+            elif mode == COLUMN_MODE:
+                self._clear()
+                self.place(0, 0)
+                self.is_placed = False  # Some terminals ignore this mode.
             elif mode == AUTOWRAP_MODE:
                 self._autowrap = on
             elif mode in ALTERNATE_MODES and on != bool(self._main):
-                if mode == 1049 and on:
+                if mode == SAVING_ALTERNATE_MODE and on:
                     self._saved_for_alternate = self._snapshot()
-                elif mode == 1049:
+                elif mode == SAVING_ALTERNATE_MODE:
                     self._restore(self._saved_for_alternate)
                 self._switch_screen(on)
 
@@ -998,12 +1458,12 @@ Layout = tuple[bool, tuple[int, int]]  # on the alternate screen; the region's t
 
 
 class Mirror:
-    """A Screen that is brought up to date in slices, or when someone needs it."""
+    """Owns a Screen, and brings it up to date in slices, or when someone needs it."""
 
     def __init__(self, rows: int, columns: int) -> None:
         self._screen = Screen(rows, columns)
         self._backlog: deque[tuple[bytes, Layout]] = deque()
-        self._skipped = self._unplaced = False
+        self._skipped = False
         self._fed_at = 0.0
         self.behind = 0  # bytes
         self.deadline: float | None = None
@@ -1022,17 +1482,6 @@ class Mirror:
             # In a flood, what we interpret now would only be overwritten.
             self.deadline = now + SLICE_EVERY_S
 
-    def await_position(self, until: float) -> None:
-        """Output from here on is best interpreted once the terminal has said where it starts."""
-        self.current()
-        self._unplaced = True
-        self.deadline = until
-
-    def place(self, y: int, x: int) -> None:
-        if self._unplaced:
-            self._screen.place(y, x)
-            self.deadline = 0.0
-
     def work(self, now: float) -> None:
         self._interpret(SLICE_BYTES)
         self.deadline = max(now, self._fed_at + SLICE_EVERY_S) if self._backlog else None
@@ -1049,35 +1498,26 @@ class Mirror:
     def _interpret(self, budget: int) -> None:
         while self._backlog and budget > 0:
             data, layout = self._backlog.popleft()
-            self._unplaced = False
             if self._skipped:
                 self._screen.skip_to(*layout)
                 self._skipped = False
             length = complete_length(data[:budget]) if len(data) > budget else 0
             if length:
                 self._backlog.appendleft((data[length:], layout))
-                data, budget = data[:length], 0
+                data = data[:length]
+                budget = 0
             self._screen.feed(data)
             self.behind -= len(data)
             budget -= len(data)
 
 
-# ==== Display =====================================================================================
-# In: the agent's output, our banner and overlay, and the time. Out: the bytes for the terminal.
-# The agent's bytes pass unchanged, except those that would reach the reserved row.
+# ==== Painting ====================================================================================
+# In: rows of spans, and the modes that the agent switches. Out: text for this kind of terminal.
 
-FRAME_EVERY_S = 0.05
-OVERLAY_FRAME_EVERY_S = 0.025
-FRAME_PATIENCE_S = 0.5  # for the agent to finish its own frame
-POSITION_WAIT_S = 0.25
-CATCH_UP_LIMIT = 2 * SLICE_BYTES
-REPLAY_LIMIT = 2 * 1024 * 1024
-OUTPUT_QUEUE_LIMIT = 256 * 1024  # past these two, System stops reading from the other side
-INPUT_QUEUE_LIMIT = 1024 * 1024
-LARGEST_SIDE = 2000
-SMALLEST_WITH_BANNER = 3  # a scroll region needs two rows
-
-CURSOR_MODE, PIXEL_MOUSE_MODE, PASTE_MODE, SYNC_MODE = 25, 1016, 2004, 2026
+CURSOR_MODE = 25
+PIXEL_MOUSE_MODE = 1016
+PASTE_MODE = 2004
+SYNC_MODE = 2026
 MOUSE_MODES = (9, 1000, 1002, 1003, 1005, 1006, 1015, PIXEL_MOUSE_MODE)
 # The modes that a program can leave a terminal broken in, each as a shell expects to find it.
 RESTING_MODES = {
@@ -1086,101 +1526,97 @@ RESTING_MODES = {
 }
 # Other lasting switches: how a sequence that sets one ends, and the sequence that undoes it.
 SWITCHES = {b"m": b"\x1b[>4m", b"q": b"\x1b[0 q", b"=": b"\x1b>", b"u": b"\x1b[=0u"}
-
-SAVE, RESTORE = "\x1b7", "\x1b8"
-FULL_REGION = f"{SAVE}\x1b[r{RESTORE}"
-PLAIN_TEXT = "\x1b[?6l\x1b(B\x0f\x1b[m"
-RESTING_PEN = "\x1b[4l\x1b(B\x0f\x1b[m"
-ASK_POSITION = b"\x1b[6n"
-STATUS_QUERY = b"\x1b]7501;?"
-
-# Sequences that draw nothing and must not wait for an overlay to close.
-URGENT = re.compile(
-    rb"\x1b(?:\[(?:[>=]?0?c|\?u|\??\d+n|\??\d+\$p|>0?q|\?4m|1[1345689]t|\?[\d;]+S)"
-    rb"|\](?:(?:[012]|9|52|99|777|7501);[^\x07\x1b]*|[\d;]+\?[\d;?]*)(?:\x07|\x1b\\)"
-    rb"|(?:P[+$]q|_G[^\x1b;]*a=q)[^\x1b]*\x1b\\)"
-)
-FORGETS_THE_WRAP = re.compile(rb"\r|\x1b\[[\d;]*H")
-
-
-class Size(NamedTuple):
-    rows: int
-    columns: int
-    x_pixels: int = 0
-    y_pixels: int = 0
-
-
-class Overlay(NamedTuple):
-    rows: list[Row]
-    cursor: tuple[int, int] | None
+KEY_FLAGS_DEPTH = 64
+PASTE_MODE_ON = b"\x1b[?2004h"
+PASTE_MODE_OFF = b"\x1b[?2004l"
 
 
 def set_mode(mode: int, on: bool) -> str:
     return f"\x1b[?{mode}{'h' if on else 'l'}"
 
 
-def numbers_above(limit: int) -> str:
-    """A pattern for the decimal numbers greater than limit."""
-    digits = str(limit)
-    same_length = [
-        digits[:index] + f"[{int(digit) + 1}-9]" + r"\d" * (len(digits) - index - 1)
-        for index, digit in enumerate(digits)
-        if digit != "9"
-    ]
-    return "|".join([*same_length, rf"\d{{{len(digits) + 1},}}"])
+class Quirks(NamedTuple):
+    """What the environment tells of the terminal."""
+
+    is_kitty: bool
+    loses_scrollback_under_a_region: bool
+    misplaces_cursor_on_reflow: bool  # when a row below the cursor wraps
+    ignores_alternate_screen: bool
+    may_swallow_alt: bool
+    keeps_ctrl_alt_i: bool
 
 
-def watched_sequences(rows: int) -> re.Pattern[bytes]:
-    """All that must be seen as it passes. It is the only step that every byte of output takes."""
-    safe_row = f"[0-{min(9, (rows - 9) // 10)}]?[0-9]" if rows >= 9 else "(?!)"
-    return re.compile(
-        (
-            # Most of the traffic is ruled out first: colours, small moves, the edges of frames.
-            rf"\x1b(?!\[[0-9;]*[mKA-DG])(?!\[{safe_row};[0-9]+H)(?!\[\?(?:25|2026)[hl])"
-            r"(?:\[(?:"
-            rf"(?:{numbers_above(rows)})(?:;\d*)?[Hfd]"
-            r"|\d*(?:;\d*)?r|[02]?J|\d*e|6n|[su]|!p|\d? q"
-            r"|\?(?:[\d;]+[hl]|[02]?J)|[<>=][\d;]*u|>4(?:;\d*)?m)"
-            r"|\](?:[02];|7501;|9;4;|133;A)[^\x07\x1b]*(?:\x07|\x1b\\)"
-            r"|[78c=>])"
-        ).encode()
+def quirks_of(environment: Mapping[str, str]) -> Quirks:
+    is_kitty = environment.get("TERM") == "xterm-kitty"
+    program = environment.get("TERM_PROGRAM", "")
+    is_on_a_mac = sys.platform == "darwin" or program in ("Apple_Terminal", "iTerm.app")
+    return Quirks(
+        is_kitty=is_kitty,
+        # zellij does not tell its version, so the newer ones that keep it count too.
+        loses_scrollback_under_a_region="ZELLIJ" in environment,
+        misplaces_cursor_on_reflow=is_kitty or program == "vscode",
+        ignores_alternate_screen="STY" in environment,  # GNU screen does, without `altscreen on`.
+        may_swallow_alt=is_on_a_mac or not {"LC_TERMINAL", "XTERM_VERSION"}.isdisjoint(environment),
+        keeps_ctrl_alt_i=program == "vscode",
     )
 
 
 class Painter:
-    """Turns rows of spans into text for this terminal, through curses' terminfo layer."""
+    """Owns this terminal's codes, which it has from curses' terminfo layer."""
 
     ANSI = {"cup": b"\x1b[%i%p1%d;%p2%dH", "el": b"\x1b[K", "sgr0": b"\x1b[m", "rev": b"\x1b[7m"}
-    ATTRIBUTES = {"bold": "bold", "dim": "dim", "italic": "sitm", "reverse": "rev"}
-    COLOURS = {"red": 1, "green": 2, "yellow": 3, "blue": 4, "cyan": 6}
+    ATTRIBUTES = {
+        **{"bold": "bold", "dim": "dim", "italic": "sitm", "reverse": "rev"},
+        **{"underline": "smul", "struck": "smxx"},
+    }
+    # Of 8 colours, and of 256. The latter are middle tones, which read on white and on black.
+    COLOURS = {
+        "red": (1, 160),
+        "green": (2, 28),
+        "amber": (5, 130),
+        "blue": (4, 32),
+        "cyan": (6, 30),
+    }
     ASCII = str.maketrans(
         {
-            **dict(zip("─│·•…↑↓→▸✓✗●○‹›", "-|-*~^v>>+x*o<>")),
+            **dict(zip("─│┼·•◦▪…↑↓→↵▸✓✗⊘–●○‹›☐☑", "-|+-*-+~^v>$>+x#-*o<>ox")),
             **{"🔒": "##", "🔓": "  ", "💬": "??", "🚧": "!!"},
         }
     )
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._has_terminfo = False
-        with contextlib.suppress(ImportError):  # a Python built from source may lack it
-            import curses
-
-            self._curses = curses
-            for term in (environment.get("TERM") or "dumb", "xterm-256color"):
-                with contextlib.suppress(curses.error):
-                    curses.setupterm(term, 1)
-                    self._has_terminfo = True
-                    break
+        self.quirks = quirks_of(environment)
+        self._has_terminfo = self._set_up(environment.get("TERM") or "dumb")
         locale = next(filter(None, map(environment.get, ("LC_ALL", "LC_CTYPE", "LANG"))), "")
-        self._utf8 = "utf8" in locale.lower().replace("-", "")
-        self._styles = {name: self._string(code) for name, code in self.ATTRIBUTES.items()}
-        self._styles.update({name: self._string("setaf", n) for name, n in self.COLOURS.items()})
-        if environment.get("NO_COLOR"):
-            self._styles = {}
+        self._is_utf8 = "utf8" in locale.lower().replace("-", "")
+        self._styles = {} if environment.get("NO_COLOR") else self._look_up_styles()
         self._styles["selected"] = self._string("rev")
-        self._plain, self._erase = self._string("sgr0"), self._string("el")
-        # GNU screen lists an alternate screen, but ignores it unless `altscreen` is on.
-        self.has_alternate = bool(self._string("smcup")) and "STY" not in environment
+        self._plain = self._string("sgr0")
+        self._erase = self._string("el")
+        self.has_alternate = (
+            bool(self._string("smcup")) and not self.quirks.ignores_alternate_screen
+        )
+
+    def _set_up(self, term: str) -> bool:
+        try:
+            import curses
+        except ImportError:  # A Python built from source may lack it.
+            return False
+        self._curses = curses
+        for name in (term, "xterm-256color"):
+            with contextlib.suppress(curses.error):
+                curses.setupterm(name, 1)
+                return True
+        return False
+
+    def _look_up_styles(self) -> dict[str, str]:
+        styles = {name: self._string(code) for name, code in self.ATTRIBUTES.items()}
+        has_256 = self._has_terminfo and self._curses.tigetnum("colors") >= 256
+        for name, (of_8, of_256) in self.COLOURS.items():
+            styles[name] = f"\x1b[38;5;{of_256}m" if has_256 else self._string("setaf", of_8)
+        # Many entries lack this one, and without it struck words would read as meant.
+        styles["struck"] = styles["struck"] or "\x1b[9m"
+        return styles
 
     def _string(self, name: str, *numbers: int) -> str:
         code = (self._has_terminfo and self._curses.tigetstr(name)) or self.ANSI.get(name, b"")
@@ -1202,30 +1638,40 @@ class Painter:
                 text = re.sub("[\n\t]", " ", printable(text))
             text = clip(text, room)
             room -= width(text)
-            if not self._utf8:
-                text = "".join(
-                    c if c.isascii() else "?" * cells(c) for c in text.translate(self.ASCII)
-                )
+            if not self._is_utf8:
+                text = text.translate(self.ASCII)
+                text = "".join(char if char.isascii() else "?" * cells(char) for char in text)
             codes = "".join(self._styles.get(name, "") for name in style.split())
-            parts.append(codes + text + self._plain if codes else text)
+            parts.append(codes + text + self._plain if codes and text else text)
         return "".join(parts)
 
 
 class Modes:
-    """What the agent has switched on in the terminal. Unlike the Mirror, it never lags."""
+    """Owns what the agent has switched on in the terminal. Unlike the Mirror, it never lags."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.private = dict(RESTING_MODES)
         self.alternate = 0  # the mode that switched to it
         self._switches: dict[bytes, bytes] = {}
-        self._key_flags: tuple[deque[bytes], deque[bytes]] = deque(maxlen=64), deque(maxlen=64)
+        self._main_key_flags: deque[bytes] = deque(maxlen=KEY_FLAGS_DEPTH)
+        self._alternate_key_flags: deque[bytes] = deque(maxlen=KEY_FLAGS_DEPTH)
+
+    def note_private(self, mode: int, on: bool) -> None:
+        if mode in RESTING_MODES:
+            self.private[mode] = on
+        elif mode in ALTERNATE_MODES:
+            self.alternate = mode if on else 0
 
     def note(self, sequence: bytes) -> None:
-        stack = self._key_flags[bool(self.alternate)]
+        stack = self._alternate_key_flags if self.alternate else self._main_key_flags
         if sequence.startswith(b"\x1b[>") and sequence.endswith(b"u"):
             stack.append(sequence)
         elif sequence.startswith(b"\x1b[<"):
-            for _ in range(min(len(stack), parameters(sequence[3:-1].decode())[0] or 1)):
+            count = parameters(sequence[3:-1].decode())[0] or 1
+            for _ in range(min(len(stack), count)):
                 stack.pop()
         elif sequence in (*SWITCHES.values(), b"\x1b[>4;0m"):
             self._switches.pop(b"=" if sequence == b"\x1b>" else sequence[-1:], None)
@@ -1234,458 +1680,871 @@ class Modes:
 
     def note_frames(self, data: bytes, start: int, end: int) -> None:
         """Agents switch these two in every frame, so only the last switch is looked for."""
-        if data.find(b"?", start, end) < 0:  # one byte is far quicker to look for
+        if data.find(b"?", start, end) < 0:  # One byte is far quicker to look for.
             return
         for mode, opener in (CURSOR_MODE, b"\x1b[?25"), (SYNC_MODE, b"\x1b[?2026"):
             at = data.rfind(opener, start, end)
             while at >= 0 and not data.startswith((b"h", b"l"), at + len(opener)):
                 at = data.rfind(opener, start, at)
             if at >= 0:
-                self.private[mode] = data[at + len(opener)] == ord("h")
+                self.private[mode] = data.startswith(b"h", at + len(opener))
+
+    @property
+    def wants_mouse(self) -> bool:
+        return any(self.private[mode] for mode in MOUSE_MODES)
 
     def _changed(self) -> list[int]:
         return [mode for mode, on in self.private.items() if on != RESTING_MODES[mode]]
 
     def undo(self) -> str:
-        main, alternate = (f"\x1b[<{len(stack)}u" if stack else "" for stack in self._key_flags)
-        leave = alternate + set_mode(self.alternate, False) if self.alternate else ""
+        def pop(stack: deque[bytes]) -> str:
+            return f"\x1b[<{len(stack)}u" if stack else ""
+
+        leave = ""
+        if self.alternate:
+            leave = pop(self._alternate_key_flags) + set_mode(self.alternate, False)
         modes = "".join(set_mode(mode, RESTING_MODES[mode]) for mode in self._changed())
-        return leave + main + modes + b"".join(SWITCHES[key] for key in self._switches).decode()
+        switches = b"".join(SWITCHES[key] for key in self._switches).decode()
+        return leave + pop(self._main_key_flags) + modes + switches
 
     def redo(self) -> str:
-        main, alternate = (b"".join(stack).decode() for stack in self._key_flags)
-        enter = set_mode(self.alternate, True) + alternate if self.alternate else ""
+        enter = ""
+        if self.alternate:
+            enter = set_mode(self.alternate, True) + b"".join(self._alternate_key_flags).decode()
         modes = "".join(set_mode(mode, self.private[mode]) for mode in self._changed())
-        return main + enter + modes + b"".join(self._switches.values()).decode()
+        switches = b"".join(self._switches.values()).decode()
+        return b"".join(self._main_key_flags).decode() + enter + modes + switches
 
 
-class Display:
-    """Shares the terminal between the agent, the banner and an overlay.
+# ==== Display =====================================================================================
+# In: the agent's output, our row and overlay, and the time. Out: the bytes for the terminal.
+# The agent's bytes pass unchanged, except those that would reach the reserved row. We never ask
+# the terminal anything, since a late answer would land at the shell's prompt.
 
-    We draw between ESC 7 and ESC 8, which needs no model and so works in a flood. That takes the
-    terminal's one slot for a saved cursor, so the agent's next restore is served from the model.
+FRAME_EVERY_S = 0.05
+OVERLAY_FRAME_EVERY_S = 0.025
+FRAME_PATIENCE_S = 0.5  # for the agent to finish its own frame
+SILENCE_S = 0.25  # After this long, none of the agent's lines is still on its way.
+RESIZE_QUIET_S = 0.35  # tmux tells of a new size up to 0.25 s late.
+GUARD_LIMIT = 1024  # bytes by which the model may lag, for a line to be guarded
+SLIP_REACH = 4096
+CATCH_UP_LIMIT = 2 * SLICE_BYTES
+REPLAY_LIMIT = 2 * 1024 * 1024
+OUTPUT_QUEUE_LIMIT = 256 * 1024  # Past these two, System stops reading from the other side.
+INPUT_QUEUE_LIMIT = 1024 * 1024
+LARGEST_SIDE = 2000
+SMALLEST_WITH_BANNER = 3  # A scroll region needs two rows.
+TITLE_CELLS = 60
+
+SAVE = "\x1b7"
+RESTORE = "\x1b8"
+FULL_REGION = f"{SAVE}\x1b[r{RESTORE}"
+PLAIN_TEXT = "\x1b[?6l\x1b(B\x0f\x1b[m"
+RESTING_PEN = "\x1b[4l\x1b(B\x0f\x1b[m"
+PUSH_TITLE = b"\x1b[22;2t"
+POP_TITLE = b"\x1b]2;\x07\x1b[23;2t"  # A terminal with no stack is left with its default title.
+ASK_POSITION = b"\x1b[6n"
+STATUS_QUERY = b"\x1b]7501;?"
+RESTORES = (b"\x1b8", b"\x1b[u")
+# Kitty's flag 1 tells Shift+Enter from Enter, and flag 4 gives the Latin key on other layouts.
+OVERLAY_KEY_FLAGS = "\x1b[>5u"
+OVERLAY_MODES = (1002, 1006, PASTE_MODE)
+HIDE_IMAGES = "\x1b_Ga=d,d=a,q=2\x1b\\"
+
+# Sequences that draw nothing and must not wait for an overlay to close.
+URGENT = (
+    rb"\x1b(?:\[(?:[>=]?0?c|\?u|\??\d+n|\??\d+\$p|>0?q|\?4m|1[1345689]t|\?[\d;]+S)"
+    rb"|\](?:(?:[012]|9|52|99|777|7501);[^\x07\x1b]*|[\d;]+\?[\d;?]*)(?:\x07|\x1b\\)"
+    rb"|(?:P[+$]q|_G[^\x1b;]*a=q)[^\x1b]*\x1b\\)"
+)
+NAMES_A_ROW = rb"\x1b\[(?:[\d;]*[Hfdr]|6n|\?(?:1049|1047|47)h)"
+FORGETS_THE_WRAP = rb"\r|\x1b\[[\d;]*H"
+
+
+class Size(NamedTuple):
+    rows: int
+    columns: int
+    x_pixels: int = 0
+    y_pixels: int = 0
+
+
+class Geometry(NamedTuple):
+    """How the terminal is shared out."""
+
+    reported: Size
+    terminal: Size  # the same, unless that is absurd
+    agent: Size
+    pty: Size
+
+    @property
+    def reserves_a_row(self) -> bool:
+        return self.agent.rows < self.terminal.rows
+
+
+def share_out(reported: Size, wants_banner: bool, quirks: Quirks) -> Geometry:
+    wants_row = wants_banner and not quirks.loses_scrollback_under_a_region
+    is_known = 0 < reported.rows <= LARGEST_SIDE and 0 < reported.columns <= LARGEST_SIDE
+    if not is_known:
+        return Geometry(reported, Size(24, 80), Size(24, 80), reported)
+    rows = reported.rows
+    if wants_row and rows >= SMALLEST_WITH_BANNER:
+        rows -= 1
+    agent = reported._replace(rows=rows, y_pixels=reported.y_pixels * rows // reported.rows)
+    return Geometry(reported, reported, agent, agent)
+
+
+def numbers_above(limit: int) -> str:
+    """A pattern for the decimal numbers greater than limit."""
+    digits = str(limit)
+    same_length = [
+        digits[:index] + f"[{int(digit) + 1}-9]" + r"\d" * (len(digits) - index - 1)
+        for index, digit in enumerate(digits)
+        if digit != "9"
+    ]
+    return "|".join([*same_length, rf"\d{{{len(digits) + 1},}}"])
+
+
+@functools.lru_cache(maxsize=8)
+def watched_sequences(rows: int) -> re.Pattern[bytes]:
+    """All that must be seen as it passes. It is the only step that every byte of output takes."""
+    safe_row = f"[0-{min(9, (rows - 9) // 10)}]?[0-9]" if rows >= 9 else "(?!)"
+    return re.compile(
+        (
+            # Most of the traffic is ruled out first: colours, small moves, the edges of frames.
+            rf"\x1b(?!\[{safe_row};[0-9]+H)(?!\[[0-9;]*[mKA-DG])(?!\[\?(?:25|2026)[hl])"
+            r"(?:\[(?:"
+            rf"(?:{numbers_above(rows)})(?:;\d*)?[Hfd]"
+            r"|\d*(?:;\d*)?r|[02]?J|\d*e|6n|[su]|!p|\d? q"
+            r"|\?(?:[\d;]+[hl]|[02]?J)|[<>=][\d;]*u|>4(?:;\d*)?m)"
+            r"|\](?:[02];|7501;|9;4;|133;A)[^\x07\x1b]*(?:\x07|\x1b\\)"
+            r"|[78c=>])"
+        ).encode()
+    )
+
+
+def make_room(rows_below: int) -> str:
+    """Scrolls only if the agent's text reaches the last row."""
+    return "\x1bD" * (rows_below + 1) + f"\x1b[{rows_below + 1}A"
+
+
+class CursorSlot:
+    """Owns the question of whose cursor is in the terminal's one slot for a saved one.
+
+    We draw between ESC 7 and ESC 8, which needs no model and so works in a flood. Once the agent
+    saves its cursor there, we leave the slot alone, and find the way back from the model.
     """
 
-    def __init__(self, size: Size, painter: Painter, banner: bool) -> None:
-        self.to_terminal = bytearray()
-        self.to_agent = bytearray()
-        self.modes = Modes()
-        self.wants_banner = banner
-        self.needs_repaint = False  # only the agent can put its screen right
-        self._painter = painter
-        self.on_report: Callable[[bytes], None] = lambda sequence: None
-        self._cutter = Cutter()
-        self._measure(size)
-        self.mirror = Mirror(self.agent_size.rows, self.agent_size.columns)
-        self._askers: deque[bool] = deque(maxlen=256)  # of the cursor's position; True for us
-        self._position_due = 0.0
-        self._slot_taken = False
-        self._paste_forced = False
-        self._wanted_banner = self._shown_banner = ""
-        self._next_frame = 0.0
-        self._waiting_since: float | None = None
-        self._replay: bytearray | None = None  # the agent's output, while an overlay shows
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self.is_the_agents = False
+        self.is_ours = False  # Then the agent's next restore is served from the model.
+
+    def note_agents_save(self) -> None:
+        self.is_the_agents = True
+        self.is_ours = False
+
+    def free(self) -> None:
+        """The rows have moved under what the agent saved, or it has no more use for it."""
+        self.is_the_agents = False
+
+    def take(self) -> None:
+        self.is_the_agents = False
+        self.is_ours = True
+
+    def restore_for_agent(self) -> str:
+        self.is_ours = False
+        return self._mirror.current().cursor() + SAVE
+
+    def aside(self, text: str) -> str:
+        """Writes text elsewhere, and puts the cursor back."""
+        if self.is_the_agents:
+            screen = self._mirror.current()
+            return text + (screen.cursor() if screen.is_placed else screen.cursor_from_saved())
+        self.take()
+        return SAVE + text + RESTORE
+
+
+class Canvas(NamedTuple):
+    """What the three parts of the display share."""
+
+    painter: Painter
+    mirror: Mirror
+    modes: Modes
+    slot: CursorSlot
+
+
+class BannerRow:
+    """Owns the terminal's last row, and the scroll region that keeps the agent off it.
+
+    Where no row is reserved, it borrows the agent's last one. Its methods give text to write.
+    """
+
+    def __init__(self, canvas: Canvas, geometry: Geometry) -> None:
+        self._painter, self._mirror, self._modes, self._slot = canvas
+        self.geometry = geometry
+        self.region = 0, geometry.agent.rows - 1
+        self.has_region = False
+        self.wanted = ""
+        self.shown = ""
+        self._wanted_row: Row | None = None
+
+    def want(self, row: Row) -> None:
+        if row != self._wanted_row:
+            self._wanted_row = row
+            room = self.geometry.terminal.columns - 1  # The last cell would leave a wrap pending.
+            self.wanted = self._painter.render(row, room)
+
+    @property
+    def is_up_to_date(self) -> bool:
+        is_damaged = self.geometry.reserves_a_row and (self._mirror.overshot or not self.has_region)
+        return self.wanted == self.shown and not is_damaged
+
+    @property
+    def is_borrowed(self) -> bool:
+        return bool(self.shown) and not self.geometry.reserves_a_row
+
+    # ---- The region
+
+    def note_region(self, top: int = 0, bottom: int = 0) -> None:
+        self.region = region_of(top, bottom, self.geometry.agent.rows) or self.region
+
+    def set_region(self) -> str:
+        top, bottom = self.region
+        return f"\x1b[{top + 1};{bottom + 1}r"
+
+    def reserve(self, rows_below: int | None = None) -> str:
+        if self.has_region or not self.geometry.reserves_a_row:
+            return ""
+        screen = self._mirror.current()
+        self.has_region = True
+        self._slot.free()
+        room = make_room(self._rows_below(screen) if rows_below is None else rows_below)
+        return room + self._slot.aside(self.set_region()) + screen.rewrap()
+
+    def release(self) -> str:
+        self._slot.free()
+        self.has_region = False
+        return self.blank() + (FULL_REGION if self.geometry.reserves_a_row else "")
+
+    def _rows_below(self, screen: Screen) -> int:
+        rows, columns = self.geometry.agent[:2]
+        if self._modes.alternate:  # It has no scrollback to scroll into.
+            return max(0, min(screen.used_rows(), rows) - 1 - screen.y)
+        return min(screen.rows_below(columns), rows - 1)
+
+    # ---- Resizing
+
+    def resize(self, geometry: Geometry, is_silent: bool) -> str:
+        """The size may be out of date already, so nothing that this gives names a row."""
+        screen = self._mirror.current()
+        old = self.geometry
+        self.geometry = geometry
+        self._wanted_row = None
+        self._slot.free()
+        text = self._slot.aside("\x1b[r") if self.has_region else ""
+        self.has_region = False
+        if self.shown:
+            text += self._erase_after_resize(screen, old, is_silent)
+        rows, columns = geometry.agent[:2]
+        if (rows, columns) != (screen.rows, screen.columns):  # Else the agent hears of no change.
+            self.region = 0, rows - 1
+            screen.resize(rows, columns)
+        text += screen.rewrap()
+        if self._modes.alternate or self.region != (0, rows - 1):
+            text += self.reserve(0)
+        return text
+
+    def _erase_after_resize(self, screen: Screen, old: Geometry, is_silent: bool) -> str:
+        below = self._rows_below(screen)
+        rewrapped = max(0, below - (screen.used_rows() - 1 - screen.y))
+        is_as_tall = self.geometry.terminal.rows == old.terminal.rows
+        erase_last_row = self._slot.aside(f"\x1b[{LARGEST_SIDE}B\r\x1b[m\x1b[K")
+        shown_width = width(without_sequences(self.shown))
+        self.shown = ""
+        if not old.reserves_a_row and screen.used_rows() == screen.rows:
+            return erase_last_row  # It was the agent's row, which the agent now draws anew.
+        text = ""
+        if is_silent and self._painter.quirks.is_kitty and not self._modes.alternate:
+            wrapped = (shown_width - 1) // self.geometry.terminal.columns
+            scrolled = old.terminal.rows - self.geometry.terminal.rows + wrapped + rewrapped
+            text += self._undo_kittys_scroll(screen, scrolled, wrapped, below)
+        if is_silent and rewrapped and is_as_tall:
+            # Some terminals move the cursor as text below it wraps, but the banner stays last.
+            text += erase_last_row
+        return text + make_room(below) + self._slot.aside(f"\x1b[{below + 1}B\r\x1b[m\x1b[J")
+
+    @staticmethod
+    def _undo_kittys_scroll(screen: Screen, scrolled: int, wrapped: int, below: int) -> str:
+        """kitty scrolls to keep the banner on the screen, and leaves the cursor where it was."""
+        if scrolled <= 0:
+            return ""
+        spare = screen.rows - screen.used_rows() + wrapped
+        back = min(spare, scrolled)
+        unscroll = f"\x1b[{back}+T" if back else ""
+        return f"{unscroll}\x1b[{LARGEST_SIDE}B\x1b[{below + 1 + spare - back}A"
+
+    def guard_line(self, text: bytes) -> bytes:
+        """A resize drops our region before we hear of it, and the next line meets the banner."""
+        if self._mirror.behind > GUARD_LIMIT or not self.shown or b"\n" not in text:
+            return text
+        screen = self._mirror.current()
+        is_at_bottom = screen.y == screen.bottom == screen.rows - 1
+        return text.replace(b"\n", b"\n\x1b[K", 1) if is_at_bottom else text
+
+    # ---- Drawing
+
+    def _row(self, text: str) -> str:
+        self.shown = text
+        if not text and not self.geometry.reserves_a_row:
+            screen = self._mirror.current()
+            text = screen.styled(screen.rows - 1)
+        return self._painter.fresh_row(self.geometry.terminal.rows - 1) + text
+
+    def blank(self) -> str:
+        """Erasing or scrolling the screen can copy it to scrollback, so the banner goes first."""
+        if self.is_borrowed:
+            return self._drawn("", self._mirror.current())
+        return self._slot.aside(PLAIN_TEXT + self._row("")) if self.shown else ""
+
+    def draw(self, screen: Screen | None) -> str:
+        """With no screen, the caller has made sure that no wrap is pending."""
+        return self._drawn(self.wanted, screen)
+
+    def _drawn(self, text: str, screen: Screen | None) -> str:
+        unlink = change_pen(screen.pen, "") if screen else ""
+        frame = self._slot.aside(PLAIN_TEXT + unlink + self._row(text))
+        if screen and screen.overshot and self.geometry.reserves_a_row:
+            # Below the agent's own region nothing stops its cursor, so it has been on our row.
+            screen.note_repair()
+            last = screen.rows - 1
+            frame += PLAIN_TEXT + self._painter.fresh_row(last) + screen.styled(last)
+            frame += screen.cursor()
+        elif screen:
+            frame += screen.rewrap()
+            frame += change_pen("", screen.pen) if LINK_END in unlink else ""
+        if self._modes.private[CURSOR_MODE]:
+            frame = set_mode(CURSOR_MODE, False) + frame + set_mode(CURSOR_MODE, True)
+        return frame
+
+
+class Title:
+    """Owns the window's title, which shows the lock where no row is reserved for it."""
+
+    def __init__(self) -> None:
+        self._agents = b""  # the last sequence by which it set one
+        self._ours = ""
+
+    def pass_on(self, sequence: bytes) -> bytes:
+        self._agents = sequence
+        return self._both() if self._ours else sequence
+
+    def show(self, text: str) -> bytes:
+        before = self._ours
+        self._ours = text
+        if text == before:
+            return b""
+        if not text:
+            return POP_TITLE + self._agents
+        return self._both() if before else PUSH_TITLE + self._both()
+
+    def _both(self) -> bytes:
+        opener = self._agents[:4] or b"\x1b]2;"
+        theirs = self._agents[4:].removesuffix(b"\x07").removesuffix(ST)
+        return opener + b" | ".join(filter(None, [self._ours.encode(), theirs])) + b"\x07"
+
+
+class OutputFilter:
+    """Owns the agent's stream. It notes what that switches, and keeps it off the reserved row."""
+
+    def __init__(
+        self, canvas: Canvas, banner: BannerRow, title: Title, to_agent: bytearray
+    ) -> None:
+        _, self._mirror, self._modes, self._slot = canvas
+        self._banner = banner
+        self._title = title
+        self._to_agent = to_agent
+        self.cutter = Cutter()
+        self.reports: list[bytes] = []  # the sequences that tell of the agent's state
+        self._is_covered = False
+        self._position_queries = 0  # that the terminal has yet to answer
+        self._is_paste_mode_forced = False
+
+    def take_reports(self) -> list[bytes]:
+        reports = self.reports
+        self.reports = []
+        return reports
+
+    @property
+    def layout(self) -> Layout:
+        return bool(self._modes.alternate), self._banner.region
+
+    def force_paste_mode(self, is_forced: bool) -> str:
+        """Without it, a paste cannot be told from typing."""
+        is_the_agents = self._modes.private[PASTE_MODE]
+        is_forced = is_forced and not is_the_agents
+        if is_forced == self._is_paste_mode_forced or self.cutter.in_long_string:
+            return ""
+        self._is_paste_mode_forced = is_forced
+        return set_mode(PASTE_MODE, is_forced or is_the_agents)
+
+    def rewrite(self, data: bytes, is_covered: bool, now: float) -> bytes:
+        """Takes whole sequences, feeds the mirror, and gives what the terminal should get."""
+        self._is_covered = is_covered
+        layout = self.layout
+        parts: list[bytes] = []
+        sent = 0
+        seen = 0
+        mirrored = 0
+        for found in watched_sequences(self._banner.geometry.agent.rows).finditer(data):
+            self._modes.note_frames(data, seen, found.start())
+            sequence = found[0]
+            seen = found.end()
+            if (needed := self._needs_the_model_up_to(found)) is not None:
+                self._mirror.feed(data[mirrored:needed], layout, now)
+                mirrored = needed
+                layout = self.layout
+            replacement = self._replace(sequence)
+            if sequence == b"\x1b8" and data.endswith(FULL_REGION.encode(), 0, seen):
+                self._slot.free()  # Claude saves its cursor only to reset the region.
+            if replacement != sequence:
+                parts += data[sent : found.start()], replacement
+                sent = seen
+        self._modes.note_frames(data, seen, len(data))
+        self._mirror.feed(data[mirrored:], layout, now)
+        return b"".join([*parts, data[sent:]]) if parts else data
+
+    def _needs_the_model_up_to(self, found: re.Match[bytes]) -> int | None:
+        sequence = found[0]
+        if sequence.endswith(b"J") and self._slot.is_the_agents:
+            return found.start()
+        is_answered_by_us = sequence == ASK_POSITION and self._is_covered
+        if is_answered_by_us or (self._slot.is_ours and sequence in RESTORES):
+            return found.end()
+        return None
+
+    def _replace(self, sequence: bytes) -> bytes:
+        if not sequence.startswith(b"\x1b]"):
+            text = sequence.decode()
+            return self._replace_control(text, text[2:-1], text[-1]).encode()
+        if sequence.startswith(STATUS_QUERY):
+            self._to_agent += sequence
+            return sequence
+        self.reports.append(sequence)
+        is_title = sequence.startswith((b"\x1b]0;", b"\x1b]2;"))
+        return self._title.pass_on(sequence) if is_title else sequence
+
+    def _replace_control(self, sequence: str, fields: str, final: str) -> str:
+        if final in "hl":
+            return self._switch_modes(sequence, parameters(fields[1:]), final == "h")
+        if final == "J":
+            return self._banner.blank() + sequence
+        if final in "Hfder":
+            return self._keep_off_our_row(sequence, fields, final)
+        if final in "cp":
+            return self._reset(sequence, is_full=final == "c")
+        if final == "n":
+            return self._ask_position(sequence)
+        if final in "7s":
+            self._slot.note_agents_save()
+        elif sequence.encode() not in RESTORES:
+            self._modes.note(sequence.encode())
+        elif self._slot.is_ours:
+            return self._slot.restore_for_agent()
+        return sequence
+
+    def _keep_off_our_row(self, sequence: str, fields: str, final: str) -> str:
+        rows = self._banner.geometry.agent.rows
+        first, second = parameters(fields, 2)[:2]
+        if final == "r":
+            self._banner.note_region(first, second)
+        if not self._banner.geometry.reserves_a_row:
+            return sequence
+        if final == "e":
+            return f"\x1b[{fields}B"  # Unlike that one, this move stops at the region's edge.
+        if final == "r":
+            return sequence if 0 < second <= rows else f"\x1b[{first or 1};{rows}r"
+        return f"\x1b[{rows}{sequence[2:].lstrip('0123456789')}" if first > rows else sequence
+
+    def _ask_position(self, sequence: str) -> str:
+        if self._is_covered:
+            self._to_agent += b"\x1b[%d;%dR" % self._mirror.current().position()
+            return ""
+        self._position_queries += 1
+        return sequence
+
+    def _switch_modes(self, sequence: str, modes: list[int], on: bool) -> str:
+        banner = self._banner
+        for mode in modes:
+            self._modes.note_private(mode, on)
+            if mode == PASTE_MODE:
+                self._is_paste_mode_forced = False
+                self.reports.append(set_mode(mode, on).encode())
+            elif mode in ALTERNATE_MODES or mode == COLUMN_MODE:
+                self._slot.free()
+                if banner.geometry.reserves_a_row:
+                    sequence = banner.blank() + sequence + self._slot.aside(banner.set_region())
+        return sequence
+
+    def _reset(self, sequence: str, is_full: bool) -> str:
+        banner = self._banner
+        banner.note_region()
+        self._slot.free()
+        if is_full:
+            self._modes.reset()
+            self._is_paste_mode_forced = False
+            self.reports.append(sequence.encode())
+        if not banner.geometry.reserves_a_row:
+            return sequence
+        if is_full:
+            return banner.blank() + sequence + banner.set_region()
+        return sequence + self._slot.aside(banner.set_region())
+
+    # ---- The terminal's answers
+
+    def adapt(self, event: Event) -> Event | None:
+        """A reply or a mouse report as the agent should see it, or None if it should not."""
+        if event.kind is Kind.MOUSE:
+            return self._adapt_mouse(event)
+        if event.name == "position":
+            if not self._position_queries:
+                return Event(Kind.KEY, event.raw, key_name("f3", event.x))  # It has the same bytes.
+            self._position_queries -= 1
+        elif event.raw.startswith(STATUS_QUERY):
+            return None  # The agent has had our answer.
+        elif found := re.fullmatch(rb"\x1b\[(48|[489]);([\d;]+)t", event.raw):
+            return event._replace(raw=self._adapt_size(found))
+        return event
+
+    def _adapt_mouse(self, event: Event) -> Event | None:
+        rows = self._banner.geometry.agent.rows
+        if event.y < rows or self._modes.private[PIXEL_MOUSE_MODE]:
+            return event
+        if event.name in ("press", "button"):
+            return None
+        if event.raw.startswith(b"\x1b[M"):
+            return event._replace(raw=event.raw[:-1] + bytes([rows + LEGACY_MOUSE_OFFSET]))
+        return event._replace(raw=re.sub(rb"\d+(?=[Mm])", b"%d" % rows, event.raw))
+
+    def _adapt_size(self, report: re.Match[bytes]) -> bytes:
+        geometry = self._banner.geometry
+        if not geometry.reserves_a_row:
+            return report[0]
+        numbers = parameters(report[2].decode(), 2)
+        is_only_pixels = report[1] == b"4"
+        if not is_only_pixels:
+            numbers[:2] = geometry.agent[:2]
+        if is_only_pixels or len(numbers) > 2:
+            numbers[-2] = numbers[-2] * geometry.agent.rows // geometry.terminal.rows
+        return b"\x1b[%s;%st" % (report[1], ";".join(map(str, numbers)).encode())
+
+
+def swap_modes(old: Iterable[int], new: Iterable[int]) -> str:
+    off = [set_mode(mode, False) for mode in old]
+    return "".join(off + [set_mode(mode, True) for mode in new])
+
+
+class Cover:
+    """Owns the screen while an overlay shows. It holds the agent's output back, and replays it."""
+
+    def __init__(self, canvas: Canvas, banner: BannerRow) -> None:
+        self._painter, self._mirror, self._modes, self._slot = canvas
+        self._banner = banner
+        self.is_on = False
+        self._replay = bytearray()
         self._painted: list[str] = []
         self._painted_cursor = ""
         self._way_back = ""
         self._way_back_is_stale = False
+        self._has_images = False  # The agent has sent some, in kitty's protocol.
+        self._needs_repaint = False
 
-    def _measure(self, size: Size) -> None:
-        self.terminal_size = size
-        is_known = 0 < size.rows <= LARGEST_SIDE and 0 < size.columns <= LARGEST_SIDE
-        self.size = size = size if is_known else Size(24, 80)
-        self._reserved = self.wants_banner and is_known and size.rows >= SMALLEST_WITH_BANNER
-        rows = size.rows - self._reserved
-        self.agent_size = size._replace(rows=rows, y_pixels=size.y_pixels * rows // size.rows)
-        self.pty_size = self.agent_size if is_known else self.terminal_size
-        self._region = 0, rows - 1
-        self._watched = watched_sequences(rows)
-        self._banner: Row | None = None
+    def note_images(self) -> None:
+        self._has_images = True
+
+    def take_repaint(self) -> bool:
+        """Whether only the agent can put its screen right. It says so once."""
+        needs_repaint = self._needs_repaint and not self.is_on
+        if needs_repaint:
+            self._needs_repaint = False
+        return needs_repaint
+
+    def _put_on(self) -> str:
+        """Notes how to get back to this moment. From there, a replay makes everything exact."""
+        screen = self._mirror.current()
+        private = self._modes.private
+        text = self._banner.blank()
+        if self._painter.has_alternate and not self._modes.alternate:
+            text += set_mode(SAVING_ALTERNATE_MODE, True)
+            self._slot.take()
+            back = set_mode(SAVING_ALTERNATE_MODE, False)
+            back += screen.cursor() if screen.origin else screen.rewrap() + screen.charsets()
+            self._way_back_is_stale = False
+        else:
+            # Erasing a row leaves an image on it, and only the agent can place that again.
+            text += HIDE_IMAGES if self._has_images else ""
+            last_row = self._painter.fresh_row(self._banner.geometry.terminal.rows - 1)
+            back = last_row + screen.redraw() + screen.cursor()
+            self._way_back_is_stale = screen.stale or self._has_images
+        theirs = [mode for mode in (*MOUSE_MODES, PASTE_MODE) if private[mode]]
+        self._way_back = "\x1b[<u" + swap_modes(OVERLAY_MODES, theirs) + back
+        self._way_back += set_mode(CURSOR_MODE, private[CURSOR_MODE])
+        self._way_back += "\x1b[4h" if screen.insert else ""
+        self.is_on = True
+        self._painted = []
+        self._painted_cursor = ""
+        text += f"{PLAIN_TEXT}{change_pen(screen.pen, '')}\x1b[4l{OVERLAY_KEY_FLAGS}"
+        return text + swap_modes(theirs, OVERLAY_MODES)
+
+    def take_off(self, is_mid_string: bool) -> bytes:
+        if not self.is_on:
+            return b""
+        self.is_on = False
+        self._needs_repaint = self._needs_repaint or self._way_back_is_stale
+        data = (set_mode(SYNC_MODE, True) + self._way_back).encode(errors="replace") + self._replay
+        self._replay = bytearray()
+        if is_mid_string:
+            return data
+        return data + set_mode(SYNC_MODE, self._modes.private[SYNC_MODE]).encode()
+
+    def hold_back(self, data: bytes) -> bytes:
+        """Gives the part that cannot wait."""
+        # A replay is one frame, whatever frames it holds.
+        self._replay += re.sub(URGENT, b"", data).replace(b"\x1b[?2026l", b"")
+        return b"".join(re.findall(URGENT, data))
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._replay) > REPLAY_LIMIT
+
+    def paint(self, overlay: Frame) -> str:
+        opening = set_mode(SYNC_MODE, True) + ("" if self.is_on else self._put_on())
+        screen = self._mirror.current()
+        painter = self._painter
+        rows = [painter.render(row, screen.columns) for row in overlay.rows[: screen.rows]]
+        # The agent's editor is at the end of its output, which may be high on the screen.
+        below = screen.rows - len(rows)
+        first = max(0, screen.used_rows() - below)
+        rows += map(screen.styled, range(first, first + below))
+        if self._banner.geometry.reserves_a_row:
+            rows.append(self._banner.wanted)
+        changes = "".join(
+            painter.fresh_row(y) + row
+            for y, (row, old) in enumerate(itertools.zip_longest(rows, self._painted))
+            if row != old
+        )
+        cursor = ""
+        if overlay.cursor:
+            cursor = painter.move(*overlay.cursor) + set_mode(CURSOR_MODE, True)
+        if changes or cursor != self._painted_cursor:
+            opening += set_mode(CURSOR_MODE, False) + changes + cursor
+        self._painted = rows
+        self._painted_cursor = cursor
+        return opening + set_mode(SYNC_MODE, False)
+
+
+class Display:
+    """Owns the bytes for the terminal, and decides when the three parts above may add to them."""
+
+    def __init__(self, size: Size, painter: Painter, wants_banner: bool) -> None:
+        self.to_terminal = bytearray()
+        self.to_agent = bytearray()
+        self.quirks = painter.quirks
+        self._painter = painter
+        self._wants_banner = wants_banner
+        geometry = share_out(size, self._wants_banner, self.quirks)
+        self.mirror = Mirror(geometry.agent.rows, geometry.agent.columns)
+        self.modes = Modes()
+        self._slot = CursorSlot(self.mirror)
+        canvas = Canvas(painter, self.mirror, self.modes, self._slot)
+        self._title = Title()
+        self._banner = BannerRow(canvas, geometry)
+        self.filter = OutputFilter(canvas, self._banner, self._title, self.to_agent)
+        self.cover = Cover(canvas, self._banner)
+        self._next_frame = 0.0
+        self._resized_until = 0.0
+        self._line_fed_at = 0.0
+        self._waiting_since: float | None = None
+
+    @property
+    def geometry(self) -> Geometry:
+        return self._banner.geometry
+
+    def takes_pastes(self) -> bool:
+        return self.modes.private[PASTE_MODE]
 
     def write(self, text: str) -> None:
         self.to_terminal += text.encode(errors="replace")
 
     # ---- Taking the terminal, and giving it back
 
-    def enter(self, now: float) -> None:
+    def enter(self) -> None:
         self.write(self.modes.redo())
-        self._make_room("", now)
+        self.mirror.current().forget_place()
+        self.write(self._banner.reserve(0))
 
     def resize(self, size: Size, now: float) -> None:
         self._uncover()
-        screen = self.mirror.current()
-        # Wherever the terminal moved the old banner, it is still this far below the cursor.
-        below = f"\x1b[{screen.rows - screen.y}B\r\x1b[m\x1b[J" if self._shown_banner else ""
-        if self._reserved:
-            self.write(FULL_REGION)
-        region = self._region
-        self._measure(size)
-        if self.agent_size[:2] == (screen.rows, screen.columns):
-            self._region = region  # the agent hears of no change, so it will not set it again
-        else:
-            screen.resize(self.agent_size.rows, self.agent_size.columns)
-        self._make_room(below, now)
+        is_silent = now > self._line_fed_at + SILENCE_S
+        self.write(self._banner.resize(share_out(size, self._wants_banner, self.quirks), is_silent))
+        self._resized_until = now + RESIZE_QUIET_S
 
-    def _make_room(self, erase_old_banner: str, now: float) -> None:
-        if self._reserved:
-            self.write("\x1bD\x1b[A")  # scrolls only if the cursor is on the last row
-        if self._reserved or erase_old_banner:
-            self.write(self._aside(erase_old_banner + self._set_region()))
-        self._shown_banner = ""
-        self.to_terminal += ASK_POSITION
-        self._askers.append(True)
-        self._position_due = now + POSITION_WAIT_S
-        self.mirror.await_position(self._position_due)
-
-    def awaits_position(self, now: float) -> bool:
-        return now < self._position_due
+    def want_banner(self, wants_banner: bool, now: float) -> None:
+        self._wants_banner = wants_banner
+        self.resize(self.geometry.reported, now)
 
     def release(self) -> None:
         """Gives up all that is ours, and leaves the agent's modes as they are."""
         self._uncover()
         self.force_paste_mode(False)
-        self.write(self._blank_banner() + (FULL_REGION if self._reserved else ""))
+        self.to_terminal += self._title.show("")
+        self.write(self._banner.release())
 
     def leave(self) -> None:
         """Puts the terminal as a shell expects it."""
         self.release()
         self.write(self.modes.undo())
-        unreserve = FULL_REGION if self.modes.alternate or not self._reserved else ""
-        self.write(unreserve + RESTING_PEN)
+        if self.modes.alternate or not self.geometry.reserves_a_row:
+            self.write(FULL_REGION)
+        if not self.modes.alternate:
+            self.write(self.mirror.current().rewrap())
+        self.write(RESTING_PEN)
 
-    def unsent(self) -> bytes:
-        return self._cutter.held
+    def force_paste_mode(self, is_forced: bool) -> None:
+        if not self.cover.is_on:
+            self.write(self.filter.force_paste_mode(is_forced))
 
-    def force_paste_mode(self, forced: bool) -> None:
-        """Without it, a paste cannot be told from typing."""
-        forced = forced and not self.modes.private[PASTE_MODE]
-        if forced != self._paste_forced and self._replay is None:
-            if not self._cutter.in_long_string:
-                self.write(set_mode(PASTE_MODE, forced or self.modes.private[PASTE_MODE]))
-                self._paste_forced = forced
+    def _uncover(self) -> None:
+        if self.cover.is_on:
+            self.to_terminal += self.cover.take_off(self.filter.cutter.in_long_string)
+            self._next_frame = 0.0
 
     # ---- The agent's output
 
     def feed(self, data: bytes, now: float) -> None:
-        layout, cutter = (bool(self.modes.alternate), self._region), self._cutter
-        is_plain = data.isascii() and not (ESC in data or cutter.held or cutter.in_long_string)
-        if is_plain and self._replay is None and self._waiting_since is None:
-            self.to_terminal += data
-            self.mirror.feed(data, layout, now)
+        banner = self._banner
+        cutter = self.filter.cutter
+        if b"\n" in data:
+            self._line_fed_at = now
+        is_plain = data.isascii() and not (
+            ESC in data or cutter.unfinished or cutter.in_long_string
+        )
+        is_ours_alone = self._waiting_since is None and not (self.cover.is_on or banner.is_borrowed)
+        if is_plain and is_ours_alone:
+            self.to_terminal += banner.guard_line(data)
+            self.mirror.feed(data, self.filter.layout, now)
             return
-        string_end, data, string_start = cutter.feed(data)
-        parts, sent, mirrored = [string_end], 0, 0
-        if self._waiting_since is not None and self._cutter.in_long_string:
-            self._waiting_since = now  # an image that still arrives must not be cut short
-        elif self._waiting_since is not None and now >= self._next_frame:
-            sent = self._slip_banner_in(data, parts, now)
-        if ESC in data:
-            seen = 0
-            for found in self._watched.finditer(data):
-                self.modes.note_frames(data, seen, found.start())
-                sequence, seen = found[0], found.end()
-                if self._needs_the_model(sequence):
-                    self.mirror.feed(data[mirrored:seen], layout, now)
-                    mirrored, layout = seen, (bool(self.modes.alternate), self._region)
-                replacement = self._handle(sequence)
-                if replacement is not None:
-                    parts += data[sent : found.start()], replacement
-                    sent = seen
-            self.modes.note_frames(data, seen, len(data))
-        self.mirror.feed(data[mirrored:], layout, now)
-        parts += data[sent:], string_start
-        if self._replay is None:
-            self.to_terminal += b"".join(parts)
-        else:
-            self._hold_back(b"".join(parts))
+        string_end, whole, string_start = cutter.feed(data)
+        if b"_" in data and b"\x1b_G" in (whole + string_start):
+            self.cover.note_images()
+        was_borrowed = banner.is_borrowed
+        before, whole = self._prepare_for(whole, now)
+        data = (
+            string_end + before + self.filter.rewrite(whole, self.cover.is_on, now) + string_start
+        )
+        self.to_terminal += self.cover.hold_back(data) if self.cover.is_on else data
+        if self.cover.is_full:
+            self._uncover()  # The next frame covers it again.
+        if was_borrowed and not cutter.in_long_string and self.mirror.behind <= CATCH_UP_LIMIT:
+            self.write(banner.draw(self.mirror.current()))
 
-    def _needs_the_model(self, sequence: bytes) -> bool:
-        if sequence == ASK_POSITION:
-            return self._replay is not None
-        return self._slot_taken and sequence in (b"\x1b8", b"\x1b[u")
+    def _prepare_for(self, data: bytes, now: float) -> tuple[bytes, bytes]:
+        """What must reach the terminal before this output, and the output that is then left."""
+        banner = self._banner
+        if banner.is_borrowed:
+            return banner.blank().encode(errors="replace"), data
+        if banner.geometry.reserves_a_row and not banner.has_region:
+            is_needed = re.search(NAMES_A_ROW, data)
+            return banner.reserve().encode(errors="replace") if is_needed else b"", data
+        if self._waiting_since is None:
+            return b"", data
+        if self.filter.cutter.in_long_string:
+            self._waiting_since = now  # An image that still arrives must not be cut short.
+            return b"", data
+        return self._slip_banner_in(data, now)
 
-    def _handle(self, sequence: bytes) -> bytes | None:
-        """What to send in place of a watched sequence, if it cannot go as it is."""
-        if sequence[1:2] == b"]":
-            if sequence.startswith(STATUS_QUERY):
-                self.to_agent += sequence
-            else:
-                self.on_report(sequence)
-            return None
-        text = sequence.decode()
-        replacement = self._rewrite(text, text[2:-1], text[-1])
-        return None if replacement == text else replacement.encode()
+    def _slip_banner_in(self, data: bytes, now: float) -> tuple[bytes, bytes]:
+        """In a flood the model lags, so the banner goes where no wrap can be pending."""
+        is_busy = self.cover.is_on or self.modes.private[SYNC_MODE] or self._slot.is_the_agents
+        if is_busy or not self._banner.has_region or now < self._soonest_frame:
+            return b"", data
+        found = re.search(FORGETS_THE_WRAP, data[:SLIP_REACH])
+        watched = watched_sequences(self.geometry.agent.rows)
+        if not found or watched.search(data, 0, found.end()):
+            return b"", data
+        before = data[: found.start()]
+        if complete_length(before) < len(before):
+            return b"", data
+        before = self.filter.rewrite(before, is_covered=False, now=now)
+        self._note_frame(now)
+        return before + self._banner.draw(None).encode(errors="replace"), data[found.start() :]
 
-    def _rewrite(self, sequence: str, fields: str, final: str) -> str:
-        rows = self.agent_size.rows
-        if final in "hl":
-            return self._set_modes(sequence, parameters(fields[1:]), final == "h")
-        if final == "J":
-            return self._blank_banner() + sequence
-        if final in "Hfd":
-            clamp = self._reserved and parameters(fields)[0] > rows
-            return f"\x1b[{rows}{sequence[2:].lstrip('0123456789')}" if clamp else sequence
-        if final == "e":
-            return f"\x1b[{fields}B" if self._reserved else sequence
-        if final == "r":
-            top, bottom = parameters(fields, 2)
-            top, last = top or 1, min(bottom or rows, rows)
-            if top < last:
-                self._region = top - 1, last - 1
-            return f"\x1b[{top};{last}r" if self._reserved and last != bottom else sequence
-        if final in "7s":
-            self._slot_taken = False
-        elif final == "8" or sequence == "\x1b[u":
-            if self._slot_taken:
-                self._slot_taken = False
-                return self.mirror.current().cursor() + SAVE
-        elif final == "n":
-            if self._replay is not None:
-                self.to_agent += b"\x1b[%d;%dR" % self.mirror.current().position()
-                return ""
-            self._askers.append(False)
-        elif final in "cp":
-            return self._reset(sequence, full=final == "c")
-        else:
-            self.modes.note(sequence.encode())
-        return sequence
+    # ---- Our frames
 
-    def _set_modes(self, sequence: str, modes: list[int], on: bool) -> str:
-        for mode in modes:
-            if mode in RESTING_MODES:
-                self.modes.private[mode] = on
-                if mode == PASTE_MODE:
-                    self._paste_forced = False
-                    self.on_report(set_mode(mode, on).encode())
-            elif mode in ALTERNATE_MODES:
-                self.modes.alternate = mode if on else 0
-                if self._reserved:
-                    sequence = self._blank_banner() + sequence + self._aside(self._set_region())
-        return sequence
-
-    def _reset(self, sequence: str, full: bool) -> str:
-        self._region = 0, self.agent_size.rows - 1
-        if full:
-            self.modes, self._paste_forced = Modes(), False
-            self.on_report(sequence.encode())
-        if not self._reserved:
-            return sequence
-        if full:
-            return self._blank_banner() + sequence + self._set_region()
-        return sequence + self._aside(self._set_region())
-
-    def _set_region(self) -> str:
-        top, bottom = self._region
-        return f"\x1b[{top + 1};{bottom + 1}r"
-
-    # ---- The terminal's input
-
-    def adapt(self, event: Event) -> Event | None:
-        """A reply or a mouse report as the agent should see it, or None if it should not."""
-        rows, columns = self.agent_size[:2]
-        if event.kind is Kind.MOUSE:
-            if event.y < rows or self.modes.private[PIXEL_MOUSE_MODE]:
-                return event
-            if event.name in ("press", "button"):
-                return None
-            if event.raw[2:3] == b"M":
-                return event._replace(raw=event.raw[:5] + bytes([rows + 32]))
-            return event._replace(raw=re.sub(rb"\d+(?=[Mm])", b"%d" % rows, event.raw))
-        if event.name == "position":
-            return self._take_position(event)
-        if event.raw.startswith(STATUS_QUERY):
-            return None  # the agent has had our answer
-        if self._reserved and (found := re.fullmatch(rb"\x1b\[(48|[489]);([\d;]+)t", event.raw)):
-            numbers = parameters(found[2].decode(), 2)
-            if found[1] != b"4":
-                numbers[:2] = rows, columns
-            if found[1] == b"4" or len(numbers) > 2:
-                numbers[-2] = numbers[-2] * rows // self.size.rows
-            fields = ";".join(map(str, numbers)).encode()
-            return event._replace(raw=b"\x1b[%s;%st" % (found[1], fields))
-        return event
-
-    def _take_position(self, event: Event) -> Event | None:
-        if not self._askers:
-            return Event(Kind.KEY, event.raw, key_name("f3", event.x))  # F3 has the same bytes
-        if not self._askers.popleft():
-            return event
-        if True not in self._askers:
-            self.mirror.place(event.y, event.x)
-            self._position_due = 0.0
-        return None
-
-    # ---- The banner
-
-    def draw(self, banner: Row, overlay: Callable[[], Overlay] | None, now: float) -> None:
+    def draw(
+        self, row: Row, overlay: Callable[[], Frame] | None, now: float, title: str = ""
+    ) -> None:
         """Brings the terminal up to date, or sets the deadline at which to try again."""
-        if banner is not self._banner:
-            room = self.size.columns - 1  # the last cell would leave a wrap pending
-            self._wanted_banner = self._painter.render(banner, room) if self._reserved else ""
-            self._banner = banner
+        self._banner.want(row)
+        if not self.filter.cutter.in_long_string:
+            self.to_terminal += self._title.show(self._painter.render([("", title)], TITLE_CELLS))
         if overlay is None:
             self._uncover()
-            is_damaged = self._reserved and self.mirror.overshot
-            if self._wanted_banner == self._shown_banner and not is_damaged:
+            if self._banner.is_up_to_date:
                 self._waiting_since = None
                 return
         is_backed_up = overlay is not None and len(self.to_terminal) > OUTPUT_QUEUE_LIMIT
         if self._waiting_since is None or is_backed_up:
             self._waiting_since = now
-        if self._may_draw(now) and not is_backed_up:
-            if overlay:
-                self._paint(overlay())
-            else:
-                self.write(self._banner_frame(self.mirror.current()))
-            self._drawn(now)
+        if is_backed_up or not self._may_draw(now):
+            return
+        self.write(self._banner.reserve())
+        if overlay:
+            frame = overlay()
+            self.force_paste_mode(False)
+            self.write(self.cover.paint(frame))
+        else:
+            self.write(self._banner.draw(self.mirror.current()))
+        self._note_frame(now)
 
-    def _drawn(self, now: float) -> None:
+    def _note_frame(self, now: float) -> None:
         self._waiting_since = None
-        self._next_frame = now + (FRAME_EVERY_S if self._replay is None else OVERLAY_FRAME_EVERY_S)
+        self._next_frame = now + (OVERLAY_FRAME_EVERY_S if self.cover.is_on else FRAME_EVERY_S)
+
+    @property
+    def _soonest_frame(self) -> float:
+        return max(self._next_frame, self._resized_until)
 
     def _may_draw(self, now: float) -> bool:
-        if now < self._next_frame or self.awaits_position(now):
+        if now < self._soonest_frame:
             return False
-        busy = self._cutter.in_long_string or self.mirror.behind > CATCH_UP_LIMIT
-        busy = busy or (self.modes.private[SYNC_MODE] and self._replay is None)
-        return not busy or now >= (self._waiting_since or 0.0) + FRAME_PATIENCE_S
+        is_mid_frame = self.modes.private[SYNC_MODE] and not self.cover.is_on
+        is_behind = self.mirror.behind > CATCH_UP_LIMIT
+        if not (is_mid_frame or is_behind or self.filter.cutter.in_long_string):
+            return True
+        return now >= (self._waiting_since or 0.0) + FRAME_PATIENCE_S
 
     def deadline(self, now: float) -> float | None:
         """When to call draw again."""
         if self._waiting_since is None:
             return None
-        soonest = max(self._next_frame, self._position_due)
+        soonest = self._soonest_frame
         return soonest if soonest > now else self._waiting_since + FRAME_PATIENCE_S
-
-    def _slip_banner_in(self, data: bytes, parts: list[bytes], now: float) -> int:
-        """In a flood the model lags, so the banner goes where no wrap can be pending."""
-        if self._replay is not None or self.modes.private[SYNC_MODE] or not self._reserved:
-            return 0
-        found = FORGETS_THE_WRAP.search(data, 0, 4096)
-        if not found or self._watched.search(data, 0, found.end()):
-            return 0
-        if complete_length(data[: found.start()]) < found.start():
-            return 0
-        parts += data[: found.start()], self._banner_frame(None).encode(errors="replace")
-        self._drawn(now)
-        return found.start()
-
-    def _aside(self, text: str) -> str:
-        self._slot_taken = True
-        return SAVE + text + RESTORE
-
-    def _banner_row(self, text: str) -> str:
-        self._shown_banner = text
-        return self._painter.fresh_row(self.size.rows - 1) + text
-
-    def _blank_banner(self) -> str:
-        """Erasing the screen can copy it to scrollback, so the banner goes first."""
-        if not self._shown_banner or self._replay is not None:
-            return ""
-        return self._aside(PLAIN_TEXT + self._banner_row(""))
-
-    def _banner_frame(self, screen: Screen | None) -> str:
-        unlink = change_pen(screen.pen, "") if screen else ""
-        frame = self._aside(PLAIN_TEXT + unlink + self._banner_row(self._wanted_banner))
-        if screen and screen.overshot and self._reserved:
-            # Below the agent's own region nothing stops its cursor, so it has been on our row.
-            screen.overshot, last = False, screen.rows - 1
-            frame += (
-                PLAIN_TEXT + self._painter.fresh_row(last) + screen.styled(last) + screen.cursor()
-            )
-        elif screen:
-            frame += screen.rewrap() + (change_pen("", screen.pen) if LINK_END in unlink else "")
-        if self.modes.private[CURSOR_MODE]:
-            frame = set_mode(CURSOR_MODE, False) + frame + set_mode(CURSOR_MODE, True)
-        return frame
-
-    # ---- Overlays
-
-    def _cover(self) -> None:
-        """Notes how to get back to this moment. From there, a replay makes everything exact."""
-        screen, private = self.mirror.current(), self.modes.private
-        self.force_paste_mode(False)
-        self.write(self._blank_banner())
-        borrows = self._painter.has_alternate and not self.modes.alternate
-        if borrows:
-            self.write(set_mode(1049, True))
-            self._slot_taken = True
-            back = set_mode(1049, False)
-            back += screen.cursor() if screen.origin else screen.rewrap() + screen.charsets()
-        else:
-            blank = self._banner_row("") if self._reserved else ""
-            back = blank + screen.redraw() + screen.cursor()
-        self._way_back_is_stale = screen.stale and not borrows
-        ours = (1002, 1006, PASTE_MODE)
-        theirs = [mode for mode in (*MOUSE_MODES, PASTE_MODE) if private[mode]]
-
-        def swap(old: Iterable[int], new: Iterable[int]) -> str:
-            return "".join([*(set_mode(m, False) for m in old), *(set_mode(m, True) for m in new)])
-
-        # Kitty's first flag tells Shift+Enter from Enter.
-        self.write(f"{PLAIN_TEXT}{change_pen(screen.pen, '')}\x1b[4l\x1b[>1u{swap(theirs, ours)}")
-        self._way_back = (
-            f"\x1b[<u{swap(ours, theirs)}{back}{set_mode(CURSOR_MODE, private[CURSOR_MODE])}"
-            + ("\x1b[4h" if screen.insert else "")
-        )
-        self._replay = bytearray()
-        self._painted, self._painted_cursor = [], ""
-
-    def _uncover(self) -> None:
-        if self._replay is not None:
-            self.write(set_mode(SYNC_MODE, True) + self._way_back)
-            self.to_terminal += self._replay
-            if not self._cutter.in_long_string:
-                self.write(set_mode(SYNC_MODE, self.modes.private[SYNC_MODE]))
-            self._replay = None
-            self._shown_banner = ""
-            self._next_frame = 0.0
-            self.needs_repaint |= self._way_back_is_stale
-
-    def _hold_back(self, data: bytes) -> None:
-        assert self._replay is not None
-        self.to_terminal += b"".join(URGENT.findall(data))
-        # A replay is one frame, whatever frames it holds.
-        self._replay += URGENT.sub(b"", data).replace(b"\x1b[?2026l", b"")
-        if len(self._replay) > REPLAY_LIMIT:
-            self._uncover()  # the next frame covers it again
-
-    def _paint(self, overlay: Overlay) -> None:
-        self.write(set_mode(SYNC_MODE, True))
-        if self._replay is None:
-            self._cover()
-        screen, painter = self.mirror.current(), self._painter
-        rows = [painter.render(row, self.size.columns) for row in overlay.rows[: screen.rows]]
-        # The agent's editor is at the end of its output, which may be high on the screen.
-        below = screen.rows - len(rows)
-        first = max(0, screen.used_rows() - below)
-        rows += map(screen.styled, range(first, first + below))
-        if self._reserved:
-            rows.append(self._wanted_banner)
-        frame = "".join(
-            painter.fresh_row(y) + row
-            for y, (row, old) in enumerate(itertools.zip_longest(rows, self._painted))
-            if row != old
-        )
-        cursor = (
-            painter.move(*overlay.cursor) + set_mode(CURSOR_MODE, True) if overlay.cursor else ""
-        )
-        if frame or cursor != self._painted_cursor:
-            self.write(set_mode(CURSOR_MODE, False) + frame + cursor)
-        self.write(set_mode(SYNC_MODE, False))
-        self._painted, self._painted_cursor = rows, cursor
 
 
 # ==== Jobs ========================================================================================
-# Work of many steps is a coroutine that awaits conditions; the loop resumes it. Other processes
-# appear here as buffers, which System fills and empties.
+# Work of many steps is a coroutine that awaits conditions, and the loop resumes it. Other
+# processes appear here as buffers, which System fills and empties.
 
 LINE_LIMIT = 8 * 1024 * 1024  # of one JSON line, and of a program's output
 REPLY_WAIT_S = 10.0
 LAST_OUTPUT_WAIT_S = 0.25
+KILL_WAIT_S = 1.0
+LOOK_FOR_PROCESSES_EVERY_S = 0.05
+NEVER = -math.inf
 
 Message = dict[str, Any]
 Job = Coroutine[Any, Any, Any]
+Record = TypeVar("Record", bound=NamedTuple)
 
 
 class Refusal(Exception):
@@ -1704,6 +2563,9 @@ def refusing(what: str) -> Iterator[None]:
         raise Refusal(f"{what}: {error.strerror or error}") from error
 
 
+# ---- Messages
+
+
 def text_in(message: Message, key: str) -> str:
     """Like the two below, it reads a field from another process, which may send anything."""
     value = message.get(key)
@@ -1720,12 +2582,68 @@ def list_in(message: Message, key: str, kind: type) -> list[Any]:
     return [item for item in value if isinstance(item, kind)] if isinstance(value, list) else []
 
 
+def as_message(record: NamedTuple) -> Message:
+    """What our own processes say to each other is a NamedTuple, named by its class."""
+    fields = {
+        name: as_message(value) if hasattr(value, "_fields") else value
+        for name, value in record._asdict().items()
+    }
+    return {"type": type(record).__name__, **fields}
+
+
+def from_message(kind: type[Record], message: Message) -> Record:
+    """A field that is missing, or not of its default's type, gets that default."""
+    fields: Message = {}
+    for name, default in kind._field_defaults.items():
+        value = message.get(name)
+        if hasattr(default, "_fields"):
+            fields[name] = from_message(type(default), object_in(message, name))
+        elif isinstance(default, tuple):
+            fields[name] = tuple(list_in(message, name, str))
+        elif type(value) is type(default):
+            fields[name] = value
+    make: Callable[..., Record] = kind
+    return make(**fields)
+
+
+def parse_object(line: bytes | bytearray | str) -> Message:
+    """One line of JSON. What is no object gives an empty one."""
+    try:
+        message = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return message if isinstance(message, dict) else {}
+
+
+# ---- Time
+
+
+class Clock(Protocol):
+    now: float
+
+
+def earliest(*deadlines: float | None) -> float | None:
+    return min([deadline for deadline in deadlines if deadline is not None], default=None)
+
+
+def next_of(now: float, *moments: float) -> float | None:
+    """The first of these that is still to come."""
+    return earliest(*(moment for moment in moments if moment > now))
+
+
+def has_passed(deadline: float | None, now: float) -> bool:
+    return deadline is not None and now >= deadline
+
+
 class Until:
     """Awaiting it gives True once the condition holds, or False once the timeout has passed."""
 
     def __init__(self, condition: Callable[[], object], timeout: float | None = None) -> None:
-        self.condition, self.timeout = condition, timeout
-        self.deadline: float | None = None
+        self.condition = condition
+        self.timeout = timeout
+
+    def or_once(self, other: Callable[[], object]) -> Until:
+        return Until(lambda: self.condition() or other(), self.timeout)
 
     def __await__(self) -> Generator[Until, None, bool]:
         if not self.condition():
@@ -1737,60 +2655,193 @@ def pause(seconds: float) -> Until:
     return Until(lambda: False, seconds)
 
 
+def next_turn() -> Until:
+    """Long work awaits this between its slices, so that the loop can move bytes."""
+    return pause(1e-6)
+
+
 def change_in(observe: Callable[[], object]) -> Until:
     before = observe()
     return Until(lambda: observe() != before)
 
 
-def earliest(*deadlines: float | None) -> float | None:
-    return min([deadline for deadline in deadlines if deadline is not None], default=None)
+def unless(is_moot: Callable[[], object], job: Job) -> Awaitable[Any]:
+    """Runs the job as part of the caller's. Once it is moot, it is cancelled, and gives None."""
+
+    @types.coroutine
+    def steps() -> Generator[Until, None, Any]:
+        with contextlib.closing(job):
+            while not is_moot():
+                try:
+                    wait: Until = job.send(None)
+                except StopIteration as end:
+                    return end.value
+                yield wait.or_once(is_moot)
+        return None
+
+    return steps()
+
+
+# ---- Tasks
+
+
+class Task:
+    """Owns one job, which can be cancelled and joined."""
+
+    def __init__(
+        self, job: Job, guard: Callable[[], contextlib.AbstractContextManager[object]]
+    ) -> None:
+        self._job = job
+        self._guard = guard
+        self._wait = Until(lambda: True)
+        self._is_stepping = False
+        self._result: Any = None
+        self.refusal: Refusal | None = None
+        self.is_done = False
+        self.deadline: float | None = 0.0
+
+    def step_if_ready(self, now: float) -> bool:
+        """Says whether it took a step."""
+        try:
+            if self.is_done or not (self._wait.condition() or has_passed(self.deadline, now)):
+                return False
+            self._step(now)
+        except StopIteration as end:
+            self._result = end.value
+            self.is_done = True
+        except Refusal as refusal:
+            self.refusal = refusal
+            self.is_done = True
+        except Exception:
+            with self._guard():
+                self.cancel()
+                raise
+        return True
+
+    def _step(self, now: float) -> None:
+        self._is_stepping = True
+        try:
+            self._wait = self._job.send(None)
+        finally:
+            self._is_stepping = False
+        self.deadline = None if self._wait.timeout is None else now + self._wait.timeout
+        if self.is_done:  # It cancelled itself.
+            self._job.close()
+
+    def cancel(self) -> None:
+        """The job goes no further than its `finally` clauses."""
+        self.is_done = True
+        if not self._is_stepping:
+            self._job.close()
+
+    def outcome(self) -> Any:
+        if self.refusal:
+            raise self.refusal
+        return self._result
+
+    def wait(self) -> Until:
+        return Until(lambda: self.is_done)
+
+    async def join(self) -> Any:
+        await self.wait()
+        return self.outcome()
 
 
 class Jobs:
+    """Owns the tasks that have not ended."""
+
     def __init__(self, log: Callable[[str], None]) -> None:
-        self._waiting: dict[Job, Until] = {}
+        self._tasks: list[Task] = []
         self._log = log
         self.deadline: float | None = None
         self.steps = 0  # taken so far; while it stands still, no job has changed anything
 
-    def __contains__(self, job: Job) -> bool:
-        return job in self._waiting
-
-    def start(self, job: Job) -> None:
-        self._waiting[job] = Until(lambda: True)
+    def start(
+        self,
+        job: Job,
+        guard: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> Task:
+        """An error in the job passes through guard, and from there to whoever runs the loop."""
+        task = Task(job, guard)
+        self._tasks.append(task)
         self.deadline = 0.0
+        return task
 
     def run(self, now: float) -> bool:
-        """Resumes jobs until all are waiting, and says whether any ran."""
-        ran = False
-        while ready := [
-            job
-            for job, wait in self._waiting.items()
-            if wait.condition() or (wait.deadline is not None and now >= wait.deadline)
-        ]:
-            ran = True
-            for job in ready:
-                self._resume(job, now)
-        if ran:
-            self.deadline = earliest(*(wait.deadline for wait in self._waiting.values()))
-        return ran
-
-    def _resume(self, job: Job, now: float) -> None:
-        del self._waiting[job]
-        self.steps += 1
-        try:
-            wait = self._waiting[job] = job.send(None)
-            wait.deadline = None if wait.timeout is None else now + wait.timeout
-        except StopIteration:
-            pass
-        except Refusal as refusal:
-            self._log(f"gave up: {refusal}")
+        """Resumes tasks until all are waiting, and says whether any ran."""
+        steps_before = self.steps
+        while stepped := [task for task in self._tasks if task.step_if_ready(now)]:
+            self.steps += len(stepped)
+            for task in stepped:
+                if task.refusal:
+                    self._log(f"gave up: {task.refusal}")
+        self._tasks = [task for task in self._tasks if not task.is_done]
+        self.deadline = earliest(*(task.deadline for task in self._tasks))
+        return self.steps != steps_before
 
     def abandon(self) -> None:
-        while self._waiting:
+        while self._tasks:
             with contextlib.suppress(Exception):
-                self._waiting.popitem()[0].close()
+                self._tasks.pop().cancel()
         self.deadline = None
+
+
+class Feature:
+    """Owns the tasks of one part of the product. An error ends that part, and no other."""
+
+    def __init__(self, name: str, host: Host, notify: Callable[[str], None]) -> None:
+        self.name = name
+        self._host = host
+        self._notify = notify
+        self._tasks: list[Task] = []
+        self._clean_ups: list[Callable[[], object]] = []
+        self.failure = ""  # for the user
+
+    def start(self, job: Job) -> Task:
+        task = self._host.jobs.start(job, self.guard)
+        self._tasks = [other for other in self._tasks if not other.is_done]
+        self._tasks.append(task)
+        if self.failure:
+            task.cancel()
+        return task
+
+    async def run(self, job: Job) -> Any:
+        """Runs a job as ours, for a caller that belongs to another feature."""
+        result = await self.start(job).join()
+        self.require()
+        return result
+
+    def require(self) -> None:
+        if self.failure:
+            raise Refusal(self.failure)
+
+    def on_failure(self, clean_up: Callable[[], object]) -> None:
+        self._clean_ups.append(clean_up)
+
+    def call(self, action: Callable[..., object], *arguments: object) -> None:
+        """Does it under the guard, unless the feature has ended."""
+        if not self.failure:
+            with self.guard():
+                action(*arguments)
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal:
+            raise
+        except Exception:
+            self._fail()
+
+    def _fail(self) -> None:
+        if self.failure:
+            return
+        self.failure = f"{self.name} failed, and is off. See {self._host.log_error()}"
+        for step in [*(task.cancel for task in self._tasks), *self._clean_ups]:
+            # What has just failed may fail again, and the rest must still be cleared away.
+            with contextlib.suppress(Exception):
+                step()
+        self._notify(self.failure)
 
 
 class Turnstile:
@@ -1800,37 +2851,84 @@ class Turnstile:
         self.is_taken = False
 
     async def __aenter__(self) -> None:
-        while self.is_taken:
-            await Until(lambda: not self.is_taken)
+        await Until(lambda: not self.is_taken)
         self.is_taken = True
 
     async def __aexit__(self, *_: object) -> None:
         self.is_taken = False
 
 
+# ---- Other processes
+
+
 class Pipe:
-    """Our end of a connection."""
+    """Owns the buffers at our end of a connection."""
 
     def __init__(self) -> None:
         self.incoming = bytearray()
         self.outgoing = bytearray()
         self.ended = False  # nothing more will come
-        self.input_done = False  # tell the peer so, once outgoing is sent
+        self.owes_end_of_input = False  # to the peer, once outgoing is sent
         self.closing = False  # close, once outgoing is sent
         self.has_spoken = False  # a whole line
         self.overflowed = False  # the start of incoming was dropped
         self.lasting = False  # stays open if we fall back to a plain relay
 
+    def write(self, data: bytes) -> None:
+        if not self.closing:
+            self.outgoing += data
+
+    def read(self) -> bytes:
+        data = bytes(self.incoming)
+        self.incoming.clear()
+        return data
+
+    def end_input(self) -> None:
+        self.owes_end_of_input = True
+
+    def close(self) -> None:
+        self.closing = True
+
+    def abort(self) -> None:
+        self.outgoing.clear()
+        self.close()
+
+    def make_lasting(self) -> None:
+        self.lasting = True
+
+    # ---- What System calls
+
+    def note_received(self, data: bytes) -> None:
+        """No data is the end."""
+        self.incoming += data
+        self.has_spoken = self.has_spoken or b"\n" in data
+        self.ended = self.ended or not data
+        if len(self.incoming) > LINE_LIMIT:  # Nobody reads it, and the end is what matters.
+            del self.incoming[: LINE_LIMIT // 2]
+            self.overflowed = True
+
+    def note_sent(self, count: int) -> None:
+        del self.outgoing[:count]
+
+    def note_input_ended(self) -> None:
+        self.owes_end_of_input = False
+
 
 class Process:
-    def __init__(self) -> None:
-        self.pid = 0
-        self.stdio, self.errors = Pipe(), Pipe()
+    """Owns the streams and the exit status of a program that we started."""
+
+    def __init__(self, pid: int, stdio: Pipe, errors: Pipe) -> None:
+        self.pid = pid
+        self.stdio = stdio
+        self.errors = errors
         self.status: int | None = None
+
+    def note_exit(self, status: int) -> None:
+        self.status = status
 
 
 class Link:
-    """JSON lines over a Pipe. A line that is no object, or is too long, is skipped."""
+    """Owns the JSON lines on a Pipe. A line that is no object, or is too long, is skipped."""
 
     def __init__(self, pipe: Pipe) -> None:
         self.pipe = pipe
@@ -1845,60 +2943,65 @@ class Link:
         return not (self.pipe.ended or self.pipe.closing)
 
     def close(self) -> None:
-        self.pipe.closing = True
+        self.pipe.close()
 
     def send(self, **message: object) -> None:
         if len(self.pipe.outgoing) > 2 * LINE_LIMIT:
-            self.pipe.outgoing.clear()
-            self.close()
-        if not self.pipe.closing:
-            self.pipe.outgoing += json.dumps(message).encode() + b"\n"
+            self.pipe.abort()
+        self.pipe.write(json.dumps(message).encode() + b"\n")
 
-    def reply(self, request: Message, value: object = None, error: str = "") -> None:
-        self.send(re=request.get("id"), **{"error": error} if error else {"value": value})
+    def post(self, record: NamedTuple) -> None:
+        self.send(**as_message(record))
+
+    def reply(self, request: Message, value: object = None) -> None:
+        self.send(re=request.get("id"), value=value)
+
+    def refuse(self, request: Message, refusal: Refusal) -> None:
+        self.send(re=request.get("id"), error=printable(str(refusal)))
 
     async def receive(self, timeout: float | None = None) -> Message | None:
         """The next message, or None at the end or the timeout."""
-        await Until(lambda: self._sort() or self._inbox or not self.alive, timeout)
+        await self._until(lambda: self._inbox, timeout)
         return self._inbox.popleft() if self._inbox else None
 
-    async def request(self, peer: str, timeout: float | None, **message: object) -> Any:
+    async def request(self, peer: str, timeout: float | None, message: Message) -> Any:
         number = next(self._numbers)
         self._replies[number] = None
-        self.send(id=number, **message)
-        await Until(lambda: self._sort() or self._replies[number] or not self.alive, timeout)
-        reply = self._replies.pop(number)
+        self.send(**message, id=number)
+        try:
+            await self._until(lambda: self._replies[number], timeout)
+        finally:
+            reply = self._replies.pop(number)
         if reply is None:
             raise Silence(f"{peer} did not answer" if self.alive else f"{peer} has gone")
         if "error" in reply:
             raise Refusal(str(reply["error"]))
         return reply.get("value")
 
-    def _sort(self) -> bool:
-        """Moves what has arrived to the inbox or the replies. False, to chain in a condition."""
-        if self.pipe.incoming:
-            *ends, rest = self.pipe.incoming.split(b"\n")
-            self.pipe.has_spoken |= bool(ends)
-            self.pipe.incoming.clear()
-            for end in ends:
-                if not self._skipping:
-                    self._file(self._line + end)
-                self._line, self._skipping = bytearray(), False
-            self._line += rest
-            if len(self._line) > LINE_LIMIT:
-                self._line, self._skipping = bytearray(), True
-        return False
+    def _until(self, has_arrived: Callable[[], object], timeout: float | None) -> Until:
+        def is_decided() -> object:
+            if self.pipe.incoming:
+                self._take_lines()
+            return has_arrived() or not self.alive
 
-    def _file(self, line: bytearray) -> None:
-        try:
-            message = json.loads(line)
-        except (ValueError, RecursionError):
-            return
-        if not isinstance(message, dict):
-            return
-        if "re" not in message:
+        return Until(is_decided, timeout)
+
+    def _take_lines(self) -> None:
+        *ends, rest = self.pipe.read().split(b"\n")
+        for end in ends:
+            if not self._skipping:
+                self._file(parse_object(self._line + end))
+            self._line.clear()
+            self._skipping = False
+        self._line += rest
+        if len(self._line) > LINE_LIMIT:
+            self._line.clear()
+            self._skipping = True
+
+    def _file(self, message: Message) -> None:
+        if message and "re" not in message:
             self._inbox.append(message)
-        elif isinstance(message["re"], int) and message["re"] in self._replies:
+        elif isinstance(message.get("re"), int) and message["re"] in self._replies:
             self._replies[message["re"]] = message
 
 
@@ -1910,14 +3013,32 @@ class Host(Protocol):
     environment: dict[str, str]
 
     def launch(
-        self, argv: Sequence[str], cwd: str | None = None, extra: Mapping[str, str] | None = None
+        self,
+        argv: Sequence[str],
+        cwd: str | None = None,
+        environment: Mapping[str, str] | None = None,
     ) -> Process: ...
+
+    def launch_contained(
+        self, argv: Sequence[str], cwd: str, environment: Mapping[str, str]
+    ) -> Process:
+        """Nothing that this program starts outlives it."""
 
     def kill(self, process: Process) -> None: ...
 
+    def send_signal(self, pid: int, number: int) -> None: ...
+
+    def leave_directory(self) -> None: ...
+
     def connect(self, path: str) -> Pipe: ...
 
+    def search(self, pattern: str, text: str) -> bool:
+        """For a pattern that a user or a model wrote. It refuses a match that runs too long."""
+
     def log(self, text: str) -> None: ...
+
+    def log_error(self) -> str:
+        """Logs the traceback of the exception being handled, and gives the log's path."""
 
 
 class Result(NamedTuple):
@@ -1932,39 +3053,84 @@ async def run_program(
     stdin: bytes = b"",
     cwd: str | None = None,
     timeout: float = REPLY_WAIT_S,
+    environment: Mapping[str, str] | None = None,
 ) -> Result:
-    process = host.launch(argv, cwd)
-    process.stdio.outgoing += stdin
-    process.stdio.input_done = True
-    try:
-        if not await Until(lambda: process.status is not None, timeout):
-            raise Refusal(f"{argv[0]} did not finish in {timeout:g} s")
+    process = host.launch(argv, cwd, environment)
+    process.stdio.write(stdin)
+    process.stdio.end_input()
+    # A cancelled job leaves the program running, since git must not die halfway through.
+    has_ended = await Until(lambda: process.status is not None, timeout)
+    if has_ended:
         # xclip, for one, leaves a child that holds its output open.
         await Until(lambda: process.stdio.ended and process.errors.ended, LAST_OUTPUT_WAIT_S)
-    finally:
-        host.kill(process)
+    host.kill(process)
+    if not has_ended:
+        raise Refusal(f"{argv[0]} did not finish in {timeout:g} s")
     if process.stdio.overflowed:
         raise Refusal(f"{argv[0]} printed more than {LINE_LIMIT >> 20} MB")
-    output, errors = (os.fsdecode(bytes(p.incoming)) for p in (process.stdio, process.errors))
+    output = os.fsdecode(process.stdio.read())
+    errors = os.fsdecode(process.errors.read())
     return Result(process.status or 0, output, errors.strip())
 
 
-async def output_of(
-    host: Host, *argv: str, cwd: str | None = None, timeout: float = REPLY_WAIT_S
-) -> str:
-    result = await run_program(host, *argv, cwd=cwd, timeout=timeout)
+async def output_of(host: Host, *argv: str, **options: Any) -> str:
+    result = await run_program(host, *argv, **options)
     if result.status:
         raise Refusal(f"{argv[0]}: {result.errors or f'exit status {result.status}'}")
     return result.output.removesuffix("\n")
 
 
+class ProcessRow(NamedTuple):
+    parent: int
+    name: str
+
+
+async def process_table(host: Host) -> dict[int, ProcessRow]:
+    """Each process that has not ended, by its pid."""
+    columns = ["-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "comm="]
+    listing = await output_of(host, "ps", "-A", *columns, cwd="/")
+    rows = re.findall(r"(?m)^ *(\d+) +(\d+) +[^Z ]\S* +(.*)$", listing)
+    return {int(pid): ProcessRow(int(parent), os.path.basename(name)) for pid, parent, name in rows}
+
+
+def with_descendants(pids: Iterable[int], table: Mapping[int, ProcessRow]) -> set[int]:
+    family = set(pids) & set(table)
+    while children := {pid for pid in table.keys() - family if table[pid].parent in family}:
+        family |= children
+    return family
+
+
+async def end_descendants(host: Host, patience_s: float, spared: int = 0) -> None:
+    """Ends every descendant of this process: with SIGTERM, and after patience_s with SIGKILL."""
+    own = os.getpid()
+    family = {own}
+    for number, wait_s in (signal.SIGTERM, patience_s), (signal.SIGKILL, KILL_WAIT_S):
+        give_up = host.now + wait_s
+        told: set[int] = set()
+        while host.now < give_up:
+            table = await process_table(host)
+            family = with_descendants(family, table)
+            left = {pid for pid in family - {own, spared} if table[pid] != (own, "ps")}
+            if not left:
+                return
+            for pid in left - told:
+                host.send_signal(pid, number)
+            told |= left
+            await pause(min(LOOK_FOR_PROCESSES_EVERY_S, max(0.0, give_up - host.now)))
+
+
 # ==== Files =======================================================================================
-# Where our files live, and how they are read and written. All are small, and on local disks.
+# Where our files live, and how they are read and written. They belong on a local disk.
 
 FILE_LIMIT = 1024 * 1024
 SOCKET_PATH_LIMIT = 100  # macOS allows 104 bytes, Linux 108
 SOCKET_NAME = "socket"
-LONGEST_OWN_PATH = f"/process-4194304/{SOCKET_NAME}"
+LONGEST_OWN_PATH = f"/headless-4194304-99/{SOCKET_NAME}"
+RUNTIME_VARIABLE = "INPUTLOCK_RUNTIME_DIR"
+PRIVATE_FOLDER = 0o700
+PRIVATE_FILE = 0o600
+OPEN_TO_OTHERS = 0o077
+SLICE_LINES_BYTES = 128 * 1024
 
 
 def random_name() -> str:
@@ -1977,6 +3143,11 @@ def home_path(environment: Mapping[str, str], variable: str, default: str) -> st
     return folder if os.path.isabs(folder) else os.path.expanduser(f"~/{default}")
 
 
+def absolute(path: str) -> str:
+    with refusing(f"cannot find {path}, since the working directory has gone"):
+        return os.path.abspath(path)
+
+
 def read_file(path: str, limit: int = FILE_LIMIT) -> bytes:
     with refusing(path), open(path, "rb") as file:
         data = file.read(limit + 1)
@@ -1985,7 +3156,38 @@ def read_file(path: str, limit: int = FILE_LIMIT) -> bytes:
     return data
 
 
-def create_file(path: str, data: bytes, mode: int = 0o600) -> None:
+def open_file(path: str, mode: str = "rb") -> BinaryIO:
+    """For a file too large to take in one step. The caller closes it."""
+    with refusing(path):
+        return cast(BinaryIO, open(path, mode))
+
+
+def is_unlinked(file: BinaryIO) -> bool:
+    return os.fstat(file.fileno()).st_nlink == 0
+
+
+async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tuple[Message, int]]:
+    """Each whole line of JSON between two offsets, and where it ends. It reads in slices."""
+    position = start
+    while position < end:
+        with refusing(f"cannot read {file.name}"):
+            file.seek(position)
+            lines = file.readlines(SLICE_LINES_BYTES)
+        if not lines:
+            return
+        for line in lines:
+            position += len(line)
+            if position <= end and line.endswith(b"\n"):
+                yield parse_object(line if len(line) <= LINE_LIMIT else b""), position
+        await next_turn()
+
+
+def size_of(path: str) -> int:
+    with refusing(path):
+        return os.path.getsize(path)
+
+
+def create_file(path: str, data: bytes, mode: int = PRIVATE_FILE) -> None:
     """Never over another file, and never half of one."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
@@ -2013,7 +3215,7 @@ def replace_file(path: str, data: bytes) -> None:
     draft = f"{target}.{random_name()}.tmp"
     with refusing(f"cannot write {path}"):
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        mode = stat.S_IMODE(os.stat(target).st_mode) if os.path.exists(target) else 0o600
+        mode = stat.S_IMODE(os.stat(target).st_mode) if os.path.exists(target) else PRIVATE_FILE
         create_file(draft, data, mode)
         os.replace(draft, target)
 
@@ -2031,86 +3233,150 @@ def names_in(folder: str) -> list[str]:
 
 
 def remove_folder(folder: str) -> None:
-    for parent, _, files in os.walk(folder, topdown=False):
-        for name in files:
-            remove_file(os.path.join(parent, name))
-        with contextlib.suppress(OSError):
-            os.rmdir(parent)
+    if os.path.lexists(folder):
+        import shutil  # It is slow to import, and a start seldom has a folder to clear.
+
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_if_empty(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)
 
 
 def is_private(folder: str, create: bool = False) -> bool:
     try:
         if create:
-            os.makedirs(folder, 0o700, exist_ok=True)
+            os.makedirs(folder, PRIVATE_FOLDER, exist_ok=True)
         found = os.lstat(folder)
     except OSError:
         return False
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o77
+    is_ours = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
+    return is_ours and not found.st_mode & OPEN_TO_OTHERS
 
 
-def is_running(pid: int) -> bool:
+def lock_folder(folder: str) -> int | None:
+    """The descriptor that holds the lock, or None if another process has it.
+
+    A pid means nothing in another PID namespace, so this lock is what shows that an owner lives.
+    systemd's cleaner also leaves a locked folder alone.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        os.kill(pid, 0)
-    except (OSError, OverflowError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def clear_if_abandoned(folder: str) -> bool:
+    """Says whether the folder has gone."""
+    try:
+        descriptor = lock_folder(folder)
+    except OSError:
+        return True
+    if descriptor is None:
         return False
+    remove_folder(folder)
+    os.close(descriptor)
     return True
 
 
 class Places:
-    """Each wrapper and each managed process has a folder of its own, which goes when it ends."""
+    """Owns this process's private folder, which goes when it ends, and finds those of others."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
+        state_home = home_path(environment, "XDG_STATE_HOME", ".local/state")
+        self._state = os.path.join(state_home, "inputlock")
         bases = [environment.get("XDG_RUNTIME_DIR"), environment.get("TMPDIR"), "/tmp"]
-        self._state = os.path.join(
-            home_path(environment, "XDG_STATE_HOME", ".local/state"), "inputlock"
-        )
         roots = [os.path.join(base, f"inputlock-{os.getuid()}") for base in bases if base]
-        self._roots = [
-            root
-            for root in dict.fromkeys([*roots, os.path.join(self._state, "run")])
-            if os.path.isabs(root)
-            and len(os.fsencode(root + LONGEST_OWN_PATH)) <= SOCKET_PATH_LIMIT
-        ]
+        roots.append(os.path.join(self._state, "run"))
+        if named := environment.get(RUNTIME_VARIABLE):
+            roots = [named]
+        self._roots = list(dict.fromkeys(roots))
         self.own = ""
+        self.own_descriptor = -1  # It holds the lock on that folder.
+
+    @staticmethod
+    def _flaw_of(root: str, create: bool) -> str:
+        if not os.path.isabs(root):
+            return "is not an absolute path"
+        if len(os.fsencode(root + LONGEST_OWN_PATH)) > SOCKET_PATH_LIMIT:
+            return "is too long for a socket"
+        if not (is_private(root, create) and os.access(root, os.W_OK)):
+            return "is not a folder that only you can use"
+        return ""
 
     def root(self) -> str:
+        flaws = []
         for root in self._roots:
-            if is_private(root, create=True) and os.access(root, os.W_OK):
+            flaw = self._flaw_of(root, create=True)
+            if not flaw:
                 return root
-        raise Refusal(f"no private folder for sockets among {', '.join(self._roots)}")
+            flaws.append(f"{root} {flaw}")
+        raise Refusal(f"no private folder for sockets: {'; '.join(flaws)}")
 
     def claim(self, kind: str) -> None:
         self.sockets(kind)
-        folder = os.path.join(self.root(), f"{kind}-{os.getpid()}")
-        remove_folder(folder)
+        stem = os.path.join(self.root(), f"{kind}-{os.getpid()}")
+        self._create(next(path for path in numbered(stem) if not os.path.lexists(path)))
+
+    def _create(self, folder: str) -> None:
+        # It gets its name once it is locked, or another process could take it for abandoned.
+        draft = os.path.join(os.path.dirname(folder), f".{random_name()}")
         with refusing(f"cannot create {folder}"):
-            os.mkdir(folder, 0o700)
+            os.mkdir(draft, PRIVATE_FOLDER)
+            descriptor = lock_folder(draft)
+            os.rename(draft, folder)
+        if self.own_descriptor >= 0:
+            os.close(self.own_descriptor)
         self.own = folder
+        self.own_descriptor = -1 if descriptor is None else descriptor
+
+    def rebuild(self) -> None:
+        """Makes the folder again, if a cleaner of temporary files has removed it."""
+        if self.own and not os.path.isdir(self.own):
+            root = os.path.dirname(self.own)
+            if flaw := self._flaw_of(root, create=True):
+                raise Refusal(f"{root} {flaw}")
+            self._create(self.own)
+
+    def release(self) -> None:
+        remove_folder(self.own)
 
     @property
     def socket(self) -> str:
         return os.path.join(self.own, SOCKET_NAME)
 
     def scratch(self, suffix: str) -> str:
+        if not self.own:
+            raise Refusal("there is no private folder; see inputlock --doctor")
+        self.rebuild()
         return os.path.join(self.own, random_name() + suffix)
 
     def sockets(self, kind: str) -> list[str]:
         """The sockets of those that run. Folders whose owner was killed are cleared on the way."""
-        found = []
-        for root in filter(is_private, self._roots):
-            for name in names_in(root):
-                owner = re.fullmatch(rf"{kind}-(\d+)", name)
-                if owner and is_running(int(owner[1])):
-                    found.append(os.path.join(root, name, SOCKET_NAME))
-                elif owner:
-                    remove_folder(os.path.join(root, name))
-        return found
+        roots = [root for root in self._roots if not self._flaw_of(root, create=False)]
+        folders = [
+            os.path.join(root, name)
+            for root in roots
+            for name in names_in(root)
+            if re.fullmatch(rf"{kind}-[\d-]+", name)
+        ]
+        living = [folder for folder in folders if not clear_if_abandoned(folder)]
+        return [os.path.join(folder, SOCKET_NAME) for folder in living]
 
     def lasting(self, *names: str) -> str:
         """A path that outlives this run. With no usable home, it lasts as long as /tmp does."""
         usable = os.path.isabs(self._state) and is_private(self._state, create=True)
         folder = self._state if usable and os.access(self._state, os.W_OK) else self.root()
         return os.path.join(folder, *names)
+
+
+def owner_id(socket_path: str) -> str:
+    """The id in the name of a socket's folder: its owner's pid, made unique."""
+    return os.path.basename(os.path.dirname(socket_path)).partition("-")[2]
 
 
 # ==== Settings ====================================================================================
@@ -2120,11 +3386,12 @@ class Places:
 ALLOWLIST = "readOnlyExtensionAllowlist"
 EXCLUDED = "readOnlyExtensionAllowlistExclude"
 READ_OLDER = "readExtensionFiles"
-PROMPT_NAMES = ["framing", "focusAnchor"] + [
-    f"laneReminders.{name}" for name in ("preamble", "base", "escalated", "failedNote")
-]
-PROMPT_KEYS = [f"promptPack.{name}" for name in PROMPT_NAMES]
 PROJECT_FILE = ".pi/pi-better-btw/config.json"
+PATTERN_LIMIT = 1000  # characters
+LOCK_MODES = ("all", "interrupts")
+JSON_STRING = r'"(?:[^"\\\n]|\\.)*"?'
+JSON_COMMENT = r"//[^\r\n]*|#[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)"
+TRAILING_COMMA = r",(?=\s*[\]}])"
 
 Check = Callable[[Any], Any]  # gives the value in its plain form, or refuses
 
@@ -2161,8 +3428,10 @@ def check_names(value: Any) -> list[str]:
 
 
 def check_pattern(value: Any) -> str:
+    if len(check_text(value)) > PATTERN_LIMIT:
+        raise Refusal(f"can be {PATTERN_LIMIT} characters at most")
     try:
-        return re.compile(check_text(value)).pattern
+        return str(re.compile(value).pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise Refusal(f"is no regular expression: {error}") from error
 
@@ -2171,6 +3440,10 @@ def check_key(value: Any) -> str:
     if name := parse_key(check_text(value).strip()):
         return name
     raise Refusal(f"names no key: {value!r}")
+
+
+def check_keys(value: Any) -> list[str]:
+    return [check_key(name) for name in check_names(value)]
 
 
 def check_hotkey(value: Any) -> str:
@@ -2200,74 +3473,160 @@ def check_rules(value: Any) -> list[Message]:
     return value
 
 
+def check_keys_by_screen(value: Any) -> dict[str, list[str]]:
+    if not isinstance(value, dict):
+        raise Refusal("must be an object with a list of keys for each pattern")
+    return {check_pattern(pattern): check_keys(keys) for pattern, keys in value.items()}
+
+
+PATTERN_FIELDS = (
+    "workingTitle blockedTitle workingScreen blockedScreen idleMessage emptyPrompt editorRow"
+    " editorScreen emptyScreen freeScreen inputScreen sideScreen sideEndedScreen doneScreen"
+    " errorScreen interruptedScreen"
+).split()
 AGENT_FIELDS: dict[str, Check] = {
     "commands": check_names,
-    **dict.fromkeys(
-        ["workingTitle", "blockedTitle", "workingScreen", "blockedScreen"], check_pattern
-    ),
-    **dict.fromkeys(["idleMessage", "emptyPrompt"], check_pattern),
+    **dict.fromkeys(PATTERN_FIELDS, check_pattern),
     "screenRows": between(1, 500),
     "progress": one_of(True, False),
     "dialogDelayMs": between(0, 10000),
-    "passKeys": lambda value: [check_key(name) for name in check_names(value)],
+    "passKeys": check_keys,
+    "passKeysOn": check_keys_by_screen,
+    "stopKeys": check_keys,
 }
 
 
-def check_agents(value: Any) -> dict[str, Message]:
-    if not isinstance(value, dict) or not all(isinstance(row, dict) for row in value.values()):
+def sift_agents(value: Any) -> tuple[dict[str, Message], list[str]]:
+    """The rows with each field that is right, and a complaint for each that is not."""
+    if not isinstance(value, dict):
         raise Refusal("must be an object with an object for each agent")
-    rows: dict[str, Message] = {name: {} for name in value}
+    rows: dict[str, Message] = {}
+    complaints = []
     for name, row in value.items():
+        if not isinstance(row, dict):
+            complaints.append(f"has {name}, which must be an object")
+            continue
+        rows[name] = {}
         for field, given in row.items():
             if field not in AGENT_FIELDS:
-                raise Refusal(f"has an unknown key, {name}.{field}")
+                complaints.append(f"has an unknown key, {name}.{field}")
+                continue
             try:
                 rows[name][field] = AGENT_FIELDS[field](given)
             except Refusal as refusal:
-                raise Refusal(f"has {name}.{field}, which {refusal}") from refusal
+                complaints.append(f"has {name}.{field}, which {refusal}")
+    return rows, complaints
+
+
+def check_agents(value: Any) -> dict[str, Message]:
+    rows, complaints = sift_agents(value)
+    if complaints:
+        raise Refusal(complaints[0])
     return rows
 
 
 class Setting(NamedTuple):
+    label: str
+    summary: str
     default: Any
     check: Check
-    summary: str
     choices: tuple[Any, ...] = ()
 
 
-def choice(summary: str, *choices: object) -> Setting:
-    return Setting(choices[0], one_of(*choices), summary, choices)
+def choice(label: str, summary: str, *choices: object) -> Setting:
+    """The first choice is the default."""
+    return Setting(label, summary, choices[0], one_of(*choices), choices)
 
 
-SCHEMA = {
-    "enabled": choice("Lock the keyboard while the agent works", True, False),
-    "toggleKey": Setting("ctrl+alt+i", check_hotkey, "The key that unlocks, and locks again"),
-    "allowToolExpandInWatch": choice("Let Pi's key for tool output pass the lock", False, True),
-    "unlockPolicy": choice("Unlock when the run ends, or by the toggle", "agent-settled", "manual"),
-    "sideChatKey": Setting("alt+w", check_hotkey, "The key that shows and hides the side chat"),
-    ALLOWLIST: Setting(
-        ["web_search", "source_check", "fetch_content", "get_search_content"],
-        check_names,
-        "More tools for the read-only side chat; the layers add up",
-    ),
-    EXCLUDED: Setting([], check_names, "Tools to take off that list"),
-    **dict.fromkeys(PROMPT_KEYS, Setting("", check_text, "A file that replaces this prompt")),
-    "runtime.injectSystemPrompt": choice("Tell the model when to use herdr_process", True, False),
-    "process.backend": choice("Where panes open", "auto", "herdr", "tmux", "off"),
-    "process.defaultDirection": choice("The side on which a pane opens", "down", "right"),
-    "process.defaultRatio": Setting(0.35, between(0.1, 0.9), "A new pane's share of the space"),
-    "process.readyTimeoutMs": Setting(60000, between(100, 600000), "The wait for readiness"),
-    "process.defaultLifetime": choice("How long a process lives", "session", "persistent"),
-    "process.defaultShell": choice("Run commands in bash, or in your own shell", "bash", "pane"),
-    "blocked.events": Setting([], check_rules, "Extension events that mark the pane as blocked"),
-    "blocked.tools": Setting(
-        [{"name": "ask_user_question", "label": "question"}],
-        check_rules,
-        "Tools that mark the pane as blocked while they run",
-    ),
-    "agents": Setting({}, check_agents, "Rows to add to the table of agents, or to change in it"),
-    READ_OLDER: choice("Read the three replaced extensions' files too", True, False),
+def prompt_file(label: str) -> Setting:
+    return Setting(label, "A file that replaces this built-in prompt", "", check_text)
+
+
+SETTINGS_BY_TOPIC = {
+    "Lock": {
+        "enabled": choice("Lock", "Lock the keyboard while the agent works", True, False),
+        "toggleKey": Setting(
+            "Unlock key", "The key that unlocks, and locks again", "ctrl+alt+i", check_hotkey
+        ),
+        "lockMode": choice("Keys held back", "All, or only those that stop a run", *LOCK_MODES),
+        "relockAfterMs": Setting(
+            "Lock again after (ms)",
+            "An unlock lapses after this long without a key; 0 is never",
+            60000,
+            between(0, 86_400_000),
+        ),
+        "unlockPolicy": choice(
+            "Unlock", "When the run ends, or only by the key", "agent-settled", "manual"
+        ),
+        "allowToolExpandInWatch": choice(
+            "Expand tools while locked", "Let Pi's key for tool output pass the lock", False, True
+        ),
+    },
+    "Side chat": {
+        "sideChatKey": Setting(
+            "Chat key", "The key that shows and hides the side chat", "alt+w", check_hotkey
+        ),
+        "sideChatModel": Setting(
+            "Model", "The chat's model; if empty, it follows the main agent's", "", check_text
+        ),
+        ALLOWLIST: Setting(
+            "More read-only tools",
+            "More tools for the read-only side chat; the layers add up",
+            ["web_search", "source_check", "fetch_content", "get_search_content"],
+            check_names,
+        ),
+        EXCLUDED: Setting("Tools left out", "Tools to take off that list", [], check_names),
+        "promptPack.framing": prompt_file("Prompt after the fork"),
+        "promptPack.focusAnchor": prompt_file("Prompt with each question"),
+        "promptPack.laneReminders.preamble": prompt_file("Prompt while read-only"),
+        "promptPack.laneReminders.base": prompt_file("Prompt for a blocked call"),
+        "promptPack.laneReminders.escalated": prompt_file("Prompt for a second one"),
+        "promptPack.laneReminders.failedNote": prompt_file("Prompt for a failed call"),
+    },
+    "Processes": {
+        "process.backend": choice("Panes", "Where panes open", "auto", "herdr", "tmux", "off"),
+        "runtime.injectSystemPrompt": choice(
+            "Guide the model", "Tell the model when to use herdr_process", True, False
+        ),
+        "process.defaultDirection": choice(
+            "Side", "The side on which a pane opens", "down", "right"
+        ),
+        "process.defaultRatio": Setting(
+            "Share", "A new pane's share of the space", 0.35, between(0.1, 0.9)
+        ),
+        "process.readyTimeoutMs": Setting(
+            "Wait until ready (ms)", "How long a start waits", 60000, between(100, 600000)
+        ),
+        "process.defaultLifetime": choice(
+            "Lifetime", "How long a process lives", "session", "persistent"
+        ),
+        "process.defaultShell": choice(
+            "Shell", "Run commands in bash, or in your own shell", "bash", "pane"
+        ),
+    },
+    "Blocked reports": {
+        "blocked.events": Setting(
+            "Events", "Extension events that mark the pane as blocked", [], check_rules
+        ),
+        "blocked.tools": Setting(
+            "Tools",
+            "Tools that mark the pane as blocked while they run",
+            [{"name": "ask_user_question", "label": "question"}],
+            check_rules,
+        ),
+    },
+    "Other": {
+        "agents": Setting(
+            "Agents", "Rows to add to the table of agents, or to change in it", {}, check_agents
+        ),
+        READ_OLDER: choice(
+            "Read the extensions' files", "Those of the three replaced extensions", True, False
+        ),
+    },
 }
+SCHEMA = {key: setting for topic in SETTINGS_BY_TOPIC.values() for key, setting in topic.items()}
+PROMPT_KEYS = [key for key in SCHEMA if key.startswith("promptPack.")]
+ADDING_KEYS = (ALLOWLIST, EXCLUDED)  # Their layers add up.
 GROUPS = {key.rpartition(".")[0] for key in SCHEMA} - {""}
 
 
@@ -2276,14 +3635,32 @@ def default_draft() -> Message:
     return {**{key: setting.default for key, setting in SCHEMA.items()}, ALLOWLIST: []}
 
 
-def read_document(path: str, limit: int = FILE_LIMIT) -> Message:
-    data = read_file(path, limit)
+def blank_out(pattern: str, text: str) -> str:
+    """Puts spaces for what matches outside strings, so that an error keeps its line and column."""
+
+    def replacement(found: re.Match[str]) -> str:
+        return found[0] if found[0].startswith('"') else re.sub(r"[^\r\n]", " ", found[0])
+
+    return re.sub(f"{JSON_STRING}|{pattern}", replacement, text)
+
+
+def read_json_text(path: str) -> str:
+    data = read_file(path)
     try:
-        document = json.loads(data) if data.strip() else {}
+        return data.decode(json.detect_encoding(data))
+    except ValueError as error:
+        raise Refusal(f"{path}: not JSON in UTF-8: {error}") from error
+
+
+def read_document(path: str) -> Message:
+    """A JSON object as people write one, with comments and trailing commas."""
+    text = blank_out(TRAILING_COMMA, blank_out(JSON_COMMENT, read_json_text(path)))
+    try:
+        document = json.loads(text) if text.strip() else {}
     except json.JSONDecodeError as error:
         raise Refusal(f"{path}: line {error.lineno}, column {error.colno}: {error.msg}") from error
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path}: not JSON in UTF-8: {error}") from error
+        raise Refusal(f"{path}: not JSON: {error}") from error
     if not isinstance(document, dict):
         raise Refusal(f"{path}: must hold a JSON object")
     return document
@@ -2303,7 +3680,11 @@ def check_layer(where: str, given: Iterable[tuple[str, Any]], problems: list[str
         try:
             if key not in SCHEMA:
                 raise Refusal("must be an object" if key in GROUPS else "is not a setting")
-            layer[key] = SCHEMA[key].check(value)
+            if key == "agents":
+                layer[key], complaints = sift_agents(value)
+                problems += [f"{where}: {key} {complaint}" for complaint in complaints]
+            else:
+                layer[key] = SCHEMA[key].check(value)
         except Refusal as refusal:
             problems.append(f"{where}: {key} {refusal}")
     return layer
@@ -2324,7 +3705,8 @@ def store(document: Message, key: str, value: object) -> None:
     if dot:
         inner = object_in(document, group)
         store(inner, rest, value)
-        key, value = group, inner or None
+        key = group
+        value = inner or None
     if value is None:
         document.pop(key, None)
     else:
@@ -2332,22 +3714,30 @@ def store(document: Message, key: str, value: object) -> None:
 
 
 class Settings:
-    """Later layers win: defaults, the replaced extensions' files, our file, then overrides."""
+    """Owns the values in force.
+
+    Later layers win: the defaults, the replaced extensions' files, our file, then overrides.
+    """
 
     def __init__(
         self,
         environment: Mapping[str, str],
         path: str | None = None,
-        toggle_key: str | None = None,
+        options: Mapping[str, Message] | None = None,
         pi_folder: str | None = None,
     ) -> None:
+        """options has a layer for each option of the command line that sets a key."""
         config_home = home_path(environment, "XDG_CONFIG_HOME", ".config")
-        self.path = os.path.abspath(path or os.path.join(config_home, "inputlock", "config.json"))
-        self._named = path is not None
+        self.path = absolute(path or os.path.join(config_home, "inputlock", "config.json"))
+        self._is_named = path is not None
         folder = pi_folder or environment.get("PI_CODING_AGENT_DIR") or "~/.pi/agent"
-        self._pi_folder = os.path.abspath(os.path.expanduser(folder))
+        self._pi_folder = absolute(os.path.expanduser(folder))
         self._switch = environment.get("PI_INPUT_LOCK", "")
-        self._toggle_key = toggle_key
+        self._options = options or {}
+        self._values: Message = {}
+        self.saved: Message = {}  # as the files have them, without overrides
+        self.origins: dict[str, str] = {}
+        self.problems: list[str] = []
         self.version = 0
         self.load()
 
@@ -2356,37 +3746,47 @@ class Settings:
 
     def _older_files(self) -> list[str]:
         def existing(*names: str) -> list[str]:
-            return list(filter(os.path.exists, (os.path.join(self._pi_folder, n) for n in names)))
+            paths = [os.path.join(self._pi_folder, name) for name in names]
+            return [path for path in paths if os.path.exists(path)]
 
         lock = existing("pi-input-lock.json", "extensions/pi-input-lock/config.json")[:1]
         companion = "extension-data/pi-herdr-companion/config.json"
         return lock + existing("pi-better-btw/config.json", companion)
 
     def load(self) -> None:
-        self.problems: list[str] = []
-        self.origins: dict[str, str] = {}
+        self.problems = []
+        self.origins = {}
         self._values = {key: setting.default for key, setting in SCHEMA.items()}
-        has_file = self._named or os.path.lexists(self.path)
+        has_file = self._is_named or os.path.lexists(self.path)
         ours = read_layer(self.path, self.problems) if has_file else {}
-        for path in self._older_files() if ours.get(READ_OLDER, True) else []:
-            self._apply(path, read_layer(path, self.problems))
+        if ours.get(READ_OLDER, True):
+            for path in self._older_files():
+                self._apply(path, read_layer(path, self.problems))
         self._apply(self.path, ours)
-        self.saved = {**self._values, **{key: ours.get(key, []) for key in (ALLOWLIST, EXCLUDED)}}
+        self.saved = {**self._values, **{key: ours.get(key, []) for key in ADDING_KEYS}}
         if self._switch in ("0", "1"):
             self._apply("PI_INPUT_LOCK", {"enabled": self._switch == "1"})
         elif self._switch:
             self.problems.append(f"PI_INPUT_LOCK must be 0 or 1, not {self._switch!r}")
-        if self._toggle_key:
-            self._apply("--toggle-key", {"toggleKey": self._toggle_key})
+        for option, layer in self._options.items():
+            self._apply(option, layer)
         if self["toggleKey"] == self["sideChatKey"]:
             self.problems.append("toggleKey and sideChatKey are the same key; it toggles the lock")
         self.version += 1
 
     def _apply(self, origin: str, layer: Message) -> None:
         for key, value in layer.items():
-            adds_up = key in (ALLOWLIST, EXCLUDED)
-            self._values[key] = list(dict.fromkeys(self[key] + value)) if adds_up else value
+            if key in ADDING_KEYS:
+                value = list(dict.fromkeys(self[key] + value))
+            self._values[key] = value
             self.origins[key] = origin
+
+    def is_overridden(self, key: str) -> bool:
+        """Whether the environment or the command line outranks every file."""
+        return key in self.origins and not os.path.isabs(self.origins[key])
+
+    def note_problem(self, problem: str) -> None:
+        self.problems.append(problem)
 
     def prompt_files(self) -> dict[str, str]:
         return {
@@ -2395,19 +3795,37 @@ class Settings:
             if self[key]
         }
 
-    def save(self, changes: Message) -> None:
-        """Writes these keys, and leaves the rest of the file as it is. None removes a key."""
-        self._write(read_document(self.path) if os.path.exists(self.path) else {}, changes)
+    @property
+    def has_comments(self) -> bool:
+        try:
+            text = read_json_text(self.path)
+        except Refusal:
+            return False
+        return blank_out(JSON_COMMENT, text) != text
+
+    def save(self, changes: Message) -> str:
+        """Writes these keys, and keeps the rest. Gives the path of a copy, if comments go."""
+        document = read_document(self.path) if os.path.exists(self.path) else {}
+        backup = self._back_up() if self.has_comments else ""
+        self._write(document, changes)
+        return backup
+
+    def changed_by_reset(self) -> list[str]:
+        keys = [key for key in SCHEMA if key != READ_OLDER and not self.is_overridden(key)]
+        return [key for key in keys if self[key] != SCHEMA[key].default]
 
     def reset(self) -> str:
-        """Puts the defaults in force. Gives the path of the backup, if there was a file."""
-        backup, document = "", {}
-        if os.path.exists(self.path):
-            backup = create_numbered(self.path, ".bak", read_file(self.path))
-            with contextlib.suppress(Refusal):
-                document = read_document(self.path)
+        """Puts the defaults in force. Gives the path of a copy, if there was a file."""
+        backup = self._back_up() if os.path.exists(self.path) else ""
+        try:
+            document = read_document(self.path)
+        except Refusal:
+            document = {}
         self._write(document, {**dict.fromkeys(SCHEMA), READ_OLDER: False})
         return backup
+
+    def _back_up(self) -> str:
+        return create_numbered(self.path, ".bak", read_file(self.path))
 
     def _write(self, document: Message, changes: Message) -> None:
         for key, value in changes.items():
@@ -2427,7 +3845,7 @@ def read_prompt(path: str) -> str:
 
 
 class ProjectLayer:
-    """It comes with a cloned repository, so what it adds counts only once the user agrees."""
+    """Owns a project's settings. They come with a clone, so they count once the user agrees."""
 
     def __init__(self, project: str) -> None:
         self.path = os.path.join(project, PROJECT_FILE)
@@ -2449,62 +3867,262 @@ class ProjectLayer:
                 self.problems.append(f"{self.path}: {key} is ignored: {refusal}")
 
     def digest(self) -> str:
-        import hashlib
+        """Names the user's agreement on disk, so what goes into it must never change."""
+        import hashlib  # It is slow to import.
 
-        return hashlib.sha256(
-            json.dumps([self.path, self.allowed, self.prompts]).encode()
-        ).hexdigest()
+        content = json.dumps([self.path, self.allowed, self.prompts])
+        return hashlib.sha256(content.encode()).hexdigest()
 
 
 # ==== Agents ======================================================================================
-# In: status reports, titles, hooks, the screen and the time. Out: whether the agent is running,
-# and whether a dialog wants the keyboard. Unknown is idle.
+# The table of agents, and which of them a command line starts.
 
-RECORD_LIMIT = 64
-REPORT_LIMIT = 4096
 PAGING = ["pageup", "pagedown"]
+JUMPING = ["ctrl+home", "ctrl+end"]
+STOP_KEYS = ["escape", "ctrl+c", "ctrl+d", "ctrl+z", "ctrl+\\"]
 
-# Screen patterns are matched against the last screenRows rows in use, where an answer's text
-# cannot be. passKeys leaves out each key that would swap the draft for history.
-ANY_AGENT: Message = {"screenRows": 3, "dialogDelayMs": 0, "passKeys": [*ARROWS, *PAGING]}
+# A screen pattern sees the rows that hold text. workingScreen and blockedScreen see only the last
+# screenRows of them, where an answer's text cannot be. passKeys leaves out each key that would
+# swap the draft for history. docs/agents.md explains each field.
+ANY_AGENT: Message = {
+    "screenRows": 3,
+    "dialogDelayMs": 0,
+    "passKeys": [*ARROWS, *PAGING],
+    "passKeysOn": {},
+    "stopKeys": STOP_KEYS,
+    "interruptKeys": ["ctrl+c"],
+}
+CODEX_SIDE_VIEW = (
+    r"^  (?:.* · )?Side from main thread.*\Z|^.+│─{8,}\n.+│›|│ This will remove it from"
+)
+OPENCODE_SUBAGENT_VIEW = r"^  ┃  \S.*\(\d+ of \d+\).* Parent\b.*(\n  ┃.*)*\Z"
+OPENCODE_LAST_RUN = r"^ +▣  \S[^·\n]* · [^·\n]*{}(?![\s\S]*^ +▣)"
+GEMINI_LAST_NOTE = r"^ℹ {}(?![\s\S]*^(?:✦ | > (?!  Type)))"
 AGENTS: dict[str, Message] = {
-    "pi": {"passKeys": []},
+    "pi": {
+        "packages": ["@earendil-works/pi-coding-agent", "@mariozechner/pi-coding-agent"],
+        "passKeys": [],
+        "interruptKeys": ["escape"],
+    },
     "claude": {
+        "packages": ["@anthropic-ai/claude-code"],
         "idleMessage": r"^\d+ shells? still running$",
         "workingTitle": "^[◐◑] ",
         "workingScreen": r"\besc to interrupt",
         "blockedScreen": r"(?i)\besc to cancel",
         "screenRows": 1,
         "dialogDelayMs": 2000,
-        "passKeys": PAGING,
-        "emptyPrompt": r"^❯\s$",
+        "editorScreen": r"^─{8,}.*\n[❯!](\xa0.*)?(\n  .*)*\n─{8,}",
+        "emptyScreen": r"^─{8,}.*\n❯(\xa0Press up to edit queued messages|\xa0Try \".*)?\n─{8,}",
+        "freeScreen": (
+            r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{8,}.*\n[❯!]"
+            r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  ● main"
+        ),
+        "passKeys": [*PAGING, *JUMPING],
+        "stopKeys": [*STOP_KEYS, "ctrl+x"],  # Ctrl+X, Ctrl+K ends its subagents.
+        "interruptKeys": ["escape"],
     },
     "codex": {
+        "packages": ["@openai/codex"],
         "workingTitle": "^[\u2800-\u28ff]",
         "blockedTitle": r"^\[ [!.] \] Action Required",
         "blockedScreen": r"(?i)\benter to (confirm|submit|continue)",
         "screenRows": 1,
         "dialogDelayMs": 2000,
-        "passKeys": PAGING,
-        "emptyPrompt": r"^› $",
+        "editorScreen": r"^─{8,}│?.*\n[›!]",
+        "emptyScreen": r"^─{8,}.*\n› Ask (Codex to do anything|a follow-up question) *(│.*)?\n─",
+        "freeScreen": CODEX_SIDE_VIEW,
+        "sideScreen": CODEX_SIDE_VIEW,
+        "sideEndedScreen": r"Side from main thread.* · main finished.*\Z",
+        "sideChatCommand": "/side",
+        "passKeys": [*PAGING, *JUMPING],
+        "interruptKeys": ["escape"],
     },
     "opencode": {
+        "packages": ["opencode-ai"],
         "workingScreen": r"^ +[■⬝]{4}| esc (again to )?interrupt",
-        "blockedScreen": r"^ +┃.*\benter (confirm|submit|toggle)",
-        "passKeys": PAGING,
-        "emptyPrompt": r"^ +┃  $",
+        "blockedScreen": r"^ +┃.*(\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow )",
+        "screenRows": 4,
+        "editorScreen": r"^ +╹▀{8,}",
+        "editorRow": r"^ +┃",  # Its pickers lie over the editor, and take the cursor.
+        "emptyScreen": r"^(?! +┃).*\n +┃\n +┃(  Ask anything.*)?\n +┃\n +┃  \S.*\n +╹▀",
+        "sideScreen": OPENCODE_SUBAGENT_VIEW,
+        "doneScreen": OPENCODE_LAST_RUN.format(r" · \d"),
+        "errorScreen": OPENCODE_LAST_RUN.format("$"),
+        "interruptedScreen": OPENCODE_LAST_RUN.format(" · interrupted"),
+        "passKeys": [*PAGING, "home", "end"],
+        "passKeysOn": {OPENCODE_SUBAGENT_VIEW: ["up", "left", "right"]},
+        "stopKeys": [*STOP_KEYS, "ctrl+x"],  # Ctrl+X, Q quits.
+        "interruptKeys": ["escape", "escape"],
     },
     "gemini": {
+        "packages": ["@google/gemini-cli"],
         "workingTitle": "^[✦⏲]",
         "blockedTitle": "^✋",
         "blockedScreen": r"^╰─+╯$",
         "screenRows": 1,
+        "editorScreen": r"^▄{8,}\n [>!*]( .*)?(\n   .*)*\n▀{8,}(\n[^╭│╰▄✦].*){0,3}\Z",
+        "emptyScreen": r"^▄{8,}\n [>*]   Type your message.*\n▀{8,}(?![\s\S]*^▄)",
+        "inputScreen": r"^│ \S  Shell .*\(Shift\+Tab to unfocus\) *│$",
+        "errorScreen": GEMINI_LAST_NOTE.format("This request failed"),
+        "interruptedScreen": GEMINI_LAST_NOTE.format("Request cancelled"),
         "passKeys": [],
-        "emptyPrompt": r"^\W+$",
+        "passKeysOn": {r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to focus\) *│$": ["tab"]},
+        "interruptKeys": ["escape"],
     },
 }
-PASSWORD_WORDS = re.compile(r"(?i)pass(word|phrase|code)|\bpin\b|verification code")
-PROMPT_END = re.compile(r"[:：?>]\s*\**$")
+
+
+class PlainUses(NamedTuple):
+    """The ways to run an agent that open no interface. Each field is a list of words."""
+
+    subcommands: str
+    flags: str
+    flags_with_a_value: str  # which could otherwise be taken for a subcommand
+
+
+PLAIN_USES = {
+    "pi": PlainUses(
+        "install remove uninstall update list config auth mcp",
+        "--export --list-models",
+        "--agent-dir",
+    ),
+    "claude": PlainUses(
+        "accept-program auth auto-mode doctor gateway import install logs mcp plugin plugins purge"
+        " respawn rm setup-token stop kill ultrareview update upgrade",
+        "-p --print --bg --background --desktop",
+        "--add-dir --agent --agents --append-system-prompt --effort --mcp-config --model -n --name"
+        " --permission-mode --plugin-dir -r --resume --session-id --settings --system-prompt -w"
+        " --worktree",
+    ),
+    "codex": PlainUses(
+        "exec e review login logout mcp plugin app-server remote-control completion update doctor"
+        " sandbox debug queue archive delete migrate-rollouts migrate-nfs-db unarchive exec-server"
+        " features help",
+        "-V",
+        "-c --config --enable --disable --remote --env -i --image -m --model --local-provider -p"
+        " --profile -s --sandbox -C --cd --add-dir -a --ask-for-approval",
+    ),
+    "opencode": PlainUses(
+        "completion acp mcp run debug providers auth agent upgrade uninstall serve web models stats"
+        " export import github session plugin plug db",
+        "",
+        "--log-level --port --hostname -m --model -s --session --prompt --agent",
+    ),
+    "gemini": PlainUses(
+        "mcp extensions extension skills skill hooks hook gemma models",
+        "-p --prompt --acp --experimental-acp -l --list-extensions --list-models --list-sessions"
+        " --delete-session",
+        "-m --model -i --prompt-interactive --approval-mode --policy -e --extensions -r --resume -w"
+        " --worktree --session-id --include-directories -o --output-format",
+    ),
+}
+REPORT_FLAGS = ("-h", "--help", "-v", "--version")
+# Programs that start the command that follows, and the words of their own that come before it.
+LAUNCHERS = "npx bunx pnpx npm pnpm yarn bun deno node env mise volta corepack".split()
+LAUNCHER_WORDS = ("dlx", "exec", "x", "run", *LAUNCHERS)
+LAUNCHER_FLAGS_WITH_A_VALUE = ("-p", "--package", "--registry", "--prefix", "--cache", "-u")
+REMOTE_SHELLS = ("ssh", "mosh", "et", "docker", "podman", "kubectl")
+
+
+class Agent(NamedTuple):
+    """One row of the table, with the user's changes."""
+
+    name: str
+    row: Message
+    users_fields: Message
+
+
+def agent_named(name: str, user_rows: Mapping[str, Message]) -> Agent:
+    """A name that the table lacks gets ANY_AGENT."""
+    changes = user_rows.get(name, {})
+    row = {**ANY_AGENT, "commands": [name], **AGENTS.get(name, {}), **changes}
+    if "emptyPrompt" in changes and "emptyScreen" not in changes:
+        row.pop("emptyScreen", None)
+    return Agent(name, row, changes)
+
+
+def agent_for(word: str, user_rows: Mapping[str, Message]) -> str:
+    """The row that a program, a package or a path inside a package picks, or ""."""
+    bare = re.sub(r"(?<=.)@[^/@]*$", "", word.removeprefix("npm:"))
+    for name in [*user_rows, *AGENTS]:
+        row = agent_named(name, user_rows).row
+        packages = row.get("packages", [])
+        is_package = any(each == bare or f"/node_modules/{each}/" in word for each in packages)
+        if is_package or os.path.basename(bare) in row["commands"]:
+            return name
+    return ""
+
+
+class AgentCommand(NamedTuple):
+    """A command line, cut after the word that names the agent."""
+
+    name: str
+    launcher: list[str]  # It is empty where no word names the agent, or that runs elsewhere.
+    arguments: list[str]
+    is_remote: bool = False
+
+    @property
+    def opens_an_interface(self) -> bool:
+        if not self.launcher or self.name not in PLAIN_USES:
+            return True
+        uses = PLAIN_USES[self.name]
+        flags = (*REPORT_FLAGS, *uses.flags.split())
+        words = deque(self.arguments)
+        may_be_a_subcommand = True
+        while words and (word := words.popleft()) != "--":
+            if word.partition("=")[0] in flags:
+                return False
+            if may_be_a_subcommand and word in uses.subcommands.split():
+                return False
+            if word in uses.flags_with_a_value.split() and words and words[0][:1] != "-":
+                words.popleft()
+            elif self.name == "pi" or not word.startswith("-"):  # Pi's subcommand must come first.
+                may_be_a_subcommand = False
+        return True
+
+
+def launched_word(argv: Sequence[str]) -> int:
+    """The index of the word that a launcher such as npx starts. With no launcher, it is 0."""
+    if os.path.basename(argv[0]) not in LAUNCHERS:
+        return 0
+    for index, (before, word) in enumerate(zip(argv, argv[1:]), 1):
+        is_launchers = word.startswith("-") or "=" in word or word in LAUNCHER_WORDS
+        if not is_launchers and before not in LAUNCHER_FLAGS_WITH_A_VALUE:
+            return index
+    return 0
+
+
+def find_agent(argv: Sequence[str], told: str, user_rows: Mapping[str, Message]) -> AgentCommand:
+    """told is what --agent says, if anything."""
+    if not argv or os.path.basename(argv[0]) in REMOTE_SHELLS:
+        return AgentCommand(told, [], list(argv), is_remote=bool(argv))
+    candidates = range(len(argv)) if told else [launched_word(argv)]
+    for index in [launched_word(argv), *candidates]:
+        name = agent_for(argv[index], user_rows)
+        if name and told in ("", name):
+            # A second agent may start in another directory.
+            program = absolute(argv[0]) if "/" in argv[0] else argv[0]
+            return AgentCommand(name, [program, *argv[1 : index + 1]], list(argv[index + 1 :]))
+    return AgentCommand(told, [], list(argv))
+
+
+# ==== Signals =====================================================================================
+# In: status reports, titles, hooks, the screen and the time. Out: whether the agent is running,
+# and whether a dialog wants the keyboard. Unknown is idle.
+
+RECORD_LIMIT = 64
+REPORT_LIMIT = 4096
+SIDE_VIEW_GRACE_S = 0.25  # from the report that a run has ended to the view that explains it
+OUTCOME_LOOK_S = 2.0  # after a run, for the screen to say how it ended
+SHELL_SILENCE_S = 1.0  # A working agent never stops drawing for this long.
+OUTCOMES = {"done": "done", "error": "error", "idle": "interrupted"}
+OUTCOME_FIELDS = {"interrupted": "interruptedScreen", "done": "doneScreen", "error": "errorScreen"}
+LAST_ROWS_FIELDS = ("workingScreen", "blockedScreen")
+PASSWORD_WORDS = r"(?i)pass(word|phrase|code)|\bpin\b|verification code"
+PROMPT_END = r"[:：?>]\s*\**$"
+YES_OR_NO = r"(?i)[\[(]\s*(y(es)?\s*/\s*no?|no?\s*/\s*y(es)?)(/\S{1,30})?\s*[\])][\s:?>]*\S{0,80}$"
+SHELL_PROMPT = r"(^|\S ?)[$#%] $"
 
 
 class Activity(enum.Enum):
@@ -2515,8 +4133,22 @@ class Activity(enum.Enum):
 
 class Dialog(enum.Enum):
     NONE = "none"
+    COMING = "coming"  # The agent has reported one, and not yet drawn it.
+    DEFERRED = "deferred"  # The agent holds it back while its editor has a draft.
     ASKED = "asked"  # by the agent, at a moment that the user did not choose
+    SECRET = "secret"  # a password prompt
     OPENED = "opened"  # by the user: a picker, an external editor
+
+    @property
+    def has_the_keys(self) -> bool:
+        return self in (Dialog.ASKED, Dialog.SECRET, Dialog.OPENED)
+
+
+class EditorState(enum.Enum):
+    UNKNOWN = "unknown"
+    HIDDEN = "hidden"
+    EMPTY = "empty"
+    DRAFT = "draft"
 
 
 class Reading(NamedTuple):
@@ -2524,204 +4156,3262 @@ class Reading(NamedTuple):
     running: bool = False
     dialog: Dialog = Dialog.NONE
     question: int = 0  # the same for the steps of one dialog
+    question_text: str = ""
+    outcome: str = ""  # of the last run
+    prompt_is_free: bool = False  # The work goes on elsewhere, and the editor is the user's.
+    is_in_side_view: bool = False
     runs: int = 0  # that this source has seen begin, so that none slips between two readings
+    reports: int = 0  # that it has given, so that one which changes nothing still counts as new
 
     @property
     def activity(self) -> Activity:
-        if self.dialog is Dialog.ASKED:
+        if self.dialog in (Dialog.ASKED, Dialog.SECRET, Dialog.DEFERRED):
             return Activity.BLOCKED
         return Activity.WORKING if self.running else Activity.IDLE
 
 
-class Agent:
-    """One row of the table, with the user's changes. A name that it lacks gets ANY_AGENT."""
+class AgentKeys(NamedTuple):
+    """What keys do to the agent at this moment."""
 
-    def __init__(self, name: str, user_rows: Mapping[str, Message]) -> None:
-        self.row = {**ANY_AGENT, **AGENTS.get(name, {}), **user_rows.get(name, {})}
-
-    def matches(self, field: str, text: str) -> bool:
-        pattern = self.row.get(field)
-        return bool(pattern and re.search(pattern, text, re.MULTILINE))
+    stop: frozenset[str] = frozenset(STOP_KEYS)  # They stop a run, or quit.
+    look: frozenset[str] = frozenset()  # They change nothing, so they pass the lock.
+    submit: frozenset[str] = frozenset(["enter"])
+    lacks_our_commands: bool = False  # So we take those that are typed in its editor.
 
 
-def agent_for(command: str, user_rows: Mapping[str, Message]) -> str:
-    """The row that a command's name picks, or ""."""
-    for name in [*user_rows, *AGENTS]:
-        if os.path.basename(command) in Agent(name, user_rows).row.get("commands", [name]):
-            return name
-    return ""
-
-
-def asks_for_password(screen: Screen, reads_lines: bool) -> bool:
-    """For a pty that has its echo off."""
+def prompt_on(screen: Screen, echoes: bool, reads_lines: bool) -> Dialog:
+    """Whether a plain command, under --watch, waits for an answer."""
     before_cursor = screen.line(screen.y, screen.x)
-    if not PROMPT_END.search(before_cursor):
-        return False
-    return reads_lines or bool(PASSWORD_WORDS.search(before_cursor))
+    if re.search(YES_OR_NO, before_cursor):
+        return Dialog.ASKED
+    if echoes or not re.search(PROMPT_END, before_cursor):
+        return Dialog.NONE
+    return Dialog.SECRET if reads_lines or re.search(PASSWORD_WORDS, before_cursor) else Dialog.NONE
+
+
+class StatusRecord(NamedTuple):
+    state: str
+    message: str
+
+
+class StatusRecords:
+    """Owns what a program has reported by OSC 7501. The record with no id is its main one."""
+
+    def __init__(self, means_idle: Callable[[str], bool]) -> None:
+        self._means_idle = means_idle
+        self._records: dict[str, StatusRecord] = {}
+        self.questions = 0
+        self.runs = 0
+        self.reports = 0
+        self.outcome = ""
+
+    def __bool__(self) -> bool:
+        return bool(self._records)
+
+    @property
+    def dialog(self) -> StatusRecord | None:
+        return next((each for each in self._records.values() if each.state == "blocked"), None)
+
+    @property
+    def is_running(self) -> bool:
+        followed = [self._records[""]] if "" in self._records else self._records.values()
+        return self.dialog is not None or any(
+            state == "working" and not self._means_idle(message) for state, message in followed
+        )
+
+    def clear(self, name: str = "") -> None:
+        for other in list(self._records):
+            if not name or f"{other}/".startswith(f"{name}/"):
+                del self._records[other]
+
+    def take(self, body: str) -> None:
+        fields = dict(field.partition("=")[::2] for field in body.split(":"))
+        name = fields.get("id", "")
+        state = fields.get("state", "")
+        if state == "clear":
+            self.clear(name)
+        elif state in ("working", "blocked", *OUTCOMES):
+            try:
+                message = a2b_base64(fields.get("msg", "") + "==").decode(errors="replace")
+            except ValueError:
+                message = ""
+            self._store(name, StatusRecord(state, message))
+
+    def _store(self, name: str, record: StatusRecord) -> None:
+        before = self._records.get(name)
+        was_running = self.is_running
+        if before or not name or len(self._records) < RECORD_LIMIT:
+            self._records[name] = record
+        if record.state == "blocked" and record != before:
+            self.questions += 1
+        if not name or "" not in self._records:
+            self.reports += 1
+        began = not was_running and self.is_running
+        # Of a very short run, an agent may report only the end.
+        began_and_ended = before == ("idle", "") and record.state in ("done", "error")
+        if began or (began_and_ended and not was_running):
+            self.runs += 1
+        if self.is_running:
+            self.outcome = ""
+        elif was_running or began_and_ended:
+            self.outcome = OUTCOMES.get(record.state, "done")
+
+
+class Sight:
+    """Owns the latest look at the agent's screen, and matches the row's patterns."""
+
+    def __init__(self, host: Host, agent: Agent, complain: Callable[[str], None]) -> None:
+        self._host = host
+        self._agent = agent
+        self._complain = complain
+        self._rows: list[str] = []
+        self.before_cursor = ""
+        self._matches: dict[tuple[str, str], bool] = {}
+        self._given_up: set[str] = set()
+
+    def look(self, screen: Screen) -> None:
+        self._rows = screen.texts()
+        self.before_cursor = screen.line(screen.y, screen.x)
+        self._matches = {}
+
+    def matches(self, field: str, text: str, pattern: str = "") -> bool:
+        pattern = pattern or self._agent.row.get(field, "")
+        if not pattern or pattern in self._given_up:
+            return False
+        if field not in self._agent.users_fields:
+            return re.search(pattern, text, re.MULTILINE) is not None
+        try:
+            return self._host.search(pattern, text)
+        except Refusal as refusal:
+            self._given_up.add(pattern)
+            self._complain(f"agents.{self._agent.name}.{field} is off: {refusal}")
+            return False
+
+    def shows(self, field: str, pattern: str = "") -> bool:
+        if not (pattern or self._agent.row.get(field)):
+            return False
+        if (field, pattern) not in self._matches:
+            rows = self._rows
+            if field in LAST_ROWS_FIELDS:
+                rows = rows[-self._agent.row["screenRows"] :]
+            self._matches[field, pattern] = self.matches(field, "\n".join(rows), pattern)
+        return self._matches[field, pattern]
 
 
 class Signals:
-    """Keeps what the agent has reported, and reads the best source that is alive."""
+    """Owns what the agent has reported, and reads the best source that is alive."""
 
-    def __init__(self, agent: Agent, screen: Callable[[], Screen]) -> None:
-        self.agent = agent
-        self.hook: Activity | None = None
-        self.deadline: float | None = None  # read again by then
+    def __init__(
+        self,
+        host: Host,
+        agent: Agent,
+        screen: Callable[[], Screen],
+        complain: Callable[[str], None],
+    ) -> None:
+        self._host = host
         self._screen = screen
-        self._records: dict[str, tuple[str, str]] = {}  # OSC 7501: state and message, by id
+        self._complain = complain
+        self.configure(agent)
+        self._records = StatusRecords(lambda message: self._sight.matches("idleMessage", message))
         self._title = ""
         self._in_progress = False
-        self._matched: set[str] = set()  # the screen patterns that did, in the latest reading
-        self._remembered: set[str] | None = None
-        self._blocked_since: float | None = None
-        self._questions = self._runs = 0
-        self._last = self._without_hook = Reading()
+        self._hook: Activity | None = None
+        self._last = Reading()
+        self._last_without_hook = Reading()
+        self._questions = 0  # that sources other than the records have asked
+        self._dialog_due = 0, 0.0  # a question, and when to stop waiting for it to be drawn
+        self._drawn_question = 0
+        self._runs_in_side_views = 0
+        self._grace_until: float | None = None
+        self._ended_at = NEVER
+        self._has_shell = False  # The agent has died, and a shell has the terminal again.
+        self._saw_line_editor = False
+        self._shell_check: float | None = None
+        self.deadline: float | None = None  # read again by then
 
-    @property
-    def expects_dialog(self) -> bool:
-        return self.deadline is not None
+    def configure(self, agent: Agent) -> None:
+        self.agent = agent
+        self._sight = Sight(self._host, agent, self._complain)
+        self._keys = AgentKeys(
+            frozenset(agent.row["stopKeys"]),
+            frozenset(agent.row["passKeys"]),
+            lacks_our_commands=bool(agent.name),
+        )
 
-    @property
-    def reads_the_screen(self) -> bool:
-        row = self.agent.row
-        if self._records:
-            return self.expects_dialog
-        return bool(row.get("workingScreen") or row.get("blockedScreen"))
+    # ---- What comes in
 
     def report(self, sequence: bytes) -> None:
         body = sequence[2:].removesuffix(ST).removesuffix(b"\x07").decode(errors="replace")
         code, _, rest = body.partition(";")
         if sequence == b"\x1bc" or code == "133":
             self._records.clear()
+        elif sequence == PASTE_MODE_ON:
+            self._saw_line_editor = True
         elif code == "7501" and len(sequence) <= REPORT_LIMIT:
-            self._record(dict(field.partition("=")[::2] for field in rest.split(":")))
+            self._records.take(rest)
+            self._saw_line_editor = False
+            self._has_shell = False
         elif code == "9":
             self._in_progress = rest[2:3] in ("1", "3")
         elif code in ("0", "2"):
             self._title = rest[:REPORT_LIMIT]
 
-    def _record(self, fields: dict[str, str]) -> None:
-        name, state = fields.get("id", ""), fields.get("state")
-        if state == "clear":
-            for other in list(self._records):
-                if not name or f"{other}/".startswith(f"{name}/"):
-                    del self._records[other]
-        elif state in ("working", "blocked", "idle", "done", "error"):
-            try:
-                message = a2b_base64(fields.get("msg", "") + "==").decode(errors="replace")
-            except ValueError:
-                message = ""
-            if state == "blocked" and self._records.get(name) != (state, message):
-                self._questions += 1
-                self._blocked_since = None
-            was_running, was_idle = self._reports_a_run(), self._records.get(name) == ("idle", "")
-            if name in self._records or not name or len(self._records) < RECORD_LIMIT:
-                self._records[name] = state, message
-            # Of a very short run, an agent may report only the end.
-            self._runs += not was_running and (
-                self._reports_a_run() or (was_idle and state == "done")
-            )
+    def hook(self, activity: Activity) -> None:
+        self._hook = activity
 
-    def _reports_a_run(self) -> bool:
-        followed = [self._records[""]] if "" in self._records else self._records.values()
-        return self._reports_a_dialog() or any(
-            state == "working" and not self.agent.matches("idleMessage", message)
-            for state, message in followed
-        )
+    def note_output(self, data: bytes) -> None:
+        """For an agent behind a shell or ssh, where its death does not end the wrapper."""
+        if b"\x1b[?2026h" in data:  # Agents draw in frames, and shells do not.
+            self._has_shell = False
+            self._saw_line_editor = False
+        if self._last.running:
+            self._shell_check = self._host.now + SHELL_SILENCE_S
 
-    def _reports_a_dialog(self) -> bool:
-        return any(state == "blocked" for state, _ in self._records.values())
+    @property
+    def has_screen_patterns(self) -> bool:
+        row = self.agent.row
+        return any(field.endswith("Screen") for field in row) or bool(row["passKeysOn"])
 
-    def read(self, bridge: Reading | None, now: float, may_look: bool) -> Reading:
-        """Without may_look, the screen counts as it did the last time."""
+    @property
+    def reads_outcomes(self) -> bool:
+        return any(field in self.agent.row for field in OUTCOME_FIELDS.values())
+
+    @property
+    def reads_the_screen(self) -> bool:
+        """Whether output, with no report in it, can change the reading."""
+        row = self.agent.row
+        if self._last.running or self._host.now < self._ended_at + OUTCOME_LOOK_S:
+            return self.has_screen_patterns
+        has_markers = bool(row.get("workingScreen") or row.get("blockedScreen"))
+        return self._last.is_in_side_view or (has_markers and not self._records)
+
+    def look(self) -> None:
+        self._sight.look(self._screen())
+
+    # ---- What goes out
+
+    def keys(self) -> AgentKeys:
+        keys = self._keys
+        for pattern, names in self.agent.row["passKeysOn"].items():
+            if self._sight.shows("passKeysOn", pattern):
+                keys = keys._replace(look=keys.look | set(names))
+        return keys
+
+    def editor_state(self) -> EditorState:
+        self.look()
+        row = self.agent.row
+        sight = self._sight
+        has_left_it = row.get("editorRow") and not sight.matches("editorRow", sight.before_cursor)
+        if has_left_it or (row.get("editorScreen") and not sight.shows("editorScreen")):
+            return EditorState.HIDDEN
+        if not (row.get("emptyScreen") or row.get("emptyPrompt")):
+            return EditorState.UNKNOWN
+        is_empty = sight.shows("emptyScreen") or sight.matches("emptyPrompt", sight.before_cursor)
+        return EditorState.EMPTY if is_empty else EditorState.DRAFT
+
+    def read(self, bridge: Reading | None) -> Reading:
         self.deadline = None
-        self._remembered, self._matched = None if may_look else self._matched, set()
-        reading = bridge or self._from_records(now) or self._from_row()
-        before, self._without_hook = self._without_hook, reading
-        # Hooks miss aborts, so the end of a run as any other source sees it ends theirs too.
-        has_ended = (before.running or reading.runs > before.runs) and not reading.running
-        if has_ended or (bridge and bridge != before):
-            self.hook = None
-        if self.hook:
-            reading = self._reading("hook", self.hook)
+        self._notice_a_shell()
+        reading = bridge or self._read_the_pty()
+        before = self._last_without_hook
+        self._last_without_hook = reading
+        if (reading.activity, reading.reports) != (before.activity, before.reports):
+            self._hook = None  # A newer report from any source outranks it.
+        if self._hook:
+            reading = self._reading("hook", self._hook)
+        if self._last.running and not reading.running:
+            self._ended_at = self._host.now
         self._last = reading
         return reading
+
+    def _wake_at(self, moment: float) -> None:
+        self.deadline = earliest(self.deadline, moment)
+
+    def _notice_a_shell(self) -> None:
+        if self._shell_check is None:
+            return
+        if self._host.now < self._shell_check:
+            self._wake_at(self._shell_check)
+            return
+        self._shell_check = None
+        self.look()
+        # bash, zsh and fish switch pastes on at each prompt. A plainer shell is known by its own.
+        has_prompt = re.search(SHELL_PROMPT, self._sight.before_cursor)
+        if self._last.running and (self._saw_line_editor or has_prompt):
+            self._records.clear()
+            self._title = ""
+            self._in_progress = False
+            self._hook = None
+            self._has_shell = True
+
+    def _read_the_pty(self) -> Reading:
+        reading = self._from_records() or self._from_row()
+        if self._has_shell and reading.source == "screen":
+            return Reading()
+        if self.agent.row.get("sideScreen"):
+            reading = self._behind_side_view(reading)
+        if not reading.running:
+            return reading._replace(outcome=reading.outcome or self._outcome_on_screen())
+        if reading.dialog is Dialog.NONE and self._sight.shows("inputScreen"):
+            return reading._replace(dialog=Dialog.OPENED)
+        return reading._replace(prompt_is_free=self._sight.shows("freeScreen"))
+
+    def _outcome_on_screen(self) -> str:
+        if self._last.running or self._host.now < self._ended_at + OUTCOME_LOOK_S:
+            shown = (name for name, field in OUTCOME_FIELDS.items() if self._sight.shows(field))
+            return next(shown, "")
+        return self._last.outcome
+
+    def _behind_side_view(self, reading: Reading) -> Reading:
+        """In a side view the agent tells of that view, so the main run stays as it was."""
+        last = self._last_without_hook
+        now = self._host.now
+        is_shown = self._sight.shows("sideScreen")
+        goes_on = last.running and not (is_shown and self._sight.shows("sideEndedScreen"))
+        if is_shown or reading.running or not last.running:
+            self._grace_until = None
+        elif self._grace_until is None:
+            self._grace_until = now + SIDE_VIEW_GRACE_S
+        in_grace = self._grace_until is not None and now < self._grace_until
+        if self._grace_until is not None and in_grace:
+            self._wake_at(self._grace_until)
+        if is_shown or last.is_in_side_view or (in_grace and reading.runs == last.runs):
+            self._runs_in_side_views = reading.runs - last.runs
+        reading = reading._replace(runs=reading.runs - self._runs_in_side_views)
+        if not (is_shown or in_grace):
+            return reading
+        source = last.source if goes_on else reading.source
+        is_in_side_view = is_shown or last.is_in_side_view
+        return reading._replace(
+            source=source, running=goes_on, outcome="", is_in_side_view=is_in_side_view
+        )
 
     def _reading(self, source: str, activity: Activity) -> Reading:
         if activity is not Activity.BLOCKED:
             return Reading(source, activity is Activity.WORKING)
-        self._questions += self._last.dialog is Dialog.NONE
-        return Reading(source, True, Dialog.ASKED, self._questions)
+        if self._last.dialog is Dialog.NONE:
+            self._questions += 1
+        return Reading(source, True, Dialog.ASKED, self._questions + self._records.questions)
 
-    def _from_records(self, now: float) -> Reading | None:
-        if not self._reports_a_dialog():
-            self._blocked_since = None
-        elif self._dialog_is_drawn(now):
-            return self._reading("status", Activity.BLOCKED)._replace(runs=self._runs)
-        return Reading("status", self._reports_a_run(), runs=self._runs) if self._records else None
+    def _from_records(self) -> Reading | None:
+        records = self._records
+        if not records:
+            return None
+        reading = Reading("status", records.is_running, outcome=records.outcome)
+        if asking := records.dialog:
+            reading = reading._replace(
+                dialog=self._reported_dialog(records.questions),
+                question=self._questions + records.questions,
+                question_text=asking.message,
+            )
+        return reading._replace(runs=records.runs, reports=records.reports)
 
-    def _dialog_is_drawn(self, now: float) -> bool:
+    def _reported_dialog(self, question: int) -> Dialog:
         """Claude and Codex report a dialog before they show it, and an Esc then kills the turn."""
-        if self._blocked_since is None:
-            self._blocked_since = now
-        due = self._blocked_since + self.agent.row["dialogDelayMs"] / 1000
-        if now >= due or self._shows("blockedScreen"):
-            self._blocked_since = float("-inf")
-            return True
-        self.deadline = due
-        return False
-
-    def _shows(self, field: str) -> bool:
-        if self._remembered is not None:
-            self._matched = self._remembered
-        elif self.agent.row.get(field) and self.agent.matches(field, self._last_rows()):
-            self._matched.add(field)
-        return field in self._matched
-
-    def _last_rows(self) -> str:
-        screen = self._screen()
-        rows = filter(None, (screen.line(y).rstrip() for y in reversed(range(screen.rows))))
-        last_rows = list(itertools.islice(rows, self.agent.row["screenRows"]))
-        return "\n".join(reversed(last_rows))
+        sight = self._sight
+        now = self._host.now
+        has_editor = sight.shows("editorScreen")
+        is_back_at_editor = has_editor and self._drawn_question == question
+        if sight.matches("blockedTitle", self._title) and not has_editor:
+            is_drawn = True
+        else:
+            is_drawn = not has_editor and sight.shows("blockedScreen")
+        if self._dialog_due[0] != question or is_back_at_editor:
+            self._dialog_due = question, now + self.agent.row["dialogDelayMs"] / 1000
+            self._drawn_question = 0
+        is_overdue = now >= self._dialog_due[1]
+        if is_drawn or self._drawn_question == question or (is_overdue and not has_editor):
+            self._drawn_question = question
+            return Dialog.ASKED
+        if is_overdue:
+            return Dialog.DEFERRED
+        self._wake_at(self._dialog_due[1])
+        return Dialog.COMING
 
     def _from_row(self) -> Reading:
-        row, title = self.agent.row, self._title
-        if self.agent.matches("blockedTitle", title):
-            # Gemini shows its hand over a quiet build too, so the screen has to agree.
-            asks = not row.get("blockedScreen") or self._shows("blockedScreen")
+        row = self.agent.row
+        sight = self._sight
+        if sight.matches("blockedTitle", self._title):
+            # Gemini's title also says "Action Required" when a command is silent for 30 s.
+            # Count it as a dialog only if one is on the screen.
+            asks = not row.get("blockedScreen") or sight.shows("blockedScreen")
             return self._reading("title", Activity.BLOCKED if asks else Activity.WORKING)
-        if self.agent.matches("workingTitle", title):
+        if sight.matches("workingTitle", self._title):
             return Reading("title", True)
         if row.get("progress") and self._in_progress:
             return Reading("progress", True)
-        if self._shows("workingScreen"):
+        if sight.shows("workingScreen"):
             return Reading("screen", True)
         # An agent whose title says idle may be showing one of its own pickers.
-        may_ask = (self._last.running or not row.get("workingTitle")) and not row.get(
-            "blockedTitle"
-        )
-        if may_ask and self._shows("blockedScreen"):
+        title_says_idle = row.get("workingTitle") and not self._last.running
+        if not (title_says_idle or row.get("blockedTitle")) and sight.shows("blockedScreen"):
             return self._reading("screen", Activity.BLOCKED)
         return Reading()
 
 
-# ==== Bridge ======================================================================================
-# Pi's events, commands and tools can be reached only from inside Pi. The extension below relays
-# them over our socket, and the classes after it are Pi as the later sections see it.
+# ==== Editor ======================================================================================
+# In: keys and pastes. Out: a text and its cursor, for the line, the chat and the form.
+
+INPUT_LIMIT = 1024 * 1024  # characters
+EDITOR_REACH = 2000  # characters on each side of the cursor that a frame looks at
+MARK_LIMIT = 16
+CHARACTER_BYTES = 4
+NEWLINE_KEYS = ("shift+enter", "alt+enter", "ctrl+j")
+
+
+class LineEditor:
+    """Owns a text and a cursor. The text is UTF-32 in a bytearray, so that no key copies it."""
+
+    def __init__(self, text: str = "") -> None:
+        self._buffer = bytearray()
+        self.cursor = 0
+        self.marks: list[int] = []  # indexes that move with the characters at them
+        self.replace(text)
+
+    def __len__(self) -> int:
+        return len(self._buffer) // CHARACTER_BYTES
+
+    @property
+    def text(self) -> str:
+        return self.part(0, len(self))
+
+    def part(self, start: int, end: int) -> str:
+        data = self._buffer[max(0, start) * CHARACTER_BYTES : end * CHARACTER_BYTES]
+        return data.decode("utf-32-le")
+
+    def replace(self, text: str) -> None:
+        self._splice(0, len(self), printable(text))
+
+    def insert(self, text: str) -> None:
+        if len(self) + len(text) > INPUT_LIMIT:
+            raise Refusal(f"the input holds at most {INPUT_LIMIT // 1024} K characters")
+        self._splice(self.cursor, self.cursor, printable(text))
+
+    def mark(self, index: int) -> None:
+        self.marks = sorted([*self.marks[-MARK_LIMIT:], index])
+
+    def forget_marks(self) -> None:
+        self.marks = []
+
+    def _splice(self, start: int, end: int, text: str) -> None:
+        data = text.encode("utf-32-le", errors="replace")
+        self._buffer[start * CHARACTER_BYTES : end * CHARACTER_BYTES] = data
+        self.cursor = start + len(text)
+        before = [mark for mark in self.marks if mark < start]
+        after = [mark + self.cursor - end for mark in self.marks if mark >= end]
+        self.marks = before + after
+
+    # ---- Where a key sends the cursor
+
+    def _back(self) -> int:
+        at = max(0, self.cursor - 1)
+        while at and not cells(self.part(at, at + 1)):
+            at -= 1
+        return at
+
+    def _forward(self) -> int:
+        at = min(len(self), self.cursor + 1)
+        while at < len(self) and not cells(self.part(at, at + 1)):
+            at += 1
+        return at
+
+    def _word_back(self) -> int:
+        start = max(0, self.cursor - EDITOR_REACH)
+        before = self.part(start, self.cursor).rstrip()
+        return start + max(before.rfind(" "), before.rfind("\n")) + 1
+
+    def _word_forward(self) -> int:
+        after = self.part(self.cursor, self.cursor + EDITOR_REACH)
+        word = re.match(r"\s*\S*", after)
+        return self.cursor + (word.end() if word else 0)
+
+    def _home(self) -> int:
+        return self.part(0, self.cursor).rfind("\n") + 1
+
+    def _end(self) -> int:
+        rest_of_line = self.part(self.cursor, len(self)).partition("\n")[0]
+        return self.cursor + len(rest_of_line)
+
+    MOVES = {
+        **dict.fromkeys(["left", "ctrl+b"], _back),
+        **dict.fromkeys(["right", "ctrl+f"], _forward),
+        **dict.fromkeys(["alt+left", "ctrl+left", "alt+b"], _word_back),
+        **dict.fromkeys(["alt+right", "ctrl+right", "alt+f"], _word_forward),
+        **dict.fromkeys(["home", "ctrl+a"], _home),
+        **dict.fromkeys(["end", "ctrl+e"], _end),
+    }
+    DELETIONS = {
+        **dict.fromkeys(["backspace", "shift+backspace", "ctrl+h"], _back),
+        **dict.fromkeys(["delete", "ctrl+d"], _forward),
+        **dict.fromkeys(["ctrl+w", "alt+backspace", "ctrl+backspace"], _word_back),
+        **{"alt+d": _word_forward, "ctrl+u": _home, "ctrl+k": _end},
+    }
+
+    def key(self, event: Event) -> bool:
+        """Says whether the key had a use here."""
+        if event.name in self.MOVES:
+            self.cursor = self.MOVES[event.name](self)
+        elif event.name in self.DELETIONS:
+            start, end = sorted([self.cursor, self.DELETIONS[event.name](self)])
+            self._splice(start, end, "")
+        elif event.name == "up":
+            return self._change_line(self._home() - 1)
+        elif event.name == "down":
+            return self._change_line(self._end() + 1)
+        elif event.name in NEWLINE_KEYS:
+            self.insert("\n")
+        elif event.name:
+            return False
+        else:
+            self.insert(event.text)
+        return True
+
+    def _change_line(self, somewhere_in_it: int) -> bool:
+        if not 0 <= somewhere_in_it <= len(self):
+            return False
+        column = self.cursor - self._home()
+        self.cursor = somewhere_in_it
+        self.cursor = min(self._home() + column, self._end())
+        return True
+
+    # ---- Drawing
+
+    def frame(self, columns: int, most: int) -> Frame:
+        """The rows around the cursor. Only they are wrapped, however long the text is."""
+        room = max(1, columns - 3)
+        # The start moves in whole steps, so that the rows do not wrap anew at each key.
+        offset = max(0, (self.cursor // EDITOR_REACH - 1) * EDITOR_REACH)
+        texts: list[str] = []
+        y = 0
+        x = 0
+        for line in self.part(offset, self.cursor + EDITOR_REACH).split("\n"):
+            for start, end in breaks(line, room):
+                if offset + start <= self.cursor:
+                    y = len(texts)
+                    x = width(line[start : self.cursor - offset])
+                texts.append(line[start:end])
+            offset += len(line) + 1
+        shown = window(len(texts), y, max(1, most))
+        rows = [[("bold", "  " if index else "› "), ("", texts[index])] for index in shown]
+        return Frame(rows, (y - shown.start, min(2 + x, columns - 1)))
+
+    def row(self, room: int, is_masked: bool = False) -> Row:
+        """The text around the cursor in one row, with the cursor drawn as a cell."""
+
+        def shown(start: int, end: int) -> str:
+            text = self.part(start, end)
+            return "*" * len(text) if is_masked else text.replace("\n", "↵")
+
+        next_index = self._forward()
+        at_cursor = shown(self.cursor, next_index) or " "
+        after = clip(shown(next_index, next_index + room), room // 3)
+        room -= width(at_cursor + after)
+        before = shown(self.cursor - max(0, room) - 1, self.cursor)
+        if width(before) > room:
+            before = "…" + clip_start(before, room - 1)
+        return [("", before), ("selected", at_cursor), ("", after)]
+
+
+# ==== Lock ========================================================================================
+# In: whether the agent runs, the toggle, and the time. Out: IDLE, WATCH or OVERRIDE.
+
+RELOCK_AFTER_ENTER_S = 5.0
+
+
+class State(enum.Enum):
+    IDLE = "idle"  # keys pass
+    WATCH = "watch"  # the lock is shut
+    OVERRIDE = "override"  # the agent works, and the user has unlocked
+
+
+class Cause(enum.Enum):
+    STARTED = "started"
+    SETTLED = "settled"
+    TOGGLED = "toggled"
+    QUIET = "quiet"
+
+
+TRANSITIONS = {
+    (State.IDLE, Cause.STARTED): State.WATCH,
+    (State.WATCH, Cause.SETTLED): State.IDLE,
+    (State.WATCH, Cause.TOGGLED): State.OVERRIDE,
+    (State.OVERRIDE, Cause.SETTLED): State.IDLE,
+    (State.OVERRIDE, Cause.TOGGLED): State.WATCH,
+    (State.OVERRIDE, Cause.QUIET): State.WATCH,
+}
+
+
+class Policy(NamedTuple):
+    """The settings that steer the lock."""
+
+    enabled: bool = True
+    stays_shut: bool = False  # after a run
+    interrupts_only: bool = False
+    relock_after_s: float = 60.0  # 0 is never
+
+
+class Lock:
+    """Owns the state, and the time at which an unlock lapses."""
+
+    def __init__(self, clock: Clock, policy: Policy) -> None:
+        self._clock = clock
+        self.policy = policy
+        self.enabled = policy.enabled
+        self.state = State.IDLE
+        self.running = False
+        self.runs = 0
+        self.opened_at = NEVER  # when the state last became IDLE
+        self._is_pinned = False  # by `ctl lock`
+        self._lapses = False
+        self._quiet_since = NEVER
+        self._after_enter = False
+        self._in_dialog = False
+
+    def _advance(self, cause: Cause) -> None:
+        before = self.state
+        self.state = TRANSITIONS.get((before, cause), before)
+        if self.state is State.IDLE and before is not State.IDLE:
+            self.opened_at = self._clock.now
+
+    def configure(self, policy: Policy) -> None:
+        if policy.enabled != self.policy.enabled:
+            self.enable(policy.enabled)
+        self.policy = policy
+
+    def enable(self, enabled: bool) -> None:
+        if enabled != self.enabled:
+            self.enabled = enabled
+            self._is_pinned = False
+            self.state = State.WATCH if enabled and self.running else State.IDLE
+
+    def follow(self, running: bool) -> None:
+        if running == self.running:
+            return
+        self.running = running
+        stays_shut = self.state is State.WATCH and (self.policy.stays_shut or self._is_pinned)
+        if running:
+            self.runs += 1
+        if running and self.enabled:
+            self._advance(Cause.STARTED)
+        elif not running and not stays_shut:
+            self._advance(Cause.SETTLED)
+
+    def toggle(self, lapses: bool) -> None:
+        self._is_pinned = False
+        self._lapses = lapses
+        self.note_key(self._clock.now, is_enter=False)
+        self._advance(Cause.TOGGLED if self.running else Cause.SETTLED)
+
+    def unlock(self, lapses: bool) -> None:
+        if self.state is State.WATCH:
+            self.toggle(lapses)
+        elif not lapses:
+            self._lapses = False
+
+    def pin(self) -> None:
+        """Shuts the lock until someone opens it, whatever the agent does."""
+        self.state = State.WATCH
+        self._is_pinned = True
+
+    # ---- Quiet
+
+    def note_key(self, at: float, is_enter: bool) -> None:
+        self._quiet_since = at
+        self._after_enter = is_enter
+
+    def note_dialog(self, is_open: bool) -> None:
+        if self._in_dialog and not is_open:
+            self._quiet_since = self._clock.now
+        self._in_dialog = is_open
+
+    @property
+    def deadline(self) -> float | None:
+        quiet_s = self.policy.relock_after_s
+        if self.state is not State.OVERRIDE or self._in_dialog or not (self._lapses and quiet_s):
+            return None
+        return self._quiet_since + (RELOCK_AFTER_ENTER_S if self._after_enter else quiet_s)
+
+    def tick(self) -> None:
+        if has_passed(self.deadline, self._clock.now):
+            self._advance(Cause.QUIET)
+
+
+# ==== Focus =======================================================================================
+# Who has the keyboard, what typed commands there are, and what the bottom row has to tell.
+
+CHANGE_GUARD_S = 0.4  # a key this soon after a change of hands was meant for the last holder
+NOTICE_S = 3.0
+DROP_NOTICE_S = 2.5
+COMMAND_NAME_LIMIT = 32
+SLASHES = ("/", "、", "／", "・")  # An input method types one of the others for the same key.
+
+
+class Rank(enum.IntEnum):
+    """A holder's place in the stack. A dialog that opens goes under the line, and waits."""
+
+    EDITOR = enum.auto()
+    LOCK = enum.auto()
+    DIALOG = enum.auto()
+    LIST = enum.auto()
+    LINE = enum.auto()
+    CHAT = enum.auto()
+    CHAT_QUESTION = enum.auto()
+    FORM = enum.auto()
+
+
+class Holder:
+    """One who can have the keyboard. From Rank.CHAT up, its frame covers the agent."""
+
+    rank: Rank
+
+    def take(self, key: Event) -> bool:
+        """False if it has given the keyboard up, and the next holder should get this key."""
+        raise NotImplementedError
+
+    def passes(self, key: Event) -> Callable[[Event], None] | None:
+        """If take would hand this key straight to the agent, gives what it would do afterwards."""
+        return None
+
+    def mouse(self, event: Event) -> None:
+        """Only a holder that covers the agent gets the mouse."""
+
+    def frame(self, rows: int, columns: int) -> Frame:
+        """The agent draws its own editor and dialogs, so theirs is empty."""
+        return Frame([])
+
+
+class Focus:
+    """Owns the stack of holders. The one on top has the keyboard."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._stack: list[Holder] = []
+        self.changed_at = NEVER
+        self._guard_until = NEVER
+        self.press_is_spent = False  # The key that is down has acted, and must not act again.
+
+    def __contains__(self, holder: Holder) -> bool:
+        return holder in self._stack
+
+    @property
+    def top(self) -> Holder:
+        return self._stack[-1]
+
+    @property
+    def is_covered(self) -> bool:
+        return self.top.rank >= Rank.CHAT
+
+    def push(self, holder: Holder, guard_s: float = 0.0) -> None:
+        """With no guard, the user asked for the change, and the next key counts at once."""
+        if holder not in self._stack:
+            self._stack.append(holder)
+            self._stack.sort(key=lambda each: each.rank)
+            if holder is self.top:
+                self._change_hands(guard_s)
+
+    def pop(self, holder: Holder, guard_s: float = CHANGE_GUARD_S) -> None:
+        if holder in self._stack:
+            was_top = holder is self.top
+            self._stack.remove(holder)
+            if was_top:
+                self._change_hands(guard_s)
+
+    def _change_hands(self, guard_s: float) -> None:
+        self.changed_at = self._clock.now
+        self.press_is_spent = True
+        if guard_s:
+            self._guard_until = max(self._guard_until, self.changed_at + guard_s)
+        else:
+            self._guard_until = NEVER
+
+    def guards_against(self, at: float) -> bool:
+        """Whether a key pressed at this time came too soon to be meant for the new holder."""
+        return at < self._guard_until
+
+    def begin_press(self) -> None:
+        self.press_is_spent = False
+
+    def spend_press(self) -> None:
+        self.press_is_spent = True
+
+
+class Drop(enum.Enum):
+    """Why a key did nothing."""
+
+    LOCKED = "locked"
+    TOO_SOON = "too soon"
+
+
+class Notices:
+    """Owns what the bottom row says for a moment."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._text = ""
+        self._text_until = NEVER
+        self._drop = Drop.LOCKED
+        self._drop_until = NEVER
+
+    def say(self, text: str, seconds: float = NOTICE_S) -> None:
+        self._text = one_line(text)
+        self._text_until = self._clock.now + seconds
+        self.forget_drop()
+
+    def note_drop(self, reason: Drop) -> None:
+        self._drop = reason
+        self._drop_until = self._clock.now + DROP_NOTICE_S
+
+    def forget_drop(self) -> None:
+        self._drop_until = NEVER
+
+    @property
+    def text(self) -> str:
+        return self._text if self._clock.now < self._text_until else ""
+
+    @property
+    def drop(self) -> Drop | None:
+        return self._drop if self._clock.now < self._drop_until else None
+
+    @property
+    def deadline(self) -> float | None:
+        return next_of(self._clock.now, self._text_until, self._drop_until)
+
+
+class Place(enum.Flag):
+    """Where a command can be typed."""
+
+    LINE = enum.auto()
+    EDITOR = enum.auto()  # the agent's own
+    CHAT = enum.auto()
+    ANYWHERE = LINE | EDITOR | CHAT
+
+
+class Command(NamedTuple):
+    """The handler gets what follows the name. It gives a notice for the user, or refuses."""
+
+    names: tuple[str, ...]
+    usage: str
+    help: str
+    handler: Callable[[str], str | None]
+    places: Place
+    operands: tuple[str, ...] | None = ()  # those that it takes, beside none; None for any text
+    key: str = ""  # that does the same in the chat
+
+    def accepts(self, operand: str) -> bool:
+        return self.operands is None or operand in ("", *self.operands)
+
+
+class Commands:
+    """Owns the one table of typed commands."""
+
+    def __init__(self) -> None:
+        self._table: list[Command] = []
+
+    def add(self, *commands: Command) -> None:
+        self._table += commands
+
+    def at(self, place: Place) -> list[Command]:
+        return [command for command in self._table if place & command.places]
+
+    def named(self, name: str, place: Place) -> Command | None:
+        # An input method may type the name in full-width letters.
+        name = unicodedata.normalize("NFKC", name[:COMMAND_NAME_LIMIT])
+        return next((command for command in self.at(place) if name in command.names), None)
+
+    def parse(self, text: str, place: Place) -> tuple[Command, str] | None:
+        """The command that text is, and its operand. "/lock the door" is none."""
+        if not text.startswith(SLASHES) or text[1:2].isspace():
+            return None
+        name, operand = first_word(text[1:])
+        command = self.named(name, place)
+        operand = operand.strip()
+        return (command, operand) if command and command.accepts(operand) else None
+
+    def may_become_one(self, text: str, place: Place) -> bool:
+        command_and_operand = unicodedata.normalize("NFKC", text[1:])
+        name, space, operand = command_and_operand.partition(" ")
+        if not space:
+            return any(full.startswith(name) for each in self.at(place) for full in each.names)
+        command = self.named(name, place)
+        if command is None or command.operands is None:
+            return command is not None
+        return any(full.startswith(operand.strip()) for full in ("", *command.operands))
+
+
+# ==== Keyboard ====================================================================================
+# In: keys, the mouse, and readings of the agent. Out: what reaches the agent, by five rules.
+#   1. Stray input never reaches a working agent.
+#   2. What is safe, whole or readable without us is so with us.
+#   3. A sentence has one owner, from its first character to its Enter or Esc.
+#   4. One press acts once, however long it is held.
+#   5. Nothing is swallowed unseen.
+
+SENTENCE_QUIET_S = 15.0
+COMMAND_QUIET_S = 60.0
+NEXT_SENTENCE_S = 1.5  # after an Enter, more text may follow
+COMMAND_PAUSE_S = 0.25  # before a slash that begins a command
+COMMAND_OFFER_S = 10.0
+ANSWER_HOLD_S = 0.25  # after what may be an answer, keys wait to see whether the dialog closes
+ANSWER_EFFECT_S = 0.75  # A dialog that closes this soon after a key was answered by it.
+ENTER_AFTER_PASTE_S = 0.3  # Sooner, some agents take the Enter for part of the paste.
+PUT_AWAY_S = 600.0
+OFFER_AFTER_RUN_S = 2.0  # A toggle sooner than this was meant for the run.
+FOCUS_CLICK_S = 0.3
+DELIVERY_QUIET_S = 2.0  # a merge or a sent prompt waits for the keyboard to rest this long
+
+FIRST_REPEAT_S = 1.1  # at the latest, with room for a slow link
+NEXT_REPEAT_S = 0.5
+HOTKEY_LOOKAHEAD_S = 0.2  # A second press stands alone, and a first repeat is followed by more.
+ESC_AND_TAB_S = 0.1
+
+# A link that bunches keys gives a few letters in one read, and an input method a whole phrase.
+SCRIPTED_LETTERS = 5
+SCRIPTED_PHRASE = 32
+SCRIPTED_PROMPT = 3  # letters, if they come with their Enter and after a pause
+SCRIPTED_AFTER_S = 1.0
+SCRIPTS_ENTER_S = 0.5  # Herdr sends it 0.3 s after the paste.
+
+UNFOLDED_PASTE = 150  # characters. Agents fold a longer paste into one token.
+WAITING_KEYS_LIMIT = 4096
+RELEASES_LIMIT = 256
+TYPED_COMMAND_LIMIT = 4096
+
+INTERRUPTS = ("escape", "ctrl+c")
+ANSWERING_KEYS = ("enter", *INTERRUPTS)
+EDITING_KEYS = {*ARROWS, *PAGING, *LineEditor.MOVES, *LineEditor.DELETIONS, "tab", "shift+tab"}
+LOCK_OPERANDS = ("enable", "disable", "status")
+# A key that stands for others of its kind, and their bytes. A slash may begin a command.
+COMMON_KEYS = [
+    (Event(Kind.KEY, b"", name, text), frozenset(spellings))
+    for name, text, spellings in [
+        ("", "a", [bytes([code]) for code in range(0x20, 0x7F) if chr(code) != "/"]),
+        ("enter", "", [b"\r"]),
+        ("backspace", "", [b"\x7f"]),
+        ("up", "", [b"\x1b[A", b"\x1bOA"]),
+        ("down", "", [b"\x1b[B", b"\x1bOB"]),
+        ("right", "", [b"\x1b[C", b"\x1bOC"]),
+        ("left", "", [b"\x1b[D", b"\x1bOD"]),
+    ]
+]
+
+
+def is_typing(key: Event) -> bool:
+    return bool(key.text) or key.kind is Kind.PASTE
+
+
+def seems_scripted(events: Sequence[Event], pause: float) -> bool:
+    """Whether the events of one read are more than a person's hands could have made."""
+    text = "".join(event.text for event in events)
+    if len(text) >= (SCRIPTED_LETTERS if text.isascii() else SCRIPTED_PHRASE):
+        return True
+    is_a_whole_prompt = len(text) >= SCRIPTED_PROMPT and events[-1].name == "enter"
+    return is_a_whole_prompt and pause >= SCRIPTED_AFTER_S
+
+
+class Presses:
+    """Owns the latest key, to tell when it comes again. Most terminals do not mark a repeat."""
+
+    def __init__(self) -> None:
+        self._latest = Event(Kind.KEY, b"", at=NEVER)
+        self._is_down = False
+
+    @property
+    def typed_at(self) -> float:
+        return self._latest.at
+
+    @property
+    def echoes(self) -> int:
+        return self._latest.echoes
+
+    def may_repeat(self, now: float) -> bool:
+        gap_s = NEXT_REPEAT_S if self._latest.echoes else FIRST_REPEAT_S
+        return self._is_down and now - self._latest.at <= gap_s
+
+    def stamp(self, key: Event, now: float, scripted: bool) -> Event:
+        latest = self._latest
+        pause = now - latest.at
+        is_holding_esc = latest.name == "escape" and latest.echoes and pause < ESC_AND_TAB_S
+        if is_holding_esc and key.raw == b"\x1b\t":
+            # A link can put one repeat of Esc and a touch of Tab in the same read.
+            key = key._replace(name="escape")
+        is_same = key.kind is Kind.KEY and (key.name, key.text) == (latest.name, latest.text)
+        is_echo = key.repeat or (is_same and self.may_repeat(now))
+        echoes = latest.echoes + 1 if is_echo else 0
+        self._latest = key._replace(at=now, pause=pause, echoes=echoes, scripted=scripted)
+        self._is_down = True
+        return self._latest
+
+    def release(self, event: Event) -> None:
+        if event.base_key == self._latest.base_key:
+            self._is_down = False
+
+    def count_as_new(self, key: Event) -> None:
+        if key is self._latest:
+            self._latest = key._replace(echoes=0)
+
+
+class PutAway:
+    """Owns the latest text that the line gave up. It may be a password, so it is never shown."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._text = ""
+        self._typed_at = NEVER
+        self.deadline: float | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._text)
+
+    def keep(self, text: str, begun_at: float, typed_at: float) -> None:
+        if not text.strip():
+            return
+        follows = self._text and begun_at - self._typed_at <= SENTENCE_QUIET_S
+        self._text = f"{self._text}\n{text}"[-INPUT_LIMIT:] if follows else text
+        self._typed_at = typed_at
+        self.deadline = self._clock.now + PUT_AWAY_S
+
+    def take(self) -> str:
+        text = self._text
+        self._text = ""
+        self.deadline = None
+        return text
+
+    def tick(self) -> None:
+        if has_passed(self.deadline, self._clock.now):
+            self.take()
+
+
+class Sentence:
+    """Owns what we know of a sentence that is being typed into the agent."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.typed_at = NEVER
+        self.length = 0
+        self.command = ""  # all of it, while it begins with a slash and was plainly typed
+
+    @property
+    def is_open(self) -> bool:
+        return self._clock.now < self.typed_at + SENTENCE_QUIET_S
+
+    def note(self, key: Event) -> None:
+        is_open = key.at < self.typed_at + SENTENCE_QUIET_S
+        if not is_open:
+            self.end()
+        if is_open or is_typing(key):
+            self.typed_at = key.at
+        is_command = self.command or (not self.length and key.text.startswith(SLASHES))
+        if key.name == "backspace":
+            self.command = self.command[:-1]
+            self.length = max(0, self.length - 1)
+            return
+        if is_command and key.kind is Kind.KEY and key.text and self.length < TYPED_COMMAND_LIMIT:
+            self.command += key.text
+        else:
+            self.command = ""
+        self.length += len(key.text)
+
+    def resume(self, length: int) -> None:
+        self.typed_at = self._clock.now
+        self.length += length
+        self.command = ""
+
+    def end(self) -> None:
+        self.typed_at = NEVER
+        self.length = 0
+        self.command = ""
+
+
+class AgentInput:
+    """Owns the way to the agent: what has been sent, and what must wait before it is."""
+
+    def __init__(self, clock: Clock, outbox: bytearray, takes_pastes: Callable[[], bool]) -> None:
+        self._clock = clock
+        self._outbox = outbox
+        self._takes_pastes = takes_pastes
+        self.reading = Reading()
+        self.keys = AgentKeys()
+        self.is_pasting = False  # The agent has the first piece of the latest paste.
+        self._has_press: dict[str, bool] = {}
+        self._pasted_at = NEVER
+        self._answered_at = NEVER
+        self._answer = ""  # the name of that key
+        self._held_until = NEVER
+
+    @property
+    def is_flushed(self) -> bool:
+        return not self._outbox
+
+    def follow(self, reading: Reading, keys: AgentKeys) -> None:
+        self.reading = reading
+        self.keys = keys
+
+    def write(self, data: bytes) -> None:
+        self._outbox += data
+
+    def expect(self, key: Event) -> None:
+        """Notes a press that the agent does not have, unless send follows."""
+        if len(self._has_press) > RELEASES_LIMIT:
+            self._has_press.clear()
+        self._has_press[key.base_key] = False
+        self.is_pasting = False
+
+    def send(self, key: Event) -> None:
+        self._outbox += key.raw
+        self._has_press[key.base_key] = True
+        self.is_pasting = key.kind is Kind.PASTE
+
+    def release(self, event: Event, by_default: bool) -> None:
+        """A release goes where its press went."""
+        if self._has_press.pop(event.base_key, by_default):
+            self._outbox += event.raw
+
+    def paste(self, text: str) -> None:
+        self._outbox += as_paste(text, self._takes_pastes())
+        self._pasted_at = self._clock.now
+
+    def note_answer(self, key: Event) -> None:
+        self._answered_at = max(key.at, self._clock.now) if key.raw else key.at
+        self._answer = key.name
+
+    def hold_keys(self, seconds: float) -> None:
+        """While we type into the agent, the user's keys wait."""
+        self._held_until = self._clock.now + seconds
+
+    def forget_answer(self) -> None:
+        self._answered_at = NEVER
+
+    def due(self, key: Event) -> float:
+        """The time from which this key can be judged."""
+        due = self._held_until
+        if key.name == "enter":
+            due = max(due, self._pasted_at + ENTER_AFTER_PASTE_S)
+        # A letter can answer too, but text or the same key after it is most likely more editing.
+        is_editing = is_typing(key) or key.name in EDITING_KEYS or key.name == self._answer
+        if self._answer in ANSWERING_KEYS or not is_editing:
+            due = max(due, self._answered_at + ANSWER_HOLD_S)
+        return due
+
+
+class Desk(NamedTuple):
+    """What every holder of the agent's keys works with."""
+
+    clock: Clock
+    focus: Focus
+    lock: Lock
+    notices: Notices
+    commands: Commands
+    agent: AgentInput
+    put_away: PutAway
+
+    def drop(self, reason: Drop) -> None:
+        self.focus.spend_press()
+        self.notices.note_drop(reason)
+
+    def run(self, command: Command, operand: str) -> bool:
+        """Runs a command, shows what it has to say, and tells whether it was carried out."""
+        try:
+            notice = command.handler(operand)
+        except Refusal as refusal:
+            self.notices.say(str(refusal))
+            return False
+        if notice:
+            self.notices.say(notice)
+        return True
+
+
+class AgentEditor(Holder):
+    """The agent's own editor. It owns the sentence under way there."""
+
+    rank = Rank.EDITOR
+
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self.sentence = Sentence(desk.clock)
+        self.steered_at = NEVER  # the latest Enter during a run
+        self.used_shortcut = False  # as the latest key
+        self.second_half = ""  # of a sentence that a dialog cut in two
+        self.draft = LineEditor()  # our guess at its text, for an agent whose screen we cannot read
+
+    @property
+    def is_reachable(self) -> bool:
+        """Whether what we send now is sure to land in the editor."""
+        return self._desk.agent.reading.dialog is Dialog.NONE
+
+    @property
+    def takes_typing(self) -> bool:
+        """Whether typing goes there now, if no dialog is in its way."""
+        lock = self._desk.lock
+        reading = self._desk.agent.reading
+        if lock.state is not State.WATCH or lock.policy.interrupts_only or self.sentence.is_open:
+            return True
+        return reading.prompt_is_free or reading.dialog is Dialog.DEFERRED
+
+    def passes(self, key: Event) -> Callable[[Event], None] | None:
+        may_run_a_command = key.name == "enter" and self.sentence.command
+        return None if self.second_half or may_run_a_command else self._follow
+
+    def take(self, key: Event) -> bool:
+        desk = self._desk
+        keys = desk.agent.keys
+        if self.second_half and self.is_reachable:
+            self.rejoin()
+            return False
+        is_bare_enter = key.name == "enter" and not self.sentence.is_open
+        if desk.focus.guards_against(key.at) and (is_bare_enter or key.name in keys.stop):
+            desk.drop(Drop.TOO_SOON)
+        elif not (key.name == "enter" and self._run_typed_command()):
+            desk.agent.send(key)
+            self._follow(key)
+        return True
+
+    def _follow(self, key: Event) -> None:
+        submits = key.name in self._desk.agent.keys.submit
+        if submits and self.sentence.is_open and self._desk.lock.running:
+            self.steered_at = key.at
+        if submits or key.name in INTERRUPTS:
+            self.sentence.end()
+        else:
+            self.sentence.note(key)
+        self.used_shortcut = bool(key.name) and key.name not in EDITING_KEYS
+        if submits or key.name in ("ctrl+c", "down"):
+            self.draft.replace("")
+        elif key.name == "up":
+            self.draft.replace("an entry of its history")
+        elif len(self.draft) < TYPED_COMMAND_LIMIT or not key.text:
+            self.draft.key(key._replace(text=key.text[:TYPED_COMMAND_LIMIT]))
+
+    def _run_typed_command(self) -> bool:
+        """An agent that cannot be taught our commands would refuse them, so we take them back."""
+        desk = self._desk
+        typed = self.sentence.command
+        found = desk.commands.parse(typed, Place.EDITOR)
+        if not (found and desk.agent.keys.lacks_our_commands and self.sentence.is_open):
+            return False
+        command, operand = found
+        if "restore" in command.names and not desk.put_away:
+            return False  # Gemini has a /restore of its own.
+        desk.agent.write(b"\x7f" * sum(1 for char in typed if cells(char)))
+        self.sentence.end()
+        self.draft.replace("")
+        if not desk.run(command, operand) and operand:
+            self.insert(typed)
+        return True
+
+    def insert(self, text: str, after_cursor: int = 0) -> None:
+        """Adds text to the draft, and the sentence goes on there."""
+        text = self.second_half + text
+        self.second_half = ""
+        if text:
+            self._desk.agent.paste(text)
+            self.sentence.resume(len(text))
+            self.draft.replace(text[:TYPED_COMMAND_LIMIT])
+            self.used_shortcut = False
+        if len(text) <= UNFOLDED_PASTE and "\n" not in text:
+            self._desk.agent.write(b"\x1b[D" * after_cursor)
+
+    def resume(self) -> None:
+        self.sentence.resume(0)
+
+    def end_sentence(self) -> None:
+        self.sentence.end()
+
+    def break_off(self) -> None:
+        """The user has locked in the middle of a sentence. Its Enter may still be on its way."""
+        if self.sentence.is_open:
+            self.steered_at = self._desk.clock.now
+        self.sentence.end()
+
+    def owe(self, text: str) -> None:
+        self.second_half += text
+
+    def rejoin(self) -> None:
+        self.insert("")
+        self.sentence.end()
+
+
+class Origin(enum.Enum):
+    """Where the sentence in the line began."""
+
+    LINE = "line"
+    EDITOR = "editor"  # A dialog cut it in two, and the halves will be joined.
+    DIALOG = "dialog"  # That dialog has gone, so only the toggle moves it to the agent.
+    SECRET = "secret"  # Likewise, but it is the rest of a password.
+
+
+class Line(Holder):
+    """Our line in the bottom row. It owns what is typed while the agent must not get it."""
+
+    rank = Rank.LINE
+
+    def __init__(self, desk: Desk, editor: AgentEditor) -> None:
+        self._desk = desk
+        self._editor = editor
+        self._text = LineEditor()
+        self.origin = Origin.LINE
+        self._holds_paste = False
+        self._begun_at = NEVER
+        self._typed_at = NEVER
+        self.entered_at = NEVER
+        self._script_until = NEVER  # Until then, a script is prompting the agent past the line.
+
+    @property
+    def is_open(self) -> bool:
+        return self in self._desk.focus
+
+    def open(
+        self, origin: Origin = Origin.LINE, typed_at: float | None = None, text: str = ""
+    ) -> None:
+        if not self.is_open:
+            self._text.replace(text)
+            self.origin = origin
+            self._holds_paste = False
+            self._begun_at = self._desk.clock.now
+            self._typed_at = self._begun_at if typed_at is None else typed_at
+            self._desk.notices.forget_drop()
+            self._desk.focus.push(self, CHANGE_GUARD_S)
+
+    def put_away(self, guard_s: float = CHANGE_GUARD_S) -> None:
+        if self.is_open:
+            self._keep(self._close(guard_s))
+
+    def _keep(self, text: str) -> None:
+        if self.origin is Origin.EDITOR:
+            self._editor.owe(text)
+        elif self.origin is not Origin.SECRET:
+            self._desk.put_away.keep(text, self._begun_at, self._typed_at)
+
+    def _close(self, guard_s: float) -> str:
+        text = self._text.text
+        self._text.replace("")
+        self._desk.focus.pop(self, guard_s)
+        return text
+
+    def carry(self) -> None:
+        """Moves the text into the agent's editor, unsubmitted."""
+        if self.origin is Origin.SECRET:
+            self.put_away()
+            return
+        after_cursor = len(self._text) - self._text.cursor
+        self._editor.insert(self._close(guard_s=0.0), after_cursor)
+        if self.origin is Origin.EDITOR:
+            self._editor.resume()
+
+    # ---- What the text is, and where it can go
+
+    def _from_marks(self) -> Iterator[tuple[int, str]]:
+        """The start of the text after each slash that may begin a command."""
+        for mark in self._text.marks:
+            yield mark, self._text.part(mark, mark + 2 * COMMAND_NAME_LIMIT)
+
+    @property
+    def command_start(self) -> int | None:
+        commands = self._desk.commands
+        marks = (mark for mark, text in self._from_marks() if commands.parse(text, Place.LINE))
+        return next(marks, None)
+
+    @property
+    def _may_be_a_command(self) -> bool:
+        commands = self._desk.commands
+        return any(commands.may_become_one(text, Place.LINE) for _, text in self._from_marks())
+
+    @property
+    def can_carry(self) -> bool:
+        """Whether the next typed key takes the text to the agent's editor."""
+        if not self._editor.is_reachable or self.origin in (Origin.DIALOG, Origin.SECRET):
+            return False
+        return self.origin is Origin.EDITOR or self._editor.takes_typing
+
+    @property
+    def enter_sends(self) -> bool:
+        return self.can_carry and (self.origin is Origin.EDITOR or not self._holds_paste)
+
+    # ---- Keys
+
+    def take(self, key: Event) -> bool:
+        desk = self._desk
+        self.open()  # It may have been put away in the middle of a paste.
+        scrolls = key.name in desk.agent.keys.look and key.name not in LineEditor.MOVES
+        if scrolls and self._editor.is_reachable:
+            desk.agent.send(key)
+            return True
+        if self._gives_way_to_a_script(key):
+            return True
+        self._typed_at = key.at
+        if key.name in INTERRUPTS:
+            self.put_away()
+            return True
+        if key.name == "enter":
+            return self._enter()
+        if self._would_carry(key) and key.at >= self._script_until:
+            self.carry()
+            return False
+        self._edit(key)
+        return True
+
+    def _would_carry(self, key: Event) -> bool:
+        return self.can_carry and not (key.continues or self._belongs_to_a_command(key))
+
+    def _gives_way_to_a_script(self, key: Event) -> bool:
+        """A script's prompt and its Enter go to the agent alone. Keys between them stay here."""
+        is_prompt = key.kind is Kind.PASTE or (key.scripted and is_typing(key))
+        if is_prompt and self.origin is Origin.LINE and self._would_carry(key):
+            self._keep(self._text.text)
+            self._text.replace("")
+            self._holds_paste = False
+        elif not (key.name == "enter" and key.at < self._script_until and self.can_carry):
+            return False
+        self._script_until = key.at + SCRIPTS_ENTER_S
+        return self._editor.take(key)
+
+    def _belongs_to_a_command(self, key: Event) -> bool:
+        return self._may_be_a_command or (not self._text and key.text.startswith(SLASHES))
+
+    def _edit(self, key: Event) -> None:
+        start = self._text.cursor
+        if key.kind is Kind.PASTE:
+            self._holds_paste = True
+            if self.command_start is None:
+                self._text.forget_marks()  # A command's name must be typed.
+        try:
+            if not self._text.key(key):
+                self._desk.notices.note_drop(Drop.LOCKED)
+        except Refusal as refusal:
+            self._desk.notices.say(str(refusal))
+            return
+        is_slash = key.kind is Kind.KEY and key.text.startswith(SLASHES)
+        is_first = start == 0 and self.origin is Origin.LINE
+        if is_slash and (is_first or key.pause >= COMMAND_PAUSE_S):
+            self._text.mark(start)
+
+    def _enter(self) -> bool:
+        desk = self._desk
+        start = self.command_start
+        text = self._text.text
+        found = None if start is None else desk.commands.parse(text[start:], Place.LINE)
+        if found:
+            command, operand = found
+            self._close(guard_s=0.0 if self._editor.is_reachable else CHANGE_GUARD_S)
+            self._keep(text[:start])
+            if not desk.run(command, operand) and operand:
+                self._keep(text[start:])
+            return True
+        if self.enter_sends:
+            self.carry()
+            return False
+        self.entered_at = desk.clock.now
+        self.put_away(CHANGE_GUARD_S if self._editor.is_reachable else NEXT_SENTENCE_S)
+        return True
+
+    # ---- Time and drawing
+
+    @property
+    def deadline(self) -> float | None:
+        if not self.is_open:
+            return None
+        if not self._text and self._script_until > self._typed_at:
+            return self._script_until
+        is_command = self.command_start is not None
+        return self._typed_at + (COMMAND_QUIET_S if is_command else SENTENCE_QUIET_S)
+
+    def tick(self) -> None:
+        if has_passed(self.deadline, self._desk.clock.now):
+            self.put_away(CHANGE_GUARD_S if self._text else 0.0)
+
+    def frame(self, rows: int, columns: int) -> Frame:
+        return Frame([self._text.row(columns, is_masked=self.origin is Origin.SECRET)])
+
+
+class ShutLock(Holder):
+    """Stands before the agent's editor in WATCH."""
+
+    rank = Rank.LOCK
+
+    def __init__(self, desk: Desk, editor: AgentEditor, line: Line) -> None:
+        self._desk = desk
+        self._editor = editor
+        self._line = line
+        self.offer_until = NEVER  # Until then, a slash as the next key opens the line.
+
+    @property
+    def offers_command(self) -> bool:
+        return self._desk.clock.now < self.offer_until
+
+    def passes(self, key: Event) -> Callable[[Event], None] | None:
+        keys = self._desk.agent.keys
+        if self.offers_command or key.name in keys.stop:
+            return None
+        if self._editor.takes_typing:
+            return self._editor.passes(key)
+        return (lambda _: None) if key.name in keys.look else None
+
+    def take(self, key: Event) -> bool:
+        desk = self._desk
+        wants_command = self.offers_command and key.kind is Kind.KEY
+        wants_command = wants_command and key.text.startswith(SLASHES)
+        self.offer_until = NEVER
+        if key.name in desk.agent.keys.stop:
+            if key.name in INTERRUPTS:
+                self._editor.end_sentence()
+            desk.notices.note_drop(Drop.LOCKED)
+            self.offer_until = desk.clock.now + COMMAND_OFFER_S
+        elif self._editor.takes_typing and not wants_command:
+            desk.notices.forget_drop()
+            return self._editor.take(key)
+        elif key.name in desk.agent.keys.look:
+            desk.agent.send(key)
+        elif is_typing(key):
+            self._line.open()
+            return False
+        else:
+            desk.notices.note_drop(Drop.LOCKED)
+        return True
+
+
+class AgentDialog(Holder):
+    """A dialog, picker or external editor of the agent's. It owns the answer under way."""
+
+    rank = Rank.DIALOG
+
+    def __init__(self, desk: Desk, line: Line) -> None:
+        self._desk = desk
+        self._line = line
+        self.answer = Sentence(desk.clock)
+        self.typed = LineEditor()  # so that a sentence whose dialog goes is kept whole
+        self._may_be_a_choice = False  # The latest key is one that picks an option by itself.
+
+    @property
+    def is_mid_sentence(self) -> bool:
+        """For a dialog that has just closed. It is not, if the latest key is what closed it."""
+        is_recent = self._desk.clock.now < self.answer.typed_at + ANSWER_EFFECT_S
+        return self.answer.is_open and not (self._may_be_a_choice and is_recent)
+
+    def end_answer(self) -> None:
+        self.answer.end()
+        self.typed.replace("")
+
+    def passes(self, key: Event) -> Callable[[Event], None] | None:
+        return self._follow
+
+    def take(self, key: Event) -> bool:
+        desk = self._desk
+        dialog = desk.agent.reading.dialog
+        if desk.focus.guards_against(key.at) and dialog is Dialog.ASKED:
+            if is_typing(key):
+                self._line.open()
+                return False
+            desk.drop(Drop.TOO_SOON)
+            return True
+        desk.agent.send(key)
+        self._follow(key)
+        return True
+
+    def _follow(self, key: Event) -> None:
+        desk = self._desk
+        is_secret = desk.agent.reading.dialog is Dialog.SECRET
+        if key.name in ANSWERING_KEYS or not self.answer.is_open:
+            self.end_answer()
+        if key.name not in ANSWERING_KEYS:
+            self.answer.note(key)
+        if not is_secret:
+            with contextlib.suppress(Refusal):
+                self.typed.key(key)
+        self._may_be_a_choice = not is_secret and (self.answer.length <= 1 or key.text.isdecimal())
+        if desk.lock.state is not State.IDLE and key.name not in EDITING_KEYS:
+            desk.agent.note_answer(key)
+            if key.name in ANSWERING_KEYS:
+                # The next dialog can take this one's place with no sign that we could see.
+                desk.focus.spend_press()
+
+
+class Pointer:
+    """Owns the state of the mouse's button, and decides which reports reach the agent."""
+
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._undecided: Event | None = None  # a press that may yet become a drag
+        self._press_passed = False
+        self._focusing_until = NEVER  # A click before then is the one that focuses the window.
+
+    def note_focus(self, has_focus: bool) -> None:
+        self._focusing_until = self._desk.clock.now + FOCUS_CLICK_S if has_focus else math.inf
+
+    def note_key(self) -> None:
+        self._focusing_until = NEVER
+
+    def take(self, event: Event, is_locked: bool, is_harmless: bool) -> None:
+        if event.name in ("press", "button"):
+            passes = self._press(event, is_locked, is_harmless)
+        elif event.name == "drag":
+            self._begin_drag(event)
+            passes = self._press_passed
+        elif event.name == "release":
+            passes = self._press_passed
+            self._press_passed = False
+            self._undecided = None
+        else:
+            passes = True
+        if passes:
+            self._desk.agent.write(event.raw)
+
+    def _press(self, event: Event, is_locked: bool, is_harmless: bool) -> bool:
+        desk = self._desk
+        now = desk.clock.now
+        is_focusing = now < self._focusing_until
+        self._focusing_until = NEVER
+        self._undecided = None
+        is_asked = desk.agent.reading.dialog is Dialog.ASKED
+        if is_asked and (is_locked or is_focusing or desk.focus.guards_against(now)):
+            desk.notices.note_drop(Drop.TOO_SOON)
+            self._press_passed = False
+        elif is_locked:
+            self._press_passed = is_harmless
+            if event.name == "press" and not self._press_passed:
+                self._undecided = event
+        else:
+            self._press_passed = True
+        return self._press_passed
+
+    def _begin_drag(self, event: Event) -> None:
+        """A drag only selects text, so the press that began it passes after all."""
+        press = self._undecided
+        if press and (event.x, event.y) != (press.x, press.y):
+            self._desk.agent.write(press.raw)
+            self._undecided = None
+            self._press_passed = True
+
+
+class OpenWay(NamedTuple):
+    follow: Callable[[Event], None]
+    stays_open_for: frozenset[bytes]  # after a key has taken it
+
+
+class Hotkey(NamedTuple):
+    """A key of ours that is looked for before the holder of the keyboard gets it."""
+
+    matches: Callable[[Event], bool]
+    action: Callable[[], None]
+
+
+class Keyboard:
+    """Owns the keys on their way, gives each to one holder, and keeps the stack in step."""
+
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self.editor = AgentEditor(desk)
+        self.line = Line(desk, self.editor)
+        self.shut_lock = ShutLock(desk, self.editor, self.line)
+        self._dialog = AgentDialog(desk, self.line)
+        self._pointer = Pointer(desk)
+        self._presses = Presses()
+        self._hotkeys: list[Hotkey] = []
+        self._waiting: deque[Event] = deque()
+        self._passed: deque[tuple[bytes, OpenWay, float]] = deque()
+        self._paste_holder: Holder = self.editor
+        self._runs: dict[str, int] = {}  # as each source last counted them
+        self._question: int | None = None  # the latest that the agent asked
+        self._dialog_closed_at = NEVER
+        desk.focus.push(self.editor)
+        desk.commands.add(
+            Command(
+                ("lock", "input-lock"),
+                "[enable|disable|status]",
+                "unlock, or lock again",
+                self._lock_command,
+                Place.ANYWHERE,
+                LOCK_OPERANDS,
+            ),
+            Command(
+                ("restore",),
+                "",
+                "insert the text that was put away",
+                lambda _: self._restore(),
+                Place.LINE | Place.EDITOR,
+            ),
+        )
+
+    def bind(self, hotkey: Hotkey) -> None:
+        self._hotkeys.append(hotkey)
+
+    @property
+    def typed_at(self) -> float:
+        return self._passed[-1][2] if self._passed else self._presses.typed_at
+
+    @property
+    def is_guarding(self) -> bool:
+        """Whether the lock is shut against interrupts alone."""
+        return self._desk.lock.state is State.WATCH and self.editor.takes_typing
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether typing is kept from the agent, by the lock or by the line."""
+        top = self._desk.focus.top
+        return top is self.line or (top.rank != Rank.DIALOG and not self.editor.takes_typing)
+
+    async def rest(self) -> None:
+        """Returns once no key has come for a while."""
+        while (left := self.typed_at + DELIVERY_QUIET_S - self._desk.clock.now) > 0:
+            await pause(left)
+
+    # ---- The agent's state
+
+    def follow(self, reading: Reading, keys: AgentKeys) -> None:
+        self._catch_up()
+        lock = self._desk.lock
+        before = self._desk.agent.reading
+        self._desk.agent.follow(reading, keys)
+        has_new_run = reading.runs > self._runs.get(reading.source, 0)
+        self._runs[reading.source] = reading.runs
+        if has_new_run and before.source in (reading.source, "none"):
+            lock.follow(running=False)
+            lock.follow(running=True)
+        lock.follow(reading.running)
+        lock.note_dialog(reading.dialog is not Dialog.NONE)
+        self._follow_dialog(before, reading)
+        self._follow_lock()
+
+    def _follow_lock(self) -> None:
+        desk = self._desk
+        is_shut = desk.lock.state is State.WATCH
+        if is_shut == (self.shut_lock in desk.focus):
+            return
+        desk.notices.forget_drop()
+        # The guard of a dialog that has just closed must outlast the end of the run.
+        guard_s = CHANGE_GUARD_S if desk.focus.guards_against(desk.clock.now) else 0.0
+        if is_shut:
+            desk.focus.push(self.shut_lock, guard_s)
+        else:
+            desk.focus.pop(self.shut_lock, guard_s)
+
+    def _follow_dialog(self, before: Reading, reading: Reading) -> None:
+        is_same = (before.dialog, before.question) == (reading.dialog, reading.question)
+        if is_same:
+            return
+        if before.dialog.has_the_keys:
+            self._close_dialog(before, is_replaced=reading.dialog is Dialog.ASKED)
+        if reading.dialog is Dialog.ASKED:
+            self._open_question(reading.question)
+        elif reading.dialog.has_the_keys:
+            self.line.put_away()
+            self._desk.focus.push(self._dialog)
+
+    def _close_dialog(self, before: Reading, is_replaced: bool) -> None:
+        was_asked = before.dialog is not Dialog.OPENED and before.running
+        self._desk.focus.pop(self._dialog, CHANGE_GUARD_S if was_asked else 0.0)
+        self._dialog_closed_at = self._desk.clock.now
+        if (was_asked or is_replaced) and self._dialog.is_mid_sentence:
+            origin = Origin.SECRET if before.dialog is Dialog.SECRET else Origin.DIALOG
+            self.line.open(origin, self._dialog.answer.typed_at, self._dialog.typed.text)
+        self._dialog.end_answer()
+
+    def _open_question(self, question: int) -> None:
+        desk = self._desk
+        editor = self.editor
+        now = desk.clock.now
+        is_next_step = question == self._question and now - self._dialog_closed_at < ANSWER_HOLD_S
+        self._question = question
+        is_at_rest = desk.lock.state is State.IDLE and not desk.lock.running
+        is_solicited = is_at_rest and (editor.used_shortcut or not editor.sentence.is_open)
+        if is_next_step or is_solicited:
+            desk.focus.push(self._dialog)
+            return
+        entered_at = max(self.line.entered_at, editor.steered_at)
+        desk.focus.push(self._dialog, max(CHANGE_GUARD_S, entered_at + NEXT_SENTENCE_S - now))
+        if editor.sentence.is_open and desk.focus.top is self._dialog:
+            self.line.open(Origin.EDITOR, editor.sentence.typed_at)
+        editor.end_sentence()
+
+    # ---- Input
+
+    def take(self, events: Sequence[Event], at: float) -> None:
+        """The keys, pastes and releases of one read."""
+        self._catch_up()
+        keys = [event for event in events if event.kind is not Kind.RELEASE]
+        scripted = seems_scripted(keys, at - self.typed_at)
+        for event in events:
+            if event.kind is Kind.RELEASE:
+                self._presses.release(event)
+            else:
+                event = self._presses.stamp(event, at, scripted)
+            self._waiting.append(event)
+            self._drain()
+        self._pointer.note_key()
+
+    def offer_again(self, *keys: Event) -> None:
+        """For keys that a holder took, and that were not its own after all."""
+        self._waiting.extendleft(key._replace(echoes=0) for key in reversed(keys))
+
+    def take_mouse(self, event: Event, is_harmless: bool) -> None:
+        focus = self._desk.focus
+        if focus.is_covered:
+            focus.top.mouse(event)
+            return
+        if event.name == "press":
+            self._dialog.end_answer()
+        self._pointer.take(event, self.is_locked, is_harmless)
+
+    def note_focus(self, has_focus: bool) -> None:
+        self._pointer.note_focus(has_focus)
+
+    def open_ways(self) -> dict[bytes, OpenWay]:
+        """The common keys that would go straight to the agent, until something changes."""
+        desk = self._desk
+        now = desk.clock.now
+        is_held = desk.focus.press_is_spent and self._presses.may_repeat(now)
+        if self._waiting or is_held or desk.focus.guards_against(now):
+            return {}
+        ways: dict[bytes, OpenWay] = {}
+        for sample, spellings in COMMON_KEYS:
+            follow = desk.focus.top.passes(sample)
+            if follow and desk.agent.due(sample) <= now and not self._hotkey_for(sample):
+                way = OpenWay(follow, frozenset() if sample.name == "enter" else spellings)
+                ways.update(dict.fromkeys(spellings, way))
+        return ways
+
+    def note_passed(self, data: bytes, way: OpenWay, at: float) -> None:
+        """For a key that took an open way. Its echo must not wait, so the rest is done later."""
+        self._passed.append((data, way, at))
+
+    def _catch_up(self) -> None:
+        desk = self._desk
+        while self._passed:
+            data, way, at = self._passed.popleft()
+            key = self._presses.stamp(next_event(data, 0)._replace(raw=b""), at, scripted=False)
+            if at >= desk.focus.changed_at:
+                desk.focus.begin_press()
+            desk.lock.note_key(at, is_enter=key.name == "enter")
+            desk.agent.send(key)
+            way.follow(key)
+
+    def _hotkey_for(self, key: Event) -> Hotkey | None:
+        return next((hotkey for hotkey in self._hotkeys if hotkey.matches(key)), None)
+
+    def _due(self, key: Event) -> float:
+        is_crowded = len(self._waiting) > WAITING_KEYS_LIMIT
+        if key.kind is Kind.RELEASE or key.continues or is_crowded:
+            return NEVER
+        if not self._hotkey_for(key):
+            return self._desk.agent.due(key)
+        is_in_doubt = key.echoes == 1 and not key.repeat and len(self._waiting) == 1
+        return key.at + HOTKEY_LOOKAHEAD_S if is_in_doubt else NEVER
+
+    def _drain(self) -> None:
+        while self._waiting and self._desk.clock.now >= self._due(self._waiting[0]):
+            key = self._waiting.popleft()
+            if not self._give(key):
+                self.offer_again(key)
+            self._follow_lock()
+
+    def _give(self, key: Event) -> bool:
+        """False if the key is for the next holder."""
+        desk = self._desk
+        focus = desk.focus
+        if key.kind is Kind.RELEASE:
+            desk.agent.release(key, by_default=focus.top.rank < Rank.LINE and not self.is_locked)
+            return True
+        if key.continues:
+            self._continue_paste(key)
+            return True
+        desk.agent.expect(key)
+        if hotkey := self._hotkey_for(key):
+            self._press_hotkey(hotkey, key)
+            return True
+        if key.echoes and focus.press_is_spent and self._is_harmful_again(key):
+            if not key.repeat:
+                desk.notices.note_drop(Drop.LOCKED if self.is_locked else Drop.TOO_SOON)
+            return True
+        focus.begin_press()
+        desk.lock.note_key(key.at, is_enter=key.name == "enter")
+        self._paste_holder = focus.top
+        return focus.top.take(key)
+
+    def _is_harmful_again(self, key: Event) -> bool:
+        """A doubled letter looks like a repeat, so text is dropped only where it could answer."""
+        desk = self._desk
+        if key.name in desk.agent.keys.look:
+            return False
+        if desk.focus.top is self.shut_lock and key.name in desk.agent.keys.stop:
+            return False  # The lock drops it, and offers the way out.
+        is_asked = desk.focus.top is self._dialog and desk.agent.reading.dialog is Dialog.ASKED
+        return not key.text or (is_asked and not desk.focus.guards_against(key.at))
+
+    def _continue_paste(self, piece: Event) -> None:
+        if self._desk.agent.is_pasting:
+            self._desk.agent.send(piece)
+        elif self._paste_holder.rank >= Rank.LINE:
+            self._paste_holder.take(piece)
+
+    def _press_hotkey(self, hotkey: Hotkey, key: Event) -> None:
+        following = self._waiting[0] if self._waiting else None
+        is_followed_by_repeat = following is not None and following.echoes > key.echoes > 0
+        if key.repeat or key.echoes > 1 or is_followed_by_repeat:
+            return
+        self._presses.count_as_new(key)
+        hotkey.action()
+
+    # ---- Time
+
+    def tick(self) -> None:
+        desk = self._desk
+        self._drain()
+        desk.lock.tick()
+        desk.put_away.tick()
+        self.line.tick()
+        self._follow_lock()
+        if has_passed(self._rejoin_at, desk.clock.now):
+            if self.line.is_open:
+                self.line.carry()
+            else:
+                self.editor.rejoin()
+
+    @property
+    def _rejoin_at(self) -> float | None:
+        """The halves wait a moment, since one dialog often follows another."""
+        if self.line.is_open:
+            is_owed = self.line.origin is Origin.EDITOR and self.line.command_start is None
+        else:
+            is_owed = bool(self.editor.second_half)
+        if is_owed and self.editor.is_reachable:
+            return self._dialog_closed_at + CHANGE_GUARD_S
+        return None
+
+    @property
+    def deadline(self) -> float | None:
+        desk = self._desk
+        changes = [self.shut_lock.offer_until]
+        if desk.lock.state is State.WATCH or desk.put_away:
+            changes.append(self.editor.sentence.typed_at + SENTENCE_QUIET_S)
+        if desk.put_away:
+            changes.append(desk.lock.opened_at + OFFER_AFTER_RUN_S)
+        return earliest(
+            self._due(self._waiting[0]) if self._waiting else None,
+            next_of(desk.clock.now, *changes),
+            self._rejoin_at,
+            self.line.deadline,
+            desk.lock.deadline,
+            desk.put_away.deadline,
+            desk.notices.deadline,
+        )
+
+    # ---- The toggle, and what else opens the lock
+
+    @property
+    def offers_insertion(self) -> bool:
+        """Whether the toggle would insert the text that was put away."""
+        desk = self._desk
+        has_rested = desk.clock.now >= desk.lock.opened_at + OFFER_AFTER_RUN_S
+        # In the middle of a sentence, the toggle is the habit of someone who steers a run.
+        is_free = self.editor.is_reachable and not self.editor.sentence.is_open
+        is_free = is_free and desk.focus.top is self.editor
+        return bool(desk.put_away) and desk.lock.state is State.IDLE and has_rested and is_free
+
+    def toggle(self) -> None:
+        desk = self._desk
+        if desk.focus.top is self.line:
+            desk.lock.unlock(lapses=True)
+            if self.editor.is_reachable:
+                self.line.carry()
+        elif self.offers_insertion:
+            self.editor.insert(desk.put_away.take())
+        else:
+            self._flip(lapses=True)
+        self._settle_in()
+
+    def _flip(self, lapses: bool) -> None:
+        self._desk.lock.toggle(lapses)
+        if lapses and self._desk.lock.state is State.WATCH:
+            self.editor.break_off()
+
+    def _settle_in(self) -> None:
+        """After a change that was asked for, the next key counts at once."""
+        desk = self._desk
+        if desk.lock.state is not State.WATCH:
+            desk.agent.forget_answer()
+            desk.notices.forget_drop()
+            desk.focus.pop(self.shut_lock, guard_s=0.0)
+        self._follow_lock()
+
+    def obey(self, action: str) -> None:
+        """Carries out `ctl lock`, `unlock` or `toggle`. None of them inserts text."""
+        if action == "lock":
+            self._desk.lock.pin()
+        else:
+            self.line.put_away(guard_s=0.0 if self.editor.is_reachable else CHANGE_GUARD_S)
+        if action == "unlock":
+            self._desk.lock.unlock(lapses=False)
+        elif action == "toggle":
+            self._flip(lapses=False)
+        self._settle_in()
+
+    def _lock_command(self, operand: str) -> str | None:
+        lock = self._desk.lock
+        toggles = not operand and lock.state is not State.IDLE
+        if toggles:
+            self._flip(lapses=True)
+        elif operand in ("enable", "disable"):
+            lock.enable(operand == "enable")
+        self._settle_in()
+        if toggles:
+            return None
+        return f"Input lock is {'enabled' if lock.enabled else 'disabled'}: {lock.state.name}"
+
+    def _restore(self) -> None:
+        desk = self._desk
+        if not desk.put_away:
+            raise Refusal("No text is put away")
+        if not self.editor.is_reachable:
+            raise Refusal("Answer the dialog first")
+        desk.lock.unlock(lapses=True)
+        self._settle_in()
+        self.editor.insert(desk.put_away.take())
+
+
+# ==== Status ======================================================================================
+# What this wrapper is doing, as one value. The banner, the log, the multiplexer and ctl subscribe.
+
+
+class Status(NamedTuple):
+    """An empty text is something that is not known."""
+
+    id: str = ""
+    name: str = ""
+    agent: str = ""
+    command: str = ""
+    directory: str = ""
+    pane: str = ""
+    state: str = State.IDLE.value
+    activity: str = Activity.IDLE.value
+    source: str = "none"
+    since: float = 0.0  # seconds since the epoch
+    outcome: str = ""
+    question: str = ""
+    # ctl does not print these.
+    label: str = ""  # of the rule by which the pane counts as blocked
+    is_guarding: bool = False  # The lock is shut against interrupts alone.
+    dialog: str = Dialog.NONE.value
+    runs: int = 0
+
+
+class StatusBoard:
+    """Owns the current Status, and tells its subscribers when that changes."""
+
+    def __init__(self, status: Status) -> None:
+        self.current = status._replace(since=time.time())
+        self._subscribers: list[Callable[[Status], None]] = []
+
+    def subscribe(self, subscriber: Callable[[Status], None]) -> None:
+        self._subscribers.append(subscriber)
+        subscriber(self.current)
+
+    def unsubscribe(self, subscriber: Callable[[Status], None]) -> None:
+        self._subscribers.remove(subscriber)
+
+    def publish(self, **fields: Any) -> None:
+        before = self.current
+        status = before._replace(**fields)
+        if status == before:
+            return
+        # A dialog has waited for as long as it has been open, whatever the lock did meanwhile.
+        is_blocked = status.activity == Activity.BLOCKED.value
+        if status.activity != before.activity or (status.state != before.state and not is_blocked):
+            status = status._replace(since=time.time())
+        self.current = status
+        for subscriber in list(self._subscribers):
+            subscriber(status)
+
+
+class StatusLog:
+    """Writes each change of state to the log. It owns the line that it wrote last."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._written = ""
+
+    def follow(self, status: Status) -> None:
+        line = f"{status.state.upper()}; {status.activity}, by {status.source}"
+        if line != self._written:
+            self._written = line
+            self._host.log(line)
+
+
+# ==== Lane ========================================================================================
+# In: a tool call of the side chat's model. Out: whether it may run, and what the model is told.
+
+WRITTEN_FILES_LIMIT = 10_000
+SCRIPT_LIMIT = 64 * 1024  # of a shell command, as far as it is searched for writes
+WRITTEN_BY_CALL_LIMIT = 200
+NESTING_LIMIT = 4  # of shells within shells
+STRIKES_THAT_END_A_TURN = 2
+
+PROMPTS = {
+    "promptPack.framing": (
+        "Everything above is a copy of another conversation, between the user and the main agent,"
+        " which may still be at work in {{cwd}}. It is background. You are a separate assistant"
+        " ({{model}}) in a side chat. The main agent's task, plans and unfinished tool calls are"
+        " its own: do not continue, finish or repeat them. Answer what the user asks from here on."
+    ),
+    "promptPack.focusAnchor": (
+        "Side chat: answer the user's latest message, directly and briefly, and then stop. Leave"
+        " the main task to the main agent."
+    ),
+    "promptPack.laneReminders.preamble": (
+        "This chat is read-only. Look with the tools that read and search. Tools that run"
+        " commands or change files are blocked, even though they are listed."
+    ),
+    "promptPack.laneReminders.base": (
+        "{{tool}} is blocked in this side chat (blocked call {{count}}). Do not try another way"
+        " round. Answer from what you can read, or say what the user would have to run."
+    ),
+    "promptPack.laneReminders.escalated": (
+        "{{tool}} is blocked, and that makes {{count}} blocked calls, so this turn ends here. Next"
+        " time, answer with the tools that are allowed."
+    ),
+    "promptPack.laneReminders.failedNote": (
+        "{{tool}} failed. Do not repair anything or turn to the main task. Look another way, or"
+        " tell the user what you could not find."
+    ),
+}
+EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
+NEVER_READ_ONLY = {"bash", "edit", "write", "powershell", "herdr_process"}
+
+# Programs that run their operands, each with its options that take a value.
+COMMAND_PREFIXES = {
+    **dict.fromkeys("command nohup if then else elif do while until { !".split(), ()),
+    "sudo": ("-u", "-g", "-h", "-p", "-C", "-D", "-R", "-T", "-U", "--user", "--group"),
+    "doas": ("-u", "-C"),
+    "env": ("-u", "-C", "--unset", "--chdir"),
+    "time": ("-f", "-o"),
+    "nice": ("-n",),
+    "exec": ("-a",),
+    "stdbuf": ("-i", "-o", "-e"),
+    "timeout": ("-s", "-k", "--signal", "--kill-after"),
+    "xargs": ("-I", "-n", "-P", "-d", "-L", "-E", "-s", "-a"),
+}
+WRITES_EACH_OPERAND = "tee rm rmdir mv touch truncate unlink shred patch chmod".split()
+WRITES_IN_PLACE = "sed perl ruby awk prettier eslint ruff".split()
+SHELL_TOKEN = (
+    r"(?P<comment>#[^\n]*)"
+    r"|\$?\(\((?P<arithmetic>[^()\n]*)\)\)"
+    r"|<<<|<<-?[ \t]*(?P<delimiter>[^\s;&|()<>]+)"
+    r"|(?P<output>[\d&]?>[>|]?(?!&)|<>)"
+    r"|(?P<input>\d?(?:[<>]&|<))"
+    r"|(?P<separator>\$?\(|[);&|\n`])"
+    r"""|(?P<word>(?:[^\s;&|()<>'"\\`$]+|\$(?!\()|\\.|'[^']*'|"(?:[^"\\]|\\.)*"|['"])+)"""
+)
+SHELL_QUOTING = r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\""""
+
+
+class Prompts:
+    """Owns the texts with which the side chat's model is steered."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._texts = dict(PROMPTS)
+        self._facts: dict[str, object] = {}
+        self.problems: list[str] = []
+        for key, path in settings.prompt_files().items():
+            try:
+                self._texts[key] = read_prompt(path)
+            except Refusal as refusal:
+                self.problems.append(f"{key} uses the default: {refusal}")
+
+    def replace(self, texts: Mapping[str, str]) -> None:
+        self._texts.update(texts)
+
+    def learn(self, **facts: object) -> None:
+        self._facts.update(facts)
+
+    def fill(self, name: str, **facts: object) -> str:
+        known = {**self._facts, **facts}
+        template = self._texts[f"promptPack.{name}"]
+        return re.sub(r"\{\{(\w+)\}\}", lambda found: str(known.get(found[1], found[0])), template)
+
+
+# ---- What a shell command writes
+
+
+def shell_tokens(script: str) -> Iterator[tuple[str, str]]:
+    """The kind and text of each token. shlex is too slow, and knows no here-documents."""
+    token = re.compile(SHELL_TOKEN, re.DOTALL)
+    delimiters: list[str] = []
+    position = 0
+    while found := token.search(script, position):
+        position = found.end()
+        if found["delimiter"]:
+            delimiters.append(unquoted(found["delimiter"]))
+        elif found.lastgroup not in (None, "comment", "arithmetic"):
+            yield found.lastgroup or "", found[0]
+        while delimiters and found[0] == "\n" and position < len(script):
+            end = script.find("\n", position)
+            end = len(script) if end < 0 else end
+            if script[position:end].lstrip("\t") == delimiters[0]:
+                delimiters.pop(0)
+            position = end + 1
+
+
+def unquoted(word: str) -> str:
+    if "\\" not in word and "'" not in word and '"' not in word:
+        return word
+    return re.sub(SHELL_QUOTING, lambda found: "".join(found.groups("")), word)
+
+
+def without_prefixes(words: Sequence[str]) -> list[str]:
+    """What is left of a command once sudo, env, assignments and the like are taken off."""
+    rest = deque(words)
+    while rest and (os.path.basename(rest[0]) in COMMAND_PREFIXES or "=" in rest[0]):
+        prefix = os.path.basename(rest.popleft())
+        while rest and rest[0].startswith("-"):
+            if rest.popleft() in COMMAND_PREFIXES.get(prefix, ()) and rest:
+                rest.popleft()
+        if prefix == "timeout" and rest:
+            rest.popleft()
+    return list(rest)
+
+
+def written_by_git(arguments: Sequence[str]) -> list[str]:
+    words = deque(arguments)
+    folder = ""
+    while len(words) > 1 and words[0].startswith("-"):
+        option = words.popleft()
+        value = words.popleft() if option in ("-C", "-c") else ""
+        folder = os.path.join(folder, value) if option == "-C" else folder
+    verb = words.popleft() if words else ""
+    operands = [word for word in words if not word.startswith("-")]
+    only_looks = {"-n", "--dry-run"} & set(words) or operands[:1] in (["list"], ["show"])
+    if verb in ("stash", "clean") or "--hard" in words:
+        operands = [] if only_looks else ["."]
+    elif verb not in ("checkout", "restore", "rm", "mv"):
+        operands = []
+    return [os.path.join(folder, path) for path in operands]
+
+
+def written_by_command(words: list[str], depth: int) -> list[str]:
+    """The operands that one simple command writes to."""
+    program = os.path.basename(words[0]) if words else ""
+    options = [word for word in words[1:] if word.startswith("-")]
+    operands = [word for word in words[1:] if not word.startswith("-")]
+    if not operands:
+        return []
+    if program in WRITES_EACH_OPERAND:
+        return operands
+    if program in ("cp", "install", "ln", "rsync"):
+        *sources, target = operands
+        inside = [os.path.join(target, os.path.basename(source)) for source in sources]
+        return inside if target.endswith(("/", ".")) else [target, *inside]
+    if program in WRITES_IN_PLACE:
+        in_place = any(re.match(r"-[a-zA-Z]*i|--in-place|--write|--fix", each) for each in options)
+        return operands if in_place else []
+    if program == "dd":
+        return [word.removeprefix("of=") for word in operands if word.startswith("of=")]
+    if program == "git":
+        return written_by_git(words[1:])
+    runs_a_script = program in ("sh", "bash", "zsh") and any("c" in each for each in options)
+    if runs_a_script and depth < NESTING_LIMIT:
+        return written_by_script(operands[0], depth + 1)
+    return []
+
+
+def written_by_script(script: str, depth: int = 0) -> list[str]:
+    """The paths that a shell script writes to in one of the common ways."""
+    folders = [""]  # A subshell has its own, which ends with it.
+    paths = []
+    words: list[str] = []
+    previous_kind = ""
+    for kind, text in shell_tokens(script[:SCRIPT_LIMIT].replace("\\\n", " ") + "\n"):
+        if kind == "word" and previous_kind == "output":
+            paths.append(os.path.join(folders[-1], unquoted(text)))
+        elif kind == "word" and previous_kind != "input":
+            words.append(unquoted(text))
+        elif kind == "separator":
+            command = without_prefixes(words)
+            words = []
+            if command[:1] in (["cd"], ["pushd"]) and command[1:]:
+                folders[-1] = os.path.join(folders[-1], command[-1])
+            written = written_by_command(command, depth)
+            paths += [os.path.join(folders[-1], path) for path in written]
+            if text.endswith("("):
+                folders.append(folders[-1])
+            elif text == ")" and len(folders) > 1:
+                folders.pop()
+        previous_kind = kind
+    return paths
+
+
+def written_by_call(tool: str, arguments: Message, cwd: str) -> list[str]:
+    paths = []
+    if tool == "bash":
+        paths = written_by_script(text_in(arguments, "command"))
+    elif tool in ("edit", "write"):
+        paths = [text_in(arguments, "path").removeprefix("@")]
+    usable = [path for path in dict.fromkeys(paths) if path and path.isprintable()]
+    whole = [os.path.join(cwd, os.path.expanduser(path)) for path in usable]
+    resolved = map(os.path.realpath, whole[:WRITTEN_BY_CALL_LIMIT])
+    return [path for path in resolved if not path.startswith("/dev/")]
+
+
+class WrittenFiles:
+    """Owns the paths that the main agent has written."""
+
+    def __init__(self) -> None:
+        self._paths: dict[str, None] = {}
+
+    def note_call(self, tool: str, arguments: Message, cwd: str) -> None:
+        self._paths.update(dict.fromkeys(written_by_call(tool, arguments, cwd)))
+        while len(self._paths) > WRITTEN_FILES_LIMIT:
+            del self._paths[next(iter(self._paths))]
+
+    def touched_by(self, tool: str, arguments: Message, cwd: str) -> list[str]:
+        """Those that this call would change, relative to cwd."""
+        import fnmatch  # Few runs need it.
+
+        targets = written_by_call(tool, arguments, cwd)
+        if not targets:
+            return []
+        # Brackets are far more often part of a name, as in app/[id], than a pattern.
+        patterns = [fnmatch.translate(target.replace("[", "[[]") + "/*") for target in targets]
+        touches = re.compile("|".join(patterns)).match
+        return [os.path.relpath(path, cwd) for path in self._paths if touches(f"{path}/")]
+
+
+class Lane:
+    """Owns what one chat may do, and the count of its blocked calls in this turn."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.prompts = Prompts(settings)
+        self.is_editing = False
+        self._strikes = 0
+        self._project_allows: list[str] = []
+        self._project_excludes: list[str] = []
+
+    def switch_mode(self) -> None:
+        self.is_editing = not self.is_editing
+
+    def restrict(self, project: ProjectLayer) -> None:
+        """What a project takes away needs nobody's agreement."""
+        self._project_excludes = project.excluded
+
+    def extend(self, project: ProjectLayer) -> None:
+        self._project_allows = project.allowed
+        self.prompts.replace(project.prompts)
+
+    def is_allowlisted(self, tool: str) -> bool:
+        if tool in self._settings[EXCLUDED] or tool in self._project_excludes:
+            return False
+        is_listed = tool in self._settings[ALLOWLIST] or tool in self._project_allows
+        return is_listed and tool not in NEVER_READ_ONLY
+
+    def begin_turn(self) -> None:
+        self._strikes = 0
+
+    @property
+    def ends_the_turn(self) -> bool:
+        return self._strikes >= STRIKES_THAT_END_A_TURN
+
+    def block(self, tool: str) -> str:
+        """Counts a blocked call, and gives the reason for the model."""
+        self._strikes += 1
+        name = "laneReminders.escalated" if self.ends_the_turn else "laneReminders.base"
+        return self.prompts.fill(name, tool=tool, count=self._strikes)
+
+    def failure_note(self, tool: str) -> str:
+        if self.is_editing:
+            return ""
+        return self.prompts.fill("laneReminders.failedNote", tool=tool, count=self._strikes)
+
+    def reminder(self) -> str:
+        """What goes with each question."""
+        mode = EDIT_MODE_NOTE if self.is_editing else self.prompts.fill("laneReminders.preamble")
+        return f"{self.prompts.fill('focusAnchor')}\n\n{mode}"
+
+
+# ==== Contracts ===================================================================================
+# What the rest needs from the wrapped agent, and from whatever answers in the side chat. The
+# next three sections fulfil them, and no later one knows which agent it has.
+
+SIDE_START_WAIT_S = 40.0
+SIDE_EXIT_WAIT_S = 1.0
+STOP_WAIT_S = 3.0
+RUN_START_WAIT_S = 30.0
+CATCH_UP_BYTES = 24 * 1024
+CATCH_UP_TURN_LIMIT = 3000  # characters
+LAST_WORDS_BYTES = 600
+
+
+class Turn(NamedTuple):
+    role: str  # user, assistant, tool, result, error, or what the agent calls the entry
+    text: str
+
+
+class Session(NamedTuple):
+    id: str = ""
+    file: str = ""  # A fork of Pi's keeps the id, so only both together name a conversation.
+
+
+class Merge(NamedTuple):
+    id: str
+    text: str
+    prompt: str
+
+    @property
+    def as_one_prompt(self) -> str:
+        return f"{self.text}\n\n---\n\n{self.prompt}"
+
+
+class Delivery(enum.Enum):
+    """What became of a merge, in words for the user."""
+
+    MERGED = "Merged into the main conversation."
+    SENT = "Sent to the main agent as a prompt."
+    KEPT = "The merge is kept. /btw merge in its conversation delivers it."
+    WITHDRAWN = "The merge is withdrawn."
+
+
+def last_bytes(text: str, limit: int) -> str:
+    return text[-limit:].encode(errors="replace")[-limit:].decode(errors="ignore")
+
+
+def dialogue(turns: Iterable[Turn], limit: int) -> str:
+    """The newest of what the user and the assistant said."""
+    said = [f"{role.title()}: {text}" for role, text in turns if role in ("user", "assistant")]
+    return last_bytes("\n\n".join(said), limit)
+
+
+def final_answer(turns: Sequence[Turn]) -> str:
+    """What the assistant said after the last prompt or tool call."""
+    parts = itertools.takewhile(lambda turn: turn.role == "assistant", reversed(turns))
+    return "\n\n".join(reversed([turn.text for turn in parts]))
+
+
+def catch_up(turns: Sequence[Turn], is_complete: bool) -> str:
+    """Tells the side chat's model what the main conversation has gained."""
+    if not turns:
+        return ""
+    steps = "\n".join(f"[{role}] {text[:CATCH_UP_TURN_LIMIT]}" for role, text in turns)
+    newest = last_bytes(steps, CATCH_UP_BYTES)
+    gap = "" if is_complete and newest == steps else "(Earlier steps are left out.)\n"
+    opening = "Meanwhile the main conversation has gone on. This is background, not your task:"
+    return f"{opening}\n<main>\n{gap}{newest}\n</main>"
+
+
+def text_of(message: Message) -> str:
+    """A model's message has a text, or blocks of which some are text."""
+    blocks = list_in(message, "content", dict)
+    texts = (text_in(block, "text") for block in blocks if block.get("type") == "text")
+    return text_in(message, "content") or "\n".join(texts)
+
+
+def describe_call(name: str, arguments: Message) -> str:
+    keys = ("action", "command", "pattern", "query", "url", "path", "file_path")
+    given = " ".join(filter(None, (text_in(arguments, key) for key in keys)))
+    if arguments and not given:
+        given = json.dumps(arguments)
+    return one_line(f"{name} {given}")
+
+
+def pick_model(wanted: str, models: Sequence[str]) -> str:
+    """The model of that name, or the only one whose name holds it."""
+    exact = [model for model in models if wanted in (model, model.partition("/")[2])]
+    matches = exact or [model for model in models if wanted.lower() in model.lower()]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise Refusal(f"{wanted} could be {one_line(', '.join(matches))}")
+    raise Refusal(f"there is no model {wanted}; /model lists them")
+
+
+# ---- What a back end gives
+
+
+class Said(NamedTuple):
+    """A piece of an answer."""
+
+    text: str
+
+
+class Thought(NamedTuple):
+    text: str
+
+
+class MessageEnded(NamedTuple):
+    text: str  # all of it, for a model that did not stream
+
+
+class Remark(NamedTuple):
+    """Something for the user to read, that is no part of the conversation."""
+
+    text: str
+
+
+class Busy(NamedTuple):
+    """What the model waits for, such as a tool or a retry."""
+
+    doing: str
+
+
+class ToolResult(enum.Enum):
+    DONE = "done"
+    FAILED = "failed"
+    BLOCKED = "blocked"  # by the lane
+    DECLINED = "declined"  # by the user, or by a permission gate of theirs
+
+
+class ToolEnded(NamedTuple):
+    title: str
+    result: ToolResult
+    output: str
+    is_diff: bool = False
+
+
+class Done(NamedTuple):
+    """The question has had its answer, or was stopped."""
+
+
+class Failed(NamedTuple):
+    reason: str
+
+
+class Question:
+    """A dialog in the chat. It owns its answer, which is text if there are no options."""
+
+    def __init__(self, title: str, options: Sequence[str] = (), prefill: str = "") -> None:
+        self.title = title
+        self.options = options
+        self.prefill = prefill
+        self.answer: str | None = None
+        self.is_closed = False
+
+    def close(self, answer: str | None = None) -> None:
+        if not self.is_closed:
+            self.answer = answer
+            self.is_closed = True
+
+    async def answered(self, is_moot: Callable[[], object] = lambda: False) -> str | None:
+        try:
+            await Until(lambda: self.is_closed or is_moot())
+        finally:
+            self.close()
+        return self.answer
+
+
+ChatEvent = Union[Said, Thought, MessageEnded, Remark, Busy, ToolEnded, Question, Done, Failed]
+
+
+class ChatBackend:
+    """Owns one fork, and the process that answers on it. That is started again if it has died.
+
+    A subclass launches its process, writes questions to it, and turns its lines into events.
+    """
+
+    program = ""  # as the user knows it
+    can_edit = False
+
+    def __init__(self, host: Host, feature: Feature, lane: Lane, with_history: bool) -> None:
+        self._host = host
+        self._feature = feature
+        self._lane = lane
+        self.with_history = with_history
+        self.origin: Session | None = None  # once the fork is made
+        self._events: deque[ChatEvent] = deque()
+        self._process: Process | None = None
+        self._link = Link(Pipe())
+        self._endings: list[Task] = []
+        self._is_answering = False
+
+    # ---- For each back end to give
+
+    @property
+    def model(self) -> str:
+        """The name of the one that the next question goes to."""
+        raise NotImplementedError
+
+    async def start(self) -> None:
+        """Makes the fork, and starts the process, unless that is done."""
+        raise NotImplementedError
+
+    async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
+        """Sends it, after what the main conversation has gained. Done or Failed will follow."""
+        raise NotImplementedError
+
+    async def models(self) -> list[str]:
+        raise NotImplementedError
+
+    async def use_model(self, name: str) -> None:
+        """With no name, it follows the main agent's."""
+        raise NotImplementedError
+
+    async def fork_context(self) -> dict[str, list[Turn]]:
+        """What the model had before the first question, under headings for an export."""
+        raise NotImplementedError
+
+    def _interrupt(self) -> None:
+        raise NotImplementedError
+
+    def _take(self, line: Message) -> None:
+        raise NotImplementedError
+
+    # ---- The same for all
+
+    async def next_event(self) -> ChatEvent:
+        await Until(lambda: self._events)
+        return self._events.popleft()
+
+    async def stop(self) -> None:
+        self._interrupt()
+        if not await Until(lambda: not self._is_answering, STOP_WAIT_S):
+            self.suspend()
+
+    def suspend(self) -> None:
+        """Ends the process, and keeps the fork."""
+        if self._process:
+            self._endings.append(self._host.jobs.start(self._end(self._process)))
+        self._process = None
+        self._finish(Done())
+
+    def close(self) -> None:
+        self.suspend()
+
+    async def ended(self) -> None:
+        await Until(lambda: all(task.is_done for task in self._endings))
+
+    async def _end(self, process: Process) -> None:
+        process.stdio.end_input()
+        try:
+            await Until(lambda: process.status is not None, SIDE_EXIT_WAIT_S)
+        finally:
+            self._host.kill(process)
+
+    def _emit(self, event: ChatEvent) -> None:
+        self._events.append(event)
+
+    def _finish(self, ending: Done | Failed) -> None:
+        if self._is_answering:
+            self._is_answering = False
+            self._emit(ending)
+
+    @property
+    def _is_running(self) -> bool:
+        return self._process is not None and self._link.alive
+
+    def _launch(self, argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> None:
+        self.suspend()
+        self._process = self._host.launch_contained(argv, cwd, environment)
+        self._link = Link(self._process.stdio)
+        self._feature.start(self._listen(self._process, self._link))
+
+    async def _listen(self, process: Process, link: Link) -> None:
+        while (line := await link.receive()) is not None:
+            if process is self._process:
+                self._take(line)
+        if process is self._process and self._is_answering:
+            self._finish(Failed(await self._describe_exit()))
+
+    async def _describe_exit(self) -> str:
+        process = self._process
+        if process:
+            await Until(lambda: process.status is not None and process.errors.ended, STOP_WAIT_S)
+        if not process or process.status is None:
+            return f"The side {self.program} does not answer"
+        errors = process.errors.incoming[-LAST_WORDS_BYTES:].decode(errors="replace")
+        ending = f"The side {self.program} ended with status {process.status}."
+        return f"{ending} {without_sequences(errors)}".strip()
+
+
+class MainAgent:
+    """What the rest needs from the wrapped agent."""
+
+    has_our_chat = False
+    side_chat_command = ""  # that opens a side chat of the agent's own
+
+    def __init__(self, cwd: str) -> None:
+        self.cwd = cwd
+        self.session = Session()  # as last known
+        self.aborts = 0
+
+    def reading(self) -> Reading | None:
+        """What the agent says of itself, if it has a way of its own to tell us."""
+        return None
+
+    def keys(self) -> AgentKeys:
+        raise NotImplementedError
+
+    @property
+    def is_at_rest(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def can_be_steered(self) -> bool:
+        """Whether a prompt given at this moment would join the run under way."""
+        raise NotImplementedError
+
+    @property
+    def has_handed_over(self) -> bool:
+        """Whether another program, such as an external editor, has the terminal."""
+        return False
+
+    def is_output_row(self, y: int) -> bool:
+        """Whether a click on this row of the screen is sure to change nothing."""
+        return False
+
+    def note_report(self, sequence: bytes) -> None:
+        """Hears of the sequences in its output that tell of its state."""
+
+    async def conversation(self) -> Session:
+        """Refuses where it cannot be told for certain."""
+        raise Refusal("this agent's conversation is not known")
+
+    async def submit(self, text: str) -> None:
+        raise NotImplementedError
+
+    async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
+        """For an agent at rest, or one that can be steered. None asks for another try."""
+        raise NotImplementedError
+
+    async def interrupt(self) -> None:
+        raise NotImplementedError
+
+    async def last_answer(self) -> str:
+        raise NotImplementedError
+
+    def notify(self, text: str, level: str = "info") -> None:
+        raise NotImplementedError
+
+    def repaint(self) -> None:
+        raise NotImplementedError
+
+    def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
+        raise Refusal("this agent has no side chat")
+
+
+async def telling_refusal(main: MainAgent, what: str, job: Job) -> None:
+    """Runs the work of a typed command, which nobody else waits for."""
+    try:
+        await job
+    except Refusal as refusal:
+        main.notify(f"{what}: {refusal}", "error")
+
+
+# ==== Pty =========================================================================================
+# An agent that we reach through its pty alone: by its screen, by pastes and by keys.
+
+INTERRUPT_GAP_S = 0.15
+KEY_BYTES = {"escape": ESC, "ctrl+c": b"\x03"}
+
+
+class AgentTerminal(NamedTuple):
+    """The ways to an agent on a pty."""
+
+    desk: Desk
+    keyboard: Keyboard
+    display: Display
+    signals: Signals
+    pid: int
+    repaint: Callable[[], None]
+
+
+class PtyAgent(MainAgent):
+    """Owns the prompts that we type into such an agent."""
+
+    def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
+        super().__init__(cwd)
+        self._host = host
+        self._terminal = terminal
+        self._input = terminal.desk.agent
+        self.side_chat_command = terminal.signals.agent.row.get("sideChatCommand", "")
+
+    def keys(self) -> AgentKeys:
+        return self._terminal.signals.keys()
+
+    @property
+    def is_at_rest(self) -> bool:
+        reading = self._input.reading
+        return not reading.running and reading.dialog is Dialog.NONE
+
+    @property
+    def can_be_steered(self) -> bool:
+        return self._input.reading.running and self._input.reading.dialog is Dialog.NONE
+
+    def _refuse_a_dialog(self) -> None:
+        if self._input.reading.dialog is not Dialog.NONE:
+            raise Refusal("a dialog is open; answer it first")
+
+    def check_editor(self) -> None:
+        """Refuses unless it is empty. Only where we cannot read the screen do typed keys count."""
+        self._refuse_a_dialog()
+        if self._input.reading.is_in_side_view:
+            raise Refusal("the agent shows a side view; leave it first")
+        editor = self._terminal.signals.editor_state()
+        if editor is EditorState.HIDDEN:
+            raise Refusal("the agent's input is not on its screen; close its picker or view")
+        is_unknown = editor is EditorState.UNKNOWN
+        if editor is EditorState.DRAFT or (is_unknown and self._terminal.keyboard.editor.draft):
+            raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
+
+    async def submit(self, text: str) -> None:
+        terminal = self._terminal
+        self._refuse_a_dialog()
+        is_known = terminal.signals.agent.name in AGENTS
+        if is_known and not await Until(terminal.display.takes_pastes, RUN_START_WAIT_S):
+            raise Refusal("the agent is not ready for a prompt")
+        await terminal.keyboard.rest()
+        await self.type_in(text)
+
+    async def type_in(self, text: str) -> None:
+        """Pastes it and presses Enter. The user's keys wait meanwhile."""
+        self.check_editor()
+        self._input.paste(text)
+        self._input.hold_keys(REPLY_WAIT_S)
+        try:
+            # Once the text is in the editor, its Enter follows even if the caller gives up.
+            await self._host.jobs.start(self._press_enter()).join()
+        except Refusal as refusal:
+            raise Refusal(f"{refusal}. The text is in the agent's input, unsent") from refusal
+
+    async def _press_enter(self) -> None:
+        try:
+            await Until(lambda: self._input.is_flushed)
+            await pause(ENTER_AFTER_PASTE_S)
+            self._refuse_a_dialog()
+            self._input.write(b"\r")
+        finally:
+            self._input.hold_keys(ENTER_AFTER_PASTE_S)
+
+    async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
+        if await self.conversation() != session:
+            return Delivery.KEPT
+        await self.submit(merge.as_one_prompt)
+        return Delivery.SENT
+
+    async def interrupt(self) -> None:
+        reading = self._input.reading
+        if reading.is_in_side_view:
+            raise Refusal("the agent shows a side view, which would get the key; leave it first")
+        names = self._terminal.signals.agent.row["interruptKeys"]
+        if reading.dialog.has_the_keys:
+            self._input.write(ESC)
+            await Until(lambda: not self._input.reading.dialog.has_the_keys, STOP_WAIT_S)
+            await Until(lambda: not self._input.reading.running, SIDE_EXIT_WAIT_S)
+        for name in names:
+            if self._input.reading.running:
+                self._input.write(KEY_BYTES[name])
+                await pause(INTERRUPT_GAP_S)
+
+    async def last_answer(self) -> str:
+        screen = self._terminal.display.mirror.current()
+        return "\n".join(screen.line(y).rstrip() for y in range(screen.rows)).strip("\n")
+
+    def notify(self, text: str, level: str = "info") -> None:
+        self._terminal.desk.notices.say(text, 2 * NOTICE_S)
+
+    def repaint(self) -> None:
+        self._terminal.repaint()
+
+
+# ==== Claude ======================================================================================
+# Claude Code keeps its conversation in a file, and can fork it in a second process. That gives
+# it a side chat, and `ctl read` its last answer.
+
+TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
+TRANSCRIPT_WAIT_S = 2.0  # Claude reports the end of a run before it has written the answer.
+CLOCK_SLACK_S = 5.0
+CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
+CLAUDE_SIDE_FLAGS = (
+    "-p --input-format stream-json --output-format stream-json --verbose"
+    " --include-partial-messages --no-session-persistence --permission-mode manual"
+    " --permission-prompt-tool stdio"
+).split()
+# The side Claude takes these from the main one, so that its request begins the same.
+CLAUDE_SHARED_SWITCHES = set(
+    "--bare --restricted --safe-mode --strict-mcp-config --disable-slash-commands".split()
+)
+CLAUDE_SHARED_VALUES = set(
+    "--agent --agents --effort --setting-sources --plugin-dir --system-prompt --system-prompt-file"
+    " --append-system-prompt --append-system-prompt-file".split()
+)
+CLAUDE_SHARED_LISTS = set(
+    "--tools --allowedTools --allowed-tools --disallowedTools --disallowed-tools --mcp-config"
+    " --betas".split()
+)
+
+
+def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each flag that matters to a side Claude, with its values."""
+    words = deque(arguments)
+    while words and (word := words.popleft()) != "--":
+        flag, equals, value = word.partition("=")
+        values = [value] if equals else []
+        if flag in CLAUDE_SHARED_SWITCHES:
+            yield flag, []
+        elif flag in (*CLAUDE_SHARED_VALUES, *CLAUDE_SHARED_LISTS, "--settings", "--model"):
+            if words and not values:
+                values.append(words.popleft())
+            while flag in CLAUDE_SHARED_LISTS and not equals and words and words[0][:1] != "-":
+                values.append(words.popleft())
+            yield flag, values
+
+
+def claude_turns(entry: Message) -> Iterator[Turn]:
+    """What one line of Claude's transcript says."""
+    role = text_in(entry, "type")
+    is_machinery = entry.get("isMeta") or entry.get("rowSource") in ("local", "harness")
+    if role not in ("user", "assistant") or entry.get("isSidechain") or is_machinery:
+        return
+    message = object_in(entry, "message")
+    if text := text_of(message):
+        yield Turn("error" if entry.get("isApiErrorMessage") else role, text)
+    for block in list_in(message, "content", dict):
+        if block.get("type") == "tool_use":
+            yield Turn("tool", describe_call(text_in(block, "name"), object_in(block, "input")))
+        elif block.get("type") == "tool_result":
+            yield Turn("error" if block.get("is_error") else "result", text_of(block))
+
+
+class Excerpt(NamedTuple):
+    """A part of Claude's transcript."""
+
+    turns: list[Turn]
+    model: str  # of the last answer in it
+    end: int  # the offset at which the next part starts
+    is_complete: bool  # Nothing was skipped at its start.
+    is_settled: bool  # Its last run has been written to the end.
+
+
+class ClaudeFiles:
+    """Owns the way to the files in which the wrapped Claude names and keeps its conversation."""
+
+    def __init__(self, host: Host, pid: int) -> None:
+        self._host = host
+        self._pid = pid
+        self._started = time.time()
+        folder = host.environment.get("CLAUDE_CONFIG_DIR") or "~/.claude"
+        self._folder = os.path.expanduser(folder)
+
+    def _record(self, pid: int) -> Message:
+        try:
+            record = read_document(os.path.join(self._folder, "sessions", f"{pid}.json"))
+        except Refusal:
+            return {}
+        # A Claude that was killed leaves its file, and its pid may have come round again.
+        started_ms = record.get("startedAt")
+        is_ours = isinstance(started_ms, int) and started_ms / 1000 > self._started - CLOCK_SLACK_S
+        has_id = re.fullmatch(r"[\w-]+", text_in(record, "sessionId"))
+        return record if is_ours and has_id and record.get("entrypoint") != "sdk-cli" else {}
+
+    async def identify(self) -> tuple[Session, str]:
+        """The conversation, and its directory."""
+        records = [self._record(self._pid)]
+        if not records[0]:  # Behind a launcher, Claude is a descendant.
+            family = with_descendants([self._pid], await process_table(self._host))
+            records = list(filter(None, map(self._record, family)))
+        if len(records) != 1:
+            cause = "several Claudes run here" if records else "Claude has not named it"
+            raise Refusal(f"the conversation cannot be told for certain: {cause}")
+        return Session(records[0]["sessionId"]), text_in(records[0], "cwd")
+
+    def transcript(self, session: Session) -> str:
+        """Its path, or "" while the conversation has no message."""
+        projects = os.path.join(self._folder, "projects")
+        paths = [os.path.join(projects, name, f"{session.id}.jsonl") for name in names_in(projects)]
+        found = [path for path in paths if os.path.isfile(path)]
+        if len(found) > 1:
+            raise Refusal("the conversation cannot be told for certain: it has several files")
+        return "".join(found)
+
+    async def read(self, session: Session, start: int, end: int | None = None) -> Excerpt:
+        """With no end, it reads only the newest part."""
+        path = self.transcript(session)
+        if not path:
+            return Excerpt([], "", 0, is_complete=True, is_settled=False)
+        first = start if end is not None else max(start, size_of(path) - TRANSCRIPT_TAIL_BYTES)
+        turns: list[Turn] = []
+        model = ""
+        is_settled = False
+        position = first
+        with open_file(path) as file:
+            async for entry, position in read_objects(file, first, end or size_of(path)):  # noqa: B007
+                said = list(claude_turns(entry))
+                turns += said
+                if said and said[0].role == "assistant":
+                    model = text_in(object_in(entry, "message"), "model")
+                has_ended = entry.get("subtype") == "turn_duration"
+                was_cut_short = entry.get("isApiErrorMessage") or "interruptedMessageId" in entry
+                is_settled = bool(has_ended or was_cut_short or (is_settled and not said))
+        return Excerpt(turns, model, position, first == start, is_settled)
+
+
+class ClaudeChat(ChatBackend):
+    """A second Claude, on a fork that it never saves. It must ask us before each tool call."""
+
+    program = "Claude"
+
+    def __init__(
+        self,
+        host: Host,
+        feature: Feature,
+        lane: Lane,
+        with_history: bool,
+        files: ClaudeFiles,
+        command: AgentCommand,
+        places: Places,
+    ) -> None:
+        super().__init__(host, feature, lane, with_history)
+        self._files = files
+        self._command = command
+        self._places = places
+        self._cwd = ""
+        self._settings_path = ""
+        self._fork_end = 0  # offsets in the transcript
+        self._caught_up_to = 0
+        self._is_fresh = True  # This process has had no question.
+        self._has_started = False
+        self._model = ""
+        self._main_model = ""
+        self._chosen_model = ""
+        self._titles: dict[str, str] = {}  # of the tool calls under way
+        self._blocked: set[str] = set()
+        self._replies: dict[str, Message] = {}
+        self._was_interrupted = False
+
+    @property
+    def model(self) -> str:
+        return self._chosen_model or self._model or self._main_model
+
+    # ---- Starting
+
+    def _write_settings(self, given: str) -> str:
+        """A later --settings replaces an earlier one, so ours takes the user's in."""
+        settings: Message = {}
+        if given.lstrip().startswith("{"):
+            settings = parse_object(given)
+        elif given:
+            settings = read_document(given)
+        permissions = {**object_in(settings, "permissions"), "ask": ["*"]}
+        settings.update(disableAllHooks=True, permissions=permissions)
+        remove_file(self._settings_path)
+        self._settings_path = self._places.scratch(".json")
+        with refusing("cannot write the side chat's settings"):
+            create_file(self._settings_path, json.dumps(settings).encode())
+        return self._settings_path
+
+    async def start(self) -> None:
+        if self._is_running and self._has_started:
+            return
+        if not self._command.launcher:
+            raise Refusal("inputlock cannot tell from this command how to start a second Claude")
+        if self.origin is None:
+            self.origin, self._cwd = await self._files.identify()
+        excerpt = await self._files.read(self.origin, 0)
+        self._main_model = excerpt.model
+        self._caught_up_to = excerpt.end if self.with_history else 0
+        self._fork_end = self._fork_end or self._caught_up_to
+        argv = [*self._command.launcher, *self._flags()]
+        # With attachments, an @path in a question would read that file past the lane.
+        environment = {**self._host.environment, "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
+        environment.pop("CLAUDE_CODE_RESUME_INTERRUPTED_TURN", None)
+        self._has_started = False
+        self._launch(argv, self._cwd, environment)
+        self._is_fresh = True
+        await self._control("initialize", SIDE_START_WAIT_S)
+        if self._chosen_model:
+            await self._control("set_model", model=self._chosen_model)
+        self._has_started = True
+
+    def _flags(self) -> list[str]:
+        assert self.origin
+        given = list(claude_flags(self._command.arguments))
+        resumes = self._caught_up_to > 0
+        left_out = ("--settings", "--model") if resumes else ("--settings",)
+        words = [word for flag, values in given if flag not in left_out for word in (flag, *values)]
+        words += CLAUDE_SIDE_FLAGS
+        if resumes:
+            words += ["--resume", self.origin.id, "--fork-session"]
+        settings = "".join(dict(given).get("--settings", []))
+        return [*words, "--settings", self._write_settings(settings)]
+
+    def close(self) -> None:
+        super().close()
+        remove_file(self._settings_path)
+
+    async def _control(self, subtype: str, timeout: float = REPLY_WAIT_S, **more: str) -> Message:
+        name = random_name()
+        request = {"subtype": subtype, **more}
+        self._link.send(type="control_request", request_id=name, request=request)
+        await Until(lambda: name in self._replies or not self._is_running, timeout)
+        if name not in self._replies:
+            raise Refusal(await self._describe_exit())
+        reply = self._replies.pop(name)
+        if reply.get("subtype") != "success":
+            raise Refusal(text_in(reply, "error") or f"Claude refused {subtype}")
+        return object_in(reply, "response")
+
+    # ---- Asking
+
+    async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
+        assert self.origin
+        before = []
+        if self._is_fresh and self.with_history:
+            self._lane.prompts.learn(cwd=self._cwd, model=self.model)
+            before.append(self._lane.prompts.fill("framing"))
+        if self._is_fresh and (so_far := dialogue(earlier, CATCH_UP_BYTES)):
+            before.append(f"This side chat so far:\n\n{so_far}")
+        excerpt = await self._files.read(self.origin, self._caught_up_to)
+        if excerpt.model not in ("", self._main_model):
+            if self._main_model and not self._chosen_model:
+                await self._control("set_model", model=excerpt.model)
+            self._main_model = excerpt.model
+        if self.with_history:
+            before.append(catch_up(excerpt.turns, excerpt.is_complete))
+        self._caught_up_to = excerpt.end
+        # Claude would take a leading slash for one of its commands.
+        parts = [*before, self._lane.reminder(), f"The user asks:\n{question}"]
+        content = " " + "\n\n".join(filter(None, parts))
+        self._is_fresh = False
+        self._is_answering = True
+        self._was_interrupted = False
+        self._link.send(type="user", message={"role": "user", "content": content})
+
+    def _interrupt(self) -> None:
+        self._was_interrupted = True
+        self._link.send(type="control_request", request_id="", request={"subtype": "interrupt"})
+
+    async def models(self) -> list[str]:
+        listed = list_in(await self._control("list_models"), "models", dict)
+        return [text_in(model, "value") for model in listed]
+
+    async def use_model(self, name: str) -> None:
+        if name != self._chosen_model:
+            await self._control("set_model", model=name or self._main_model or "default")
+            self._chosen_model = name
+            self._model = ""
+
+    async def fork_context(self) -> dict[str, list[Turn]]:
+        if not (self.origin and self._fork_end):
+            return {}
+        excerpt = await self._files.read(self.origin, 0, self._fork_end)
+        framing = Turn("user", self._lane.prompts.fill("framing"))
+        return {"Fork context": excerpt.turns, "Framing": [framing]}
+
+    # ---- The side Claude's lines
+
+    def _take(self, line: Message) -> None:
+        kind = line.get("type")
+        if kind == "stream_event":
+            self._take_delta(object_in(object_in(line, "event"), "delta"))
+        elif kind in ("assistant", "user") and self._is_answering:
+            for block in list_in(object_in(line, "message"), "content", dict):
+                self._take_block(block, is_answer=kind == "assistant" and not line.get("error"))
+        elif kind == "control_request":
+            self._judge(text_in(line, "request_id"), object_in(line, "request"))
+        elif kind == "control_response":
+            response = object_in(line, "response")
+            self._replies[text_in(response, "request_id")] = response
+        elif kind == "system" and line.get("subtype") == "init":
+            self._model = text_in(line, "model")
+        elif kind == "system" and line.get("subtype") == "api_retry":
+            self._emit(Busy("retrying"))
+        elif kind == "result":
+            self._take_result(line)
+
+    def _take_delta(self, delta: Message) -> None:
+        if delta.get("type") == "text_delta":
+            self._emit(Said(text_in(delta, "text")))
+        elif delta.get("type") == "thinking_delta":
+            self._emit(Thought(text_in(delta, "thinking")))
+
+    def _take_block(self, block: Message, is_answer: bool) -> None:
+        call = text_in(block, "tool_use_id")
+        if block.get("type") == "text" and is_answer:
+            self._emit(MessageEnded(text_in(block, "text")))
+        elif block.get("type") == "tool_use":
+            title = describe_call(text_in(block, "name"), object_in(block, "input"))
+            self._titles[text_in(block, "id")] = title
+            self._emit(Busy(title))
+        elif block.get("type") == "tool_result" and call in self._titles:
+            result = ToolResult.FAILED if block.get("is_error") else ToolResult.DONE
+            result = ToolResult.BLOCKED if call in self._blocked else result
+            self._blocked.discard(call)
+            self._emit(ToolEnded(self._titles.pop(call), result, text_of(block)))
+
+    def _judge(self, name: str, request: Message) -> None:
+        tool = text_in(request, "tool_name")
+        # A name on the allowlist admits an MCP tool, and never one of Claude's own.
+        is_listed = tool.startswith("mcp__") and self._lane.is_allowlisted(tool)
+        reply: Message = {"subtype": "success", "request_id": name}
+        if request.get("subtype") != "can_use_tool":
+            reply.update(subtype="error", error="not available in a side chat")
+        elif tool in CLAUDE_READING_TOOLS or is_listed:
+            reply["response"] = {"behavior": "allow"}
+        else:
+            self._blocked.add(text_in(request, "tool_use_id"))
+            reason = self._lane.block(tool)
+            ends = self._lane.ends_the_turn
+            reply["response"] = {"behavior": "deny", "message": reason, "interrupt": ends}
+        self._link.send(type="control_response", response=reply)
+
+    def _take_result(self, result: Message) -> None:
+        if result.get("is_error") and not (self._was_interrupted or self._lane.ends_the_turn):
+            reason = text_in(result, "result") or " ".join(list_in(result, "errors", str))
+            self._finish(Failed(reason or "The model failed"))
+        else:
+            self._finish(Done())
+
+
+class ClaudeAgent(PtyAgent):
+    """Claude Code on its pty, with the conversation that its files tell of."""
+
+    has_our_chat = True
+
+    def __init__(
+        self, host: Host, terminal: AgentTerminal, cwd: str, command: AgentCommand, places: Places
+    ) -> None:
+        super().__init__(host, terminal, cwd)
+        self._command = command
+        self._places = places
+        self._files = ClaudeFiles(host, terminal.pid)
+
+    async def conversation(self) -> Session:
+        self.session, self.cwd = await self._files.identify()
+        return self.session
+
+    async def last_answer(self) -> str:
+        try:
+            session = await self.conversation()
+        except Refusal:  # It may run on another machine.
+            return await super().last_answer()
+        give_up = self._host.now + TRANSCRIPT_WAIT_S
+        excerpt = await self._files.read(session, 0)
+        while self.is_at_rest and not excerpt.is_settled and self._host.now < give_up:
+            await pause(0.1)
+            excerpt = await self._files.read(session, 0)
+        return final_answer(excerpt.turns)
+
+    def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
+        parts = self._files, self._command, self._places
+        return ClaudeChat(self._host, feature, lane, with_history, *parts)
+
+
+# ==== Pi ==========================================================================================
+# Pi's events, commands and tools can be reached only from inside Pi. The extension below, the
+# bridge, relays them over our socket. No other section names any of Pi's API.
 
 BRIDGE_VARIABLE = "INPUTLOCK_BRIDGE"
 BRIDGE_SOURCE = r"""// Written by inputlock for Pi. Without a wrapper it does nothing.
 import { writeFileSync } from "node:fs";
 import { createConnection } from "node:net";
+import * as agent from "@earendil-works/pi-coding-agent";
+import * as terminal from "@earendil-works/pi-tui";
 
 const ANSWER_MS = 10000;
+const TURN_END_MS = 1000;
 const EVENTS = [
-  "agent_start", "agent_settled", "ui_prompt_start", "ui_prompt_end", "tool_execution_start",
-  "tool_execution_end", "session_before_compact", "session_compact", "session_compact_failed",
+  "agent_start", "agent_end", "agent_settled", "ui_prompt_start", "ui_prompt_end",
+  "tool_execution_start", "tool_execution_end", "session_before_compact", "session_compact",
+  "session_compact_failed", "model_select",
 ];
 
 // Taken out of the environment, so that a Pi which this one starts does not speak for it.
-const wrapper = (globalThis[Symbol.for("inputlock")] ??= process.env.INPUTLOCK_BRIDGE ?? "");
+const shared = (globalThis[Symbol.for("inputlock")] ??= {
+  orders: JSON.parse(process.env.INPUTLOCK_BRIDGE || "null"),
+});
 delete process.env.INPUTLOCK_BRIDGE;
 
 const attempt = (action) => {
@@ -2731,10 +7421,29 @@ const attempt = (action) => {
 };
 const brief = (value, limit = 4000) =>
   JSON.parse(JSON.stringify(value, (_, v) => (typeof v === "string" ? v.slice(0, limit) : v)));
+const describe = (model) =>
+  model && { provider: model.provider, id: model.id, compat: model.compat };
+
+// The user's extensions get only these hooks, and can start no run.
+function limitOthersTo(hooks) {
+  const runner = agent.ExtensionRunner.prototype;
+  const bindCore = (shared.bindCore ??= runner.bindCore);
+  runner.bindCore = function (actions, context, ...rest) {
+    for (const { path, handlers } of this.extensions) {
+      if (/^(builtin:|<inline:)/.test(path) || handlers.has("inputlock")) continue;
+      const get = handlers.get.bind(handlers);
+      handlers.get = (name) => (hooks.includes(name) ? get(name) : undefined);
+    }
+    const nothing = () => {};
+    shared.sendMessage = actions.sendMessage;
+    const quiet = { ...actions, sendMessage: nothing, sendUserMessage: nothing };
+    return bindCore.call(this, quiet, { ...context, compact: nothing }, ...rest);
+  };
+}
 
 export default function (pi) {
-  if (!wrapper) return;
-  const [role, path] = [wrapper.slice(0, wrapper.indexOf(":")), wrapper.replace(/^.*?:/, "")];
+  if (!shared.orders) return;
+  const { role, socket: path, hooks } = shared.orders;
   const waiting = new Map();
   const addedTools = new Set();
   const dropped = [];
@@ -2772,7 +7481,6 @@ export default function (pi) {
         empty: focused && !focus?.getText(),
         completing: Boolean(focus?.isShowingAutocomplete?.()),
         fullscreen: tui.mode === "fullscreen",
-        expandKeys: attempt(() => focus.keybindings.getKeys("app.tools.expand")),
       };
     });
 
@@ -2818,29 +7526,45 @@ export default function (pi) {
       const component = (handed) => ((tui = handed), { render, invalidate() {} });
       ctx.ui.setWidget("inputlock", component, { placement: "belowEditor" });
     },
+    bindings: () => terminal.getKeybindings().getResolvedBindings(),
     nextFrame: () => new Promise((resolve) => (frameWaiters.push(resolve), tui.requestRender())),
     showWidget(lines, width) {
       widget = { lines, width };
       tui?.requestRender();
     },
-    entries(count, limit) {
+    // The newest entries after a given one, as far as they fit the budget.
+    entries({ after, roles, blocks, limit, budget }) {
+      const branch = ctx.sessionManager.getBranch();
       const unsaved = streaming ? [{ type: "message", streaming: true, message: streaming }] : [];
-      return brief([...ctx.sessionManager.getBranch().slice(-count), ...unsaved], limit);
+      const rest = [...branch.slice(branch.findIndex(({ id }) => id === after) + 1), ...unsaved];
+      const entries = [];
+      while (rest.length && budget > 0) {
+        const entry = rest.pop();
+        if (roles && !roles.includes(entry.message?.role)) continue;
+        let message = entry.message && { ...entry.message, details: undefined };
+        if (Array.isArray(message?.content))
+          message.content = message.content.filter(({ type }) => blocks.includes(type));
+        entries.unshift(brief({ ...entry, message }, limit));
+        budget -= JSON.stringify(entries[0]).length;
+      }
+      return { entries, complete: !rest.length, leaf: branch.at(-1)?.id };
     },
     fork(file, withHistory) {
       const branch = withHistory ? ctx.sessionManager.getBranch() : [];
       const entries = [ctx.sessionManager.getHeader(), ...branch];
       const lines = entries.map((entry) => JSON.stringify(entry) + "\n");
       writeFileSync(file, lines.join(""), { mode: 0o600, flag: "wx" });
-      return { tail: brief(branch.slice(-100)), ...own.setup() };
+      return { tail: brief(branch.slice(-100), 1000), ...own.setup() };
     },
     setup: () => ({
-      model: ctx.model && (({ provider, id, compat }) => ({ provider, id, compat }))(ctx.model),
+      model: describe(ctx.model),
       thinking: pi.getThinkingLevel(),
       trusted: ctx.isProjectTrusted(),
       tools: pi.getActiveTools(),
       systemPrompt: ctx.getSystemPrompt(),
     }),
+    models: () => ctx.modelRegistry.getAvailable().map(describe),
+    append: (message) => shared.sendMessage(message, { triggerTurn: false }),
     async complete(title, request, options) {
       const waiting = new AbortController();
       const { signal } = waiting;
@@ -2907,6 +7631,8 @@ export default function (pi) {
     const hello = {
       type: "hello", role, reason, commands, mode: ctx.mode, cwd: ctx.cwd, idle: ctx.isIdle(),
       tools: pi.getAllTools().map((tool) => tool.name),
+      model: describe(ctx.model),
+      limited: Boolean(shared.sendMessage),
       session: ctx.sessionManager.getSessionId(),
       sessionFile: ctx.sessionManager.getSessionFile(),
     };
@@ -2920,27 +7646,42 @@ export default function (pi) {
 
   if (role === "main") {
     pi.on("message_update", ({ message }) => void (streaming = message));
-    pi.on("message_end", () => void (streaming = undefined));
+    pi.on("message_end", ({ message }) => {
+      streaming = undefined;
+      if (message.role === "user") send({ type: "prompted", message: brief(message, 200) });
+    });
+    pi.on("turn_end", async ({ toolResults }, { signal }) => {
+      const turn = { type: "turnEnd", tools: toolResults?.length, aborted: signal?.aborted };
+      await ask(turn, TURN_END_MS);
+    });
     for (const name of EVENTS) {
-      pi.on(name, ({ toolName, toolCallId, args, aborted }) => {
-        const input = brief({ path: args?.path, command: args?.command });
-        report({ type: "event", name, toolName, toolCallId, input, aborted });
+      pi.on(name, ({ toolName, toolCallId, args, title, messages, model, aborted }, { signal }) => {
+        report({
+          type: "event", name, toolName, toolCallId,
+          ...brief({ title, input: { path: args?.path, command: args?.command } }),
+          model: describe(model),
+          aborted: aborted ?? signal?.aborted,
+          stopReason: messages?.findLast(({ role }) => role === "assistant")?.stopReason,
+        });
       });
     }
     return;
   }
 
+  pi.on("inputlock", () => {}); // It marks this extension as ours.
+  limitOthersTo(hooks);
   const hook = (name, fields) => ask({ type: "hook", name, ...fields }, ANSWER_MS);
   pi.on("cache_warming_decision", () => ({ action: "stop" }));
   pi.on("before_agent_start", async () => (await hook("before_agent_start")).value);
-  pi.on("tool_result", async ({ toolName, isError, content }) => {
-    const note = (await hook("tool_result", { toolName, isError })).value;
+  pi.on("tool_result", async ({ toolName, toolCallId, isError, content }) => {
+    const note = (await hook("tool_result", { toolName, toolCallId, isError })).value;
     if (note) return { content: [...content, { type: "text", text: note }] };
   });
-  pi.on("tool_call", async ({ toolName, input }, context) => {
+  pi.on("tool_call", async ({ toolName, toolCallId, input }, context) => {
     const { value, error } = await hook("tool_call", {
       toolName,
-      input: { path: input?.path, command: input?.command },
+      toolCallId,
+      input: { path: input?.path, command: input?.command, action: input?.action },
     });
     if (error) return { block: true, reason: error };
     if (value.unless && (await context.ui.confirm(...value.unless))) return;
@@ -2949,713 +7690,62 @@ export default function (pi) {
 }
 """
 
-PI_SUBCOMMANDS = {"install", "remove", "uninstall", "update", "list", "config", "auth", "mcp"}
-PI_REPORTS = {"--help", "-h", "--version", "-v", "--export", "--list-models"}
+# In a side Pi the user's extensions get what providers, tools and permission gates need. They get
+# no hook by which they act when work or a conversation ends.
+SIDE_HOOKS = (
+    "session_start resources_discover mcp_servers_change input before_agent_start context"
+    " context_with_system before_provider_request before_provider_headers after_provider_response"
+    " provider_stream_event tool_call tool_result"
+).split()
+
 # A second Pi takes these from the first, and each flag that Pi does not know: an extension's.
 PI_SHARED_VALUES = set(
     "--extension -e --skill --prompt-template --system-prompt --append-system-prompt --agent-dir"
-    " --exclude-tools -xt --theme --use-theme --tui-mode".split()
+    " --exclude-tools -xt --models --theme --use-theme --tui-mode".split()
 )
 PI_SHARED_SWITCHES = set(
     "--no-extensions -ne --no-mcp --no-skills -ns --no-prompt-templates -np --no-themes"
     " --no-context-files -nc --offline".split()
 )
+# A Pi in a pane takes these too. In the side chat they would hide peek_main, so the lane serves.
+PI_ACCESS_VALUES = {"--tools", "-t"}
+PI_ACCESS_SWITCHES = {"--no-tools", "-nt", "--no-builtin-tools", "-nbt"}
 PI_OWN_VALUES = set(
     "--mode --provider --model --api-key --name -n --session --session-id --fork --session-dir"
-    " --models --tools -t --thinking --export".split()
+    " --thinking --export".split()
 )
-PI_OWN_SWITCHES = PI_REPORTS | set(
-    "--continue -c --resume -r --no-session --no-tools -nt --no-builtin-tools -nbt --print -p"
-    " --verbose --approve -a --no-approve -na".split()
+PI_OWN_SWITCHES = set(
+    "--continue -c --resume -r --no-session --print -p --verbose --approve -a --no-approve -na"
+    " --help -h --version -v --list-models".split()
 )
-PI_PATH_VALUES = {"--extension", "-e", "--skill", "--prompt-template", "--theme", "--agent-dir"}
+PI_VALUES = PI_SHARED_VALUES | PI_ACCESS_VALUES | PI_OWN_VALUES
+PI_SWITCHES = PI_SHARED_SWITCHES | PI_ACCESS_SWITCHES | PI_OWN_SWITCHES
+PI_PATH_VALUES = set(
+    "--extension -e --skill --prompt-template --theme --agent-dir --system-prompt"
+    " --append-system-prompt".split()
+)
 REPLACED_EXTENSIONS = ("pi-input-lock", "pi-better-btw", "pi-herdr-companion")
 
-
-def install_bridge(places: Places) -> str:
-    """Pi can hand this path to the terminal as part of a resume command, so it must last."""
-    source = BRIDGE_SOURCE.encode()
-    name = f"bridge-{zlib.crc32(source):08x}/inputlock.mjs"
-    path = places.lasting(name)
-    with contextlib.suppress(Refusal):
-        if read_file(path) == source:
-            return path
-    try:
-        replace_file(path, source)
-    except Refusal:
-        path = os.path.join(places.root(), name)  # the home's disk may be full
-        replace_file(path, source)
-    return path
-
-
-class PiCommand:
-    """Pi's command line, as far as we need to understand it."""
-
-    def __init__(self, argv: Sequence[str]) -> None:
-        # Behind a launcher such as npx, Pi's own arguments begin after its name.
-        named = (
-            index
-            for index, (before, word) in enumerate(zip(["", *argv], argv))
-            if re.search(r"(^|/)pi$|pi-coding-agent", word)
-            and before not in PI_SHARED_VALUES | PI_OWN_VALUES
-        )
-        start = 1 + next(named, 0)
-        self.launcher, self.arguments = list(argv[:start]), list(argv[start:])
-        self.flags: dict[str, str] = {}
-        self.shared: list[str] = []
-        words = deque(self.arguments)
-        while words and (flag := words.popleft()) != "--":
-            if not flag.startswith("-"):
-                continue
-            known = flag in PI_SHARED_VALUES | PI_OWN_VALUES
-            foreign = not known and flag not in PI_SHARED_SWITCHES | PI_OWN_SWITCHES
-            guessed = foreign and "=" not in flag and words and words[0][:1] not in "-@"
-            values = [words.popleft()] if words and (known or guessed) else []
-            self.flags[flag] = "".join(values)
-            if flag in PI_PATH_VALUES:  # a Pi in a worktree has another directory
-                values = [os.path.abspath(v) if os.path.exists(v) else v for v in values]
-            if foreign or flag in PI_SHARED_VALUES | PI_SHARED_SWITCHES:
-                self.shared += [flag, *values]
-        self.key = self.flags.get("--api-key", "")
-
-    @property
-    def runs_an_agent(self) -> bool:
-        words = self.arguments
-        while words[:1] == ["--agent-dir"]:
-            words = words[2:]
-        return not (set(words[:1]) & PI_SUBCOMMANDS or PI_REPORTS & set(self.flags))
-
-    @property
-    def is_headless(self) -> bool:
-        printing = "-p" in self.flags or "--print" in self.flags
-        return printing or self.flags.get("--mode") in ("json", "rpc")
-
-    def with_bridge(self, bridge: str) -> list[str]:
-        extension = [] if bridge in self.arguments else ["-e", bridge]
-        return [*self.launcher, *extension, *self.arguments]
-
-    def sibling(self, setup: Message, *arguments: str) -> list[str]:
-        """The command for a second Pi with this one's model, thinking level and extensions."""
-        model = object_in(setup, "model")
-        if not model:
-            raise Refusal("Pi has no model yet; choose one with /model")
-        program = os.path.abspath(self.launcher[0]) if "/" in self.launcher[0] else self.launcher[0]
-        return [
-            *(program, *self.launcher[1:], *self.shared, *arguments),
-            *("--model", f"{text_in(model, 'provider')}/{text_in(model, 'id')}"),
-            *("--thinking", text_in(setup, "thinking") or "off"),
-        ]
-
-
-class Remote:
-    """Makes calls inside one Pi. A path starts at pi, ctx, tui, or own for the bridge's helpers."""
-
-    def __init__(self, link: Link | None = None) -> None:
-        self.link = link
-
-    @property
-    def alive(self) -> bool:
-        return self.link is not None and self.link.alive
-
-    def tell(self, path: str, *args: object) -> None:
-        if self.link:
-            self.link.send(path=path, args=args)
-
-    async def call(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Message:
-        """The result is under "value", so that the tolerant readers can take it apart."""
-        if not self.link:
-            raise Refusal("the bridge to Pi is not connected")
-        return {"value": await self.link.request("Pi", timeout, path=path, args=args)}
-
-    def use_key(self, provider: str, key: str) -> None:
-        """What --api-key does, but not on a command line."""
-        if key:
-            self.tell("ctx.modelRegistry.runtime.setRuntimeApiKey", provider, key)
-
-
-class Session(NamedTuple):
-    id: str = ""
-    file: str = ""  # a fork keeps the id, so only both together name a conversation
-
-
-class Editor(NamedTuple):
-    focused: bool = True
-    empty: bool = False
-    completing: bool = False
-    fullscreen: bool = False
-
-
-ToolHandler = Callable[[Message, Callable[[], bool]], Coroutine[Any, Any, str]]
-
-
-class Pi(Remote):
-    """The main Pi. Features add their commands, tools and listeners to it."""
-
-    def __init__(self, host: Host, command: PiCommand) -> None:
-        super().__init__()
-        self._host = host
-        self.command = command
-        self.bridge_path = ""
-        self._commands: dict[str, Callable[[str], Job]] = {}
-        self._taken: set[str] = set()  # names of commands
-        self.tools: dict[str, tuple[Message, ToolHandler]] = {}  # those of ours that Pi has
-        self.greeters: list[Callable[[Message], Job]] = []  # each runs before a session begins
-        self.farewells: list[Callable[[str], Job]] = []
-        self.listeners: list[Callable[[Message], None]] = []
-        self.session = Session()
-        self.cwd = ""
-        self.has_screen = self.is_ready = self.has_handed_over = False
-        self.editor = Editor()
-        self.expand_keys = ["ctrl+o"]
-        self.compacting = self._running = self._asking = False
-        self._foreign_tools: list[str] = []
-        self._tool_events = self._question = self._runs = self.aborts = 0
-        self._calls: dict[str, bool] = {}  # whether each was aborted
-        self._named: set[str] = set()
-
-    def reading(self) -> Reading | None:
-        if not self.alive:
-            return None
-        running = self._running or self.compacting
-        at_editor = self.editor.focused and not self.has_handed_over
-        dialog = Dialog.ASKED if self._asking else Dialog.NONE if at_editor else Dialog.OPENED
-        return Reading("bridge", running, dialog, self._question, self._runs)
-
-    def note_handover(self) -> None:
-        """Pi has given the terminal to an external editor or a shell, until it next draws."""
-
-        async def await_return() -> None:
-            with contextlib.suppress(Refusal):
-                await self.call("own.nextFrame", timeout=None)
-            self.has_handed_over = False
-
-        if self.alive and not self.has_handed_over:
-            self.has_handed_over = True
-            self._host.jobs.start(await_return())
-
-    @property
-    def is_at_rest(self) -> bool:
-        reading = self.reading()
-        return reading is not None and not reading.running and reading.dialog is Dialog.NONE
-
-    def notify(self, text: str, level: str = "info") -> None:
-        self.tell("ctx.ui.notify", printable(text), level)
-
-    async def entries(self, count: int, limit: int) -> list[Message]:
-        """The conversation's last entries, with each text cut to limit characters."""
-        return list_in(await self.call("own.entries", count, limit), "value", dict)
-
-    async def send_prompt(self, text: str) -> None:
-        await self.call("pi.sendUserMessage", text, {"deliverAs": "followUp"})
-
-    def add_command(self, name: str, description: str, handler: Callable[[str], Job]) -> None:
-        self._commands[name] = handler
-        if self.has_screen and name not in self._taken:
-            self._taken.add(name)
-            self.tell("own.addCommand", name, description)
-
-    def add_tool(self, definition: Message, handler: ToolHandler) -> None:
-        if definition["name"] not in self._foreign_tools:
-            self.tools[definition["name"]] = definition, handler
-            self.tell("own.addTool", definition)
-
-    def drop_tools(self) -> None:
-        if self.tools:
-            self.tools = {}
-            self.tell("own.dropTools")
-
-    async def serve(self, link: Link, hello: Message) -> None:
-        if self.link:
-            self.link.close()
-        self.link, self.is_ready = link, False
-        try:
-            await self._greet(hello)
-            link.reply(hello)
-            self.is_ready = True
-            while (message := await link.receive()) is not None:
-                self._take(link, message)
-        finally:
-            if self.link is link:
-                self.link = None
-
-    async def _greet(self, hello: Message) -> None:
-        self.session = Session(text_in(hello, "session"), text_in(hello, "sessionFile"))
-        self.cwd = text_in(hello, "cwd")
-        self.has_screen = hello.get("mode") == "tui"
-        self._running = hello.get("idle") is False
-        self.compacting = self._asking = False
-        self.editor, self.tools = Editor(), {}
-        self._foreign_tools = list_in(hello, "tools", str)
-        if self.has_screen:
-            self.tell("own.watchEditor")
-            theirs = list_in(hello, "commands", dict)
-            self._taken = {text_in(command, "name").partition(":")[0] for command in theirs}
-            self._name_replaced_extensions(theirs)
-        for greeter in self.greeters:
-            await greeter(hello)
-
-    def _name_replaced_extensions(self, commands: list[Message]) -> None:
-        for command, name in itertools.product(commands, REPLACED_EXTENSIONS):
-            source, path = text_in(command, "source"), text_in(command, "path")
-            if name not in self._named and re.search(rf"/{name}([/.@]|$)", path):
-                self._named.add(name)
-                local = " -l" if command.get("scope") == "project" else ""
-                packaged = command.get("origin") == "package"
-                cure = f"run: pi remove{local} {source}" if packaged else f"delete {path}"
-                self.notify(f"inputlock replaces {name}. To remove it, {cure}", "warning")
-
-    def _take(self, link: Link, message: Message) -> None:
-        kind, name = message.get("type"), text_in(message, "name")
-        if editor := object_in(message, "editor"):
-            self.editor = Editor(*(bool(editor.get(field)) for field in Editor._fields))
-            keys = list(filter(None, map(parse_key, list_in(editor, "expandKeys", str))))
-            self.expand_keys = keys if "expandKeys" in editor else self.expand_keys
-        if kind == "event":
-            self._follow(name, message)
-        elif kind == "command":
-            self.run_command(name, text_in(message, "text"))
-        elif kind == "tool":
-            self._calls[text_in(message, "call")] = False
-            self._host.jobs.start(self._use_tool(link, message))
-        elif kind == "abort" and text_in(message, "call") in self._calls:
-            self._calls[text_in(message, "call")] = True
-        elif kind == "goodbye":
-            self._host.jobs.start(self._take_leave(link, message))
-        if kind in ("event", "bus"):
-            for listener in self.listeners:
-                listener(message)
-
-    def _follow(self, name: str, event: Message) -> None:
-        if name in ("agent_start", "agent_settled"):
-            self.aborts += event.get("aborted") is True
-            self._runs += name == "agent_start" and not (self._running or self.compacting)
-            self._running, self.compacting = name == "agent_start", False
-        elif name.startswith("session_"):
-            self.compacting = name == "session_before_compact"
-        elif name.startswith("ui_prompt_"):
-            self._asking = name == "ui_prompt_start"
-            self._question = self._tool_events
-        else:
-            self._tool_events += 1
-
-    def run_command(self, name: str, text: str) -> bool:
-        """Says whether there is such a command yet."""
-
-        async def run() -> None:
-            try:
-                await self._commands[name](text.strip())
-            except Refusal as refusal:
-                self.notify(f"/{name}: {refusal}", "error")
-
-        if is_known := self.alive and name in self._commands:
-            self._host.jobs.start(run())
-        return is_known
-
-    async def _use_tool(self, link: Link, request: Message) -> None:
-        call = text_in(request, "call")
-        try:
-            if text_in(request, "name") not in self.tools:
-                raise Refusal("this tool is switched off")
-            handler = self.tools[request["name"]][1]
-            params = object_in(request, "params")
-            link.reply(
-                request, await handler(params, lambda: self._calls.get(call) or not link.alive)
-            )
-        except Refusal as refusal:
-            link.reply(request, error=printable(str(refusal)))
-        finally:
-            self._calls.pop(call, None)
-
-    async def _take_leave(self, link: Link, goodbye: Message) -> None:
-        for farewell in self.farewells:
-            await farewell(text_in(goodbye, "reason"))
-        link.reply(goodbye)
-
-
-# ==== Lock ========================================================================================
-# In: readings of the agent, the toggle, keys and the time. Out: the keys that reach the agent.
-
-BURST_GAP_S = 0.25  # keys closer than this are one burst of typing
-DIALOG_GUARD_S = 0.4  # a new dialog takes no key this soon
-ANSWER_HOLD_S = 0.25  # after what may be an answer, keys wait to see whether the dialog closes
-CLOSE_GUARD_S = 0.5  # a key that closed one of our views may come again
-COMMAND_LINE_QUIET_S = 10.0
-DELIVERY_QUIET_S = 2.0  # a merge or a sent prompt waits for the keyboard to rest this long
-KEPT_LIMIT = 1024 * 1024  # characters
-HELD_LIMIT = 4096  # keys, and pieces of a paste
-
-INTERRUPTS = ("escape", "ctrl+c")
-ANSWERING_KEYS = ("enter", *INTERRUPTS)
-EDITING_KEYS = {*ARROWS, *PAGING, "home", "end", "tab", "shift+tab", "backspace", "delete"}
-NEVER = float("-inf")
-
-
-class State(enum.Enum):
-    IDLE = "idle"  # keys pass
-    WATCH = "watch"  # keys are dropped
-    OVERRIDE = "override"  # the agent works, and the user has unlocked
-
-
-class Cause(enum.Enum):
-    STARTED = "started"
-    SETTLED = "settled"
-    TOGGLED = "toggled"
-
-
-TRANSITIONS = {
-    (State.IDLE, Cause.STARTED): State.WATCH,
-    (State.WATCH, Cause.SETTLED): State.IDLE,
-    (State.WATCH, Cause.TOGGLED): State.OVERRIDE,
-    (State.OVERRIDE, Cause.SETTLED): State.IDLE,
-    (State.OVERRIDE, Cause.TOGGLED): State.WATCH,
-}
-
-
-class Lock:
-    def __init__(self) -> None:
-        self.state = State.IDLE
-        self.enabled = True
-        self.manual = False  # unlockPolicy
-        self.runs = 0
-        self.running = False
-        self._held = False  # by `ctl lock`
-
-    def _advance(self, cause: Cause) -> None:
-        self.state = TRANSITIONS.get((self.state, cause), self.state)
-
-    def follow(self, running: bool) -> None:
-        if running == self.running:
-            return
-        self.running = running
-        self.runs += running
-        if running and self.enabled:
-            self._advance(Cause.STARTED)
-        elif not running and not (self.state is State.WATCH and (self.manual or self._held)):
-            self._advance(Cause.SETTLED)
-
-    def toggle(self) -> None:
-        self._held = False
-        self._advance(Cause.TOGGLED if self.running else Cause.SETTLED)
-
-    def hold(self) -> None:
-        self.state, self._held = State.WATCH, True
-
-    def enable(self, enabled: bool) -> None:
-        if enabled != self.enabled:
-            self.enabled, self._held = enabled, False
-            self.state = State.WATCH if enabled and self.running else State.IDLE
-
-
-class Gate:
-    """Stands at each change of the keyboard's owner, so that no key lands on the wrong one."""
-
-    def __init__(self) -> None:
-        self.typed_at = NEVER
-        self.begins_burst = True  # of the latest key
-        self.open()
-
-    def open(self) -> None:
-        self.shut_until = self._echo_until = NEVER
-        self._spilling = self._typed_since_closing = False
-
-    def is_open(self, now: float) -> bool:
-        return not self._spilling and now >= self._echo_until
-
-    def note_typing(self, now: float) -> None:
-        self.begins_burst = now - self.typed_at >= BURST_GAP_S
-        self.typed_at = now
-        self._spilling = now < self.shut_until or (self._spilling and not self.begins_burst)
-
-    def shut(self, now: float, seconds: float = 0.0) -> None:
-        """Drops keys for this long, and the rest of any burst that has begun by then."""
-        self.shut_until, self._spilling = now + seconds, True
-
-    def guard_closing(self, now: float) -> None:
-        self._echo_until, self._typed_since_closing = now + CLOSE_GUARD_S, False
-
-    def admits(self, event: Event, now: float) -> bool:
-        if now < self._echo_until:
-            self._typed_since_closing |= bool(event.text)
-            if event.name in INTERRUPTS or not self._typed_since_closing:
-                self._echo_until = now + CLOSE_GUARD_S * (event.name in INTERRUPTS or event.repeat)
-                return False
-        return not self._spilling
-
-
-class Kept:
-    """Dropped text. It may be a password, so it leaves here only when the user asks."""
-
-    def __init__(self) -> None:
-        self._text = ""
-        self.outlasts_a_run = False  # the next one, which the user did not start
-
-    def __bool__(self) -> bool:
-        return bool(self._text)
-
-    def add(self, event: Event) -> None:
-        if event.name == "backspace":
-            self._text = self._text[:-1]
-        elif event.name in ("enter", "shift+enter", "ctrl+j"):
-            self.add_text("\n" if self._text else "")
-        else:
-            self.add_text(event.text)
-
-    def add_text(self, text: str) -> None:
-        self._text += text[: KEPT_LIMIT - len(self._text)]
-
-    def note_run(self) -> None:
-        if not self.outlasts_a_run:
-            self._text = ""
-        self.outlasts_a_run = False
-
-    def take(self) -> str:
-        text, self._text = self._text, ""
-        return text.rstrip("\n")
-
-
-class Keyboard:
-    """Decides which of the keys meant for the agent reach it."""
-
-    def __init__(self, deliver: Callable[[Event], None]) -> None:
-        self.lock, self.gate, self.kept = Lock(), Gate(), Kept()
-        self.dialog = Dialog.NONE
-        self.dropped_at = NEVER
-        self._deliver = deliver
-        self._source = "none"
-        self._runs: dict[str, int] = {}  # as each source last counted them
-        self._question = 0
-        self._dialog_closed_at = NEVER
-        self._last_passed = True
-        self._held: deque[Event] = deque()
-        self._hold_until = NEVER
-        self._answer = ""  # the name of the key that began the hold
-        self._press: Event | None = None
-        self._button_passed = False
-        self._pressed: dict[str, bool] = {}  # whether each key's press passed
-
-    @property
-    def is_locked(self) -> bool:
-        return self.lock.state is State.WATCH and self.dialog is Dialog.NONE
-
-    def is_open(self, now: float) -> bool:
-        """Whether any key would pass, now and until something changes."""
-        waits = self._held or now < self._hold_until
-        return self.lock.state is not State.WATCH and self.gate.is_open(now) and not waits
-
-    @property
-    def deadline(self) -> float | None:
-        return self._hold_until if self._held else None
-
-    def follow(self, reading: Reading, now: float) -> None:
-        was_locked, runs = self.is_locked, self.lock.runs
-        source, self._source = self._source, reading.source
-        seen, self._runs[reading.source] = self._runs.get(reading.source, 0), reading.runs
-        if reading.runs > seen and source in (reading.source, "none"):
-            self.lock.follow(False)
-            self.lock.follow(True)
-        self.lock.follow(reading.running)
-        if self.lock.runs != runs:
-            self.kept.note_run()
-        if reading.dialog is Dialog.ASKED:
-            lingering = self.dialog is Dialog.ASKED or now - self._dialog_closed_at < ANSWER_HOLD_S
-            if not (lingering and reading.question == self._question):
-                self.guard_dialog(now)
-            self._question = reading.question
-        elif self.dialog is Dialog.ASKED:
-            self._dialog_closed_at = now
-            # In OVERRIDE the rest of an answer, typed as its dialog timed out, would hit the run.
-            if self.lock.state is State.OVERRIDE:
-                self.gate.shut(now)
-        self.dialog = reading.dialog
-        if was_locked != self.is_locked:
-            self.dropped_at = NEVER
-        if was_locked and self.lock.state is State.IDLE and not self._last_passed:
-            self.gate.shut(now)
-
-    def guard_dialog(self, now: float) -> None:
-        if self.lock.state is not State.IDLE:
-            self._drop_held(now)
-            self.gate.shut(now, DIALOG_GUARD_S)
-
-    def toggle(self, now: float) -> None:
-        self._drop_held(now)
-        self.lock.toggle()
-        self.gate.open()
-        self._hold_until = self.dropped_at = NEVER
-
-    def offer(self, event: Event, now: float, harmless: bool) -> None:
-        """A key or a piece of a paste. A harmless one, such as PgUp, passes the lock."""
-        if self._held or self._must_wait(event, now):
-            # A key that is held down would queue up, and answer for seconds after its release.
-            is_stuck = event.name not in EDITING_KEYS and [*self._held][-2:] == [event, event]
-            if (is_stuck and event.name) or len(self._held) >= HELD_LIMIT:
-                self.kept.add(event)
-                self.dropped_at = now
-            else:
-                self._held.append(event)
-        elif event.continues:
-            self._settle(event, self._last_passed, now)
-        elif self.is_locked:
-            self._settle(event, harmless, now)
-        else:
-            self._settle(event, self.gate.admits(event, now), now)
-
-    def _must_wait(self, event: Event, now: float) -> bool:
-        if now >= self._hold_until or event.continues:
-            return False
-        if self._answer in ANSWERING_KEYS:
-            return True
-        # Other keys can answer too, but text or the same key again is most likely more editing.
-        return not (event.text or event.name in EDITING_KEYS or event.name == self._answer)
-
-    def _settle(self, event: Event, passes: bool, now: float) -> None:
-        self._last_passed = passes
-        self.note_press(event, passes)
-        if not passes:
-            self.kept.add(event)
-            self.dropped_at = now
-            return
-        self._deliver(event)
-        answers = self.dialog is not Dialog.NONE and event.name not in EDITING_KEYS
-        if answers and self.lock.state is State.WATCH:
-            self._hold_until, self._answer = now + ANSWER_HOLD_S, event.name
-
-    def tick(self, now: float) -> None:
-        while self._held and not self._must_wait(self._held[0], now):
-            event = self._held.popleft()
-            passes = self._last_passed if event.continues else self.dialog is not Dialog.NONE
-            self._settle(event, passes, now)
-
-    def _drop_held(self, now: float) -> None:
-        while self._held:
-            event = self._held.popleft()
-            self._settle(event, event.continues and self._last_passed, now)
-
-    def note_press(self, event: Event, passed: bool) -> None:
-        if len(self._pressed) > 256:
-            self._pressed.clear()
-        self._pressed[event.base_key] = passed
-
-    def offer_release(self, event: Event, agent_has_keys: bool) -> None:
-        if self._pressed.pop(event.base_key, agent_has_keys and not self.is_locked):
-            self._deliver(event)
-
-    def offer_mouse(self, event: Event, now: float, may_click: Callable[[], bool]) -> None:
-        """In WATCH a press waits. With a drag it selects text; without, it is a click."""
-        guarded = self.dialog is Dialog.ASKED and now < self.gate.shut_until
-        if not (self.is_locked or guarded):
-            passes, self._button_passed = True, event.name in ("press", "drag")
-        elif event.name == "press":
-            passes = self._button_passed = not guarded and may_click()
-            self._press = None if passes else event
-        elif event.name == "drag":
-            if self._press and not guarded and (event.x, event.y) != (self._press.x, self._press.y):
-                self._deliver(self._press)
-                self._press, self._button_passed = None, True
-            passes = self._button_passed
-        elif event.name == "release":
-            passes, self._button_passed, self._press = self._button_passed, False, None
-        else:
-            passes = event.name != "button"
-        if passes:
-            self._deliver(event)
-
-
-class CommandLine:
-    """The way out that needs no modifier. It shows only what can still become a command."""
-
-    def __init__(self, names: Iterable[str], now: float) -> None:
-        self._names = [f"/{name} " for name in names]
-        self.text = ""
-        self.deadline = now + COMMAND_LINE_QUIET_S
-
-    @property
-    def is_plausible(self) -> bool:
-        return bool(self.text) and any(f.startswith(self.text[: len(f)]) for f in self._names)
-
-    @property
-    def command(self) -> tuple[str, str] | None:
-        name, _, rest = self.text.partition(" ")
-        return (name[1:], rest.strip()) if f"{name} " in self._names else None
-
-    def take(self, event: Event, now: float) -> bool:
-        """Edits the line, and says whether it stays open."""
-        self.deadline = now + COMMAND_LINE_QUIET_S
-        names_it = event.kind is Kind.PASTE and " " not in self.text
-        if event.name == "backspace":
-            self.text = self.text[:-1]
-        elif event.name in ("ctrl+w", "alt+backspace"):
-            self.text = self.text[: self.text.rstrip().rfind(" ") + 1]
-        elif event.name == "ctrl+u":
-            self.text = ""
-        self.text = (self.text + event.text)[:KEPT_LIMIT]
-        return self.is_plausible and not names_it and event.name not in ANSWERING_KEYS
-
-
-async def keyboard_rest(host: Host, gate: Gate) -> None:
-    while (left := gate.typed_at + DELIVERY_QUIET_S - host.now) > 0:
-        await pause(left)
-
-
-# ==== Chat ========================================================================================
-# The side chat is a second Pi, in RPC mode, on a fork of the conversation. In: questions, and that
-# Pi's events. Out: a transcript, verdicts on its tool calls, merges and exports.
-
-PI_START_WAIT_S = 40.0
-PI_EXIT_WAIT_S = 1.0
-STOP_WAIT_S = 3.0
-TRANSCRIPT_LINES = 100_000
-SOURCE_LINE_LIMIT = 2000  # a longer line is cut in two, so that a frame never wraps more
-MERGE_LIMIT = 48 * 1024
-MERGE_PROMPT_LIMIT = 16 * 1024
-WRITTEN_FILES_LIMIT = 10_000
-SCRIPT_LIMIT = 64 * 1024  # of a shell command, as far as it is searched for writes
-TURN_LIMIT = 4000
-QUEUE_LIMIT = 20
-HERE_DOCUMENT = re.compile(r"""(?ms)<<-? *(['"]?)(\w+)\1([^\n]*)\n.*?^\t*\2$""")
-
-READING_TOOLS = ["read", "grep", "find", "ls", "peek_main"]
-WRITING_TOOLS = ["bash", "edit", "write"]
-COMMAND_PREFIXES = {"sudo", "env", "command", "time", "nohup", "if", "then", "else", "do", "{", "!"}
-NEVER_READ_ONLY = {*WRITING_TOOLS, "powershell", "herdr_process"}
+PI_STOP_ACTIONS = ("app.interrupt", "app.clear", "app.exit", "app.suspend")
+PI_SCROLL_ACTIONS = [
+    f"tui.altScreen.{name}"
+    for name in (
+        "pageUp pageDown halfPageUp halfPageDown lineUp lineDown previousPrompt nextPrompt top"
+        " bottom"
+    ).split()
+]
+PI_READING_TOOLS = ["read", "grep", "find", "ls"]
+PI_WRITING_TOOLS = ["bash", "edit", "write"]
 MID_CONVERSATION_TOOLS = (
     "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
     " supportsToolSearch"
 ).split()
-
-PROMPTS = {
-    "promptPack.framing": (
-        "Everything above is a copy of another conversation, between the user and the main agent,"
-        " which may still be at work in {{cwd}}. It is background. You are a separate assistant"
-        " ({{model}}) in a side chat. The main agent's task, plans and unfinished tool calls are"
-        " its own: do not continue, finish or repeat them. Answer what the user asks from here on."
-    ),
-    "promptPack.focusAnchor": (
-        "Side chat: answer the user's latest message, directly and briefly, and then stop. Leave"
-        " the main task to the main agent. peek_main shows what it has done lately."
-    ),
-    "promptPack.laneReminders.preamble": (
-        "This chat is read-only. Look with read, grep, find, ls and peek_main. Tools that run"
-        " commands or change files are blocked, even though they are listed."
-    ),
-    "promptPack.laneReminders.base": (
-        "{{tool}} is blocked in this side chat (blocked call {{count}}). Do not try another way"
-        " round. Answer from what you can read, or say what the user would have to run."
-    ),
-    "promptPack.laneReminders.escalated": (
-        "{{tool}} is blocked, and that makes {{count}} blocked calls, so this turn ends here. Next"
-        " time, answer with the tools that are allowed."
-    ),
-    "promptPack.laneReminders.failedNote": (
-        "{{tool}} failed. Do not repair anything or turn to the main task. Look another way, or"
-        " tell the user what you could not find."
-    ),
-}
-EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
-MERGE_QUESTION = "What should the main agent do with this chat?"
-MERGE_KEPT = "The merge is kept. /btw merge in its conversation delivers it."
+ANSWER_LIMIT = 1024 * 1024  # characters
+ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
+PEEK_STEPS = 20
+PEEK_STEPS_LIMIT = 50
 STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
-PEEK_TOOL = {
+PEEK_TOOL: Message = {
     "name": "peek_main",
     "label": "Peek at main",
     "description": "Show the main agent's latest activity, as of now.",
@@ -3672,744 +7762,1680 @@ PEEK_TOOL = {
 }
 
 
-class Turn(NamedTuple):
-    role: str  # user, assistant, tool, or what Pi calls the entry
-    text: str
+def install_bridge(places: Places) -> str:
+    """Pi can hand this path to the terminal as part of a resume command, so it must last."""
+    source = BRIDGE_SOURCE.encode()
+    name = f"bridge-{zlib.crc32(source):08x}/inputlock.mjs"
+    path = places.lasting(name)
+    with contextlib.suppress(Refusal):
+        if read_file(path) == source:
+            return path
+    try:
+        replace_file(path, source)
+    except Refusal:
+        path = os.path.join(places.root(), name)  # The home's disk may be full.
+        replace_file(path, source)
+    return path
 
 
-def text_of(message: Message) -> str:
-    blocks = list_in(message, "content", dict)
-    texts = (text_in(block, "text") for block in blocks if block.get("type") == "text")
-    return text_in(message, "content") or "\n".join(texts)
+def bridge_orders(places: Places, role: str = "main") -> dict[str, str]:
+    """The variable by which the bridge finds us."""
+    hooks = [] if role == "main" else SIDE_HOOKS
+    return {BRIDGE_VARIABLE: json.dumps({"role": role, "socket": places.socket, "hooks": hooks})}
 
 
-def tool_calls(message: Message) -> list[Message]:
-    return [b for b in list_in(message, "content", dict) if b.get("type") == "toolCall"]
+def model_name(model: Message) -> str:
+    return f"{text_in(model, 'provider')}/{text_in(model, 'id')}" if model else ""
 
 
-def describe_call(name: str, arguments: Message) -> str:
-    given = [text_in(arguments, key) for key in ("command", "pattern", "query", "url", "path")]
-    return one_line(
-        f"{name} {' '.join(given).strip() or (json.dumps(arguments) if arguments else '')}"
+class PiSetup(NamedTuple):
+    """What a second Pi needs to be like the first."""
+
+    model: str
+    thinking: str
+    is_trusted: bool
+    tools: list[str]
+    system_prompt: str
+    compat: Message
+
+
+def read_setup(setup: Message) -> PiSetup:
+    model = object_in(setup, "model")
+    return PiSetup(
+        model_name(model),
+        text_in(setup, "thinking") or "off",
+        bool(setup.get("trusted")),
+        list_in(setup, "tools", str),
+        text_in(setup, "systemPrompt"),
+        object_in(model, "compat"),
     )
 
 
-def turns_in(entries: Iterable[Message]) -> Iterator[Turn]:
-    """What Pi's session entries say, without thinking, images or the system prompt."""
-    for entry in entries:
-        message = object_in(entry, "message") or entry
-        role = text_in(message, "role") or text_in(entry, "type")
-        text = text_of(message) or text_in(entry, "summary") or text_in(message, "command")
-        if role == "toolResult":
-            role = "error" if message.get("isError") else "result"
-        if text and role != "system":
-            yield Turn(f"{role}, writing" if entry.get("streaming") else role, text)
-        for call in tool_calls(message):
-            yield Turn("tool", describe_call(text_in(call, "name"), object_in(call, "arguments")))
+class PiCommand:
+    """Pi's command line, as far as we need to understand it."""
+
+    def __init__(self, command: AgentCommand) -> None:
+        self._launcher = command.launcher or command.arguments[:1]
+        self._arguments = command.arguments if command.launcher else command.arguments[1:]
+        self._flags: dict[str, str] = {}
+        self._shared: list[str] = []
+        self._access: list[str] = []
+        words = deque(self._arguments)
+        while words and (flag := words.popleft()) != "--":
+            if flag.startswith("-"):
+                self._take_flag(flag, words)
+
+    def _take_flag(self, flag: str, words: deque[str]) -> None:
+        is_foreign = flag not in PI_VALUES | PI_SWITCHES
+        seems_to_have_value = is_foreign and "=" not in flag and words and words[0][:1] not in "-@"
+        values = [words.popleft()] if words and (flag in PI_VALUES or seems_to_have_value) else []
+        self._flags[flag] = "".join(values)
+        if flag in PI_PATH_VALUES:  # A Pi in a worktree has another directory.
+            values = [absolute(value) if os.path.exists(value) else value for value in values]
+        if is_foreign or flag in PI_SHARED_VALUES | PI_SHARED_SWITCHES:
+            self._shared += [flag, *values]
+        elif flag in PI_ACCESS_VALUES | PI_ACCESS_SWITCHES:
+            self._access += [flag, *values]
+
+    @property
+    def api_key(self) -> str:
+        return self._flags.get("--api-key", "")
+
+    @property
+    def agent_folder(self) -> str | None:
+        return self._flags.get("--agent-dir")
+
+    @property
+    def is_headless(self) -> bool:
+        is_printing = "-p" in self._flags or "--print" in self._flags
+        return is_printing or self._flags.get("--mode") in ("json", "rpc")
+
+    def with_bridge(self, bridge: str, session: str = "") -> list[str]:
+        extension = [] if bridge in self._arguments else ["-e", bridge]
+        resume = ["--session", session] if session else []
+        return [*self._launcher, *extension, *resume, *self._arguments]
+
+    def _sibling(self, setup: PiSetup, *arguments: str) -> list[str]:
+        if not setup.model:
+            raise Refusal("Pi has no model yet; choose one with /model")
+        model = ["--model", setup.model, "--thinking", setup.thinking]
+        return [*self._launcher, *arguments, *self._shared, *model]
+
+    def side(self, setup: PiSetup, bridge: str, fork: str) -> list[str]:
+        trust = "--approve" if setup.is_trusted else "--no-approve"
+        return self._sibling(setup, "-e", bridge, "--mode", "rpc", "--session", fork, trust)
+
+    def in_a_pane(self, setup: PiSetup, is_same_folder: bool) -> list[str]:
+        """A second Pi with this one's model and extensions, and no more access than it has."""
+        trust = [] if setup.is_trusted else ["--no-approve"]
+        if setup.is_trusted and (is_same_folder or {"--approve", "-a"} & set(self._flags)):
+            trust = ["--approve"]
+        return self._sibling(setup, *self._access, *trust)
 
 
-def entries_after(entries: list[Message], entry_id: str) -> list[Message]:
-    ids = [entry.get("id") for entry in entries]
-    return entries[ids.index(entry_id) + 1 :] if entry_id in ids else entries
+class ApiKey(NamedTuple):
+    """What --api-key gave. It is for that one provider."""
+
+    provider: str = ""
+    key: str = ""
 
 
-def dialogue(turns: Iterable[Turn], limit: int) -> str:
-    """The newest of what the user and the assistant said."""
-    said = [f"{role.title()}: {text}" for role, text in turns if role in ("user", "assistant")]
-    return "\n\n".join(said).encode(errors="replace")[-limit:].decode(errors="ignore")
+class Remote:
+    """Makes calls inside one Pi. A path starts at pi, ctx, tui, or own for the bridge's helpers."""
+
+    def __init__(self, link: Link | None = None) -> None:
+        self._link = link
+
+    @property
+    def alive(self) -> bool:
+        return self._link is not None and self._link.alive
+
+    def close(self) -> None:
+        if self._link:
+            self._link.close()
+
+    def tell(self, path: str, *args: object) -> None:
+        if self._link:
+            self._link.send(path=path, args=args)
+
+    async def call(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Message:
+        """The result is under "value", so that the tolerant readers can take it apart."""
+        if not self._link:
+            raise Refusal("the bridge to Pi is not connected")
+        return {"value": await self._link.request("Pi", timeout, {"path": path, "args": args})}
+
+    def use_key(self, key: ApiKey) -> None:
+        """Does what --api-key does, but not on a command line."""
+        if key.key:
+            self.tell("ctx.modelRegistry.runtime.setRuntimeApiKey", *key)
 
 
-class Prompts:
-    def __init__(self, settings: Settings) -> None:
-        self.texts = dict(PROMPTS)
-        self.problems: list[str] = []
-        self.facts: dict[str, object] = {}
-        for key, path in settings.prompt_files().items():
-            try:
-                self.texts[key] = read_prompt(path)
-            except Refusal as refusal:
-                self.problems.append(f"{key} uses the default: {refusal}")
+def tool_calls(message: Message) -> list[Message]:
+    return [block for block in list_in(message, "content", dict) if block.get("type") == "toolCall"]
 
-    def fill(self, name: str, **facts: object) -> str:
-        known = {**self.facts, **facts}
-        template = self.texts[f"promptPack.{name}"]
-        return re.sub(r"\{\{(\w+)\}\}", lambda found: str(known.get(found[1], found[0])), template)
+
+def pi_turns(entry: Message) -> Iterator[Turn]:
+    """What one of Pi's session entries says, without thinking, images or the system prompt."""
+    message = object_in(entry, "message") or entry
+    role = text_in(message, "role") or text_in(entry, "type")
+    text = text_of(message) or text_in(entry, "summary") or text_in(message, "command")
+    if role == "toolResult":
+        role = "error" if message.get("isError") else "result"
+    if text and role != "system" and not message.get("excludeFromContext"):
+        yield Turn(f"{role}, writing" if entry.get("streaming") else role, text)
+    for call in tool_calls(message):
+        yield Turn("tool", describe_call(text_in(call, "name"), object_in(call, "arguments")))
+
+
+def stand_in_results(entries: Iterable[Message]) -> list[Message]:
+    """An entry for each tool call that has no result yet."""
+    unanswered: dict[str, str] = {}
+    for message in (object_in(entry, "message") for entry in entries):
+        if message.get("role") in ("user", "assistant"):
+            has_failed = message.get("stopReason") in ("aborted", "error")
+            calls = [] if has_failed else tool_calls(message)
+            unanswered = {text_in(call, "id"): text_in(call, "name") for call in calls}
+        unanswered.pop(text_in(message, "toolCallId"), None)
+    result = {
+        "role": "toolResult",
+        "isError": False,
+        "timestamp": int(time.time() * 1000),
+        "content": [{"type": "text", "text": STAND_IN_RESULT}],
+    }
+    return [
+        {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
+        for call, name in unanswered.items()
+    ]
+
+
+def hidden_message(kind: str, text: str) -> Message:
+    return {"customType": kind, "content": text, "display": False}
 
 
 class Fork(NamedTuple):
-    setup: Message  # the main Pi's model, tools and system prompt
+    setup: PiSetup
     origin: Session
     leaf: str  # the last entry that both conversations share
     last: str  # the last entry before the side chat's own
 
 
-async def write_fork(pi: Pi, path: str, prompts: Prompts, with_history: bool) -> Fork:
-    origin = pi.session
-    setup = object_in(await pi.call("own.fork", path, with_history), "value")
-    prompts.facts = {"cwd": pi.cwd, "model": text_in(object_in(setup, "model"), "id")}
-    tail = list_in(setup, "tail", dict)
-    unanswered: dict[str, str] = {}
-    for message in (object_in(entry, "message") for entry in tail):
-        if message.get("role") in ("user", "assistant"):
-            failed = message.get("stopReason") in ("aborted", "error")
-            calls = [] if failed else tool_calls(message)
-            unanswered = {text_in(call, "id"): text_in(call, "name") for call in calls}
-        unanswered.pop(text_in(message, "toolCallId"), None)
-    result = {"role": "toolResult", "isError": False, "timestamp": int(time.time() * 1000)}
-    result["content"] = [{"type": "text", "text": STAND_IN_RESULT}]
-    added: list[Message] = [
-        {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
-        for call, name in unanswered.items()
-    ]
-    if any(object_in(entry, "message") for entry in tail):
-        framing = {
-            "customType": "btw-framing",
-            "content": prompts.fill("framing"),
-            "display": False,
-        }
-        added.append({"type": "custom_message", **framing})
-    leaf = last = text_in(tail[-1], "id") if tail else ""
-    with refusing("cannot write the fork"), open(path, "a", encoding="utf-8") as file:
-        for entry in added:
-            stamp = time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime())
-            entry.update(id=random_name(), parentId=last, timestamp=stamp)
-            last = entry["id"]
-            file.write(json.dumps(entry) + "\n")
-    return Fork(setup, origin, leaf, last)
+class History(NamedTuple):
+    turns: list[Turn]
+    leaf: str  # the conversation's last entry
+    is_complete: bool  # Nothing was left out at the start.
 
 
-def trust_flag(setup: Message) -> str:
-    return "--approve" if setup.get("trusted") else "--no-approve"
+class EditorView(NamedTuple):
+    """Pi's editor, as the bridge last saw it."""
+
+    focused: bool = True
+    empty: bool = False
+    completing: bool = False
+    fullscreen: bool = False
 
 
-def written_by_words(words: list[str]) -> list[str]:
-    """The operands that one simple command writes to."""
-    while words and (words[0] in COMMAND_PREFIXES or "=" in words[0]):
-        words = words[1:]
-    if words[:2] == ["git", "-C"] and words[2:]:
-        return [os.path.join(words[2], path) for path in written_by_words(["git", *words[3:]])]
-    program = os.path.basename(words[0]) if words else ""
-    options = [word for word in words[1:] if word.startswith("-")]
-    operands = [word for word in words[1:] if not word.startswith("-")]
-    in_place = any(re.match(r"-[a-zA-Z]*i|--in-place|--write|--fix", option) for option in options)
-    if program in ("tee", "rm", "mv", "touch", "truncate", "unlink", "shred", "patch", "chmod"):
-        return operands
-    if program in ("cp", "install", "ln", "rsync") and operands:
-        *sources, target = operands
-        inside = [os.path.join(target, os.path.basename(source)) for source in sources]
-        return inside if target.endswith(("/", ".")) else [target, *inside]
-    if program in ("sed", "perl", "ruby", "awk", "prettier", "eslint", "ruff") and in_place:
-        return operands
-    if program == "dd":
-        return [word[3:] for word in operands if word.startswith("of=")]
-    if program == "git" and operands:
-        if operands[0] in ("stash", "clean") or "--hard" in options:
-            return ["."]
-        return operands[1:] if operands[0] in ("checkout", "restore", "rm", "mv") else []
-    if program in ("sh", "bash", "zsh") and operands and any("c" in o for o in options):
-        return written_by_script(operands[0])
-    return []
+class Blocker(NamedTuple):
+    """A tool call or an extension's event that has begun or ended."""
+
+    kind: str  # "tools" or "events"
+    name: str
+    id: str
+    is_active: bool
 
 
-def shell_tokens(script: str) -> list[str]:
-    import shlex
+class Tool(NamedTuple):
+    """A tool of ours. Its handler gets the parameters, and a way to see that it was aborted."""
 
-    lexer = shlex.shlex(script, posix=True, punctuation_chars="();<>|&\n")
-    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
-    tokens: list[str] = []
-    try:
-        tokens.extend(lexer)
-    except ValueError:  # a lone apostrophe must not hide the lines after it
-        if "\n" in script:
-            return [token for line in script.split("\n") for token in (*shell_tokens(line), "\n")]
-    return tokens
+    definition: Message
+    handler: Callable[[Message, Callable[[], bool]], Coroutine[Any, Any, str]]
+    reading_actions: tuple[str, ...] = ()  # that the read-only chat may use
 
 
-def written_by_script(script: str) -> list[str]:
-    """The paths that a shell script writes to in one of the common ways."""
-    script = HERE_DOCUMENT.sub(r"\3", script[:SCRIPT_LIMIT]).replace("\\\n", " ")
-    tokens = shell_tokens(re.sub(r"(?m)^[ \t]*#.*", "", script))
-    folder, paths = "", list[str]()
-    words: list[str] = []
-    for before, token in zip(["", *tokens], [*tokens, ";"]):
-        if re.fullmatch(r"[();|&\n]*[&<]?>[>|]?", before):
-            paths.append(os.path.join(folder, token))
-        elif re.fullmatch(r"[();|&\n]+", token):
-            if words[:1] == ["cd"] and words[1:]:
-                folder = os.path.join(folder, words[1])
-            paths += [os.path.join(folder, path) for path in written_by_words(words)]
-            words = []
-        elif token.strip("<>&|"):
-            words.append(token)
-    return paths
+class PiListener:
+    """Whoever wants to hear of Pi's life overrides some of these."""
+
+    async def on_session(self, is_reload: bool) -> None:
+        """Pi waits for this before the session begins."""
+
+    async def on_farewell(self, is_reload: bool) -> None:
+        """Pi waits for this before the session ends."""
+
+    def on_blocker(self, blocker: Blocker) -> None:
+        pass
+
+    def on_settled(self) -> None:
+        pass
 
 
-def written_by_call(tool: str, arguments: Message, cwd: str) -> list[str]:
-    if tool == "bash":
-        paths = written_by_script(text_in(arguments, "command"))
-    else:
-        paths = [text_in(arguments, "path").removeprefix("@")] if tool in WRITING_TOOLS else []
-    usable = (path for path in paths if path and path.isprintable())
-    resolved = (os.path.realpath(os.path.join(cwd, os.path.expanduser(path))) for path in usable)
-    return [path for path in resolved if not path.startswith("/dev/")]
+class PiRun:
+    """Owns what Pi's events say of its run and its dialogs."""
+
+    def __init__(self, is_running: bool, before: Reading) -> None:
+        self.is_compacting = False
+        self._is_running = is_running
+        self._is_asking = False
+        self._title = ""
+        self._outcome = ""
+        self._runs = before.runs
+        self._reports = before.reports + 1
+        self._tool_events = before.question
+        self._question = before.question
+
+    def follow(self, name: str, event: Message) -> None:
+        self._reports += 1
+        if name == "agent_start":
+            if not (self._is_running or self.is_compacting):
+                self._runs += 1
+            self._is_running = True
+            self.is_compacting = False
+        elif name == "agent_end":
+            has_failed = event.get("stopReason") == "error"
+            self._outcome = "error" if has_failed else "done"
+        elif name == "agent_settled":
+            self._is_running = False
+            self.is_compacting = False
+        elif name.startswith("session_"):
+            self.is_compacting = name == "session_before_compact"
+        elif name.startswith("ui_prompt_"):
+            self._is_asking = name == "ui_prompt_start"
+            self._title = text_in(event, "title")
+            self._question = self._tool_events  # The steps of one dialog have none between them.
+        elif name.startswith("tool_"):
+            self._tool_events += 1
+        was_aborted = event.get("aborted") is True or event.get("stopReason") == "aborted"
+        if was_aborted and name in ("agent_end", "agent_settled"):
+            self._outcome = "interrupted"
+
+    def reading(self, is_at_editor: bool) -> Reading:
+        is_running = self._is_running or self.is_compacting
+        dialog = Dialog.NONE if is_at_editor else Dialog.OPENED
+        return Reading(
+            "bridge",
+            is_running,
+            Dialog.ASKED if self._is_asking else dialog,
+            question=self._question,
+            question_text=self._title if self._is_asking else "",
+            outcome="" if is_running else self._outcome,
+            runs=self._runs,
+            reports=self._reports,
+        )
 
 
-class Lane:
-    """Which tools the side Pi may use. A verdict is what the bridge returns to Pi."""
+class Pi(MainAgent):
+    """The main Pi, over the bridge. It owns that link, and what we have added to Pi."""
 
-    def __init__(self, prompts: Prompts, written_by_main: Iterable[str], cwd: str) -> None:
-        self.allowed: set[str] = set()
-        self.strikes = 0
-        self._prompts, self._written, self._cwd = prompts, written_by_main, cwd
+    has_our_chat = True
 
-    @property
-    def ends_the_turn(self) -> bool:
-        return self.strikes >= 2
+    def __init__(
+        self,
+        host: Host,
+        settings: Settings,
+        places: Places,
+        command: PiCommand,
+        commands: Commands,
+        pty: PtyAgent | None,
+        screen: Callable[[], Screen] | None = None,
+        api_key: ApiKey | None = None,
+    ) -> None:
+        """pty serves while the bridge is down. A Pi with no terminal has neither it nor screen."""
+        super().__init__(pty.cwd if pty else "")
+        self._host = host
+        self._settings = settings
+        self._places = places
+        self.command = command
+        self._commands = commands
+        self._pty = pty
+        self._screen = screen
+        self.api_key = api_key or ApiKey()
+        self._feature = Feature("The bridge to Pi", host, self.notify)
+        self._feature.on_failure(lambda: self._remote.close())
+        self._remote = Remote()
+        self._run = PiRun(is_running=False, before=Reading())
+        self._listeners: list[tuple[Feature, PiListener]] = []
+        self._sides: dict[str, Callable[[Link, Message], Job]] = {}
+        self.tools: dict[str, Tool] = {}  # those of ours that Pi has
+        self.written = WrittenFiles()
+        self.model = ""
+        self.editor = EditorView()
+        self.is_ready = False
+        self.greetings = 0
+        self._has_screen = False
+        self._has_handed_over = False
+        self._bindings: Message = {}
+        self._keys: tuple[object, AgentKeys] = None, AgentKeys()
+        self._command_names: set[str] = set()  # that Pi has, ours included
+        self._foreign_tools: list[str] = []
+        self._aborted_calls: set[str] = set()
+        self._named_extensions: set[str] = set()
+        self._is_between_turns = False
+        self._last_prompt = ""
+        self._notes: list[str] = []
 
-    def verdict(self, tool: str, arguments: Message, editing: bool) -> Message:
-        if tool in READING_TOOLS or tool in self.allowed - NEVER_READ_ONLY:
-            return {}
-        if editing and tool in WRITING_TOOLS:
-            return self._overlap(written_by_call(tool, arguments, self._cwd))
-        self.strikes += 1
-        name = "laneReminders.escalated" if self.ends_the_turn else "laneReminders.base"
-        reason = self._prompts.fill(name, tool=tool, count=self.strikes)
-        return {"block": True, "reason": reason, "terminate": self.ends_the_turn}
+    def add_listener(self, feature: Feature, listener: PiListener) -> None:
+        self._listeners.append((feature, listener))
 
-    def _overlap(self, targets: list[str]) -> Message:
-        import fnmatch
-
-        # Brackets are far more often part of a name, as in app/[id], than a pattern.
-        patterns = [target.replace("[", "[[]") for target in targets]
-        shared = [
-            os.path.relpath(path, self._cwd)
-            for path in self._written
-            if any(fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*") for pattern in patterns)
-        ]
-        if not shared:
-            return {}
-        names = one_line(", ".join(shared))
-        question = [f"The main agent wrote {names}", "Let the side chat change it too?"]
-        return {
-            "block": True,
-            "reason": f"The user declined a change to {names}.",
-            "unless": question,
-        }
-
-
-class Line(NamedTuple):
-    kind: str  # user, answer, code, fence, tool, note or error
-    text: str
-
-
-class Transcript:
-    """Lines are only ever added, so a view wraps each once. The last may still be growing."""
-
-    def __init__(self) -> None:
-        self.lines: list[Line] = []
-        self.dropped = 0
-        self._growing = ""
-        self._in_code = False
+    # ---- As a MainAgent
 
     @property
-    def growing(self) -> list[Line]:
-        return [Line("code" if self._in_code else "answer", self._growing)] if self._growing else []
+    def alive(self) -> bool:
+        return self._remote.alive
 
-    def add(self, kind: str, text: str) -> None:
-        self.finish()
-        if kind == "user" and self.lines:
-            self._append("note", "")
-        for line in printable(text).split("\n"):
-            for start, end in breaks(line, SOURCE_LINE_LIMIT):
-                self._append(kind, line[start:end])
+    def reading(self) -> Reading | None:
+        if not self.alive:
+            return None
+        return self._run.reading(self.editor.focused and not self._has_handed_over)
 
-    def stream(self, delta: str) -> None:
-        for line in (self._growing + printable(delta)).splitlines(keepends=True):
-            *whole, (start, _) = breaks(line.removesuffix("\n"), SOURCE_LINE_LIMIT)
-            for piece in whole:
-                self._end_line(line[slice(*piece)])
-            self._growing = line[start:]
-            if line.endswith("\n"):
-                self._end_line(line[start:-1])
+    def _bound_to(self, *actions: str) -> frozenset[str]:
+        spellings = [text_in(self._bindings, action) for action in actions]
+        spellings += [key for action in actions for key in list_in(self._bindings, action, str)]
+        names = filter(None, map(parse_key, spellings))
+        return frozenset(alias for name in names for alias in key_aliases(name))
 
-    def finish(self) -> None:
-        if self._growing:
-            self._end_line(self._growing)
-        self._in_code = False
+    def keys(self) -> AgentKeys:
+        assert self._pty
+        keys = self._pty.keys()
+        if not (self.alive and self._bindings):
+            return keys
+        facts = keys, self.editor, self.greetings, self._settings.version
+        if facts != self._keys[0]:
+            look = keys.look
+            if self.editor.fullscreen and not self.editor.completing:
+                look |= self._bound_to(*PI_SCROLL_ACTIONS)
+            if self._settings["allowToolExpandInWatch"]:
+                look |= self._bound_to("app.tools.expand")
+            has_own_row = "stopKeys" in self._settings["agents"].get("pi", {})
+            stop = keys.stop if has_own_row else self._bound_to(*PI_STOP_ACTIONS) | {"ctrl+\\"}
+            submit = self._bound_to("tui.input.submit", "app.message.followUp") or keys.submit
+            self._keys = facts, AgentKeys(stop, look, submit, lacks_our_commands=False)
+        return self._keys[1]
 
-    def _end_line(self, text: str) -> None:
-        is_fence = text.lstrip().startswith(("```", "~~~"))
-        self._append("fence" if is_fence else "code" if self._in_code else "answer", text)
-        self._in_code ^= is_fence
-        self._growing = ""
+    @property
+    def is_at_rest(self) -> bool:
+        reading = self.reading()
+        return reading is not None and not reading.running and reading.dialog is Dialog.NONE
 
-    def _append(self, kind: str, text: str) -> None:
-        self.lines.append(Line(kind, text))
-        if len(self.lines) > TRANSCRIPT_LINES:
-            self.dropped += TRANSCRIPT_LINES // 4
-            del self.lines[: TRANSCRIPT_LINES // 4]
+    @property
+    def can_be_steered(self) -> bool:
+        return self._is_between_turns
 
+    @property
+    def has_handed_over(self) -> bool:
+        return self._has_handed_over
 
-class Question:
-    """A dialog in the overlay. With no options, the answer is text."""
+    @property
+    def has_run(self) -> bool:
+        return self._run.reading(is_at_editor=True).runs > 0
 
-    def __init__(self, title: str, options: Sequence[str] = (), prefill: str = "") -> None:
-        self.title, self.options, self.prefill = title, options, prefill
-        self.solicited = False  # the user asked for it, so it needs no guard
-        self.answer: str | None = None
-        self.closed = False
+    def is_output_row(self, y: int) -> bool:
+        """Pi's editor lies between the last two rules on the screen."""
+        assert self._screen
+        screen = self._screen()
+        rules = [row for row in range(screen.rows) if screen.line(row, 2) == "──"]
+        return len(rules) >= 2 and y < rules[-2] and not self.editor.completing
 
-    def close(self, answer: str | None) -> None:
-        self.answer, self.closed = answer, True
+    def note_report(self, sequence: bytes) -> None:
+        # Pi switches pastes off when it gives the terminal to an external editor or a shell.
+        if sequence == PASTE_MODE_OFF and self.alive and not self._has_handed_over:
+            self._has_handed_over = True
+            self._feature.start(self._await_return())
 
+    async def _await_return(self) -> None:
+        with contextlib.suppress(Refusal):
+            await self._remote.call("own.nextFrame", timeout=None)
+        self._has_handed_over = False
 
-class Conversation:
-    """One fork, and the side Pi that runs on it. That Pi is started again if it has died."""
+    async def conversation(self) -> Session:
+        return self.session
 
-    def __init__(self, chat: SideChat, with_history: bool) -> None:
-        self._chat, self._host, self._main = chat, chat.host, chat.pi
-        self.role = f"side-{random_name()}"
-        self.transcript = Transcript()
-        self.turns: list[Turn] = []
-        self.merged = 0  # turns
-        self.fork: Fork | None = None
-        self.status = ""
-        self.unsent: deque[str] = deque()  # the first is being answered
-        self.with_history = with_history
-        self._path = chat.places.scratch(".jsonl")
-        self._prompts = Prompts(chat.settings)
-        self._lane = Lane(self._prompts, chat.written_by_main, self._main.cwd)
-        self._project = ProjectLayer(self._main.cwd)
-        self._process: Process | None = None
-        self._rpc = Link(Pipe())
-        self._side = Remote()
-        self._running = self._stopped = self._ended = self._reviewed = False
-        self._failure = ""
-        self._streamed: list[str] = []
-        self._calls: dict[str, str] = {}
-        self._host.jobs.start(self._work())
+    async def submit(self, text: str) -> None:
+        await Until(lambda: not (self.alive and self._run.is_compacting))
+        if not await Until(lambda: self.is_ready and self.alive, RUN_START_WAIT_S):
+            raise Refusal("the agent is not ready for a prompt")
+        before = self._run.reading(is_at_editor=True)
+        await self._remote.call("pi.sendUserMessage", text, {"deliverAs": "followUp"})
+        # A second prompt that reached Pi before this one's run began would be refused.
+        if not before.running:
+            await Until(lambda: self._run.reading(True).runs > before.runs, REPLY_WAIT_S)
 
-    def ask(self, question: str) -> None:
-        if len(self.unsent) >= QUEUE_LIMIT:
-            raise Refusal(f"{QUEUE_LIMIT} questions are waiting already")
-        self.unsent.append(question)
-        if len(self.unsent) == 1:
-            self.transcript.add("user", question)
+    async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
+        if self._is_between_turns:
+            return await self._steer(merge.as_one_prompt)
+        message = {"customType": "btw-merge", "content": merge.text, "display": True}
+        message["details"] = {"merge": merge.id}
+        reply = await self._remote.call("own.deliver", session.id, message, merge.prompt)
+        if reply["value"] is not True:
+            return None
+        await Until(lambda: not self.is_at_rest, STOP_WAIT_S)
+        return Delivery.MERGED
 
-    def stop(self) -> None:
-        self._stopped = True
+    async def _steer(self, text: str) -> Delivery:
+        """It is one message, since Pi answers each steering message in a request of its own."""
 
-    def end(self) -> None:
-        self._ended = True
-        self.set_aside()
-        remove_file(self._path)
+        def has_arrived() -> bool:
+            return bool(self._last_prompt) and text.startswith(self._last_prompt)
 
-    def set_aside(self) -> None:
-        self._stopped = bool(self.status)
-        self._end_process()
+        self._last_prompt = ""
+        self._remote.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
+        await Until(lambda: has_arrived() or self.is_at_rest or not self.alive)
+        await Until(has_arrived, SIDE_EXIT_WAIT_S)
+        return Delivery.MERGED if has_arrived() else Delivery.KEPT
 
-    def _end_process(self) -> None:
-        async def end(process: Process) -> None:
-            process.stdio.input_done = True
-            await Until(lambda: process.status is not None, PI_EXIT_WAIT_S)
-            self._host.kill(process)
-            self._chat.dying -= 1
+    async def interrupt(self) -> None:
+        assert self._pty
+        reading = self.reading()
+        if reading and not self._run.is_compacting:
+            self._remote.tell("ctx.abort")
+        if reading is None or reading.dialog is Dialog.ASKED or self._run.is_compacting:
+            await self._pty.interrupt()
 
-        if self._process:
-            self._chat.dying += 1
-            self._host.jobs.start(end(self._process))
-        self._process, self._side = None, Remote()
+    async def last_answer(self) -> str:
+        if self._pty and not self.alive:
+            return await self._pty.last_answer()
+        history = await self.history(ANSWER_LIMIT, ANSWER_LIMIT, only_words=True)
+        return "".join(turn.text for turn in history.turns[-1:] if turn.role != "user")
 
-    # ---- Asking
+    def notify(self, text: str, level: str = "info") -> None:
+        if self._pty and not self.alive:
+            self._pty.notify(text, level)
+        self._remote.tell("ctx.ui.notify", printable(text), level)
 
-    async def _work(self) -> None:
-        await self._attempt(self._start())
-        while await Until(lambda: self.unsent or self._ended) and not self._ended:
-            await self._attempt(self._answer(self.unsent[0]))
+    def warn(self, text: str) -> None:
+        self.notify(text, "error")
 
-    async def _attempt(self, job: Job) -> None:
+    def repaint(self) -> None:
+        self._remote.tell("tui.requestRender", True)
+
+    def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
+        if not self.alive:
+            raise Refusal("The side chat needs Pi's bridge, which is not connected")
+        return PiChat(self._host, feature, lane, with_history, self, self._places)
+
+    # ---- What only Pi can do
+
+    async def history(
+        self, budget: int, limit: int, after: str = "", only_words: bool = False
+    ) -> History:
+        """The newest turns after an entry: about budget characters, each text cut to limit."""
+        wanted = {
+            "after": after,
+            "roles": ["user", "assistant"] if only_words else None,
+            "blocks": ["text"] if only_words else ["text", "toolCall"],
+            "limit": limit,
+            "budget": min(budget * ENTRY_OVERHEAD, ANSWER_LIMIT),
+        }
+        found = object_in(await self._remote.call("own.entries", wanted), "value")
+        turns = [turn for entry in list_in(found, "entries", dict) for turn in pi_turns(entry)]
+        return History(turns, text_in(found, "leaf"), bool(found.get("complete")))
+
+    async def setup(self) -> PiSetup:
+        return read_setup(object_in(await self._remote.call("own.setup"), "value"))
+
+    async def models(self) -> list[str]:
+        return list(map(model_name, list_in(await self._remote.call("own.models"), "value", dict)))
+
+    async def write_fork(self, path: str, prompts: Prompts, with_history: bool) -> Fork:
+        origin = self.session
+        reply = object_in(await self._remote.call("own.fork", path, with_history), "value")
+        setup = read_setup(reply)
+        prompts.learn(cwd=self.cwd, model=setup.model.partition("/")[2])
+        tail = list_in(reply, "tail", dict)
+        messages = [object_in(entry, "message") for entry in tail]
+        for call in itertools.chain.from_iterable(map(tool_calls, messages)):
+            self.written.note_call(text_in(call, "name"), object_in(call, "arguments"), self.cwd)
+        added = stand_in_results(tail)
+        if any(messages):
+            framing = hidden_message("btw-framing", prompts.fill("framing"))
+            added.append({"type": "custom_message", **framing})
+        leaf = text_in(tail[-1], "id") if tail else ""
+        last = leaf
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime())
+        with refusing("cannot write the fork"), open_file(path, "ab") as file:
+            for entry in added:
+                entry.update(id=random_name(), parentId=last, timestamp=stamp)
+                last = entry["id"]
+                file.write(json.dumps(entry).encode() + b"\n")
+        return Fork(setup, origin, leaf, last)
+
+    async def edit_text(self, title: str, prefill: str = "") -> str | None:
+        reply = await self._remote.call("ctx.ui.editor", title, printable(prefill), timeout=None)
+        return None if reply["value"] is None else text_in(reply, "value")
+
+    async def confirm(self, title: str, text: str) -> bool:
+        reply = await self._remote.call("ctx.ui.confirm", title, printable(text), timeout=None)
+        return reply["value"] is True
+
+    async def complete(self, title: str, instructions: str, text: str, max_tokens: int) -> str:
+        """One answer of the main model, outside the conversation. Esc cancels it."""
+        content = [{"type": "text", "text": text}]
+        message = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
+        request = {"systemPrompt": instructions, "messages": [message]}
+        options = {"maxTokens": max_tokens}
+        reply = await self._remote.call("own.complete", title, request, options, timeout=None)
+        answer = object_in(reply, "value")
+        if answer.get("stopReason") == "aborted":
+            raise Refusal("cancelled")
+        if answer.get("stopReason") == "error":
+            raise Refusal(f"the model failed: {text_in(answer, 'errorMessage')}")
+        return text_of(answer)
+
+    def fill_editor(self, text: str) -> None:
+        self._remote.tell("ctx.ui.setEditorText", text)
+
+    def show_below_editor(self, lines: Sequence[str], columns: int) -> None:
+        # A line that Pi finds too wide crashes it, and no character is wider than its bytes.
+        cut = [line.encode(errors="replace")[:columns].decode(errors="ignore") for line in lines]
+        self._remote.tell("own.showWidget", cut, columns)
+
+    def listen_to(self, event: str) -> None:
+        self._remote.tell("own.listen", event)
+
+    def tell_herdrs_integration(self, is_blocked: bool, label: str) -> None:
+        self._remote.tell("pi.events.emit", "herdr:blocked", {"active": is_blocked, "label": label})
+
+    def quit(self) -> None:
+        self._remote.tell("ctx.shutdown")
+
+    async def keep_only_tools(self, names: Iterable[str]) -> None:
+        active = (await self.setup()).tools
+        self._remote.tell("pi.setActiveTools", [name for name in active if name in names])
+
+    def add_tool(self, tool: Tool) -> None:
+        if tool.definition["name"] not in self._foreign_tools:
+            self.tools[tool.definition["name"]] = tool
+            self._remote.tell("own.addTool", tool.definition)
+
+    def drop_tools(self) -> None:
+        if self.tools:
+            self.tools = {}
+            self._remote.tell("own.dropTools")
+
+    def offer_commands(self) -> None:
+        """Gives Pi those of the table that it lacks."""
+        for command in self._commands.at(Place.EDITOR) if self._has_screen else []:
+            description = ": ".join(filter(None, [command.usage, command.help]))
+            for name in set(command.names) - self._command_names:
+                self._command_names.add(name)
+                self._remote.tell("own.addCommand", name, description)
+
+    def inform_model(self, note: str) -> None:
+        """The model gets it in its next request. It starts no run."""
+        self._notes = [*self._notes[-RECORD_LIMIT:], printable(note)]
+        if not self._run.reading(is_at_editor=True).running:
+            self._send_notes({"triggerTurn": False})
+
+    def _send_notes(self, how: Message) -> None:
+        if self._notes and self.alive:
+            note = {"customType": "inputlock", "content": "\n\n".join(self._notes), "display": True}
+            self._remote.tell("pi.sendMessage", note, how)
+            self._notes = []
+
+    # ---- The bridge's messages
+
+    def expect_side(self, role: str, serve: Callable[[Link, Message], Job] | None) -> None:
+        """With None, that side Pi is expected no longer."""
+        self._sides.pop(role, None)
+        if serve:
+            self._sides[role] = serve
+
+    async def serve(self, link: Link, hello: Message) -> None:
+        role = text_in(hello, "role")
+        if role == "main":
+            await self._feature.run(self._serve_main(link, hello))
+        elif role in self._sides:
+            await self._sides[role](link, hello)
+
+    async def _serve_main(self, link: Link, hello: Message) -> None:
+        self._remote.close()
+        remote = Remote(link)
+        self._remote = remote
+        self.is_ready = False
+        await self._greet(hello)
+        link.reply(hello)
+        self.is_ready = self._remote is remote
+        while (message := await link.receive()) is not None:
+            self._take(link, message)
+
+    async def _greet(self, hello: Message) -> None:
+        self.session = Session(text_in(hello, "session"), text_in(hello, "sessionFile"))
+        self.cwd = text_in(hello, "cwd")
+        self.model = model_name(object_in(hello, "model"))
+        self._has_screen = hello.get("mode") == "tui"
+        self._run = PiRun(hello.get("idle") is False, self._run.reading(is_at_editor=True))
+        self.editor = EditorView()
+        self.tools = {}
+        self._foreign_tools = list_in(hello, "tools", str)
+        if self.command.api_key and not self.api_key.key:
+            self.api_key = ApiKey(self.model.partition("/")[0], self.command.api_key)
+        elif not self.command.api_key:
+            self._remote.use_key(self.api_key)
+        if self._has_screen:
+            self._remote.tell("own.watchEditor")
+            self._feature.start(self._learn_bindings())
+            theirs = list_in(hello, "commands", dict)
+            self._command_names = {text_in(each, "name").partition(":")[0] for each in theirs}
+            self._name_replaced_extensions(theirs)
+        for feature, listener in self._listeners:
+            await feature.start(listener.on_session(hello.get("reason") == "reload")).wait()
+        self.offer_commands()
+
+    async def _learn_bindings(self) -> None:
+        self._bindings = object_in(await self._remote.call("own.bindings"), "value")
+        self.greetings += 1
+
+    def _name_replaced_extensions(self, commands: list[Message]) -> None:
+        for command, name in itertools.product(commands, REPLACED_EXTENSIONS):
+            path = text_in(command, "path")
+            if name in self._named_extensions or not re.search(rf"/{name}([/.@]|$)", path):
+                continue
+            self._named_extensions.add(name)
+            cure = f"delete {path}"
+            if command.get("origin") == "package":
+                scope = " -l" if command.get("scope") == "project" else ""
+                cure = f"run: pi remove{scope} {text_in(command, 'source')}"
+            self.notify(f"inputlock replaces {name}. To remove it, {cure}", "warning")
+
+    def _take(self, link: Link, message: Message) -> None:
+        kind = message.get("type")
+        name = text_in(message, "name")
+        if editor := object_in(message, "editor"):
+            self.editor = from_message(EditorView, editor)
+        if kind == "event":
+            self._take_event(name, message)
+        elif kind == "bus" and isinstance(message.get("active"), bool):
+            self._tell_of(Blocker("events", name, name, message["active"]))
+        elif kind == "prompted":
+            self._last_prompt = text_of(object_in(message, "message"))[:100]
+        elif kind == "command":
+            self._run_command(name, text_in(message, "text").strip())
+        elif kind == "tool":
+            self._feature.start(self.use_tool(link, message))
+        elif kind == "abort":
+            self._aborted_calls.add(text_in(message, "call"))
+        elif kind == "turnEnd":
+            self._feature.start(self._pause_between_turns(link, message))
+        elif kind == "goodbye":
+            self._feature.start(self._take_leave(link, message))
+
+    def _take_event(self, name: str, event: Message) -> None:
+        self._run.follow(name, event)
+        tool = text_in(event, "toolName")
+        if name == "tool_execution_start":
+            self.written.note_call(tool, object_in(event, "input"), self.cwd)
+        if name.startswith("tool_execution_"):
+            is_active = name == "tool_execution_start"
+            self._tell_of(Blocker("tools", tool, text_in(event, "toolCallId"), is_active))
+        elif name == "model_select":
+            self.model = model_name(object_in(event, "model"))
+        elif name == "agent_settled":
+            if self._run.reading(is_at_editor=True).outcome == "interrupted":
+                self.aborts += 1
+            self._aborted_calls.clear()
+            self._send_notes({"triggerTurn": False})
+            for feature, listener in self._listeners:
+                feature.call(listener.on_settled)
+
+    def _tell_of(self, blocker: Blocker) -> None:
+        for feature, listener in self._listeners:
+            feature.call(listener.on_blocker, blocker)
+
+    def _run_command(self, name: str, operand: str) -> None:
+        command = self._commands.named(name, Place.EDITOR)
+        if command is None:
+            return
         try:
-            await job
+            if not command.accepts(operand):
+                raise Refusal(f"use /{name} {command.usage}".strip())
+            if notice := command.handler(operand):
+                self.notify(notice)
         except Refusal as refusal:
-            self._finish_message("")
-            retry = " Press Enter to try again." if self.unsent else ""
-            if not self._stopped:
-                self.transcript.add("error", f"{str(refusal).rstrip('.')}.{retry}")
-            self._chat.hand_back(self.unsent)
-        self.status, self._stopped = "", False
+            self.notify(f"/{name}: {refusal}", "error")
 
-    async def _answer(self, question: str) -> None:
-        if not self._side.alive:
-            await self._start()
-        if self.turns[-1:] != [Turn("user", question)]:
-            self.turns.append(Turn("user", question))
-        self.status, self._running, self._failure, self._lane.strikes = "working", True, "", 0
-        self._offer_tools()
-        # Pi would take a leading slash for one of its commands.
-        self._rpc.send(type="prompt", message=re.sub("^/", " /", question))
-        await Until(lambda: not self._running or self._stopped or not self._side.alive)
-        if self._running and self._stopped:
-            await self._abort()
-        elif self._running:
-            raise await self._obituary()
-        if self._failure and not (self._stopped or self._lane.ends_the_turn):
-            raise Refusal(self._failure)
-        self.unsent.popleft()
-        self._finish_message("")
-        self.merged = max(0, self.merged - len(self.turns[:-TURN_LIMIT]))
-        del self.turns[:-TURN_LIMIT]
-        if self._lane.ends_the_turn:
-            self.transcript.add("error", "🚧 lane blocked")
-        if self._stopped:
-            self.transcript.add("note", "stopped")
-            self._chat.hand_back(self.unsent)
-        elif self.unsent:
-            self.transcript.add("user", self.unsent[0])
+    async def use_tool(self, link: Link, request: Message) -> None:
+        def is_aborted() -> bool:
+            return text_in(request, "call") in self._aborted_calls or not link.alive
 
-    async def _abort(self) -> None:
-        self.status = "stopping"
-        self._rpc.send(type="abort")
-        if not await Until(lambda: not self._running or not self._side.alive, STOP_WAIT_S):
-            self._end_process()
+        try:
+            tool = self.tools.get(text_in(request, "name"))
+            if tool is None:
+                raise Refusal("this tool is switched off")
+            link.reply(request, await tool.handler(object_in(request, "params"), is_aborted))
+        except Refusal as refusal:
+            link.refuse(request, refusal)
 
-    def _offer_tools(self) -> None:
-        """The main Pi's tools come first and in its order, so that the provider's cache can hit."""
-        assert self.fork
-        settings = self._chat.settings
-        listed = {*settings[ALLOWLIST], *self._project.allowed}
-        self._lane.allowed = listed - {*settings[EXCLUDED], *self._project.excluded}
-        tools = [*list_in(self.fork.setup, "tools", str), *READING_TOOLS]
-        tools += WRITING_TOOLS * self._chat.editing
-        self._side.tell("pi.setActiveTools", list(dict.fromkeys(tools)))
+    async def _pause_between_turns(self, link: Link, turn: Message) -> None:
+        """Pi waits for our reply, so what is sent before it joins the next request."""
+        if not turn.get("aborted"):
+            if turn.get("tools"):
+                self._send_notes({"deliverAs": "steer"})
+            self._is_between_turns = True
+            await next_turn()
+            self._is_between_turns = False
+        link.reply(turn)
+
+    async def _take_leave(self, link: Link, goodbye: Message) -> None:
+        is_reload = goodbye.get("reason") == "reload"
+        with contextlib.suppress(Refusal):
+            install_bridge(self._places)  # A cleaner may have removed it, and Pi loads it again.
+        for feature, listener in self._listeners:
+            await feature.start(listener.on_farewell(is_reload)).wait()
+        if not is_reload:
+            self._notes = []
+        link.reply(goodbye)
+
+
+class PiChat(ChatBackend):
+    """A second Pi, in RPC mode. Its own bridge asks us before each tool call."""
+
+    program = "Pi"
+    can_edit = True
+
+    def __init__(
+        self, host: Host, feature: Feature, lane: Lane, with_history: bool, main: Pi, places: Places
+    ) -> None:
+        super().__init__(host, feature, lane, with_history)
+        self._main = main
+        self._places = places
+        self._role = f"side-{random_name()}"
+        self._path = ""
+        self._file: BinaryIO | None = None  # Through it, the fork outlives a cleaner's visit.
+        self._fork: Fork | None = None
+        self._side = Remote()
+        self._start_failure = ""
+        self._main_tools: list[str] = []
+        self._caught_up_to = ""  # an entry of the main conversation
+        self._unfinished_seen = ""
+        self._chosen_model = ""
+        self._in_force = ("", "")  # the side Pi's model and thinking level
+        self._replies: dict[str, Message] = {}
+        self._titles: dict[str, str] = {}  # of the tool calls under way
+        self._if_error: dict[str, ToolResult] = {}  # what an error of each call would mean
+        self._failure = ""
+        self._has_begun = False
+        self._was_interrupted = False
+
+    @property
+    def model(self) -> str:
+        return (self._chosen_model or self._main.model).partition("/")[2]
 
     # ---- Starting
 
-    async def _start(self) -> None:
-        self.status = "starting"
-        self._end_process()
-        if not self._reviewed:
-            await self._review_project()
-        if not self.fork:
-            remove_file(self._path)
-            self.fork = await write_fork(self._main, self._path, self._prompts, self.with_history)
-            for entry in list_in(self.fork.setup, "tail", dict):
-                for call in tool_calls(object_in(entry, "message")):
-                    self._chat.note_call(text_in(call, "name"), object_in(call, "arguments"))
-        if self._ended:
-            self.end()
-        if self._ended or self._stopped:
-            raise Refusal("The chat was stopped")
-        own = ["--mode", "rpc", "--session", self._path, trust_flag(self.fork.setup)]
-        argv = self._main.command.sibling(self.fork.setup, *own)
-        argv = PiCommand(argv).with_bridge(self._main.bridge_path)
-        bridge = {BRIDGE_VARIABLE: f"{self.role}:{self._chat.places.socket}"}
-        process = self._process = self._host.launch(argv, self._main.cwd, bridge)
-        self._rpc = Link(process.stdio)
-        self._host.jobs.start(self._listen(self._rpc))
-        await Until(
-            lambda: self._side.alive or not self._rpc.alive or self._stopped, PI_START_WAIT_S
-        )
-        if not self._side.alive:
-            raise await self._obituary()
-
-    async def _obituary(self) -> Refusal:
-        process = self._process
-        if process and not self._stopped:
-            await Until(lambda: process.status is not None and process.errors.ended, 1.0)
-        self._end_process()
-        if not process or process.status is None:
-            return Refusal("The side Pi does not answer")
-        last_words = without_sequences(process.errors.incoming[-600:].decode(errors="replace"))
-        return Refusal(f"The side Pi ended with status {process.status}. {last_words}".strip())
-
-    async def _review_project(self) -> None:
-        project = self._project
-        for problem in self._prompts.problems + project.problems:
-            self.transcript.add("error", problem)
-        self._reviewed = True
-        if not (project.allowed or project.prompts):
+    async def start(self) -> None:
+        if self._fork is None:
+            await self._make_fork()
+        assert self._fork
+        if self._restore_fork():
+            self.suspend()
+        if self._is_running and self._side.alive:
             return
-        consent = self._chat.places.lasting("agreed", project.digest())
-        if not os.path.exists(consent):
-            wants = [f"allow {name}" for name in project.allowed]
-            wants += [
-                f"set {key} to: {one_line(text, 300)}" for key, text in project.prompts.items()
-            ]
-            for want in wants:
-                self.transcript.add("note", f"{PROJECT_FILE} would {want}")
-            question = Question(f"Use this project's {PROJECT_FILE}?", ["No", "Yes"])
-            if await self._chat.pose(question, lambda: self._ended) != "Yes":
-                project.allowed, project.prompts = [], {}
-                return
-            with contextlib.suppress(Refusal):  # then it is asked again next time
-                replace_file(consent, b"")
-        self._prompts.texts.update(project.prompts)
+        setup = self._fork.setup
+        argv = self._main.command.side(setup, install_bridge(self._places), self._path)
+        environment = {**self._host.environment, **bridge_orders(self._places, self._role)}
+        self._side = Remote()
+        self._start_failure = ""
+        self._main.expect_side(self._role, lambda *given: self._feature.run(self._serve(*given)))
+        self._launch(argv, self._main.cwd, environment)
+        self._in_force = setup.model, setup.thinking
+        await Until(lambda: self._side.alive or not self._is_running, SIDE_START_WAIT_S)
+        if not self._side.alive:
+            reason = self._start_failure or await self._describe_exit()
+            self.suspend()
+            raise Refusal(reason)
+
+    async def _make_fork(self) -> None:
+        remove_file(self._path)
+        self._path = self._places.scratch(".jsonl")
+        fork = await self._main.write_fork(self._path, self._lane.prompts, self.with_history)
+        self._file = open_file(self._path)
+        self._fork = fork
+        self.origin = fork.origin
+        self._caught_up_to = fork.leaf
+
+    def _restore_fork(self) -> bool:
+        """Says whether the fork's file had been removed."""
+        assert self._file
+        if not is_unlinked(self._file):
+            return False
+        remove_file(self._path)
+        self._path = self._places.scratch(".jsonl")
+        self._file.seek(0)
+        with refusing("cannot write the fork"):
+            create_file(self._path, self._file.read())
+        self._file.close()
+        self._file = open_file(self._path)
+        return True
+
+    def close(self) -> None:
+        super().close()
+        self._main.expect_side(self._role, None)
+        remove_file(self._path)
+        if self._file:
+            self._file.close()
+
+    async def _command(self, kind: str, **fields: str) -> Message:
+        name = random_name()
+        self._link.send(type=kind, id=name, **fields)
+        await Until(lambda: name in self._replies or not self._is_running)
+        if name not in self._replies:
+            raise Refusal(await self._describe_exit())
+        reply = self._replies.pop(name)
+        if not reply.get("success"):
+            raise Refusal(text_in(reply, "error") or f"Pi refused {kind}")
+        return object_in(reply, "data")
+
+    # ---- Asking
+
+    async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
+        assert self._fork
+        setup = await self._main.setup() if self._main.alive else self._fork.setup
+        self._main_tools = setup.tools
+        await self._follow_model(setup)
+        # The main Pi's tools come first and in its order, so that the provider's cache can hit.
+        wanted = [*self._fork.setup.tools, *filter(self._may_read_with, PI_READING_TOOLS)]
+        wanted.append(PEEK_TOOL["name"])
+        self._side.tell("pi.setActiveTools", list(dict.fromkeys(wanted)))
+        if self.with_history and self._main.alive and self._main.session == self.origin:
+            await self._catch_up()
+        self._failure = ""
+        self._has_begun = False
+        self._was_interrupted = False
+        self._is_answering = True
+        self._feature.start(self._prompt(question))
+
+    async def _follow_model(self, main: PiSetup) -> None:
+        wanted = self._chosen_model or main.model, main.thinking
+        if wanted != self._in_force:
+            provider, _, model = wanted[0].partition("/")
+            await self._command("set_model", provider=provider, modelId=model)
+            await self._command("set_thinking_level", level=main.thinking)
+            self._in_force = wanted
+
+    async def _catch_up(self) -> None:
+        history = await self._main.history(CATCH_UP_BYTES, CATCH_UP_TURN_LIMIT, self._caught_up_to)
+        turns = [turn for turn in history.turns if turn.text != self._unfinished_seen]
+        if text := catch_up(turns, history.is_complete):
+            await self._side.call("own.append", hidden_message("btw-catch-up", text))
+        self._caught_up_to = history.leaf
+        unfinished = [turn.text for turn in history.turns if turn.role.endswith("writing")]
+        self._unfinished_seen = "".join(unfinished)
+
+    async def _prompt(self, question: str) -> None:
+        process = self._process
+        try:
+            # Pi would take a leading slash for one of its commands.
+            await self._command("prompt", message=re.sub("^/", " /", question))
+            # No event follows a question that an extension's input handler has consumed.
+            is_streaming = self._has_begun or (await self._command("get_state")).get("isStreaming")
+        except Refusal as refusal:
+            if process is self._process:
+                self._finish(Failed(str(refusal)))
+            return
+        if not (is_streaming or self._has_begun):
+            self._emit(Remark("An extension of yours took this question, so no model saw it."))
+            self._finish(Done())
+
+    def _interrupt(self) -> None:
+        self._was_interrupted = True
+        self._link.send(type="abort")
+
+    async def models(self) -> list[str]:
+        return await self._main.models()
+
+    async def use_model(self, name: str) -> None:
+        self._chosen_model = pick_model(name, await self.models()) if name else ""
+
+    async def fork_context(self) -> dict[str, list[Turn]]:
+        parts: dict[str, list[Turn]] = {"Fork context": [], "Framing": []}
+        if self._fork and self._fork.last and self._file:
+            async for entry, _ in read_objects(self._file, 0, sys.maxsize):
+                is_framing = entry.get("customType") == "btw-framing"
+                parts["Framing" if is_framing else "Fork context"] += pi_turns(entry)
+                if entry.get("id") == self._fork.last:
+                    break
+        return parts
 
     # ---- The side Pi's bridge
 
-    async def serve(self, link: Link, hello: Message) -> None:
-        assert self.fork
+    async def _serve(self, link: Link, hello: Message) -> None:
+        if not hello.get("limited"):
+            self._start_failure = "This Pi does not let inputlock keep your extensions from acting"
+            if self._process:
+                self._host.kill(self._process)
+            return
         side = Remote(link)
-        for definition in [*(definition for definition, _ in self._main.tools.values()), PEEK_TOOL]:
+        for definition in [*(tool.definition for tool in self._main.tools.values()), PEEK_TOOL]:
             if definition["name"] not in list_in(hello, "tools", str):
                 side.tell("own.addTool", definition)
-        provider = text_in(object_in(self.fork.setup, "model"), "provider")
-        side.use_key(provider, self._main.command.key)
+        side.use_key(self._main.api_key)
         link.reply(hello)
         self._side = side
         while (request := await link.receive()) is not None:
             if request.get("type") == "tool":
-                self._host.jobs.start(self._peek(link, request))
+                self._feature.start(self._use_tool(link, request))
             elif "id" in request:
                 link.reply(request, self._hook(text_in(request, "name"), request))
 
     def _hook(self, name: str, request: Message) -> object:
-        assert self.fork
-        tool, editing = text_in(request, "toolName"), self._chat.editing
+        tool = text_in(request, "toolName")
+        call = text_in(request, "toolCallId")
         if name == "tool_call":
-            return self._lane.verdict(tool, object_in(request, "input"), editing)
-        if name == "tool_result" and request.get("isError") and not editing:
-            return self._prompts.fill(
-                "laneReminders.failedNote", tool=tool, count=self._lane.strikes
-            )
-        if name != "before_agent_start":
-            return None
-        lane = EDIT_MODE_NOTE if editing else self._prompts.fill("laneReminders.preamble")
-        anchor = f"{self._prompts.fill('focusAnchor')}\n\n{lane}"
-        turn: Message = {
-            "message": {"customType": "btw-focus", "content": anchor, "display": False}
-        }
+            verdict = self._verdict(tool, object_in(request, "input"))
+            is_blocked = verdict and "unless" not in verdict
+            self._if_error[call] = ToolResult.BLOCKED if is_blocked else ToolResult.DECLINED
+            return verdict
+        if name == "tool_result":
+            self._if_error[call] = ToolResult.FAILED  # This hook is only for a call that ran.
+            return self._lane.failure_note(tool) if request.get("isError") else None
+        return self._turn_opening() if name == "before_agent_start" else None
+
+    def _may_read_with(self, tool: str) -> bool:
+        """A side Pi never has more access than the main one."""
+        return tool in PI_READING_TOOLS and not {tool, "read", "bash"}.isdisjoint(self._main_tools)
+
+    def _only_reads(self, tool: str, arguments: Message) -> bool:
+        ours = self._main.tools.get(tool)
+        if ours and tool in self._main_tools:
+            return text_in(arguments, "action") in ours.reading_actions
+        is_listed = tool in self._main_tools and self._lane.is_allowlisted(tool)
+        return is_listed or tool == PEEK_TOOL["name"] or self._may_read_with(tool)
+
+    def _verdict(self, tool: str, arguments: Message) -> Message:
+        """What the bridge returns to Pi. With "unless", it first asks the user that."""
+        if self._only_reads(tool, arguments):
+            return {}
+        if not (self._lane.is_editing and tool in PI_WRITING_TOOLS and tool in self._main_tools):
+            reason = self._lane.block(tool)
+            return {"block": True, "reason": reason, "terminate": self._lane.ends_the_turn}
+        shared = one_line(", ".join(self._main.written.touched_by(tool, arguments, self._main.cwd)))
+        if not shared:
+            return {}
+        question = [f"The main agent wrote {shared}", "Let the side chat change it too?"]
+        reason = f"The user declined a change to {shared}."
+        return {"block": True, "reason": reason, "unless": question}
+
+    def _turn_opening(self) -> Message:
+        assert self._fork
+        opening: Message = {"message": hidden_message("btw-focus", self._lane.reminder())}
         # Where tools can be added mid-conversation, Pi keeps the prefix itself.
-        compat = object_in(object_in(self.fork.setup, "model"), "compat")
+        compat = self._fork.setup.compat
         adds_tools = any(map(compat.get, MID_CONVERSATION_TOOLS))
         if not (adds_tools and compat.get("supportsMidConvoSystemMessages")):
-            turn["systemPrompt"] = text_in(self.fork.setup, "systemPrompt")
-        return turn
+            opening["systemPrompt"] = self._fork.setup.system_prompt
+        return opening
 
-    async def _peek(self, link: Link, request: Message) -> None:
-        assert self.fork
+    async def _use_tool(self, link: Link, request: Message) -> None:
+        name = text_in(request, "name")
         params = object_in(request, "params")
-        count = params["lines"] if isinstance(params.get("lines"), int) else 20
         try:
-            entries = await self._main.entries(150, 400)
+            if name == PEEK_TOOL["name"]:
+                link.reply(request, await self._peek(params))
+            elif self._only_reads(name, params):
+                await self._main.use_tool(link, request)
+            else:
+                raise Refusal("this is not available in a side chat")
         except Refusal as refusal:
-            link.reply(request, error=str(refusal))
-            return
-        if params.get("since_fork"):
-            entries = entries_after(entries, self.fork.leaf)
-        turns = list(turns_in(entries))[-max(1, min(count, 50)) :]
+            link.refuse(request, refusal)
+
+    async def _peek(self, params: Message) -> str:
+        assert self._fork
+        count = params["lines"] if isinstance(params.get("lines"), int) else PEEK_STEPS
+        after = self._fork.leaf if params.get("since_fork") else ""
+        history = await self._main.history(CATCH_UP_BYTES, 400, after)
+        turns = history.turns[-max(1, min(count, PEEK_STEPS_LIMIT)) :]
         steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
         activity = (self._main.reading() or Reading()).activity.value
-        link.reply(request, "\n".join([f"The main agent is {activity}.", *steps]))
+        return "\n".join([f"The main agent is {activity}.", *steps])
 
     # ---- The side Pi's events
 
-    async def _listen(self, rpc: Link) -> None:
-        while (event := await rpc.receive()) is not None:
-            if rpc is self._rpc:
-                self._take(text_in(event, "type"), event)
-
-    def _take(self, kind: str, event: Message) -> None:
-        message, call = object_in(event, "message"), text_in(event, "toolCallId")
+    def _take(self, line: Message) -> None:
+        kind = line.get("type")
+        message = object_in(line, "message")
         if kind == "message_update":
-            self._take_delta(object_in(event, "assistantMessageEvent"))
+            self._take_delta(object_in(line, "assistantMessageEvent"))
         elif kind == "message_end" and message.get("role") == "assistant":
-            self._finish_message(text_of(message))
-            failed = message.get("stopReason") == "error"
-            self._failure = (
-                (text_in(message, "errorMessage") or "The model failed") if failed else ""
-            )
+            self._emit(MessageEnded(text_of(message)))
+            has_failed = message.get("stopReason") == "error"
+            reason = text_in(message, "errorMessage") or "The model failed"
+            self._failure = reason if has_failed else ""
         elif kind == "tool_execution_start":
-            name, arguments = text_in(event, "toolName"), object_in(event, "args")
-            self.status = self._calls[call] = describe_call(name, arguments)
-        elif kind == "tool_execution_end" and call in self._calls:
-            self.status = "working"
-            self.turns.append(Turn("tool", self._calls[call]))
-            self.transcript.add(
-                "tool", f"{'✗' if event.get('isError') else '✓'} {self._calls.pop(call)}"
-            )
+            title = describe_call(text_in(line, "toolName"), object_in(line, "args"))
+            self._titles[text_in(line, "toolCallId")] = title
+            self._emit(Busy(title))
+        elif kind == "tool_execution_end":
+            self._take_tool_end(line)
         elif kind == "turn_end" and self._lane.ends_the_turn:
-            self._rpc.send(type="abort")  # `terminate` is ignored if a permitted call ran beside it
+            self._interrupt()  # Pi ignores `terminate` if a permitted call ran beside that one.
         elif kind == "auto_retry_start":
-            self.status = f"retrying: {self._failure}"
+            self._emit(Busy(f"retrying: {self._failure}"))
         elif kind == "extension_ui_request":
-            self._host.jobs.start(self._relay_dialog(self._rpc, event))
-        elif kind == "response" and event.get("command") == "prompt" and not event.get("success"):
-            self._failure, self._running = (
-                text_in(event, "error") or "Pi refused the question",
-                False,
-            )
+            self._feature.start(self._relay_dialog(self._link, line))
+        elif kind == "response" and "id" in line:
+            self._replies[text_in(line, "id")] = line
+        elif kind == "agent_start":
+            self._has_begun = True
         elif kind == "agent_settled":
-            self._running = False
+            has_failed = bool(self._failure) and not self._was_interrupted
+            self._finish(Failed(self._failure) if has_failed else Done())
 
     def _take_delta(self, update: Message) -> None:
         if update.get("type") == "text_delta":
-            self.status = "working"
-            self._streamed.append(text_in(update, "delta"))
-            self.transcript.stream(self._streamed[-1])
-        elif update.get("type") == "thinking_delta" and self.status != "thinking":
-            self.status = "thinking"
-            self.transcript.add("tool", "▸ thinking")
+            self._emit(Said(text_in(update, "delta")))
+        elif update.get("type") == "thinking_delta":
+            self._emit(Thought(text_in(update, "delta")))
 
-    def _finish_message(self, whole: str) -> None:
-        if not self._streamed:
-            self.transcript.stream(whole)
-        self.transcript.finish()
-        if text := whole or "".join(self._streamed):
-            self.turns.append(Turn("assistant", text))
-        self._streamed = []
+    def _take_tool_end(self, event: Message) -> None:
+        call = text_in(event, "toolCallId")
+        if_error = self._if_error.pop(call, ToolResult.FAILED)
+        result = object_in(event, "result")
+        diff = text_in(object_in(result, "details"), "diff")
+        if call in self._titles:
+            outcome = if_error if event.get("isError") else ToolResult.DONE
+            output = diff or text_of(result)
+            self._emit(ToolEnded(self._titles.pop(call), outcome, output, is_diff=bool(diff)))
 
-    async def _relay_dialog(self, rpc: Link, request: Message) -> None:
+    async def _relay_dialog(self, link: Link, request: Message) -> None:
         method = request.get("method")
         if method == "notify" and request.get("notifyType") in ("warning", "error"):
-            self.transcript.add("note", text_in(request, "message"))
+            self._emit(Remark(text_in(request, "message")))
         if method not in ("select", "confirm", "input", "editor"):
             return
         title = f"{text_in(request, 'title')}\n{text_in(request, 'message')}".strip()
         options = ["No", "Yes"] if method == "confirm" else list_in(request, "options", str)
-        question, in_a_run = Question(title, options, text_in(request, "prefill")), self._running
-        answer = await self._chat.pose(question, lambda: not rpc.alive or in_a_run > self._running)
-        given: Message = (
-            {"confirmed": answer == "Yes"} if method == "confirm" else {"value": answer}
+        question = Question(title, options, text_in(request, "prefill"))
+        was_answering = self._is_answering
+        self._emit(question)
+        answer = await question.answered(
+            is_moot=lambda: not link.alive or (was_answering and not self._is_answering)
         )
-        given = {"cancelled": True} if answer is None else given
-        rpc.send(type="extension_ui_response", id=request.get("id"), **given)
+        given: Message = {"value": answer}
+        if answer is None:
+            given = {"cancelled": True}
+        elif method == "confirm":
+            given = {"confirmed": answer == "Yes"}
+        link.send(type="extension_ui_response", id=request.get("id"), **given)
 
-    # ---- Export
 
-    def export(self) -> str:
-        shared: list[Message] = []
-        if self.fork and self.fork.last:
-            with refusing("cannot read the fork"), open(self._path, "rb") as file:
-                for line in file:
-                    with contextlib.suppress(ValueError):
-                        shared.append(json.loads(line))
-                    if shared and shared[-1].get("id") == self.fork.last:
-                        break
-        framing = [entry for entry in shared[-1:] if entry.get("customType") == "btw-framing"]
-        writing = [Turn("assistant, unfinished", "".join(self._streamed))] if self._streamed else []
-        parts = {
-            "Fork context": turns_in(shared[: len(shared) - len(framing)]),
-            "Framing": turns_in(framing),
-            "Conversation": self.turns + writing,
-        }
-        page = ["# Side chat"]
-        for heading, turns in parts.items():
-            page += [f"## {heading}", *(f"### {role}\n\n{text}" for role, text in turns)]
-        stem = f"{self._main.cwd}/.agents/eval/pi-better-btw-{time.strftime('%Y%m%d-%H%M%S')}"
-        return create_numbered(
-            stem, ".md", printable("\n\n".join(page) + "\n").encode(errors="replace")
+# ==== Chat ========================================================================================
+# The side chat, around any back end. In: questions, and the back end's events. Out: a transcript,
+# merges and exports.
+
+TRANSCRIPT_LINES = 100_000
+STREAM_SLICE = 8 * 1024  # characters that join the transcript in one turn of the loop
+SHOWN_LIMIT = 20_000  # characters of a question or of a tool's output
+SHOWN_LINES_LIMIT = 400
+KEPT_OUTPUT_LIMIT = 50_000  # characters of a tool's output, for the export
+MERGE_LIMIT = 48 * 1024
+MERGE_PROMPT_LIMIT = 16 * 1024
+TURN_LIMIT = 4000
+QUEUE_LIMIT = 20
+EXPORT_FOLDER = ".agents/eval"
+EXPORT_PREFIX = "pi-better-btw-"
+MERGE_QUESTION = "What should the main agent do with this chat?"
+FOLLOW_MAIN = "main"
+TOOL_MARKS = {
+    ToolResult.DONE: "✓ {}",
+    ToolResult.FAILED: "✗ {} · failed",
+    ToolResult.BLOCKED: "⊘ {} · blocked",
+    ToolResult.DECLINED: "– {} · declined",
+}
+DETAIL_KINDS = ("thought", "output", "diff")  # Ctrl+O shows and hides them.
+
+
+class SourceLine(NamedTuple):
+    """One line of the transcript, before it is wrapped."""
+
+    number: int
+    kind: str
+    text: str
+    continues: bool = False  # the line before it, which was too long
+    language: str = ""
+    table: Table | None = None
+
+
+class Transcript:
+    """Owns the chat's lines. They are only ever added, and the last may still be growing."""
+
+    def __init__(self) -> None:
+        self.all: list[SourceLine] = []
+        self.brief: list[SourceLine] = []  # without the details
+        self._count = 0
+        self._growing = ""
+        self._growing_kind = "answer"
+        self._growing_continues = False
+        self._fence = ""
+        self._fence_indent = 0
+        self._language = ""
+        self._table: Table | None = None
+        self._is_new_block = False  # The next line of code is the first of its block.
+        self.last_code: list[str] = []  # the pieces of the latest block, as written
+
+    def growing(self, with_details: bool) -> SourceLine | None:
+        is_hidden = self._growing_kind in DETAIL_KINDS and not with_details
+        if not self._growing or is_hidden:
+            return None
+        kind = "code" if self._fence else self._growing_kind
+        text = self._growing
+        return SourceLine(self._count, kind, text, self._growing_continues, self._language)
+
+    def add(self, kind: str, text: str) -> None:
+        self.finish()
+        if kind == "user" and self.all:
+            self._append("note", "")
+        shown = "\n".join(text[:SHOWN_LIMIT].split("\n")[:SHOWN_LINES_LIMIT])
+        for line in printable(shown).split("\n"):
+            for start, end in breaks(line, SOURCE_LINE_LIMIT):
+                self._append(kind, line[start:end], continues=start > 0)
+        if len(shown) < len(text):
+            self._append(kind, f"… and {len(text) - len(shown)} more characters")
+
+    def stream(self, delta: str, kind: str = "answer") -> None:
+        if kind != self._growing_kind:
+            self.finish()
+            self._growing_kind = kind
+        *ended, rest = (self._growing + printable(delta)).split("\n")
+        for line in ended:
+            self._end_line(self._cut_down(line))
+        self._growing = self._cut_down(rest)
+
+    def finish(self) -> None:
+        if self._growing:
+            self._end_line(self._growing)
+        self._fence = ""
+        self._table = None
+
+    def _cut_down(self, line: str) -> str:
+        """Ends all pieces of a line that is too long but the last, and gives that."""
+        if len(line) <= SOURCE_LINE_LIMIT:
+            return line
+        *pieces, last = (line[start:end] for start, end in breaks(line, SOURCE_LINE_LIMIT))
+        for piece in pieces:
+            self._end_line(piece)
+            self._growing_continues = True
+        return last
+
+    def _end_line(self, text: str) -> None:
+        continues = self._growing_continues
+        self._growing = ""
+        self._growing_continues = False
+        if self._growing_kind != "answer":
+            self._append(self._growing_kind, text, continues)
+        elif self._fence:
+            self._end_code_line(text, continues)
+        elif continues:
+            self._append("answer", text, continues)
+        elif fence := re.fullmatch(FENCE, text):
+            self._open_block(fence)
+        else:
+            self._end_prose_line(text)
+
+    def _open_block(self, fence: re.Match[str]) -> None:
+        self._fence = fence[2]
+        self._fence_indent = len(fence[1])
+        self._language = first_word(fence[3])[0].lower()
+        self._table = None
+        self.last_code = []
+        if fence[3].strip():
+            self._append("label", fence[3].strip())
+
+    def _end_code_line(self, text: str, continues: bool) -> None:
+        marks = text.strip()
+        if marks.startswith(self._fence) and not marks.strip(self._fence[0]):
+            self._fence = ""
+            return
+        if not continues:
+            indent = len(text) - len(text.lstrip(" "))
+            text = text[min(indent, self._fence_indent) :]
+        self.last_code.append(text if continues or not self.last_code else f"\n{text}")
+        self._append("code", text, continues)
+
+    def _end_prose_line(self, text: str) -> None:
+        above = self.all[-1] if self.all else SourceLine(0, "", "")
+        if self._table and "|" in text:
+            self._table.measure(text)
+            self._append("table row", text)
+        elif above.kind == "answer" and "|" in above.text and is_table_rule(text):
+            self._table = Table(above.text, text)
+            heading = above._replace(kind="table heading", table=self._table)
+            self.all[-1] = heading
+            self.brief[-1] = heading
+            self._append("table rule", "")
+        else:
+            self._table = None
+            self._append("rule" if is_rule(text) else "answer", text)
+
+    def _append(self, kind: str, text: str, continues: bool = False) -> None:
+        line = SourceLine(self._count, kind, text, continues, self._language, self._table)
+        self._count += 1
+        for lines in [self.all] if kind in DETAIL_KINDS else [self.all, self.brief]:
+            lines.append(line)
+            if len(lines) > TRANSCRIPT_LINES:
+                del lines[: TRANSCRIPT_LINES // 4]
+
+
+class Inbox:
+    """Owns what the chat has for the user: open dialogs, and text for the input line."""
+
+    def __init__(self) -> None:
+        self._questions: list[Question] = []
+        self._handed_back: list[str] = []
+
+    @property
+    def question(self) -> Question | None:
+        self._questions = [question for question in self._questions if not question.is_closed]
+        return self._questions[0] if self._questions else None
+
+    def pose(self, question: Question) -> Question:
+        self._questions.append(question)
+        return question
+
+    def hand_back(self, texts: Iterable[str]) -> None:
+        self._handed_back += texts
+
+    def take_texts(self) -> list[str]:
+        texts = self._handed_back
+        self._handed_back = []
+        return texts
+
+
+async def review_project(
+    project: ProjectLayer, lane: Lane, places: Places, transcript: Transcript, inbox: Inbox
+) -> None:
+    """Lets the project's file count, if the user has agreed to it or does so now."""
+    for problem in lane.prompts.problems + project.problems:
+        transcript.add("error", problem)
+    lane.restrict(project)
+    wants = [f"allow {name}" for name in project.allowed if name not in NEVER_READ_ONLY]
+    wants += [f"set {key} to: {one_line(text, 300)}" for key, text in project.prompts.items()]
+    if not wants:
+        return
+    agreement = places.lasting("agreed", project.digest())
+    if not os.path.exists(agreement):
+        for want in wants:
+            transcript.add("note", f"{PROJECT_FILE} would {want}")
+        question = inbox.pose(Question(f"Use this project's {PROJECT_FILE}?", ["No", "Yes"]))
+        if await question.answered() != "Yes":
+            return
+        with contextlib.suppress(Refusal):  # Then it is asked again next time.
+            replace_file(agreement, b"")
+    lane.extend(project)
+
+
+class Conversation:
+    """Owns one chat's queue of questions and its turns."""
+
+    def __init__(
+        self,
+        feature: Feature,
+        backend: ChatBackend,
+        lane: Lane,
+        transcript: Transcript,
+        inbox: Inbox,
+        preparation: Job,
+    ) -> None:
+        """No question is sent before the preparation has ended."""
+        self._feature = feature
+        self.backend = backend
+        self.lane = lane
+        self.transcript = transcript
+        self._inbox = inbox
+        self.turns: list[Turn] = []
+        self._merged: set[int] = set()  # the ids of those turns
+        self.queue: deque[str] = deque()  # The first is being answered.
+        self.doing = "starting"
+        self._streamed: list[str] = []
+        self._is_thinking = False
+        self._ending: Done | Failed | None = None
+        self._is_sent = False
+        self._is_stopped = False
+        self._preparing = feature.start(self._prepare(preparation))
+        self._answering: Task | None = None
+        self._listening = feature.start(self._listen())
+
+    async def _prepare(self, preparation: Job) -> None:
+        try:
+            await preparation
+        except Refusal as refusal:
+            if not self.queue:  # A question makes its own try, and shows its own error.
+                self.transcript.add("error", f"{str(refusal).rstrip('.')}.")
+        if not self.queue:
+            self.doing = ""
+
+    async def ready(self) -> None:
+        await self._preparing.wait()
+        await self.backend.start()
+
+    def ask(self, question: str) -> None:
+        if len(self.queue) >= QUEUE_LIMIT:
+            raise Refusal(f"{QUEUE_LIMIT} questions are waiting already")
+        self.queue.append(question)
+        if len(self.queue) == 1:
+            self.transcript.add("user", question)
+            self._answering = self._feature.start(self._answer_all())
+
+    def stop(self) -> None:
+        if self._is_sent:
+            self._is_stopped = True
+            self.doing = "stopping"
+            self._feature.start(self.backend.stop())
+        elif self.queue:
+            self._give_up()
+            if self._preparing.is_done:  # The process has not taken the question, so it may hang.
+                self.backend.suspend()
+            self.transcript.add("note", "stopped")
+
+    def set_aside(self) -> None:
+        """Keeps the chat, with no process."""
+        self._give_up()
+        self.backend.suspend()
+
+    def close(self) -> None:
+        self._give_up()
+        self._preparing.cancel()
+        self._listening.cancel()
+        self.backend.close()
+
+    def _give_up(self) -> None:
+        if self._answering:
+            self._answering.cancel()
+        if self._is_sent:
+            self.queue.popleft()
+        self._end_message("")
+        self._inbox.hand_back(self.queue)
+        self.queue.clear()
+        self._is_sent = False
+        self.doing = ""
+
+    # ---- Asking
+
+    async def _answer_all(self) -> None:
+        try:
+            while self.queue:
+                await self._answer(self.queue[0])
+        except Refusal as refusal:
+            self._is_sent = False
+            self._end_message("")
+            self.transcript.add("error", f"{str(refusal).rstrip('.')}. Press Enter to try again.")
+        self._answering = None
+        self._give_up()
+
+    async def _answer(self, question: str) -> None:
+        self.doing = "starting"
+        await self.ready()
+        self.doing = "working"
+        self.lane.begin_turn()
+        is_retry = self.turns[-1:] == [Turn("user", question)]
+        await self.backend.ask(question, self.turns[:-1] if is_retry else self.turns)
+        if not is_retry:
+            self.turns.append(Turn("user", question))
+        self._ending = None
+        self._is_sent = True
+        self._is_stopped = False
+        await Until(lambda: self._ending is not None)
+        if isinstance(self._ending, Failed) and not self._is_stopped:
+            raise Refusal(self._ending.reason)
+        self._is_sent = False
+        self.queue.popleft()
+        self._end_message("")
+        del self.turns[:-TURN_LIMIT]
+        if self.lane.ends_the_turn:
+            self.transcript.add("error", "🚧 lane blocked")
+        if self._is_stopped:
+            self.transcript.add("note", "stopped")
+            self._inbox.hand_back(self.queue)
+            self.queue.clear()
+        elif self.queue:
+            self.transcript.add("user", self.queue[0])
+
+    # ---- The back end's events
+
+    async def _listen(self) -> None:
+        while True:
+            event = await self.backend.next_event()
+            if isinstance(event, MessageEnded) and not self._streamed:
+                await self._stream(Said(event.text))
+            if isinstance(event, (Said, Thought)):
+                await self._stream(event)
+            else:
+                self._take(event)
+
+    async def _stream(self, piece: Said | Thought) -> None:
+        is_thought = isinstance(piece, Thought)
+        if is_thought and not self._is_thinking:
+            self.transcript.add("tool", "▸ thinking")
+        self._is_thinking = is_thought
+        self._show_doing("thinking" if is_thought else "working")
+        if not is_thought:
+            self._streamed.append(piece.text)
+        for start in range(0, len(piece.text), STREAM_SLICE):
+            if start:
+                await next_turn()
+            text = piece.text[start : start + STREAM_SLICE]
+            self.transcript.stream(text, "thought" if is_thought else "answer")
+
+    def _take(self, event: ChatEvent) -> None:
+        if isinstance(event, MessageEnded):
+            self._end_message(event.text)
+        elif isinstance(event, Busy):
+            self._show_doing(event.doing)
+        elif isinstance(event, ToolEnded):
+            self._take_tool(event)
+        elif isinstance(event, Remark):
+            self.transcript.add("note", event.text)
+        elif isinstance(event, Question):
+            self._inbox.pose(event)
+        elif isinstance(event, (Done, Failed)):
+            self._ending = event
+
+    def _show_doing(self, doing: str) -> None:
+        if self._is_sent and not self._is_stopped:
+            self.doing = doing
+
+    def _take_tool(self, call: ToolEnded) -> None:
+        self._show_doing("working")
+        title = TOOL_MARKS[call.result].format(call.title)
+        self.turns.append(Turn("tool", title))
+        self.transcript.add(f"tool {call.result.value}", title)
+        if output := call.output.strip("\n"):
+            self.turns.append(Turn("result", output[:KEPT_OUTPUT_LIMIT]))
+            self.transcript.add("diff" if call.is_diff else "output", output)
+
+    def _end_message(self, whole: str) -> None:
+        self.transcript.finish()
+        if text := whole or "".join(self._streamed):
+            self.turns.append(Turn("assistant", text))
+        self._streamed = []
+        self._is_thinking = False
+
+    # ---- What leaves the chat
+
+    @property
+    def turns_so_far(self) -> list[Turn]:
+        unfinished = "".join(self._streamed)
+        return (
+            [*self.turns, Turn("assistant, unfinished", unfinished)] if unfinished else self.turns
         )
 
+    @property
+    def last_answer(self) -> str:
+        answers = (turn.text for turn in reversed(self.turns_so_far) if "assistant" in turn.role)
+        return next(answers, "")
 
-async def copy_text(host: Host, display: Display, text: str) -> str:
-    """Gives the news for the user."""
-    data, has = text.encode(errors="replace"), host.environment.get
-    programs = [["wl-copy"]] * bool(has("WAYLAND_DISPLAY"))
-    programs += [["xclip", "-selection", "clipboard"]] * bool(has("DISPLAY")) + [["pbcopy"]]
-    # Over SSH those would fill the clipboard of the wrong machine.
-    for program in [] if has("SSH_CONNECTION") or has("SSH_TTY") else programs:
-        with contextlib.suppress(Refusal):
-            if not (await run_program(host, *program, stdin=data, timeout=2.0)).status:
-                return "copied"
-    display.write(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07")
-    return "copied, if the terminal allows OSC 52"
+    @property
+    def unmerged(self) -> list[Turn]:
+        """Empty unless there is a new answer among them."""
+        turns = [turn for turn in self.turns if id(turn) not in self._merged]
+        return turns if any(turn.role == "assistant" for turn in turns) else []
+
+    def note_merged(self, turns: Iterable[Turn], is_merged: bool = True) -> None:
+        ids = set(map(id, turns))
+        self._merged = self._merged | ids if is_merged else self._merged - ids
+        self._merged &= set(map(id, self.turns))
+
+
+async def export_chat(conversation: Conversation, folder: str) -> str:
+    """Gives the path of the new file, relative to folder."""
+    said = list(conversation.turns_so_far)
+    parts = {**await conversation.backend.fork_context(), "Conversation": said}
+    page = bytearray(b"# Side chat\n")
+    sliced_at = 0
+    for heading, turns in parts.items():
+        page += f"\n## {heading}\n".encode()
+        for role, text in turns:
+            page += printable(f"\n### {role}\n\n{text}\n").encode(errors="replace")
+            if len(page) - sliced_at > SLICE_LINES_BYTES:
+                sliced_at = len(page)
+                await next_turn()
+    if not os.path.isdir(folder):
+        raise Refusal(f"the directory {folder} no longer exists")
+    stem = os.path.join(folder, EXPORT_FOLDER, EXPORT_PREFIX + time.strftime("%Y%m%d-%H%M%S"))
+    return os.path.relpath(create_numbered(stem, ".md", bytes(page)), folder)
 
 
 class Merges:
-    """A merge is a file until its conversation has it, so it outlasts either Pi."""
+    """Owns the merges on their way. Each is a file until its conversation has it."""
 
-    def __init__(self, host: Host, places: Places, pi: Pi, keyboard: Keyboard) -> None:
-        self._host, self._places, self._pi, self._keyboard = host, places, pi, keyboard
-        self._turnstile = Turnstile()
+    def __init__(self, places: Places, main: MainAgent, keyboard: Keyboard) -> None:
+        self._places = places
+        self._main = main
+        self._keyboard = keyboard
+        self._waiting: list[str] = []  # paths
+        self._handing_over = Turnstile()
 
     @property
-    def waiting(self) -> bool:
-        return self._turnstile.is_taken
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
 
     def _folder(self, session: Session) -> str:
         return self._places.lasting("merges", f"{zlib.crc32(json.dumps(session).encode()):08x}")
 
     def kept_for(self, session: Session) -> list[str]:
+        """Those that wait for the user, and not for the agent."""
         folder = self._folder(session)
-        return [os.path.join(folder, name) for name in names_in(folder) if name.endswith(".json")]
+        paths = [os.path.join(folder, name) for name in names_in(folder)]
+        return [path for path in paths if path.endswith(".json") and path not in self._waiting]
 
-    def post(self, session: Session, turns: Iterable[Turn], prompt: str) -> None:
+    def post(self, session: Session, turns: Iterable[Turn], prompt: str) -> str:
         if len(prompt.encode(errors="replace")) > MERGE_PROMPT_LIMIT:
             raise Refusal(f"the prompt of a merge can be {MERGE_PROMPT_LIMIT // 1024} KB at most")
         text = f"From a side chat about this conversation:\n\n{dialogue(turns, MERGE_LIMIT)}"
         path = os.path.join(self._folder(session), f"{time.time_ns()}-{random_name()}.json")
         replace_file(path, json.dumps({"text": printable(text), "prompt": prompt}).encode())
+        return path
 
-    async def deliver(self, session: Session) -> bool:
-        """False if it stays kept: Pi has left that conversation, or the user stopped the run."""
-        pi, aborts = self._pi, self._pi.aborts
-        async with self._turnstile:
-            while (paths := self.kept_for(session)) and (pi.session, pi.aborts) == (
-                session,
-                aborts,
-            ):
-                if not pi.is_at_rest:
-                    await Until(lambda: pi.is_at_rest or pi.session != session)
-                    await keyboard_rest(self._host, self._keyboard.gate)
-                elif await self._hand_over(session, paths[0]):
-                    remove_file(paths[0])
-                    await Until(lambda: not pi.is_at_rest, STOP_WAIT_S * (len(paths) > 1))
+    async def serve(self, session: Session, name: str, steers: bool) -> Delivery:
+        """Delivers one that the chat in a pane has posted."""
+        paths = [path for path in self.kept_for(session) if os.path.basename(path) == name]
+        return await self.deliver(session, paths[0], steers) if paths else Delivery.KEPT
+
+    def withdraw(self) -> None:
+        if not self._waiting:
+            raise Refusal("no merge is waiting")
+        self._discard(self._waiting.pop())
+
+    def _discard(self, path: str) -> None:
+        remove_file(path)
+        remove_if_empty(os.path.dirname(path))
+
+    async def deliver(self, session: Session, path: str, steers: bool) -> Delivery:
+        """It stays kept if the agent leaves that conversation, or the user stops the run."""
+        main = self._main
+        aborts = main.aborts
+
+        def is_moot() -> bool:
+            return path not in self._waiting or main.session != session or main.aborts != aborts
+
+        def is_due() -> bool:
+            is_next = main.is_at_rest and (steers or self._waiting[:1] == [path])
+            has_opening = is_next or (steers and main.can_be_steered)
+            return is_moot() or (has_opening and not self._handing_over.is_taken)
+
+        await main.conversation()
+        self._waiting.append(path)
+        try:
+            while not is_moot():
+                if not is_due():
+                    await Until(is_due)
+                    if main.is_at_rest and not is_moot():
+                        await self._keyboard.rest()
+                elif delivery := await self._hand_over(session, path):
+                    return delivery
                 else:
                     await pause(DELIVERY_QUIET_S)
-        with contextlib.suppress(OSError):
-            os.rmdir(self._folder(session))
-        return not paths
+            return Delivery.KEPT if path in self._waiting else Delivery.WITHDRAWN
+        finally:
+            self._waiting = [other for other in self._waiting if other != path]
 
-    async def _hand_over(self, session: Session, path: str) -> bool:
-        merge = read_document(path)
-        message = {"customType": "btw-merge", "content": text_in(merge, "text"), "display": True}
-        message["details"] = {"merge": os.path.basename(path)}
-        self._keyboard.kept.outlasts_a_run = True
-        reply = await self._pi.call("own.deliver", session.id, message, text_in(merge, "prompt"))
-        self._keyboard.kept.outlasts_a_run &= reply["value"] is True
-        return reply["value"] is True
+    async def _hand_over(self, session: Session, path: str) -> Delivery | None:
+        stored = read_document(path)
+        merge = Merge(os.path.basename(path), text_in(stored, "text"), text_in(stored, "prompt"))
+        place = self._waiting.index(path)
+        self._waiting.remove(path)  # From here on it cannot be withdrawn.
+        try:
+            async with self._handing_over:
+                delivery = await self._main.deliver(session, merge)
+        except Refusal as refusal:
+            raise Refusal(f"{refusal}. {Delivery.KEPT.value}") from refusal
+        if delivery is None:
+            self._waiting.insert(place, path)
+        elif delivery is not Delivery.KEPT:
+            self._discard(path)
+        return delivery
 
 
 class SideChat:
-    """What outlasts a fork: the mode, the open dialogs, and the files that the main agent wrote."""
+    """Owns the conversation on show and the one before it, and what the user chose for both."""
 
     def __init__(
-        self, host: Host, settings: Settings, places: Places, pi: Pi, keyboard: Keyboard
+        self, feature: Feature, settings: Settings, places: Places, main: MainAgent, merges: Merges
     ) -> None:
-        self.host, self.settings, self.places, self.pi = host, settings, places, pi
-        self.merges = Merges(host, places, pi, keyboard)
+        self._feature = feature
+        self._settings = settings
+        self._places = places
+        self._main = main
+        self.merges = merges
+        self.inbox = Inbox()
         self.conversation: Conversation | None = None
         self.previous: Conversation | None = None  # so that one wrong key loses nothing
-        self.dying = 0  # side Pis that have been told to end
-        self.editing = False
-        self.questions: list[Question] = []
-        self.handed_back: list[str] = []  # questions that were not answered, for the input line
-        self.written_by_main: dict[str, None] = {}
-        pi.listeners.append(self._follow_main)
+        self._chosen_model: str | None = None
+        self._closed: list[ChatBackend] = []  # whose processes may still be ending
+        feature.on_failure(self.close)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.conversation and self.conversation.unsent)
-
-    def _follow_main(self, event: Message) -> None:
-        if event.get("name") == "tool_execution_start":
-            self.note_call(text_in(event, "toolName"), object_in(event, "input"))
-
-    def note_call(self, tool: str, arguments: Message) -> None:
-        self.written_by_main.update(dict.fromkeys(written_by_call(tool, arguments, self.pi.cwd)))
-        while len(self.written_by_main) > WRITTEN_FILES_LIMIT:
-            del self.written_by_main[next(iter(self.written_by_main))]
+        return bool(self.conversation and self.conversation.queue)
 
     def begin(self, with_history: bool = True) -> Conversation:
-        old = self.conversation
-        if old and old.turns:
-            old.set_aside()
-            old, self.previous = self.previous, old
-        if old:
-            old.end()
-        self.conversation = Conversation(self, with_history)
+        lane = Lane(self._settings)
+        backend = self._main.open_chat(self._feature, lane, with_history)
+        replaced = self.conversation
+        if replaced and replaced.turns:
+            replaced.set_aside()
+            self._close(self.previous)
+            self.previous = replaced
+        else:
+            self._close(replaced)
+        transcript = Transcript()
+        preparation = self._prepare(backend, lane, transcript)
+        parts = backend, lane, transcript, self.inbox
+        self.conversation = Conversation(self._feature, *parts, preparation)
         return self.conversation
+
+    async def _prepare(self, backend: ChatBackend, lane: Lane, transcript: Transcript) -> None:
+        project = ProjectLayer(self._main.cwd)
+        await review_project(project, lane, self._places, transcript, self.inbox)
+        await backend.start()
+        model = (
+            self._settings["sideChatModel"] if self._chosen_model is None else self._chosen_model
+        )
+        try:
+            await backend.use_model(model)
+        except Refusal as refusal:
+            transcript.add("error", f"The chat uses the main model: {refusal}")
+
+    def _close(self, conversation: Conversation | None) -> None:
+        if conversation:
+            conversation.close()
+            self._closed = [*self._closed[-QUEUE_LIMIT:], conversation.backend]
 
     def go_back(self) -> None:
         if not (self.previous and self.conversation):
@@ -4417,75 +9443,114 @@ class SideChat:
         self.conversation.set_aside()
         self.conversation, self.previous = self.previous, self.conversation
 
+    def close(self) -> None:
+        self._close(self.conversation)
+        self._close(self.previous)
+        self.conversation = None
+        self.previous = None
+
     async def end(self) -> None:
-        if self.conversation:
-            self.conversation.end()
-        await Until(lambda: not self.dying)
+        self.close()
+        for backend in self._closed:
+            await backend.ended()
 
-    def hand_back(self, unsent: deque[str]) -> None:
-        if self.conversation and unsent is self.conversation.unsent:
-            self.handed_back += unsent
-        unsent.clear()
+    async def choose_model(self, conversation: Conversation, name: str) -> str:
+        """With no name, it lists them. It gives a notice for the user."""
+        await conversation.ready()
+        if not name:
+            listing = [f"  {model}" for model in await conversation.backend.models()]
+            heading = f"/model NAME picks one, and /model {FOLLOW_MAIN} follows the main agent:"
+            conversation.transcript.add("note", "\n".join([heading, *listing]))
+            return ""
+        name = "" if name == FOLLOW_MAIN else name
+        await conversation.backend.use_model(name)
+        self._chosen_model = name
+        return f"the next question goes to {conversation.backend.model or 'the main model'}"
 
-    async def pose(self, question: Question, is_moot: Callable[[], bool]) -> str | None:
-        self.questions.append(question)
-        await Until(lambda: question.closed or is_moot())
-        self.questions.remove(question)
-        return question.answer
-
-    async def serve(self, link: Link, hello: Message) -> None:
-        if self.conversation and hello.get("role") == self.conversation.role:
-            await self.conversation.serve(link, hello)
-
-    @property
-    def has_news(self) -> bool:
-        """Whether the conversation holds an answer that has not been merged."""
-        talk = self.conversation
-        return bool(talk and any(turn.role == "assistant" for turn in talk.turns[talk.merged :]))
-
-    async def merge(self, prompt: str) -> str:
-        """Gives the news for the user, once the merge is delivered or put by."""
-        talk = self.conversation
-        if not prompt and self.merges.kept_for(self.pi.session) and not self.merges.waiting:
-            await self.merges.deliver(self.pi.session)
-            if not self.has_news:
-                return "Merged the side chat that was kept for this conversation."
-        await Until(lambda: not self.is_busy)  # a question does not go without its answer
-        if not (talk and talk is self.conversation and talk.fork and self.has_news):
+    async def merge(self, prompt: str, steers: bool) -> str:
+        """Gives a notice for the user, once the merge is delivered, kept or withdrawn."""
+        conversation = self.conversation
+        if not prompt and (delivery := await self._deliver_kept(steers)):
+            if not (conversation and conversation.unmerged):
+                return delivery.value
+        await Until(lambda: not self.is_busy)  # A question does not go without its answer.
+        if not (conversation and conversation is self.conversation and conversation.unmerged):
             raise Refusal("the side chat has no new answer to merge")
-        question = Question(MERGE_QUESTION)
-        question.solicited = True
-        prompt = prompt or (await self.pose(question, lambda: self.conversation is not talk) or "")
+        if not prompt:
+            question = self.inbox.pose(Question(MERGE_QUESTION))
+            prompt = await question.answered(lambda: self.conversation is not conversation) or ""
         if not prompt.strip():
             return "Nothing was merged."
+        return (await self._send(conversation, prompt, steers)).value
+
+    async def _deliver_kept(self, steers: bool) -> Delivery | None:
+        session = await self._main.conversation()
+        delivery = None
+        for path in self.merges.kept_for(session):
+            delivery = await self.merges.deliver(session, path, steers)
+            if delivery is Delivery.KEPT:
+                break
+        return delivery
+
+    async def _send(self, conversation: Conversation, prompt: str, steers: bool) -> Delivery:
+        origin = conversation.backend.origin
+        assert origin
+        turns = conversation.unmerged
+        typed = f"/{'steer' if steers else 'merge'} {prompt}"
         try:
-            self.merges.post(talk.fork.origin, talk.turns[talk.merged :], prompt)
+            path = self.merges.post(origin, turns, prompt)
         except Refusal:
-            self.handed_back.append(f"/merge {prompt}")
+            self.inbox.hand_back([typed])
             raise
-        talk.merged = len(talk.turns)
-        if await self.merges.deliver(talk.fork.origin):
-            return "Merged into the main conversation."
-        return MERGE_KEPT
+        conversation.note_merged(turns)
+        delivery = await self.merges.deliver(origin, path, steers)
+        if delivery is Delivery.WITHDRAWN:
+            conversation.note_merged(turns, is_merged=False)
+        return delivery
 
 
 # ==== Panes =======================================================================================
-# Herdr and tmux behind one interface. A new pane runs inputlock on a private file, so that no
-# command, prompt or secret goes through a shell, tmux's parser or a command line.
+# Herdr and tmux behind one interface. A new pane runs inputlock on a private file of orders, so
+# that no command, prompt or secret goes through a shell, tmux's parser or a command line.
 
 ARRIVAL_WAIT_S = 15.0
+LABEL_CELLS = 80
 HERDR_SOURCE = "custom:inputlock"
-PANE_VARIABLES = re.compile(
-    r"TMUX(_PANE)?|HERDR_(ENV|SOCKET_PATH|AGENT|(PANE|TAB|WORKSPACE)_ID)|INPUTLOCK_\w+"
+SPEAKER_VARIABLE = "INPUTLOCK_PANE"  # names the pane that an ancestor of ours reports on
+PANE_VARIABLES = (
+    r"TMUX(_PANE)?|HERDR_(ENV|SOCKET_PATH|AGENT|(PANE|TAB|WORKSPACE)_ID)"
+    r"|INPUTLOCK_(SOCKET|TTY|PANE|BRIDGE)|ZELLIJ\w*"
     r"|TERM(_PROGRAM\w*|_SESSION_ID)?|COLORTERM|LINES|COLUMNS|(SSH|GPG)_TTY|STY|WINDOW(ID)?"
     r"|KITTY_WINDOW_ID|WEZTERM_PANE|ITERM_SESSION_ID|OSC7577_TOKEN|(OLD)?PWD|SHLVL|_"
 )
+# Python keeps no bytecode for a script, so this imports the file that it is given. The working
+# directory leaves the search path first, or a project's json.py would be taken for Python's.
+IMPORT_AND_RUN = [
+    "import sys",
+    "sys.path[:] = filter(None, sys.path)",
+    "from importlib.machinery import SourceFileLoader",
+    "module = sys.modules['inputlock'] = type(sys)('inputlock')",
+    "module.__file__ = sys.argv.pop(1)",
+    "SourceFileLoader('inputlock', module.__file__).exec_module(module)",
+    "sys.exit(module.main())",
+]
+OWN_FILE = __file__
+
+
+def own_command(*arguments: str) -> list[str]:
+    """The command line that starts this very file again."""
+    return [sys.executable, "-c", "; ".join(IMPORT_AND_RUN), absolute(OWN_FILE), *arguments]
+
+
+def pane_named_by(environment: Mapping[str, str]) -> str:
+    return environment.get("TMUX_PANE") or environment.get("HERDR_PANE_ID") or ""
 
 
 def pane_environment(callers: Mapping[str, str], panes: Mapping[str, str]) -> dict[str, str]:
+    is_the_panes = re.compile(PANE_VARIABLES).fullmatch
     return {
-        **{name: value for name, value in callers.items() if not PANE_VARIABLES.fullmatch(name)},
-        **{name: value for name, value in panes.items() if PANE_VARIABLES.fullmatch(name)},
+        **{name: value for name, value in callers.items() if not is_the_panes(name)},
+        **{name: value for name, value in panes.items() if is_the_panes(name)},
     }
 
 
@@ -4497,10 +9562,13 @@ class Split(NamedTuple):
 
 
 class Report(NamedTuple):
+    """What the multiplexer is told about our pane."""
+
     agent: str
     state: str
     label: str
     lock: str
+    is_known: bool  # Some source has told us the state.
 
 
 class Panes(Protocol):
@@ -4511,12 +9579,20 @@ class Panes(Protocol):
 
     async def open_worktree(self, argv: list[str], path: str, label: str, main: str) -> str: ...
 
+    async def focus(self, pane: str) -> None: ...
+
     async def close(self, pane: str) -> None: ...
 
-    async def publish(self, report: Report | None) -> None: ...
+    async def close_own(self) -> None:
+        """It is the last thing that a process does."""
+
+    async def publish(self, report: Report | None, again: bool = False) -> None:
+        """With again, it is sent even if it is what was sent last."""
 
 
 class Tmux:
+    """Drives tmux through its command."""
+
     name = "tmux"
 
     def __init__(self, host: Host) -> None:
@@ -4527,40 +9603,61 @@ class Tmux:
         words: list[str] = []
         for command in commands:
             words += [*(re.sub(r";\Z", r"\\;", word) for word in command), ";"]
-        return await output_of(self._host, "tmux", *words[:-1])
+        return await output_of(self._host, "tmux", *words[:-1], cwd="/")
 
     @staticmethod
     def _literal(text: str) -> str:
-        return one_line(text, 80).replace("#", "##")
+        return one_line(text, LABEL_CELLS).replace("#", "##")
 
     async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str:
-        side = "-v" if split.direction == "down" else "-h"
-        options = [side, "-l", f"{round(split.ratio * 100)}%", *([] if split.focus else ["-d"])]
-        pane = await self._run(
-            ["split-window", *options, "-t", split.target or self.own, "-PF#{pane_id}", *argv]
-        )
+        options = [
+            "-v" if split.direction == "down" else "-h",
+            "-l",
+            f"{round(split.ratio * 100)}%",
+        ]
+        if not split.focus:
+            options.append("-d")
+        target = split.target or self.own
+        pane = await self._run(["split-window", *options, "-t", target, "-PF#{pane_id}", *argv])
         with contextlib.suppress(Refusal):
             await self._run(["select-pane", "-t", pane, "-T", self._literal(label)])
         return pane
 
     async def open_worktree(self, argv: list[str], path: str, label: str, main: str) -> str:
         session = await self._run(["display-message", "-p", "-t", self.own, "#{session_id}"])
-        options = ["-t", f"{session}:", "-n", self._literal(label), "-PF#{pane_id}"]
+        name = self._literal(re.sub("[.:]", "-", label))  # tmux 3.7 refuses a name with these.
+        options = ["-t", f"{session}:", "-n", name, "-PF#{pane_id}"]
         return await self._run(["new-window", *options, *argv])
+
+    async def focus(self, pane: str) -> None:
+        await self._run(["select-window", "-t", pane], ["select-pane", "-t", pane])
+        clients = await self._run(["list-clients", "-F", "#{client_activity} #{client_name}"])
+        if clients:  # The user may be looking at another session.
+            latest = max(clients.split("\n")).partition(" ")[2]
+            await self._run(["switch-client", "-c", latest, "-t", pane])
 
     async def close(self, pane: str) -> None:
         await self._run(["kill-pane", "-t", pane])
 
-    async def publish(self, report: Report | None) -> None:
+    async def close_own(self) -> None:
+        await self.close(self.own)
+
+    async def publish(self, report: Report | None, again: bool = False) -> None:
         commands = []
-        for field in ("state", "label", "lock"):
+        for field in ("agent", "state", "label", "lock"):
             option = ["-t", self.own, f"@inputlock_{field}"]
-            value = [self._literal(getattr(report, field))] if report else []
-            commands.append(["set-option", "-p" if report else "-pu", *option, *value])
+            if report:
+                commands.append(
+                    ["set-option", "-p", *option, self._literal(getattr(report, field))]
+                )
+            else:
+                commands.append(["set-option", "-pu", *option])
         await self._run(*commands)
 
 
 class Herdr:
+    """Drives Herdr through its socket. It owns what Herdr has been told about our pane."""
+
     name = "herdr"
 
     def __init__(self, host: Host) -> None:
@@ -4568,14 +9665,23 @@ class Herdr:
         self.own = host.environment["HERDR_PANE_ID"]
         self._published: Report | None = None
 
-    async def _call(self, method: str, **params: object) -> Message:
+    def _send(self, method: str, params: Message) -> Link:
         link = Link(self._host.connect(self._host.environment["HERDR_SOCKET_PATH"]))
         link.send(id=random_name(), method=method, params=params)
-        reply = await link.receive(REPLY_WAIT_S) or {"error": {"message": "no answer"}}
-        link.close()
+        return link
+
+    async def _call(self, method: str, **params: object) -> Message:
+        with contextlib.closing(self._send(method, params)) as link:
+            reply = await link.receive(REPLY_WAIT_S) or {"error": {"message": "no answer"}}
         if "error" in reply:
             raise Refusal(f"Herdr, {method}: {text_in(object_in(reply, 'error'), 'message')}")
         return object_in(reply, "result")
+
+    async def _tell(self, method: str, **params: object) -> None:
+        """While Herdr closes a pane it answers nobody, until that pane's processes have ended."""
+        link = self._send(method, params)
+        link.close()
+        await Until(lambda: link.pipe.ended, REPLY_WAIT_S)
 
     @staticmethod
     def _pane_in(result: Message, key: str = "pane") -> str:
@@ -4589,7 +9695,7 @@ class Herdr:
         self.own = self._pane_in(await self._call("pane.current", caller_pane_id=self.own))
 
     async def _start_in(self, pane: str, argv: list[str]) -> str:
-        import shlex
+        import shlex  # Few runs need it.
 
         try:
             line = f" exec {shlex.join(argv)}"
@@ -4601,100 +9707,160 @@ class Herdr:
 
     async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str:
         await self.find_own()
-        # Herdr's ratio is the share that the old pane keeps.
-        shape = split._replace(ratio=round(1 - split.ratio, 4))._asdict()
-        target = shape.pop("target") or self.own
-        pane = self._pane_in(
-            await self._call("pane.split", target_pane_id=target, cwd=cwd, **shape)
+        result = await self._call(
+            "pane.split",
+            target_pane_id=split.target or self.own,
+            cwd=cwd,
+            direction=split.direction,
+            ratio=round(1 - split.ratio, 4),  # Herdr's is the share that the old pane keeps.
+            focus=split.focus,
         )
+        pane = self._pane_in(result)
         with contextlib.suppress(Refusal):
-            await self._call("pane.rename", pane_id=pane, label=one_line(label, 80))
+            await self._call("pane.rename", pane_id=pane, label=one_line(label, LABEL_CELLS))
         return await self._start_in(pane, argv)
 
     async def open_worktree(self, argv: list[str], path: str, label: str, main: str) -> str:
-        label = one_line(label, 80)
+        label = one_line(label, LABEL_CELLS)
         result = await self._call("worktree.open", cwd=main, path=path, label=label, focus=True)
         if result.get("already_open"):
             raise Refusal(f"Herdr already has a workspace for {path}; close it first")
         return await self._start_in(self._pane_in(result, "root_pane"), argv)
 
+    async def focus(self, pane: str) -> None:
+        await self._call("pane.focus", pane_id=pane)
+
     async def close(self, pane: str) -> None:
         await self._call("pane.close", pane_id=pane)
 
-    async def publish(self, report: Report | None) -> None:
-        async def say(method: str, **params: object) -> None:
-            order = time.time_ns() // 1000
-            await self._call(method, pane_id=self.own, source=HERDR_SOURCE, seq=order, **params)
+    async def close_own(self) -> None:
+        await self._tell("pane.close", pane_id=self.own)
 
-        report = report._replace(lock="") if report and report.agent else None
-        before, self._published = self._published, report
-        label = report.label if report else ""
-        if label != (before.label if before else ""):
-            labels = {"state_labels": {"blocked": label}} if label else {"clear_state_labels": True}
-            await say("pane.report_metadata", **labels)
-        if report and report != before:
-            await say(
-                "pane.report_agent", agent=report.agent, state=report.state, message=label or None
+    async def publish(self, report: Report | None, again: bool = False) -> None:
+        # Any report outranks Herdr's own guess, so where we know nothing we say nothing.
+        wanted = report._replace(lock="") if report and report.agent and report.is_known else None
+        before = self._published
+        if before and not wanted:
+            await self._withdraw(before)
+        elif wanted and (again or wanted != before):
+            await self._report(wanted, has_new_label=wanted.label != (before or NO_REPORT).label)
+        self._published = wanted
+
+    def _heading(self, report: Report) -> Message:
+        order = time.time_ns() // 1000
+        return {"pane_id": self.own, "source": HERDR_SOURCE, "agent": report.agent, "seq": order}
+
+    async def _report(self, report: Report, has_new_label: bool) -> None:
+        if report.label:
+            labels = {"blocked": report.label}
+            await self._call("pane.report_metadata", **self._heading(report), state_labels=labels)
+        elif has_new_label:
+            await self._call(
+                "pane.report_metadata", **self._heading(report), clear_state_labels=True
             )
-        elif before and not report:
-            await say("pane.release_agent", agent=before.agent)
+        state = {"state": report.state, "message": report.label or None}
+        await self._call("pane.report_agent", **self._heading(report), **state)
+
+    async def _withdraw(self, report: Report) -> None:
+        if report.label:
+            await self._tell(
+                "pane.report_metadata", **self._heading(report), clear_state_labels=True
+            )
+        await self._tell("pane.release_agent", **self._heading(report))
 
 
-async def process_table(host: Host) -> dict[int, tuple[int, str]]:
-    """The parent and the name of each process that has not ended."""
-    listing = await output_of(
-        host, "ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "comm="
-    )
-    rows = re.findall(r"(?m)^ *(\d+) +(\d+) +[^Z ]\S* +(.*)$", listing)
-    return {int(pid): (int(parent), os.path.basename(name)) for pid, parent, name in rows}
+NO_REPORT = Report("", "", "", "", is_known=False)
+
+
+async def innermost_multiplexer(host: Host) -> str:
+    """Each passes on the other's variables, so only our ancestors can tell."""
+    table = await process_table(host)
+    pid = os.getpid()
+    name = ""
+    while pid in table and not name.startswith(("tmux", "herdr")):
+        pid, name = table.pop(pid)
+    return "tmux" if name.startswith("tmux") else "herdr"
 
 
 async def find_panes(host: Host, backend: str) -> Panes | None:
     def has(*names: str) -> bool:
         return all(map(host.environment.get, names))
 
-    in_tmux = backend in ("auto", "tmux") and has("TMUX", "TMUX_PANE")
-    in_herdr = backend in ("auto", "herdr") and has(
-        "HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID"
-    )
+    in_tmux = has("TMUX", "TMUX_PANE")
+    in_herdr = has("HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID")
     try:
-        if in_tmux and in_herdr:  # each passes on the other's variables
-            table, pid, name = await process_table(host), os.getpid(), ""
-            while pid in table and not name.startswith(("tmux", "herdr")):
-                pid, name = table.pop(pid)
-            in_herdr = not name.startswith("tmux")
-        if in_herdr:
+        if backend == "auto" and in_tmux and in_herdr:
+            backend = await innermost_multiplexer(host)
+        if in_herdr and backend in ("auto", "herdr"):
             herdr = Herdr(host)
             await herdr.find_own()
             return herdr
     except Refusal as refusal:
         host.log(f"no panes: {refusal}")
         return None
-    return Tmux(host) if in_tmux else None
+    return Tmux(host) if in_tmux and backend in ("auto", "tmux") else None
 
 
-class Launcher:
-    """Starts inputlock in a new pane, and waits for it to call back."""
+class PaneOrders(NamedTuple):
+    """What a new pane finds in its file. The task is a message that names its own type."""
 
-    def __init__(self, host: Host, places: Places) -> None:
-        self._host, self._places = host, places
+    path: str = ""  # of that file
+    owner: str = ""  # the socket of the wrapper that opened the pane
+    backend: str = ""
+    cwd: str = ""
+    environment: Message = {}
+    task: Message = {}
+
+
+class PaneArrival(NamedTuple):
+    """The first line from what runs in a new pane."""
+
+    path: str = ""
+
+
+class Multiplexer:
+    """Owns the choice between Herdr, tmux and neither, and starts inputlock in new panes."""
+
+    def __init__(self, host: Host, settings: Settings, places: Places) -> None:
+        self._host = host
+        self._settings = settings
+        self._places = places
+        self._backend = ""
+        self._choosing = Turnstile()
         self._arrivals: dict[str, Link | None] = {}
         self.panes: Panes | None = None
+
+    async def configure(self) -> None:
+        async with self._choosing:
+            backend = self._settings["process.backend"]
+            if backend != self._backend:
+                self.panes = await find_panes(self._host, backend)
+                self._backend = backend
+
+    @property
+    def pane(self) -> str:
+        return self.panes.own if self.panes else pane_named_by(self._host.environment)
 
     def required(self) -> Panes:
         if self.panes is None:
             raise Refusal("this needs Herdr or tmux, and process.backend must not be off")
         return self.panes
 
-    async def launch(self, spec: Message, place: Callable[[list[str]], Job]) -> tuple[str, Link]:
+    async def launch(
+        self, task: NamedTuple, cwd: str, place: Callable[[list[str]], Job]
+    ) -> tuple[str, Link]:
         """Gives the pane's id and the link to what runs there. `place` opens the pane."""
-        panes, path = self.required(), self._places.scratch(".json")
-        spec = {**spec, "environment": self._host.environment, "owner": self._places.socket}
+        panes = self.required()
+        path = self._places.scratch(".json")
+        environment = self._host.environment
+        orders = PaneOrders(
+            path, self._places.socket, panes.name, cwd, environment, as_message(task)
+        )
         self._arrivals[path] = None
         try:
-            with refusing("cannot write the pane's instructions"):
-                create_file(path, json.dumps({**spec, "backend": panes.name}).encode())
-            pane = await place([sys.executable, os.path.abspath(__file__), "--pane", path])
+            with refusing("cannot write the pane's orders"):
+                create_file(path, json.dumps(as_message(orders)).encode())
+            pane = await place(own_command("--pane", path))
             await Until(lambda: self._arrivals[path], ARRIVAL_WAIT_S)
         finally:
             remove_file(path)
@@ -4705,25 +9871,155 @@ class Launcher:
             raise Refusal(f"nothing started in the new pane within {ARRIVAL_WAIT_S:g} s")
         return pane, link
 
-    async def receive(self, link: Link, arrival: Message) -> None:
-        if text_in(arrival, "spec") in self._arrivals:
-            self._arrivals[arrival["spec"]] = link
+    async def receive(self, link: Link, message: Message) -> None:
+        path = from_message(PaneArrival, message).path
+        if path in self._arrivals:
+            self._arrivals[path] = link
             await Until(lambda: not link.alive)
 
 
-# ==== Companion ===================================================================================
-# What Pi does in other panes: managed processes, a side chat, worktrees. And what the multiplexer
-# is told about this one.
+# ==== Reports =====================================================================================
+# In: the Status, and Pi's tools and events. Out: what the multiplexer shows for our pane.
+
+RETRY_AFTER_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+# Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
+REPEAT_AFTER_S = (1.0, 1.0)
+WITHDRAW_WAIT_S = 1.0
+
+
+class BlockedRules(PiListener):
+    """Owns the causes for which the user's rules count the pane as blocked."""
+
+    def __init__(self, settings: Settings, pi: Pi, board: StatusBoard) -> None:
+        self._settings = settings
+        self._pi = pi
+        self._board = board
+        self._causes: list[Blocker] = []
+        self._heard: set[str] = set()  # the events that the bridge relays
+
+    async def on_session(self, is_reload: bool) -> None:
+        self._heard = set()
+        self.on_settled()
+        self.listen()
+
+    def listen(self) -> None:
+        for name in {rule["name"] for rule in self._settings["blocked.events"]} - self._heard:
+            self._heard.add(name)
+            self._pi.listen_to(name)
+
+    def _label_of(self, blocker: Blocker) -> str:
+        rules = self._settings[f"blocked.{blocker.kind}"]
+        labels = (rule["label"] for rule in rules if rule["name"] == blocker.name)
+        return one_line(next(labels, ""), LABEL_CELLS)
+
+    def on_blocker(self, blocker: Blocker) -> None:
+        begun = blocker._replace(is_active=True)
+        if blocker.is_active and self._label_of(blocker) and len(self._causes) < RECORD_LIMIT:
+            self._causes.append(blocker)
+        elif not blocker.is_active and begun in self._causes:
+            self._causes.remove(begun)
+        self._board.publish(label=self._label_of(self._causes[-1]) if self._causes else "")
+
+    def on_settled(self) -> None:
+        self._causes = []
+        self._board.publish(label="")
+
+
+class Reporter(PiListener):
+    """Owns what the multiplexer has been told, and tells it again where that may not have held."""
+
+    def __init__(
+        self, feature: Feature, multiplexer: Multiplexer, board: StatusBoard, pi: Pi | None
+    ) -> None:
+        self._feature = feature
+        self._multiplexer = multiplexer
+        self._board = board
+        self._pi = pi
+        self._wanted: Report | None = None
+        self._told: tuple[Panes | None, Report | None] = None, None
+        self._repeats = deque(REPEAT_AFTER_S)
+        self._is_integration_blocked = False
+        self._publishing = feature.start(self._keep_publishing())
+        board.subscribe(lambda status: feature.call(self._follow, status))
+
+    def _follow(self, status: Status) -> None:
+        if status.source == "nested":  # The inner wrapper speaks for the pane.
+            self._told = self._told[0], self._wanted
+            self.repeat(times=0)
+            return
+        state = Activity.BLOCKED.value if status.label else status.activity
+        is_known = status.source != "none"
+        self._wanted = Report(status.agent, state, status.label, status.state, is_known)
+        self._tell_integration(state == Activity.BLOCKED.value, status.label or status.question)
+
+    def _tell_integration(self, is_blocked: bool, label: str) -> None:
+        """Where Herdr's own Pi integration runs, Herdr ignores us. That counts these events."""
+        is_in_herdr = isinstance(self._multiplexer.panes, Herdr)
+        if self._pi and is_in_herdr and is_blocked != self._is_integration_blocked:
+            self._is_integration_blocked = is_blocked
+            self._pi.tell_herdrs_integration(is_blocked, one_line(label or "dialog", LABEL_CELLS))
+
+    async def on_session(self, is_reload: bool) -> None:
+        self._is_integration_blocked = False  # It starts to count again.
+        self._follow(self._board.current)
+
+    def repeat(self, times: int = len(REPEAT_AFTER_S)) -> None:
+        self._repeats = deque(REPEAT_AFTER_S[:times])
+
+    def _is_outdated(self) -> bool:
+        return self._told != (self._multiplexer.panes, self._wanted)
+
+    async def _keep_publishing(self) -> None:
+        while True:
+            await Until(lambda: self._is_outdated() or (self._repeats and self._told[0]))
+            is_repeat = not self._is_outdated()
+            if is_repeat and await Until(self._is_outdated, self._repeats[0]):
+                continue
+            if is_repeat and self._repeats:
+                self._repeats.popleft()
+            await self._publish(again=is_repeat)
+
+    async def _publish(self, again: bool) -> None:
+        old_panes = self._told[0]
+        panes = self._multiplexer.panes
+        self._told = panes, self._wanted
+        if old_panes and old_panes is not panes:
+            with contextlib.suppress(Refusal):
+                await old_panes.publish(None)
+        if not isinstance(panes, Herdr):
+            self._repeats.clear()
+        for wait_s in RETRY_AFTER_S if panes else ():
+            assert panes
+            with contextlib.suppress(Refusal):
+                await panes.publish(self._told[1], again)
+                return
+            if await Until(self._is_outdated, wait_s):
+                return
+
+    async def withdraw(self) -> None:
+        self._publishing.cancel()
+        if panes := self._told[0]:
+            task = self._feature.start(panes.publish(None))
+            await Until(lambda: task.is_done, WITHDRAW_WAIT_S)
+
+
+# ==== Processes ===================================================================================
+# The herdr_process tool: commands that run in panes of their own, each under a Keeper.
 
 COMMAND_LIMIT = 64 * 1024
+LABEL_LIMIT = 24
 LOG_KEPT = 1024 * 1024
 LOG_REPLY_LIMIT = 50 * 1024
+LOG_LINES = 200
+LOG_LINES_LIMIT = 2000
+LAST_LINES = 40
 READY_WINDOW = 8 * 1024
 EARLY_EXIT_WAIT_S = 0.25
+ADOPTION_WAIT_S = 0.5
 TERMINATE_WAIT_S = 2.0
-DISCUSSION_LIMIT = 48_000
-GIT_WAIT_S = 600.0
-PROTECTED_BRANCHES = ("main", "master")
+HANG_UP_WAIT_S = 0.1  # Herdr kills a closing pane's processes after 0.5 s, the Keeper included.
+# A search finds the same without these at a pattern's start, and in linear time.
+NEEDLESS_START = r"^(\(\?[a-z]+\))?\^?(?:\.|\[\\s\\S\]|\[\\S\\s\])\*\??(?![+*?{])"
 
 PROCESS_PARAMETERS: Message = {
     "action": {"type": "string", "enum": ["start", "list", "logs", "stop"]},
@@ -4760,13 +10056,49 @@ PROCESS_DEFAULTS = {
     "lifetime": "process.defaultLifetime",
     "shell": "process.defaultShell",
 }
-PLAN_PROMPT = (
-    "You write the brief for a coding agent that will work in a fresh git worktree and will see"
-    " nothing but your text. From the discussion that follows, write a first line `Branch: NAME`"
-    " with a short git branch name, a blank line, then the goal, the decisions made, the steps and"
-    " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
-    " say what is missing."
-)
+
+
+class ProcessPlan(NamedTuple):
+    """The task of a pane that keeps a process."""
+
+    label: str = ""
+    command: str = ""
+    cwd: str = ""
+    project: str = ""
+    shell: str = ""
+    lifetime: str = ""
+    ready_pattern: str = ""
+    ready_timeout_ms: int = 0
+    direction: str = ""
+    ratio: float = 0.0
+    is_place_stated: bool = False
+    started: float = 0.0
+
+
+class ProcessState(NamedTuple):
+    """What a Keeper announces."""
+
+    plan: ProcessPlan = ProcessPlan()
+    pane: str = ""
+    socket: str = ""
+    is_ready: bool = False
+    has_exited: bool = False
+    status: int = 0
+    complaint: str = ""  # why it has stopped looking for readiness
+
+    @property
+    def summary(self) -> str:
+        if self.has_exited:
+            return f"exited ({self.status})"
+        return "running" if self.is_ready or self.complaint else "starting"
+
+
+class LogsRequest(NamedTuple):
+    lines: int = LOG_LINES
+
+
+class StopRequest(NamedTuple):
+    """Asks a Keeper to end its process, and itself."""
 
 
 def plain_output(data: bytes) -> str:
@@ -4774,358 +10106,702 @@ def plain_output(data: bytes) -> str:
 
 
 class ProcessLog:
-    """The end of a process's output, and whether it has said that it is ready."""
+    """Owns the end of a process's output, and looks in it for the sign that it is ready."""
 
-    def __init__(self, ready_pattern: str) -> None:
+    def __init__(self, ready_pattern: str, search: Callable[[str, str], bool]) -> None:
         self._output = bytearray()
         self._cutter = Cutter()
         self._window = ""
-        self._awaited = re.compile(ready_pattern, re.MULTILINE) if ready_pattern else None
-
-    @property
-    def is_ready(self) -> bool:
-        return self._awaited is None
+        self._pattern = re.sub(NEEDLESS_START, r"\1", ready_pattern)
+        self._search = search
+        self.is_ready = not ready_pattern
+        self.complaint = ""
 
     def feed(self, data: bytes) -> None:
         self._output += data
         if len(self._output) > 2 * LOG_KEPT:
             del self._output[:-LOG_KEPT]
-        if self._awaited:
-            self._window = self._window[-READY_WINDOW:] + plain_output(self._cutter.feed(data)[1])
-            if self._awaited.search(unix_lines(self._window)):
-                self._awaited = None
+        if self.is_ready or self.complaint:
+            return
+        self._window = self._window[-READY_WINDOW:] + plain_output(self._cutter.feed(data).whole)
+        try:
+            self.is_ready = self._search(self._pattern, unix_lines(self._window))
+        except Refusal as refusal:
+            self.complaint = f"readyRegex was given up: {refusal}"
 
     def tail(self, count: int) -> str:
-        lines = plain_output(bytes(self._output[-LOG_KEPT:])).rstrip().split("\n")[-count:]
-        # A progress bar rewrites its line after a carriage return; the last version is what shows.
-        text = printable("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
-        return text.encode()[-LOG_REPLY_LIMIT:].decode(errors="ignore")
+        # A progress bar or colours can make the bytes many times as long as what shows.
+        raw_lines = bytes(self._output[-LOG_KEPT:]).rstrip().rsplit(b"\n", count + 1)[-count - 1 :]
+        lines = plain_output(b"\n".join(raw_lines)).rstrip().split("\n")[-count:]
+        # A progress bar rewrites its line after a carriage return, and the last version shows.
+        shown = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
+        return printable(last_bytes("\n".join(shown), LOG_REPLY_LIMIT))
 
 
 class Keeper:
-    """Runs in a managed process's pane: holds its log, answers for it, and ends its tree."""
+    """Runs in a managed process's pane. It owns the log, and answers for the process."""
 
-    def __init__(self, host: Host, facts: Message, ready_pattern: str) -> None:
-        self._host, self._facts = host, facts
-        self.log = ProcessLog(ready_pattern)
-        self.status: int | None = None
-        self.stopping = False
+    def __init__(self, host: Host, feature: Feature, state: ProcessState) -> None:
+        self._feature = feature
+        self._state = state
+        self.log = ProcessLog(state.plan.ready_pattern, host.search)
+        self.is_stopping = False
 
-    def _state(self) -> Message:
-        state = "running" if self.log.is_ready else "starting"
-        state = state if self.status is None else "exited"
-        return {**self._facts, "state": state, "ready": self.log.is_ready, "status": self.status}
+    def note_exit(self, status: int) -> None:
+        self._state = self._state._replace(has_exited=True, status=status)
+
+    def _current(self) -> ProcessState:
+        return self._state._replace(is_ready=self.log.is_ready, complaint=self.log.complaint)
 
     async def serve(self, link: Link, is_owner: bool = False) -> None:
-        self._host.jobs.start(self._announce(link))
+        """Its own failure must not keep it from hearing a stop, so only the answers are guarded."""
+        self._feature.start(self._announce(link))
         while (request := await link.receive()) is not None:
-            if request.get("type") == "logs" and isinstance(request.get("lines"), int):
-                link.reply(request, self.log.tail(request["lines"]))
-            self.stopping |= request.get("type") == "stop"
-        self.stopping |= is_owner and self._facts["lifetime"] == "session"
+            if request.get("type") == StopRequest.__name__:
+                self.is_stopping = True
+            elif request.get("type") == LogsRequest.__name__:
+                self._feature.call(self._send_logs, link, request)
+                if self._feature.failure:
+                    link.refuse(request, Refusal(self._feature.failure))
+        if is_owner and self._state.plan.lifetime == "session":
+            self.is_stopping = True
         link.close()
 
-    async def _announce(self, link: Link) -> None:
-        while link.alive:
-            link.send(**self._state())
-            await change_in(lambda: (self.log.is_ready, self.status, link.alive))
+    def _send_logs(self, link: Link, request: Message) -> None:
+        link.reply(request, self.log.tail(from_message(LogsRequest, request).lines))
 
-    async def end_tree(self, spared: int) -> None:
-        """Ends every descendant of this process but one: the pty's leader, which goes by itself."""
-        family = {os.getpid()}
-        for number, patience in (signal.SIGTERM, TERMINATE_WAIT_S), (signal.SIGKILL, 1.0):
-            give_up, told = self._host.now + patience, {os.getpid(), spared}
-            while self._host.now < give_up:
-                table = await process_table(self._host)
-                family &= set(table)
-                while children := {p for p in table.keys() - family if table[p][0] in family}:
-                    family |= children
-                listing = {pid for pid in family if table[pid] == (os.getpid(), "ps")}
-                if family - listing <= {os.getpid(), spared}:
-                    return
-                for pid in family - listing - told:
-                    with contextlib.suppress(OSError):
-                        os.kill(pid, number)
-                told |= family
-                await pause(0.05)
+    async def _announce(self, link: Link) -> None:
+        log = self.log
+        while link.alive:
+            link.post(self._current())
+            await change_in(lambda: (log.is_ready, log.complaint, self._state, link.alive))
 
 
 class Managed:
-    """A process in a pane, as its Keeper last described it."""
+    """A process in a pane. It owns the link to its Keeper, and what that last announced."""
 
-    def __init__(self, facts: Message) -> None:
-        self.facts = facts
-        self.link = Link(Pipe())
+    def __init__(self, state: ProcessState, link: Link | None = None) -> None:
+        self.state = state
+        self.plan = state.plan
+        self._link = link or Link(Pipe())
         self.share = 0.0  # of the area that processes with no stated place divide among them
-
-    def __getitem__(self, key: str) -> str:
-        return text_in(self.facts, key)
+        self.is_stopping = False
 
     @property
-    def state(self) -> str:
-        status = self.facts.get("status")
-        return f"exited ({status})" if isinstance(status, int) else self["state"] or "starting"
+    def name(self) -> str:
+        return f"{self.plan.label} (pane {self.state.pane})"
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether its Keeper is."""
+        return self._link.alive
+
+    def place_in(self, pane: str, share: float) -> None:
+        self.state = self.state._replace(pane=pane)
+        self.share = share
+
+    def connect(self, link: Link) -> None:
+        self._link = link
+
+    async def follow(self) -> None:
+        self._link.pipe.make_lasting()
+        while (message := await self._link.receive()) is not None:
+            self.state = from_message(ProcessState, message)
+        self._link.close()
 
     async def logs(self, lines: int) -> str:
-        return str(await self.link.request(self["label"], REPLY_WAIT_S, type="logs", lines=lines))
+        request = as_message(LogsRequest(lines))
+        return str(await self._link.request(self.plan.label, REPLY_WAIT_S, request))
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        self._link.post(StopRequest())
 
 
 def fold_label(text: str) -> str:
-    return re.sub(r"[^a-z0-9_-]+", "-", text.lower()).strip("-")[:24]
+    return re.sub(r"[^a-z0-9_-]+", "-", text.lower()).strip("-")[:LABEL_LIMIT]
 
 
 def label_for(command: str) -> str:
     role = re.search(r"\b(dev|watch|serve|server|preview|test)\b", command)
     program = next((word for word in command.split() if "=" not in word), "")
-    return fold_label(role[1] if role else os.path.basename(program)) or "process"
+    # The label leaves room for a number.
+    return fold_label(role[1] if role else os.path.basename(program))[:20] or "process"
+
+
+def plan_process(params: Message, settings: Settings, project: str, taken: set[str]) -> ProcessPlan:
+    """Checks a start, and fills in its defaults."""
+    checks = {name: SCHEMA[key].check for name, key in PROCESS_DEFAULTS.items()}
+    checks.update(command=check_text, readyMatch=check_text, readyRegex=check_pattern)
+    given = {name: settings[key] for name, key in PROCESS_DEFAULTS.items()}
+    for name, check in checks.items():
+        try:
+            given[name] = given.get(name, "") if params.get(name) is None else check(params[name])
+        except Refusal as refusal:
+            raise Refusal(f"{name} {refusal}") from refusal
+    command = given["command"]
+    if not command.strip() or len(command.encode()) > COMMAND_LIMIT:
+        raise Refusal(f"start needs a command, of at most {COMMAND_LIMIT // 1024} KB")
+    if given["readyMatch"] and given["readyRegex"]:
+        raise Refusal("give readyMatch or readyRegex, not both")
+    cwd = os.path.normpath(os.path.join(project, os.path.expanduser(text_in(params, "cwd"))))
+    if not os.path.isdir(cwd):
+        raise Refusal(f"cwd is no directory: {cwd}")
+    label = fold_label(text_in(params, "label"))
+    if label in taken:
+        raise Refusal(f"{label} exists already; stop it first, or choose another label")
+    return ProcessPlan(
+        label=next(each for each in numbered(label or label_for(command)) if each not in taken),
+        command=command,
+        cwd=cwd,
+        project=os.path.realpath(project),
+        shell=given["shell"],
+        lifetime=given["lifetime"],
+        ready_pattern=re.escape(given["readyMatch"]) or given["readyRegex"],
+        ready_timeout_ms=given["readyTimeoutMs"],
+        direction=given["direction"],
+        ratio=given["ratio"],
+        is_place_stated="direction" in params or "ratio" in params,
+        started=time.time(),
+    )
 
 
 class Processes:
-    """The herdr_process tool."""
+    """Owns the list of managed processes."""
 
     def __init__(
-        self, host: Host, settings: Settings, places: Places, pi: Pi, launcher: Launcher
+        self,
+        host: Host,
+        feature: Feature,
+        settings: Settings,
+        places: Places,
+        pi: Pi,
+        multiplexer: Multiplexer,
     ) -> None:
-        self._host, self._settings, self._places, self._pi = host, settings, places, pi
-        self._launcher = launcher
+        self._host = host
+        self._feature = feature
+        self._settings = settings
+        self._places = places
+        self._pi = pi
+        self._multiplexer = multiplexer
         self._placing = Turnstile()
+        self._adopting = Turnstile()
         self.all: list[Managed] = []
 
     async def use(self, params: Message, is_aborted: Callable[[], bool]) -> str:
+        """Carries out one call of the tool."""
         await self.adopt()
         action = params.get("action")
         if action == "start":
-            return await self._start(params, is_aborted)
+            taken = {process.plan.label for process in self.all}
+            plan = plan_process(params, self._settings, self._pi.cwd, taken)
+            return await self._start(plan, is_aborted)
         if action == "list":
-            fields = ("lifetime", "shell", "cwd", "command")
-            rows = [[p["label"], p["pane"], p.state, *(p[f] for f in fields)] for p in self.all]
-            table = "\n".join("\t".join(one_line(cell, 400) for cell in row) for row in rows)
-            return table or "No managed processes."
+            return "\n".join(map(self._row, self.all)) or "No managed processes."
         process = self._find(text_in(params, "target") or text_in(params, "label"))
         if action == "stop":
             await self.stop(process)
-            return f"Stopped {process['label']} (pane {process['pane']})."
-        lines = params["lines"] if isinstance(params.get("lines"), int) else 200
-        logs = await process.logs(max(1, min(lines, 2000)))
-        return f"{process['label']} (pane {process['pane']}), {process.state}:\n{logs}"
+            return f"Stopped {process.name}."
+        lines = params["lines"] if isinstance(params.get("lines"), int) else LOG_LINES
+        logs = await process.logs(max(1, min(lines, LOG_LINES_LIMIT)))
+        return f"{process.name}, {process.state.summary}:\n{logs}"
+
+    @staticmethod
+    def _row(process: Managed) -> str:
+        plan = process.plan
+        cells = [plan.label, process.state.pane, process.state.summary]
+        cells += [plan.lifetime, plan.shell, plan.cwd, plan.command]
+        return "\t".join(one_line(cell, 400) for cell in cells)
 
     def _find(self, target: str) -> Managed:
         for process in reversed(self.all):
-            if not target or process["pane"] == target or process["label"] == fold_label(target):
+            if target in ("", process.state.pane) or fold_label(target) == process.plan.label:
                 return process
-        labels = ", ".join(process["label"] for process in self.all) or "none"
-        raise Refusal(
-            f"no managed process {f'called {target} ' * bool(target)}(there are: {labels})"
-        )
+        labels = ", ".join(process.plan.label for process in self.all) or "none"
+        called = f" called {target}" if target else ""
+        raise Refusal(f"no managed process{called} (there are: {labels})")
 
-    def _plan(self, params: Message) -> Message:
-        """Checks a start, and fills in its defaults."""
-        plan = {name: self._settings[key] for name, key in PROCESS_DEFAULTS.items()}
-        command, literal = text_in(params, "command"), text_in(params, "readyMatch")
-        checks = {name: SCHEMA[key].check for name, key in PROCESS_DEFAULTS.items()}
-        for name, check in {**checks, "command": check_text, "readyRegex": check_pattern}.items():
-            try:
-                plan[name] = plan.get(name, "") if params.get(name) is None else check(params[name])
-            except Refusal as refusal:
-                raise Refusal(f"{name} {refusal}") from refusal
-        if not command.strip() or len(command.encode(errors="replace")) > COMMAND_LIMIT:
-            raise Refusal(f"start needs a command, of at most {COMMAND_LIMIT // 1024} KB")
-        if literal and plan["readyRegex"]:
-            raise Refusal("give readyMatch or readyRegex, not both")
-        cwd = os.path.join(self._pi.cwd, os.path.expanduser(text_in(params, "cwd")))
-        if not os.path.isdir(cwd):
-            raise Refusal(f"cwd is no directory: {cwd}")
-        taken = {process["label"] for process in self.all}
-        label = fold_label(text_in(params, "label"))
-        if label in taken:
-            raise Refusal(f"{label} exists already; stop it first, or choose another label")
-        labels = numbered(label or label_for(command)[:20])
-        return {
-            **plan,
-            "label": next(label for label in labels if label not in taken),
-            "readyRegex": re.escape(literal) or plan["readyRegex"],
-            "cwd": os.path.abspath(cwd),
-            "project": os.path.realpath(self._pi.cwd),
-            "started": time.time(),
-        }
+    # ---- Starting
 
-    async def _start(self, params: Message, is_aborted: Callable[[], bool]) -> str:
-        plan = self._plan(params)
-        process = Managed(plan)
-        place = functools.partial(self._place, process, bool({"direction", "ratio"} & set(params)))
+    async def _start(self, plan: ProcessPlan, is_aborted: Callable[[], bool]) -> str:
+        process = Managed(ProcessState(plan))
         self.all.append(process)
         try:
-            pane, process.link = await self._launcher.launch(
-                {"process": plan, "cwd": plan["cwd"]}, place
-            )
+            place = functools.partial(self._place, process)
+            _, link = await self._multiplexer.launch(plan, plan.cwd, place)
         except Refusal:
             self.all.remove(process)
             raise
-        self._host.jobs.start(self._follow(process))
-        awaited = bool(plan["readyRegex"])
+        process.connect(link)
+        self._feature.start(self._follow(process))
 
-        def is_decided() -> bool:
-            ready = awaited and bool(process.facts.get("ready"))
-            return ready or process["state"] == "exited" or not process.link.alive or is_aborted()
+        def is_decided() -> object:
+            state = process.state
+            is_ready = plan.ready_pattern and state.is_ready
+            has_ended = state.has_exited or not process.is_alive
+            return is_ready or has_ended or state.complaint or is_aborted()
 
-        await Until(is_decided, plan["readyTimeoutMs"] / 1000 if awaited else EARLY_EXIT_WAIT_S)
-        name, ready = f"{plan['label']} (pane {pane})", process.facts.get("ready") or not awaited
-        if not process.link.alive:
-            raise Refusal(f"{name} was closed")
-        if process["state"] == "exited":
-            news = f"{name} exited with status {process.facts.get('status')}"
-            if ready and not process.facts.get("status"):
-                return f"{news}:\n{await process.logs(40)}"
-        elif ready:
-            return f"Started {name}{', and it is ready' * awaited}."
+        wait_s = plan.ready_timeout_ms / 1000 if plan.ready_pattern else EARLY_EXIT_WAIT_S
+        await Until(is_decided, wait_s)
+        if not process.state.has_exited:
+            self._feature.start(self._tell_of_its_end(process))
+        return await self._describe_start(process, is_aborted())
+
+    @staticmethod
+    async def _describe_start(process: Managed, was_aborted: bool) -> str:
+        state = process.state
+        is_ready = state.is_ready or not process.plan.ready_pattern
+        if not process.is_alive:
+            raise Refusal(f"{process.name} was closed")
+        if is_ready and not state.has_exited:
+            readiness = ", and it is ready" if process.plan.ready_pattern else ""
+            return f"Started {process.name}{readiness}."
+        logs = await process.logs(LAST_LINES)
+        if state.has_exited and is_ready and state.status == 0:
+            return f"{process.name} exited with status 0:\n{logs}"
+        if state.has_exited:
+            problem = f"exited with status {state.status}"
         else:
-            why = "the wait was aborted" if is_aborted() else f"after {plan['readyTimeoutMs']} ms"
-            news = f"{name} is still running, but not ready: {why}"
-        raise Refusal(f"{news}. Its last lines:\n{await process.logs(40)}")
+            late = (
+                "the wait was aborted" if was_aborted else f"after {state.plan.ready_timeout_ms} ms"
+            )
+            problem = f"is still running, but not ready: {state.complaint or late}"
+        raise Refusal(f"{process.name} {problem}. Its last lines:\n{logs}")
 
-    async def _place(self, process: Managed, is_stated: bool, argv: list[str]) -> str:
+    async def _place(self, process: Managed, argv: list[str]) -> str:
         """If each took its share from Pi's pane, the third would leave Pi no room."""
-        plan, panes = process.facts, self._launcher.required()
-        split = functools.partial(panes.split, argv, plan["cwd"], plan["label"])
+        plan = process.plan
+        split = functools.partial(self._multiplexer.required().split, argv, plan.cwd, plan.label)
         async with self._placing:
             widest = max(self.all, key=lambda other: other.share)
-            if widest.share and not is_stated:
-                across = "right" if plan["direction"] == "down" else "down"
+            if widest.share and not plan.is_place_stated:
+                across = "right" if plan.direction == "down" else "down"
                 with contextlib.suppress(Refusal):
-                    plan["pane"] = await split(Split(across, 0.5, target=widest["pane"]))
-                    process.share = widest.share = widest.share / 2
-            if not process["pane"]:
-                plan["pane"] = await split(Split(plan["direction"], plan["ratio"]))
-                process.share = float(not is_stated)
-        return process["pane"]
+                    pane = await split(Split(across, 0.5, target=widest.state.pane))
+                    widest.place_in(widest.state.pane, widest.share / 2)
+                    process.place_in(pane, widest.share)
+            if not process.state.pane:
+                pane = await split(Split(plan.direction, plan.ratio))
+                process.place_in(pane, 0.0 if plan.is_place_stated else 1.0)
+        return process.state.pane
 
     async def _follow(self, process: Managed) -> None:
-        process.link.pipe.lasting = True
-        while (facts := await process.link.receive()) is not None:
-            process.facts = facts
-        process.link.close()
+        await process.follow()
         self.all.remove(process)
+
+    async def _tell_of_its_end(self, process: Managed) -> None:
+        """The model believes that it runs, and would otherwise go on believing so."""
+        await Until(lambda: process.state.has_exited or not process.is_alive)
+        if process.is_stopping:
+            return
+        if not process.is_alive:
+            self._pi.inform_model(f"The process {process.name} has ended: its pane was closed.")
+            return
+        ending = f"The process {process.name} exited with status {process.state.status}."
+        self._pi.inform_model(f"{ending} Its last lines:\n{await process.logs(LAST_LINES)}")
 
     async def adopt(self) -> None:
         """Finds the persistent processes that other runs left in this directory."""
-        for path in self._places.sockets("process"):
-            with contextlib.suppress(Refusal):
-                if all(process["socket"] != path for process in self.all):
-                    await self._consider(Link(self._host.connect(path)))
+        async with self._adopting:
+            for path in self._places.sockets("process"):
+                with contextlib.suppress(Refusal):
+                    if all(process.state.socket != path for process in self.all):
+                        await self._consider(Link(self._host.connect(path)))
 
     async def _consider(self, link: Link) -> None:
-        found = Managed(await link.receive(0.5) or {})
-        is_new = all(
-            process.facts.get("started") != found.facts.get("started") for process in self.all
-        )
-        here = found["project"] == os.path.realpath(self._pi.cwd)
-        if is_new and here and found["lifetime"] == "persistent":
-            found.link = link
-            self.all.append(found)
-            self.all.sort(key=lambda process: process.facts.get("started", 0))
-            self._host.jobs.start(self._follow(found))
-        else:
+        state = from_message(ProcessState, await link.receive(ADOPTION_WAIT_S) or {})
+        is_new = all(process.plan != state.plan for process in self.all)
+        is_here = state.plan.project == os.path.realpath(self._pi.cwd)
+        if not (is_new and is_here and state.plan.lifetime == "persistent"):
             link.close()
+            return
+        process = Managed(state, link)
+        self.all.append(process)
+        self.all.sort(key=lambda each: each.plan.started)
+        self._feature.start(self._follow(process))
+        if not state.has_exited:
+            self._feature.start(self._tell_of_its_end(process))
+
+    # ---- Stopping
 
     async def stop(self, *processes: Managed) -> None:
         for process in processes:
-            process.link.send(type="stop")
-        if not await Until(lambda: not set(processes) & set(self.all), REPLY_WAIT_S):
-            raise Refusal(f"{processes[0]['label']} does not stop; close its pane")
+            process.stop()
+        if not await Until(lambda: set(processes).isdisjoint(self.all), REPLY_WAIT_S):
+            raise Refusal(f"{processes[0].plan.label} does not stop; close its pane")
+
+    async def restart(self, process: Managed) -> None:
+        await self.stop(process)
+        await self._start(process.plan._replace(started=time.time()), is_aborted=lambda: False)
+
+    async def go_to(self, process: Managed) -> None:
+        await self._multiplexer.required().focus(process.state.pane)
 
     async def end_session(self) -> None:
         with contextlib.suppress(Refusal):
-            await self.stop(*(process for process in self.all if process["lifetime"] == "session"))
+            await self.stop(*(each for each in self.all if each.plan.lifetime == "session"))
 
 
-class Reporter:
-    """Tells the multiplexer what the agent is doing, and which rule has it blocked."""
+# ==== Git =========================================================================================
+# In: a directory. Out: its checkouts, and whether removing a linked one would lose anything.
+# Nothing counts as safe because git is silent about it. Each thing must be shown to be held.
 
-    def __init__(self, host: Host, settings: Settings, launcher: Launcher, pi: Pi | None) -> None:
-        self._host, self._settings, self._launcher, self._pi = host, settings, launcher, pi
-        self._causes: list[tuple[str, str]] = []  # a tool call or an event, and its label
-        self._heard: set[str] = set()
-        self._wanted: Report | None = None
-        self._published: tuple[Panes | None, Report | None] = None, None
-        self._publishing = False
-
-    def listen(self, afresh: bool = False) -> None:
-        if afresh:
-            self._heard, self._causes = set(), []
-        for rule in self._settings["blocked.events"]:
-            if self._pi and rule["name"] not in self._heard:
-                self._heard.add(rule["name"])
-                self._pi.tell("own.listen", rule["name"])
-
-    def follow(self, event: Message) -> None:
-        name, was_blocked = text_in(event, "name"), bool(self._causes)
-        if event["type"] == "bus":
-            self._count("blocked.events", name, name, event.get("active"))
-        elif name.startswith("tool_execution_"):
-            tool, call = text_in(event, "toolName"), text_in(event, "toolCallId")
-            self._count("blocked.tools", tool, call, name == "tool_execution_start")
-        elif name == "agent_settled":
-            self._causes = []
-        # Where Herdr's own Pi integration runs, Herdr ignores us and listens to this event.
-        if (
-            self._pi
-            and was_blocked != bool(self._causes)
-            and isinstance(self._launcher.panes, Herdr)
-        ):
-            self._pi.tell(
-                "pi.events.emit", "herdr:blocked", {"active": not was_blocked, "label": self.label}
-            )
-
-    def _count(self, rules: str, name: str, cause: str, active: object) -> None:
-        labels = [rule["label"] for rule in self._settings[rules] if rule["name"] == name]
-        if active is True and labels and len(self._causes) < RECORD_LIMIT:
-            self._causes.append((cause, one_line(labels[0], 80)))
-        elif active is False and cause in dict(self._causes):
-            self._causes.pop([known for known, _ in self._causes].index(cause))
-
-    @property
-    def label(self) -> str:
-        return self._causes[-1][1] if self._causes else ""
-
-    def report(self, agent: str, activity: Activity, lock: State) -> None:
-        state = Activity.BLOCKED if self._causes else activity
-        self._want(Report(agent, state.value, self.label, lock.value))
-
-    async def withdraw(self) -> None:
-        self._want(None)
-        await Until(lambda: not self._publishing, 1.0)
-
-    def _want(self, report: Report | None) -> None:
-        self._wanted = report
-        if not self._publishing and self._published != (self._launcher.panes, report):
-            self._publishing = True
-            self._host.jobs.start(self._publish())
-
-    async def _publish(self) -> None:
-        while self._published != (self._launcher.panes, self._wanted):
-            before, self._published = self._published[0], (self._launcher.panes, self._wanted)
-            panes, report = self._published
-            try:
-                if before and before is not panes:
-                    await before.publish(None)
-                if panes:
-                    await panes.publish(report)
-            except Refusal as refusal:
-                self._host.log(f"cannot report: {refusal}")
-        self._publishing = False
+GIT_WAIT_S = 600.0
+PROTECTED_BRANCHES = ("main", "master")
+SUBMODULE_MODE = "160000"
+FILTERED_FILES_LIMIT = 500
+# These make git look at every file, whatever the user's configuration lets it skip.
+THOROUGH = [
+    word
+    for setting in "fsmonitor untrackedCache ignoreStat sparseCheckout splitIndex".split()
+    for word in ("-c", f"core.{setting}=false")
+]
+STATUS = "status --porcelain -z --untracked-files=all --ignore-submodules=none --no-renames".split()
+# What a worktree's git directory may hold that is bookkeeping, or is checked in another way.
+GIT_BOOKKEEPING = (
+    r"HEAD|commondir|gitdir|index|logs|refs|reftable|info|config\.worktree|ORIG_HEAD|FETCH_HEAD"
+    r"|COMMIT_EDITMSG|AUTO_MERGE|REBASE_HEAD|MERGE_RR|sharedindex\..*|fsmonitor--daemon.*"
+)
+GIT_IN_PROGRESS = {
+    "rebase-merge": "a rebase is in progress",
+    "rebase-apply": "a rebase or git am is in progress",
+    "MERGE_HEAD": "a merge is in progress",
+    "MERGE_AUTOSTASH": "a merge has stashed changes",
+    "CHERRY_PICK_HEAD": "a cherry-pick is in progress",
+    "REVERT_HEAD": "a revert is in progress",
+    "sequencer": "a cherry-pick or revert is in progress",
+    "BISECT_START": "a bisection is in progress",
+    "NOTES_MERGE_REF": "a merge of notes is in progress",
+    "index.lock": "another git command is at work here",
+    "modules": "this worktree holds the repository of a submodule",
+    "locked": "this worktree is locked; see git worktree unlock",
+}
 
 
 class Checkout(NamedTuple):
     path: str
     branch: str  # empty when detached
-    locked: bool
+
+
+class Removal(NamedTuple):
+    """What removing a worktree would take with it."""
+
+    checkout: Checkout
+    main: str  # where git can be run afterwards
+    head: str
+    commits_only_here: int
+    ignored: list[str]
+    exports: list[str]
+
+
+def listing(names: Iterable[str]) -> str:
+    return one_line(", ".join(names))
+
+
+class Git:
+    """Runs git in one directory."""
+
+    def __init__(self, host: Host, cwd: str, variables: Mapping[str, str] | None = None) -> None:
+        self._host = host
+        self.cwd = cwd
+        self._environment = {**host.environment, **(variables or {})}
+
+    async def __call__(self, *arguments: str, stdin: bytes = b"") -> str:
+        options = {"cwd": self.cwd, "timeout": GIT_WAIT_S, "environment": self._environment}
+        return await output_of(self._host, "git", *arguments, stdin=stdin, **options)
+
+    async def fields(self, *arguments: str, stdin: bytes = b"") -> list[str]:
+        """For a command that ends each with a NUL."""
+        return (await self(*arguments, stdin=stdin)).split("\0")[:-1]
+
+    async def ask(self, *arguments: str) -> str:
+        """For a question to which failing means no."""
+        try:
+            return await self(*arguments)
+        except Refusal:
+            return ""
+
+    async def checkouts(self) -> list[Checkout]:
+        """The main one is first."""
+        found = []
+        for block in (await self("worktree", "list", "--porcelain")).split("\n\n"):
+            fields = dict(line.partition(" ")[::2] for line in block.split("\n"))
+            if "worktree" in fields:
+                branch = fields.get("branch", "").removeprefix("refs/heads/")
+                found.append(Checkout(fields["worktree"], branch))
+        # For a submodule git names its repository, under .git/modules, in place of its folder.
+        if top := await Git(self._host, found[0].path).ask("rev-parse", "--show-toplevel"):
+            found[0] = found[0]._replace(path=top)
+        return found
+
+    async def worktrees_folder(self, main: str) -> str:
+        """It lies beside the outermost project, so that no repository sees it as untracked."""
+        outer = main
+        question = ("rev-parse", "--show-superproject-working-tree")
+        while parent := await Git(self._host, outer).ask(*question):
+            outer = parent
+        return os.path.normpath(os.path.join(f"{outer}-worktrees", os.path.relpath(main, outer)))
+
+
+class RemovalCheck:
+    """Goes through one linked worktree, and refuses at the first thing that no ref holds."""
+
+    def __init__(self, host: Host, places: Places, top: str) -> None:
+        self._host = host
+        self._places = places
+        self._top = top
+        self._git = Git(host, top, {"GIT_OPTIONAL_LOCKS": "0"})
+
+    async def run(self) -> Removal:
+        git = self._git
+        main, *linked = await git.checkouts()
+        here = next((each for each in linked if os.path.realpath(each.path) == self._top), None)
+        if here is None:
+            raise Refusal("this is the main checkout, not a linked worktree")
+        if here.branch in PROTECTED_BRANCHES:
+            raise Refusal(f"this worktree is on {here.branch}")
+        await self._check_git_folder()
+        await self._check_folders()
+        ignored, exports = await self._check_files()
+        await self._check_reflog()
+        others = ["--branches", "--tags", "--remotes"]
+        if here.branch:
+            others.insert(0, f"--exclude={here.branch}")
+        unique = int(await git("rev-list", "--count", "HEAD", "--not", *others))
+        if unique and not here.branch:
+            raise Refusal(f"the detached HEAD has {unique} commit(s) on no branch; make one first")
+        return Removal(here, main.path, await git("rev-parse", "HEAD"), unique, ignored, exports)
+
+    async def _check_git_folder(self) -> None:
+        git = self._git
+        folder = await git("rev-parse", "--absolute-git-dir")
+        names = names_in(folder)
+        for name in names:
+            if name in GIT_IN_PROGRESS:
+                raise Refusal(f"{GIT_IN_PROGRESS[name]} ({os.path.join(folder, name)})")
+        unknown = [name for name in names if not re.fullmatch(GIT_BOOKKEEPING, name)]
+        unknown += [f"info/{name}" for name in names_in(f"{folder}/info") if "sparse" not in name]
+        if unknown:
+            raise Refusal(f"its git directory, {folder}, also holds {listing(unknown)}")
+        own_refs = ("refs/worktree", "refs/bisect", "refs/rewritten")
+        if refs := await git("for-each-ref", "--format=%(refname)", *own_refs):
+            raise Refusal(f"these refs belong to this worktree alone: {listing(refs.split())}")
+        keys = await git.ask("config", "--file", f"{folder}/config.worktree", "--name-only", "-l")
+        if own := [key for key in keys.split() if "sparse" not in key]:
+            raise Refusal(f"this worktree has git settings of its own: {listing(own)}")
+
+    async def _find(self, *tests: str) -> list[str]:
+        argv = ["find", ".", *tests, "-prune", "-print0"]
+        found = await output_of(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
+        return [path.removeprefix("./") for path in found.split("\0")[:-1]]
+
+    async def _check_folders(self) -> None:
+        # Git would stop halfway through these, with the rest already gone.
+        if stuck := await self._find("-type", "d", "!", "-perm", "-u+rwx"):
+            raise Refusal(f"these folders are read-only: {listing(stuck)}")
+        # Git never looks into a folder of this name, even where it does not ignore it.
+        if inner := await self._find("-name", ".git", "!", "-path", "./.git"):
+            folders = listing(map(os.path.dirname, inner))
+            raise Refusal(f"it holds a submodule, another worktree or a repository: {folders}")
+
+    async def _check_files(self) -> tuple[list[str], list[str]]:
+        """Gives the ignored files and our exports."""
+        # The real index can hide an edit, by skip-worktree or assume-unchanged. A new one cannot.
+        index = self._places.scratch(".index")
+        fresh = Git(self._host, self._top, {"GIT_INDEX_FILE": index})
+        try:
+            await fresh(*THOROUGH, "read-tree", "HEAD")
+            seen = await fresh.fields(*THOROUGH, *STATUS, "--ignored=matching")
+            tracked = await fresh.fields("ls-files", "-z", "--stage")
+        finally:
+            remove_file(index)
+        # A sparse checkout lacks files, which loses nothing. The real index knows what is meant.
+        seen = [entry for entry in seen if not entry.startswith(" D")]
+        seen += await self._git.fields(*STATUS)
+        export = re.escape(f"{EXPORT_FOLDER}/{EXPORT_PREFIX}") + r"[\d-]+\.md"
+        exports = {entry[3:] for entry in seen if re.fullmatch(rf"\?\? (.*/)?{export}", entry)}
+        ignored = {entry[3:] for entry in seen if entry.startswith("!!")}
+        dirty = {entry[3:] for entry in seen} - ignored - exports
+        dirty.update(await self._hidden_by_filters(tracked))
+        for entry in tracked:  # Git does not look into the folder of an unused submodule.
+            if entry.startswith(SUBMODULE_MODE):
+                path = entry.partition("\t")[2]
+                dirty.update(f"{path}/{name}" for name in names_in(f"{self._top}/{path}"))
+        if dirty:
+            raise Refusal(f"there are uncommitted or untracked files: {listing(sorted(dirty))}")
+        return sorted(ignored), sorted(exports)
+
+    async def _hidden_by_filters(self, tracked: list[str]) -> list[str]:
+        """A clean filter, such as one that strips a notebook's output, hides what it removes."""
+        paths = os.fsencode("".join(entry.partition("\t")[2] + "\0" for entry in tracked))
+        found = await self._git.fields("check-attr", "-z", "--stdin", "filter", stdin=paths)
+        filtered = [
+            path
+            for path, name in zip(found[::3], found[2::3])
+            if name not in ("unspecified", "unset", "lfs") and os.path.isfile(f"{self._top}/{path}")
+        ]
+        if len(filtered) > FILTERED_FILES_LIMIT:
+            raise Refusal(f"more than {FILTERED_FILES_LIMIT} files pass through a git filter")
+        changed = []
+        for path in filtered:
+            checked_out = await self._checked_out(path)
+            if checked_out != read_file(f"{self._top}/{path}", LINE_LIMIT):
+                changed.append(path)
+        return changed
+
+    async def _checked_out(self, path: str) -> bytes:
+        argv = ["git", "cat-file", "--filters", f"HEAD:{path}"]
+        result = await run_program(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
+        return os.fsencode(result.output)
+
+    async def _check_reflog(self) -> None:
+        """Commits that were left behind, and not rewritten, are known only to HEAD's reflog."""
+        log = await self._git.ask("reflog", "show", "--format=%H %T %gs", "HEAD", "--")
+        entries = [padded(line.split(" ", 2), 3) for line in log.split("\n") if line]
+        later_trees = set()
+        left = []
+        for (_, tree, action), (commit_before, tree_before, _) in zip(entries, entries[1:]):
+            later_trees.add(tree)
+            leaves = re.match(r"reset:|checkout: moving from [0-9a-f]{40}", action)
+            if leaves and tree_before not in later_trees:
+                left.append(commit_before)
+        held = ["--not", "HEAD", "--branches", "--tags", "--remotes"]
+        tips = "\n".join([*left, ""]).encode()
+        if left and (
+            lost := await self._git("log", "--format=%h %s", "--stdin", *held, stdin=tips)
+        ):
+            commits = listing(lost.split("\n"))
+            cure = "Give them a branch, or forget them: git reflog expire --expire=now HEAD"
+            raise Refusal(f"only this worktree's reflog holds these commits: {commits}. {cure}")
+
+
+# ==== Companion ===================================================================================
+# What Pi does in other panes: worktrees, a second Pi for a side chat, and the processes above.
+
+DISCUSSION_LIMIT = 48_000
+PLAN_TOKENS = 4096
+PLAN_PROMPT = (
+    "You write the brief for a coding agent that will work in a fresh git worktree and will see"
+    " nothing but your text. From the discussion that follows, write a first line `Branch: NAME`"
+    " with a short git branch name, a blank line, then the goal, the decisions made, the steps and"
+    " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
+    " say what is missing."
+)
+PANE_CHAT_HELP = (
+    "This pane is a side chat: a second Pi on a fork of the main conversation, with that one's"
+    " tools. Nothing here is saved.\n"
+    "/btw merge [PROMPT] sends it to the main agent once that is idle, and closes this pane.\n"
+    "/btw steer [PROMPT] sends it into the run under way.\n"
+    "/new, /resume and /fork end the link."
+)
+
+
+class SecondPi(NamedTuple):
+    """How a Pi in a new pane is started."""
+
+    arguments: tuple[str, ...] = ()  # of inputlock
+    prompt: str = ""
+    tools: tuple[str, ...] = ()
+    api_key: ApiKey = ApiKey()
+
+
+class WorktreeTask(NamedTuple):
+    pi: SecondPi = SecondPi()
+    plan_file: str = ""  # to remove once that Pi has the plan
+
+
+class PaneChatTask(NamedTuple):
+    pi: SecondPi = SecondPi()
+    fork: str = ""
+    origin: Session = Session()
+    last: str = ""  # the fork's last entry
+    owner: str = ""  # the socket of the wrapper that takes its merges
+
+
+class MergeRequest(NamedTuple):
+    """From a pane's chat, to the wrapper that opened it."""
+
+    session: Session = Session()
+    name: str = ""  # of the merge's file
+    steers: bool = False
+
+
+class PiPanes:
+    """Starts a second Pi in a pane, with no more access than the first."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        places: Places,
+        pi: Pi,
+        multiplexer: Multiplexer,
+        options: Sequence[str],
+    ) -> None:
+        """options are those of inputlock's own that such a Pi's wrapper takes over."""
+        self._settings = settings
+        self._places = places
+        self._pi = pi
+        self._multiplexer = multiplexer
+        self._options = options
+
+    def _second_pi(self, setup: PiSetup, prompt: str, is_same_folder: bool) -> SecondPi:
+        command = self._pi.command.in_a_pane(setup, is_same_folder)
+        arguments = (*self._options, "--agent", "pi", "--", *command)
+        return SecondPi(arguments, prompt, tuple(setup.tools), self._pi.api_key)
+
+    async def open_chat(self, question: str) -> None:
+        pi = self._pi
+        panes = self._multiplexer.required()
+        prompts = Prompts(self._settings)
+        split = Split(self._settings["process.defaultDirection"], 0.5, focus=True)
+        place = functools.partial(panes.split, cwd=pi.cwd, label="btw", split=split)
+        path = self._places.scratch(".jsonl")
+        try:
+            fork = await pi.write_fork(path, prompts, with_history=True)
+            second = self._second_pi(fork.setup, question, is_same_folder=True)
+            task = PaneChatTask(second, path, fork.origin, fork.last, self._places.socket)
+            _, link = await self._multiplexer.launch(task, pi.cwd, place)
+            link.close()
+        finally:
+            remove_file(path)
+        for problem in prompts.problems:
+            pi.notify(problem, "warning")
+
+    async def open_worktree(self, checkout: Checkout, main: str, plan: str, plan_file: str) -> None:
+        panes = self._multiplexer.required()
+        second = self._second_pi(await self._pi.setup(), plan, is_same_folder=False)
+        place = functools.partial(
+            panes.open_worktree, path=checkout.path, label=checkout.branch, main=main
+        )
+        task = WorktreeTask(second, plan_file)
+        _, link = await self._multiplexer.launch(task, checkout.path, place)
+        link.close()
+
+
+def split_plan(text: str) -> tuple[str, str]:
+    """The branch that a plan's first line names, and the rest."""
+    header = re.match(r"\s*[*#` ]*Branch:(.*)", text)
+    if not header:
+        return "", text.strip()
+    return header[1].strip("*` \r"), text[header.end() :].strip()
 
 
 class Worktrees:
-    """/herdr-worktree. Git does the work in both multiplexers, so one set of checks guards it."""
+    """/herdr-worktree. It owns the fact that this pane's worktree has been removed."""
 
-    def __init__(self, companion: Companion) -> None:
-        self._companion, self._host, self._pi = companion, companion.host, companion.pi
+    def __init__(
+        self, host: Host, places: Places, pi: Pi, pi_panes: PiPanes, processes: Processes
+    ) -> None:
+        self._host = host
+        self._places = places
+        self._pi = pi
+        self._pi_panes = pi_panes
+        self._processes = processes
+        self.is_removed = False  # Then the agent ends, and the pane closes.
+
+    @property
+    def _git(self) -> Git:
+        return Git(self._host, self._pi.cwd)
 
     async def command(self, text: str) -> None:
         words = text.split()
@@ -5138,384 +10814,496 @@ class Worktrees:
         else:
             raise Refusal("use start [BRANCH], or cleanup [--keep-branch]")
 
-    async def _git(self, *arguments: str, cwd: str = "") -> str:
-        return await output_of(
-            self._host, "git", *arguments, cwd=cwd or self._pi.cwd, timeout=GIT_WAIT_S
-        )
-
-    async def _ask_git(self, *arguments: str) -> str:
-        """For a question to which failing means no."""
-        result = await run_program(self._host, "git", *arguments, cwd=self._pi.cwd)
-        return "" if result.status else result.output.removesuffix("\n")
-
-    async def _checkouts(self) -> list[Checkout]:
-        """The main one is first."""
-        listing = await self._git("worktree", "list", "--porcelain")
-        blocks = [
-            block.split("\n") for block in listing.split("\n\n") if block.startswith("worktree")
-        ]
-        records = [dict(line.partition(" ")[::2] for line in block) for block in blocks]
-        return [
-            Checkout(r["worktree"], r.get("branch", "").removeprefix("refs/heads/"), "locked" in r)
-            for r in records
-        ]
-
     # ---- start
 
     async def _start(self, branch: str) -> None:
-        self._companion.launcher.required()
-        await (self._check_branch(branch) if branch else self._checkouts())
-        draft = await self._distil()
-        suggested, plan = self._split_plan(draft)
-        prefill = printable(f"Branch: {branch or suggested}\n\n{plan}")
-        reply = await self._pi.call("ctx.ui.editor", "Review the plan", prefill, timeout=None)
-        if reply["value"] is None:
+        await self._git.checkouts()
+        if branch:
+            await self._check_branch(branch)
+        suggested, plan = split_plan(await self._distil())
+        draft = f"Branch: {branch or suggested}\n\n{plan}"
+        edited = await self._pi.edit_text("Review the plan", draft)
+        if edited is None:
             return
-        edited = text_in(reply, "value")
-        named, plan = self._split_plan(edited)
+        named, plan = split_plan(edited)
+        branch = named or branch
         if not plan:
             raise Refusal("the plan is empty")
+        plan_file = self._keep_plan(edited)
         try:
-            stem = self._companion.places.lasting("plans", time.strftime("%Y%m%d-%H%M%S"))
-            kept = create_numbered(stem, ".md", edited.encode(errors="replace"))
+            path = await self._create(branch, plan, plan_file)
         except Refusal as refusal:
-            self._pi.tell("ctx.ui.setEditorText", edited)
-            raise Refusal(f"{refusal}. Your plan is in the editor") from refusal
-        try:
-            path = await self._create(named or branch, plan, kept)
-        except Refusal as refusal:
-            raise Refusal(f"{refusal}. Your plan is kept in {kept}") from refusal
-        left = " Uncommitted changes stay here." * bool(
-            await self._ask_git("status", "--porcelain")
-        )
-        self._pi.notify(f"Pi has the plan, on {named or branch} in {path}.{left}")
+            raise Refusal(f"{refusal}. Your plan is kept in {plan_file}") from refusal
+        notice = f"Pi has the plan, on {branch} in {path}."
+        if await self._git.ask("status", "--porcelain"):
+            notice += " Uncommitted changes stay here."
+        self._pi.notify(notice)
 
-    @staticmethod
-    def _split_plan(text: str) -> tuple[str, str]:
-        header = re.match(r"\s*[*#` ]*Branch:[*` ]*(.*?)[*` ]*$", text, re.MULTILINE)
-        return (header[1], text[header.end() :].strip()) if header else ("", text.strip())
+    def _keep_plan(self, text: str) -> str:
+        try:
+            stem = self._places.lasting("plans", time.strftime("%Y%m%d-%H%M%S"))
+            return create_numbered(stem, ".md", text.encode(errors="replace"))
+        except Refusal as refusal:
+            self._pi.fill_editor(text)
+            raise Refusal(f"{refusal}. Your plan is in the editor") from refusal
 
     async def _distil(self) -> str:
-        entries = await self._pi.entries(150, DISCUSSION_LIMIT)
-        discussion = dialogue(turns_in(entries), DISCUSSION_LIMIT)
+        history = await self._pi.history(DISCUSSION_LIMIT, DISCUSSION_LIMIT, only_words=True)
+        discussion = dialogue(history.turns, DISCUSSION_LIMIT)
         if not discussion:
             raise Refusal("there is no discussion to make a plan from")
-        content = [{"type": "text", "text": discussion}]
-        message = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
-        request = {"systemPrompt": PLAN_PROMPT, "messages": [message]}
-        arguments = "Writing the plan…", request, {"maxTokens": 4096}
-        answer = object_in(await self._pi.call("own.complete", *arguments, timeout=None), "value")
-        if answer.get("stopReason") == "aborted":
-            raise Refusal("cancelled")
-        if answer.get("stopReason") == "error":
-            raise Refusal(f"the model failed: {text_in(answer, 'errorMessage')}")
-        text = text_of(answer).strip()
+        text = await self._pi.complete("Writing the plan…", PLAN_PROMPT, discussion, PLAN_TOKENS)
+        text = text.strip()
         if text.startswith("NOT_READY"):
-            raise Refusal(
-                f"there is no plan yet: {text.removeprefix('NOT_READY').lstrip(':').strip()}"
-            )
+            reason = text.removeprefix("NOT_READY").lstrip(":").strip()
+            raise Refusal(f"there is no plan yet: {reason}")
         return text
 
-    async def _check_branch(self, branch: str) -> list[Checkout]:
-        checkouts = await self._checkouts()
+    async def _check_branch(self, branch: str) -> None:
         if branch in PROTECTED_BRANCHES:
             raise Refusal(f"a worktree cannot be started on {branch}")
-        usable = branch.isprintable() and branch not in ("", "@") and not branch.startswith("-")
-        if not usable or await self._ask_git("check-ref-format", "--branch", branch) != branch:
+        is_usable = branch.isprintable() and branch not in ("", "@") and not branch.startswith("-")
+        if not is_usable or await self._git.ask("check-ref-format", "--branch", branch) != branch:
             raise Refusal(f"{branch!r} is not a valid branch name")
-        for checkout in checkouts:
+        for checkout in await self._git.checkouts():
             if checkout.branch == branch:
                 raise Refusal(f"{branch} already has a worktree, {checkout.path}")
-        return checkouts
 
-    async def _create(self, branch: str, plan: str, kept: str) -> str:
-        panes, main = (
-            self._companion.launcher.required(),
-            (await self._check_branch(branch))[0].path,
-        )
-        stem = os.path.join(f"{main}-worktrees", re.sub(r"[^\w.-]+", "-", branch))
+    async def _create(self, branch: str, plan: str, plan_file: str) -> str:
+        git = self._git
+        await self._check_branch(branch)
+        main = (await git.checkouts())[0].path
+        stem = os.path.join(await git.worktrees_folder(main), re.sub(r"[^\w.-]+", "-", branch))
         path = next(path for path in numbered(stem) if not os.path.lexists(path))
-        setup = object_in(await self._pi.call("own.setup"), "value")
-        spec = {**self._companion.pi_spec(setup, plan), "cwd": path, "planFile": kept}
-        exists = await self._ask_git("rev-parse", "--verify", "-q", f"refs/heads/{branch}")
+        exists = await git.ask("rev-parse", "--verify", "-q", f"refs/heads/{branch}")
         try:
-            await self._git(
-                "worktree", "add", *([path, branch] if exists else ["-b", branch, path])
-            )
-            launch = self._companion.launcher.launch
-            _, link = await launch(spec, lambda argv: panes.open_worktree(argv, path, branch, main))
+            await git("worktree", "add", *([path, branch] if exists else ["-b", branch, path]))
+            await self._pi_panes.open_worktree(Checkout(path, branch), main, plan, plan_file)
         except Refusal:
             # Left in place, it would make the next try refuse the branch.
-            await self._ask_git("worktree", "remove", path)
+            await git.ask("worktree", "remove", path)
             if not exists:
-                await self._ask_git("branch", "-d", branch)
+                await git.ask("branch", "-d", branch)
             raise
-        link.close()
         return path
 
     # ---- cleanup
 
-    async def _inspect(self) -> tuple[Checkout, str, list[str]]:
-        """This worktree, the main one's path and the ignored files, if nothing forbids removal."""
-        top = os.path.realpath(await self._git("rev-parse", "--show-toplevel"))
-        main, *linked = await self._checkouts()
-        here = next((c for c in linked if os.path.realpath(c.path) == top), None)
-        if here is None:
-            raise Refusal("this is the main checkout, not a linked worktree")
-        if here.branch in PROTECTED_BRANCHES:
-            raise Refusal(f"this worktree is on {here.branch}")
-        if here.locked:
-            raise Refusal("this worktree is locked; see git worktree unlock")
-        if inner := [c.path for c in linked if os.path.realpath(c.path).startswith(f"{top}/")]:
-            raise Refusal(f"this worktree holds another, {inner[0]}")
-        shown = (
-            "--untracked-files=normal",
-            "--ignored",
-            "--ignore-submodules=none",
-            "--no-renames",
-        )
-        status = (await self._git("status", "--porcelain", "-z", *shown, cwd=top)).split("\0")[:-1]
-        if dirty := [entry[3:] for entry in status if not entry.startswith("!!")]:
-            raise Refusal(f"there are uncommitted or untracked files: {one_line(', '.join(dirty))}")
-        # Git would stop halfway through these, with the rest already gone.
-        if stuck := await output_of(
-            self._host,
-            "find",
-            top,
-            "-type",
-            "d",
-            "!",
-            "-perm",
-            "-u+rwx",
-            "-prune",
-            timeout=GIT_WAIT_S,
-        ):
-            raise Refusal(f"these folders are read-only: {one_line(stuck)}")
-        return here, main.path, [entry[3:] for entry in status]
-
-    async def _commits_only_here(self, branch: str) -> int:
-        others = [*([f"--exclude={branch}"] if branch else []), "--branches", "--tags", "--remotes"]
-        return int(await self._git("rev-list", "--count", "HEAD", "--not", *others))
-
     async def _clean_up(self, keep_branch: bool) -> None:
-        panes = self._companion.launcher.required()
-        here, main, ignored = found = await self._inspect()
-        head, unique = (
-            await self._git("rev-parse", "HEAD"),
-            await self._commits_only_here(here.branch),
-        )
-        if unique and not here.branch:
-            raise Refusal(f"the detached HEAD has {unique} commit(s) on no branch; make one first")
-        deletes = bool(here.branch) and not (keep_branch or unique)
-        fate = "is deleted" if deletes else "is kept"
-        fate += f": no other ref holds {unique} of its commits" if unique else ""
-        lines = [f"{here.path} is removed, and this pane closes."]
-        lines += [f"Branch {here.branch} {fate}."] * bool(here.branch)
-        lines += ["These ignored files go with it:"] * bool(ignored) + [", ".join(ignored)]
-        question = printable("\n".join(lines)).strip()
-        reply = await self._pi.call(
-            "ctx.ui.confirm", "Remove this worktree?", question, timeout=None
-        )
-        if reply["value"] is not True:
+        top = os.path.realpath(await self._git("rev-parse", "--show-toplevel"))
+        check = RemovalCheck(self._host, self._places, top)
+        removal = await check.run()
+        branch = removal.checkout.branch
+        deletes_branch = bool(branch) and not (keep_branch or removal.commits_only_here)
+        question = self._question(removal, deletes_branch)
+        if not await self._pi.confirm("Remove this worktree?", question):
             return
-        await self._companion.processes.end_session()
-        now = await self._git("rev-parse", "HEAD"), await self._commits_only_here(here.branch)
-        if (await self._inspect(), now) != (found, (head, unique)):
+        await self._processes.end_session()
+        if await check.run() != removal:
             raise Refusal("the worktree changed meanwhile, so nothing was removed; try again")
-        os.chdir("/")
-        await self._git("worktree", "remove", here.path, cwd=main)
-        if deletes:
-            await self._git("update-ref", "-d", f"refs/heads/{here.branch}", head, cwd=main)
-            section = ("config", "--remove-section", f"branch.{here.branch}")
-            await run_program(self._host, "git", *section, cwd=main)
-        await panes.close(panes.own)
+        self._host.leave_directory()
+        for path in removal.exports:  # Git removes no worktree that holds untracked files.
+            remove_file(os.path.join(top, path))
+        git = Git(self._host, removal.main)
+        await git("worktree", "remove", removal.checkout.path)
+        if deletes_branch:
+            await git("update-ref", "-d", f"refs/heads/{branch}", removal.head)
+            await git.ask("config", "--remove-section", f"branch.{branch}")
+        self.is_removed = True
+
+    @staticmethod
+    def _question(removal: Removal, deletes_branch: bool) -> str:
+        path, branch = removal.checkout
+        lines = [f"{path} is removed, and this pane closes."]
+        if deletes_branch:
+            lines.append(f"Branch {branch} is deleted.")
+        elif branch and removal.commits_only_here:
+            count = removal.commits_only_here
+            lines.append(f"Branch {branch} is kept: no other ref holds {count} of its commits.")
+        elif branch:
+            lines.append(f"Branch {branch} is kept.")
+        if removal.ignored:
+            lines += ["These ignored files go with it:", ", ".join(removal.ignored)]
+        if removal.exports:
+            lines += ["These exported side chats go with it:", ", ".join(removal.exports)]
+        return "\n".join(lines)
 
 
-class Companion:
-    """Joins the parts above to the main Pi. Without a multiplexer it adds nothing."""
+class Companion(PiListener):
+    """Joins processes and worktrees to the main Pi. Without a multiplexer it adds nothing."""
 
     def __init__(
-        self, host: Host, settings: Settings, places: Places, pi: Pi, launcher: Launcher
+        self,
+        host: Host,
+        settings: Settings,
+        places: Places,
+        pi: Pi,
+        multiplexer: Multiplexer,
+        commands: Commands,
+        options: Sequence[str],
     ) -> None:
-        self.host, self.settings, self.places, self.pi = host, settings, places, pi
-        self.launcher = launcher
-        self.processes = Processes(host, settings, places, pi, launcher)
-        self.options: list[str] = []  # inputlock's own, for a Pi that we start
-        self._worktrees = Worktrees(self)
-        pi.farewells.append(self._take_leave)
+        self._settings = settings
+        self._pi = pi
+        self._multiplexer = multiplexer
+        self._commands = commands
+        self.feature = Feature("The companion", host, pi.warn)
+        self.feature.on_failure(pi.drop_tools)
+        self.processes = Processes(host, self.feature, settings, places, pi, multiplexer)
+        self._pi_panes = PiPanes(settings, places, pi, multiplexer, options)
+        self.worktrees = Worktrees(host, places, pi, self._pi_panes, self.processes)
 
-    def offer(self) -> None:
+    async def on_session(self, is_reload: bool) -> None:
         """Gives Pi the tool and the command, or takes the tool back."""
-        if not self.launcher.panes:
-            self.pi.drop_tools()
+        await self._multiplexer.configure()
+        if not self._multiplexer.panes:
+            self._pi.drop_tools()
             return
-        guidance = PROCESS_GUIDANCE if self.settings["runtime.injectSystemPrompt"] else {}
-        self.pi.add_tool({**PROCESS_TOOL, **guidance}, self.processes.use)
-        usage = "start [BRANCH] | cleanup [--keep-branch]: work in a linked git worktree"
-        self.pi.add_command("herdr-worktree", usage, self._worktrees.command)
-        self.host.jobs.start(self.processes.adopt())
+        guidance = PROCESS_GUIDANCE if self._settings["runtime.injectSystemPrompt"] else {}
+        self._pi.add_tool(Tool({**PROCESS_TOOL, **guidance}, self._use_tool, ("list", "logs")))
+        if not self._commands.named("herdr-worktree", Place.EDITOR):
+            usage = "start [BRANCH] | cleanup [--keep-branch]"
+            about = "work in a linked git worktree"
+            names = ("herdr-worktree",)
+            self._commands.add(Command(names, usage, about, self._worktree, Place.EDITOR, None))
+        self._pi.offer_commands()
+        self.feature.start(self.processes.adopt())
 
-    async def _take_leave(self, reason: str) -> None:
-        if reason != "reload":
+    async def on_farewell(self, is_reload: bool) -> None:
+        if not is_reload:
             await self.processes.end_session()
 
-    def pi_spec(self, setup: Message, prompt: str, *arguments: str) -> Message:
-        return {
-            "argv": [
-                *self.options,
-                "--agent",
-                "pi",
-                "--",
-                *self.pi.command.sibling(setup, *arguments),
-            ],
-            "prompt": prompt,
-            "provider": text_in(object_in(setup, "model"), "provider"),
-            "key": self.pi.command.key,
-        }
+    async def _use_tool(self, params: Message, is_aborted: Callable[[], bool]) -> str:
+        return str(await self.feature.run(self.processes.use(params, is_aborted)))
 
-    async def open_chat(self, question: str) -> None:
-        panes, prompts = self.launcher.required(), Prompts(self.settings)
-        split = Split(self.settings["process.defaultDirection"], 0.5, focus=True)
-        path = self.places.scratch(".jsonl")
-        try:
-            fork = await write_fork(self.pi, path, prompts, with_history=True)
-            spec = self.pi_spec(fork.setup, question, trust_flag(fork.setup))
-            spec.update(cwd=self.pi.cwd, fork=path, origin=fork.origin, last=fork.last)
-            place = functools.partial(panes.split, cwd=self.pi.cwd, label="btw", split=split)
-            (await self.launcher.launch(spec, place))[1].close()
-        finally:
-            remove_file(path)
-        for problem in prompts.problems:
-            self.pi.notify(problem, "warning")
+    def _start(self, what: str, work: Callable[[], Job]) -> None:
+        self.feature.require()
+        self._multiplexer.required()
+        self.feature.start(telling_refusal(self._pi, what, work()))
+
+    def _worktree(self, text: str) -> None:
+        self._start("/herdr-worktree", lambda: self.worktrees.command(text))
+
+    def open_pane_chat(self, question: str) -> None:
+        self._start("/btw pane", lambda: self._pi_panes.open_chat(question))
 
 
-class Offspring:
-    """This wrapper's part when another started it, for `/btw pane` or a worktree."""
+class PaneChild(PiListener):
+    """This wrapper's part when another has started it, for a worktree or a side chat."""
 
-    def __init__(self, host: Host, pi: Pi, merges: Merges, spec: Message) -> None:
-        self._host, self._pi, self._merges, self._spec = host, pi, merges, spec
-        self.is_side_chat = "origin" in spec
-        self._greeted = False
-        pi.command.key = spec["key"]
-        pi.greeters.append(self._greet)
+    def __init__(
+        self,
+        host: Host,
+        feature: Feature,
+        pi: Pi,
+        merges: Merges,
+        task: WorktreeTask | PaneChatTask,
+    ) -> None:
+        self._host = host
+        self._feature = feature
+        self._pi = pi
+        self._merges = merges
+        self._task = task
+        self._has_begun = False
+        self._chat = task if isinstance(task, PaneChatTask) else None
 
-    async def _greet(self, hello: Message) -> None:
-        self._pi.use_key(self._spec["provider"], self._spec["key"])
-        if not self._greeted:
-            self._host.jobs.start(self._begin())
-        elif hello.get("reason") != "reload":
-            self.is_side_chat = False
-        self._greeted = True
+    @property
+    def is_side_chat(self) -> bool:
+        return self._chat is not None
+
+    async def on_session(self, is_reload: bool) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._feature.start(self._begin())
+        elif not is_reload:
+            self._chat = None
 
     async def _begin(self) -> None:
+        # An extension may have narrowed the first Pi's tools, which no flag of its shows.
         await Until(lambda: self._pi.is_ready)
-        if self._spec["prompt"]:
-            await self._pi.send_prompt(self._spec["prompt"])
-            if await Until(lambda: not self._pi.is_at_rest, PI_START_WAIT_S):
-                remove_file(text_in(self._spec, "planFile"))
+        await self._pi.keep_only_tools(self._task.pi.tools)
+        if self._task.pi.prompt:
+            await self._pi.submit(self._task.pi.prompt)
+        if isinstance(self._task, WorktreeTask):
+            if await Until(lambda: self._pi.has_run, SIDE_START_WAIT_S):
+                remove_file(self._task.plan_file)
 
-    async def merge(self, prompt: str) -> None:
-        pi, origin = self._pi, Session(*self._spec["origin"])
+    def merge(self, prompt: str, steers: bool) -> None:
+        self._feature.require()
+        self._feature.start(telling_refusal(self._pi, "/btw", self._merge(prompt, steers)))
+
+    async def _merge(self, prompt: str, steers: bool) -> None:
+        pi = self._pi
+        chat = self._chat
+        assert chat
         if not pi.is_at_rest:
             raise Refusal("wait until this answer has finished")
-        entries = await pi.entries(150, MERGE_LIMIT)
-        turns = list(turns_in(entries_after(entries, self._spec["last"])))
-        if all(turn.role != "assistant" for turn in turns):
+        history = await pi.history(MERGE_LIMIT, MERGE_LIMIT, chat.last, only_words=True)
+        if all(turn.role != "assistant" for turn in history.turns):
             raise Refusal("there is no new answer to merge")
-        if not prompt:
-            reply = await pi.call("ctx.ui.editor", MERGE_QUESTION, "", timeout=None)
-            prompt = text_in(reply, "value").strip()
+        prompt = prompt or (await pi.edit_text(MERGE_QUESTION) or "").strip()
         if not prompt:
             return
-        self._merges.post(origin, turns, prompt)
-        self._spec["last"] = entries[-1].get("id")
-        pi.notify("The merge waits for the main agent to be idle.")
-        delivered = False
-        with contextlib.suppress(Refusal):
-            parent = Link(self._host.connect(self._spec["owner"]))
-            delivered = await parent.request("the main Pi", None, type="merge", session=origin)
-        latest = await pi.entries(1, 100)
-        if not delivered:
-            pi.notify(MERGE_KEPT, "warning")
-        elif pi.is_at_rest and pi.editor.empty and not entries_after(latest, self._spec["last"]):
-            pi.tell("ctx.shutdown")
+        path = self._merges.post(chat.origin, history.turns, prompt)
+        self._chat = chat._replace(last=history.leaf)
+        pi.notify("The merge waits for the main agent.")
+        delivery = await self._ask_owner(
+            chat, MergeRequest(chat.origin, os.path.basename(path), steers)
+        )
+        if delivery is Delivery.WITHDRAWN:
+            self._chat = chat
+        latest = await pi.history(1, 1)
+        has_gone_on = latest.leaf != history.leaf or not (pi.is_at_rest and pi.editor.empty)
+        if delivery is Delivery.MERGED and not has_gone_on:
+            pi.quit()
         else:
-            pi.notify("Merged into the main conversation.")
+            pi.notify(delivery.value)
+
+    async def _ask_owner(self, chat: PaneChatTask, request: MergeRequest) -> Delivery:
+        try:
+            owner = Link(self._host.connect(chat.owner))
+            return Delivery[await owner.request("the main Pi", None, as_message(request))]
+        except Refusal:
+            return Delivery.KEPT
+
+
+# ==== Page ========================================================================================
+# In: a transcript, a size, the mouse. Out: the rows on screen, and the selected text. Only those
+# rows are ever wrapped, so a frame costs the same however long the chat is.
+
+DOUBLE_CLICK_S = 0.4
+TAB_FILLER = "\0"  # It widens a tab on screen, and is left out of a copy.
+TAB_AS_SPACES = str.maketrans({"\t": " ", TAB_FILLER: " "})
+LINE_STYLES = {
+    "user": "bold",
+    "error": "red",
+    "thought": "dim italic",
+    "tool failed": "red",
+    "tool blocked": "amber",
+    "tool declined": "dim italic",
+}
+LINE_MARKS = {"user": "› ", "thought": "  ", "output": "  ", "diff": "  ", "code": "  "}
+
+
+class Position(NamedTuple):
+    line: int  # its number
+    row: int = 0
+
+
+class PageRow(NamedTuple):
+    at: Position
+    margin: str
+    spans: Row
+    continues: bool  # the row above
+
+
+def paragraph_of(line: SourceLine) -> Paragraph:
+    mark = LINE_MARKS.get(line.kind, "")
+    if line.kind == "answer":
+        return Paragraph(inline_spans(line.text)) if line.continues else prose(line.text)
+    if line.kind in ("code", "diff"):
+        spans = code_spans(line.text, "diff" if line.kind == "diff" else line.language)
+    else:
+        spans = [(LINE_STYLES.get(line.kind, "dim"), line.text)]
+    return Paragraph(spans, mark, " " * len(mark))
+
+
+def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
+    room = max(1, columns - 2)
+    mark = ""
+    indent = ""
+    is_prose = line.table is None or not line.kind.startswith("table")
+    if line.kind == "rule":
+        rows = [[("dim", "─" * room)]]
+    elif line.table and line.kind == "table rule":
+        rows = [line.table.rule(room)]
+    elif line.table and not is_prose:
+        rows = line.table.rows(line.text, room, "bold" if line.kind == "table heading" else "")
+    else:
+        spans, mark, indent = paragraph_of(line)
+        if len(mark) > columns // 2:  # It may hold a list's number, so it joins the text.
+            spans = [("dim", mark.lstrip()), *spans]
+            mark = ""
+            indent = ""
+        tab = "\t" + TAB_FILLER * (TAB_CELLS - 1)
+        spans = [(style, text.replace("\t", tab)) for style, text in spans]
+        rows = wrap(spans, max(1, room - len(mark)))
+    return [
+        PageRow(
+            Position(line.number, index),
+            f" {indent if index else mark}",
+            spans,
+            continues=is_prose and (index > 0 or line.continues),
+        )
+        for index, spans in enumerate(rows)
+    ]
+
+
+class Page:
+    """Owns the place in a transcript that is on screen, and the selection."""
+
+    def __init__(self, transcript: Transcript, with_details: bool = False) -> None:
+        self.transcript = transcript
+        self.with_details = with_details
+        self._columns = 80
+        self._height = 1
+        self._pinned: Position | None = None  # the top row, once the user has scrolled up
+        self._shown: list[PageRow] = []
+        self.lines_below = 0
+        self._anchor = Position(0), 0  # The selection's ends are each a row, and an index in it.
+        self._reach = self._anchor
+        self._is_dragging = False
+        self._pressed = NEVER, Position(0)
+
+    # ---- Walking through the rows
+
+    @property
+    def _lines(self) -> list[SourceLine]:
+        return self.transcript.all if self.with_details else self.transcript.brief
+
+    def _index_of(self, number: int) -> int:
+        """That of the first line from this number on."""
+        return bisect.bisect_left(cast("list[tuple[int]]", self._lines), (number,))
+
+    def _rows_from(self, start: Position) -> Iterator[PageRow]:
+        lines = self._lines
+        ended = (lines[index] for index in range(self._index_of(start.line), len(lines)))
+        growing = self.transcript.growing(self.with_details)
+        for line in itertools.chain(ended, [growing] if growing else []):
+            rows = rows_of(line, self._columns)
+            yield from rows[min(start.row, len(rows) - 1) :] if line.number == start.line else rows
+
+    def _rows_above(self, end: Position) -> Iterator[PageRow]:
+        """The nearest comes first."""
+        lines = self._lines
+        ended = (lines[index] for index in reversed(range(self._index_of(end.line + 1))))
+        growing = self.transcript.growing(self.with_details)
+        is_within = growing and growing.number <= end.line
+        for line in itertools.chain([growing] if growing and is_within else [], ended):
+            yield from (row for row in reversed(rows_of(line, self._columns)) if row.at < end)
+
+    def _last_rows(self) -> list[PageRow]:
+        rows = itertools.islice(self._rows_above(Position(sys.maxsize - 1)), self._height)
+        return list(rows)[::-1]
+
+    # ---- Showing
+
+    def frame(self, columns: int, most: int) -> list[Row]:
+        """It has no more rows than it needs."""
+        if columns != self._columns:
+            self._reach = self._anchor
+        self._columns = columns
+        self._height = max(0, most)
+        rows = []
+        if self._pinned is not None:
+            rows = list(itertools.islice(self._rows_from(self._pinned), self._height + 1))
+        self.lines_below = 0
+        if len(rows) > self._height:
+            self.lines_below = max(1, len(self._lines) - self._index_of(rows.pop().at.line))
+        elif not (self._is_dragging and rows):
+            self._pinned = None
+            rows = self._last_rows()
+        self._shown = rows
+        return list(map(self._highlighted, rows))
+
+    def scroll(self, count: int) -> None:
+        tail = self._last_rows()
+        if not tail:
+            return
+        top = tail[0].at if self._pinned is None else self._pinned
+        if count < 0:
+            passed = list(itertools.islice(self._rows_above(top), -count))
+        else:
+            passed = list(itertools.islice(self._rows_from(top), count + 1))
+        top = min(passed[-1].at if passed else top, tail[0].at)
+        self._pinned = top if top < tail[0].at or self._is_dragging else None
+
+    def turn(self, pages: int) -> None:
+        self.scroll(pages * max(1, self._height - 1))
+
+    def jump_to_start(self) -> None:
+        self._pinned = Position(0)
+
+    def follow(self) -> None:
+        self._pinned = None
+
+    def switch_details(self) -> None:
+        self.with_details = not self.with_details
+
+    # ---- Selecting
+
+    def _selected_part(self, at: Position) -> tuple[int, int]:
+        (first, start), (last, end) = sorted([self._anchor, self._reach])
+        if not first <= at <= last:
+            return 0, 0
+        return start if at == first else 0, end if at == last else sys.maxsize
+
+    def _highlighted(self, row: PageRow) -> Row:
+        spans = row.spans
+        start, end = self._selected_part(row.at)
+        if start < end:
+            chosen = ("selected", row_text(spans)[start:end])
+            spans = [*slice_row(spans, 0, start), chosen, *slice_row(spans, end, sys.maxsize)]
+        return [("dim", row.margin), *((s, text.translate(TAB_AS_SPACES)) for s, text in spans)]
+
+    def selection(self) -> str:
+        if self._anchor == self._reach:
+            return ""
+        (first, _), (last, _) = sorted([self._anchor, self._reach])
+        parts: list[str] = []
+        for row in itertools.takewhile(lambda row: row.at <= last, self._rows_from(first)):
+            if parts and not row.continues:
+                parts.append("\n" + (row.margin[1:] if row.margin.strip() else ""))
+            start, end = self._selected_part(row.at)
+            parts.append(row_text(row.spans)[start:end])
+        return "".join(parts).replace(TAB_FILLER, "")
+
+    def _point(self, y: int, x: int) -> tuple[Position, int]:
+        row = self._shown[max(0, min(y, len(self._shown) - 1))]
+        return row.at, len(clip(row_text(row.spans), x - len(row.margin)))
+
+    def mouse(self, name: str, y: int, x: int, now: float) -> None:
+        """y counts from the first row of the page."""
+        if name == "release":
+            self._is_dragging = False
+        elif name == "press" and self._shown:
+            self._press(y, x, now)
+        elif name == "drag" and self._is_dragging and self._shown:
+            if not 0 <= y < len(self._shown):
+                self.scroll(-1 if y < 0 else 1)
+                self.frame(self._columns, self._height)
+            is_forward = self._point(y, x) >= self._anchor
+            self._reach = self._point(y, x + 1 if is_forward else x)
+
+    def _press(self, y: int, x: int, now: float) -> None:
+        self._anchor = self._point(y, x)
+        self._reach = self._anchor
+        at = self._anchor[0]
+        is_double = now - self._pressed[0] < DOUBLE_CLICK_S and at == self._pressed[1]
+        self._pressed = now, at
+        self._is_dragging = not is_double and 0 <= y < len(self._shown)
+        self._pinned = self._shown[0].at
+        if is_double:
+            self._anchor = Position(at.line), 0
+            self._reach = Position(at.line, sys.maxsize), 0
 
 
 # ==== Views =======================================================================================
 # In: keys, the mouse and a size. Out: rows of spans for the Painter, and calls on the models above.
 
-NOTICE_S = 3.0
-DOUBLE_CLICK_S = 0.4
 WHEEL_ROWS = 3
 INPUT_ROWS = 5
-INPUT_LIMIT = 1024 * 1024  # characters
 HISTORY_LIMIT = 100
 PROCESS_ROWS = 5
-
-CHAT_HELP = """\
-Ask about the main conversation, or anything else. The main agent hears none of it.
-Enter sends, Shift+Enter or Ctrl+J adds a line, Esc stops the answer or closes, {key} hides.
-PgUp, PgDn, Shift+Up, Shift+Down and the wheel scroll. Drag to select, and Ctrl+C copies.
-/edit    Ctrl+T  switch between read-only and edit mode
-/refork  Alt+R   fork again, from the latest main context
-/new     Alt+N   start blank
-/back            return to the chat that one of those two replaced
-/export  Alt+E   write this chat to .agents/eval/
-/merge [PROMPT]  send this chat, then PROMPT, to the main agent
-From Pi: /btw [QUESTION], /btw ask QUESTION, /btw merge [PROMPT], /btw pane [QUESTION]"""
-INLINE_MARKDOWN = re.compile(
-    r"`(?P<cyan>[^`]+)`|\*\*(?P<bold>[^*]+)\*\*"
-    r"|(?<![\w*])(?P<mark>[*_])(?P<italic>[^\s*_](?:[^*_]*[^\s*_])?)(?P=mark)(?![\w*])"
+GREETING_S = 3.0
+COPY_WAIT_S = 2.0
+MID_WORD_S = 1.5
+LINE_CELLS = 60  # The line stays short.
+CHAT_HELP = (
+    "Ask about the main conversation, or anything else. The main agent hears none of it.\n"
+    "Enter sends, Shift+Enter or Ctrl+J adds a line, Esc stops the answer or closes, {key} hides.\n"
+    "PgUp, PgDn, Shift+Up, Shift+Down and the wheel scroll. Ctrl+Home and Ctrl+End jump.\n"
+    "Drag to select, and Ctrl+C copies."
 )
-LINE_STYLES = {"user": "bold", "code": "cyan", "fence": "dim", "tool": "dim", "note": "dim"}
-LINE_STYLES["error"] = "red"
-LINE_MARKS = {"user": "› ", "code": "  "}
-
-
-def first_that_fits(texts: Sequence[str], room: int) -> str:
-    return next((text for text in texts if width(text) <= room), texts[-1])
-
-
-def centred(style: str, texts: Sequence[str], columns: int) -> Row:
-    """Padded on the left only: padding on the right would drag the cursor to the edge."""
-    text = first_that_fits(texts, columns - 1)
-    return [("", " " * ((columns - width(text)) // 2)), (style, text)]
-
-
-def lock_banner(keyboard: Keyboard, key: str, news: str, hinting: bool, columns: int) -> Row:
-    state, tail = keyboard.lock.state, f" · {news}" if news else ""
-    if keyboard.is_locked and hinting:
-        ways = f"{key} or /lock unlocks" + " · /restore inserts what you typed" * bool(
-            keyboard.kept
-        )
-        texts = [f"🔒 WATCH · key dropped · {ways}", f"🔒 WATCH · {ways}", f"🔒 {key} or /lock"]
-        return centred("bold reverse yellow", [*texts, "/lock"], columns)
-    if keyboard.is_locked:
-        texts = [f"🔒 WATCH · {key} unlocks{tail}", f"🔒 WATCH{tail}", f"🔒 WATCH · {key}"]
-        return centred("bold yellow", [*texts, "🔒 WATCH", "WATCH"], columns)
-    if hinting:
-        texts = ["key dropped: the keyboard just changed hands · pause, then press it again"]
-        texts = [text + " · /restore" * bool(keyboard.kept) for text in texts] + texts
-        return centred("bold reverse", [*texts, "key dropped · press it again", "again"], columns)
-    if state is State.WATCH:
-        texts = [f"💬 DIALOG{tail or ' · keys pass'}", "💬 DIALOG", "DIALOG"]
-        return centred("bold cyan", texts, columns)
-    if state is State.OVERRIDE:
-        texts = [
-            f"🔓 OVERRIDE · {key} locks{tail}",
-            f"🔓 OVERRIDE{tail}",
-            "🔓 OVERRIDE",
-            "OVERRIDE",
-        ]
-        return centred("bold red", texts, columns)
-    return centred("cyan", [news], columns) if news else []
-
-
-def command_banner(text: str, columns: int) -> Row:
-    shown = clip(printable(text[-columns:])[::-1], columns - 6)[::-1]
-    return [("bold yellow", "🔒 "), ("", shown), ("selected", " ")]
 
 
 def rule(label: Row, columns: int) -> Row:
@@ -5523,384 +11311,531 @@ def rule(label: Row, columns: int) -> Row:
     return [*start, ("dim", "─" * (columns - width(row_text(start))))]
 
 
-def overlay_height(rows: int) -> int:
-    """All but the rows that Pi's editor and footer need."""
-    return max(min(rows, 5), rows - (8 if rows >= 20 else 6))
-
-
-def window(count: int, chosen: int, room: int) -> range:
-    """As many of count items as fit, with the chosen one among them."""
-    first = max(0, min(chosen - room // 2, count - room))
-    return range(first, min(count, first + room))
-
-
-class LineEditor:
-    def __init__(self, text: str = "") -> None:
-        self.replace(text)
-
-    def replace(self, text: str) -> None:
-        self.text = printable(text)
-        self._cursor = len(self.text)
-
-    def insert(self, text: str) -> None:
-        if len(self.text) + len(text) > INPUT_LIMIT:
-            raise Refusal(f"the input holds at most {INPUT_LIMIT // 1024} K characters")
-        text = printable(text)
-        self.text = self.text[: self._cursor] + text + self.text[self._cursor :]
-        self._cursor += len(text)
-
-    def _back(self) -> int:
-        at = max(0, self._cursor - 1)
-        while at and not cells(self.text[at]):
-            at -= 1
-        return at
-
-    def _forward(self) -> int:
-        at = min(len(self.text), self._cursor + 1)
-        while at < len(self.text) and not cells(self.text[at]):
-            at += 1
-        return at
-
-    def _word_back(self) -> int:
-        before = self.text[: self._cursor].rstrip()
-        return max(before.rfind(" "), before.rfind("\n")) + 1
-
-    def _word_forward(self) -> int:
-        word = re.compile(r"\s*\S*").match(self.text, self._cursor)
-        return word.end() if word else self._cursor
-
-    def _home(self) -> int:
-        return self.text.rfind("\n", 0, self._cursor) + 1
-
-    def _end(self) -> int:
-        return (self.text + "\n").index("\n", self._cursor)
-
-    MOVES = {
-        **dict.fromkeys(["left", "ctrl+b"], _back),
-        **dict.fromkeys(["right", "ctrl+f"], _forward),
-        **dict.fromkeys(["alt+left", "ctrl+left", "alt+b"], _word_back),
-        **dict.fromkeys(["alt+right", "ctrl+right", "alt+f"], _word_forward),
-        **dict.fromkeys(["home", "ctrl+a"], _home),
-        **dict.fromkeys(["end", "ctrl+e"], _end),
-    }
-    DELETIONS = {
-        **dict.fromkeys(["backspace", "shift+backspace", "ctrl+h"], _back),
-        **dict.fromkeys(["delete", "ctrl+d"], _forward),
-        **dict.fromkeys(["ctrl+w", "alt+backspace", "ctrl+backspace"], _word_back),
-        **{"alt+d": _word_forward, "ctrl+u": _home, "ctrl+k": _end},
-    }
-
-    def key(self, event: Event) -> bool:
-        """Says whether the key had a use here."""
-        if event.name in self.MOVES:
-            self._cursor = self.MOVES[event.name](self)
-        elif event.name in self.DELETIONS:
-            start, end = sorted([self._cursor, self.DELETIONS[event.name](self)])
-            self.text, self._cursor = self.text[:start] + self.text[end:], start
-        elif event.name in ("up", "down"):
-            return self._change_line(self._home() - 1 if event.name == "up" else self._end() + 1)
-        elif event.name in ("shift+enter", "alt+enter", "ctrl+j"):
-            self.insert("\n")
-        else:
-            self.insert(event.text)
-        return True
-
-    def _change_line(self, somewhere_in_it: int) -> bool:
-        if not 0 <= somewhere_in_it <= len(self.text):
-            return False
-        column, self._cursor = self._cursor - self._home(), somewhere_in_it
-        self._cursor = min(self._home() + column, self._end())
-        return True
-
-    def frame(self, columns: int, most: int) -> Overlay:
-        """The rows around the cursor. Only they are wrapped, however long the text is."""
-        room, reach = max(1, columns - 3), SOURCE_LINE_LIMIT
-        offset = max(0, self._cursor // reach * reach - reach)
-        texts, y, before_cursor = list[str](), 0, 0
-        for line in self.text[offset : self._cursor + reach].split("\n"):
-            for start, end in breaks(line, room):
-                if offset + start <= self._cursor:
-                    y, before_cursor = len(texts), self._cursor - offset - start
-                texts.append(line[start:end])
-            offset += len(line) + 1
-        shown = window(len(texts), y, max(1, most))
-        rows = [[("bold", "  " if index else "› "), ("", texts[index])] for index in shown]
-        return Overlay(
-            rows, (y - shown.start, min(2 + width(texts[y][:before_cursor]), columns - 1))
-        )
-
-
-def stacked(above: list[Row], middle: Overlay, below: list[Row]) -> Overlay:
+def stacked(above: list[Row], middle: Frame, below: list[Row]) -> Frame:
     cursor = middle.cursor and (middle.cursor[0] + len(above), middle.cursor[1])
-    return Overlay([*above, *middle.rows, *below], cursor)
+    return Frame([*above, *middle.rows, *below], cursor)
 
 
-def inline_markdown(text: str) -> Row:
-    row, start = [], 0
-    for found in INLINE_MARKDOWN.finditer(text):
-        style = found.lastgroup or ""
-        row += [("", text[start : found.start()]), (style, found[style])]
-        start = found.end()
-    return [*row, ("", text[start:])]
+def dotted(*parts: str) -> str:
+    return " · ".join(filter(None, parts))
 
 
-def styled_line(line: Line) -> tuple[str, Row]:
-    """The mark that a line hangs from, and the rest of it."""
-    text = line.text.expandtabs(TAB_CELLS)
-    if line.kind != "answer":
-        return LINE_MARKS.get(line.kind, ""), [(LINE_STYLES[line.kind], text)]
-    if heading := re.match(r"#{1,6} +(.*)", text):
-        return "", [("bold yellow", row_text(inline_markdown(heading[1])))]
-    if item := re.match(r"( {0,12})(?:[-*+]|(\d{1,3}[.)])|(>)) +(.*)", text):
-        return f"{item[1]}{item[2] or ('│' if item[3] else '•')} ", inline_markdown(item[4])
-    return "", inline_markdown(text)
+class Banner:
+    """Owns what the bottom row says. It offers only what works at that moment."""
 
+    def __init__(
+        self, desk: Desk, keyboard: Keyboard, settings: Settings, quirks: Quirks, greeting: str
+    ) -> None:
+        self._desk = desk
+        self._keyboard = keyboard
+        self._settings = settings
+        self._quirks = quirks
+        self._status = Status()
+        self._greeting = greeting
+        self._greeting_until = desk.clock.now + GREETING_S
+        self._problems = list(settings.problems)
+        self._has_alt = not quirks.may_swallow_alt
 
-class PageRow(NamedTuple):
-    margin: str
-    spans: Row
-    continues: bool  # the row above
+    def follow(self, status: Status) -> None:
+        if status.runs != self._status.runs:
+            self._problems = []
+        self._status = status
 
+    def show_problems(self) -> None:
+        self._problems = list(self._settings.problems)
 
-class Page:
-    """A transcript at one width: its rows, the scroll position and the selection."""
-
-    def __init__(self, transcript: Transcript, columns: int) -> None:
-        self.transcript, self.columns = transcript, columns
-        self.dropped = transcript.dropped
-        self._rows: list[PageRow] = []
-        self._wrapped_lines = self._finished_rows = 0
-        self._pinned: int | None = None  # the top row, once the user has scrolled up
-        self._top, self._height = 0, 1
-        self._anchor = self._reach = (0, 0)  # the selection's ends: a row, and an index in it
-        self._dragging = False
-        self._last_press = NEVER, 0
-
-    def _wrap(self, lines: Iterable[Line]) -> None:
-        for line in lines:
-            mark, spans = styled_line(line)
-            mark = mark[: self.columns // 2]
-            for index, row in enumerate(wrap(spans, max(1, self.columns - 2 - len(mark)))):
-                self._rows.append(
-                    PageRow(" " + (" " * len(mark) if index else mark), row, index > 0)
-                )
-
-    def frame(self, height: int) -> list[Row]:
-        del self._rows[self._finished_rows :]
-        self._wrap(self.transcript.lines[self._wrapped_lines :])
-        self._wrapped_lines, self._finished_rows = len(self.transcript.lines), len(self._rows)
-        self._wrap(self.transcript.growing)
-        self._height = height
-        self.scroll(0)
-        rows = [
-            self._highlighted(y) for y in range(len(self._rows))[self._top : self._top + height]
-        ]
-        return rows + [[]] * (height - len(rows))
+    def note_input(self, event: Event) -> None:
+        """An Alt key, or the terminal's answer that it has kitty's keys, shows that Alt arrives."""
+        has_kittys_keys = event.raw.startswith(b"\x1b[?") and event.raw.endswith(b"u")
+        if has_kittys_keys or event.name in key_aliases(self._settings["toggleKey"]):
+            self._has_alt = True
 
     @property
-    def rows_below(self) -> int:
-        return max(0, len(self._rows) - self._top - self._height)
-
-    def scroll(self, rows: int) -> None:
-        last_top = max(0, len(self._rows) - self._height)
-        self._top = max(
-            0, min(last_top, (last_top if self._pinned is None else self._pinned) + rows)
-        )
-        self._pinned = self._top if self._top < last_top or self._dragging else None
-
-    def turn(self, pages: int) -> None:
-        self.scroll(pages * max(1, self._height - 1))
-
-    def follow(self) -> None:
-        self._pinned = None
-
-    def take_place_of(self, old: Page) -> None:
-        if old._pinned is not None:
-            self.frame(old._height)
-            self._pinned = old._pinned * len(self._rows) // max(1, len(old._rows))
-
-    def _selected_part(self, y: int) -> tuple[int, int]:
-        (first, start), (last, end) = sorted([self._anchor, self._reach])
-        if not first <= y <= last:
-            return 0, 0
-        return start if y == first else 0, end if y == last else sys.maxsize
-
-    def _highlighted(self, y: int) -> Row:
-        margin, spans, _ = self._rows[y]
-        start, end = self._selected_part(y)
-        if start < end:
-            chosen = ("selected", row_text(spans)[start:end])
-            spans = [*slice_row(spans, 0, start), chosen, *slice_row(spans, end, sys.maxsize)]
-        return [("dim", margin), *spans]
-
-    def selection(self) -> str:
-        first, last = sorted([self._anchor[0], self._reach[0]])
-        parts = []
-        for y, (margin, spans, continues) in enumerate(self._rows[first : last + 1], first):
-            if y > first and not continues:
-                parts.append("\n" + (margin[1:] if margin.strip() else ""))
-            parts.append(row_text(spans)[slice(*self._selected_part(y))])
-        return "".join(parts)
-
-    def _index_at(self, y: int, x: int) -> tuple[int, int]:
-        y = max(0, min(self._top + y, len(self._rows) - 1))
-        return y, len(clip(row_text(self._rows[y].spans), x - len(self._rows[y].margin)))
-
-    def mouse(self, name: str, y: int, x: int, now: float) -> None:
-        """y counts from the first row of the page."""
-        if name == "press" and self._rows:
-            row = self._index_at(y, x)[0]
-            doubled = now - self._last_press[0] < DOUBLE_CLICK_S and row == self._last_press[1]
-            self._last_press = now, row
-            self._anchor = self._reach = self._index_at(y, x)
-            self._dragging = not doubled and 0 <= y < self._height
-            self._pinned = self._top
-            if doubled:
-                self._select_line(row)
-        elif name == "drag" and self._dragging:
-            self.scroll((y >= self._height) - (y < 0))
-            y = max(0, min(y, self._height - 1))
-            forward = self._index_at(y, x) >= self._anchor
-            self._reach = self._index_at(y, x + forward)
-        elif name == "release":
-            self._dragging = False
-
-    def _select_line(self, row: int) -> None:
-        first = last = row
-        while self._rows[first].continues:
-            first -= 1
-        while last + 1 < len(self._rows) and self._rows[last + 1].continues:
-            last += 1
-        self._anchor, self._reach = (first, 0), (last, sys.maxsize)
-
-
-class Chooser:
-    """Answers one Question."""
-
-    def __init__(self, question: Question) -> None:
-        self.question = question
-        self._editor = LineEditor(question.prefill)
-        self._chosen = 0
-
-    def key(self, event: Event) -> None:
-        options = self.question.options
-        if event.name == "escape":
-            self.question.close(None)
-        elif event.name == "enter":
-            self.question.close(options[self._chosen] if options else self._editor.text)
-        elif not options:
-            self._editor.key(event)
-        elif event.name in (*ARROWS, "tab"):
-            step = -1 if event.name in ("up", "left") else 1
-            self._chosen = (self._chosen + step) % len(options)
-
-    def frame(self, columns: int, most: int) -> Overlay:
-        options = self.question.options
-        answers = self._editor.frame(columns, min(INPUT_ROWS, most - 1))
-        if options:
-            shown = window(len(options), self._chosen, max(1, most // 2 + 1))
-            marks = [("selected", "› ") if i == self._chosen else ("", "  ") for i in shown]
-            rows = [
-                [(style, mark + one_line(options[i]))] for i, (style, mark) in zip(shown, marks)
-            ]
-            answers = Overlay(rows, None)
-        lines = printable(self.question.title[:SOURCE_LINE_LIMIT]).split("\n")
-        title = [row for line in lines for row in wrap([("bold yellow", line)], columns)]
-        return stacked(title[: max(0, most - len(answers.rows))], answers, [])
-
-
-class ChatView:
-    def __init__(self, chat: SideChat, display: Display, gate: Gate) -> None:
-        self._chat, self._host, self._display, self._gate = chat, chat.host, display, gate
-        self.showing = False
-        self.news = ""  # for the banner, while hidden
-        self._editor = LineEditor()
-        self._page = Page(Transcript(), 80)
-        self._chooser: Chooser | None = None
-        self._history: deque[str] = deque(maxlen=HISTORY_LIMIT)
-        self._recalled, self._draft = 0, ""
-        self._flash = ""
-        self._was_busy = self._overflowed = False
-        self._height = 0
-        self._introduced = Session()
+    def deadline(self) -> float | None:
+        return next_of(self._desk.clock.now, self._greeting_until)
 
     @property
     def _key(self) -> str:
-        return key_label(self._chat.settings["sideChatKey"])
+        return key_label(self._settings["toggleKey"])
 
     @property
-    def _talk(self) -> Conversation:
-        return self._chat.conversation or self._chat.begin()
+    def _key_may_not_arrive(self) -> bool:
+        key = self._settings["toggleKey"]
+        is_taken = self._quirks.keeps_ctrl_alt_i and key == "ctrl+alt+i"
+        return is_taken or ("alt" in key.split("+") and not self._has_alt)
 
-    def show(self) -> None:
-        talk, session = self._chat.conversation, self._chat.pi.session
-        if not self.showing and talk and talk.with_history and not (talk.turns or talk.unsent):
-            self._chat.begin()  # nothing was asked, so the fork may as well be fresh
-        elif talk and talk.fork and session not in (talk.fork.origin, self._introduced):
-            self._introduced = session
-            talk.transcript.add("note", "Pi is in another conversation now; /refork follows it.")
-        self._page = self._page_at(self._page.columns)
-        self.showing, self.news = True, ""
+    def centred(self, row: Row, columns: int) -> Row:
+        """Padding on the right would drag the cursor to the edge, so there is none."""
+        if not row or self._quirks.misplaces_cursor_on_reflow:
+            return row  # There, a narrower window would wrap the padding into scrollback.
+        return [("", " " * ((columns - width(row_text(row))) // 2)), *row]
+
+    def row(self, columns: int, news: str) -> Row:
+        """news is what a view has to tell, such as that the side chat has finished."""
+        if self._desk.focus.top is self._keyboard.line:
+            return self._line_row(columns)
+        style, texts = self._state_texts(self._desk.notices.text or news)
+        if texts:
+            self._greeting_until = NEVER
+        elif self._desk.clock.now < self._greeting_until:
+            texts = [self._greeting]
+        text = first_that_fits(texts, columns - 1) if texts else ""
+        return [(style, text)] if text else []
+
+    def title(self, news: str) -> str:
+        """It never holds the line's text, which a terminal may keep or show elsewhere."""
+        texts = self._state_texts(self._desk.notices.text or news)[1]
+        if texts:
+            return first_that_fits(texts, TITLE_CELLS)
+        return self._greeting if self._desk.clock.now < self._greeting_until else ""
+
+    def _state_texts(self, news: str) -> tuple[str, list[str]]:
+        """A style, and what to say, from the longest form to the shortest."""
+        status = self._status
+        drop = self._desk.notices.drop
+        has_dialog = Dialog(status.dialog).has_the_keys
+        if drop is Drop.TOO_SOON:
+            advice = "key dropped: the keyboard just changed hands · pause, then press it again"
+            return "bold reverse", [advice, "key dropped · press it again", "again"]
+        if status.state == State.WATCH.value and has_dialog:
+            kept = "your text is put away" if self._desk.put_away else ""
+            return "bold reverse", self._shorter("💬 DIALOG", news or "keys pass", kept)
+        if status.state == State.WATCH.value:
+            return self._shut_texts(news, is_dropped=drop is Drop.LOCKED)
+        if status.state == State.OVERRIDE.value:
+            return "bold red", self._shorter("🔓 OVERRIDE", f"{self._key} locks", news)
+        if not news and self._keyboard.offers_insertion:
+            can_type_it = self._key_may_not_arrive and status.agent
+            way = f"/restore or {self._key}" if can_type_it else self._key
+            return "", [f"{way} inserts the text that you typed", f"{way} inserts"]
+        if not news and self._problems:
+            folder = os.path.dirname(self._settings.path)
+            news = one_line(f"inputlock: {self._problems[0].replace(f'{folder}/', '')}")
+        return "", [news] if news else []
+
+    @staticmethod
+    def _shorter(name: str, first: str, second: str) -> list[str]:
+        forms = [dotted(name, first, second), dotted(name, second), dotted(name, first), name]
+        return [*forms, name[2:]]
+
+    def _shut_texts(self, news: str, is_dropped: bool) -> tuple[str, list[str]]:
+        status = self._status
+        is_covered = self._desk.focus.is_covered
+        name = "🔒 GUARD" if status.is_guarding else "🔒 WATCH"
+        ways = f"/lock or {self._key}" if self._key_may_not_arrive else f"{self._key} or /lock"
+        if is_dropped:
+            return "bold reverse", [
+                *self._shorter(name, "key dropped", f"{ways} unlocks")[:2],
+                ways,
+            ]
+        is_offered = status.is_guarding and self._keyboard.shut_lock.offers_command
+        can_type_it = is_offered or not status.is_guarding or bool(status.agent)
+        if not (is_offered or (self._key_may_not_arrive and can_type_it)):
+            ways = self._key
+        if status.dialog == Dialog.DEFERRED.value:
+            news = news or "a dialog waits until you send or clear your draft"
+        elif self._desk.put_away and not (status.is_guarding or is_covered):
+            news = news or "text put away: /restore inserts it"
+        return "bold", self._shorter(name, f"{ways} unlocks", news)
+
+    def _line_row(self, columns: int) -> Row:
+        line = self._keyboard.line
+        mark = "💬 " if self._status.dialog != Dialog.NONE.value else "🔒 "
+        if line.can_carry:
+            mark = "› "
+        hints = [f" · {hint}" for hint in self._line_hints()]
+        hint = first_that_fits([*hints, ""], columns // 2)
+        room = min(LINE_CELLS, columns - 1 - width(mark + hint))
+        return [("bold", mark), *line.frame(1, room).rows[0], ("dim", hint)]
+
+    def _line_hints(self) -> list[str]:
+        line = self._keyboard.line
+        notices = self._desk.notices
+        if notices.text:
+            return [notices.text, clip(notices.text, 30)]
+        if notices.drop:
+            return ["key dropped"]
+        if line.command_start is not None:
+            return ["Enter runs it"]
+        if self._status.dialog != Dialog.NONE.value:
+            return ["a dialog waits: Esc goes to it", "dialog: Esc"]
+        if line.enter_sends:
+            return ["Enter sends, Esc puts it away", "Enter sends"]
+        if self._key_may_not_arrive and self._status.state == State.WATCH.value:
+            return [f"Enter then /restore, or {self._key}, moves it", "Enter, /restore"]
+        return [f"{self._key} moves it to the agent", self._key]
+
+
+class View(Holder):
+    """A holder that belongs to a feature. An error in it ends that feature, and it leaves."""
+
+    def __init__(self, desk: Desk, feature: Feature) -> None:
+        self._desk = desk
+        self._feature = feature
+        feature.on_failure(self.hide)
+
+    @property
+    def is_showing(self) -> bool:
+        return self in self._desk.focus
 
     def hide(self) -> None:
-        self.showing = False
+        self._desk.focus.pop(self)
+
+    def take(self, key: Event) -> bool:
+        with self._feature.guard():
+            return self._take(key)
+        return True
+
+    def mouse(self, event: Event) -> None:
+        self._feature.call(self._mouse, event)
+
+    def frame(self, rows: int, columns: int) -> Frame:
+        with self._feature.guard():
+            return self._frame(rows, columns)
+        return Frame([])
+
+    def _take(self, key: Event) -> bool:
+        raise NotImplementedError
+
+    def _mouse(self, event: Event) -> None:
+        pass
+
+    def _frame(self, rows: int, columns: int) -> Frame:
+        return Frame([])
+
+
+# ---- The side chat
+
+
+async def copy_text(host: Host, display: Display, text: str) -> str:
+    """Gives a notice for the user."""
+    data = text.encode(errors="replace")
+    programs = []
+    if host.environment.get("WAYLAND_DISPLAY"):
+        programs.append(["wl-copy"])
+    if host.environment.get("DISPLAY"):
+        programs.append(["xclip", "-selection", "clipboard"])
+    programs.append(["pbcopy"])
+    # Over SSH those would fill the clipboard of the wrong machine.
+    for program in [] if is_over_ssh(host.environment) else programs:
+        with contextlib.suppress(Refusal):
+            await output_of(host, *program, stdin=data, timeout=COPY_WAIT_S)
+            return "copied"
+    display.write(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07")
+    return "copied, if the terminal allows OSC 52"
+
+
+class ChatInput:
+    """Owns the chat's input line, and the earlier questions that Up brings back."""
+
+    def __init__(self) -> None:
+        self.editor = LineEditor()
+        self._history: deque[str] = deque(maxlen=HISTORY_LIMIT)
+        self._recalled = 0
+        self._draft = ""
+        self.typed_at = NEVER  # while a sentence is under way
+        self.entered_at = NEVER
+
+    def edit(self, key: Event) -> None:
+        self.typed_at = key.at
+        if not self.editor.key(key) and key.name in ("up", "down"):
+            self._recall(1 if key.name == "up" else -1)
+
+    def _recall(self, step: int) -> None:
+        if not 0 <= self._recalled + step <= len(self._history):
+            return
+        if not self._recalled:
+            self._draft = self.editor.text
+        self._recalled += step
+        self.editor.replace(self._history[-self._recalled] if self._recalled else self._draft)
+
+    def is_mid_word(self, key: Event) -> bool:
+        cursor = self.editor.cursor
+        follows_a_letter = self.editor.part(cursor - 1, cursor).isalpha()
+        return follows_a_letter or (bool(self.editor) and key.at - self.typed_at < MID_WORD_S)
+
+    def remember(self, text: str) -> None:
+        if text and text not in list(self._history)[-1:]:
+            self._history.append(text)
+
+    def end_sentence(self, at: float) -> None:
+        self.typed_at = NEVER
+        self.entered_at = at
+
+    def take(self) -> str:
+        text = self.editor.text.strip()
+        self.editor.replace("")
+        self._recalled = 0
+        self.remember(text)
+        return text
+
+    def put_back(self, texts: Sequence[str]) -> None:
+        self.editor.replace("\n".join(filter(None, [*texts, self.editor.text])))
+
+
+class Chooser(View):
+    """Holds the keyboard for one Question in the chat, and owns the answer under way."""
+
+    rank = Rank.CHAT_QUESTION
+
+    def __init__(self, desk: Desk, feature: Feature, question: Question, behind: View) -> None:
+        """The view behind it draws them both, and has the keys that only scroll."""
+        self._desk = desk
+        self._feature = feature
+        self.question = question
+        self._behind = behind
+        self._editor = LineEditor(question.prefill)
+        self._chosen = 0
+
+    def _take(self, key: Event) -> bool:
+        options = self.question.options
+        is_too_soon = self._desk.focus.guards_against(key.at)
+        if key.name in ChatView.SCROLLS or key.name == "ctrl+c":
+            return self._behind.take(key)
+        if is_typing(key) and (options or is_too_soon):  # It is meant for the input line.
+            self.hide()
+            return False
+        if is_too_soon:
+            self._desk.drop(Drop.TOO_SOON)
+        elif key.name in ("escape", "enter"):
+            answer = options[self._chosen] if options else self._editor.text
+            self.question.close(answer if key.name == "enter" else None)
+            self.hide()
+        elif not options:
+            with contextlib.suppress(Refusal):
+                self._editor.key(key)
+        elif key.name in (*ARROWS, "tab"):
+            step = -1 if key.name in ("up", "left") else 1
+            self._chosen = (self._chosen + step) % len(options)
+        return True
+
+    def _mouse(self, event: Event) -> None:
+        self._behind.mouse(event)
+
+    def _frame(self, rows: int, columns: int) -> Frame:
+        return self._behind.frame(rows, columns)
+
+    def entry(self, columns: int, most: int) -> Frame:
+        """What takes the place of the input line."""
+        options = self.question.options
+        if options:
+            shown = window(len(options), self._chosen, max(1, most // 2 + 1))
+            answers = Frame([self._option_row(index) for index in shown])
+        else:
+            answers = self._editor.frame(columns, min(INPUT_ROWS, most - 1))
+        lines = printable(self.question.title[:SOURCE_LINE_LIMIT]).split("\n")
+        title = [row for line in lines for row in wrap([("bold amber", line)], columns)]
+        return stacked(title[: max(0, most - len(answers.rows))], answers, [])
+
+    def _option_row(self, index: int) -> Row:
+        option = one_line(self.question.options[index])
+        return [("selected", f"› {option}") if index == self._chosen else ("", f"  {option}")]
+
+
+class ChatView(View):
+    """Holds the keyboard for the side chat. It owns the overlay, and carries out its commands."""
+
+    rank = Rank.CHAT
+    SCROLLS: Mapping[str, Callable[[Page], None]] = {
+        "pageup": lambda page: page.turn(-1),
+        "pagedown": lambda page: page.turn(1),
+        "shift+up": lambda page: page.scroll(-1),
+        "shift+down": lambda page: page.scroll(1),
+        "ctrl+home": Page.jump_to_start,
+        "ctrl+end": Page.follow,
+    }
+
+    def __init__(
+        self,
+        host: Host,
+        desk: Desk,
+        feature: Feature,
+        settings: Settings,
+        chat: SideChat,
+        main: MainAgent,
+        display: Display,
+        rows_below_editor: Callable[[], int],
+    ) -> None:
+        super().__init__(desk, feature)
+        self._host = host
+        self._settings = settings
+        self._chat = chat
+        self._main = main
+        self._display = display
+        self._rows_below_editor = rows_below_editor
+        self._input = ChatInput()
+        self._page = Page(Transcript())
+        self._chooser: Chooser | None = None
+        self._flash = ""
+        self._news = ""
+        self._was_busy = False
+        self._is_refusing_a_paste = False
+        self._is_zoomed = False
+        self._height = 0
+        self._introduced = Session()  # the latest for which a chat was begun or chosen
+        feature.on_failure(self._put_draft_away)
+        desk.commands.add(*self._commands())
+
+    def _commands(self) -> Iterator[Command]:
+        def plain(name: str, key: str, about: str, action: Callable[[], str | None]) -> Command:
+            return Command((name,), "", about, lambda _: action(), Place.CHAT, key=key)
+
+        def taking(name: str, usage: str, about: str, action: Callable[[str], None]) -> Command:
+            return Command((name,), usage, about, action, Place.CHAT, operands=None)
+
+        yield plain("edit", "ctrl+t", "switch between read-only and edit mode", self._switch_mode)
+        yield plain("details", "ctrl+o", "show or hide tool output and thinking", self._details)
+        yield plain("zoom", "alt+z", "use the full height, or not", self._zoom)
+        yield plain("refork", "alt+r", "fork again, from the latest main context", self._refork)
+        yield plain("new", "alt+n", "start blank", self._start_blank)
+        yield plain("back", "", "return to the chat that was replaced last", self._go_back)
+        yield plain("export", "alt+e", f"write this chat to {EXPORT_FOLDER}/", self._export)
+        about = "copy the selection, the last answer, or its last code block"
+        yield Command(("copy",), "[code]", about, self._copy, Place.CHAT, ("code",))
+        yield taking("model", "[NAME]", "list the models, or pick one", self._model)
+        about = "send this chat, then PROMPT, once the main agent is idle"
+        yield taking("merge", "[PROMPT]", about, lambda prompt: self.merge(prompt, steers=False))
+        about = "send it into the run under way"
+        yield taking("steer", "[PROMPT]", about, lambda prompt: self.merge(prompt, steers=True))
+        about = "withdraw a merge that waits"
+        yield Command(("unmerge",), "", about, lambda _: self.unmerge(), Place.ANYWHERE)
+        yield plain("hide", "", "hide the chat", self.hide)
+        yield plain("help", "", "list these", self.help)
+
+    @property
+    def _key(self) -> str:
+        return key_label(self._settings["sideChatKey"])
+
+    @property
+    def _conversation(self) -> Conversation:
+        return self._chat.conversation or self._chat.begin()
+
+    @property
+    def news(self) -> str:
+        """For the banner."""
+        if self._feature.failure:
+            return ""
+        return dotted(
+            self._news, "merge waits for the agent" if self._chat.merges.is_waiting else ""
+        )
+
+    # ---- Showing and hiding
+
+    def show(self) -> None:
+        self._feature.require()
+        conversation = self._chat.conversation
+        if conversation is None or (not self.is_showing and self._is_unused(conversation)):
+            self._chat.begin()  # Nothing was asked, so the fork may as well be fresh.
+        self._follow_main_conversation()
+        self._news = ""
+        self._desk.focus.push(self)
+
+    @staticmethod
+    def _is_unused(conversation: Conversation) -> bool:
+        return conversation.backend.with_history and not (conversation.turns or conversation.queue)
+
+    def _follow_main_conversation(self) -> None:
+        session = self._main.session
+        origin = self._conversation.backend.origin
+        if origin is not None and session not in (Session(), origin, self._introduced):
+            self._begin(True, "The main agent is in another conversation, so this is a new fork.")
+        self._introduced = session
+
+    def hide(self) -> None:
+        super().hide()
+        if self._chooser:
+            self._chooser.hide()
+
+    def _put_draft_away(self) -> None:
+        now = self._desk.clock.now
+        self._desk.put_away.keep(self._input.editor.text, now, now)
 
     def follow(self) -> None:
         """Catches up with what the chat did by itself."""
         chat = self._chat
-        if chat.handed_back:
-            self._editor.replace("\n".join(filter(None, [*chat.handed_back, self._editor.text])))
-            chat.handed_back = []
-        question = next((question for question in chat.questions if not question.closed), None)
-        if question is not (self._chooser and self._chooser.question):
-            self._chooser = Chooser(question) if question else None
-            if question and self.showing and not question.solicited:
-                self._gate.shut(self._host.now, DIALOG_GUARD_S)
-        if not self.showing and (question or self._was_busy > chat.is_busy):
-            self.news = f"side chat {'has a question' if question else 'finished'} · {self._key}"
+        if texts := chat.inbox.take_texts():
+            self._input.put_back(texts)
+        question = chat.inbox.question
+        if self._chooser and self._chooser.question is not question:
+            self._chooser.hide()
+            self._chooser = None
+        if question and not self._chooser:
+            self._chooser = Chooser(self._desk, self._feature, question, behind=self)
+        if self._chooser and self.is_showing and self.deadline is None:
+            self._desk.focus.push(self._chooser, self._guard_s(self._chooser.question))
+        if not self.is_showing and question:
+            self._news = f"side chat has a question · {self._key}"
+        elif not self.is_showing and self._was_busy and not chat.is_busy:
+            self._news = f"side chat finished · {self._key}"
         self._was_busy = chat.is_busy
+
+    def _guard_s(self, question: Question) -> float:
+        if question.title == MERGE_QUESTION:  # The user has just asked for it.
+            return 0.0
+        now = self._desk.clock.now
+        is_text = not question.options
+        return max(CHANGE_GUARD_S, self._input.entered_at + NEXT_SENTENCE_S - now if is_text else 0)
+
+    @property
+    def deadline(self) -> float | None:
+        """A question waits until then for the sentence that is being typed."""
+        if self._chooser is None or self._feature.failure:
+            return None
+        return next_of(self._desk.clock.now, self._input.typed_at + SENTENCE_QUIET_S)
 
     # ---- Commands
 
-    def command(self, text: str) -> None:
-        """What follows /btw."""
-        word, rest = first_word(text)
-        if word == "merge":
-            self._merge(rest)
-        elif text == "help":
-            self.show()
-            self._help()
-        else:
-            self.show()
-            self._ask(rest if word == "ask" else text)
-
-    def _ask(self, question: str) -> None:
+    def ask(self, question: str) -> None:
         if question:
-            self._talk.ask(question)
+            self._conversation.ask(question)
             self._page.follow()
 
-    def _help(self) -> None:
-        self._talk.transcript.add("note", CHAT_HELP.format(key=self._key))
+    def help(self) -> None:
+        lines = [CHAT_HELP.format(key=self._key)]
+        for command in self._desk.commands.at(Place.CHAT):
+            spelling = f"/{command.names[0]} {command.usage}"
+            lines.append(f"{spelling:17} {key_label(command.key):7} {command.help}")
+        self._conversation.transcript.add("note", "\n".join(lines))
         self._page.follow()
 
-    def _merge(self, prompt: str) -> None:
-        async def merge() -> None:
+    def _flash_when_done(self, job: Coroutine[Any, Any, str], if_refused: str = "") -> None:
+        async def run() -> None:
             try:
-                self._flash = await self._chat.merge(prompt)
+                self._flash = await job
             except Refusal as refusal:
-                self._flash = f"Not merged: {refusal}"
-            if not self.showing:
-                self._chat.pi.notify(self._flash)
+                self._flash = f"{if_refused}{refusal}"
+            if self._flash and not self.is_showing:
+                self._main.notify(self._flash)
 
-        if prompt and prompt not in "".join(list(self._history)[-1:]):
-            self._history.append(f"/merge {prompt}")
-        if not prompt and (self._chat.has_news or self._chat.is_busy):
-            self.show()
-        self._flash = "the merge waits for this answer" * self._chat.is_busy
-        self._host.jobs.start(merge())
+        self._feature.start(run())
+
+    def merge(self, prompt: str, steers: bool) -> None:
+        self._feature.require()
+        conversation = self._chat.conversation
+        if prompt:
+            self._input.remember(f"/{'steer' if steers else 'merge'} {prompt}")
+        elif conversation and (conversation.unmerged or conversation.queue):
+            self._desk.focus.push(self)  # It will ask for the prompt.
+        self._flash = "the merge waits for this answer" if self._chat.is_busy else ""
+        self._flash_when_done(self._chat.merge(prompt, steers), "Not merged: ")
+
+    def unmerge(self) -> None:
+        self._chat.merges.withdraw()
+
+    def _model(self, name: str) -> None:
+        self._flash_when_done(self._chat.choose_model(self._conversation, name))
+        self._page.follow()
 
     def _switch_mode(self) -> None:
-        self._chat.editing = not self._chat.editing
+        if not self._conversation.backend.can_edit:
+            raise Refusal(f"around {self._conversation.backend.program} the chat is read-only")
+        self._conversation.lane.switch_mode()
+
+    def _details(self) -> None:
+        self._page.switch_details()
+
+    def _zoom(self) -> None:
+        self._is_zoomed = not self._is_zoomed
 
     def _refork(self) -> None:
         self._begin(True, "Forked from the latest main context.")
@@ -5910,247 +11845,293 @@ class ChatView:
 
     def _begin(self, with_history: bool, note: str) -> None:
         transcript = self._chat.begin(with_history).transcript
-        transcript.add("note", note + " /back returns to the last one." * bool(self._chat.previous))
+        if self._chat.previous:
+            note += " /back returns to the last one."
+        transcript.add("note", note)
 
     def _go_back(self) -> None:
         self._chat.go_back()
 
     def _export(self) -> None:
-        self._flash = f"exported to {os.path.relpath(self._talk.export(), self._chat.pi.cwd)}"
+        async def export(conversation: Conversation) -> str:
+            return f"exported to {await export_chat(conversation, self._main.cwd)}"
 
-    def _copy(self) -> None:
-        async def copy(text: str) -> None:
-            self._flash = await copy_text(self._host, self._display, text)
+        self._flash_when_done(export(self._conversation))
 
-        if text := self._page.selection():
-            self._host.jobs.start(copy(text))
-        elif self._editor.text and not self._chooser:
-            self._take_input()
+    def _copy(self, what: str) -> None:
+        conversation = self._conversation
+        if what == "code":
+            text = "".join(conversation.transcript.last_code)
+        else:
+            text = self._page.selection() or printable(conversation.last_answer)
+        if not text:
+            raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
+        self._flash_when_done(copy_text(self._host, self._display, text))
+
+    # ---- Input
+
+    def _take(self, key: Event) -> bool:
+        if key.continues and self._is_refusing_a_paste:
+            return True
+        self._is_refusing_a_paste = False
+        self._flash = ""
+        try:
+            self._act(key)
+        except Refusal as refusal:
+            self._flash = str(refusal)
+            self._is_refusing_a_paste = True
+        self.follow()
+        return True
+
+    def _act(self, key: Event) -> None:
+        bound = (each for each in self._desk.commands.at(Place.CHAT) if each.key == key.name)
+        command = next(bound, None) if key.name else None
+        if key.name in self.SCROLLS:
+            self.SCROLLS[key.name](self._page)
+        elif not (command or key.name in (*ANSWERING_KEYS, "ctrl+shift+c")):
+            self._input.edit(key)
+        elif key.repeat or key.echoes > 1:
+            pass  # One press acts once.
+        elif command:
+            self._press_key_of(command, key)
+        elif key.name == "enter":
+            self._submit(key)
+        elif key.name == "escape":
+            self._escape(key)
+        else:
+            self._copy_or_clear()
+
+    def _press_key_of(self, command: Command, key: Event) -> None:
+        # Some terminals send an AltGr letter as Alt and that letter.
+        if key.name.startswith("alt+") and self._input.is_mid_word(key):
+            raise Refusal(f"{key_label(key.name)} does nothing in the middle of a word")
+        self._flash = command.handler("") or self._flash
+
+    def _copy_or_clear(self) -> None:
+        if self._page.selection():
+            self._copy("")
+        elif self._input.editor:
+            self._input.take()
+            self._input.end_sentence(NEVER)
             self._flash = "cleared; Up brings it back"
         else:
             self._flash = "nothing is selected; Esc stops or closes"
 
-    def _escape(self) -> None:
+    def _escape(self, key: Event) -> None:
+        is_question_waiting = self.deadline is not None
+        self._input.end_sentence(NEVER)
+        if is_question_waiting:
+            return
         if self._chat.is_busy:
-            self._talk.stop()
+            self._conversation.stop()
+            self._desk.focus.spend_press()
         else:
             self.hide()
 
-    def _take_input(self) -> str:
-        text = self._editor.text.strip()
-        self._editor.replace("")
-        self._recalled = 0
-        if text and text not in list(self._history)[-1:]:
-            self._history.append(text)
-        return text
-
-    def _submit(self) -> None:
-        text = self._take_input()
-        word, rest = first_word(text)
-        if word in ("/btw", "/side", "/lock", "/input-lock"):
-            self._chat.pi.run_command(word[1:], rest)
-        elif word == "/merge":
-            self._merge(rest)
-        elif text in self.TYPED:
-            self.TYPED[text](self)
+    def _submit(self, key: Event) -> None:
+        text = self._input.take()
+        self._input.end_sentence(key.at)
+        if found := self._desk.commands.parse(text, Place.CHAT):
+            command, operand = found
+            self._flash = command.handler(operand) or self._flash
         elif re.fullmatch("/[a-z-]+", text):
-            self._flash = f"{text} is no command here; see /help"
+            raise Refusal(f"{text} is no command here; see /help")
         else:
-            self._ask(text)
+            self.ask(text)
 
-    TYPED = {"/edit": _switch_mode, "/refork": _refork, "/new": _start_blank, "/export": _export}
-    TYPED.update({"/help": _help, "/back": _go_back, "/hide": hide, "/copy": _copy})
-    KEYS = {"ctrl+t": _switch_mode, "alt+r": _refork, "alt+n": _start_blank, "alt+e": _export}
-    KEYS.update({"enter": _submit, "escape": _escape, "ctrl+c": _copy, "ctrl+shift+c": _copy})
-
-    # ---- Input
-
-    def key(self, event: Event) -> None:
-        self.follow()  # the last key may have answered a question
-        self._overflowed &= event.continues
-        if self._overflowed:
-            return
-        self._flash = ""
-        try:
-            self._act(event)
-        except Refusal as refusal:
-            self._flash, self._overflowed = str(refusal), True
-
-    def _act(self, event: Event) -> None:
-        if event.name in PAGING:
-            self._page.turn(-1 if event.name == "pageup" else 1)
-        elif event.name in ("shift+up", "shift+down"):
-            self._page.scroll(-1 if event.name == "shift+up" else 1)
-        elif self._chooser and self.KEYS.get(event.name) is not ChatView._copy:
-            if self._chooser.question.solicited or self._gate.admits(event, self._host.now):
-                self._chooser.key(event)
-            else:
-                self._editor.insert(event.text)  # it was meant for the input line
-        elif event.name in self.KEYS:
-            if not event.repeat:
-                self.KEYS[event.name](self)
-        elif not self._editor.key(event):
-            self._recall(1 if event.name == "up" else -1)
-
-    def _recall(self, step: int) -> None:
-        if 0 <= self._recalled + step <= len(self._history):
-            self._draft = self._draft if self._recalled else self._editor.text
-            self._recalled += step
-            self._editor.replace(self._history[-self._recalled] if self._recalled else self._draft)
-
-    def mouse(self, event: Event) -> None:
+    def _mouse(self, event: Event) -> None:
         if event.name not in ("wheelup", "wheeldown"):
-            self._page.mouse(event.name, event.y - 1, event.x, self._host.now)
+            self._page.mouse(event.name, event.y - 1, event.x, self._desk.clock.now)
         elif event.y < self._height:
             self._page.scroll(-WHEEL_ROWS if event.name == "wheelup" else WHEEL_ROWS)
 
     # ---- Drawing
 
-    def _page_at(self, columns: int) -> Page:
-        old, transcript = self._page, self._talk.transcript
-        if (old.transcript, old.columns, old.dropped) == (transcript, columns, transcript.dropped):
-            return old
-        page = Page(transcript, columns)
-        if old.transcript is transcript:
-            page.take_place_of(old)
-        return page
+    def _most_rows(self, rows: int) -> int:
+        """All but those that the agent's editor, and what lies below it, need."""
+        if self._is_zoomed:
+            return rows
+        spared = (8 if rows >= 20 else 6) + self._rows_below_editor()
+        return max(min(rows, 5), rows - spared)
 
-    def frame(self, rows: int, columns: int) -> Overlay:
-        height = self._height = overlay_height(rows)
-        page = self._page = self._page_at(columns)
-        if self._chooser:
-            entry = self._chooser.frame(columns, height - 3)
+    @property
+    def _is_choosing(self) -> bool:
+        return self._chooser is not None and self._chooser.is_showing
+
+    def _frame(self, rows: int, columns: int) -> Frame:
+        most = self._most_rows(rows)
+        if self._page.transcript is not self._conversation.transcript:
+            self._page = Page(self._conversation.transcript, self._page.with_details)
+        if self._chooser and self._is_choosing:
+            entry = self._chooser.entry(columns, most - 3)
         else:
-            entry = self._editor.frame(columns, min(INPUT_ROWS, height - 4))
-        body = page.frame(max(0, height - 3 - len(entry.rows)))
+            entry = self._input.editor.frame(columns, min(INPUT_ROWS, most - 4))
+        body = self._page.frame(columns, most - 3 - len(entry.rows))
         above = [rule(self._title(), columns), *body, rule(self._status(), columns)]
-        if height < 4:
-            return stacked(above[: height - 1], entry, [])
-        return stacked(above, entry, [rule([("dim", self._hint(columns - 6))], columns)])
+        below = [rule([("dim", self._hint(columns - 6))], columns)]
+        frame = stacked(above, entry, below) if most >= 4 else stacked(above[: most - 1], entry, [])
+        if self._is_zoomed:
+            frame = frame._replace(rows=frame.rows + [[]] * (rows - len(frame.rows)))
+        self._height = len(frame.rows)
+        return frame
 
     def _title(self) -> Row:
-        mode = ("bold red", "edit") if self._chat.editing else ("green", "read-only")
-        scrolled = f" [↑{self._page.rows_below}]" if self._page.rows_below else ""
-        return [("bold", "btw"), ("dim", " · "), mode, ("yellow", scrolled)]
+        conversation = self._conversation
+        mode = ("bold red", "edit") if conversation.lane.is_editing else ("green", "read-only")
+        parts = [[("bold", "btw")], [mode]]
+        if conversation.backend.model:
+            parts.append([("", one_line(conversation.backend.model, 40))])
+        below = self._page.lines_below
+        return [*joined(parts, ("dim", " · ")), ("amber", f" [↑{below}]" if below else "")]
 
     def _status(self) -> Row:
-        talk, reading = self._talk, self._chat.pi.reading() or Reading()
-        queued = len(talk.unsent) - 1
-        parts = [
-            ("bold yellow", f"main agent has a dialog open ({self._key})")
-            if reading.dialog is Dialog.ASKED
-            else ("", ""),
-            ("yellow", self._flash),
-            ("yellow", "merge waits for the main agent" * self._chat.merges.waiting),
-            ("cyan", one_line(talk.status, 60) + "…" * bool(talk.status)),
-            ("cyan", f"{queued} queued" * (queued > 0)),
-        ]
-        return [span for part in parts if part[1] for span in (("dim", " · "), part)][1:]
+        conversation = self._conversation
+        parts = []
+        if self._desk.agent.reading.dialog is Dialog.ASKED:
+            parts.append(("bold amber", f"main agent has a dialog open ({self._key})"))
+        if self._chooser and not self._is_choosing:
+            parts.append(("bold amber", "a question waits for your Enter or Esc"))
+        if self._flash:
+            parts.append(("amber", self._flash))
+        if self._chat.merges.is_waiting:
+            parts.append(("amber", "merge waits for the main agent (/unmerge)"))
+        if conversation.doing:
+            parts.append(("cyan", f"{one_line(conversation.doing, 60)}…"))
+        if len(conversation.queue) > 1:
+            parts.append(("cyan", f"{len(conversation.queue) - 1} queued"))
+        return joined(([part] for part in parts), ("dim", " · "))
 
     def _hint(self, room: int) -> str:
-        if self._page.rows_below:
-            return f"↑{self._page.rows_below} · PgDn/Wheel ↓"
-        if self._chooser:
-            return (
-                "↑↓ choose · " * bool(self._chooser.question.options)
-                + "Enter answers · Esc cancels"
-            )
+        if self._page.lines_below:
+            return f"↑{self._page.lines_below} · PgDn/Wheel ↓"
+        if self._chooser and self._is_choosing:
+            choose = "↑↓ choose" if self._chooser.question.options else ""
+            return dotted(choose, "Enter answers", "Esc cancels")
         escape = "Esc stops" if self._chat.is_busy else "Esc closes"
-        longest = f"Enter sends · {escape} · {self._key} hides · Ctrl+T mode · /help"
+        mode = "Ctrl+T mode" if self._conversation.backend.can_edit else ""
+        longest = dotted(
+            "Enter sends", escape, f"{self._key} hides", mode, "Ctrl+O details", "/help"
+        )
         return first_that_fits([longest, f"{escape} · /help", "/help"], room)
 
 
-class ProcessList:
-    """Pi shows these lines below its editor. The keys are ours, so they work in WATCH too."""
+# ---- The list of processes
 
+
+class ProcessList(View):
+    """Owns the choice among the managed processes. Pi shows the lines below its editor."""
+
+    rank = Rank.LIST
     ICONS = {"starting": "○", "running": "●"}
+    VERBS = {"s": "Stop", "r": "Restart"}
 
-    def __init__(self, host: Host, pi: Pi, processes: Processes) -> None:
-        self._host, self._pi, self._processes = host, pi, processes
+    def __init__(
+        self, desk: Desk, feature: Feature, keyboard: Keyboard, pi: Pi, processes: Processes
+    ) -> None:
+        super().__init__(desk, feature)
+        self._keyboard = keyboard
+        self._pi = pi
+        self._processes = processes
         self._chosen: Managed | None = None
-        self._confirming: Event | None = None  # the key that asked
-        self._shown: tuple[Link | None, list[str]] = None, []
+        self._request: Event | None = None  # the key that asked to stop or restart it
+        self._shown: tuple[int, list[str]] = 0, []
 
-    @property
-    def is_active(self) -> bool:
-        self._keep_choice_valid()
-        return self._chosen is not None
+    def rows(self) -> int:
+        return len(self._shown[1])
 
-    @property
-    def can_enter(self) -> bool:
-        return bool(self._processes.all) and self._pi.alive and self._pi.editor.empty
+    def is_entered_by(self, key: Event) -> bool:
+        if key.name != "right" or self._desk.focus.top.rank > Rank.LOCK or self._feature.failure:
+            return False
+        # Pi tells us of the editor's content a moment after the key that changed it.
+        is_settled = key.pause >= COMMAND_PAUSE_S or not key.raw or not self._keyboard.editor.draft
+        return bool(self._processes.all) and self._pi.editor.empty and is_settled
 
     def enter(self) -> None:
         self._chosen = self._processes.all[0]
+        self._request = None
+        self._desk.focus.push(self)
 
-    def leave(self) -> None:
-        self._chosen = self._confirming = None
-
-    def key(self, event: Event, begins_burst: bool) -> list[Event]:
-        """Gives the keys that were not the list's after all. They end the visit."""
-        assert self._chosen
-        processes, confirming = self._processes.all, self._confirming
-        self._confirming = None
-        if confirming and event.text and not begins_burst:  # a word that begins with s
-            self.leave()
-            return [confirming, event]
-        if confirming:
-            if event.name == "enter" or event.text in ("y", "Y"):
-                self._host.jobs.start(self._stop(self._chosen))
-        elif event.name in ("up", "down", "right"):
-            step = {"up": -1, "down": 1}.get(event.name, 0)
-            self._chosen = processes[
-                max(0, min(processes.index(self._chosen) + step, len(processes) - 1))
-            ]
-        elif event.text == "s" and event.kind is Kind.KEY:
-            self._confirming = event
+    def _take(self, key: Event) -> bool:
+        self._keep_choice_valid()
+        request = self._request
+        self._request = None
+        if not (self._chosen and self.is_showing):
+            return False
+        if request:
+            self._confirm(self._chosen, request, key)
+        elif key.name in ("up", "down", "right"):
+            self._move(self._chosen, {"up": -1, "down": 1, "right": 0}[key.name])
+        elif key.text in self.VERBS and key.kind is Kind.KEY:
+            self._request = key
+        elif key.name == "enter":
+            self._start(self._processes.go_to(self._chosen))
+            self.hide()
+        elif key.name in ("escape", "left"):
+            self.hide()
         else:
-            self.leave()
-            return [] if event.name in ("escape", "left") else [event]
-        return []
+            self._desk.focus.pop(self, guard_s=0.0)
+            return False
+        return True
 
-    async def _stop(self, process: Managed) -> None:
-        try:
-            await self._processes.stop(process)
-        except Refusal as refusal:
-            self._pi.notify(str(refusal), "error")
+    def _move(self, chosen: Managed, step: int) -> None:
+        processes = self._processes.all
+        self._chosen = processes[max(0, min(processes.index(chosen) + step, len(processes) - 1))]
+
+    def _confirm(self, process: Managed, request: Event, key: Event) -> None:
+        is_yes = key.text in ("y", "Y") and key.pause >= COMMAND_PAUSE_S
+        if key.name == "enter" or is_yes:
+            action = self._processes.stop if request.text == "s" else self._processes.restart
+            self._start(action(process))
+            self._desk.focus.spend_press()
+        elif key.text:  # It was a word that begins with that letter.
+            self._desk.focus.pop(self, guard_s=0.0)
+            self._keyboard.offer_again(request, key)
+
+    def _start(self, job: Job) -> None:
+        self._feature.start(telling_refusal(self._pi, "Processes", job))
 
     def _keep_choice_valid(self) -> None:
-        if self._chosen and self._chosen not in self._processes.all:
-            self.leave()
-            if self._processes.all:
-                self.enter()
+        processes = self._processes.all
+        if self._chosen not in processes:
+            self._chosen = processes[0] if processes else None
+            self._request = None
+        if not processes or self._desk.agent.reading.dialog is not Dialog.NONE:
+            self.hide()
 
     def follow(self, columns: int) -> None:
         self._keep_choice_valid()
-        if not (self._processes.all or self._shown[1]) or not self._pi.is_ready:
-            return
-        # A line that Pi finds too wide crashes it, and no character is wider than its bytes.
-        lines = [
-            line.encode(errors="replace")[:columns].decode(errors="ignore")
-            for line in self._lines()
-        ]
-        if (self._pi.link, lines) != self._shown:
-            self._shown = self._pi.link, lines
-            self._pi.tell("own.showWidget", lines, columns)
+        lines = self._lines()
+        wanted = self._pi.greetings + columns, lines
+        if wanted != self._shown and (lines or self._shown[1]) and self._pi.is_ready:
+            self._shown = wanted
+            self._pi.show_below_editor(lines, columns)
+
+    def _heading(self) -> str:
+        if not (self.is_showing and self._chosen):
+            return f"Processes ({len(self._processes.all)}) · → to select"
+        if self._request:
+            verb = self.VERBS[self._request.text]
+            return f"{verb} {self._chosen.plan.label} and all in its pane? Enter or y does it"
+        return "Processes · ↑↓ select · Enter goes to its pane · r restart · s stop · Esc back"
 
     def _lines(self) -> list[str]:
         processes = self._processes.all
         if not processes:
             return []
-        heading = f"Processes ({len(processes)}) · → to select"
-        if self._chosen:
-            heading = "Processes · ↑↓ select · s stop · Esc back"
-        if self._chosen and self._confirming:
-            heading = f"Stop {self._chosen['label']} and all in its pane? Enter or y stops it"
-        lines, label_room = [one_line(heading)], max(len(process["label"]) for process in processes)
-        at = processes.index(self._chosen) if self._chosen else 0
-        for process in (processes[index] for index in window(len(processes), at, PROCESS_ROWS)):
-            icon = self.ICONS.get(process.state, "✗" if process.facts.get("status") else "✓")
-            facts = [one_line(process["label"]).ljust(label_room), process.state.ljust(8)]
-            facts += [one_line(process[key]) for key in ("pane", "command")]
-            lines.append(f"{'›' if process is self._chosen else ' '} {icon} {'  '.join(facts)}")
+        chosen = self._chosen if self.is_showing else None
+        label_room = max(len(process.plan.label) for process in processes)
+        lines = [one_line(self._heading())]
+        for index in window(len(processes), processes.index(chosen) if chosen else 0, PROCESS_ROWS):
+            process = processes[index]
+            state = process.state
+            icon = self.ICONS.get(state.summary, "✗" if state.status else "✓")
+            facts = [one_line(process.plan.label).ljust(label_room), state.summary.ljust(8)]
+            facts += [one_line(state.pane), one_line(process.plan.command)]
+            lines.append(f"{'›' if process is chosen else ' '} {icon} {'  '.join(facts)}")
         return lines
+
+
+# ---- The settings
 
 
 def as_form_text(key: str, value: Any) -> str:
@@ -6159,6 +12140,12 @@ def as_form_text(key: str, value: Any) -> str:
     if SCHEMA[key].check is check_names:
         return ", ".join(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def as_shown(key: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return one_line(as_form_text(key, value).replace("\n", "; ")) if value or value == 0 else "none"
 
 
 def from_form_text(key: str, text: str) -> Any:
@@ -6175,167 +12162,430 @@ def from_form_text(key: str, text: str) -> Any:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
-        value = text  # the check says what it should have been
+        value = text  # The check says what it should have been.
     return check(value)
 
 
-class SettingsForm:
-    """/herdr-config. Nothing is written until Save and close."""
+class SettingsForm(View):
+    """/inputlock-config. It owns a draft, of which nothing is written until Save and close."""
 
-    SAVE, DISCARD, RESET = "Save and close", "Discard changes", "Reset draft"
+    rank = Rank.FORM
+    SAVE = "Save and close"
+    DISCARD = "Discard changes"
+    RESET = "Reset draft"
+    ITEMS = [*SCHEMA, SAVE, DISCARD, RESET]
+    STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1, "wheelup": -1, "wheeldown": 1}
+    JUMPS = {"pageup": -10, "pagedown": 10, "home": -len(ITEMS), "end": len(ITEMS)}
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, desk: Desk, feature: Feature, settings: Settings, notify: Callable[[str], None]
+    ) -> None:
+        super().__init__(desk, feature)
         self._settings = settings
-        self.showing = False
-        self._items = [*SCHEMA, self.SAVE, self.DISCARD, self.RESET]
-        self._start()
-
-    def _start(self) -> None:
-        self._draft = dict(self._settings.saved)
+        self._notify = notify
+        self._draft: Message = {}
         self._chosen = 0
         self._editor: LineEditor | None = None
         self._problem = ""
+        self._reset_question: list[str] | None = None  # while the user is asked about a reset
 
-    def show(self) -> None:
-        self._settings.load()
-        self._start()
-        self._problem = "".join(self._settings.problems[:1])
-        self.showing = True
+    def command(self, operand: str) -> None:
+        self._feature.require()
+        self._feature.call(self._show, operand == "reset")
+
+    def _show(self, to_reset: bool) -> None:
+        settings = self._settings
+        settings.load()
+        self._draft = dict(settings.saved)
+        self._chosen = 0
+        self._editor = None
+        self._problem = "".join(settings.problems[:1])
+        if settings.has_comments and not self._problem:
+            self._problem = "Saving drops this file's comments. A copy with them is kept beside it."
+        self._reset_question = None
+        if to_reset:
+            self._reset_question = list(map(self._describe_reset, settings.changed_by_reset()))
+        self._desk.focus.push(self, CHANGE_GUARD_S if to_reset else 0.0)
+
+    def _describe_reset(self, key: str) -> str:
+        now = as_shown(key, self._settings[key])
+        then = as_shown(key, SCHEMA[key].default)
+        return f"{SCHEMA[key].label}: {now} → {then}  (from {self._settings.origins[key]})"
 
     def _changes(self) -> Message:
-        return {
-            key: value for key, value in self._draft.items() if value != self._settings.saved[key]
-        }
+        saved = self._settings.saved
+        return {key: value for key, value in self._draft.items() if value != saved[key]}
 
-    def key(self, event: Event) -> None:
-        item, self._problem = self._items[self._chosen], ""
+    # ---- Input
+
+    def _take(self, key: Event) -> bool:
+        item = self.ITEMS[self._chosen]
+        self._problem = ""
         try:
-            if self._editor:
-                self._edit(item, self._editor, event)
+            if self._reset_question is not None:
+                self._answer_reset(key)
+            elif self._editor is not None:
+                self._edit(item, self._editor, key)
             else:
-                self._browse(item, event)
+                self._browse(item, key)
         except Refusal as refusal:
-            self._problem = f"{item} {refusal}" if self._editor else f"Not saved: {refusal}"
+            is_editing = self._editor is not None
+            self._problem = f"{item} {refusal}" if is_editing else f"Not saved: {refusal}"
+        return True
 
-    def mouse(self, event: Event) -> None:
-        if event.name in ("wheelup", "wheeldown") and not self._editor:
-            self.key(Event(Kind.KEY, b"", event.name.removeprefix("wheel")))
+    def _mouse(self, event: Event) -> None:
+        if event.name in self.STEPS and self._editor is None and self._reset_question is None:
+            self._take(event)
 
-    def _edit(self, key: str, editor: LineEditor, event: Event) -> None:
-        if event.name == "enter":
-            self._draft[key] = from_form_text(key, editor.text)
-        if event.name in ("enter", "escape"):
+    def _answer_reset(self, key: Event) -> None:
+        if self._desk.focus.guards_against(key.at):
+            self._desk.drop(Drop.TOO_SOON)
+        elif key.name == "enter":
+            backup = self._settings.reset()
+            self.hide()
+            old_file = f" The old file is {backup}" if backup else ""
+            self._notify(f"The defaults are in force.{old_file}")
+        elif key.name in INTERRUPTS:
+            self.hide()
+
+    def _edit(self, item: str, editor: LineEditor, key: Event) -> None:
+        if key.name == "enter":
+            self._draft[item] = from_form_text(item, editor.text)
+        if key.name in ("enter", "escape"):
             self._editor = None
         else:
-            editor.key(event)
+            editor.key(key)
 
-    def _browse(self, item: str, event: Event) -> None:
-        count, name = len(self._items), event.name
-        steps = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1}
-        jumps = {
-            "home": 0,
-            "end": count - 1,
-            "pageup": self._chosen - 10,
-            "pagedown": self._chosen + 10,
-        }
+    def _browse(self, item: str, key: Event) -> None:
+        name = key.name
+        pressed = item if name == "enter" else ""
         choices = SCHEMA[item].choices if item in SCHEMA else ()
-        if name in steps:
-            self._chosen = (self._chosen + steps[name]) % count
-        elif name in jumps:
-            self._chosen = max(0, min(jumps[name], count - 1))
-        elif name == "ctrl+s" or (name, item) == ("enter", self.SAVE):
+        if name in self.STEPS:
+            self._chosen = (self._chosen + self.STEPS[name]) % len(self.ITEMS)
+        elif name in self.JUMPS:
+            self._chosen = max(0, min(self._chosen + self.JUMPS[name], len(self.ITEMS) - 1))
+        elif name == "ctrl+s" or pressed == self.SAVE:
             self._save()
         elif name in INTERRUPTS and self._changes():
-            self._chosen, self._problem = (
-                self._items.index(self.DISCARD),
-                "There are unsaved changes. Enter discards them, and Ctrl+S saves them.",
-            )
-        elif name in INTERRUPTS or (name, item) == ("enter", self.DISCARD):
-            self.showing = False
-        elif (name, item) == ("enter", self.RESET):
+            self._chosen = self.ITEMS.index(self.DISCARD)
+            self._problem = "There are unsaved changes. Enter discards them, and Ctrl+S saves them."
+        elif name in INTERRUPTS or pressed == self.DISCARD:
+            self.hide()
+        elif pressed == self.RESET:
             self._draft = default_draft()
-        elif choices and (name in ("enter", "left", "right") or event.text == " "):
+        elif choices and (name in ("enter", "left", "right") or key.text == " "):
             step = -1 if name == "left" else 1
             self._draft[item] = choices[(choices.index(self._draft[item]) + step) % len(choices)]
-        elif name == "enter":
+        elif pressed:
             self._editor = LineEditor(as_form_text(item, self._draft[item]))
 
     def _save(self) -> None:
         if self._draft["toggleKey"] == self._draft["sideChatKey"]:
             raise Refusal("toggleKey and sideChatKey are the same key")
-        if changes := self._changes():
-            self._settings.save(changes)
-        self.showing = False
+        changes = self._changes()
+        if changes and (backup := self._settings.save(changes)):
+            self._notify(f"Saved, without the file's comments. {backup} still has them.")
+        self.hide()
 
-    def _item_row(self, index: int) -> Row:
-        item, chosen = self._items[index], index == self._chosen
-        label = ("selected" if chosen else "", f"{'›' if chosen else ' '} {item} ")
-        if item not in SCHEMA:
-            return [(label[0] or "bold", f"{label[1]} ")]
-        changed = "yellow" if self._draft[item] != self._settings.saved[item] else "cyan"
-        value = as_form_text(item, self._draft[item]).replace("\n", "; ")
-        return [label, ("", " " * (max(map(len, SCHEMA)) - len(item))), (changed, value[:500])]
+    # ---- Drawing
 
-    def frame(self, rows: int, columns: int) -> Overlay:
-        item = self._items[self._chosen]
-        about = ("red", self._problem) if self._problem else ("dim", "")
-        if item in SCHEMA and not self._problem:
-            about = ("dim", SCHEMA[item].summary)
-        hint = "↑↓ choose · Enter changes · Ctrl+S saves · Esc closes"
-        entry = Overlay([], None)
-        if self._editor:
-            entry = self._editor.frame(columns, min(INPUT_ROWS, rows - 4))
-            hint = "Enter accepts · Esc cancels"
-            hint += " · one exact_name = label a line; Ctrl+J adds one" * (
-                SCHEMA[item].check is check_rules
-            )
-        below = [*wrap([about], columns)[:3], rule([("dim", hint)], columns)]
-        room = max(1, rows - 3 - len(entry.rows) - len(below))
-        items = list(map(self._item_row, window(len(SCHEMA), self._chosen, room)))
-        buttons = map(self._item_row, range(len(SCHEMA), len(self._items)))
-        items.append([span for button in buttons for span in button])
+    def _label(self, item: str, text: str, style: str = "") -> Span:
+        is_chosen = item == self.ITEMS[self._chosen]
+        return ("selected", f"› {text} ") if is_chosen else (style, f"  {text} ")
+
+    def _setting_row(self, key: str) -> Row:
+        settings = self._settings
+        label = SCHEMA[key].label
+        gap = " " * (max(len(setting.label) for setting in SCHEMA.values()) - len(label))
+        is_changed = self._draft[key] != settings.saved[key]
+        value = ("bold amber" if is_changed else "cyan", as_shown(key, self._draft[key]))
+        row = [self._label(key, label), ("", gap), value]
+        if settings[key] != settings.saved[key]:
+            by = f", by {settings.origins[key]}" if settings.is_overridden(key) else ""
+            row.append(("dim", f"  in force{by}: {as_shown(key, settings[key])}"))
+        return row
+
+    def _setting_rows(self, room: int) -> list[Row]:
+        rows: list[Row] = []
+        chosen = None
+        for topic, keys in SETTINGS_BY_TOPIC.items():
+            rows.append([("bold", topic)])
+            for key in keys:
+                chosen = len(rows) if key == self.ITEMS[self._chosen] else chosen
+                rows.append(self._setting_row(key))
+        return [rows[index] for index in window(len(rows), chosen or len(rows), room)]
+
+    def _frame(self, rows: int, columns: int) -> Frame:
         title = rule(
             [("bold", "inputlock settings"), ("dim", f" · {self._settings.path}")], columns
         )
-        return stacked([title, *items, rule([], columns)], entry, below)
+        if self._reset_question is not None:
+            return Frame([title, *self._reset_rows(self._reset_question, rows, columns)])
+        item = self.ITEMS[self._chosen]
+        about = ("dim", f"{SCHEMA[item].summary} ({item})" if item in SCHEMA else "")
+        hint = "↑↓ choose · Enter changes · Ctrl+S saves · Esc closes"
+        entry = Frame([])
+        if self._editor is not None:
+            entry = self._editor.frame(columns, min(INPUT_ROWS, rows - 4))
+            takes_rules = SCHEMA[item].check is check_rules
+            advice = "one exact_name = label a line; Ctrl+J adds one" if takes_rules else ""
+            hint = dotted("Enter accepts", "Esc cancels", advice)
+        below = wrap([("red", self._problem) if self._problem else about], columns)[:3]
+        below.append(rule([("dim", hint)], columns))
+        settings = self._setting_rows(max(1, rows - 3 - len(entry.rows) - len(below)))
+        buttons = [self._label(each, f"{each} ", "bold") for each in self.ITEMS[len(SCHEMA) :]]
+        return stacked([title, *settings, buttons, rule([], columns)], entry, below)
+
+    def _reset_rows(self, changes: list[str], rows: int, columns: int) -> list[Row]:
+        lines = changes or ["No value changes."]
+        body = [row for line in lines for row in wrap([("", f"  {line}")], columns)]
+        room = max(1, rows - 4)
+        if len(body) > room:
+            body = [*body[: room - 1], [("dim", "  … and more; inputlock --doctor lists them")]]
+        heading = [("bold amber", "Put the defaults in force?")]
+        note = ("red", self._problem or "")
+        if not self._problem:
+            note = (
+                "dim",
+                "The file is copied first. The old extensions' files are no longer read.",
+            )
+        return [heading, *body, [note], rule([("dim", "Enter resets · Esc cancels")], columns)]
+
+
+# ==== Control =====================================================================================
+# In: requests on our socket. Out: calls on the parts above, and the Status. Main has the client.
+
+FIRST_LINE_WAIT_S = 5.0
+PROMPT_LIMIT = 1024 * 1024  # bytes
+QUEUED_RUN_WAIT_S = 1.5
+OUTCOME_WAIT_S = 0.4  # for the screen to show how the run ended
+
+Handler = Callable[[Link, Message], Job]
+
+
+class ControlRequest(NamedTuple):
+    action: str = ""
+    text: str = ""
+
+
+class ControlReply(NamedTuple):
+    status: Status = Status()
+    answer: str = ""  # for read and ask
+
+
+class StatusUpdate(NamedTuple):
+    """One of the lines that follow the action "watch"."""
+
+    status: Status = Status()
+    has_result: bool = False  # A sent prompt's run has ended, and no wait has yet returned that.
+
+
+class WrapperStarted(NamedTuple):
+    """From a new wrapper, to each ctl that watches them all."""
+
+    socket: str = ""
+
+
+class StepAside(NamedTuple):
+    """From an inputlock that runs under this one. It holds while the connection lasts."""
+
+
+class Switchboard:
+    """Owns the table of what a connection can be for. Its first line says which."""
+
+    def __init__(self, feature: Feature) -> None:
+        self._feature = feature
+        self._handlers: dict[str, tuple[Feature, Handler]] = {}
+
+    def add(self, kind: str, handler: Handler, feature: Feature | None = None) -> None:
+        self._handlers[kind] = feature or self._feature, handler
+
+    def accept(self, pipe: Pipe) -> None:
+        link = Link(pipe)
+        if self._feature.start(self._serve(link)).is_done:
+            link.close()
+
+    async def _serve(self, link: Link) -> None:
+        first: Message = {}
+        try:
+            first = await link.receive(FIRST_LINE_WAIT_S) or {}
+            if text_in(first, "type") not in self._handlers:
+                raise Refusal("not a request that inputlock knows")
+            feature, handler = self._handlers[first["type"]]
+            await feature.run(handler(link, first))
+        except Refusal as refusal:
+            link.refuse(first, refusal)
+        finally:
+            link.close()
+
+
+class Expected(NamedTuple):
+    """The run that a sent prompt will cause."""
+
+    runs_before: int
+    deadline: float
+    is_queued: bool  # behind a run that was under way
+
+
+class ControlServer:
+    """Serves `inputlock ctl`. It owns the run that the last sent prompt is expected to cause."""
+
+    def __init__(
+        self,
+        host: Host,
+        board: StatusBoard,
+        keyboard: Keyboard,
+        signals: Signals,
+        main: MainAgent,
+        multiplexer: Multiplexer,
+        look_again: Callable[[], None],
+    ) -> None:
+        self._host = host
+        self._board = board
+        self._keyboard = keyboard
+        self._signals = signals
+        self._main = main
+        self._multiplexer = multiplexer
+        self._look_again = look_again
+        self._sending = Turnstile()
+        self._expected: Expected | None = None
+
+    async def serve(self, link: Link, message: Message) -> None:
+        """A caller that gives up takes its request with it."""
+        self._look_again()
+        job = self._perform(link, from_message(ControlRequest, message))
+        answer = await unless(lambda: not link.alive, job)
+        self._look_again()
+        link.reply(message, as_message(ControlReply(self._board.current, answer or "")))
+
+    async def _perform(self, link: Link, request: ControlRequest) -> str:
+        action, text = request
+        if action in ("lock", "unlock", "toggle"):
+            self._keyboard.obey(action)
+        elif action == "state" and text in [activity.value for activity in Activity]:
+            self._signals.hook(Activity(text))
+        elif action in ("send", "ask"):
+            await self._send(text)
+        elif action == "interrupt":
+            await self._interrupt()
+        elif action == "focus":
+            await self._focus()
+        elif action == "watch":
+            await self._watch(link)
+        elif action not in ("status", "wait", "read"):
+            raise Refusal("not an action that inputlock knows")
+        if action in ("wait", "ask"):
+            await self._wait()
+        has_answer = action == "read" or (action == "ask" and self._is(Activity.IDLE))
+        return await self._main.last_answer() if has_answer else ""
+
+    def _is(self, activity: Activity) -> bool:
+        return self._board.current.activity == activity.value
+
+    def _refuse_a_dialog(self) -> None:
+        self._look_again()
+        if self._board.current.dialog == Dialog.OPENED.value:
+            raise Refusal("a picker or another program has the agent's keyboard; close it first")
+        if self._board.current.dialog != Dialog.NONE.value:
+            raise Refusal("a dialog is open; answer it first")
+
+    async def _send(self, text: str) -> None:
+        if not text.strip():
+            raise Refusal("there is no text to send")
+        self._refuse_a_dialog()
+        async with self._sending:
+            await self._keyboard.rest()
+            self._refuse_a_dialog()
+            self._keyboard.line.put_away()
+            before = self._board.current
+            is_queued = not self._is(Activity.IDLE)
+            await self._main.submit(printable(text).strip("\n"))
+            self._expected = Expected(before.runs, self._host.now + RUN_START_WAIT_S, is_queued)
+
+    async def _wait(self) -> None:
+        def has_paused() -> bool:
+            return not self._is(Activity.WORKING)
+
+        await Until(lambda: not self._sending.is_taken)
+        expected = self._expected
+        if expected:
+            await self._await_run(expected)
+        await Until(has_paused)
+        if self._is(Activity.IDLE) and self._signals.reads_outcomes:
+            await pause(OUTCOME_WAIT_S)
+        if self._expected is expected and self._is(Activity.IDLE):
+            self._expected = None
+
+    async def _await_run(self, expected: Expected) -> None:
+        wait_s = expected.deadline - self._host.now
+        if expected.is_queued:  # The agent may look idle between a run and the prompt it queued.
+            await Until(lambda: not self._is(Activity.WORKING))
+            wait_s = QUEUED_RUN_WAIT_S if self._is(Activity.IDLE) else 0.0
+        has_begun = await Until(lambda: self._board.current.runs > expected.runs_before, wait_s)
+        if not (has_begun or expected.is_queued):
+            self._expected = None
+            raise Refusal(f"no run followed the sent prompt within {RUN_START_WAIT_S:g} s")
+
+    async def _interrupt(self) -> None:
+        if self._is(Activity.IDLE):
+            return
+        await self._main.interrupt()
+        if not await Until(lambda: self._is(Activity.IDLE), STOP_WAIT_S + SIDE_EXIT_WAIT_S):
+            raise Refusal("the agent was told to stop, and is still at work")
+
+    async def _focus(self) -> None:
+        panes = self._multiplexer.panes or await find_panes(self._host, "auto")
+        if panes is None:
+            raise Refusal("that wrapper runs in no pane of tmux or Herdr")
+        await panes.focus(panes.own)
+
+    async def _watch(self, link: Link) -> None:
+        def post(status: Status) -> None:
+            expected = self._expected
+            has_run = expected and (expected.is_queued or status.runs > expected.runs_before)
+            link.post(StatusUpdate(status, bool(has_run) and self._is(Activity.IDLE)))
+
+        self._board.subscribe(post)
+        try:
+            await Until(lambda: not link.alive)
+        finally:
+            self._board.unsubscribe(post)
+
+
+def tell_watchers(host: Host, places: Places) -> None:
+    for path in places.sockets("watcher"):
+        with contextlib.suppress(Refusal):
+            link = Link(host.connect(path))
+            link.post(WrapperStarted(places.socket))
+            link.close()
 
 
 # ==== Wrapper =====================================================================================
-# In: bytes from the agent and the terminal, connections, and the time. Out: bytes for each side.
-# It routes among the sections above, and does no waiting of its own.
+# In: bytes from the agent and the terminal, and the time. Out: bytes for each side. It routes
+# among the sections above. `assemble` is the one place where the parts are put together.
 
-FIRST_LINE_WAIT_S = 5.0
 LOOK_AFTER_S = 0.03  # from output to reading the screen
-HINT_S = 2.5
-PROMPT_LIMIT = 1024 * 1024  # bytes
-ENTER_AFTER_PASTE_S = 0.3  # sooner, and some agents take the Enter for part of the paste
-RUN_START_WAIT_S = 30.0
-QUEUED_RUN_WAIT_S = 1.5
-# What a key does to the length of a draft that we cannot see. Up recalls an entry of history.
-DRAFT_CHANGES = {"backspace": -1, "up": 1000, "down": -1000}
-DRAFT_CHANGES.update(dict.fromkeys(["enter", "ctrl+c", "ctrl+u"], -sys.maxsize))
-LOCK_ARGUMENTS = ("enable", "disable", "status")
-PLAIN_KEYS = {bytes([code]) for code in range(0x20, 0x7F)}
-PASTE_MODE_OFF = set_mode(PASTE_MODE, False).encode()
-
-Handler = Callable[[Link, Message], Job]
+FAILURE_NOTICE_S = 15.0
+NEW_SIZE_WAIT_S = 0.02
 
 
 class Relay:
     """Passes bytes both ways and looks at nothing. System runs one, or a subclass."""
 
-    only_typed = False  # the latest input left nothing to refresh
-
-    def __init__(self, size: Size) -> None:
-        self.to_terminal = bytearray()
-        self.to_agent = bytearray()
+    def __init__(
+        self, size: Size, to_terminal: bytearray | None = None, to_agent: bytearray | None = None
+    ) -> None:
+        self.to_terminal = bytearray() if to_terminal is None else to_terminal
+        self.to_agent = bytearray() if to_agent is None else to_agent
         self.agent_size = size
 
     def from_agent(self, data: bytes) -> None:
         self.to_terminal += data
 
-    def from_terminal(self, data: bytes) -> None:
+    def from_terminal(self, data: bytes) -> bool:
+        """Says whether a refresh should follow."""
         self.to_agent += data
+        return False
 
     def resize(self, size: Size) -> None:
         self.agent_size = size
@@ -6352,80 +12602,79 @@ class Relay:
 
 
 class Tee(Relay):
-    def __init__(self, size: Size, log: ProcessLog) -> None:
+    """A Keeper's relay, which also feeds its log."""
+
+    def __init__(self, size: Size, log: Callable[[bytes], None]) -> None:
         super().__init__(size)
         self._log = log
 
     def from_agent(self, data: bytes) -> None:
         super().from_agent(data)
-        self._log.feed(data)
+        self._log(data)
 
-
-class Services:
-    """All that works without a terminal: the socket, the bridge, the companion and the reports."""
-
-    def __init__(self, host: Host, settings: Settings, places: Places, pi: Pi | None) -> None:
-        self._host, self._settings, self.pi = host, settings, pi
-        self.launcher = Launcher(host, places)
-        self.reporter = Reporter(host, settings, self.launcher, pi)
-        self.companion = pi and Companion(host, settings, places, pi, self.launcher)
-        self.handlers: dict[str, Handler] = {"arrived": self.launcher.receive}
-        self._backend = self._wanted_backend = ""
-        if pi:
-            self.handlers["hello"] = pi.serve
-            pi.greeters.append(self._greet)
-            pi.listeners.append(self.reporter.follow)
-
-    async def serve(self, pipe: Pipe) -> None:
-        """A connection's first line says what it is for."""
-        link = Link(pipe)
-        first = await link.receive(FIRST_LINE_WAIT_S) or {}
-        try:
-            if text_in(first, "type") not in self.handlers:
-                raise Refusal("not a request that inputlock knows")
-            await self.handlers[first["type"]](link, first)
-        except Refusal as refusal:
-            link.reply(first, error=str(refusal))
-        link.close()
-
-    async def _greet(self, hello: Message) -> None:
-        self.reporter.listen(afresh=True)
-        await self.configure()
-
-    async def configure(self) -> None:
-        backend = self._settings["process.backend"]
-        if backend != self._wanted_backend:
-            self._wanted_backend = backend
-            self.launcher.panes = await find_panes(self._host, backend)
-            self._backend = backend
-        await Until(lambda: self._backend == self._wanted_backend)
-        if self.companion and self.companion.pi.alive:
-            self.reporter.listen()
-            self.companion.offer()
-
-    async def report_on_pi(self) -> None:
-        """For a Pi with no terminal, where no Wrapper does it."""
-
-        def state() -> tuple[Activity, str, Panes | None]:
-            reading = (self.pi and self.pi.reading()) or Reading()
-            return reading.activity, self.reporter.label, self.launcher.panes
-
-        while True:
-            self.reporter.report("pi", state()[0], State.IDLE)
-            await change_in(state)
+    def say(self, text: str) -> None:
+        self.to_terminal += f"\r\n\x1b[m[{one_line(text)}]\r\n".encode(errors="replace")
 
 
 class Launch(NamedTuple):
     """What the command line asked for."""
 
     argv: list[str]
-    agent: str = ""
+    command: AgentCommand
+    name: str = ""
     watch: bool = False
     banner: bool = True
+    inherited_options: Sequence[str] = ()  # for the wrapper of a Pi that we start
+    task: WorktreeTask | PaneChatTask | None = None  # if another wrapper started this one
+    has_bridge: bool = False
+    speaks_for_pane: bool = True
 
 
-class Wrapper(Relay):
-    """Gives each key to its one owner, and keeps the lock and the display up to date."""
+class Pty(Protocol):
+    """What the wrapper needs of the agent's pty."""
+
+    pid: int
+
+    def line_discipline(self) -> tuple[bool, bool]:
+        """Whether it echoes, and whether it reads whole lines."""
+
+    def ask_for_repaint(self) -> None: ...
+
+
+def policy_of(settings: Settings, launch: Launch) -> Policy:
+    return Policy(
+        enabled=settings["enabled"] or launch.watch,
+        stays_shut=settings["unlockPolicy"] == "manual",
+        interrupts_only=settings["lockMode"] == "interrupts",
+        relock_after_s=settings["relockAfterMs"] / 1000,
+    )
+
+
+def first_status(host: Host, places: Places, launch: Launch) -> Status:
+    return Status(
+        id=owner_id(places.socket) or str(os.getpid()),
+        name=launch.name,
+        agent=launch.command.name,
+        command=re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(launch.argv)),
+        directory=host.environment.get("PWD", ""),
+        pane=pane_named_by(host.environment),
+    )
+
+
+def facts_of(reading: Reading) -> Message:
+    """The fields of the Status that a reading decides."""
+    is_blocked = reading.activity is Activity.BLOCKED
+    return {
+        "activity": reading.activity.value,
+        "source": reading.source,
+        "dialog": reading.dialog.value,
+        "outcome": reading.outcome,
+        "question": one_line(reading.question_text, 500) if is_blocked else "",
+    }
+
+
+class Services:
+    """Owns what works without a terminal: the socket, the companion and the reports."""
 
     def __init__(
         self,
@@ -6433,654 +12682,630 @@ class Wrapper(Relay):
         settings: Settings,
         places: Places,
         launch: Launch,
-        display: Display,
+        board: StatusBoard,
+        commands: Commands,
         pi: Pi | None,
+        complain: Callable[[str], None],
     ) -> None:
-        self.host, self.settings, self.launch, self.display, self.pi = (
-            host,
-            settings,
-            launch,
-            display,
-            pi,
-        )
-        self.to_terminal, self.to_agent = display.to_terminal, display.to_agent
-        self.agent_size = display.pty_size
-        self.line_discipline: Callable[[], tuple[bool, bool]] = lambda: (True, True)
-        self.keyboard = Keyboard(self._deliver)
-        self.signals = Signals(Agent(launch.agent, settings["agents"]), display.mirror.current)
-        self.services = Services(host, settings, places, pi)
-        self.views = pi and PiViews(self, places, pi)
-        self.reading = Reading()
-        self.typed = 0  # about how many characters of a draft the agent holds
-        self.is_aside = False  # another inputlock runs under this one
-        self.has_ended = False
-        self.problems = list(settings.problems)
-        self._decoder = InputDecoder()
-        self._command_line: CommandLine | None = None
-        self._paste_owner: Callable[[Event], None] = self.offer_to_agent
-        self._notice, self._notice_until = "", NEVER
+        self._pi = pi
+        self.multiplexer = Multiplexer(host, settings, places)
+        self.switchboard = Switchboard(Feature("inputlock's socket", host, complain))
+        self.switchboard.add(PaneArrival.__name__, self.multiplexer.receive)
+        self._reports = Feature("Reporting to the multiplexer", host, complain)
+        self._reporter = None
+        self._rules = None
+        self.companion = None
+        if launch.speaks_for_pane:
+            self._reporter = Reporter(self._reports, self.multiplexer, board, pi)
+        if pi:
+            self.switchboard.add("hello", pi.serve)
+            options = launch.inherited_options
+            self.companion = Companion(
+                host, settings, places, pi, self.multiplexer, commands, options
+            )
+            self._rules = BlockedRules(settings, pi, board)
+            pi.add_listener(self.companion.feature, self.companion)
+            pi.add_listener(self._reports, self._rules)
+        if pi and self._reporter:
+            pi.add_listener(self._reports, self._reporter)
+        self._reports.start(self.multiplexer.configure())
+
+    def configure(self) -> None:
+        """The settings have changed."""
+        self._reports.start(self.multiplexer.configure())
+        if self._pi and self._pi.alive and self.companion and self._rules:
+            self._reports.call(self._rules.listen)
+            self.companion.feature.start(self.companion.on_session(is_reload=True))
+
+    def report_again(self) -> None:
+        if self._reporter:
+            self._reporter.repeat()
+
+    async def finish(self) -> None:
+        if self._reporter:
+            await self._reporter.withdraw()
+
+
+class Observer:
+    """Owns the latest reading of the agent. It hands that to the keyboard, and to the Status."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        terminal: AgentTerminal,
+        main: MainAgent,
+        pty: Pty,
+        board: StatusBoard,
+        multiplexer: Multiplexer,
+    ) -> None:
+        self._is_watching = launch.watch
+        self._may_meet_a_shell = not (launch.command.launcher or launch.watch)
+        self._desk = terminal.desk
+        self._keyboard = terminal.keyboard
+        self._display = terminal.display
+        self._signals = terminal.signals
+        self._main = main
+        self._pty = pty
+        self._board = board
+        self._multiplexer = multiplexer
         self._needs_the_screen = True
-        self._look_at: float | None = None
-        # A plain key needs no routing while nothing has happened since the way was seen clear.
-        self._clear_at: int | None = None  # in the jobs' steps
-        self._configured = 0
-        self._enabled = settings["enabled"] or launch.watch
-        self._logged: object = None
-        self._banner: tuple[object, Row] = None, []
-        self.keyboard.lock.enable(self._enabled)
-        display.on_report = self._take_report
-        self.services.handlers.update(ctl=Control(self).serve, nested=self._step_aside)
-        self._configure()
+        self.look_at: float | None = None
+        self._prompt = Dialog.NONE  # that a command under --watch shows
+        self.is_aside = False  # Another inputlock runs under this one, or the agent has ended.
 
-    def _configure(self) -> None:
-        settings, lock = self.settings, self.keyboard.lock
-        if self._configured:
-            self.problems = list(settings.problems)
-        self._configured = settings.version
-        self._toggle_keys = key_aliases(settings["toggleKey"])
-        self.signals.agent = Agent(self.launch.agent, settings["agents"])
-        lock.manual = settings["unlockPolicy"] == "manual"
-        if self._enabled != (settings["enabled"] or self.launch.watch):
-            self._enabled = not self._enabled
-            lock.enable(self._enabled)
-        self.host.jobs.start(self.services.configure())
+    def set_aside(self, is_aside: bool) -> None:
+        self.is_aside = is_aside
+        self._keyboard.line.put_away()
 
-    def say(self, notice: str) -> None:
-        self._notice, self._notice_until = notice, self.host.now + NOTICE_S
+    def note_output(self, data: bytes) -> bool:
+        """Says whether it may have changed the reading."""
+        reports = self._display.filter.take_reports() if self._display.filter.reports else ()
+        for sequence in reports:
+            self._signals.report(sequence)
+            self._main.note_report(sequence)
+        if self._may_meet_a_shell:
+            self._signals.note_output(data)
+        if self.look_at is None and (self._needs_the_screen or reports):
+            self.look_at = self._desk.clock.now + LOOK_AFTER_S
+        return self.look_at is not None
+
+    @property
+    def deadline(self) -> float | None:
+        looks = [] if self.look_at is None else [self.look_at, self.look_at + FRAME_PATIENCE_S]
+        return earliest(next_of(self._desk.clock.now, *looks), self._signals.deadline)
+
+    def _look_if_due(self, is_urgent: bool) -> None:
+        if self.look_at is None:
+            return
+        now = self._desk.clock.now
+        if self._display.modes.private[SYNC_MODE]:  # Half a frame could lack a marker.
+            is_due = now >= self.look_at + FRAME_PATIENCE_S
+        else:
+            is_due = is_urgent or now >= self.look_at
+        if is_due:
+            self.look_at = None
+            if self._is_watching or self._signals.has_screen_patterns:
+                self._signals.look()
+
+    def _watched(self, reading: Reading) -> Reading:
+        if self.look_at is None:
+            self._prompt = prompt_on(self._display.mirror.current(), *self._pty.line_discipline())
+        if self._prompt is not Dialog.NONE:
+            screen = self._display.mirror.current()
+            question = screen.line(screen.y, screen.x) if self._prompt is Dialog.ASKED else ""
+            reading = reading._replace(dialog=self._prompt, question_text=question)
+        return reading._replace(source="watch", running=True, runs=0, outcome="")
+
+    def follow(self, is_urgent: bool = False) -> None:
+        self._look_if_due(is_urgent)
+        reading = self._signals.read(self._main.reading())
+        self._needs_the_screen = self._is_watching or self._signals.reads_the_screen
+        if self._is_watching:
+            reading = self._watched(reading)
+        if self.is_aside:
+            reading = Reading("nested", running=self._is_watching)
+        self._keyboard.follow(reading, self._main.keys())
+        self.publish()
+
+    def publish(self) -> None:
+        self._board.publish(
+            **facts_of(self._desk.agent.reading),
+            state=self._desk.lock.state.value,
+            is_guarding=self._keyboard.is_guarding,
+            runs=self._desk.lock.runs,
+            directory=self._main.cwd or self._board.current.directory,
+            pane=self._multiplexer.pane,
+        )
+
+
+class Btw:
+    """/btw and the chat's key. It decides which side chat the user means."""
+
+    def __init__(
+        self,
+        desk: Desk,
+        feature: Feature,
+        main: MainAgent,
+        view: ChatView | None,
+        companion: Companion | None,
+        child: PaneChild | None,
+    ) -> None:
+        self._desk = desk
+        self._feature = feature
+        self._main = main
+        self._view = view
+        self._companion = companion
+        self._child = child
+        # An agent with a side chat of its own keeps the command in its own editor.
+        places = Place.ANYWHERE if view else Place.LINE
+        usage = "[QUESTION] | merge | steer | pane | help"
+        desk.commands.add(Command(("btw", "side"), usage, "a side chat", self._run, places, None))
+
+    def switch(self) -> None:
+        assert self._view
+        if self._view.is_showing:
+            self._view.hide()
+            return
+        try:
+            self._run("")
+        except Refusal as refusal:
+            self._desk.notices.say(str(refusal))
+
+    def _run(self, text: str) -> None:
+        self._feature.require()
+        with self._feature.guard():
+            if self._view:
+                self._run_ours(self._view, text)
+            else:
+                self._run_the_agents(text)
+
+    def _run_the_agents(self, question: str) -> None:
+        main = self._main
+        if not (main.side_chat_command and isinstance(main, PtyAgent)):
+            raise Refusal("There is no side chat around this agent")
+        main.check_editor()
+        typed = f"{main.side_chat_command} {question}".strip()
+        self._feature.start(telling_refusal(main, main.side_chat_command, main.type_in(typed)))
+
+    def _run_ours(self, view: ChatView, text: str) -> None:
+        word, rest = first_word(text)
+        child = self._child
+        is_panes_chat = child is not None and child.is_side_chat and not view.is_showing
+        if word == "pane" and self._companion:
+            self._companion.open_pane_chat(rest)
+        elif word in ("merge", "steer") and child and is_panes_chat:
+            child.merge(rest, steers=word == "steer")
+        elif word in ("merge", "steer"):
+            view.merge(rest, steers=word == "steer")
+        elif text == "unmerge":
+            view.unmerge()
+        elif text == "help" and is_panes_chat:
+            self._main.notify(PANE_CHAT_HELP)
+        else:
+            view.show()
+            if text == "help":
+                view.help()
+            else:
+                view.ask(rest if word == "ask" else text)
+
+
+class Greeter(PiListener):
+    """Tells the user, inside Pi, what waits for them as a session begins."""
+
+    def __init__(self, settings: Settings, pi: Pi, merges: Merges) -> None:
+        self._settings = settings
+        self._pi = pi
+        self._merges = merges
+
+    async def on_session(self, is_reload: bool) -> None:
+        if problems := self._settings.problems:
+            self._pi.notify("\n".join(f"inputlock: {problem}" for problem in problems), "warning")
+        if self._merges.kept_for(self._pi.session):
+            self._pi.notify("A side chat was kept for this conversation. /btw merge delivers it.")
+
+
+class Views:
+    """Owns the side chat, the form and the process list, as far as this agent has them."""
+
+    def __init__(
+        self,
+        host: Host,
+        settings: Settings,
+        places: Places,
+        launch: Launch,
+        terminal: AgentTerminal,
+        main: MainAgent,
+        services: Services,
+        complain: Callable[[str], None],
+    ) -> None:
+        desk = terminal.desk
+        keyboard = terminal.keyboard
+        self._desk = desk
+        self._settings = settings
+        self._main = main
+        self._chat_feature = Feature("The side chat", host, complain)
+        self._list_feature = Feature("The process list", host, complain)
+        self._merges = Merges(places, main, keyboard)
+        self._chat = SideChat(self._chat_feature, settings, places, main, self._merges)
+        self._list = None
+        self._chat_view = None
+        child = None
+        if isinstance(main, Pi) and services.companion:
+            processes = services.companion.processes
+            self._list = ProcessList(desk, self._list_feature, keyboard, main, processes)
+            keyboard.bind(Hotkey(self._list.is_entered_by, self._list.enter))
+            form = SettingsForm(desk, Feature("The form", host, complain), settings, main.notify)
+            names = ("inputlock-config", "herdr-config")
+            about = "inputlock's settings"
+            desk.commands.add(
+                Command(names, "[reset]", about, form.command, Place.EDITOR, ("reset",))
+            )
+            main.add_listener(self._chat_feature, Greeter(settings, main, self._merges))
+            services.switchboard.add(MergeRequest.__name__, self._take_merge, self._chat_feature)
+            if launch.task:
+                child = PaneChild(host, services.companion.feature, main, self._merges, launch.task)
+                main.add_listener(services.companion.feature, child)
+        if main.has_our_chat:
+            rows_below = self._list.rows if self._list else int
+            parts = settings, self._chat, main, terminal.display, rows_below
+            self._chat_view = ChatView(host, desk, self._chat_feature, *parts)
+        btw = Btw(desk, self._chat_feature, main, self._chat_view, services.companion, child)
+        if main.has_our_chat:
+            keyboard.bind(Hotkey(self._is_chat_key, lambda: self._switch_chat(keyboard, btw)))
+
+    def _is_chat_key(self, key: Event) -> bool:
+        is_free = self._desk.focus.top.rank < Rank.FORM and not self._main.has_handed_over
+        return is_free and key.name in key_aliases(self._settings["sideChatKey"])
+
+    def _switch_chat(self, keyboard: Keyboard, btw: Btw) -> None:
+        keyboard.line.put_away()
+        if self._list:
+            self._list.hide()
+        btw.switch()
+
+    async def _take_merge(self, link: Link, message: Message) -> None:
+        delivery = await self._merges.serve(*from_message(MergeRequest, message))
+        link.reply(message, delivery.name)
+
+    def follow(self, columns: int) -> None:
+        if self._chat_view:
+            self._chat_feature.call(self._chat_view.follow)
+        if self._list:
+            self._list_feature.call(self._list.follow, columns)
+
+    @property
+    def news(self) -> str:
+        if self._desk.focus.is_covered and self._desk.agent.reading.dialog is Dialog.ASKED:
+            return "close this view to answer it"
+        return self._chat_view.news if self._chat_view else ""
+
+    @property
+    def deadline(self) -> float | None:
+        return self._chat_view.deadline if self._chat_view else None
+
+    async def finish(self) -> None:
+        while self._desk.focus.is_covered:
+            self._desk.focus.pop(self._desk.focus.top)
+        await self._chat.end()
+
+
+class Wrapper(Relay):
+    """Owns the terminal's input until it is keys, and brings every part up to date in order."""
+
+    def __init__(
+        self,
+        host: Host,
+        settings: Settings,
+        launch: Launch,
+        terminal: AgentTerminal,
+        main: MainAgent,
+        observer: Observer,
+        banner: Banner,
+        views: Views,
+        services: Services,
+    ) -> None:
+        display = terminal.display
+        super().__init__(display.geometry.pty, display.to_terminal, display.to_agent)
+        self._host = host
+        self._settings = settings
+        self._launch = launch
+        self._display = display
+        self.desk = terminal.desk
+        self.keyboard = terminal.keyboard
+        self._signals = terminal.signals
+        self._main = main
+        self._observer = observer
+        self._banner = banner
+        self._views = views
+        self.services = services
+        self._decoder = InputDecoder(escape_wait_s(host.environment))
+        self._settings_version = settings.version
+        self._has_covered = False
+        # The common keys need no routing while nothing has happened since the last refresh.
+        self._open_ways: dict[bytes, OpenWay] = {}
+        self._still_open: Container[bytes] = ()
+        self._open_at_step = -1
 
     # ---- What System calls
 
     def enter(self) -> None:
-        self.display.enter(self.host.now)
+        self._display.enter()
+        self.services.report_again()
 
     def leave(self) -> None:
-        self.display.leave()
+        self._display.leave()
+
+    def resize(self, size: Size) -> None:
+        self._display.resize(size, self._host.now)
+        self.agent_size = self._display.geometry.pty
+
+    @property
+    def wants_to_end(self) -> bool:
+        """Whether the agent should be hung up, and its pane closed."""
+        companion = self.services.companion
+        return companion is not None and companion.worktrees.is_removed
 
     async def finish(self) -> None:
         """The agent has ended."""
-        self.is_aside = self.has_ended = True
-        self.keyboard.lock.enable(False)
-        if self.views:
-            await self.views.close()
-        await self.services.reporter.withdraw()
-        # The terminal's answer to us would otherwise land at the shell's prompt.
-        await Until(lambda: not self.display.awaits_position(self.host.now), POSITION_WAIT_S)
-
-    def resize(self, size: Size) -> None:
-        self.display.resize(size, self.host.now)
-        self.agent_size = self.display.pty_size
+        self._observer.set_aside(True)
+        await self._views.finish()
+        await self.services.finish()
 
     def from_agent(self, data: bytes) -> None:
-        self.display.feed(data, self.host.now)
-        if self._needs_the_screen and self._look_at is None:
-            self._look_at, self._clear_at = self.host.now + LOOK_AFTER_S, None
+        self._display.feed(data, self._host.now)
+        if self._observer.note_output(data):
+            self._still_open = ()
 
-    def from_terminal(self, data: bytes) -> None:
-        self.only_typed = data in PLAIN_KEYS and self._clear_at == self.host.jobs.steps
-        if self.only_typed:
+    def from_terminal(self, data: bytes) -> bool:
+        if data in self._still_open and self._open_at_step == self._host.jobs.steps:
+            way = self._open_ways[data]
             self.to_agent += data
-            self.keyboard.gate.typed_at = self.host.now
-            self.typed += 1
-            return
-        self._clear_at = None
-        events = self._decoder.feed(data, self.host.now)
+            self.keyboard.note_passed(data, way, self._host.now)
+            self._still_open = way.stays_open_for
+            return data == b"\r" and self.desk.lock.state is State.OVERRIDE  # It lapses sooner.
+        self._still_open = ()
+        events = self._decoder.feed(data, self._host.now)
         if events:
-            self.follow(urgently=True)
-        for event in events:
-            self._route(event)
-        self._report()
-
-    def refresh(self) -> float | None:
-        now, display, keyboard = self.host.now, self.display, self.keyboard
-        if self.settings.version != self._configured:
-            self._configure()
-        if self._decoder.deadline is not None:
-            if len(self.to_agent) >= INPUT_QUEUE_LIMIT // 2:
-                self._decoder.postpone(now)
-            self.from_terminal(b"")
-        self.follow()
-        keyboard.tick(now)
-        if self._command_line and now >= self._command_line.deadline:
-            self._close_command_line(self._command_line, "")
-        overlay = self.views.refresh() if self.views else None
-        display.force_paste_mode(keyboard.is_locked)
-        if display.mirror.deadline is not None and now >= display.mirror.deadline:
-            display.mirror.work(now)
-        display.draw(self._current_banner(now), overlay, now)
-        self._report()
-        is_busy = self._command_line or self._look_at or self._decoder.deadline
-        is_clear = keyboard.is_open(now) and not (is_busy or (self.views and self.views.has_keys))
-        self._clear_at = self.host.jobs.steps if is_clear else None
-        ends = [self._notice_until, keyboard.dropped_at + HINT_S, self.signals.deadline or NEVER]
-        if self._look_at is not None:
-            ends += self._look_at, self._look_at + FRAME_PATIENCE_S
-        return earliest(
-            *(end for end in ends if end > now),
-            self._decoder.deadline,
-            keyboard.deadline,
-            display.deadline(now),
-            display.mirror.deadline,
-            self._command_line.deadline if self._command_line else None,
-        )
-
-    # ---- The agent's state
-
-    def _take_report(self, sequence: bytes) -> None:
-        self._clear_at = None
-        if not sequence.startswith(b"\x1b["):
-            self.signals.report(sequence)
-        elif self.pi and sequence == PASTE_MODE_OFF:
-            self.pi.note_handover()
-
-    def follow(self, urgently: bool = False) -> None:
-        now = self.host.now
-        if self._look_at is not None:
-            # Half a frame could lack the marker that the whole one has.
-            mid_frame = self.display.modes.private[SYNC_MODE]
-            due = self._look_at + FRAME_PATIENCE_S * mid_frame
-            if now >= due or (urgently and not mid_frame):
-                self._look_at = None
-        may_look = self._look_at is None
-        reading = self.signals.read(self.pi.reading() if self.pi else None, now, may_look)
-        self._needs_the_screen = self.launch.watch or self.signals.reads_the_screen
-        if self.launch.watch:
-            reading = reading._replace(source="watch", running=True, runs=0)
-            if self._wants_password() if may_look else self.reading.dialog is Dialog.ASKED:
-                reading = reading._replace(dialog=Dialog.ASKED)
-        runs = self.keyboard.lock.runs
-        self.reading = Reading() if self.is_aside else reading
-        self.keyboard.follow(self.reading, now)
-        if self.keyboard.lock.runs != runs:
-            self.problems = []
-
-    def _wants_password(self) -> bool:
-        echoes, reads_lines = self.line_discipline()
-        return not echoes and asks_for_password(self.display.mirror.current(), reads_lines)
-
-    def _report(self) -> None:
-        state, reading, reporter = self.keyboard.lock.state, self.reading, self.services.reporter
-        summary = state, reading, reporter.label, self.services.launcher.panes, self.is_aside
-        if summary != self._logged:
-            self._logged = summary
-            self.host.log(f"{state.name}; {reading.activity.value}, by {reading.source}")
-            if not self.is_aside:
-                reporter.report(self.launch.agent, reading.activity, state)
-
-    async def _step_aside(self, link: Link, request: Message) -> None:
-        def make_way(aside: bool) -> None:
-            self.is_aside = aside
-            self.keyboard.lock.enable(self._enabled and not aside)
-            self.display.wants_banner = self.launch.banner and not aside
-            self.resize(self.display.terminal_size)
-
-        make_way(True)
-        await pause(0.02)  # the pty takes its new size first
-        link.reply(request)
-        await Until(lambda: not link.alive)
-        make_way(False)
-
-    # ---- Keys
-
-    def _route(self, event: Event) -> None:
-        if event.kind in (Kind.REPLY, Kind.MOUSE):
-            if (adapted := self.display.adapt(event)) is None:
-                return
-            event = adapted
-        keyboard, views, now = self.keyboard, self.views, self.host.now
-        if event.kind is Kind.REPLY or self.is_aside:
-            self.to_agent += event.raw
-        elif event.kind is Kind.MOUSE:
-            if not (views and views.take_mouse(event)):
-                keyboard.offer_mouse(
-                    event, now, lambda: bool(views and views.is_output_row(event.y))
-                )
-        elif event.kind is Kind.RELEASE:
-            keyboard.offer_release(event, not (self._command_line or (views and views.overlay)))
-        elif event.continues:
-            keyboard.gate.typed_at = now
-            self._paste_owner(event)
-        else:
-            keyboard.gate.note_typing(now)
-            keyboard.note_press(event, False)
-            self._paste_owner = self._owner_of(event)
-            self._paste_owner(event)
-
-    def _owner_of(self, event: Event) -> Callable[[Event], None]:
-        keyboard = self.keyboard
-        if event.name in self._toggle_keys:
-            return self._toggle
-        if self._command_line:
-            return self._to_command_line
-        if self.views and (owner := self.views.owner_of(event)):
-            return owner
-        slash = event.kind is Kind.KEY and event.text.startswith("/")
-        if slash and keyboard.is_locked and keyboard.gate.begins_burst:
-            names = ["lock", "input-lock", "restore", *(["btw", "side"] if self.views else [])]
-            self._command_line, keyboard.dropped_at = CommandLine(names, self.host.now), NEVER
-            return self._to_command_line
-        return self.offer_to_agent
-
-    def _toggle(self, event: Event) -> None:
-        if not event.repeat:
-            if self._command_line and " " in self._command_line.text:
-                self.keyboard.kept.add_text(self._command_line.text)
-            self._command_line = None
-            self.keyboard.toggle(self.host.now)
-
-    def offer_to_agent(self, event: Event) -> None:
-        harmless = event.name in self.signals.agent.row["passKeys"]
-        if self.pi and self.pi.alive:
-            editor, may_expand = self.pi.editor, self.settings["allowToolExpandInWatch"]
-            harmless |= event.name in PAGING and editor.fullscreen and not editor.completing
-            harmless |= may_expand and event.name in self.pi.expand_keys
-        self.keyboard.offer(event, self.host.now, harmless)
-
-    def _deliver(self, event: Event) -> None:
-        self.to_agent += event.raw
-        in_the_editor = self.keyboard.dialog is Dialog.NONE and not self.keyboard.is_locked
-        if in_the_editor and event.kind in (Kind.KEY, Kind.PASTE):
-            self.typed = max(0, self.typed + DRAFT_CHANGES.get(event.name, len(event.text)))
-
-    def paste(self, text: str) -> None:
-        self.to_agent += as_paste(text, self.display.modes.private[PASTE_MODE])
-
-    # ---- Typed commands
-
-    def _to_command_line(self, event: Event) -> None:
-        line = self._command_line
-        if line is None:  # the rest of a paste that closed it
-            self.keyboard.kept.add(event)
-        elif not line.take(event, self.host.now):
-            self._close_command_line(line, event.name)
-
-    def _close_command_line(self, line: CommandLine, key: str) -> None:
-        keyboard, now = self.keyboard, self.host.now
-        self._command_line = None
-        if key == "enter" and line.command and self._run(*line.command):
-            return
-        if not keyboard.is_locked:
-            keyboard.gate.shut(now, DIALOG_GUARD_S)
-        if line.text and key not in INTERRUPTS:
-            keyboard.kept.add_text(line.text)
-            keyboard.dropped_at = now
-
-    def _run(self, name: str, text: str) -> bool:
-        """Says whether it was a command. If not, it may be a sentence that is worth keeping."""
-        if name in ("btw", "side") and self.pi:
-            return self.pi.run_command(name, text)
-        if text and (name == "restore" or text not in LOCK_ARGUMENTS):
-            return False
-        if news := (self.restore() if name == "restore" else self.lock_command(text)):
-            self.say(news)
+            self._observer.follow(is_urgent=True)
+            self._route(events)
         return True
 
-    def lock_command(self, text: str) -> str:
-        """Gives the news for the user, if the banner does not tell it."""
-        lock = self.keyboard.lock
-        if text and text not in LOCK_ARGUMENTS:
-            return f"Use /lock [{'|'.join(LOCK_ARGUMENTS)}]"
-        if text in ("enable", "disable"):
-            lock.enable(text == "enable")
-        elif not text and lock.state is not State.IDLE:
-            self.keyboard.toggle(self.host.now)
-            return ""
-        key = key_label(self.settings["toggleKey"])
-        return (
-            f"Input lock is {'enabled' if lock.enabled else 'disabled'}: {lock.state.name} · {key}"
+    def refresh(self) -> float | None:
+        now = self._host.now
+        display = self._display
+        if self._settings.version != self._settings_version:
+            self._configure()
+        if len(self.to_agent) >= INPUT_QUEUE_LIMIT // 2:
+            self._decoder.postpone(now)
+        if self._decoder.deadline is not None:
+            self.from_terminal(b"")
+        self._observer.follow()
+        self.keyboard.tick()
+        self._views.follow(display.geometry.agent.columns)
+        self._observer.publish()
+        if has_passed(display.mirror.deadline, now):
+            display.mirror.work(now)
+        holder = self.desk.focus.top
+        self._draw(holder)
+        if display.cover.take_repaint():
+            self._main.repaint()
+        self._find_open_ways()
+        return earliest(
+            None if holder is self.desk.focus.top else now,  # A view has failed while it drew.
+            self._decoder.deadline,
+            self._observer.deadline,
+            self.keyboard.deadline,
+            self._views.deadline,
+            self._banner.deadline,
+            display.deadline(now),
+            display.mirror.deadline,
         )
 
-    def restore(self) -> str:
-        if self.keyboard.dialog is not Dialog.NONE:
-            return "Answer the dialog first"
-        text = self.keyboard.kept.take()
-        if not text:
-            return "No dropped text to restore"
-        if self.keyboard.is_locked:
-            self.keyboard.toggle(self.host.now)
-        self.paste(text)
-        self.typed += len(text)
-        return ""
+    # ---- The rest
 
-    def _current_banner(self, now: float) -> Row:
-        keyboard, columns = self.keyboard, self.display.size.columns
-        if self._command_line:
-            return command_banner(self._command_line.text, columns)
-        news = self.views.news if self.views else ""
-        if now < self._notice_until:
-            news = self._notice
-        elif self.problems and not news and keyboard.lock.state is State.IDLE:
-            news = "inputlock: " + self.problems[0].replace(
-                f"{os.path.dirname(self.settings.path)}/", ""
-            )
-        hinting = now < keyboard.dropped_at + HINT_S
-        key = self.settings["toggleKey"]
-        facts = (
-            keyboard.lock.state,
-            keyboard.dialog,
-            bool(keyboard.kept),
-            key,
-            news,
-            hinting,
-            columns,
-        )
-        if facts != self._banner[0]:
-            self._banner = (
-                facts,
-                lock_banner(keyboard, key_label(key), one_line(news), hinting, columns),
-            )
-        return self._banner[1]
+    def _configure(self) -> None:
+        self._settings_version = self._settings.version
+        self.desk.lock.configure(policy_of(self._settings, self._launch))
+        self._signals.configure(agent_named(self._launch.command.name, self._settings["agents"]))
+        self._banner.show_problems()
+        self.services.configure()
 
+    def _find_open_ways(self) -> None:
+        is_settled = self._decoder.is_between_keys and self._observer.look_at is None
+        is_ours = is_settled and not self._observer.is_aside
+        self._open_ways = self.keyboard.open_ways() if is_ours else {}
+        self._still_open = self._open_ways
+        self._open_at_step = self._host.jobs.steps
 
-class PiViews:
-    """What the Wrapper has only around Pi: the side chat, the form, the list, the commands."""
+    def _draw(self, holder: Holder) -> None:
+        display = self._display
+        geometry = display.geometry
+        rows, columns = geometry.agent[:2]
+        is_aside = self._observer.is_aside
+        display.force_paste_mode(self.keyboard.is_locked and not is_aside)
+        overlay = None
+        if self.desk.focus.is_covered:
+            overlay = functools.partial(holder.frame, rows, columns)
+            self._has_covered = True
+        row: Row = []
+        title = ""
+        if not is_aside and (geometry.reserves_a_row or holder is self.keyboard.line):
+            row = self._banner.centred(self._banner.row(columns, self._views.news), columns)
+        if not is_aside and not geometry.reserves_a_row:
+            title = self._banner.title(self._views.news)
+        display.draw(row, overlay, self._host.now, title)
 
-    def __init__(self, wrapper: Wrapper, places: Places, pi: Pi) -> None:
-        self._wrapper, self._host, self._pi = wrapper, wrapper.host, pi
-        self._settings, self._display = wrapper.settings, wrapper.display
-        self._gate = wrapper.keyboard.gate
-        assert wrapper.services.companion
-        self._companion = wrapper.services.companion
-        self.chat = SideChat(self._host, self._settings, places, pi, wrapper.keyboard)
-        self.offspring: Offspring | None = None
-        self._chat_view = ChatView(self.chat, self._display, self._gate)
-        self._form = SettingsForm(self._settings)
-        self._list = ProcessList(self._host, pi, self._companion.processes)
-        self.has_keys = self._has_covered = False
-        pi.greeters.append(self._greet)
-        wrapper.services.handlers.update(hello=self._serve_bridge, merge=self._take_merge)
+    def _route(self, events: Iterable[Event]) -> None:
+        """Keys that came together go to the keyboard together, since that can tell a script."""
+        adapted = filter(None, map(self._adapt, events))
+        for is_key, group in itertools.groupby(adapted, self._is_for_the_keyboard):
+            if is_key:
+                self.keyboard.take(list(group), self._host.now)
+            else:
+                for event in group:
+                    self._pass_on(event)
 
-    @property
-    def overlay(self) -> ChatView | SettingsForm | None:
-        if self._form.showing:
-            return self._form
-        return self._chat_view if self._chat_view.showing else None
+    def _adapt(self, event: Event) -> Event | None:
+        if event.raw.startswith(ESC):
+            self._banner.note_input(event)
+        is_keys = event.kind not in (Kind.REPLY, Kind.MOUSE)
+        return event if is_keys else self._display.filter.adapt(event)
 
-    @property
-    def news(self) -> str:
-        if self.overlay and self._wrapper.keyboard.dialog is Dialog.ASKED:
-            return "close this view to answer it"
-        merge = "merge waits for the agent" * self.chat.merges.waiting
-        return " · ".join(filter(None, [self._chat_view.news, merge]))
+    def _is_for_the_keyboard(self, event: Event) -> bool:
+        return event.kind not in (Kind.REPLY, Kind.MOUSE) and not self._observer.is_aside
 
-    async def close(self) -> None:
-        self._form.showing = self._chat_view.showing = False
-        await self.chat.end()
-
-    def refresh(self) -> Callable[[], Overlay] | None:
-        """Gives what draws the overlay, if one shows."""
-        rows, columns = self._display.agent_size[:2]
-        self._chat_view.follow()
-        self._list.follow(columns)
-        if self._wrapper.keyboard.dialog is not Dialog.NONE:
-            self._list.leave()
-        self._watch_owner()
-        if self._display.needs_repaint and not self.overlay:
-            self._display.needs_repaint = False
-            self._pi.tell("tui.requestRender", True)
-        return functools.partial(self.overlay.frame, rows, columns) if self.overlay else None
-
-    # ---- Input
-
-    def owner_of(self, event: Event) -> Callable[[Event], None] | None:
-        if self._form.showing:
-            return self._taking(self._form.key)
-        if (
-            event.name in key_aliases(self._settings["sideChatKey"])
-            and not self._pi.has_handed_over
-        ):
-            return self._taking(self._switch_chat)
-        if self._chat_view.showing:
-            return self._taking(self._chat_view.key)
-        if self._list.is_active:
-            unused = self._list.key(event, self._gate.begins_burst)
-            self._watch_owner(guard=not unused)
-            for earlier in unused[:-1]:
-                self._wrapper.offer_to_agent(earlier)
-            return None if unused else lambda _: None
-        # Pi tells us of the editor's content a moment after the key that changed it.
-        settled = self._gate.begins_burst or not self._wrapper.typed
-        free = self._wrapper.keyboard.dialog is Dialog.NONE
-        if event.name == "right" and self._list.can_enter and settled and free:
-            return self._taking(lambda _: self._list.enter())
-        return None
-
-    def _taking(self, view_key: Callable[[Event], None]) -> Callable[[Event], None]:
-        def take(event: Event) -> None:
-            view_key(event)
-            self._watch_owner()
-
-        return take
-
-    def _watch_owner(self, guard: bool = True) -> None:
-        has_keys = bool(self.overlay) or self._list.is_active
-        self._has_covered |= bool(self.overlay)
-        if self.has_keys and not has_keys and guard:
-            self._gate.open()
-            self._gate.guard_closing(self._host.now)
-            if self._wrapper.keyboard.dialog is Dialog.ASKED:
-                self._gate.shut(self._host.now, DIALOG_GUARD_S)
-        self.has_keys = has_keys
-
-    def _switch_chat(self, event: Event) -> None:
-        if event.repeat:
+    def _pass_on(self, event: Event) -> None:
+        if event.kind is Kind.MOUSE and not self._observer.is_aside:
+            # A report can be on its way when an overlay closes.
+            is_stray = self._has_covered and not self._display.modes.wants_mouse
+            if self.desk.focus.is_covered or not is_stray:
+                is_harmless = event.name == "press" and self._main.is_output_row(event.y)
+                self.keyboard.take_mouse(event, is_harmless)
             return
-        if self._chat_view.showing:
-            self._chat_view.hide()
-        elif self._pi.alive or self.chat.conversation:
-            self._list.leave()
-            self._chat_view.show()
-        else:
-            self._wrapper.say("The side chat needs Pi's bridge, which is not connected")
+        if event.raw in (FOCUS_IN, FOCUS_OUT):
+            self.keyboard.note_focus(event.raw == FOCUS_IN)
+        self.to_agent += event.raw
 
-    def take_mouse(self, event: Event) -> bool:
-        if self.overlay:
-            self.overlay.mouse(event)
-            return True
-        # A report can be on its way when the overlay closes.
-        return self._has_covered and not any(map(self._display.modes.private.get, MOUSE_MODES))
+    async def step_aside(self, link: Link, request: Message) -> None:
+        self._make_way(True)
+        try:
+            await pause(NEW_SIZE_WAIT_S)
+            link.reply(request)
+            await Until(lambda: not link.alive)
+        finally:
+            self._make_way(False)
+            self.services.report_again()
 
-    def is_output_row(self, y: int) -> bool:
-        """Whether y is above Pi's editor, which lies between the last two rules on the screen."""
-        screen = self._display.mirror.current()
-        rules = [row for row in range(screen.rows) if screen.line(row, 2) == "──"]
-        return len(rules) >= 2 and y < rules[-2] and not self._pi.editor.completing
+    def _make_way(self, is_aside: bool) -> None:
+        self._observer.set_aside(is_aside)
+        self._display.want_banner(self._launch.banner and not is_aside, self._host.now)
+        self.agent_size = self._display.geometry.pty
 
-    # ---- Pi's commands
 
-    async def _serve_bridge(self, link: Link, hello: Message) -> None:
-        await (self._pi if hello.get("role") == "main" else self.chat).serve(link, hello)
-
-    async def _greet(self, hello: Message) -> None:
-        pi, wrapper = self._pi, self._wrapper
-
-        def telling(action: Callable[[str], str]) -> Callable[[str], Job]:
-            async def run(text: str) -> None:
-                if news := action(text):
-                    pi.notify(news)
-
-            return run
-
-        for name in ("lock", "input-lock"):
-            pi.add_command(
-                name, "[enable|disable|status]: the input lock", telling(wrapper.lock_command)
-            )
-        pi.add_command(
-            "restore", "Insert the text that the lock dropped", telling(lambda _: wrapper.restore())
-        )
-        for name in ("btw", "side"):
-            pi.add_command(name, "[QUESTION] | merge | pane | help: a side chat", self._btw)
-        pi.add_command("herdr-config", "[reset]: inputlock's settings", telling(self._configure))
-        if wrapper.problems:
-            pi.notify("\n".join(f"inputlock: {problem}" for problem in wrapper.problems), "warning")
-        if self.chat.merges.kept_for(pi.session) and not self.chat.merges.waiting:
-            pi.notify("A side chat was kept for this conversation. /btw merge delivers it.")
-
-    async def _btw(self, text: str) -> None:
-        word, rest = first_word(text)
-        self._list.leave()
-        if word == "pane":
-            await self._companion.open_chat(rest)
-        elif (
-            word == "merge" and self.offspring and self.offspring.is_side_chat and not self.overlay
-        ):
-            await self.offspring.merge(rest)
-        else:
-            self._chat_view.command(text)
-
-    def _configure(self, text: str) -> str:
-        if text == "reset":
-            backup = self._settings.reset()
-            return "The defaults are in force." + f" The old file is {backup}" * bool(backup)
-        if text:
-            raise Refusal("use it alone, or with reset")
-        self._form.show()
+def greeting_for(launch: Launch, settings: Settings) -> str:
+    if launch.watch:
         return ""
+    if not settings["enabled"]:
+        return "inputlock: the lock is off"
+    if launch.command.name:
+        return f"inputlock guards {launch.command.name}"
+    return "inputlock: no agent recognised · --agent NAME tells it"
 
-    async def _take_merge(self, link: Link, request: Message) -> None:
-        session = Session(*list_in(request, "session", str)[:2])
-        link.reply(request, await self.chat.merges.deliver(session))
+
+def main_agent(
+    host: Host, settings: Settings, places: Places, launch: Launch, terminal: AgentTerminal
+) -> MainAgent:
+    cwd = host.environment.get("PWD", "")
+    if launch.command.name == "claude" and not launch.command.is_remote:
+        return ClaudeAgent(host, terminal, cwd, launch.command, places)
+    on_pty = PtyAgent(host, terminal, cwd)
+    if not launch.has_bridge:
+        return on_pty
+    return Pi(
+        host,
+        settings,
+        places,
+        PiCommand(launch.command),
+        terminal.desk.commands,
+        on_pty,
+        terminal.display.mirror.current,
+        launch.task.pi.api_key if launch.task else None,
+    )
 
 
-class Control:
-    """Serves `inputlock ctl`."""
+def assemble(
+    host: Host, settings: Settings, places: Places, launch: Launch, display: Display, pty: Pty
+) -> Wrapper:
+    """Puts the parts together, each from those before it."""
+    notices = Notices(host)
+    complain = functools.partial(notices.say, seconds=FAILURE_NOTICE_S)
+    lock = Lock(host, policy_of(settings, launch))
+    to_agent = AgentInput(host, display.to_agent, display.takes_pastes)
+    desk = Desk(host, Focus(host), lock, notices, Commands(), to_agent, PutAway(host))
+    keyboard = Keyboard(desk)
 
-    def __init__(self, wrapper: Wrapper) -> None:
-        self._wrapper, self._host, self._lock = wrapper, wrapper.host, wrapper.keyboard.lock
-        self._sending = Turnstile()
-        self._due: tuple[int, float, bool] | None = None  # runs so far; a deadline; queued or not
+    def is_toggle(key: Event) -> bool:
+        return key.name in key_aliases(settings["toggleKey"])
 
-    async def serve(self, link: Link, request: Message) -> None:
-        wrapper, action = self._wrapper, request.get("action")
-        wrapper.follow(urgently=True)
-        if action == "lock":
-            self._lock.hold()
-        elif action == "toggle" or (action == "unlock" and self._lock.state is State.WATCH):
-            wrapper.keyboard.toggle(self._host.now)
-        elif action == "state" and text_in(request, "text") in [a.value for a in Activity]:
-            wrapper.signals.hook = Activity(request["text"])
-            wrapper.follow(urgently=True)
-        elif action == "send":
-            await self._send(text_in(request, "text"), link)
-        elif action == "wait":
-            await self._wait(link)
-        elif action not in ("status", "unlock"):
-            raise Refusal("not an action that inputlock knows")
-        if not wrapper.has_ended:  # the closed connection says so
-            link.reply(request, self._status())
+    keyboard.bind(Hotkey(is_toggle, keyboard.toggle))
+    agent = agent_named(launch.command.name, settings["agents"])
+    signals = Signals(host, agent, display.mirror.current, complain)
+    terminal = AgentTerminal(desk, keyboard, display, signals, pty.pid, pty.ask_for_repaint)
+    main = main_agent(host, settings, places, launch, terminal)
+    pi = main if isinstance(main, Pi) else None
 
-    def _status(self) -> Message:
-        wrapper, environment = self._wrapper, self._host.environment
-        panes = wrapper.services.launcher.panes
-        pane = (
-            panes.own if panes else environment.get("TMUX_PANE") or environment.get("HERDR_PANE_ID")
-        )
-        return {
-            "id": str(os.getpid()),
-            "command": re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(wrapper.launch.argv)),
-            "directory": (wrapper.pi and wrapper.pi.cwd) or environment.get("PWD", ""),
-            "state": self._lock.state.value,
-            "activity": wrapper.reading.activity.value,
-            "source": "nested" if wrapper.is_aside else wrapper.reading.source,
-            "agent": wrapper.launch.agent or None,
-            "pane": pane,
-        }
+    board = StatusBoard(first_status(host, places, launch))
+    services = Services(host, settings, places, launch, board, desk.commands, pi, complain)
+    observer = Observer(launch, terminal, main, pty, board, services.multiplexer)
+    views = Views(host, settings, places, launch, terminal, main, services, complain)
+    banner = Banner(desk, keyboard, settings, display.quirks, greeting_for(launch, settings))
+    board.subscribe(banner.follow)
+    board.subscribe(StatusLog(host).follow)
 
-    def _refuse_a_dialog(self) -> None:
-        self._wrapper.follow(urgently=True)
-        if self._wrapper.reading.dialog is not Dialog.NONE or self._wrapper.signals.expects_dialog:
-            raise Refusal("a dialog is open; answer it first")
+    look_again = functools.partial(observer.follow, is_urgent=True)
+    control = ControlServer(host, board, keyboard, signals, main, services.multiplexer, look_again)
+    wrapper = Wrapper(host, settings, launch, terminal, main, observer, banner, views, services)
+    services.switchboard.add(ControlRequest.__name__, control.serve, Feature("ctl", host, complain))
+    services.switchboard.add(StepAside.__name__, wrapper.step_aside)
+    return wrapper
 
-    def _is_ready(self) -> bool:
-        wrapper = self._wrapper
-        if wrapper.pi:
-            return wrapper.pi.is_ready and wrapper.pi.alive and not wrapper.pi.compacting
-        return wrapper.launch.agent not in AGENTS or wrapper.display.modes.private[PASTE_MODE]
 
-    async def _send(self, text: str, link: Link) -> None:
-        wrapper = self._wrapper
-        if not text.strip():
-            raise Refusal("there is no text to send")
-        self._refuse_a_dialog()
-        async with self._sending:
-            await Until(lambda: not (wrapper.pi and wrapper.pi.alive and wrapper.pi.compacting))
-            if not await Until(self._is_ready, RUN_START_WAIT_S):
-                raise Refusal("the agent is not ready for a prompt")
-            await keyboard_rest(self._host, wrapper.keyboard.gate)
-            self._refuse_a_dialog()
-            if link.alive:  # else the caller has given up
-                runs, queued = self._lock.runs, self._lock.running
-                await self._submit(printable(text).strip("\n"))
-                self._due = runs, self._host.now + RUN_START_WAIT_S, queued
-                # A second prompt that reached Pi before this one's run began would be refused.
-                await Until(
-                    lambda: queued or not wrapper.pi or self._lock.runs > runs, REPLY_WAIT_S
-                )
+def assemble_headless(host: Host, settings: Settings, places: Places, launch: Launch) -> Services:
+    """The parts that a Pi with no terminal has."""
+    commands = Commands()
+    pi = Pi(host, settings, places, PiCommand(launch.command), commands, pty=None)
+    board = StatusBoard(first_status(host, places, launch))
 
-    async def _submit(self, text: str) -> None:
-        wrapper = self._wrapper
-        if wrapper.pi:
-            await wrapper.pi.send_prompt(text)
-            return
-        screen, agent = wrapper.display.mirror.current(), wrapper.signals.agent
-        shows_draft = not agent.matches("emptyPrompt", screen.line(screen.y, screen.x))
-        if wrapper.typed or (agent.row.get("emptyPrompt") and shows_draft):
-            raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
-        wrapper.paste(text)
-        wrapper.keyboard.gate.shut(self._host.now, 2 * ENTER_AFTER_PASTE_S)
-        await Until(lambda: not wrapper.to_agent)
-        await pause(ENTER_AFTER_PASTE_S)
-        self._refuse_a_dialog()
-        wrapper.to_agent += b"\r"
+    async def follow() -> None:
+        while True:
+            board.publish(**facts_of(pi.reading() or Reading()))
+            await change_in(pi.reading)
 
-    async def _wait(self, link: Link) -> None:
-        def has_paused() -> bool:
-            return self._wrapper.reading.activity is not Activity.WORKING or not link.alive
-
-        await Until(lambda: not self._sending.is_taken or not link.alive)
-        if due := self._due:
-            runs, deadline, queued = due
-            if queued:  # the agent may look idle between the run and the prompt that it queued
-                await Until(has_paused)
-                idle = self._wrapper.reading.activity is Activity.IDLE
-                deadline = self._host.now + QUEUED_RUN_WAIT_S * idle
-            began = await Until(
-                lambda: self._lock.runs > runs or not link.alive, deadline - self._host.now
-            )
-            if link.alive and self._due is due:
-                self._due = None
-            if not (began or queued):
-                raise Refusal(f"no run followed the sent prompt within {RUN_START_WAIT_S:g} s")
-        await Until(has_paused)
+    Feature("Following Pi", host, host.log).start(follow())
+    return Services(host, settings, places, launch, board, commands, pi, host.log)
 
 
 # ==== System ======================================================================================
 # Descriptors, processes, signals and the clock. One loop on select does all the waiting.
 
 READ_SIZE = 64 * 1024
-CLIENT_LIMIT = 64
+PTY_FULL_READ = 512  # bytes. After a read this long, more is likely to be waiting.
+FINAL_READS = 64  # They take more than a pty holds. A grandchild could write for ever.
+CLIENT_LIMIT = 64  # of those that have not said what they want
+CONNECTION_LIMIT = 256
+DESCRIPTOR_LIMIT = 4096
 SETTLE_S = 0.003  # from moving bytes to bringing all else up to date
 PARTING_WAIT_S = 2.0
+MEND_AFTER_S = 0.2  # A cleaner that is still at work would fail on a folder that refills.
+MATCH_BUDGET_S = 0.025  # of CPU time
+REPAINT_NUDGE_S = 0.05
 PR_SET_CHILD_SUBREAPER = 36
 WINDOW_SIZE = struct.Struct("HHHH")
+LOCAL_FLAGS = 3  # their index among a terminal's modes
 ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM)
 FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
-SOCKET_VARIABLE, TTY_VARIABLE = "INPUTLOCK_SOCKET", "INPUTLOCK_TTY"
+SOCKET_VARIABLE = "INPUTLOCK_SOCKET"
+TTY_VARIABLE = "INPUTLOCK_TTY"
+NOT_FOUND_STATUS = 127
+NOT_RUNNABLE_STATUS = 126
+SIGNAL_STATUS_BASE = 128
 
 
 class CannotStart(Refusal):
     def __init__(self, program: str, number: int) -> None:
-        missing = number == errno.ENOENT
-        super().__init__(f"{program}: {'command not found' if missing else os.strerror(number)}")
-        self.number, self.status = number, 127 if missing else 126
+        is_missing = number == errno.ENOENT
+        super().__init__(f"{program}: {'command not found' if is_missing else os.strerror(number)}")
+        self.number = number
+        self.status = NOT_FOUND_STATUS if is_missing else NOT_RUNNABLE_STATUS
 
 
 def exit_status(wait_status: int) -> int:
     code = os.waitstatus_to_exitcode(wait_status)
-    return code if code >= 0 else 128 - code
+    return code if code >= 0 else SIGNAL_STATUS_BASE - code
 
 
 def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited.
         signal.signal(number, signal.SIG_DFL)
     if not argv[0]:
         raise FileNotFoundError(errno.ENOENT, "")
@@ -7088,7 +13313,10 @@ def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
 
 
 def spawn(argv: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None]) -> int:
-    """Runs prepare in the child, then the program. Gives its pid once it has started."""
+    """Runs prepare in the child, then the program. Gives its pid once it has started.
+
+    subprocess would do most of this, but it is slow to import.
+    """
     failure, report = os.pipe()
     with open(failure, "rb") as reader:
         with open(report, "wb", buffering=0) as writer:
@@ -7101,11 +13329,48 @@ def spawn(argv: Sequence[str], environment: Mapping[str, str], prepare: Callable
                 except Exception as error:
                     writer.write(b"%d" % (getattr(error, "errno", None) or errno.EINVAL))
                 finally:
-                    os._exit(127)
+                    os._exit(NOT_FOUND_STATUS)
         if number := reader.read():
             os.waitpid(pid, 0)
             raise CannotStart(argv[0], int(number))
     return pid
+
+
+def adopt_orphans() -> None:
+    """On Linux a daemon then stays our descendant, so that we can find it and end it."""
+    with contextlib.suppress(ImportError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def silence_streams() -> None:
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in (0, 1, 2):
+        os.dup2(nothing, descriptor)
+
+
+def fork_a_guard(environment: dict[str, str]) -> None:
+    """Returns in a child. This process stays, and ends all that the child leaves behind."""
+    pid = os.fork()
+    if pid == 0:
+        os.setpgid(0, 0)
+        return
+    silence_streams()
+    os.closerange(3, DESCRIPTOR_LIMIT)
+    adopt_orphans()
+    loop = Loop(environment)
+    loop.catch(*ENDING_SIGNALS)
+    process = loop.adopt(pid)
+
+    async def guard() -> None:
+        await Until(lambda: process.status is not None or loop.has_caught(*ENDING_SIGNALS))
+        await end_descendants(loop, patience_s=0.0)
+
+    with contextlib.suppress(Refusal):  # There may be no ps.
+        loop.run(guard())
+    loop.send_signal(-pid, signal.SIGKILL)
+    os._exit(process.status or 0)
 
 
 class ErrorStream:
@@ -7124,51 +13389,148 @@ class ErrorStream:
         os.close(self._descriptor)
 
 
+class Listener:
+    """Owns our socket. It makes that again if a cleaner of temporary files removes it."""
+
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        self.socket = self._bind()
+        self.mend_at: float | None = None
+
+    def _bind(self) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX)
+        with refusing(f"cannot listen at {self._places.socket}"):
+            listener.bind(self._places.socket)
+            listener.listen(CONNECTION_LIMIT)
+        listener.setblocking(False)
+        return listener
+
+    def watch(self) -> None:
+        """Linux tells us of a removal, by SIGIO. Elsewhere we see it when we next wake."""
+        with contextlib.suppress(AttributeError, OSError):
+            changes = fcntl.DN_DELETE | fcntl.DN_MULTISHOT
+            fcntl.fcntl(self._places.own_descriptor, fcntl.F_NOTIFY, changes)
+
+    def check(self, now: float, is_urgent: bool) -> None:
+        if os.path.exists(self._places.socket):
+            self.mend_at = None
+        elif is_urgent or has_passed(self.mend_at, now):
+            self._mend()
+        elif self.mend_at is None:
+            self.mend_at = now + MEND_AFTER_S
+
+    def _mend(self) -> None:
+        try:
+            self._places.rebuild()
+            listener = self._bind()
+        except Refusal:
+            self.mend_at = math.inf  # Only an urgent check tries again.
+            return
+        self.socket.close()
+        self.socket = listener
+        self.mend_at = None
+        self.watch()
+
+
 class Loop:
-    """The Host. Each turn waits once, moves bytes for every Pipe, and resumes the jobs."""
+    """The Host. It owns every connection and started program, and does all the waiting."""
 
     def __init__(self, environment: dict[str, str], log_path: str | None = None) -> None:
         self.environment = environment
         self.now = time.monotonic()
         self.jobs = Jobs(self.log)
-        self.signals: list[int] = []  # caught, and not yet acted on
-        self.log_path = log_path and os.path.abspath(log_path)
-        self.serve: Callable[[Pipe], Job] | None = None
+        self.caught: list[int] = []  # signals that nobody has acted on yet
+        self._log_path = log_path and absolute(log_path)
         self._pipes: dict[Any, Pipe] = {}
         self._clients: list[Pipe] = []
         self._processes: dict[int, Process] = {}
-        self._listener: socket.socket | None = None
+        self._guards: set[int] = set()  # the pids of those that contain a program
+        self._listener: Listener | None = None
+        self._accept_with: Callable[[Pipe], object] | None = None
         self._woken, self._waker = socket.socketpair()
-        # By number, which select takes sooner than a socket.
-        self._own: dict[int, Callable[[], None]] = {self._woken.fileno(): self._wake}
         self._waker.setblocking(False)
+        self._own = [self._woken.fileno()]  # select takes a number sooner than a socket.
+
+    def tick(self) -> None:
+        self.now = time.monotonic()
+
+    # ---- Signals
 
     def catch(self, *numbers: int) -> None:
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, *numbers):
-            signal.signal(number, lambda caught, _: self.signals.append(caught))
+            signal.signal(number, lambda caught, _: self.caught.append(caught))
             signal.siginterrupt(number, False)
 
+    def has_caught(self, *numbers: int) -> bool:
+        return any(number in self.caught for number in numbers)
+
+    def take_caught(self) -> set[int]:
+        count = len(self.caught)
+        caught = set(self.caught[:count])
+        del self.caught[:count]
+        return caught
+
+    def send_signal(self, pid: int, number: int) -> None:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+    def search(self, pattern: str, text: str) -> bool:
+        """Python's matcher looks for signals as it works, so a timer can stop it."""
+
+        def give_up(*_: object) -> None:
+            raise Refusal(f"a match took more than {MATCH_BUDGET_S * 1000:g} ms; simplify it")
+
+        compiled = re.compile(pattern, re.MULTILINE)
+        signal.signal(signal.SIGVTALRM, give_up)
+        signal.setitimer(signal.ITIMER_VIRTUAL, MATCH_BUDGET_S)
+        try:
+            return compiled.search(text) is not None
+        finally:
+            signal.signal(signal.SIGVTALRM, lambda *_: None)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+    # ---- The log
+
     def log(self, text: str) -> None:
-        if self.log_path:
-            with contextlib.suppress(OSError), open(self.log_path, "ab") as file:
+        self._append(self._log_path, text)
+
+    def check_log(self) -> None:
+        with refusing("--log"):
+            open(self._log_path or os.devnull, "ab").close()
+
+    def log_error(self) -> str:
+        import traceback  # It is slow to import.
+
+        path = self._log_path
+        with contextlib.suppress(Refusal):
+            path = path or Places(self.environment).lasting("error.log")
+        self._append(path, traceback.format_exc())
+        return path or "--log FILE"
+
+    @staticmethod
+    def _append(path: str | None, text: str) -> None:
+        if path:
+            with contextlib.suppress(OSError), open(path, "ab") as file:
                 file.write(f"{time.strftime('%F %T')} {printable(text)}\n".encode(errors="replace"))
 
     # ---- Connections
 
-    def attach(self, connection: socket.socket, pipe: Pipe | None = None) -> Pipe:
-        connection.setblocking(False)
-        self._pipes[connection] = pipe or Pipe()
+    def attach(self, connection: socket.socket | ErrorStream) -> Pipe:
+        os.set_blocking(connection.fileno(), False)
+        self._pipes[connection] = Pipe()
         return self._pipes[connection]
 
-    def listen(self, path: str) -> None:
-        listener = socket.socket(socket.AF_UNIX)
-        with refusing(f"cannot listen at {path}"):
-            listener.bind(path)
-            listener.listen(CLIENT_LIMIT)
-        listener.setblocking(False)
-        self._listener = listener
-        self._own[listener.fileno()] = functools.partial(self._accept, listener)
+    def listen(self, places: Places) -> None:
+        """Callers wait until accept_with has said what to do with them."""
+        self._listener = Listener(places)
+
+    def accept_with(self, accept: Callable[[Pipe], object]) -> None:
+        self._accept_with = accept
+        if self._listener:
+            self.catch(signal.SIGIO)
+            self._listener.watch()
+            self._own = [self._woken.fileno(), self._listener.socket.fileno()]
 
     def connect(self, path: str) -> Pipe:
         with refusing(f"cannot reach {path}"), socket.socket(socket.AF_UNIX) as connection:
@@ -7176,61 +13538,70 @@ class Loop:
             connection.connect(path)
             return self.attach(connection.dup())
 
-    def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            connection, _ = listener.accept()
-            self._clients = [client for client in self._clients if not client.closing]
-            if len(self._clients) >= CLIENT_LIMIT:
-                # Those that never said what they want must not crowd out one that will.
-                next((c for c in self._clients if not c.has_spoken), Pipe()).closing = True
-            if self.serve and len(self._clients) < 4 * CLIENT_LIMIT:
-                self._clients.append(self.attach(connection))
-                self.jobs.start(self.serve(self._clients[-1]))
+    def _accept(self, listener: Listener, accept: Callable[[Pipe], object]) -> None:
+        try:
+            connection, _ = listener.socket.accept()
+        except OSError:
+            return
+        self._clients = [client for client in self._clients if not (client.closing or client.ended)]
+        silent = [client for client in self._clients if not client.has_spoken]
+        if len(silent) >= CLIENT_LIMIT:  # They must not crowd out one that will speak.
+            silent[0].close()
+        pipe = self.attach(connection)
+        if len(self._clients) < CONNECTION_LIMIT:
+            self._clients.append(pipe)
+            accept(pipe)
+        else:
+            refusal = Refusal(f"the wrapper has {CONNECTION_LIMIT} clients already; end some")
+            Link(pipe).refuse({"id": 1}, refusal)
+            pipe.close()
 
     def drop_connections(self, lasting_too: bool) -> None:
         for connection, pipe in list(self._pipes.items()):
             if lasting_too or not pipe.lasting:
                 self._close(connection)
         if self._listener:
-            del self._own[self._listener.fileno()]
-            self._listener.close()
+            self._listener.socket.close()
             self._listener = None
+            self._own = [self._woken.fileno()]
 
     def _close(self, connection: socket.socket) -> None:
-        self._pipes.pop(connection).ended = True
+        self._pipes.pop(connection).note_received(b"")
         connection.close()
 
     def _send(self, connection: socket.socket, pipe: Pipe) -> None:
         try:
             if pipe.outgoing:
-                del pipe.outgoing[: connection.send(pipe.outgoing)]
-            if pipe.input_done and not pipe.outgoing:
-                pipe.input_done = False
+                pipe.note_sent(connection.send(pipe.outgoing))
+            if pipe.owes_end_of_input and not pipe.outgoing:
+                pipe.note_input_ended()
                 connection.shutdown(socket.SHUT_WR)
         except BlockingIOError:
             pass
         except OSError:
-            pipe.outgoing.clear()
+            pipe.note_sent(len(pipe.outgoing))
         if (pipe.closing or pipe.ended) and not pipe.outgoing:
             self._close(connection)
 
     def _receive(self, connection: socket.socket, pipe: Pipe) -> None:
         try:
-            data = connection.recv(4 * READ_SIZE)
+            pipe.note_received(connection.recv(READ_SIZE))
+        except BlockingIOError:
+            pass
         except OSError:
-            data = b""
-        pipe.incoming += data
-        if not data:
-            pipe.ended = True
-        elif len(pipe.incoming) > LINE_LIMIT:  # nobody reads it; the end is what matters
-            del pipe.incoming[: LINE_LIMIT // 2]
-            pipe.overflowed = True
+            pipe.note_received(b"")
 
     # ---- Processes
 
     def launch(
-        self, argv: Sequence[str], cwd: str | None = None, extra: Mapping[str, str] | None = None
+        self,
+        argv: Sequence[str],
+        cwd: str | None = None,
+        environment: Mapping[str, str] | None = None,
+        is_contained: bool = False,
     ) -> Process:
+        if cwd and not os.path.isdir(cwd):
+            raise Refusal(f"the directory {cwd} no longer exists")
         with refusing(f"cannot start {argv[0]}"):
             stdio, their_stdio = socket.socketpair()
             errors, their_errors = map(ErrorStream, os.pipe())
@@ -7241,86 +13612,119 @@ class Loop:
                     os.dup2(source.fileno(), target)
                 if cwd:
                     os.chdir(cwd)
+                if is_contained:
+                    fork_a_guard(self.environment)
 
-            process = Process()
-            self.attach(stdio, process.stdio)
-            self._pipes[errors] = process.errors
+            streams = self.attach(stdio), self.attach(errors)
             with their_stdio, contextlib.closing(their_errors):
-                process.pid = spawn(argv, {**self.environment, **(extra or {})}, prepare)
-        self._processes[process.pid] = process
+                pid = spawn(argv, environment or self.environment, prepare)
+        self._processes[pid] = Process(pid, *streams)
+        return self._processes[pid]
+
+    def launch_contained(
+        self, argv: Sequence[str], cwd: str, environment: Mapping[str, str]
+    ) -> Process:
+        speaker = {SPEAKER_VARIABLE: pane_named_by(environment)}
+        process = self.launch(argv, cwd, {**environment, **speaker}, is_contained=True)
+        self._guards.add(process.pid)
+        return process
+
+    def adopt(self, pid: int) -> Process:
+        process = Process(pid, Pipe(), Pipe())
+        self._processes[pid] = process
+        self._reap()
         return process
 
     def kill(self, process: Process) -> None:
-        process.stdio.outgoing.clear()
-        process.stdio.closing = process.errors.closing = True
-        if process.pid in self._processes:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
+        process.stdio.abort()
+        process.errors.close()
+        if process.pid in self._guards:
+            self.send_signal(process.pid, signal.SIGTERM)
+        elif process.pid in self._processes:
+            self.send_signal(-process.pid, signal.SIGKILL)
+
+    def leave_directory(self) -> None:
+        os.chdir("/")
 
     def abandon_jobs(self) -> None:
-        self._processes.clear()  # a git that is removing a worktree must not die with its job
         self.jobs.abandon()
+        for pid in self._guards:
+            self.send_signal(pid, signal.SIGTERM)
 
-    def _wake(self) -> None:
-        self._woken.recv(READ_SIZE)
+    def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                if process := self._processes.pop(found[0], None):
-                    process.status = exit_status(found[1])
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                self._guards.discard(pid)
+                if process := self._processes.pop(pid, None):
+                    process.note_exit(exit_status(status))
 
     # ---- Waiting
 
     def turn(self, readers: list[Any], writers: list[Any], deadline: float | None) -> list[Any]:
-        """Gives those of readers that are ready."""
+        """Waits once, moves bytes for every Pipe, and resumes the jobs. Gives the ready readers."""
         readers += self._own
-        for connection, pipe in tuple(self._pipes.items()) if self._pipes else ():
-            if pipe.outgoing or pipe.closing or pipe.ended or pipe.input_done:
-                self._send(connection, pipe)
-                writers += [connection] * bool(pipe.outgoing)
-                deadline = deadline if connection in self._pipes else 0.0  # a job may wait for that
-            if not pipe.ended:
-                readers.append(connection)
-        if self.jobs.deadline is not None and (deadline is None or self.jobs.deadline < deadline):
-            deadline = self.jobs.deadline
+        if self._pipes and self._flush(readers, writers):
+            deadline = 0.0  # A job may be waiting for the connection that has closed.
+        if self.jobs.deadline is not None:
+            deadline = earliest(deadline, self.jobs.deadline)
+        if self._listener and self._listener.mend_at not in (None, math.inf):
+            deadline = earliest(deadline, self._listener.mend_at)
         timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
         ready: list[Any] = select.select(readers, writers, [], timeout)[0]
         self.now = time.monotonic()
-        if len(ready) == 1 and ready[0] not in self._own and ready[0] not in self._pipes:
+        is_only_the_callers = len(ready) == 1 and ready[0] not in self._own
+        if is_only_the_callers and ready[0] not in self._pipes:
             if self.jobs.deadline is None or self.now < self.jobs.deadline:
-                return ready  # only one of the caller's descriptors: nothing new for the jobs
-        for source in ready:
-            if source in self._pipes:
-                self._receive(source, self._pipes[source])
-            elif source in self._own:
-                self._own[source]()
-        self.jobs.run(self.now)
+                return ready
+        self._serve(ready)
         return ready
+
+    def _flush(self, readers: list[Any], writers: list[Any]) -> bool:
+        """Adds the connections to wait on, and says whether any was closed."""
+        count = len(self._pipes)
+        for connection, pipe in tuple(self._pipes.items()):
+            if pipe.outgoing or pipe.closing or pipe.ended or pipe.owes_end_of_input:
+                self._send(connection, pipe)
+                if pipe.outgoing:
+                    writers.append(connection)
+            if not pipe.ended:
+                readers.append(connection)
+        return len(self._pipes) != count
+
+    def _serve(self, ready: list[Any]) -> None:
+        connections = [source for source in ready if source in self._pipes]
+        for connection in connections:
+            self._receive(connection, self._pipes[connection])
+        if self._woken.fileno() in ready:
+            self._woken.recv(READ_SIZE)
+            self._reap()
+        if self._listener and self._accept_with:
+            if self._listener.socket.fileno() in ready:
+                self._accept(self._listener, self._accept_with)
+            # Pi connects anew after it has said goodbye, so a message makes this urgent.
+            self._listener.check(self.now, is_urgent=bool(connections))
+            self._own[1] = self._listener.socket.fileno()
+        self.jobs.run(self.now)
 
     def run(self, job: Job) -> Any:
         """Turns until the job has finished, and gives its result."""
-        outcome: list[Any] = []
-
-        async def capture() -> None:
-            try:
-                outcome.append(await job)
-            except Refusal as refusal:
-                outcome.append(refusal)
-
-        self.now = time.monotonic()
-        self.jobs.start(capture())
+        self.tick()
+        task = self.jobs.start(job)
         self.jobs.run(self.now)
-        while not outcome:
+        while not task.is_done:
             self.turn([], [], None)
-        if isinstance(outcome[0], Refusal):
-            raise outcome[0]
-        return outcome[0]
+        return task.outcome()
 
 
 class Terminal:
-    """The user's terminal."""
+    """Owns the user's terminal, and the modes in which we found it."""
 
     def __init__(self) -> None:
-        self.reader, self.writer = self._reopen(0), self._reopen(1)
+        self.reader = self._reopen(0)
+        self.writer = self._reopen(1)
         self.modes = termios.tcgetattr(self.reader)
         self._is_raw = False
 
@@ -7329,7 +13733,7 @@ class Terminal:
         """O_NONBLOCK on the descriptor that we were given would be set for the shell too."""
         try:
             return os.open(os.ttyname(descriptor), os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
-        except OSError:  # after su, the device is another user's
+        except OSError:  # After su, the device is another user's.
             return os.dup(descriptor)
 
     def size(self) -> Size:
@@ -7344,62 +13748,79 @@ class Terminal:
         input_flags &= ~(termios.ICRNL | termios.INLCR | termios.IGNCR | termios.ISTRIP)
         input_flags &= ~(termios.IXON | termios.BRKINT | termios.PARMRK)
         local &= ~(termios.ECHO | termios.ECHONL | termios.ICANON | termios.ISIG | termios.IEXTEN)
-        output_flags &= ~termios.OPOST  # the agent's pty has done that already
+        output_flags &= ~termios.OPOST  # The agent's pty has done that already.
         characters = list(characters)
-        characters[termios.VMIN], characters[termios.VTIME] = 1, 0
+        characters[termios.VMIN] = 1
+        characters[termios.VTIME] = 0
         self._set([input_flags, output_flags, control, local, *speeds, characters])
         self._is_raw = True
 
     def restore(self) -> None:
-        if self._is_raw:  # a job in the background would be stopped for trying
+        if self._is_raw:  # A job in the background would be stopped for trying.
             self._set(self.modes)
         self._is_raw = False
 
     def _set(self, modes: list[Any]) -> None:
-        with contextlib.suppress(termios.error):  # it may have gone
+        with contextlib.suppress(termios.error):  # It may have gone.
             termios.tcsetattr(self.reader, termios.TCSANOW, modes)
 
 
 class Child:
-    """A command on a pty, under a small session leader.
+    """Owns a command on a pty, under a small session leader.
 
     A command that led the session itself would be in an orphaned group, where the kernel drops
     SIGTSTP. The leader reports each stop and the exit status over a socket.
     """
 
-    def __init__(self, loop: Loop, terminal: Terminal, size: Size) -> None:
-        self._loop = loop
-        self.master, self._slave = os.openpty()
-        self.tty = os.ttyname(self._slave)
-        termios.tcsetattr(self._slave, termios.TCSANOW, terminal.modes)
-        os.set_blocking(self.master, False)
-        self.size = Size(0, 0)
-        self.resize(size)
-        self.pid = self.leader = 0
-        self.reports = -1
-        self.status: int | None = None
-        self.stopped_by = 0
-        self.is_silent = False  # nothing holds the pty open any more
+    REPORT = struct.Struct("ci")  # one of the kinds below, and a number
+    STARTED = b"p"
+    STOPPED = b"s"
+    EXITED = b"x"
 
-    def start(self, argv: Sequence[str], environment: Mapping[str, str], folder: str) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        terminal: Terminal,
+        size: Size,
+        argv: Sequence[str],
+        environment: Mapping[str, str],
+        places: Places,
+    ) -> None:
+        """If the command cannot start, `failure` says why."""
+        self._loop = loop
+        with refusing("cannot open a pty"):
+            self.master, slave = os.openpty()
+        termios.tcsetattr(slave, termios.TCSANOW, terminal.modes)
+        os.set_blocking(self.master, False)
+        self.size = size
+        self.resize(size)
+        if SOCKET_VARIABLE in environment:
+            environment = {**environment, TTY_VARIABLE: os.ttyname(slave)}
+        self.pid = 0
+        self.status: int | None = None
+        self._stopped_by = 0
+        self.is_silent = False  # Nothing holds the pty open any more.
         self._reports, theirs = socket.socketpair()
         self.reports = self._reports.fileno()
         self.leader = os.fork()
         if self.leader == 0:
             try:
                 self._reports.close()
-                self._lead(argv, environment, theirs)
-                remove_folder(folder)  # also when the wrapper was killed
+                self._lead(slave, argv, environment, theirs)
+                places.release()  # The wrapper may have been killed.
             finally:
                 os._exit(0)
         theirs.close()
-        os.close(self._slave)
+        os.close(slave)
         self.read_report()
-        if not self.pid:
-            raise CannotStart(argv[0], self.status or errno.EINVAL)
+        self.failure = None if self.pid else CannotStart(argv[0], self.status or errno.EINVAL)
 
     def _lead(
-        self, argv: Sequence[str], environment: Mapping[str, str], reports: socket.socket
+        self,
+        slave: int,
+        argv: Sequence[str],
+        environment: Mapping[str, str],
+        reports: socket.socket,
     ) -> None:
         def take_the_foreground() -> None:
             os.setpgid(0, 0)
@@ -7415,49 +13836,65 @@ class Child:
         self._loop.drop_connections(lasting_too=True)
         os.close(self.master)
         os.setsid()
-        fcntl.ioctl(self._slave, termios.TIOCSCTTY, 0)
-        for descriptor in filter(os.isatty, (0, 1, 2)):  # a redirected stderr stays so
-            os.dup2(self._slave, descriptor)
+        fcntl.ioctl(slave, termios.TIOCSCTTY, 0)
+        for descriptor in filter(os.isatty, (0, 1, 2)):  # A redirected stderr stays so.
+            os.dup2(slave, descriptor)
         try:
             self.pid = spawn(argv, environment, take_the_foreground)
         except CannotStart as failure:
-            tell(b"x", failure.number)
-            return
-        signal.signal(signal.SIGHUP, lambda *_: self.signal(signal.SIGHUP, signal.SIGCONT))
-        tell(b"p", self.pid)
-        while os.WIFSTOPPED(status := os.waitpid(self.pid, os.WUNTRACED)[1]):
-            tell(b"s", os.WSTOPSIG(status))
-        self.status = exit_status(status)
-        tell(b"x", self.status)
+            tell(self.EXITED, failure.number)
+        else:
+            signal.signal(signal.SIGHUP, lambda *_: self.signal(signal.SIGHUP, signal.SIGCONT))
+            tell(self.STARTED, self.pid)
+            while os.WIFSTOPPED(status := os.waitpid(self.pid, os.WUNTRACED)[1]):
+                tell(self.STOPPED, os.WSTOPSIG(status))
+            self.status = exit_status(status)
+            tell(self.EXITED, self.status)
         # On macOS the leader's exit revokes the pty, so it waits until the wrapper has read all.
         with contextlib.suppress(OSError):
             reports.recv(1)
 
-    REPORT = struct.Struct("ci")
-
     def read_report(self) -> None:
         data = self._reports.recv(self.REPORT.size, socket.MSG_WAITALL)
-        kind, number = self.REPORT.unpack(data) if data else (b"x", 128 + signal.SIGHUP)
-        if kind == b"p":
+        hung_up = self.EXITED, SIGNAL_STATUS_BASE + signal.SIGHUP
+        kind, number = self.REPORT.unpack(data) if data else hung_up
+        if kind == self.STARTED:
             self.pid = number
-        elif kind == b"s":
-            self.stopped_by = number
+        elif kind == self.STOPPED:
+            self._stopped_by = number
         else:
             self.status = number
 
+    def take_stop(self) -> int:
+        """The signal that has stopped it, once, or 0."""
+        number = self._stopped_by
+        self._stopped_by = 0
+        return number
+
     def signal(self, *numbers: int) -> None:
         for number in numbers if self.status is None else ():
-            with contextlib.suppress(OSError):
-                os.killpg(self.pid, number)
+            self._loop.send_signal(-self.pid, number)
 
     def resize(self, size: Size) -> None:
         self.size = size
+        self._set_size(size)
+
+    def _set_size(self, size: Size) -> None:
         with contextlib.suppress(OSError):
             fcntl.ioctl(self.master, termios.TIOCSWINSZ, WINDOW_SIZE.pack(*size))
 
+    def ask_for_repaint(self) -> None:
+        """A program draws all of itself again only for a size that is new to it."""
+
+        async def nudge() -> None:
+            self._set_size(self.size._replace(columns=max(1, self.size.columns - 1)))
+            await pause(REPAINT_NUDGE_S)
+            self._set_size(self.size)
+
+        self._loop.jobs.start(nudge())
+
     def line_discipline(self) -> tuple[bool, bool]:
-        """Whether the pty echoes, and whether it reads whole lines."""
-        local = termios.tcgetattr(self.master)[3]
+        local = termios.tcgetattr(self.master)[LOCAL_FLAGS]
         return bool(local & termios.ECHO), bool(local & termios.ICANON)
 
     def read(self) -> bytes:
@@ -7466,7 +13903,7 @@ class Child:
         try:
             data = os.read(self.master, READ_SIZE)
             self.is_silent = not data
-            if len(data) >= 512:
+            if len(data) >= PTY_FULL_READ:
                 data += os.read(self.master, READ_SIZE)
         except BlockingIOError:
             pass
@@ -7476,31 +13913,50 @@ class Child:
 
 
 class Pump:
-    """Moves bytes among the terminal, a Relay and a Child, until the child ends."""
+    """Moves bytes among the terminal, a Relay and a Child. It owns the time of the next refresh."""
 
-    def __init__(self, loop: Loop, terminal: Terminal, child: Child, relay: Relay) -> None:
-        self._loop, self._terminal, self._child, self.relay = loop, terminal, child, relay
-        self.recover: Callable[[], Relay] | None = None  # gives what to go on with after an error
-        self.forwarded: Sequence[int] = FORWARDED_SIGNALS
-        self.is_ending = self.terminal_gone = False
+    def __init__(
+        self,
+        loop: Loop,
+        terminal: Terminal,
+        child: Child,
+        relay: Relay,
+        recover: Callable[[Relay], Relay],
+        forwarded: Sequence[int] = FORWARDED_SIGNALS,
+    ) -> None:
+        """After an error in the relay, recover gives the one to go on with. It is used once."""
+        self._loop = loop
+        self._terminal = terminal
+        self._child = child
+        self.relay = relay
+        self._recover = recover
+        self._forwarded = forwarded
+        self.has_recovered = False
+        self.is_ending = False  # A signal has told us to end.
+        self.terminal_gone = False
         self._deadline: float | None = 0.0
         self._unrelayed = b""
 
-    def run(self, is_done: Callable[[], bool], patience: float | None = None) -> None:
+    def run(self, is_done: Callable[[], object], patience: float | None = None) -> None:
         give_up = None if patience is None else time.monotonic() + patience
         while not is_done() and (give_up is None or time.monotonic() < give_up):
             try:
                 self._turn(earliest(self._deadline, give_up) if give_up else self._deadline)
             except Exception:
-                if not self.recover:
-                    raise
-                recover, self.recover = self.recover, None
-                self.relay = recover()
-                self.relay.from_agent(self._unrelayed)
-                self._deadline = None
+                self._fall_back()
+
+    def _fall_back(self) -> None:
+        if self.has_recovered:
+            raise
+        self.has_recovered = True
+        self.relay = self._recover(self.relay)
+        self.relay.from_agent(self._unrelayed)
+        self._deadline = None
 
     def _turn(self, deadline: float | None) -> None:
-        relay, child, terminal = self.relay, self._child, self._terminal
+        relay = self.relay
+        child = self._child
+        terminal = self._terminal
         readers: list[Any] = [child.reports] if child.status is None else []
         writers = [child.master] if relay.to_agent else []
         if len(relay.to_terminal) < OUTPUT_QUEUE_LIMIT and not child.is_silent:
@@ -7512,19 +13968,18 @@ class Pump:
                 writers.append(terminal.writer)
         # The order matters: no key is judged before the signals that came with it.
         ready = self._loop.turn(readers, writers, deadline)
-        if self._loop.signals:
+        if self._loop.caught:
             self._take_signals()
         if child.master in ready:
             self._read_agent()
-        if terminal.reader in ready:
-            self._read_terminal()
+        needs_refresh = self._read_terminal() if terminal.reader in ready else True
         self._write()
+        if not needs_refresh and len(ready) == 1:
+            return  # Even setting a timer delays the echo.
         if child.reports in ready:
             self._take_report()
-        # Bytes first: the echo of a key must not wait for our bookkeeping.
+        # Bytes go first, since the echo of a key must not wait for our bookkeeping.
         now = self._loop.now
-        if relay.only_typed and ready == [terminal.reader]:
-            return  # even setting a timer delays the echo
         if ready and (self._deadline is None or now + SETTLE_S < self._deadline):
             self._deadline = now + SETTLE_S
         elif not ready or now >= (self._deadline or 0.0):
@@ -7539,32 +13994,35 @@ class Pump:
         self._write()
 
     def _read_agent(self) -> bool:
-        data = self._unrelayed = self._child.read()
+        data = self._child.read()
+        self._unrelayed = data
         self.relay.from_agent(data)
         self._unrelayed = b""
         return bool(data)
 
-    def _read_terminal(self) -> None:
+    def _read_terminal(self) -> bool:
+        """Says whether a refresh should follow."""
         try:
             data = os.read(self._terminal.reader, READ_SIZE)
         except BlockingIOError:
-            return
+            return True
         except OSError:
             data = b""
         if data:
-            self.relay.from_terminal(data)
-        else:
-            self.terminal_gone = True
+            return self.relay.from_terminal(data)
+        self.terminal_gone = True
+        return True
 
     def _write(self) -> None:
-        to_terminal, to_agent = self.relay.to_terminal, self.relay.to_agent
+        to_terminal = self.relay.to_terminal
+        to_agent = self.relay.to_agent
         if to_terminal:
             if self.terminal_gone or not self._send(self._terminal.writer, to_terminal):
                 self.terminal_gone = True
                 to_terminal.clear()
         if to_agent:
             self._send(self._child.master, to_agent)
-            del to_agent[8 * INPUT_QUEUE_LIMIT :]  # answers to an agent that asks and never reads
+            del to_agent[8 * INPUT_QUEUE_LIMIT :]  # An agent may ask, and never read the answers.
 
     @staticmethod
     def _send(descriptor: int, queue: bytearray) -> bool:
@@ -7578,27 +14036,30 @@ class Pump:
         return True
 
     def _take_signals(self) -> None:
-        caught = set(self._loop.signals)
-        self._loop.signals.clear()
-        self._child.signal(*caught.intersection(self.forwarded))
-        self.is_ending |= not caught.isdisjoint(ENDING_SIGNALS)
-        if signal.SIGCONT in caught:  # a shell resets the modes of a job that was stopped
+        caught = self._loop.take_caught()
+        self._child.signal(*caught.intersection(self._forwarded))
+        if caught.intersection(ENDING_SIGNALS):
+            self.is_ending = True
+        if signal.SIGCONT in caught:  # A shell resets the modes of a job that was stopped.
             self._terminal.make_raw()
         if signal.SIGWINCH in caught:
             self.relay.resize(self._terminal.size())
 
     def _take_report(self) -> None:
         self._child.read_report()
-        for _ in range(64):  # more than a pty holds; a grandchild could write for ever
+        for _ in range(FINAL_READS):
             if not self._read_agent():
                 break
-        if self._child.stopped_by:
-            self._suspend()
+        if cause := self._child.take_stop():
+            self._suspend(cause)
 
     def take_terminal(self) -> None:
         self._terminal.make_raw()
-        self._loop.now = time.monotonic()
-        self.relay.enter()
+        self._loop.tick()
+        try:
+            self.relay.enter()
+        except Exception:
+            self._fall_back()
 
     def give_terminal_back(self) -> None:
         """Safe to run twice. It waits for a slow terminal, unless we have been told to end."""
@@ -7606,29 +14067,28 @@ class Pump:
             self.relay.leave()
             while self.relay.to_terminal and not self.terminal_gone:
                 self._write()
-                self.is_ending |= not set(self._loop.signals).isdisjoint(ENDING_SIGNALS)
+                is_ending = self.is_ending or self._loop.has_caught(*ENDING_SIGNALS)
                 is_writable = select.select([], [self._terminal.writer], [], PARTING_WAIT_S)[1]
-                if self.is_ending and not is_writable:
+                if is_ending and not is_writable:
                     break
         finally:
             self._terminal.restore()
 
-    def _suspend(self) -> None:
-        child, signals = self._child, self._loop.signals
-        cause, child.stopped_by = child.stopped_by, 0
+    def _suspend(self, cause: int) -> None:
+        loop = self._loop
+        child = self._child
         self.give_terminal_back()
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-        os.kill(0, signal.SIGTSTP)  # does nothing where no shell could continue us
+        os.kill(0, signal.SIGTSTP)  # It does nothing where no shell could continue us.
         signal.signal(signal.SIGTSTP, handler)
-        if not set(signals).isdisjoint(ENDING_SIGNALS):  # `kill %1`: the shell keeps the terminal
-            child.signal(*set(signals).intersection(ENDING_SIGNALS), signal.SIGCONT)
-            signals.clear()
+        if loop.has_caught(*ENDING_SIGNALS):  # After `kill %1`, the shell keeps the terminal.
+            child.signal(*loop.take_caught().intersection(ENDING_SIGNALS), signal.SIGCONT)
             self.terminal_gone = True
             return
         self.take_terminal()
         self.relay.resize(self._terminal.size())
         child.resize(self.relay.agent_size)
-        if signal.SIGCONT in signals or cause != signal.SIGSTOP:
+        if loop.has_caught(signal.SIGCONT) or cause != signal.SIGSTOP:
             child.signal(signal.SIGCONT)
 
 
@@ -7636,42 +14096,30 @@ class Fallback(Relay):
     """What is left after an error of ours. It cannot know the agent's modes, so it resets all."""
 
     def __init__(self, display: Display, notice: str) -> None:
-        super().__init__(display.terminal_size)
-        self.to_terminal, self.to_agent = display.to_terminal, display.to_agent
-        self.agent_size = display.pty_size  # the notice has the last row until the next resize
+        # The notice has the last row until the next resize.
+        super().__init__(display.geometry.pty, display.to_terminal, display.to_agent)
         with contextlib.suppress(Exception):
             display.release()
-        line = clip(one_line(notice), display.size.columns - 1)
-        display.write(f"{SAVE}\x1b[{display.size.rows}H\x1b[m\x1b[K{line}{RESTORE}")
-        self.to_terminal += display.unsent()
+        rows, columns = display.geometry.terminal[:2]
+        line = clip(one_line(notice), columns - 1)
+        display.write(f"{SAVE}\x1b[{rows}H\x1b[m\x1b[K{line}{RESTORE}")
+        self.to_terminal += display.filter.cutter.unfinished
 
     def leave(self) -> None:
         modes = "".join(set_mode(mode, on) for mode, on in RESTING_MODES.items())
+        pop_key_flags = f"\x1b[<{KEY_FLAGS_DEPTH}u"
         # Unlike 1049, 1047 leaves the cursor alone where the agent is on the main screen already.
-        alternate = "\x1b[<64u" + set_mode(1047, False)
-        self.to_terminal += (
-            f"{alternate}\x1b[<64u{SAVE}{modes}\x1b[r{RESTORE}{RESTING_PEN}".encode()
-        )
+        screens = pop_key_flags + set_mode(1047, False) + pop_key_flags
+        self.to_terminal += f"{screens}{SAVE}{modes}\x1b[r{RESTORE}{RESTING_PEN}".encode()
         self.to_terminal += b"".join(SWITCHES.values())
 
 
-def fall_back(loop: Loop, places: Places, display: Display) -> Relay:
-    import traceback
-
-    with contextlib.suppress(Refusal):
-        loop.log_path = loop.log_path or places.lasting("error.log")
-    loop.log(traceback.format_exc())
+def fall_back(loop: Loop, display: Display) -> Relay:
+    """For an error in the keys, the lock or the display."""
+    log = loop.log_error()
     loop.abandon_jobs()
     loop.drop_connections(lasting_too=False)
-    return Fallback(display, f"inputlock failed; the lock is off. See {loop.log_path}")
-
-
-def adopt_orphans() -> None:
-    """On Linux a daemon then stays our descendant, so that `stop` finds it."""
-    with contextlib.suppress(ImportError, AttributeError):
-        import ctypes
-
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    return Fallback(display, f"inputlock failed; the lock is off. See {log}")
 
 
 def detach(work: Callable[[], object]) -> None:
@@ -7682,50 +14130,31 @@ def detach(work: Callable[[], object]) -> None:
     try:
         os.setsid()
         if not os.fork():
-            nothing = os.open(os.devnull, os.O_RDWR)
-            for descriptor in (0, 1, 2):
-                os.dup2(nothing, descriptor)
+            silence_streams()
             work()
     finally:
         os._exit(0)
 
 
-# ==== Main ========================================================================================
-# The command line, and one function for each way in which inputlock runs.
+# ==== Ctl =========================================================================================
+# `inputlock ctl`: finds a wrapper, asks it, and prints the reply.
 
-USAGE = """\
-usage: inputlock [OPTION...] [--] COMMAND [ARG...]
-       inputlock ctl [--target ID] [--json] ACTION
-
-Runs COMMAND, and locks the keyboard while the agent in it works.
-Ctrl+Alt+I unlocks, as does typing /lock and Enter. Around Pi, Alt+W opens a side chat.
-
-  --watch           stay locked for the whole run, for any command
-  --agent NAME      which agent COMMAND is: pi, claude, codex, opencode, gemini or your own
-  --toggle-key KEY  another key to unlock with, such as f9
-  --config FILE     settings, in place of ~/.config/inputlock/config.json
-  --no-banner       leave the bottom row to COMMAND
-  --log FILE        append states and errors, never keystrokes
-  --doctor          show the settings in force, what was found, and each key pressed
-  --help, --version
-
-Actions of ctl:
-  list                        the running wrappers
-  status, lock, unlock, toggle
-  state working|blocked|idle  report from an agent's hook
-  send TEXT                   submit a prompt past the lock; - reads it from stdin
-  wait [--timeout SECONDS]    return once the agent is idle or blocked, and say which
-"""
-# Whether each option takes a value. --pane is how inputlock starts itself in a new pane.
-OPTIONS = {
-    **dict.fromkeys(["--watch", "--no-banner", "--doctor", "--help", "-h", "--version"], False),
-    **dict.fromkeys(["--agent", "--toggle-key", "--config", "--log", "--pane"], True),
+CTL_OPTIONS = {
+    **dict.fromkeys(["--target", "--timeout"], True),
+    **dict.fromkeys(["--json", "--any", "--help", "-h"], False),
 }
-CTL_OPTIONS = {"--target": True, "--timeout": True, "--json": False, "--help": False, "-h": False}
-CTL_OPERANDS = {"state": 1, "send": 1}
-CTL_OPERANDS.update(dict.fromkeys(["list", "status", "lock", "unlock", "toggle", "wait"], 0))
-LIST_COLUMNS = ("id", "state", "activity", "pane", "directory", "command")
+CTL_WITH_TEXT = ("state", "send", "ask")
+CTL_ACTIONS = sorted(
+    [*CTL_WITH_TEXT, *"list status lock unlock toggle wait read interrupt events focus".split()]
+)
+CTL_WITHOUT_LIMIT = ("wait", "send", "ask", "events")
+PUBLIC_FIELDS = (
+    "id name agent command directory pane state activity source since outcome question".split()
+)
+LIST_COLUMNS = "id state activity for name agent pane directory command".split()
+EVENT_COLUMNS = "id name agent state activity outcome question".split()
 STATUS_WAIT_S = 2.0
+SHORTEST_WAIT_S = 0.1  # Even a timeout of 0 leaves the wrapper time to answer at once.
 
 
 class Exit(enum.IntEnum):
@@ -7734,6 +14163,8 @@ class Exit(enum.IntEnum):
     NO_TARGET = 3
     TIMED_OUT = 4
     ENDED = 5
+    RUN_FAILED = 6
+    RUN_BLOCKED = 7
 
 
 class Failure(Refusal):
@@ -7742,15 +14173,13 @@ class Failure(Refusal):
         self.status = status
 
 
-def warn(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"inputlock: {printable(text)}\n".encode(errors="replace"))
-
-
 def parse_options(
     arguments: Sequence[str], known: Mapping[str, bool], anywhere: bool = False
 ) -> tuple[dict[str, str], list[str]]:
-    options, operands, words = {}, [], deque(arguments)
+    """known says whether each option takes a value. argparse is slow to import."""
+    options = {}
+    operands = []
+    words = deque(arguments)
     while words and (word := words.popleft()) != "--":
         name, equals, value = word.partition("=")
         if not re.fullmatch(r"--?[\w-]+", name):
@@ -7766,6 +14195,346 @@ def parse_options(
     return options, [*operands, *words]
 
 
+def public(status: Status) -> Message:
+    return {field: getattr(status, field) or None for field in PUBLIC_FIELDS}
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(max(0, int(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def cells_of(status: Status, columns: Sequence[str]) -> list[str]:
+    fields = {**public(status), "for": status.since and duration(time.time() - status.since)}
+    return [one_line(fields[column] or "-", LABEL_CELLS) for column in columns]
+
+
+def table_of(wrappers: Iterable[Status]) -> str:
+    rows = [[column.upper() for column in LIST_COLUMNS]]
+    rows += [cells_of(status, LIST_COLUMNS) for status in wrappers]
+    widths = [max(map(width, column)) for column in zip(*rows)]
+    lines = []
+    for row in rows:
+        filled = [cell + " " * (room - width(cell)) for cell, room in zip(row, widths)]
+        lines.append("  ".join(filled).rstrip())
+    return "\n".join(lines)
+
+
+def read_operand(operand: str) -> str:
+    data = sys.stdin.buffer.read(PROMPT_LIMIT + 1) if operand == "-" else os.fsencode(operand)
+    if len(data) > PROMPT_LIMIT:
+        raise Refusal(f"a prompt can be {PROMPT_LIMIT // 1024} KB at most")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Refusal("the prompt is not UTF-8 text") from error
+
+
+def understand(options: Mapping[str, str], operands: Sequence[str]) -> ControlRequest:
+    action, text = padded(operands, 2)
+    if action not in CTL_ACTIONS:
+        raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(CTL_ACTIONS)}")
+    takes_text = action in CTL_WITH_TEXT
+    if len(operands) != (2 if takes_text else 1):
+        raise Failure(Exit.USAGE, f"ctl {action} takes {'one' if takes_text else 'no'} argument")
+    if action == "state" and text not in [activity.value for activity in Activity]:
+        raise Failure(Exit.USAGE, "ctl state takes working, blocked or idle")
+    if "--any" in options and (action != "wait" or "--target" in options):
+        raise Failure(Exit.USAGE, "--any goes with wait, and with no --target")
+    if not re.fullmatch(r"\d{1,8}(\.\d*)?|\.\d+", options.get("--timeout", "0")):
+        raise Failure(Exit.USAGE, "--timeout takes a number of seconds")
+    return ControlRequest(action, read_operand(text))
+
+
+class Change(NamedTuple):
+    socket: str
+    before: Status | None
+    update: StatusUpdate
+
+
+class Watcher:
+    """Owns a link to each wrapper, and the changes that they have told of."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._followed: set[str] = set()
+        self._changes: deque[Change] = deque()
+
+    def follow_all(self, places: Places) -> None:
+        """It listens before it looks, so that no wrapper starts unseen in between."""
+        places.claim("watcher")
+        self._loop.listen(places)
+        self._loop.accept_with(lambda pipe: self._loop.jobs.start(self._greet(Link(pipe))))
+        for path in places.sockets("wrapper"):
+            self.follow(path)
+
+    async def _greet(self, link: Link) -> None:
+        message = await link.receive(FIRST_LINE_WAIT_S) or {}
+        link.close()
+        self.follow(from_message(WrapperStarted, message).socket)
+
+    def follow(self, path: str) -> None:
+        if path and path not in self._followed:
+            with contextlib.suppress(Refusal):
+                self._loop.jobs.start(self._listen(path, Link(self._loop.connect(path))))
+                self._followed.add(path)
+
+    async def _listen(self, path: str, link: Link) -> None:
+        link.post(ControlRequest("watch"))
+        before = None
+        while (message := await link.receive()) is not None:
+            update = from_message(StatusUpdate, message)
+            if update.status.source != "nested":
+                self._changes.append(Change(path, before, update))
+                before = update.status
+        self._followed.remove(path)
+        if before:
+            ended = before._replace(state="ended", activity="", question="", since=time.time())
+            self._changes.append(Change(path, before, StatusUpdate(ended)))
+
+    @property
+    def is_alone(self) -> bool:
+        return not (self._followed or self._changes)
+
+    async def next_change(self, ends_when_alone: bool) -> Change:
+        await Until(lambda: self._changes or (ends_when_alone and self.is_alone))
+        if not self._changes:
+            raise Failure(Exit.ENDED, "the wrapper has ended")
+        return self._changes.popleft()
+
+
+class ControlClient:
+    """Carries out one command line of ctl."""
+
+    def __init__(self, environment: dict[str, str], options: Mapping[str, str]) -> None:
+        self._loop = Loop(environment)
+        self._places = Places(environment)
+        self._options = options
+        self._target = options.get("--target")
+        self._inherited = environment.get(SOCKET_VARIABLE)
+
+    def run(self, operands: Sequence[str]) -> int:
+        try:
+            return int(self._loop.run(self._in_time(understand(self._options, operands))))
+        except Refusal as refusal:
+            if "--json" in self._options:
+                code = int(getattr(refusal, "status", Exit.REFUSED))
+                print(json.dumps({"error": str(refusal), "code": code}))
+            raise
+        finally:
+            self._loop.abandon_jobs()
+            self._places.release()
+
+    async def _in_time(self, request: ControlRequest) -> int:
+        patience = None if request.action in CTL_WITHOUT_LIMIT else REPLY_WAIT_S
+        if "--timeout" in self._options:
+            patience = max(float(self._options["--timeout"]), SHORTEST_WAIT_S)
+        task = self._loop.jobs.start(self._perform(request))
+        if not await Until(lambda: task.is_done, patience):
+            raise Failure(Exit.TIMED_OUT, f"timed out after {patience:g} s")
+        return int(task.outcome())
+
+    def _print(self, value: object, text: str) -> None:
+        if "--json" in self._options:
+            print(json.dumps(value), flush=True)
+        elif text:
+            print(printable(text), flush=True)
+
+    def _print_event(self, status: Status) -> None:
+        self._print(public(status), "\t".join(cells_of(status, EVENT_COLUMNS)))
+
+    async def _perform(self, request: ControlRequest) -> int:
+        action = request.action
+        if action == "list":
+            wrappers = (await self._survey()).values()
+            self._print(list(map(public, wrappers)), table_of(wrappers))
+        elif action == "events":
+            await self._print_events()
+        elif "--any" in self._options:
+            self._print_event(await self._wait_for_any())
+        elif action == "state" and not (self._target or self._inherited):
+            pass  # A hook that is set for all runs also fires in an agent that has no wrapper.
+        else:
+            return self._report(action, await self._ask(await self._find(action), request))
+        return 0
+
+    def _report(self, action: str, reply: ControlReply) -> int:
+        status = reply.status
+        value = public(status)
+        if action in ("read", "ask"):
+            self._print({**value, "answer": reply.answer}, reply.answer)
+        elif action in (
+            "state",
+            "send",
+            "focus",
+        ):  # An agent may show a hook's output to its model.
+            self._print(value, "")
+        elif action == "wait":
+            self._print(value, status.activity)
+        else:
+            self._print(value, f"{status.state.upper()} {status.activity}")
+        if action == "ask" and status.activity == Activity.BLOCKED.value:
+            warn(f"the run waits at a dialog. {status.question}".strip())
+            return Exit.RUN_BLOCKED
+        if action == "ask" and status.outcome in ("error", "interrupted"):
+            warn("the run failed" if status.outcome == "error" else "the run was interrupted")
+            return Exit.RUN_FAILED
+        return 0
+
+    async def _ask(
+        self, path: str, request: ControlRequest, timeout: float | None = None
+    ) -> ControlReply:
+        try:
+            link = Link(self._loop.connect(path))
+        except Refusal as refusal:
+            raise Failure(Exit.NO_TARGET, str(refusal)) from refusal
+        try:
+            reply = await link.request("the wrapper", timeout, as_message(request))
+        except Silence as silence:
+            if link.alive:
+                raise
+            raise Failure(Exit.ENDED, "the wrapper has ended") from silence
+        return from_message(ControlReply, reply if isinstance(reply, dict) else {})
+
+    # ---- Finding the target
+
+    async def _status_of(self, path: str) -> Status | None:
+        """One that is suspended, or has too many clients, cannot give it."""
+        try:
+            return (await self._ask(path, ControlRequest("status"), STATUS_WAIT_S)).status
+        except Failure:
+            return None
+        except Refusal:
+            return Status(owner_id(path), state="unresponsive", activity="", source="")
+
+    async def _survey(self) -> dict[str, Status]:
+        """The status of each wrapper, by its socket."""
+        paths = self._places.sockets("wrapper")
+        tasks = [self._loop.jobs.start(self._status_of(path)) for path in paths]
+        found = {path: await task.join() for path, task in zip(paths, tasks)}
+        return {
+            path: status for path, status in found.items() if status and status.source != "nested"
+        }
+
+    async def _find(self, action: str) -> str:
+        if self._target is None and action == "focus":
+            return await self._blocked_longest()
+        if self._target is None and self._inherited:
+            return self._inherited
+        for path in self._places.sockets("wrapper"):
+            if owner_id(path) == self._target:
+                return path
+        wrappers = await self._survey()
+        if not wrappers:
+            raise Failure(Exit.NO_TARGET, "no wrapper is running")
+        paths = list(wrappers) if self._target is None else []
+        for field in ("pane", "name", "agent"):
+            matching = (
+                path for path, each in wrappers.items() if public(each)[field] == self._target
+            )
+            paths = paths or list(matching)
+        if len(paths) == 1:
+            return paths[0]
+        problem = (
+            "several wrappers match" if paths else f"no wrapper that answers is {self._target}"
+        )
+        table = table_of(wrappers.values())
+        raise Failure(Exit.NO_TARGET, f"{problem}; choose one with --target ID\n{table}")
+
+    async def _blocked_longest(self) -> str:
+        blocked = [
+            (status.since, path)
+            for path, status in (await self._survey()).items()
+            if status.pane and (status.activity == Activity.BLOCKED.value or status.label)
+        ]
+        if not blocked:
+            raise Failure(Exit.NO_TARGET, "no agent is waiting for you")
+        return min(blocked)[1]
+
+    # ---- Watching
+
+    async def _print_events(self) -> None:
+        watcher = Watcher(self._loop)
+        if self._target:
+            watcher.follow(await self._find("events"))
+        else:
+            watcher.follow_all(self._places)
+        while True:
+            _, before, update = await watcher.next_change(ends_when_alone=bool(self._target))
+            if before is None or public(before) != public(update.status):
+                self._print_event(update.status)
+
+    async def _wait_for_any(self) -> Status:
+        watcher = Watcher(self._loop)
+        watcher.follow_all(self._places)
+        if watcher.is_alone:
+            raise Failure(Exit.NO_TARGET, "no wrapper is running")
+        while True:
+            path, before, (status, has_result) = await watcher.next_change(ends_when_alone=True)
+            if has_result:
+                return (await self._ask(path, ControlRequest("wait"))).status
+            was_at_work = before and (
+                before.activity != status.activity or before.runs < status.runs
+            )
+            has_finished = was_at_work and status.activity == Activity.IDLE.value
+            if has_finished or status.activity == Activity.BLOCKED.value:
+                return status
+
+
+def warn(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"inputlock: {printable(text)}\n".encode(errors="replace"))
+
+
+# ==== Main ========================================================================================
+# The command line, and one function for each way in which inputlock runs.
+
+USAGE = """\
+usage: inputlock [OPTION...] [--] COMMAND [ARG...]
+       inputlock ctl [--target WHICH] [--json] [--timeout SECONDS] ACTION
+
+Runs COMMAND, and locks the keyboard while the agent in it works. What you type meanwhile waits in
+the bottom row. Ctrl+Alt+I unlocks and moves it to the agent; typing /lock and Enter also unlocks.
+Around Pi and Claude Code, Alt+W opens a side chat.
+
+  --agent NAME      which agent COMMAND is: pi, claude, codex, opencode, gemini or your own
+  --name NAME       a name by which ctl finds this wrapper
+  --lock-mode MODE  all, or interrupts to let typing through
+  --toggle-key KEY  another key to unlock with, such as f9
+  --watch           stay locked for the whole run, for any command
+  --config FILE     settings, in place of ~/.config/inputlock/config.json
+  --no-banner       leave the bottom row to COMMAND, and show the lock in the title
+  --log FILE        append states and errors, never keystrokes
+  --doctor          show the settings in force, what was found, and each key pressed
+  --install         write ~/.local/bin/inputlock, a command that runs this file
+  --help, --version
+
+Actions of ctl, where WHICH is an id, a name, a pane or an agent:
+  list                        the running wrappers
+  status, lock, unlock, toggle
+  send TEXT                   submit a prompt past the lock; - reads it from stdin
+  wait [--any]                return once the agent, or any agent, is idle or blocked
+  read                        print the last answer
+  ask TEXT                    send, wait and read
+  interrupt                   stop the run
+  events                      print a line for each change in any wrapper
+  focus                       go to the target's pane, or to the one blocked longest
+  state working|blocked|idle  report from an agent's hook
+"""
+# Whether each option takes a value. --pane is how inputlock starts itself in a new pane.
+OPTIONS = {
+    **dict.fromkeys("--watch --no-banner --doctor --install --help -h --version".split(), False),
+    **dict.fromkeys("--agent --name --lock-mode --toggle-key --config --log --pane".split(), True),
+}
+SETTING_OPTIONS = {"--toggle-key": "toggleKey", "--lock-mode": "lockMode"}
+NAME_LIMIT = 40
+INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
+SHEBANG_LIMIT = 127
+
+
 def users_environment() -> dict[str, str]:
     environment = dict(os.environ)
     # In the C locale Python sets LC_CTYPE for itself, and turns its UTF-8 mode on (PEP 538, 540).
@@ -7775,422 +14544,377 @@ def users_environment() -> dict[str, str]:
     return environment
 
 
+def read_settings(
+    options: Mapping[str, str], argv: list[str], environment: Mapping[str, str]
+) -> Settings:
+    layers = {}
+    for option, key in SETTING_OPTIONS.items():
+        try:
+            if option in options:
+                layers[option] = {key: SCHEMA[key].check(options[option])}
+        except Refusal as refusal:
+            raise Failure(Exit.USAGE, f"{option} {refusal}") from refusal
+    pi_folder = PiCommand(AgentCommand("pi", argv[:1], argv[1:])).agent_folder
+    return Settings(environment, options.get("--config"), layers, pi_folder)
+
+
+def read_launch(options: Mapping[str, str], argv: list[str], settings: Settings) -> Launch:
+    known = {**AGENTS, **settings["agents"]}
+    told = options.get("--agent", "")
+    if told and told not in known:
+        raise Failure(Exit.USAGE, f"--agent {told} is not one of {', '.join(known)}")
+    name = options.get("--name", "")
+    if name != one_line(name, NAME_LIMIT) or name.isdecimal() or name.startswith("%"):
+        rule = f"one line of at most {NAME_LIMIT} characters, unlike a pid or a pane's id"
+        raise Failure(Exit.USAGE, f"--name must be {rule}")
+    inherited = [f"{option}={options[option]}" for option in SETTING_OPTIONS if option in options]
+    if "--config" in options:
+        inherited.append(f"--config={settings.path}")
+    if "--no-banner" in options:
+        inherited.append("--no-banner")
+    command = find_agent(argv, told, settings["agents"])
+    return Launch(
+        argv, command, name, "--watch" in options, "--no-banner" not in options, inherited
+    )
+
+
+def call_back(loop: Loop, orders: PaneOrders) -> Link:
+    owner = Link(loop.connect(orders.owner))
+    owner.post(PaneArrival(orders.path))
+    return owner
+
+
 class Invocation:
-    """One run of a command under inputlock."""
+    """Owns one run of a command under inputlock, from the choice of how to run it to its end."""
 
     def __init__(
-        self, options: dict[str, str], argv: list[str], environment: dict[str, str], spec: Message
+        self,
+        options: Mapping[str, str],
+        argv: list[str],
+        environment: dict[str, str],
+        orders: PaneOrders | None = None,
+        task: WorktreeTask | PaneChatTask | None = None,
     ) -> None:
-        self._options, self._spec = options, spec
-        try:
-            toggle_key = "--toggle-key" in options and check_hotkey(options["--toggle-key"])
-        except Refusal as refusal:
-            raise Failure(Exit.USAGE, f"--toggle-key {refusal}") from refusal
-        pi_folder = PiCommand(argv).flags.get("--agent-dir") if argv else None
-        self.settings = Settings(
-            environment, options.get("--config"), toggle_key or None, pi_folder
-        )
-        rows = self.settings["agents"]
-        agent = options.get("--agent") or agent_for("".join(argv[:1]), rows)
-        if agent and agent not in {**AGENTS, **rows}:
-            names = ", ".join({**AGENTS, **rows})
-            raise Failure(Exit.USAGE, f"--agent {agent} is not one of {names}")
-        self.launch = Launch(argv, agent, "--watch" in options, "--no-banner" not in options)
-        environment.pop("PI_INPUT_LOCK", None)
-        self._herdr_agent = environment.pop("HERDR_AGENT", None)
-        self.places, self.loop = Places(environment), Loop(environment, options.get("--log"))
-        self.pi = Pi(self.loop, PiCommand(argv)) if agent == "pi" else None
+        self._orders = orders
+        self._settings = read_settings(options, argv, environment)
+        self._launch = read_launch(options, argv, self._settings)._replace(task=task)
+        self._given = dict(environment)
+        self._given.pop("PI_INPUT_LOCK", None)
+        environment = dict(self._given)
+        environment.pop("HERDR_AGENT", None)  # Herdr would take each child for an agent.
+        self._places = Places(environment)
+        self._loop = Loop(environment, options.get("--log"))
+        pane = pane_named_by(environment)
+        # An inputlock that a wrapped agent runs, as a helper, shares that agent's pane.
+        self._is_helper = bool(pane) and environment.get(SPEAKER_VARIABLE) == pane
 
     def run(self) -> int:
-        pi, environment = self.pi, self.loop.environment
-        has_terminal = os.isatty(0) and os.isatty(1)
-        if has_terminal and (not pi or (pi.command.runs_an_agent and not pi.command.is_headless)):
-            return self._wrap()
-        argv = self.launch.argv
-        in_panes = "TMUX_PANE" in environment or "HERDR_PANE_ID" in environment
-        in_panes = in_panes and self.settings["process.backend"] != "off"
-        if pi and pi.command.runs_an_agent and in_panes and BRIDGE_VARIABLE not in environment:
+        command = self._launch.command
+        is_pi = command.name == "pi" and not command.is_remote
+        is_headless = is_pi and PiCommand(command).is_headless
+        is_wanted = command.opens_an_interface or (self._launch.watch and not is_pi)
+        if os.isatty(0) and os.isatty(1) and is_wanted and not is_headless:
+            return self._wrap(is_pi)
+        argv = self._launch.argv
+        environment = self._given
+        has_panes = pane_named_by(environment) and self._settings["process.backend"] != "off"
+        if is_pi and command.opens_an_interface and has_panes:
             with contextlib.suppress(Refusal, OSError):
-                argv, environment = self._start_sidecar(pi)
-        if self._herdr_agent is not None:
-            environment = {**environment, "HERDR_AGENT": self._herdr_agent}
+                argv, added = self._start_helper()
+                environment = {**environment, **added}
         try:
             become(argv, environment)
         except OSError as error:
             raise CannotStart(argv[0], error.errno or errno.EINVAL) from error
 
-    def _open_socket(self, kind: str) -> tuple[list[str], dict[str, str]]:
-        """Gives the command and the environment with which the agent reaches it."""
-        self.places.claim(kind)
-        self.loop.listen(self.places.socket)
-        if not self.pi:
-            return self.launch.argv, dict(self.loop.environment)
-        self.pi.bridge_path = install_bridge(self.places)
-        bridge = {BRIDGE_VARIABLE: f"main:{self.places.socket}"}
-        return self.pi.command.with_bridge(self.pi.bridge_path), {**self.loop.environment, **bridge}
+    def _open_socket(self, kind: str) -> None:
+        self._places.claim(kind)
+        self._loop.listen(self._places)
 
-    def _start_sidecar(self, pi: Pi) -> tuple[list[str], dict[str, str]]:
+    def _pi_with_bridge(self) -> tuple[list[str], dict[str, str]]:
+        """Gives the command, and the variable with which its bridge reaches us."""
+        session = ""
+        if isinstance(self._launch.task, PaneChatTask):
+            import shutil  # It is slow to import.
+
+            # The wrapper that wrote the fork may end before we do.
+            session = self._places.scratch(".jsonl")
+            with refusing(f"cannot move {self._launch.task.fork}"):
+                shutil.move(self._launch.task.fork, session)
+        argv = PiCommand(self._launch.command).with_bridge(install_bridge(self._places), session)
+        return argv, bridge_orders(self._places)
+
+    def _claim_on_pane(self) -> dict[str, str]:
+        pane = pane_named_by(self._given)
+        return {SPEAKER_VARIABLE: pane} if pane else {}
+
+    # ---- With no terminal
+
+    def _start_helper(self) -> tuple[list[str], dict[str, str]]:
         """We become Pi, so that its streams, signals and status are its own. A copy serves it."""
-        command = self._open_socket("headless")
+        self._open_socket("headless")
+        argv, added = self._pi_with_bridge()
         watched, lifeline = socket.socketpair()
 
         def serve() -> None:
             lifeline.close()
             try:
-                self.loop.catch()
-                services = Services(self.loop, self.settings, self.places, pi)
-                self.loop.serve = services.serve
-                self.loop.jobs.start(services.report_on_pi())
-                pi_exit = self.loop.attach(watched)
-                self.loop.run(outlive(pi_exit, services))
+                self._loop.run(self._serve_headless(self._loop.attach(watched)))
+            except Exception:
+                self._loop.log_error()
             finally:
-                remove_folder(self.places.own)
-
-        async def outlive(pi_exit: Pipe, services: Services) -> None:
-            await Until(lambda: pi_exit.ended)
-            await services.reporter.withdraw()
+                self._places.release()
 
         detach(serve)
         os.set_inheritable(lifeline.detach(), True)
-        return command
+        return argv, {**added, **self._claim_on_pane()}
+
+    async def _serve_headless(self, lifeline: Pipe) -> None:
+        launch = self._launch._replace(speaks_for_pane=not self._is_helper)
+        services = assemble_headless(self._loop, self._settings, self._places, launch)
+        self._loop.accept_with(services.switchboard.accept)
+        await Until(lambda: lifeline.ended)
+        await services.finish()
+
+    # ---- On a pty
 
     def _announce_to_herdr(self) -> None:
         """Herdr cannot see through a pty, and reads only the environment that we started with."""
-        agent, given = self.launch.agent, os.environ
-        if agent in AGENTS and given.get("HERDR_ENV") and not given.get("HERDR_AGENT"):
-            restart = [sys.executable, os.path.abspath(__file__), *sys.argv[1:]]
-            with contextlib.suppress(OSError):
-                become(restart, {**users_environment(), "HERDR_AGENT": agent})
+        agent = self._launch.command.name
+        if agent in AGENTS and os.environ.get("HERDR_ENV") and not os.environ.get("HERDR_AGENT"):
+            with contextlib.suppress(OSError, Refusal):
+                become(own_command(*sys.argv[1:]), {**users_environment(), "HERDR_AGENT": agent})
 
-    def _displace_outer_wrapper(self) -> None:
-        """It stands aside for as long as this connection lasts."""
-        environment = self.loop.environment
+    def _displace_outer_wrapper(self) -> bool:
+        """It stands aside for as long as this connection lasts. Says whether there was one."""
         with contextlib.suppress(Refusal, OSError, KeyError):
-            if environment[TTY_VARIABLE] == os.ttyname(0):
-                outer = Link(self.loop.connect(environment[SOCKET_VARIABLE]))
-                outer.pipe.lasting = True
-                self.loop.run(outer.request("the outer inputlock", STATUS_WAIT_S, type="nested"))
+            if self._given[TTY_VARIABLE] == os.ttyname(0):
+                outer = Link(self._loop.connect(self._given[SOCKET_VARIABLE]))
+                outer.pipe.make_lasting()
+                request = as_message(StepAside())
+                self._loop.run(outer.request("the outer inputlock", STATUS_WAIT_S, request))
+                return True
+        return False
 
-    def _wrap(self) -> int:
+    def _wrap(self, is_pi: bool) -> int:
         self._announce_to_herdr()
-        self._displace_outer_wrapper()
-        loop, places = self.loop, self.places
+        speaks_for_pane = self._displace_outer_wrapper() or not self._is_helper
+        loop = self._loop
         with contextlib.suppress(OSError):
             loop.environment.setdefault("PWD", os.getcwd())
+        argv = self._launch.argv
+        added = self._claim_on_pane()
         try:
-            argv, environment = self._open_socket("wrapper")
-        except Refusal as refusal:
-            self.settings.problems.append(f"{refusal}; ctl and the bridge to Pi are off")
-            argv, environment, self.pi = self.launch.argv, dict(loop.environment), None
-        try:
-            if "fork" in self._spec:  # the wrapper that wrote it may end before we do
-                argv += ["--session", take_file(self._spec["fork"], places.scratch(".jsonl"))]
-            if self._spec:
-                call_back(loop, self._spec)
-            return self._run_on_pty(argv, environment)
+            try:
+                self._open_socket("wrapper")
+                added[SOCKET_VARIABLE] = self._places.socket
+                if is_pi:
+                    argv, for_bridge = self._pi_with_bridge()
+                    added.update(for_bridge)
+            except Refusal as refusal:
+                lost = "the bridge to Pi is" if SOCKET_VARIABLE in added else "ctl is"
+                self._settings.note_problem(f"{refusal}; {lost} off")
+            has_bridge = BRIDGE_VARIABLE in added
+            self._launch = self._launch._replace(
+                has_bridge=has_bridge, speaks_for_pane=speaks_for_pane
+            )
+            if self._orders:
+                call_back(loop, self._orders)
+            return self._run_on_pty(argv, {**loop.environment, **added})
         finally:
-            loop.abandon_jobs()
-            remove_folder(places.own)
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._loop.abandon_jobs()
+        self._loop.drop_connections(lasting_too=False)
+        self._places.release()
+
+    def _tell_of_problems(self) -> None:
+        try:
+            self._loop.check_log()
+        except Refusal as refusal:
+            self._settings.note_problem(str(refusal))
+        for problem in self._settings.problems:
+            warn(problem)
+            self._loop.log(problem)
 
     def _run_on_pty(self, argv: list[str], environment: dict[str, str]) -> int:
-        loop, terminal = self.loop, Terminal()
-        try:
-            with refusing("--log"):
-                open(loop.log_path or os.devnull, "ab").close()
-        except Refusal as refusal:
-            self.settings.problems.append(f"{refusal}: {loop.log_path}")
-        for problem in self.settings.problems:
-            warn(problem)
-            loop.log(problem)
+        """The agent starts first, and boots while we put the rest together."""
+        loop = self._loop
+        terminal = Terminal()
+        self._tell_of_problems()
         loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH, signal.SIGCONT)
-        display = Display(terminal.size(), Painter(environment), self.launch.banner)
-        with refusing("cannot open a pty"):
-            child = Child(loop, terminal, display.pty_size)
-        if self.places.own:
-            environment.update({SOCKET_VARIABLE: self.places.socket, TTY_VARIABLE: child.tty})
-        child.start(argv, environment, self.places.own)
-        pump = Pump(loop, terminal, child, Relay(display.pty_size))
+        size = terminal.size()
+        geometry = share_out(size, self._launch.banner, quirks_of(environment))
+        child = Child(loop, terminal, geometry.pty, argv, environment, self._places)
+        if child.failure:
+            raise child.failure
+        display = Display(size, Painter(environment), self._launch.banner)
+        relay = self._assemble(child, display)
+        pump = Pump(loop, terminal, child, relay, lambda _: fall_back(loop, display))
         try:
-            self._supervise(pump, child, display)
+            pump.take_terminal()
+            self._supervise(pump, child)
         finally:
             pump.give_terminal_back()
-        return 128 + signal.SIGHUP if child.status is None else child.status
+        if isinstance(relay, Wrapper) and relay.wants_to_end:
+            self._let_go()
+            with contextlib.suppress(Refusal):
+                loop.run(relay.services.multiplexer.required().close_own())
+        return SIGNAL_STATUS_BASE + signal.SIGHUP if child.status is None else child.status
 
-    def _supervise(self, pump: Pump, child: Child, display: Display) -> None:
-        loop = self.loop
-        recover = functools.partial(fall_back, loop, self.places, display)
+    def _assemble(self, child: Child, display: Display) -> Relay:
+        loop = self._loop
         try:
-            pump.relay = wrapper = self._assemble(child, display)
-            pump.take_terminal()
-            pump.recover = recover
+            loop.tick()
+            wrapper = assemble(loop, self._settings, self._places, self._launch, display, child)
+            loop.accept_with(wrapper.services.switchboard.accept)
+            tell_watchers(loop, self._places)
         except Exception:
-            pump.relay = recover()
-            pump.take_terminal()
-        pump.run(lambda: child.status is not None or pump.terminal_gone)
+            return fall_back(loop, display)
+        return wrapper
+
+    def _supervise(self, pump: Pump, child: Child) -> None:
+        wrapper = pump.relay if isinstance(pump.relay, Wrapper) else None
+
+        def is_over() -> object:
+            return (
+                child.status is not None or pump.terminal_gone or (wrapper and wrapper.wants_to_end)
+            )
+
+        pump.run(is_over)
         if child.status is None:
             child.signal(signal.SIGHUP, signal.SIGCONT)
             pump.run(lambda: child.status is not None, PARTING_WAIT_S)
-        if pump.recover:
-            loop.jobs.start(parting := wrapper.finish())
-            pump.run(lambda: parting not in loop.jobs, PARTING_WAIT_S)
-
-    def _assemble(self, child: Child, display: Display) -> Wrapper:
-        wrapper = Wrapper(self.loop, self.settings, self.places, self.launch, display, self.pi)
-        wrapper.line_discipline = child.line_discipline
-        self.loop.serve = wrapper.services.serve
-        if self.pi and wrapper.views and wrapper.services.companion:
-            passed_on = (
-                {**self._options, "--config": self.settings.path}
-                if "--config" in self._options
-                else self._options
-            )
-            wrapper.services.companion.options = [
-                f"{name}={value}" if value else name
-                for name, value in passed_on.items()
-                if name in ("--config", "--toggle-key", "--no-banner")
-            ]
-            if self._spec:
-                wrapper.views.offspring = Offspring(
-                    self.loop, self.pi, wrapper.views.chat.merges, self._spec
-                )
-        return wrapper
-
-
-def take_file(source: str, target: str) -> str:
-    import shutil
-
-    with refusing(f"cannot move {source}"):
-        shutil.move(source, target)
-    return target
-
-
-def call_back(loop: Loop, spec: Message) -> Link:
-    owner = Link(loop.connect(spec["owner"]))
-    owner.send(type="arrived", spec=spec["path"])
-    return owner
+        if wrapper and not pump.has_recovered:
+            parting = self._loop.jobs.start(wrapper.finish())
+            pump.run(lambda: parting.is_done, PARTING_WAIT_S)
 
 
 def run_pane(path: str) -> int:
     """Does what the wrapper that opened this pane wrote down for it."""
-    spec = {**read_document(path, LINE_LIMIT), "path": path}
-    environment = {**pane_environment(spec["environment"], users_environment()), "PWD": spec["cwd"]}
-    with refusing(spec["cwd"]):
-        os.chdir(spec["cwd"])
-    if "process" in spec:
-        return keep_process(spec, environment)
-    return Invocation(*parse_options(spec["argv"], OPTIONS), environment, spec).run()
+    orders = from_message(PaneOrders, parse_object(read_file(path, LINE_LIMIT)))
+    environment = {**pane_environment(orders.environment, users_environment()), "PWD": orders.cwd}
+    with refusing(orders.cwd):
+        os.chdir(orders.cwd)
+    kind = orders.task.get("type")
+    if kind == ProcessPlan.__name__:
+        return keep_process(from_message(ProcessPlan, orders.task), orders, environment)
+    task: WorktreeTask | PaneChatTask = from_message(WorktreeTask, orders.task)
+    if kind == PaneChatTask.__name__:
+        task = from_message(PaneChatTask, orders.task)
+    options, argv = parse_options(task.pi.arguments, OPTIONS)
+    return Invocation(options, argv, environment, orders, task).run()
 
 
-def keep_process(spec: Message, environment: dict[str, str]) -> int:
-    loop, places, terminal = Loop(environment), Places(environment), Terminal()
-    plan = spec["process"]
+def start_plan(
+    plan: ProcessPlan, loop: Loop, terminal: Terminal, places: Places
+) -> tuple[Child, str]:
+    """Gives the child, and why it could not start, if so."""
+    script = places.scratch(".sh")
+    with refusing("cannot write the command"):
+        create_file(script, f"{plan.command}\n".encode(errors="replace"))
+    shell = ["bash"] if plan.shell == "bash" else [loop.environment.get("SHELL") or "sh", "-i"]
+    child = Child(loop, terminal, terminal.size(), [*shell, script], loop.environment, places)
+    return child, str(child.failure or "")
+
+
+def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, str]) -> int:
+    """Runs a Keeper in this pane, until its process is stopped."""
+    loop = Loop(environment)
+    places = Places(environment)
+    terminal = Terminal()
     places.claim("process")
     loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH)
-    loop.listen(places.socket)
+    loop.listen(places)
     adopt_orphans()
-    pane = environment.get("TMUX_PANE" if spec["backend"] == "tmux" else "HERDR_PANE_ID", "")
-    keeper = Keeper(loop, {**plan, "pane": pane, "socket": places.socket}, plan["readyRegex"])
-    child, relay = Child(loop, terminal, terminal.size()), Tee(terminal.size(), keeper.log)
-    script = places.scratch(".sh")
-    shell = ["bash"] if plan["shell"] == "bash" else [environment.get("SHELL") or "sh", "-i"]
+    child, problem = start_plan(plan, loop, terminal, places)
+    relay = Tee(terminal.size(), lambda data: feature.call(keeper.log.feed, data))
+    feature = Feature("This process's log", loop, relay.say)
+    pane = environment.get("TMUX_PANE" if orders.backend == "tmux" else "HERDR_PANE_ID", "")
+    keeper = Keeper(loop, feature, ProcessState(plan, pane, places.socket))
+
+    def recover(_: Relay) -> Relay:
+        relay.say(f"inputlock failed, and the process runs on. See {loop.log_error()}")
+        return Relay(relay.agent_size, relay.to_terminal, relay.to_agent)
+
+    pump = Pump(loop, terminal, child, relay, recover, forwarded=())
+
+    def is_hung_up() -> bool:
+        return pump.is_ending or pump.terminal_gone
+
     try:
-        with refusing("cannot write the command"):
-            create_file(script, f"{plan['command']}\n".encode(errors="replace"))
-        child.start([*shell, script], environment, places.own)
-    except Refusal as refusal:
-        child.status = 127
-        relay.from_agent(f"{one_line(str(refusal))}\r\n".encode(errors="replace"))
-    loop.serve = lambda pipe: keeper.serve(Link(pipe))
-    pump = Pump(loop, terminal, child, relay)
-    pump.forwarded = ()
-    try:
-        loop.jobs.start(keeper.serve(call_back(loop, spec), is_owner=True))
+        loop.accept_with(lambda pipe: loop.jobs.start(keeper.serve(Link(pipe))))
+        loop.jobs.start(keeper.serve(call_back(loop, orders), is_owner=True))
         pump.take_terminal()
-
-        def must_stop() -> bool:
-            return keeper.stopping or pump.is_ending or pump.terminal_gone
-
-        pump.run(lambda: child.status is not None or must_stop())
-        keeper.status = child.status
-        if not must_stop():
-            relay.to_terminal += b"\r\n\x1b[m[exited with status %d]\r\n" % (child.status or 0)
-        loop.jobs.run(loop.now)
-        pump.run(must_stop)
+        if problem:
+            relay.from_agent(f"{one_line(problem)}\r\n".encode(errors="replace"))
+        pump.run(lambda: child.status is not None or keeper.is_stopping or is_hung_up())
+        if child.status is not None:
+            status = child.failure.status if child.failure else child.status
+            keeper.note_exit(status)
+            relay.say(f"exited with status {status}")
+            loop.jobs.run(loop.now)
+        pump.run(lambda: keeper.is_stopping or is_hung_up())
     finally:
+        patience_s = HANG_UP_WAIT_S if is_hung_up() else TERMINATE_WAIT_S
         with contextlib.suppress(Refusal):
-            loop.run(keeper.end_tree(spared=child.leader))
+            # The pty's leader goes by itself.
+            loop.run(end_descendants(loop, patience_s, spared=child.leader))
         child.signal(signal.SIGKILL)
-        remove_folder(places.own)
+        places.release()
         terminal.restore()
-
-    async def close_pane() -> None:
-        if panes := await find_panes(loop, spec["backend"]):
-            await panes.close(panes.own)
-
-    if not (pump.is_ending or pump.terminal_gone):  # else the pane is closing already
+    # Herdr removes a pane whose process has ended. tmux does not, under remain-on-exit.
+    if orders.backend == "tmux" and not is_hung_up():
         with contextlib.suppress(Refusal):
-            loop.run(close_pane())
+            loop.drop_connections(lasting_too=True)
+            loop.run(Tmux(loop).close_own())
     return 0
 
 
-class Controller:
-    """`inputlock ctl`."""
-
-    def __init__(self, environment: dict[str, str]) -> None:
-        self._loop, self._places = Loop(environment), Places(environment)
-
-    def run(self, arguments: Sequence[str]) -> int:
-        options, operands = parse_options(arguments, CTL_OPTIONS, anywhere=True)
-        if "--help" in options or "-h" in options:
-            print(USAGE, end="")
-            return 0
-        try:
-            action, text, timeout = self._understand(options, operands)
-            result = self._loop.run(self._perform(action, text, options.get("--target"), timeout))
-        except Refusal as refusal:
-            if "--json" in options:
-                print(
-                    json.dumps({"error": str(refusal), "code": int(getattr(refusal, "status", 1))})
-                )
-            raise
-        if "--json" in options:
-            print(json.dumps(result))
-        elif action == "list":
-            print(self._table(result))
-        elif action == "wait":
-            print(result["activity"])
-        elif action not in ("state", "send"):  # an agent may show a hook's output to its model
-            print(result["state"].upper(), result["activity"])
-        return 0
-
-    @staticmethod
-    def _understand(options: dict[str, str], operands: list[str]) -> tuple[str, str, float | None]:
-        action, text = [*operands, "", ""][:2]
-        if action not in CTL_OPERANDS:
-            raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(sorted(CTL_OPERANDS))}")
-        if len(operands) != 1 + CTL_OPERANDS[action]:
-            raise Failure(
-                Exit.USAGE, f"ctl {action} takes {('no', 'one')[CTL_OPERANDS[action]]} argument"
-            )
-        if action == "state" and text not in [activity.value for activity in Activity]:
-            raise Failure(Exit.USAGE, "ctl state takes working, blocked or idle")
-        if not re.fullmatch(r"\d{1,8}(\.\d*)?|\.\d+", options.get("--timeout", "0")):
-            raise Failure(Exit.USAGE, "--timeout takes a number of seconds")
-        data = sys.stdin.buffer.read(PROMPT_LIMIT + 1) if text == "-" else os.fsencode(text)
-        if len(data) > PROMPT_LIMIT:
-            raise Refusal(f"a prompt can be {PROMPT_LIMIT // 1024} KB at most")
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise Refusal("the prompt is not UTF-8 text") from error
-        return action, text, float(options["--timeout"]) if "--timeout" in options else None
-
-    @staticmethod
-    def _table(wrappers: list[Message]) -> str:
-        rows = [[one_line(text_in(w, key) or "-", 80) for key in LIST_COLUMNS] for w in wrappers]
-        rows.insert(0, [key.upper() for key in LIST_COLUMNS])
-        widths = [max(map(width, column)) for column in zip(*rows)]
-        padded = (
-            [cell + " " * (room - width(cell)) for cell, room in zip(row, widths)] for row in rows
-        )
-        return "\n".join("  ".join(row).rstrip() for row in padded)
-
-    async def survey(self) -> dict[str, Message]:
-        """The status of each wrapper, by its socket. One that is suspended cannot give it."""
-        found: dict[str, Message | None] = {}
-
-        async def ask(path: str) -> None:
-            link = None
-            try:
-                link = Link(self._loop.connect(path))
-                found[path] = await link.request(path, STATUS_WAIT_S, type="ctl", action="status")
-            except Refusal:
-                number = os.path.dirname(path).rpartition("-")[2]
-                silent = {**dict.fromkeys(LIST_COLUMNS), "id": number, "state": "unresponsive"}
-                found[path] = (
-                    {**silent, "source": None, "agent": None} if link and link.alive else None
-                )
-
-        paths = self._places.sockets("wrapper")
-        for path in paths:
-            self._loop.jobs.start(ask(path))
-        await Until(lambda: len(found) == len(paths))
-        return {p: status for p in paths if (status := found[p]) and status["source"] != "nested"}
-
-    async def _find(self, target: str | None) -> str:
-        if target is None and (inherited := self._loop.environment.get(SOCKET_VARIABLE)):
-            return inherited
-        for path in self._places.sockets("wrapper"):
-            if os.path.dirname(path).endswith(f"/wrapper-{target}"):
-                return path
-        wrappers = await self.survey()
-        paths = [path for path, status in wrappers.items() if target in (None, status["pane"])]
-        if len(paths) == 1:
-            return paths[0]
-        if not wrappers:
-            raise Failure(Exit.NO_TARGET, "no wrapper is running")
-        problem = "several wrappers match" if paths else f"no wrapper is {target}"
-        table = self._table(list(wrappers.values()))
-        raise Failure(Exit.NO_TARGET, f"{problem}; choose one with --target ID\n{table}")
-
-    async def _perform(
-        self, action: str, text: str, target: str | None, timeout: float | None
-    ) -> Any:
-        if action == "list":
-            return list((await self.survey()).values())
-        path = await self._find(target)
-        try:
-            link = Link(self._loop.connect(path))
-        except Refusal as refusal:
-            raise Failure(Exit.NO_TARGET, str(refusal)) from refusal
-        patience = timeout if timeout is not None or action in ("wait", "send") else REPLY_WAIT_S
-        try:
-            # Even a timeout of 0 leaves the wrapper time to answer at once.
-            patience = patience if patience is None else max(patience, 0.1)
-            return await link.request("the wrapper", patience, type="ctl", action=action, text=text)
-        except Silence as silence:
-            if link.alive:
-                raise Failure(Exit.TIMED_OUT, f"timed out after {patience:g} s") from silence
-            raise Failure(Exit.ENDED, "the wrapper has ended") from silence
-
-
-def doctor(invocation: Invocation) -> int:
+def doctor(options: Mapping[str, str], argv: list[str]) -> int:
     import importlib.util
     import shutil
 
-    settings, loop = invocation.settings, invocation.loop
+    environment = users_environment()
+    settings = read_settings(options, argv, environment)
+    loop = Loop(environment)
     loop.catch()
     panes = loop.run(find_panes(loop, settings["process.backend"]))
+    problems = settings.problems + Prompts(settings).problems
     try:
-        sockets = invocation.places.root()
+        sockets = Places(environment).root()
     except Refusal as refusal:
         sockets = str(refusal)
+    try:
+        problems += ProjectLayer(os.getcwd()).problems
+    except FileNotFoundError:
+        problems.append("the working directory no longer exists")
+    has_wcwidth = importlib.util.find_spec("wcwidth")
     found = {
         "inputlock": f"{__version__}, on Python {sys.version.split()[0]}",
-        "wcwidth": "installed"
-        if importlib.util.find_spec("wcwidth")
-        else "not installed (optional)",
-        "TERM": loop.environment.get("TERM", "not set"),
+        "wcwidth": "installed" if has_wcwidth else "not installed (optional)",
+        "TERM": environment.get("TERM", "not set"),
         "panes": f"{panes.name}, {panes.own}" if panes else "none",
         "sockets": sockets,
-        "settings": settings.path + " (no such file)" * (not os.path.exists(settings.path)),
+        "settings": settings.path
+        if os.path.exists(settings.path)
+        else f"{settings.path} (no such file)",
         **{name: shutil.which(name) or "not found" for name in [*AGENTS, "git", "ps"]},
     }
     lines = [f"{name:10} {value}" for name, value in found.items()] + [""]
     for key in SCHEMA:
         origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
         lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
-    problems = settings.problems + Prompts(settings).problems + ProjectLayer(".").problems
-    print(
-        printable("\n".join([*lines, *(f"PROBLEM: {problem}" for problem in problems)])), flush=True
-    )
+    lines += [f"PROBLEM: {problem}" for problem in problems]
+    print(printable("\n".join(lines)), flush=True)
     if os.isatty(0) and os.isatty(1):
-        show_keys(settings)
+        show_keys(settings, InputDecoder(escape_wait_s(environment)))
     return Exit.REFUSED if problems else 0
 
 
-def show_keys(settings: Settings) -> None:
-    terminal, decoder = Terminal(), InputDecoder()
+def show_keys(settings: Settings, decoder: InputDecoder) -> None:
+    terminal = Terminal()
     roles = {
         name: f"  <- {key}"
         for key in ("sideChatKey", "toggleKey")
@@ -8203,38 +14927,69 @@ def show_keys(settings: Settings) -> None:
             wait = decoder.deadline and max(0.0, decoder.deadline - time.monotonic())
             is_ready = select.select([terminal.reader], [], [], wait)[0]
             data = os.read(terminal.reader, READ_SIZE) if is_ready else b""
-            events = decoder.feed(data, time.monotonic())
-            if (is_ready and not data) or any(e.text == "q" or e.name == "ctrl+c" for e in events):
+            if is_ready and not data:
                 return
-            for event in events:
+            for event in decoder.feed(data, time.monotonic()):
+                if event.text == "q" or event.name == "ctrl+c":
+                    return
                 name = one_line(event.name or event.text, 40)
-                print(
-                    f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}\r",
-                    flush=True,
-                )
+                line = f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}"
+                print(f"{line}\r", flush=True)
     finally:
         terminal.restore()
 
 
+def install(environment: Mapping[str, str]) -> int:
+    """Writes a command that imports this very file, so that Python keeps its bytecode."""
+    path = os.path.expanduser("~/.local/bin/inputlock")
+    source = absolute(OWN_FILE)
+    is_ours = not os.path.islink(path) and os.path.isfile(path)
+    is_ours = is_ours and f"\n{INSTALLED_MARK}\n".encode() in read_file(path, LINE_LIMIT)[:1000]
+    if os.path.lexists(path) and not is_ours:
+        raise Refusal(f"{path} exists, and --install did not write it; move it away first")
+    python = sys.executable
+    if " " in python or len(python) > SHEBANG_LIMIT:
+        python = "/usr/bin/env python3"
+    lines = [f"#!{python}", INSTALLED_MARK, *IMPORT_AND_RUN]
+    script = "\n".join(lines).replace("sys.argv.pop(1)", ascii(source)) + "\n"
+    replace_file(path, os.fsencode(script))
+    with refusing(path):
+        os.chmod(path, 0o755)
+    folder = os.path.dirname(path)
+    said = [f"{path} now runs {source}"]
+    if folder not in map(os.path.normpath, environment.get("PATH", "").split(os.pathsep)):
+        said += [f"{folder} is not on your PATH. Add:", '  export PATH="$HOME/.local/bin:$PATH"']
+    said.append("To lock your agents whenever you start them, add to your shell's start-up file:")
+    said += [f"  alias {agent}='inputlock {agent}'" for agent in AGENTS]
+    print(printable("\n".join(said)))
+    return 0
+
+
 def dispatch(arguments: list[str]) -> int:
-    if arguments[:1] == ["ctl"]:
-        return Controller(users_environment()).run(arguments[1:])
-    options, argv = parse_options(arguments, OPTIONS)
+    is_ctl = arguments[:1] == ["ctl"]
+    if is_ctl:
+        options, operands = parse_options(arguments[1:], CTL_OPTIONS, anywhere=True)
+    else:
+        options, operands = parse_options(arguments, OPTIONS)
     if "--help" in options or "-h" in options:
         print(USAGE, end="")
-    elif "--version" in options:
+        return 0
+    if is_ctl:
+        return ControlClient(users_environment(), options).run(operands)
+    if "--version" in options:
         print(f"inputlock {__version__}")
-    elif "--pane" in options:
+        return 0
+    if "--pane" in options:
         return run_pane(options["--pane"])
-    elif "--doctor" in options:
-        return doctor(Invocation(options, argv, users_environment(), {}))
-    elif argv:
-        return Invocation(options, argv, users_environment(), {}).run()
-    else:
+    if "--doctor" in options:
+        return doctor(options, operands)
+    if "--install" in options:
+        return install(users_environment())
+    if not operands:
         raise Failure(
             Exit.USAGE, "name a command to run, such as: inputlock pi. See inputlock --help"
         )
-    return 0
+    return Invocation(options, operands, users_environment()).run()
 
 
 def main() -> int:
@@ -8244,7 +14999,10 @@ def main() -> int:
         warn(str(refusal))
         return int(getattr(refusal, "status", Exit.REFUSED))
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return SIGNAL_STATUS_BASE + signal.SIGINT
+    except BrokenPipeError:  # Whoever read our output, such as head, has had enough.
+        silence_streams()
+        return SIGNAL_STATUS_BASE + signal.SIGPIPE
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from harness.puppet import BLOCKED, DONE, WORKING
 from harness.recordings import recording
 from harness.rig import Rig
 from harness.world import write
-from inputlock import Activity, agent_for
+from inputlock import agent_for
 
 
 def report(fields):
@@ -96,13 +96,25 @@ def test_no_key_read_after_a_screen_signal_passes(tmp_path):
     assert rig.type("\x03") == b""
 
 
-def test_a_whole_run_in_one_read_ends_a_hooks_report(tmp_path):
-    rig = Rig(tmp_path)
-    rig.wrapper.signals.hook = Activity.WORKING
-    rig.say(DONE)
-    assert rig.state == "WATCH"
-    rig.say(WORKING + DONE)
-    assert rig.state == "IDLE"
+@pytest.mark.parametrize(
+    ("before", "hook", "after", "activity"),
+    [
+        (DONE, "idle", WORKING, "working"),
+        (WORKING, "idle", WORKING, "working"),
+        (WORKING, "blocked", WORKING, "working"),
+        (DONE, "working", WORKING + DONE, "idle"),
+        (DONE, "working", "other output", "working"),
+        ("", "idle", title("◐ Task"), "working"),
+        (title("◐ Task"), "blocked", title("◑ Task"), "blocked"),
+    ],
+)
+def test_a_newer_report_outranks_a_hook(tmp_path, before, hook, after, activity):
+    rig = Rig(tmp_path, "claude")
+    rig.say(before)
+    rig.ctl("state", hook)
+    assert rig.activity == hook
+    rig.say(after)
+    assert rig.activity == activity
 
 
 def test_half_a_frame_does_not_delay_a_title(tmp_path):

@@ -95,7 +95,7 @@ def test_the_read_only_lane(world):
     ask(pane, "look", "SEEN")
     found, failed, blocked = world.model.tool_results()
     assert "the needle" in found and "Do not repair" in failed and "bash is blocked" in blocked
-    pane.shows("✓ grep needle", "✗ read gone", "✗ bash touch made")
+    pane.shows("✓ grep needle", "✗ read gone · failed", "⊘ bash touch made · blocked")
     ask(pane, "insist", "🚧 lane blocked")
     world.model.on("once more", "CALM")
     ask(pane, "once more", "CALM")
@@ -120,7 +120,7 @@ def test_edit_mode_asks_before_touching_what_the_main_agent_wrote(world):
     ask(pane, "change")
     pane.shows("The main agent wrote main.txt")
     pane.press("\r\x1b[B\r")
-    pane.shows("✗ bash", "The main agent wrote main.txt")
+    pane.shows("main.txt · declined", "The main agent wrote main.txt")
     assert (world.project / "main.txt").read_text() == "main"
     pane.press("\x1b[B\r")
     pane.shows("CHANGED")
@@ -374,7 +374,8 @@ def test_esc_frees_the_chat_from_a_stalled_side_pi(world):
     pane.send("\x1b")
     pane.shows("stopped", "Esc closes")
     world.model.on("after that", "RECOVERED")
-    ask(pane, "after that", "RECOVERED")
+    pane.shows("stopped", "› stalled\n──")
+    ask(pane, "\x15after that", "RECOVERED")
     assert "Working" in pane.text()
 
 

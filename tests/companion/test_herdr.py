@@ -1,15 +1,20 @@
 """The wrapper inside a pane of Herdr, judged by what Herdr itself then believes and does."""
 
+import contextlib
+import os
+import shlex
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import INPUTLOCK, is_alive, until
+from harness import INPUTLOCK, hands_off, installed, is_alive, until
 from harness.herdr import Herdr
 from harness.model import Call, Hold, text_of
 from harness.pi import GATE
-from harness.processes import drive, pid_of, server
+from harness.processes import action, drive, pid_of, server, start
 from harness.puppet import DONE, WORKING, Puppet
+from harness.terminals import TOGGLE
 from harness.world import write
 
 # Older versions of Claude Code spin this in their title. Herdr knows it, and inputlock does not.
@@ -46,6 +51,14 @@ def prompts(world):
 # ---- Closing panes
 
 
+def test_stopping_a_process_does_not_freeze_herdr(world, herdr):
+    pane = herdr.pi()
+    drive(world, pane, server("dev"), action("stop"))
+    until(lambda: not herdr.others())
+    assert not is_alive(pid_of(world, "dev"))
+    assert herdr.freezes == []
+
+
 def test_closing_its_pane_ends_a_process(world, herdr):
     pane = herdr.pi()
     drive(world, pane, server("dev"))
@@ -55,10 +68,42 @@ def test_closing_its_pane_ends_a_process(world, herdr):
     pane.lacks("Processes")
 
 
+def test_closing_its_pane_ends_a_process_that_ignores_hup_and_term(world, herdr):
+    command = "trap '' HUP TERM; echo $$ >stubborn.pid; echo up; exec sleep 1000"
+    drive(world, herdr.pi(), start(command, readyMatch="up"))
+    pid = pid_of(world, "stubborn")
+    try:
+        (other,) = herdr.others()
+        other.close()
+        until(lambda: not is_alive(pid), lambda: "the process outlived its pane")
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def test_cleaning_up_a_worktree_closes_the_pane_and_does_not_freeze_herdr(world, herdr):
+    path = world.root / "linked"
+    world.git("init", "-b", "main")
+    world.git("commit", "--allow-empty", "-m", "first")
+    world.git("worktree", "add", "-b", "feature", path)
+    pane = herdr.pi(herdr.split(cwd=path))
+    pane.submit("/herdr-worktree cleanup")
+    pane.shows("Remove this worktree?")
+    pane.press("\r")
+    until(lambda: herdr.calls("pane.close"), pane.text)
+    assert herdr.others() == []
+    assert not path.exists()
+    assert herdr.freezes == []
+    until(lambda: not world.leftovers(), world.leftovers)
+
+
 # ---- Whose word counts
 
 
-def test_a_permission_dialog_shows_as_blocked(world, herdr):
+@pytest.mark.parametrize("integration", [False, True], ids=["alone", "with the integration"])
+def test_a_permission_dialog_shows_as_blocked(world, herdr, integration):
+    if integration:
+        herdr.install_pi_integration()
     world.extension("gate", GATE)
     hold = Hold()
     world.model.on("guarded", Call("bash", {"command": "true"}), [hold, "FINISHED"])
@@ -84,12 +129,57 @@ def test_a_blocked_rule_reaches_the_integration(world, herdr):
     pane.becomes("idle")
 
 
+def test_a_helper_does_not_speak_for_its_parents_pane(world, herdr):
+    helper = shlex.join([*INPUTLOCK, installed("pi", "pi"), "-p", "help me"])
+    hold = Hold()
+    world.model.on("delegate", Call("bash", {"command": f"{helper} </dev/null"}), [hold])
+    pane = herdr.pi()
+    pane.submit("delegate")
+    hold.wait()
+    assert world.model.asked("help me")
+    until(lambda: len(world.leftovers()) == 1, world.leftovers)
+    states = herdr.reported()
+    assert "idle" not in states[states.index("working") :]
+    assert herdr.calls("pane.release_agent") == []
+    assert pane.status() == "working"
+
+
+def test_herdrs_guess_stands_while_we_know_nothing(world, herdr):
+    puppet = wrapped_puppet(world, herdr)
+    puppet.say(BRAILLE_TITLE)
+    herdr.own.becomes("working")
+
+
 def test_what_we_know_outranks_herdrs_guess(world, herdr):
     puppet = wrapped_puppet(world, herdr)
     puppet.say(WORKING)
     herdr.own.becomes("working")
     puppet.say(BRAILLE_TITLE + DONE)
     herdr.own.becomes("idle")
+
+
+def test_a_report_that_failed_is_sent_again(world, herdr):
+    puppet = wrapped_puppet(world, herdr)
+    herdr.failing.add("pane.report_agent")
+    puppet.say(WORKING)
+    until(lambda: "working" in herdr.reported())
+    herdr.failing.clear()
+    herdr.own.becomes("working")
+
+
+def test_a_report_that_herdr_cleared_at_ctrl_z_is_sent_again(world, herdr):
+    pane = herdr.own
+    agent = write(world.root / "agent.sh", f"printf '%s' '{WORKING}'; exec cat")
+    pane.run(*INPUTLOCK, "--agent", "claude", "sh", agent)
+    until(lambda: pane.info().get("agent") == "claude", pane.text)
+    pane.becomes("working")
+    pane.send(TOGGLE)
+    pane.banner_shows("OVERRIDE")
+    pane.press("\x1a")
+    pane.shows("Stopped")
+    pane.becomes("unknown")
+    pane.run("fg")
+    pane.becomes("working")
 
 
 def test_the_pane_is_handed_back_when_the_agent_exits(world, herdr):
@@ -125,3 +215,29 @@ def test_a_scripts_wait_ends_at_a_dialog_and_its_next_prompt_is_refused(world, h
     refused = herdr.ask("agent.prompt", target=worker.id, text="more")
     assert refused["error"]["code"] == "agent_blocked"
     assert not (world.project / "ran").exists()
+
+
+@pytest.mark.parametrize("integration", [False, True], ids=["alone", "with the integration"])
+def test_a_scripts_next_prompt_arrives_though_stray_keys_outlast_the_run(
+    world, herdr, script, integration
+):
+    if integration:
+        herdr.install_pi_integration()
+    first = Hold("word{} ")
+    second = Hold()
+    world.model.on("first task", [first, "FINISHED"])
+    world.model.on("second task", [second])
+    worker = herdr.pi(herdr.split())
+    script.submit(worker.prompt, "first task")
+    waiting = script.submit(worker.prompt, "second task")
+    worker.shows("word2")
+    worker.send("x")
+    first.release()
+    # The person types on for a moment after the run has ended.
+    for _ in range(15):
+        worker.send("x")
+        hands_off(0.03)
+    until(second.reached.is_set, worker.text)
+    second.release()
+    assert waiting.result() == "idle"
+    assert prompts(world) == ["first task", "second task"]

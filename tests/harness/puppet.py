@@ -25,9 +25,17 @@ class Puppet:
     def heard(self):
         return self._heard.read_bytes()
 
+    def size(self):
+        """The rows and columns of its terminal."""
+        terminal = os.open(self._heard.with_suffix(".tty"), os.O_RDONLY | os.O_NOCTTY)
+        columns, rows = os.get_terminal_size(terminal)
+        os.close(terminal)
+        return rows, columns
+
 
 def perform(script, heard):
     tty.setraw(0)
+    os.symlink(os.ttyname(0), os.path.splitext(heard)[0] + ".tty")
     source = os.open(script, os.O_RDONLY)
     with open(heard, "ab", buffering=0) as record:
         while True:

@@ -68,6 +68,7 @@ class Pane:
         self.tmux = tmux
         self.id = pane_id
         self.env = tmux.env
+        self._last_sent = b"", 0.0
 
     def __getitem__(self, name):
         return self.tmux("display", "-p", "-t", self.id, f"#{{{name}}}", check=False).strip()
@@ -131,11 +132,21 @@ class Pane:
         data = data.encode() if isinstance(data, str) else data
         paste = ["paste-buffer", "-d", "-r", "-b", "keys", "-t", self.id]
         self.tmux("load-buffer", "-b", "keys", "-", ";", *paste, input=data)
+        self._last_sent = data, time.monotonic()
 
     def press(self, data):
-        """The same, after a pause long enough to start a new burst and pass a dialog's guard."""
-        hands_off(0.55)
+        """The same, after a dialog's guard, and too late to be the last key held down."""
+        data = data.encode() if isinstance(data, str) else data
+        last, sent_at = self._last_sent
+        may_repeat = last[-1:] in (b"\r", data[:1]) or last.endswith(data)
+        hands_off(max(0.55, sent_at + 1.6 - time.monotonic() if may_repeat else 0))
         self.send(data)
+
+    def spell(self, text):
+        """Types at a person's pace."""
+        for char in text:
+            self.send(char)
+            hands_off(0.35 if char == " " else 0.09)
 
     def submit(self, text):
         """Types a line at an idle agent."""

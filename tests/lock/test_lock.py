@@ -1,4 +1,4 @@
-"""The lock's rules, on a clock that the test moves."""
+"""The lock's states, what passes in each, and the banner. The test moves the clock."""
 
 import random
 
@@ -9,21 +9,16 @@ from harness.puppet import BLOCKED, DONE, WORKING
 from harness.rig import Rig
 from harness.terminals import TOGGLE
 from harness.world import write
-from inputlock import KEPT_LIMIT, Dialog, Reading
 
 TOGGLES = [TOGGLE, "\x1b[105;7u", "\x1b[105;71u", "\x1b[27;7;105~", "\x1b[9;3u", "\x1b[27;3;9~"]
+TOGGLE_NAMES = ("alt+tab", "ctrl+alt+i")
 
 
-@pytest.fixture
-def idle(tmp_path):
-    return Rig(tmp_path)
-
-
-@pytest.fixture
-def rig(idle):
-    idle.say("\x1b[?2004h" + WORKING)
-    idle.wait(1)
-    return idle
+def configured(folder, **settings):
+    write(folder / "inputlock/config.json", settings)
+    rig = Rig(folder)
+    rig.say("\x1b[?2004h" + WORKING)
+    return rig
 
 
 @pytest.mark.parametrize(
@@ -37,28 +32,30 @@ def rig(idle):
         ("start toggle", "OVERRIDE"),
         ("start toggle start", "OVERRIDE"),
         ("start toggle toggle", "WATCH"),
+        ("start toggle quiet", "WATCH"),
         ("start toggle settle", "IDLE"),
         ("start toggle settle start", "WATCH"),
         ("manual start settle", "WATCH"),
         ("manual start settle toggle", "IDLE"),
         ("manual start toggle settle", "IDLE"),
-        ("hold", "WATCH"),
-        ("hold start settle", "WATCH"),
-        ("hold toggle", "IDLE"),
-        ("hold start toggle toggle settle", "IDLE"),
+        ("pin", "WATCH"),
+        ("pin start settle", "WATCH"),
+        ("pin toggle", "IDLE"),
+        ("pin start toggle toggle settle", "IDLE"),
         ("disable start", "IDLE"),
         ("disable start enable", "WATCH"),
         ("start disable", "IDLE"),
     ],
 )
 def test_the_table(idle, steps, state):
-    lock = idle.wrapper.keyboard.lock
+    lock = idle.wrapper.desk.lock
     actions = {
         "start": lambda: idle.say(WORKING),
         "settle": lambda: idle.say(DONE),
         "toggle": lambda: idle.press(TOGGLE),
-        "manual": lambda: setattr(lock, "manual", True),
-        "hold": lock.hold,
+        "quiet": lambda: idle.wait(61),
+        "manual": lambda: lock.configure(lock.policy._replace(stays_shut=True)),
+        "pin": lambda: idle.ctl("lock"),
         "enable": lambda: lock.enable(True),
         "disable": lambda: lock.enable(False),
     }
@@ -73,47 +70,49 @@ def test_a_run_that_ends_or_begins_between_two_reads_is_not_missed(rig):
     assert rig.state == "WATCH"
     rig.say(DONE)
     rig.say(WORKING + DONE)
-    assert (rig.state, rig.wrapper.keyboard.lock.runs) == ("IDLE", 3)
+    assert (rig.state, rig.wrapper.desk.lock.runs) == ("IDLE", 3)
+
+
+def test_a_lock_by_ctl_outlasts_a_nested_wrapper(idle):
+    idle.ctl("lock")
+    inner = idle.connect({"type": "StepAside"})
+    assert idle.press("x\x03") == b"x\x03"
+    inner.note_received(b"")
+    assert idle.press("\x03") == b""
+    assert "WATCH" in idle.banner()
+
+
+# ---- What passes
 
 
 def test_idle_passes_every_key_but_the_toggle(idle):
-    keys = b"".join(
-        raw for raw in [*KEYS, *TEXT, PASTE] if KEYS.get(raw) not in ("alt+tab", "ctrl+alt+i")
-    )
+    keys = b"".join(raw for raw in [*KEYS, *TEXT, PASTE] if KEYS.get(raw) not in TOGGLE_NAMES)
     assert idle.press(keys + TOGGLE.encode() + b"\xff\x1b") == keys + b"\xff\x1b"
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_nothing_forbidden_passes_in_watch(rig, seed):
     rng = random.Random(seed)
-    allowed = [r for r in REPLIES if r != b"\x1b[12;40R"] + [
-        b"\x1b[<64;3;4M",
-        b"\x1bOA",
-        b"\x1b[5~",
-    ]
-    forbidden = [
-        raw for raw, name in KEYS.items() if name not in ("alt+tab", "ctrl+alt+i", "up", "pageup")
-    ]
+    allowed = [reply for reply in REPLIES if reply != b"\x1b[12;40R"]
+    allowed += [b"\x1b[<64;3;4M", b"\x1bOA", b"\x1b[5~"]
+    forbidden = [raw for raw, name in KEYS.items() if name not in (*TOGGLE_NAMES, "up", "pageup")]
     forbidden += [*TEXT, PASTE, b"\x03", b"\x1a", b"\x1b[1;2R", b"\x1b[99;5:3u", b"\x1b[<2;3;4M"]
     forbidden += [b"\x1b]x", b"\x1bPx", b"\x1b]11;x\r"]
     pieces = rng.choices(allowed + forbidden, k=60)
-    stream, passed = b"".join(pieces), b""
+    stream = b"".join(pieces)
+    passed = b""
     while stream:
         size = rng.randint(1, 12)
-        passed, stream = passed + rig.type(stream[:size]), stream[size:]
+        passed += rig.type(stream[:size])
+        stream = stream[size:]
     assert passed == b"".join(piece for piece in pieces if piece in allowed)
     assert rig.state == "WATCH"
 
 
 @pytest.mark.parametrize("toggle", TOGGLES)
 def test_toggle_then_esc_in_one_read_stops_a_runaway(rig, toggle):
-    assert rig.press("junk" + toggle + "\x1b") == b"\x1b"
+    assert rig.press(toggle + "\x1b") == b"\x1b"
     assert "OVERRIDE" in rig.banner()
-
-
-def test_the_toggle_acts_once_a_press(rig):
-    assert rig.press("\x1b[105;7:1u\x1b[105;7:2u\x1b[105;7:2u\x1b[105;7:3u") == b""
-    assert rig.state == "OVERRIDE"
 
 
 def test_a_release_goes_where_its_press_went(idle):
@@ -128,6 +127,7 @@ def test_a_paste_across_a_change_of_state_is_whole_or_nothing(idle):
     passed = idle.type("\x1b[200~one ")
     idle.say(WORKING)
     assert passed + idle.type("two\x1b[201~") == b"\x1b[200~one two\x1b[201~"
+    idle.press("\r")
     idle.type("\x1b[200~three ")
     idle.say(DONE)
     idle.wait(1)
@@ -141,173 +141,121 @@ def test_a_paste_that_stalls_is_still_a_paste(rig):
     assert rig.state == "WATCH"
 
 
+@pytest.mark.parametrize("every_s", [0.3, 1.0])
+def test_a_paste_that_never_ends_does_not_keep_the_toggle_out(rig, every_s):
+    rig.type("\x1b[200~never ends")
+    rig.wait(every_s)
+    rig.type(TOGGLE)
+    assert rig.state == "OVERRIDE"
+
+
 def test_a_drag_selects_but_a_click_is_dropped(rig):
-    press, drag, release = "\x1b[<0;3;4M", "\x1b[<32;9;4M", "\x1b[<0;9;4m"
-    assert rig.press(press + "\x1b[<0;3;4m" + "\x1b[<1;3;4M\x1b[<1;3;4m") == b""
-    assert rig.press(press + drag + release) == (press + drag + release).encode()
+    drag = "\x1b[<0;3;4M\x1b[<32;9;4M\x1b[<0;9;4m"
+    assert rig.press("\x1b[<0;3;4M\x1b[<0;3;4m\x1b[<1;3;4M\x1b[<1;3;4m") == b""
+    assert rig.press(drag) == drag.encode()
 
 
-# ---- The command line
+# ---- An unlock lapses
 
 
-@pytest.mark.parametrize("keys", [["/lock\r"], [*"/input-lock\r"], [*"/loc\x7fck x\x17\r"]])
-def test_a_typed_command_toggles(rig, keys):
-    for key in keys:
-        assert rig.press(key) == b""
+def test_five_seconds_after_an_enter(rig):
+    rig.press(TOGGLE)
+    assert rig.spell("go on\r") == b"go on\r"
+    rig.wait(4.5)
     assert rig.state == "OVERRIDE"
+    rig.wait(3)
+    assert rig.press("\x1b") == b""
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [["a/lock\r"], ["\x1b[200~/lock\x1b[201~", "\r"], ["/", "\x1b[200~lock\x1b[201~", "\r"]]
-    + [["/lo", "\x1b", "ck\r"], ["/lox", "\x7f", "ck\r"], ["/lo\r"], ["/btw hello\r"]],
-)
-def test_what_is_not_a_typed_command(rig, keys):
-    for key in keys:
-        assert rig.press(key) == b""
-    assert rig.state == "WATCH"
-    assert "WATCH" in rig.banner()
-
-
-def test_a_slash_inside_a_burst_opens_nothing(rig):
-    for key in "see /lock\r":
-        rig.type(key)
-        rig.wait(0.2)
+def test_not_while_keys_follow_that_enter(rig):
+    rig.press(TOGGLE)
+    rig.spell("one\rt")
+    rig.wait(59)
+    assert rig.state == "OVERRIDE"
+    rig.wait(1.5)
     assert rig.state == "WATCH"
 
 
-def test_the_mouse_and_focus_do_not_count_as_typing(rig):
-    rig.press("\x1b[<35;3;4M\x1b[I\x1b[<64;3;4M/lock\r")
+def test_not_five_seconds_after_the_enter_of_a_typed_unlock(rig):
+    rig.spell("/lock\r")
+    rig.wait(50)
     assert rig.state == "OVERRIDE"
 
 
-def test_the_command_line_closes_after_ten_quiet_seconds(rig):
-    rig.type("/lo")
-    rig.wait(9.5)
-    assert rig.banner() == "🔒 /lo"
-    rig.wait(0.5)
-    assert "WATCH" in rig.banner()
-
-
-def test_lock_arguments(rig):
-    rig.press("/lock status\r")
-    assert "enabled: WATCH" in rig.banner()
-    rig.press("/lock the door\r")
-    assert (rig.state, rig.wrapper.keyboard.kept.take()) == ("WATCH", "/lock the door")
-    rig.press("/lock half" + TOGGLE + TOGGLE)
-    assert rig.wrapper.keyboard.kept.take() == "/lock half"
-    rig.press("/lock disable\r")
-    assert rig.state == "IDLE"
-
-
-def test_dropped_text_is_restored_only_when_asked(rig):
-    for keys in ["/hunter22", "\x7f\r", "\x1b[200~pasted\r\n\x1b[2J\x1b[201~", "\r"]:
-        rig.press(keys)
-    assert b"hunter" not in rig.written()
-    assert rig.press("/restore\r") == "\x1b[200~/hunter2\npasted\n␛[2J\x1b[201~".encode()
-    assert rig.state == "OVERRIDE"
-
-
-def test_dropped_text_is_bounded_and_forgotten_at_the_next_run(rig):
-    rig.press("x" * (KEPT_LIMIT + 500))
-    assert len(rig.wrapper.keyboard.kept.take()) == KEPT_LIMIT
-    rig.press("secret")
-    rig.say(DONE)
+def test_not_during_a_dialog(rig):
+    rig.press(TOGGLE)
+    rig.say(BLOCKED)
+    rig.wait(600)
     rig.say(WORKING)
-    assert rig.press("/restore\r") == b""
-    assert "No dropped text" in rig.banner()
-
-
-# ---- The edges of a dialog
-
-
-def test_a_new_dialog_takes_no_key_for_400_ms(rig):
-    rig.say(BLOCKED)
-    rig.wait(0.39)
-    assert rig.type("\r") == b""
-    assert "press it again" in rig.banner()
-    assert rig.press("\r") == b"\r"
-    assert "DIALOG" in (rig.wait(3) or rig.banner())
-
-
-@pytest.mark.parametrize("unlocked", [False, True])
-def test_a_burst_from_before_the_dialog_cannot_answer_it(rig, unlocked):
-    rig.press(TOGGLE * unlocked)
-    rig.type("a")
-    rig.say(BLOCKED)
-    for key in "nd then yes\r":
-        rig.wait(0.2)
-        assert rig.type(key) == b""
-    assert rig.press("y") == b"y"
-
-
-@pytest.mark.parametrize("answer", ["\r", "y"])
-@pytest.mark.parametrize("then", [WORKING, DONE, WORKING + BLOCKED])
-def test_a_key_right_after_the_answer_reaches_nothing(rig, answer, then):
-    rig.say(BLOCKED)
-    rig.wait(1)
-    assert rig.type(answer + "\x1b[27u\r") == answer.encode()
-    rig.wait(0.05)
-    rig.say(then)
+    rig.wait(59)
+    assert rig.state == "OVERRIDE"
     rig.wait(2)
-    assert rig.passed() == b""
+    assert rig.state == "WATCH"
 
 
-def test_a_dialog_of_several_steps_loses_no_key(idle):
-    keyboard, passed = idle.wrapper.keyboard, []
-    step, between = Reading("bridge", True, Dialog.ASKED, 7), Reading("bridge", True)
-    keyboard.follow(step, 0.0)
-    for event in idle.wrapper._decoder.feed(b"\rname\r", 1.0):
-        keyboard.gate.note_typing(1.0)
-        keyboard.offer(event, 1.0, False)
-    keyboard.follow(between, 1.01)
-    keyboard.follow(step, 1.02)
-    while keyboard.deadline:
-        passed.append(idle.passed())
-        keyboard.tick(keyboard.deadline)
-    assert [*passed, idle.passed()] == [b"\r", b"name", b"\r"]
+@pytest.mark.parametrize("action", ["unlock", "toggle"])
+def test_never_after_ctl(rig, action):
+    rig.ctl(action)
+    rig.spell("go\r")
+    rig.wait(3600)
+    assert rig.state == "OVERRIDE"
 
 
-@pytest.mark.parametrize("key", ["\x0e", "\r"])
-def test_a_key_held_down_in_a_dialog_builds_no_backlog(rig, key):
-    rig.say(BLOCKED)
-    rig.wait(1)
-    for _ in range(60):
-        rig.type(key)
-        rig.wait(0.03)
-    rig.wait(0.6)
-    rig.passed()
+@pytest.mark.parametrize(("after_ms", "state"), [(0, "OVERRIDE"), (2000, "WATCH")])
+def test_as_the_setting_says(tmp_path, after_ms, state):
+    rig = configured(tmp_path, relockAfterMs=after_ms)
+    rig.press(TOGGLE)
+    rig.press("\r" if after_ms == 0 else "\x1b[C")
     rig.wait(10)
-    assert rig.passed() == b""
+    assert rig.state == state
 
 
-def test_a_burst_from_watch_does_not_spill_into_idle(rig):
-    rig.type("a")
-    rig.say(DONE)
-    rig.wait(0.1)
-    assert rig.type("b\r") == b""
-    assert rig.press("c") == b"c"
+# ---- lockMode: interrupts
 
 
-def test_typing_goes_on_across_a_run_that_dropped_nothing(idle):
-    idle.type("\r")
-    idle.say(WORKING)
-    idle.say(DONE)
-    assert idle.type("next") == b"next"
+@pytest.fixture
+def guard(tmp_path):
+    return configured(tmp_path, lockMode="interrupts")
+
+
+def test_a_guard_passes_typing_enter_and_shortcuts(guard):
+    assert guard.spell("/model x\r\x0f\t") == b"/model x\r\x0f\t"
+    assert (guard.state, guard.banner()) == ("WATCH", "🔒 GUARD · Ctrl+Alt+I unlocks")
+
+
+@pytest.mark.parametrize("key", ["\x1b", "\x1b[27u", "\x03", "\x04", "\x1a", "\x1c", "\x1b[99;5u"])
+def test_a_guard_drops_an_interrupt_and_offers_a_way_out(guard, key):
+    assert guard.press(key) == b""
+    assert "/lock" in guard.banner()
+    assert guard.spell("/lock\r") == b""
+    assert guard.state == "OVERRIDE"
+
+
+def test_a_path_typed_after_a_dropped_interrupt_still_reaches_the_editor(guard):
+    guard.press("\x03")
+    assert guard.spell("/etc\r") == b"\x1b[200~/e\x1b[201~tc\r"
+
+
+def test_an_agents_row_says_which_keys_stop_it(tmp_path):
+    rows = {"mine": {"stopKeys": ["ctrl+q"]}}
+    write(tmp_path / "inputlock/config.json", {"lockMode": "interrupts", "agents": rows})
+    rig = Rig(tmp_path, "mine")
+    rig.say(WORKING)
+    assert rig.press("\x11") + rig.press("\x03") == b"\x03"
 
 
 # ---- The banner
 
 
-def test_the_banner_is_centred_by_left_padding_alone(idle):
+def test_the_banner_is_centred_by_left_padding_alone_and_has_no_colour(idle):
     idle.say(WORKING)
     written = idle.written().decode()
-    assert " " * 35 + "\x1b[1m\x1b[33m🔒 WATCH · Ctrl+Alt+I unlocks\x1b(B\x1b[m\x1b8" in written
+    assert " " * 35 + "\x1b[1m🔒 WATCH · Ctrl+Alt+I unlocks\x1b(B\x1b[m\x1b8" in written
 
 
 def test_a_dropped_key_gets_a_brief_hint(rig):
-    rig.type("x")
-    assert "Ctrl+Alt+I or /lock unlocks" in rig.banner()
+    rig.type("\x03")
+    assert rig.banner() == "🔒 WATCH · key dropped · Ctrl+Alt+I or /lock unlocks"
     rig.wait(3)
     assert rig.banner() == "🔒 WATCH · Ctrl+Alt+I unlocks"
 
@@ -318,10 +266,18 @@ def test_a_dropped_key_gets_a_brief_hint(rig):
         ({"LANG": "C"}, "## WATCH - Ctrl+Alt+I unlocks"),
         ({"columns": 12}, "🔒 WATCH"),
         ({"columns": 6}, "WATCH"),
+        ({"TERM_PROGRAM": "iTerm.app"}, "🔒 WATCH · /lock or Ctrl+Alt+I unlocks"),
+        ({"TERM_PROGRAM": "vscode"}, "🔒 WATCH · /lock or Ctrl+Alt+I unlocks"),
     ],
 )
 def test_the_banner_fits_its_terminal(tmp_path, options, banner):
     assert Rig(tmp_path, watch=True, **options).banner() == banner
+
+
+def test_kittys_keys_show_that_alt_will_arrive(tmp_path):
+    rig = Rig(tmp_path, watch=True, TERM_PROGRAM="iTerm.app")
+    rig.type("\x1b[?7u")
+    assert rig.banner() == "🔒 WATCH · Ctrl+Alt+I unlocks"
 
 
 def test_no_color(tmp_path):
@@ -330,24 +286,15 @@ def test_no_color(tmp_path):
     assert "  🔒 WATCH · Ctrl+Alt+I unlocks\x1b8" in rig.written().decode()
 
 
-def test_without_a_banner_the_typed_command_still_works(tmp_path):
-    rig = Rig(tmp_path, watch=True, banner=False)
-    assert rig.wrapper.agent_size.rows == 30
-    assert rig.press("x") + rig.press("/lock\ry") == b"y"
-    assert b"WATCH" not in rig.written()
-
-
 def test_settings_reach_the_lock(tmp_path):
-    write(tmp_path / "inputlock/config.json", {"toggleKey": "F9", "unlockPolicy": "manual"})
-    rig = Rig(tmp_path)
-    rig.say(WORKING)
+    rig = configured(tmp_path, toggleKey="F9", unlockPolicy="manual")
     rig.say(DONE)
     assert (rig.press(TOGGLE), rig.state) == (b"", "WATCH")
     assert (rig.press("\x1b[20~"), rig.state) == (b"", "IDLE")
 
 
 def test_an_idle_wrapper_sets_no_timer(rig):
-    rig.press("x")
+    rig.press("\x03")
     rig.say("output\r\n")
-    rig.wait(5)
+    rig.wait(15)
     assert rig.wrapper.refresh() is None

@@ -215,7 +215,7 @@ def test_between_frames_the_cursor_rests_in_the_editor(world, mode, hardware_cur
 
 
 def test_a_broken_settings_file_stays_readable_and_the_lock_is_on(world):
-    write(world.config, '{\n  "enabled": false,\n}')
+    write(world.config, '{\n  "enabled": false\n]')
     pane = world.pi()
     pane.shows("config.json: line 3")
     world.model.on("long task", [Hold()])

@@ -182,7 +182,7 @@ def locks(world, *prefix, options=()):
     pane = world.pane(*prefix, *INPUTLOCK, *options, *puppet.argv)
     puppet.say(WORKING)
     pane.banner_shows("WATCH")
-    pane.send("dropped" + TOGGLE + "heard")
+    pane.send("dropped\r" + TOGGLE + "heard")
     until(lambda: puppet.heard() == b"heard")
     return pane
 

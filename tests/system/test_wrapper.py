@@ -153,7 +153,7 @@ def test_ctrl_z_with_no_shell_to_return_to_goes_on(world):
 
 
 def test_with_no_terminal_the_command_is_bare(world):
-    script = "echo $$; cat; echo oops >&2; env | grep -c INPUT; exit 3"
+    script = "echo $$; cat; echo oops >&2; env | grep -v RUNTIME_DIR | grep -c INPUT; exit 3"
     done = world.run(
         "sh", "-c", 'echo $$; exec "$@"', "-", *INPUTLOCK, "sh", "-c", script, input="in\n"
     )
@@ -198,7 +198,7 @@ def test_one_under_another_gives_one_lock(world):
     puppet.say(WORKING)
     pane.shows("29 100", "WATCH")
     assert pane.text().count("WATCH") == 1
-    pane.send("dropped" + TOGGLE + "heard")
+    pane.send("dropped\r" + TOGGLE + "heard")
     until(lambda: puppet.heard() == b"heard", puppet.heard)
     assert world.status()["state"] == "override"
     os.kill(int(world.status()["id"]), signal.SIGTERM)
