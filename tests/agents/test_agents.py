@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from harness import INPUTLOCK, hands_off, until
-from harness.agents import RECIPES
+from harness import until
+from harness.agents import RECIPES, answer_dialog, started
 from harness.model import Fail, Hold
 from harness.recordings import DECOYS
 from harness.terminals import TOGGLE
@@ -14,31 +14,10 @@ pytestmark = pytest.mark.agents
 every_agent = pytest.mark.parametrize("name", RECIPES)
 
 
-def started(world, name, wrapped=True, rows=30):
-    wrapper = [*INPUTLOCK, "--log", world.root / "log"] if wrapped else []
-    pane = world.pane(*wrapper, *RECIPES[name].command(world), rows=rows)
-    pane.shows(RECIPES[name].ready)
-
-    def takes_keys():  # each draws its prompt before it listens
-        pane.press("\x15~")
-        hands_off()
-        return "~" in pane.lines()[pane.cursor()[0]]
-
-    until(takes_keys, pane.text)
-    pane.send("\x15")
-    return pane
-
-
 def states(world):
     return "".join(
         word[0] for word in re.findall(r"(IDLE|WATCH|OVERRIDE);", (world.root / "log").read_text())
     )
-
-
-def answer_dialog(pane, name):
-    pane.shows(RECIPES[name].dialog)
-    pane.banner_shows("DIALOG")
-    pane.press("\r")
 
 
 @every_agent
@@ -75,6 +54,7 @@ def test_a_run_with_a_retry_a_tool_and_a_dialog_survives_the_keyboard(world, nam
     ):
         pane.press(keys)
     pane.shows("my draft")
+    pane.banner_shows("text put away")
     pane.send(TOGGLE + "\x15")
     pane.lacks("my draft")
     pane.send(TOGGLE)
@@ -125,7 +105,7 @@ def test_it_looks_as_it_does_bare(world, name):
         return rows
 
     bare, wrapped = (
-        transcript(started(world, name, False, rows=29)),
+        transcript(started(world, name, wrapped=False, rows=29)),
         transcript(started(world, name)),
     )
     until(lambda: bare() == wrapped() != [], lambda: f"{bare()}\n{wrapped()}")

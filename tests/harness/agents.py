@@ -1,12 +1,20 @@
-"""Claude Code, Codex, opencode and Gemini CLI, each set up to talk to the scripted model."""
+"""The five agents, each set up to talk to the scripted model, and steps that their tests share."""
 
 from typing import NamedTuple
 
-from harness import installed
-from harness.model import Call
+import pytest
+
+from harness import INPUTLOCK, hands_off, installed, until
+from harness.model import Call, Hold
+from harness.pi import GATE
 from harness.world import write
 
 KEY = "sk-ant-scripted-0123456789abcdefghij"
+
+
+def pi(world):
+    world.extension("gate", GATE)
+    return []
 
 
 def claude(world):
@@ -63,7 +71,8 @@ class Recipe(NamedTuple):
     dialog: str
 
     def command(self, world):
-        return [installed("agents", self.set_up.__name__), *self.set_up(world)]
+        name = self.set_up.__name__
+        return [installed("pi" if name == "pi" else "agents", name), *self.set_up(world)]
 
     def shell(self, command, **more):
         if self.shell_tool == "exec_command":
@@ -78,3 +87,63 @@ RECIPES = {
     "opencode": Recipe(opencode, "Ask anything", "bash", "Permission required"),
     "gemini": Recipe(gemini, "Type your message", "run_shell_command", "Allow execution of"),
 }
+ALL_FIVE = {"pi": Recipe(pi, "0.0%/", "bash", "Allow it?"), **RECIPES}
+all_five = pytest.mark.parametrize(
+    "name", ["pi", *(pytest.param(name, marks=pytest.mark.agents) for name in RECIPES)]
+)
+
+
+def await_prompt(pane, name):
+    """Each agent draws its prompt before it listens."""
+    pane.shows(ALL_FIVE[name].ready)
+
+    def takes_keys():
+        pane.press("\x15~")
+        hands_off()
+        return "~" in pane.lines()[pane.cursor()[0]]
+
+    until(takes_keys, pane.text)
+    pane.send("\x15")
+
+
+def started(world, name, *options, wrapped=True, **size):
+    wrapper = [*INPUTLOCK, "--log", world.root / "log", *options] if wrapped else []
+    pane = world.pane(*wrapper, *ALL_FIVE[name].command(world), **size)
+    await_prompt(pane, name)
+    return pane
+
+
+def begin_run(world, pane, prompt, *ending, then=()):
+    """Submits a prompt whose reply stays open. The ending follows once the hold is released."""
+    hold = Hold()
+    world.model.on(prompt, ["Begun.\n\n", hold, *ending], *then)
+    pane.submit(prompt)
+    hold.wait()
+    return hold
+
+
+def answer_dialog(pane, name):
+    pane.shows(ALL_FIVE[name].dialog)
+    pane.banner_shows("DIALOG")
+    pane.press("\r")
+
+
+def prompts(world):
+    """Each text that the model has had from the user, in any of its APIs."""
+    texts = []
+    for request in list(world.model.requests):
+        messages = request.get("messages") or request.get("input") or request.get("contents")
+        for message in messages:
+            content = message.get("content") or message.get("parts") or []
+            parts = [{"text": content}] if isinstance(content, str) else content
+            if message.get("role") == "user":
+                texts += [part["text"] for part in parts if "text" in part]
+    return texts
+
+
+def hears(world, pane, prompt):
+    """Waits until the model has had exactly this prompt."""
+    until(
+        lambda: prompt in prompts(world),
+        lambda: f"{prompt!r} in {[text[-200:] for text in prompts(world)[-5:]]}\n{pane.text()}",
+    )

@@ -43,20 +43,28 @@ def test_lock_unlock_toggle_and_hooks(world):
     }
     assert {step: world.ctl(*step.split()).stdout.strip() for step in steps} == steps
     world.ctl("lock")
-    pane.send("dropped")
+    pane.send("\x03")
     pane.banner_shows("key dropped")
     assert puppet.heard() == b""
 
 
-def test_a_hook_outranks_a_report_until_that_run_ends(world):
+@pytest.mark.parametrize("hooked", ["idle", "blocked"])
+def test_a_newer_report_outranks_a_hook(world, hooked):
     puppet, pane = wrapped(world)
-    world.ctl("state", "working")
-    puppet.say(DONE + " one")
-    pane.shows("one", "WATCH")
-    puppet.say(WORKING + " two")
-    pane.shows("two")
-    puppet.say(DONE)
-    pane.unlocks()
+    world.ctl("state", hooked)
+    assert world.status()["source"] == "hook"
+    puppet.say(WORKING)
+    pane.banner_shows("WATCH")
+    assert world.status()["source"] == "status"
+
+
+def test_the_hook_of_an_unwrapped_agent_does_nothing(world):
+    puppet, pane = wrapped(world)
+    puppet.say(WORKING)
+    pane.banner_shows("WATCH")
+    done = world.run(*INPUTLOCK, "ctl", "state", "idle")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert world.status()["state"] == "watch"
 
 
 def test_with_no_wrapper(world):
@@ -67,7 +75,8 @@ def test_with_no_wrapper(world):
 def test_list_describes_a_wrapper(world):
     _, pane = wrapped(world)
     (row,) = json.loads(world.ctl("list", "--json").stdout)
-    assert set(row) == set("id command directory state activity source agent pane".split())
+    fields = "id name agent command directory pane state activity source since outcome question"
+    assert set(row) == set(fields.split())
     assert row["pane"] == pane.id
     assert row["directory"] == str(world.project)
 
