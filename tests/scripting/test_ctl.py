@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from harness import INPUTLOCK, until
+from harness.agents import answer_dialog
 from harness.model import Call, Hold, text_of
 from harness.pi import GATE
 from harness.puppet import BLOCKED, DONE, WORKING, Puppet
@@ -186,7 +187,9 @@ def test_send_and_wait_with_pi(world):
     assert world.ctl("wait").stdout == "blocked\n"
     said = [text_of(m) for m in world.model.requests[-1]["messages"] if m["role"] == "user"]
     assert said == ["/first\nline", "second"]
-    pane.press("\r")
+    pane.banner_shows("a dialog waits: Esc goes to it")
+    pane.press("\x1b")
+    answer_dialog(pane, "pi")
     pane.unlocks()
     assert world.ctl("wait").stdout == "idle\n"
     pane.shows("my draft")
