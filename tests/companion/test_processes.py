@@ -11,7 +11,7 @@ from harness.model import Hold
 from harness.processes import action, drive, pid_of, server, start
 from harness.terminals import TOGGLE
 from harness.world import write
-from inputlock import LOG_KEPT, LOG_REPLY_LIMIT, ProcessLog
+from inputlock import LOG_KEPT, LOG_REPLY_LIMIT, Loop, ProcessLog
 
 
 @pytest.mark.parametrize("version", ["pi", "pi-oldest"])
@@ -221,7 +221,7 @@ def test_when_the_companion_is_silent(world, settings, in_tmux, has_tool):
 
 
 def test_logs_are_plain_and_bounded():
-    log = ProcessLog("^ready 你$")
+    log = ProcessLog("^ready 你$", Loop({}).search)
     for _ in range(100):
         log.feed(b"\x1b[1mnoise\x1b[m \x07" * 5000 + b"\r\n")
     for byte in "\x1b[32mready\x1b[0m 你\r\n".encode():

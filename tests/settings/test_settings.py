@@ -107,6 +107,40 @@ def test_one_wrong_value_does_not_cost_the_others(folder):
     assert len(settings.problems) == 2
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '// mine\n{"toggleKey": "f9", "sideChatModel": "a//b,]#/*"}',
+        '{"toggleKey": "f9", # it\'s "mine\r\n"sideChatModel": "a//b,]#/*"} // the end',
+        '{/* "enabled": false,\n */ "toggleKey": /**/ "f9", "sideChatModel": "a//b,]#/*",}',
+        '{"toggleKey": "f9", "sideChatModel": "a//b,]#/*", "blocked": {"events": [],}, // x\n}',
+        '{"toggleKey": "f9", "agents": {"x": {"commands": ["a\\\\", /* b */],},},\n'
+        '"sideChatModel": "a//b,]#/*"}',
+    ],
+)
+def test_comments_and_trailing_commas_are_accepted_and_strings_left_alone(folder, text):
+    ours(folder, text)
+    settings = load(folder)
+    assert settings.problems == []
+    assert (settings["toggleKey"], settings["sideChatModel"]) == ("f9", "a//b,]#/*")
+    assert settings["enabled"] is True
+
+
+def test_an_error_after_a_comment_keeps_its_line_and_column(folder):
+    ours(folder, '{ /* one\n two */\n/* three */ "a" 1}')
+    assert "line 3, column 17" in load(folder).problems[0]
+
+
+def test_one_wrong_field_in_an_agents_row_costs_only_that_field(folder):
+    rows = {"a": {"workingTitle": "(", "progress": True}, "b": {"screenRows": 2}, "c": 3}
+    ours(folder, {"agents": rows})
+    settings = load(folder)
+    assert settings["agents"] == {"a": {"progress": True}, "b": {"screenRows": 2}}
+    wrong_field, wrong_row = settings.problems
+    assert "a.workingTitle" in wrong_field
+    assert "has c, which must be an object" in wrong_row
+
+
 def test_saving_keeps_unknown_keys_the_mode_and_a_symlink(folder):
     real = write(folder / "dotfiles/config.json", {"future": 1, "process": {"later": 2}})
     real.chmod(0o644)
