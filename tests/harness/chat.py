@@ -1,0 +1,125 @@
+"""The side chat in a Rig, around a scripted main agent and on a scripted back end."""
+
+from unittest import mock
+
+import inputlock
+from harness.pi import ALT_W, TITLE
+from harness.rig import Rig
+from inputlock import Delivery, Done, MessageEnded, Said, Session, Turn
+
+MODELS = ["p/big", "p/small", "q/small-fast"]
+
+
+class ScriptedBackend(inputlock.ChatBackend):
+    """Keeps what it is asked. The test gives its events."""
+
+    program = "Script"
+    can_edit = True
+
+    def __init__(self, host, feature, lane, with_history, main):
+        super().__init__(host, feature, lane, with_history)
+        self._main = main
+        self._chosen_model = ""
+        self.asked = []
+        self.is_closed = False
+
+    @property
+    def model(self):
+        return self._chosen_model or MODELS[0]
+
+    async def start(self):
+        if self._main.start_error:
+            raise self._main.start_error
+        self.origin = self.origin or self._main.session
+
+    async def ask(self, question, earlier):
+        self.asked.append(question)
+        self._is_answering = True
+
+    async def models(self):
+        return MODELS
+
+    async def use_model(self, name):
+        self._chosen_model = name and inputlock.pick_model(name, MODELS)
+
+    async def fork_context(self):
+        return {"Fork context": [Turn("user", "the main task")]}
+
+    def _interrupt(self):
+        self._finish(Done())
+
+    def close(self):
+        super().close()
+        self.is_closed = True
+
+    def give(self, event):
+        if isinstance(event, (Done, inputlock.Failed)):
+            self._finish(event)
+        else:
+            self._emit(event)
+
+
+class ScriptedAgent(inputlock.PtyAgent):
+    """Works and rests as its pty says, and keeps the merges that it is given."""
+
+    has_our_chat = True
+
+    def __init__(self, host, terminal, cwd):
+        super().__init__(host, terminal, cwd)
+        self.session = Session("first")
+        self.backends = []
+        self.merges = []
+        self.start_error = None
+        self.delivery = Delivery.MERGED  # or a Refusal to raise
+
+    async def conversation(self):
+        return self.session
+
+    async def deliver(self, session, merge):
+        if isinstance(self.delivery, inputlock.Refusal):
+            raise self.delivery
+        if self.delivery is Delivery.MERGED:
+            self.merges.append(merge)
+        return self.delivery
+
+    def open_chat(self, feature, lane, with_history):
+        self.backends.append(ScriptedBackend(self._host, feature, lane, with_history, self))
+        return self.backends[-1]
+
+
+class ChatRig(Rig):
+    def __init__(self, folder, **options):
+        def main_agent(host, settings, places, launch, terminal):
+            self.main = ScriptedAgent(host, terminal, str(folder))
+            return self.main
+
+        # Over SSH a copy goes to the terminal, and no program is started for it.
+        with mock.patch.object(inputlock, "main_agent", main_agent):
+            super().__init__(folder, SSH_CONNECTION="1", **options)
+        self.say("\x1b[?2004h")
+
+    @property
+    def backend(self):
+        return self.main.backends[-1]
+
+    def text(self):
+        return "\n".join(self.screen())
+
+    def open(self):
+        self.press(ALT_W)
+        assert TITLE in self.text()
+
+    def enter(self, line):
+        assert self.press(f"{line}\r") == b""
+
+    def give(self, *events):
+        for event in events:
+            self.backend.give(event)
+        self.wait(0.1)
+
+    def answer(self, text):
+        self.give(Said(text), MessageEnded(text), Done())
+
+    def exchange(self, question, answer):
+        self.enter(question)
+        self.answer(answer)
