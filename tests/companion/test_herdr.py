@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import INPUTLOCK, hands_off, installed, is_alive, until
+from harness import INPUTLOCK, installed, is_alive, until
 from harness.herdr import Herdr
 from harness.model import Call, Hold, text_of
 from harness.pi import GATE
@@ -217,9 +217,13 @@ def test_a_scripts_wait_ends_at_a_dialog_and_its_next_prompt_is_refused(world, h
     assert not (world.project / "ran").exists()
 
 
-@pytest.mark.parametrize("integration", [False, True], ids=["alone", "with the integration"])
-def test_a_scripts_next_prompt_arrives_though_stray_keys_outlast_the_run(
-    world, herdr, script, integration
+@pytest.mark.parametrize(
+    ("integration", "stray"),
+    [(False, "git st"), (False, "ls\r"), (True, "git st")],
+    ids=["half a line", "a whole line", "with the integration"],
+)
+def test_a_scripts_next_prompt_arrives_without_the_stray_keys_of_the_run_before(
+    world, herdr, script, integration, stray
 ):
     if integration:
         herdr.install_pi_integration()
@@ -231,12 +235,8 @@ def test_a_scripts_next_prompt_arrives_though_stray_keys_outlast_the_run(
     script.submit(worker.prompt, "first task")
     waiting = script.submit(worker.prompt, "second task")
     worker.shows("word2")
-    worker.send("x")
+    worker.spell(stray)
     first.release()
-    # The person types on for a moment after the run has ended.
-    for _ in range(15):
-        worker.send("x")
-        hands_off(0.03)
     until(second.reached.is_set, worker.text)
     second.release()
     assert waiting.result() == "idle"

@@ -175,13 +175,16 @@ class HerdrPane(Pane):
         self.id = pane_id
         self.env = herdr.env
         self._herdr = herdr
+        self._last_sent = b"", 0.0
 
     def lines(self):
         reply = self._herdr.ask("pane.read", pane_id=self.id, source="visible")
         return reply["result"]["read"]["text"].split("\n") if "result" in reply else []
 
     def send(self, data):
-        self._herdr.call("pane.send_text", pane_id=self.id, text=data)
+        data = data.encode() if isinstance(data, str) else data
+        self._herdr.call("pane.send_text", pane_id=self.id, text=data.decode())
+        self._last_sent = data, time.monotonic()
 
     def pid(self):
         return self._herdr.call("pane.process_info", pane_id=self.id)["process_info"]["shell_pid"]
