@@ -1539,25 +1539,27 @@ class Quirks(NamedTuple):
     """What the environment tells of the terminal."""
 
     is_kitty: bool
+    is_vs_code: bool
     loses_scrollback_under_a_region: bool
-    misplaces_cursor_on_reflow: bool  # when a row below the cursor wraps
     ignores_alternate_screen: bool
     may_swallow_alt: bool
-    keeps_ctrl_alt_i: bool
+
+    @property
+    def misplaces_cursor_on_reflow(self) -> bool:
+        """These do, when a narrower window wraps a row below the cursor."""
+        return self.is_kitty or self.is_vs_code
 
 
 def quirks_of(environment: Mapping[str, str]) -> Quirks:
-    is_kitty = environment.get("TERM") == "xterm-kitty"
     program = environment.get("TERM_PROGRAM", "")
     is_on_a_mac = sys.platform == "darwin" or program in ("Apple_Terminal", "iTerm.app")
     return Quirks(
-        is_kitty=is_kitty,
+        is_kitty=environment.get("TERM") == "xterm-kitty",
+        is_vs_code=program == "vscode",
         # zellij does not tell its version, so the newer ones that keep it count too.
         loses_scrollback_under_a_region="ZELLIJ" in environment,
-        misplaces_cursor_on_reflow=is_kitty or program == "vscode",
         ignores_alternate_screen="STY" in environment,  # GNU screen does, without `altscreen on`.
         may_swallow_alt=is_on_a_mac or not {"LC_TERMINAL", "XTERM_VERSION"}.isdisjoint(environment),
-        keeps_ctrl_alt_i=program == "vscode",
     )
 
 
@@ -1964,8 +1966,14 @@ class BannerRow:
         if not old.reserves_a_row and screen.used_rows() == screen.rows:
             return erase_last_row  # It was the agent's row, which the agent now draws anew.
         text = ""
-        if is_silent and self._painter.quirks.is_kitty and not self._modes.alternate:
-            wrapped = (shown_width - 1) // self.geometry.terminal.columns
+        quirks = self._painter.quirks
+        wrapped = (
+            0 if self._modes.alternate else (shown_width - 1) // self.geometry.terminal.columns
+        )
+        if wrapped and quirks.is_vs_code:
+            # It moves the cursor down for each row that wraps, even for one below the cursor.
+            text += f"\x1b[{wrapped}A" if is_silent else "\x1b[K"
+        if is_silent and quirks.is_kitty and not self._modes.alternate:
             scrolled = old.terminal.rows - self.geometry.terminal.rows + wrapped + rewrapped
             text += self._undo_kittys_scroll(screen, scrolled, wrapped, below)
         if is_silent and rewrapped and is_as_tall:
@@ -1989,7 +1997,12 @@ class BannerRow:
             return text
         screen = self._mirror.current()
         is_at_bottom = screen.y == screen.bottom == screen.rows - 1
-        return text.replace(b"\n", b"\n\x1b[K", 1) if is_at_bottom else text
+        if not is_at_bottom:
+            return text
+        text = text.replace(b"\n", b"\n\x1b[K", 1)
+        # In VS Code the cursor itself can land on the banner. On a blank row this erases nothing.
+        may_be_on_banner = self._painter.quirks.is_vs_code and not screen.line(screen.y).strip()
+        return b"\x1b[K" + text if may_be_on_banner and screen.x == 0 else text
 
     # ---- Drawing
 
@@ -11361,7 +11374,7 @@ class Banner:
     @property
     def _key_may_not_arrive(self) -> bool:
         key = self._settings["toggleKey"]
-        is_taken = self._quirks.keeps_ctrl_alt_i and key == "ctrl+alt+i"
+        is_taken = self._quirks.is_vs_code and key == "ctrl+alt+i"  # It opens its own chat.
         return is_taken or ("alt" in key.split("+") and not self._has_alt)
 
     def centred(self, row: Row, columns: int) -> Row:

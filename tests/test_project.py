@@ -11,38 +11,75 @@ from pathlib import Path
 import pytest
 
 import inputlock
-from harness import MODULE, PROJECT, TOOLS
+from harness import INPUTLOCK, MODULE, PROJECT, TOOLS
 from harness.terminals import TOGGLE
+from harness.world import write
 
 SOURCE = MODULE.read_text()
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 
 
+TREE = ast.parse(SOURCE)
+BANNERS = [
+    (SOURCE.count("\n", 0, found.start()) + 1, found[1])
+    for found in re.finditer(r"(?m)^# ==== (\w+)", SOURCE)
+]
+SECTIONS = [name for _, name in BANNERS]
+TOUCHES_A_FILE = re.compile(
+    r"open|os\.(?!path\.(join|basename|dirname|normpath|isabs)$|path$|fs(en|de)code|getpid)[\w.]+"
+)
+WAITS_OR_ACTS = re.compile(
+    r"print|time\.(sleep|monotonic)|select\.\w+|socket\.\w+|termios\.\w+|signal\.[a-z]\w*"
+    r"|os\.(kill\w*|wait\w*|fork|exec\w*|chdir|system|popen|pipe|read|write|setsid)"
+)
+
+
+def section(node):
+    """Its index, or -1 for the imports."""
+    return sum(line < node.lineno for line, _ in BANNERS) - 1
+
+
+def sections_that_name(pattern):
+    nodes = (node for node in ast.walk(TREE) if isinstance(node, (ast.Name, ast.Attribute)))
+    return {section(node) for node in nodes if pattern.fullmatch(ast.unparse(node))}
+
+
 def test_each_section_uses_only_those_above_it():
-    banners = [
-        (n, m[1])
-        for n, line in enumerate(SOURCE.split("\n"), 1)
-        if (m := re.match(r"# ==== (\w+)", line))
-    ]
-    assert [name for _, name in banners] == re.findall(r"(?m)^    ([A-Z]\w+)  ", inputlock.__doc__)
-
-    def section(node):
-        return sum(line < node.lineno for line, _ in banners)
-
-    tree, defined = ast.parse(SOURCE), {}
-    for statement in tree.body:
+    assert SECTIONS == re.findall(r"(?m)^    ([A-Z]\w+)  ", inputlock.__doc__)
+    defined = {}
+    for statement in TREE.body:
         targets = getattr(statement, "targets", [])
         names = [n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)]
         for name in [*names, *filter(None, [getattr(statement, "name", "")])]:
-            assert defined.setdefault(name, section(statement)) == section(statement), name
+            assert name not in defined, f"{name} is defined twice"
+            defined[name] = section(statement)
     used = []
-    for statement in tree.body:
+    for statement in TREE.body:
         names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
         local = {node.arg for node in ast.walk(statement) if isinstance(node, ast.arg)}
         local |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
         used += [node for node in names if node.id not in local]
-    assert [(n.id, n.lineno) for n in used if defined.get(n.id, 0) > section(n)] == []
+    assert [(n.id, n.lineno) for n in used if defined.get(n.id, -1) > section(n)] == []
     assert set(defined) - {node.id for node in used} == set(), "nothing uses these"
+
+
+def test_each_section_touches_the_system_only_as_the_docstring_says():
+    assert min(sections_that_name(TOUCHES_A_FILE)) == SECTIONS.index("Files")
+    acting = {SECTIONS[index] for index in sections_that_name(WAITS_OR_ACTS)}
+    assert acting == {"System", "Ctl", "Main"}
+
+
+def test_pis_api_is_named_in_one_section():
+    texts = (node for node in ast.walk(TREE) if isinstance(node, ast.Constant))
+    api = re.compile(r"(pi|ctx|tui|own)\.\w|agent_(start|settled)|tool_execution|toolCall")
+    naming = {SECTIONS[section(node)] for node in texts if api.match(str(node.value))}
+    assert naming == {"Pi"}
+
+
+def test_no_object_sets_the_attributes_of_another():
+    stores = (node for node in ast.walk(TREE) if isinstance(getattr(node, "ctx", 0), ast.Store))
+    attributes = (ast.unparse(node) for node in stores if isinstance(node, ast.Attribute))
+    assert [name for name in attributes if not re.fullmatch(r"self\.\w+", name)] == []
 
 
 def test_the_settings_page_has_every_key_with_its_default():
@@ -86,8 +123,33 @@ def test_the_lone_file_runs_with_no_packages_in_a_bare_locale(world, version):
     terminal = world.pty(python, "-S", "-W", "error", copy, "--watch", "sh", "-c", script)
     terminal.expect("## WATCH")
     assert world.run(python, "-S", copy, "ctl", "status").stdout == "WATCH working\n"
-    terminal.send(f"1{TOGGLE}7\r")
+    terminal.send(f"1\r{TOGGLE}7\r")
     assert terminal.wait() == 7
+
+
+def test_install_gives_a_copied_file_a_command(world):
+    copy = shutil.copy(MODULE, write(world.home / "dot files/keep", "").parent)
+    command = world.home / ".local/bin/inputlock"
+    said = world.run(sys.executable, copy, "--install").stdout
+    assert "is not on your PATH" in said and "alias claude='inputlock claude'" in said
+    write(world.project / "json.py", "raise SystemExit('the project was imported')")
+    world.pty(command, "--watch", "cat").expect("WATCH")
+    assert list(world.home.glob("dot files/__pycache__/inputlock.*.pyc"))
+    world.env["PATH"] += f":{command.parent}/"
+    again = world.run(sys.executable, MODULE, "--install")
+    assert again.returncode == 0 and "PATH" not in again.stdout
+    assert str(MODULE) in command.read_text()
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_install_overwrites_nothing_that_it_did_not_write(world, is_link):
+    command = write(world.home / ".local/bin/inputlock", "mine")
+    if is_link:
+        command.unlink()
+        command.symlink_to("nowhere")
+    refused = world.run(*INPUTLOCK, "--install")
+    assert refused.returncode == 1 and "did not write it" in refused.stderr
+    assert command.is_symlink() if is_link else command.read_text() == "mine"
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])

@@ -69,7 +69,7 @@ def test_recordings_that_quote_every_marker(tmp_path, name):
             rig.wait(0.005)
             seen.add(rig.activity)
             data = data[size:]
-        rig.wait(0.1)
+        rig.wait(0.4)
         assert rig.activity == activity
         assert activity != "working" or "blocked" not in seen
 

@@ -7,10 +7,12 @@ import sys
 
 import pytest
 
-from harness import INPUTLOCK, PROJECT, installed, is_alive, until
+from harness import INPUTLOCK, MODULE, PROJECT, hands_off, installed, is_alive, until
 from harness.model import Call, Hold
 from harness.pi import ALT_W, TITLE, ask, pis, working
+from harness.processes import action, pid_of, start
 from harness.puppet import DONE, WORKING, Puppet
+from harness.rig import Rig
 from harness.terminals import TOGGLE
 from harness.world import write
 
@@ -42,10 +44,10 @@ def logged_once(world):
 
 @pytest.mark.parametrize(
     "function",
-    "complete_length next_event Screen.feed Display.draw Link._file Signals.read Keyboard.offer"
-    " Tmux.publish lock_banner Wrapper._route".split(),
+    "complete_length next_event Screen.feed Display.draw Signals.read Keyboard.take Line.take"
+    " Banner.row Wrapper._route".split(),
 )
-def test_an_error_in_any_section_leaves_a_plain_relay(world, function):
+def test_an_error_in_the_keys_the_lock_or_the_display_leaves_a_plain_relay(world, function):
     puppet = Puppet(world)
     pane = world.pane(*sabotaged(function), *puppet.argv)
     puppet.say("\x1b[?1049h\x1b[?1002h" + WORKING)
@@ -70,7 +72,7 @@ def test_an_error_in_any_section_leaves_a_plain_relay(world, function):
 
 def test_an_error_before_the_first_turn_still_runs_the_command(world):
     (world.project / "break").touch()
-    terminal = world.pty(*sabotaged("Wrapper._configure"), "sh", "-c", "read x; exit $x")
+    terminal = world.pty(*sabotaged("assemble"), "sh", "-c", "read x; exit $x")
     terminal.expect("inputlock failed")
     terminal.send("5\r")
     assert terminal.wait() == 5 and terminal.is_restored()
@@ -78,25 +80,91 @@ def test_an_error_before_the_first_turn_still_runs_the_command(world):
 
 
 @pytest.mark.parametrize(
-    "function", ["Pi._take", "Transcript.stream", "ChatView.frame", "Reporter.follow"]
+    ("function", "notice"),
+    [("Tmux.publish", "Reporting to the multiplexer failed"), ("Link._file", "socket failed")],
 )
-def test_pis_run_survives_an_error_with_the_chat_open(world, function):
-    hold, side = Hold("word{} "), Hold("side{} ")
-    world.model.on("long task", [hold, Call("bash", {"command": "true"})], "FINISHED")
-    world.model.on("question", [side])
-    pane = world.pane(*sabotaged(function), installed("pi", "pi"), "long task")
+def test_an_error_in_a_report_or_on_the_socket_leaves_the_lock_on(world, function, notice):
+    puppet = Puppet(world)
+    pane = world.pane(*sabotaged(function), *puppet.argv, columns=160)
+    pane.banner_shows("no agent recognised")
+    (world.project / "break").touch()
+    puppet.say(WORKING)
+    world.ctl("status")
+    pane.banner_shows(notice)
+    pane.send("\x03" + TOGGLE + "heard")
+    until(lambda: puppet.heard() == b"heard", puppet.heard)
+    logged_once(world)
+
+
+@pytest.mark.parametrize(
+    "function", ["PiChat._take", "Transcript.stream", "Page.frame", "ChatInput.edit"]
+)
+def test_an_error_in_the_chat_ends_the_chat_and_the_lock_stays_on(world, function):
+    hold = Hold("word{} ")
+    world.model.on("long task", [hold, "FINISHED"])
+    world.model.on("question", [Hold("side{} ")])
+    pane = world.pane(*sabotaged(function), installed("pi", "pi"), "long task", columns=160)
     pane.shows("word2")
     pane.send(ALT_W)
     ask(pane, "question")
     pane.shows("side2")
     side_pi = pis(pane)[1]
     (world.project / "break").touch()
-    hold.release()
-    pane.shows("inputlock failed", "FINISHED")
-    assert TITLE not in pane.text()
+    pane.send("x")
+    pane.lacks(TITLE)
     until(lambda: not is_alive(side_pi))
-    pane.submit("typing works")
-    until(lambda: world.model.asked("typing works"))
+    pane.press("\x03")
+    pane.press("\x1b")
+    pane.press(ALT_W)
+    pane.shows("WATCH", "The side chat failed, and is off")
+    hold.release()
+    pane.shows("FINISHED")
+    logged_once(world)
+
+
+@pytest.mark.parametrize(
+    ("function", "notice"),
+    [("Processes._start", "The companion failed"), ("Pi._take_event", "The bridge to Pi failed")],
+)
+def test_an_error_in_the_companion_or_the_bridge_leaves_the_lock_on(world, function, notice):
+    first = Hold("word{} ")
+    second = Hold()
+    world.model.on("long task", [first, start("true")], [second, "FINISHED"])
+    pane = world.pane(*sabotaged(function), installed("pi", "pi"), "long task", columns=160)
+    pane.shows("word2")
+    (world.project / "break").touch()
+    first.release()
+    pane.shows(notice)
+    second.wait()
+    pane.press("\x1b")
+    pane.banner_shows("key dropped")
+    second.release()
+    pane.shows("FINISHED")
+    logged_once(world)
+
+
+def test_an_error_in_the_headless_helper_leaves_pi_running(world):
+    world.env.update(TMUX=f"{world.tmux.socket},0,0", TMUX_PANE=world.pane("cat").id)
+    (world.project / "break").touch()
+    done = world.run(*sabotaged("assemble_headless"), installed("pi", "pi"), "-p", "hello")
+    assert (done.stdout, done.returncode) == ("ok\n", 0)
+    logged_once(world)
+
+
+def test_an_error_in_a_keeper_leaves_its_process_running_until_it_is_stopped(world):
+    copy = world.root / "inputlock.py"
+    fault = "        self._output += data\n"
+    copy.write_text(MODULE.read_text().replace(fault, "        raise RuntimeError('sabotage')\n"))
+    command = start("echo $$ >dev.pid; echo up; exec sleep 1000", label="dev")
+    hold = Hold()
+    world.model.on("serve", command, [hold, action("stop")], "STOPPED")
+    pane = world.pane(sys.executable, copy, installed("pi", "pi"), "serve", rows=50)
+    hold.wait()
+    world.tmux.panes()[1].shows("up", "log failed")
+    assert is_alive(pid_of(world, "dev"))
+    hold.release()
+    pane.shows("STOPPED")
+    assert not is_alive(pid_of(world, "dev"))
     logged_once(world)
 
 
@@ -301,8 +369,8 @@ def test_an_unterminated_paste_does_not_hold_the_lock(world):
     terminal = world.pty(*INPUTLOCK, "--watch", "cat")
     terminal.expect("WATCH")
     terminal.send("\x1b[200~never ends")
-    terminal.expect("key dropped")
-    terminal.expect("WATCH · Ctrl")
+    terminal.expect("never ends")
+    hands_off()
     terminal.send(TOGGLE)
     terminal.expect("OVERRIDE")
 
@@ -319,14 +387,11 @@ def test_a_paste_into_an_agent_that_is_slow_to_read_stays_whole(world):
     assert (world.project / "got").read_bytes() == paste
 
 
-def test_btw_with_no_bridge_keeps_the_question(world):
-    pane = world.pane(
-        *INPUTLOCK, "--watch", "--agent", "pi", "sh", "-c", "read x; echo got $x", "pi"
-    )
-    pane.banner_shows("WATCH")
-    pane.press("/btw why\r")
-    pane.press("/restore\r\r")
-    pane.shows("got /btw why")
+def test_btw_with_no_bridge_keeps_the_question(tmp_path):
+    rig = Rig(tmp_path, "pi", watch=True, with_bridge=True)
+    rig.spell("/btw why\r")
+    assert "needs Pi's bridge" in rig.banner()
+    assert rig.press("/restore\r") == b"/btw why"
 
 
 def test_a_stalled_side_pi_ends_with_the_wrapper(world):

@@ -39,12 +39,13 @@ ATOMS = [
         b"\x1b[4h",
     ),
 ]
+VIEW_KEYS = b"\x1bw \r \x1b[A \x1b[B \x1b[5~ \x1b[<0;2;2M \x1b[<32;5;3M \x7f \x0f \x1bz".split(b" ")
 WORDS = (
-    "type name event tool hello ctl action send state text editor focused message content role"
+    "type name event tool hello ControlRequest action send state text editor focused message content role"
     " assistant message_update assistantMessageEvent text_delta delta message_end toolCallId re id"
     " tool_execution_start tool_execution_end toolName args input command bash path bus active"
     " extension_ui_request method select options title response prompt agent_start goodbye abort"
-    " call params session merge arrived spec lock btw herdr-config main tui mode commands lines"
+    " call params session MergeRequest PaneArrival turnEnd lock btw herdr-config main tui mode commands lines"
 ).split()
 
 
@@ -85,36 +86,23 @@ def fuzz_terminal(rng, folder):
 
 def fuzz_sockets_and_views(rng, folder):
     rig = Rig(folder, "pi", rows=rng.randint(1, 12), columns=rng.randint(1, 30), with_bridge=True)
-    views, pipes = rig.wrapper.views, [inputlock.Pipe() for _ in range(6)]
     hello = {"type": "hello", "role": "main", "mode": "tui", "cwd": str(folder)}
-    pipes[0].incoming += json.dumps(hello).encode() + b"\n"
-    for pipe in pipes:
-        rig.loop.jobs.start(rig.wrapper.services.serve(pipe))
-    keys = [
-        b"\x1bw",
-        b"\r",
-        b"\x1b[A",
-        b"\x1b[B",
-        b"\x1b[5~",
-        b"\x1b[<0;2;2M",
-        b"\x1b[<32;5;3M",
-        b"\x7f",
-    ]
+    pipes = [rig.connect(hello), *(rig.connect(value(rng)) for _ in range(5))]
+    chat = rig.wrapper._views._chat
     for _ in range(60):
-        rng.choice(pipes).incoming += (
-            rng.choice([rubbish(rng), json.dumps(value(rng)).encode()]) + b"\n"
-        )
-        rig.type(rng.choice([rubbish(rng), *keys]))
-        if talk := views.chat.conversation:
-            event = value(rng)
-            talk._take(str(event["type"]), event)
-            talk.transcript.stream(rubbish(rng).decode(errors="replace"))
+        line = rng.choice([rubbish(rng), json.dumps(value(rng)).encode()])
+        rng.choice(pipes).note_received(line + b"\n")
+        rig.type(rng.choice([rubbish(rng), *VIEW_KEYS]))
+        if conversation := chat.conversation:
+            conversation.backend._take(value(rng))
+            conversation.transcript.stream(rubbish(rng).decode(errors="replace"))
         if rng.random() < 0.02:
-            rig.wrapper.pi.run_command("herdr-config", "")
+            command = {"type": "command", "name": "herdr-config", "text": rng.choice(["", "reset"])}
+            pipes[0].note_received(json.dumps(command).encode() + b"\n")
         rig.wait(rng.choice([0, 0.05, 0.6]))
-    assert not re.search(
-        rb"[\x00-\x0d]|\x1b[\]P_c]", re.sub(rb"\x1b\]52;c;[\w+/=]*\x07", b"", rig.written())
-    )
+    ours = rb"\x1b\](52;c|2);[^\0-\x1f]*\x07"
+    assert not re.search(rb"[\x00-\x0d]|\x1b[\]P_c]", re.sub(ours, b"", rig.written()))
+    assert not os.path.exists(rig.error_log), open(rig.error_log).read()
     rig.loop.abandon_jobs()
 
 

@@ -51,7 +51,9 @@ def test_output_passes_byte_for_byte(world):
     ]
     data = b"".join(rng.choices(pieces, k=100_000)) + b"\x1b_G" + b"A" * 300_000 + b"\x1b\\end"
     (world.project / "data").write_bytes(data)
-    terminal = shell(world, "stty raw -echo; cat data")
+    terminal = shell(world, "stty -echo; read go; stty raw; cat data")
+    terminal.expect(r"--agent NAME tells it.*\x1b\[K\x1b8")
+    terminal.send("\r")
     assert terminal.wait() == 0
     assert data in terminal.output
 

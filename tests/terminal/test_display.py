@@ -11,7 +11,7 @@ from harness.recordings import recording
 from harness.rig import Rig
 from harness.streams import random_stream
 from harness.terminals import TOGGLE
-from inputlock import REPLAY_LIMIT, Display, Overlay, Painter, Size, watched_sequences
+from inputlock import REPLAY_LIMIT, Display, Frame, Painter, Size, watched_sequences
 
 LINES = "".join(f"line {number}\r\n" for number in range(40))
 
@@ -97,6 +97,8 @@ def test_the_banner_follows_resizes(world):
     pane.shows("prompt", "WATCH")
     for count, (rows, columns) in enumerate([(20, 80), (6, 40), (15, 30), (2, 30), (12, 60)], 1):
         pane.resize(rows, columns)
+        # The old banner would satisfy the wait below, before the wrapper has heard of the size.
+        until(lambda: puppet.size() == (rows - 1 if rows > 2 else rows, columns))  # noqa: B023
         until(lambda: ("WATCH" in pane.banner()) == (rows > 2), pane.text)  # noqa: B023
         puppet.say("\x1b[18t")
         until(lambda: puppet.heard().count(b"t") == count)  # noqa: B023
@@ -197,8 +199,8 @@ def test_the_banner_is_drawn_at_most_20_times_a_second(tmp_path):
 def overlaid(before, during, rows, columns, environment):
     """What a terminal is sent when an overlay is open for the second part of the output."""
     display = Display(Size(rows + 1, columns), Painter({"TERM": "xterm", **environment}), True)
-    overlay = Overlay([[("bold", f"OVERLAY {number}")] for number in range(rows - 3)], (1, 1))
-    display.enter(0.0)
+    overlay = Frame([[("bold", f"OVERLAY {number}")] for number in range(rows - 3)], (1, 1))
+    display.enter()
     display.feed(b"\x1b[2J" + before, 1.0)
     now = 2.0
     for start in range(0, len(during), 500):
@@ -235,7 +237,7 @@ def test_after_an_overlay_all_is_as_if_it_had_never_opened(world, environment):
 
 def test_queries_under_an_overlay_are_sent_once_and_at_once():
     display = Display(Size(11, 40), Painter({}), True)
-    display.draw([], lambda: Overlay([[]], None), 1.0)
+    display.draw([], lambda: Frame([[]], None), 1.0)
     queries = [
         b"\x1b[c",
         b"\x1b[?u",
@@ -254,7 +256,7 @@ def test_queries_under_an_overlay_are_sent_once_and_at_once():
 def test_held_output_is_bounded_and_none_is_lost():
     display = Display(Size(11, 40), Painter({}), True)
     for number in range(100):
-        display.draw([], lambda: Overlay([[]] * 10, None), float(number))
+        display.draw([], lambda: Frame([[]] * 10, None), float(number))
         display.feed(b"z" * 65536, float(number))
         assert (number + 1) * 65536 - display.to_terminal.count(b"z") <= REPLAY_LIMIT
     display.draw([], None, 200.0)
