@@ -1970,7 +1970,7 @@ class BannerRow:
         wrapped = (
             0 if self._modes.alternate else (shown_width - 1) // self.geometry.terminal.columns
         )
-        if wrapped and quirks.is_vs_code:
+        if wrapped and quirks.is_vs_code and self.geometry.terminal.rows >= old.terminal.rows:
             # It moves the cursor down for each row that wraps, even for one below the cursor.
             text += f"\x1b[{wrapped}A" if is_silent else "\x1b[K"
         if is_silent and quirks.is_kitty and not self._modes.alternate:
@@ -5743,7 +5743,7 @@ class Pointer:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self._undecided: Event | None = None  # a press that may yet become a drag
-        self._press_passed = False
+        self._press_passed: bool | None = None  # None while we know of no press
         self._focusing_until = NEVER  # A click before then is the one that focuses the window.
 
     def note_focus(self, has_focus: bool) -> None:
@@ -5755,15 +5755,15 @@ class Pointer:
     def take(self, event: Event, is_locked: bool, is_harmless: bool) -> None:
         if event.name in ("press", "button"):
             passes = self._press(event, is_locked, is_harmless)
-        elif event.name == "drag":
-            self._begin_drag(event)
-            passes = self._press_passed
-        elif event.name == "release":
-            passes = self._press_passed
-            self._press_passed = False
-            self._undecided = None
+        elif event.name in ("drag", "release"):
+            if event.name == "drag":
+                self._begin_drag(event)
+            passes = not is_locked if self._press_passed is None else self._press_passed
         else:
             passes = True
+        if event.name == "release":
+            self._press_passed = None
+            self._undecided = None
         if passes:
             self._desk.agent.write(event.raw)
 
@@ -5783,7 +5783,7 @@ class Pointer:
                 self._undecided = event
         else:
             self._press_passed = True
-        return self._press_passed
+        return bool(self._press_passed)
 
     def _begin_drag(self, event: Event) -> None:
         """A drag only selects text, so the press that began it passes after all."""
@@ -8915,11 +8915,11 @@ class Transcript:
         self._growing = ""
         self._growing_kind = "answer"
         self._growing_continues = False
+        self._ended_in_cr = False
         self._fence = ""
         self._fence_indent = 0
         self._language = ""
         self._table: Table | None = None
-        self._is_new_block = False  # The next line of code is the first of its block.
         self.last_code: list[str] = []  # the pieces of the latest block, as written
 
     def growing(self, with_details: bool) -> SourceLine | None:
@@ -8945,7 +8945,11 @@ class Transcript:
         if kind != self._growing_kind:
             self.finish()
             self._growing_kind = kind
-        *ended, rest = (self._growing + printable(delta)).split("\n")
+        ends_a_cut_pair = self._ended_in_cr and delta.startswith("\n")
+        if delta:
+            self._ended_in_cr = delta.endswith("\r")
+        text = printable(delta[1:] if ends_a_cut_pair else delta)
+        *ended, rest = (self._growing + text).split("\n")
         for line in ended:
             self._end_line(self._cut_down(line))
         self._growing = self._cut_down(rest)
@@ -8953,6 +8957,7 @@ class Transcript:
     def finish(self) -> None:
         if self._growing:
             self._end_line(self._growing)
+        self._ended_in_cr = False
         self._fence = ""
         self._table = None
 
@@ -9410,6 +9415,7 @@ class SideChat:
         self.conversation: Conversation | None = None
         self.previous: Conversation | None = None  # so that one wrong key loses nothing
         self._chosen_model: str | None = None
+        self._early_merges: list[object] = []  # that wait for the answer under way
         self._closed: list[ChatBackend] = []  # whose processes may still be ending
         feature.on_failure(self.close)
 
@@ -9486,7 +9492,8 @@ class SideChat:
         if not prompt and (delivery := await self._deliver_kept(steers)):
             if not (conversation and conversation.unmerged):
                 return delivery.value
-        await Until(lambda: not self.is_busy)  # A question does not go without its answer.
+        if not await self._await_answer():
+            return Delivery.WITHDRAWN.value
         if not (conversation and conversation is self.conversation and conversation.unmerged):
             raise Refusal("the side chat has no new answer to merge")
         if not prompt:
@@ -9495,6 +9502,22 @@ class SideChat:
         if not prompt.strip():
             return "Nothing was merged."
         return (await self._send(conversation, prompt, steers)).value
+
+    async def _await_answer(self) -> bool:
+        """A question does not go without its answer. False if the merge is withdrawn meanwhile."""
+        ticket = object()
+        self._early_merges.append(ticket)
+        await Until(lambda: not self.is_busy or ticket not in self._early_merges)
+        if ticket not in self._early_merges:
+            return False
+        self._early_merges.remove(ticket)
+        return True
+
+    def unmerge(self) -> None:
+        if self._early_merges:
+            self._early_merges.pop()
+        else:
+            self.merges.withdraw()
 
     async def _deliver_kept(self, steers: bool) -> Delivery | None:
         session = await self._main.conversation()
@@ -10466,7 +10489,7 @@ FILTERED_FILES_LIMIT = 500
 # These make git look at every file, whatever the user's configuration lets it skip.
 THOROUGH = [
     word
-    for setting in "fsmonitor untrackedCache ignoreStat sparseCheckout splitIndex".split()
+    for setting in "fsmonitor untrackedCache ignoreStat ignoreCase sparseCheckout splitIndex".split()
     for word in ("-c", f"core.{setting}=false")
 ]
 STATUS = "status --porcelain -z --untracked-files=all --ignore-submodules=none --no-renames".split()
@@ -10576,14 +10599,29 @@ class RemovalCheck:
         await self._check_git_folder()
         await self._check_folders()
         ignored, exports = await self._check_files()
+        await self._check_bare_repositories(ignored)
         await self._check_reflog()
         others = ["--branches", "--tags", "--remotes"]
         if here.branch:
-            others.insert(0, f"--exclude={here.branch}")
+            others[:0] = [f"--exclude={name}" for name in await self._names_of(here.branch)]
         unique = int(await git("rev-list", "--count", "HEAD", "--not", *others))
         if unique and not here.branch:
             raise Refusal(f"the detached HEAD has {unique} commit(s) on no branch; make one first")
         return Removal(here, main.path, await git("rev-parse", "HEAD"), unique, ignored, exports)
+
+    async def _names_of(self, branch: str) -> list[str]:
+        """A symbolic ref to the branch holds nothing once the branch has gone."""
+        refs = await self._git(
+            "for-each-ref", "--format=%(refname:lstrip=2) %(symref)", "refs/heads"
+        )
+        pairs = map(first_word, refs.split("\n"))
+        return [branch, *(name for name, target in pairs if target == f"refs/heads/{branch}")]
+
+    async def _check_bare_repositories(self, ignored: list[str]) -> None:
+        heads = await self._find("-type", "f", "-name", "HEAD")
+        folders = [os.path.dirname(path) for path in heads if path.startswith(tuple(ignored))]
+        if bare := [each for each in folders if os.path.isdir(f"{self._top}/{each}/objects")]:
+            raise Refusal(f"it holds a repository: {listing(bare)}")
 
     async def _check_git_folder(self) -> None:
         git = self._git
@@ -10613,7 +10651,7 @@ class RemovalCheck:
         if stuck := await self._find("-type", "d", "!", "-perm", "-u+rwx"):
             raise Refusal(f"these folders are read-only: {listing(stuck)}")
         # Git never looks into a folder of this name, even where it does not ignore it.
-        if inner := await self._find("-name", ".git", "!", "-path", "./.git"):
+        if inner := await self._find("-name", ".git", "!", "-path", "./.git", "!", "-empty"):
             folders = listing(map(os.path.dirname, inner))
             raise Refusal(f"it holds a submodule, another worktree or a repository: {folders}")
 
@@ -10634,7 +10672,8 @@ class RemovalCheck:
         export = re.escape(f"{EXPORT_FOLDER}/{EXPORT_PREFIX}") + r"[\d-]+\.md"
         exports = {entry[3:] for entry in seen if re.fullmatch(rf"\?\? (.*/)?{export}", entry)}
         ignored = {entry[3:] for entry in seen if entry.startswith("!!")}
-        dirty = {entry[3:] for entry in seen} - ignored - exports
+        harmless = {f"!! {path}" for path in ignored} | {f"?? {path}" for path in exports}
+        dirty = {entry[3:] for entry in seen if entry not in harmless}
         dirty.update(await self._hidden_by_filters(tracked))
         for entry in tracked:  # Git does not look into the folder of an unused submodule.
             if entry.startswith(SUBMODULE_MODE):
@@ -10651,7 +10690,8 @@ class RemovalCheck:
         filtered = [
             path
             for path, name in zip(found[::3], found[2::3])
-            if name not in ("unspecified", "unset", "lfs") and os.path.isfile(f"{self._top}/{path}")
+            if name not in ("unspecified", "unset", "lfs")
+            if os.path.isfile(f"{self._top}/{path}") and not os.path.islink(f"{self._top}/{path}")
         ]
         if len(filtered) > FILTERED_FILES_LIMIT:
             raise Refusal(f"more than {FILTERED_FILES_LIMIT} files pass through a git filter")
@@ -10675,7 +10715,8 @@ class RemovalCheck:
         left = []
         for (_, tree, action), (commit_before, tree_before, _) in zip(entries, entries[1:]):
             later_trees.add(tree)
-            leaves = re.match(r"reset:|checkout: moving from [0-9a-f]{40}", action)
+            # git update-ref names no action.
+            leaves = re.match(r"$|reset:|branch: Reset|checkout: moving from [0-9a-f]{40}", action)
             if leaves and tree_before not in later_trees:
                 left.append(commit_before)
         held = ["--not", "HEAD", "--branches", "--tags", "--remotes"]
@@ -10684,7 +10725,8 @@ class RemovalCheck:
             lost := await self._git("log", "--format=%h %s", "--stdin", *held, stdin=tips)
         ):
             commits = listing(lost.split("\n"))
-            cure = "Give them a branch, or forget them: git reflog expire --expire=now HEAD"
+            forget = "git reflog expire --expire-unreachable=now HEAD"
+            cure = f"Give them a branch, or forget them: {forget}"
             raise Refusal(f"only this worktree's reflog holds these commits: {commits}. {cure}")
 
 
@@ -11310,6 +11352,7 @@ PROCESS_ROWS = 5
 GREETING_S = 3.0
 COPY_WAIT_S = 2.0
 MID_WORD_S = 1.5
+STATE_CELLS = 16  # that the state's name takes, beside a notice
 LINE_CELLS = 60  # The line stays short.
 CHAT_HELP = (
     "Ask about the main conversation, or anything else. The main agent hears none of it.\n"
@@ -11387,7 +11430,7 @@ class Banner:
         """news is what a view has to tell, such as that the side chat has finished."""
         if self._desk.focus.top is self._keyboard.line:
             return self._line_row(columns)
-        style, texts = self._state_texts(self._desk.notices.text or news)
+        style, texts = self._state_texts(news, columns)
         if texts:
             self._greeting_until = NEVER
         elif self._desk.clock.now < self._greeting_until:
@@ -11397,14 +11440,16 @@ class Banner:
 
     def title(self, news: str) -> str:
         """It never holds the line's text, which a terminal may keep or show elsewhere."""
-        texts = self._state_texts(self._desk.notices.text or news)[1]
+        texts = self._state_texts(news, TITLE_CELLS)[1]
         if texts:
             return first_that_fits(texts, TITLE_CELLS)
         return self._greeting if self._desk.clock.now < self._greeting_until else ""
 
-    def _state_texts(self, news: str) -> tuple[str, list[str]]:
+    def _state_texts(self, news: str, columns: int) -> tuple[str, list[str]]:
         """A style, and what to say, from the longest form to the shortest."""
         status = self._status
+        room = columns - 1 if status.state == State.IDLE.value else columns - STATE_CELLS
+        news = one_line(self._desk.notices.text or news, max(STATE_CELLS, room))
         drop = self._desk.notices.drop
         has_dialog = Dialog(status.dialog).has_the_keys
         if drop is Drop.TOO_SOON:
@@ -11833,7 +11878,7 @@ class ChatView(View):
         self._flash_when_done(self._chat.merge(prompt, steers), "Not merged: ")
 
     def unmerge(self) -> None:
-        self._chat.merges.withdraw()
+        self._chat.unmerge()
 
     def _model(self, name: str) -> None:
         self._flash_when_done(self._chat.choose_model(self._conversation, name))

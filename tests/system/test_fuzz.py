@@ -41,11 +41,12 @@ ATOMS = [
 ]
 VIEW_KEYS = b"\x1bw \r \x1b[A \x1b[B \x1b[5~ \x1b[<0;2;2M \x1b[<32;5;3M \x7f \x0f \x1bz".split(b" ")
 WORDS = (
-    "type name event tool hello ControlRequest action send state text editor focused message content role"
-    " assistant message_update assistantMessageEvent text_delta delta message_end toolCallId re id"
-    " tool_execution_start tool_execution_end toolName args input command bash path bus active"
-    " extension_ui_request method select options title response prompt agent_start goodbye abort"
-    " call params session MergeRequest PaneArrival turnEnd lock btw herdr-config main tui mode commands lines"
+    "type name event tool hello ControlRequest action send state text editor focused message"
+    " content role assistant message_update assistantMessageEvent text_delta delta message_end"
+    " toolCallId re id tool_execution_start tool_execution_end toolName args input command bash"
+    " path bus active extension_ui_request method select options title response prompt agent_start"
+    " goodbye abort call params session MergeRequest PaneArrival turnEnd lock btw herdr-config"
+    " main tui mode commands lines"
 ).split()
 
 

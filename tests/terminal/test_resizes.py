@@ -73,13 +73,16 @@ def test_a_resize_of_a_still_screen(world, judge, screen, sizes):
         wait_for(terminal, "!")
         terminals.append(terminal)
     bare, wrapped = written(terminals[0]), above_the_banner(terminals[1])
+    assert not [line for line in wrapped if "WATCH" in line or "unlocks" in line]
+    if "prompt!" in wrapped and "prompt!" not in bare:
+        assert wrapped[:-2] == screen.split("\r\n")[:-3] + ["prompt!"]
+        return  # The bare terminal has misplaced its cursor, as the text below it wrapped.
     # A terminal that shrinks drops rows below the cursor, and the banner's row goes first.
     assert wrapped[: len(bare) - 1] == bare[:-1]
     if screen == "prompt" and wrapped == ["prompt", "!"] and judge is TmuxJudge:
         return  # The banner's wrap has pushed the first row into history, and the cursor stayed.
     assert wrapped[len(bare) - 1].startswith(bare[-1])
     assert all(line in screen for line in wrapped[len(bare) :])
-    assert not [line for line in wrapped if "WATCH" in line or "unlocks" in line]
 
 
 @pytest.mark.parametrize("sizes", MOVES.values(), ids=MOVES)
