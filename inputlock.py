@@ -10486,12 +10486,9 @@ GIT_WAIT_S = 600.0
 PROTECTED_BRANCHES = ("main", "master")
 SUBMODULE_MODE = "160000"
 FILTERED_FILES_LIMIT = 500
+SHORTCUTS = "fsmonitor untrackedCache ignoreStat ignoreCase sparseCheckout splitIndex".split()
 # These make git look at every file, whatever the user's configuration lets it skip.
-THOROUGH = [
-    word
-    for setting in "fsmonitor untrackedCache ignoreStat ignoreCase sparseCheckout splitIndex".split()
-    for word in ("-c", f"core.{setting}=false")
-]
+THOROUGH = [word for setting in SHORTCUTS for word in ("-c", f"core.{setting}=false")]
 STATUS = "status --porcelain -z --untracked-files=all --ignore-submodules=none --no-renames".split()
 # What a worktree's git directory may hold that is bookkeeping, or is checked in another way.
 GIT_BOOKKEEPING = (
@@ -11391,6 +11388,7 @@ class Banner:
         self._greeting_until = desk.clock.now + GREETING_S
         self._problems = list(settings.problems)
         self._has_alt = not quirks.may_swallow_alt
+        self._has_seen_key = False
 
     def follow(self, status: Status) -> None:
         if status.runs != self._status.runs:
@@ -11401,10 +11399,12 @@ class Banner:
         self._problems = list(self._settings.problems)
 
     def note_input(self, event: Event) -> None:
-        """An Alt key, or the terminal's answer that it has kitty's keys, shows that Alt arrives."""
+        """The toggle itself, or the answer that there are kitty's keys, shows that it arrives."""
         has_kittys_keys = event.raw.startswith(b"\x1b[?") and event.raw.endswith(b"u")
-        if has_kittys_keys or event.name in key_aliases(self._settings["toggleKey"]):
+        if has_kittys_keys:
             self._has_alt = True
+        elif event.name in key_aliases(self._settings["toggleKey"]):
+            self._has_seen_key = True
 
     @property
     def deadline(self) -> float | None:
@@ -11415,10 +11415,15 @@ class Banner:
         return key_label(self._settings["toggleKey"])
 
     @property
+    def _key_is_taken(self) -> bool:
+        """VS Code opens its own chat with the default key."""
+        is_default = self._settings["toggleKey"] == SCHEMA["toggleKey"].default
+        return self._quirks.is_vs_code and is_default and not self._has_seen_key
+
+    @property
     def _key_may_not_arrive(self) -> bool:
-        key = self._settings["toggleKey"]
-        is_taken = self._quirks.is_vs_code and key == "ctrl+alt+i"  # It opens its own chat.
-        return is_taken or ("alt" in key.split("+") and not self._has_alt)
+        needs_alt = "alt" in self._settings["toggleKey"].split("+")
+        return self._key_is_taken or (needs_alt and not (self._has_alt or self._has_seen_key))
 
     def centred(self, row: Row, columns: int) -> Row:
         """Padding on the right would drag the cursor to the edge, so there is none."""
@@ -11481,6 +11486,7 @@ class Banner:
         is_covered = self._desk.focus.is_covered
         name = "🔒 GUARD" if status.is_guarding else "🔒 WATCH"
         ways = f"/lock or {self._key}" if self._key_may_not_arrive else f"{self._key} or /lock"
+        ways = "/lock" if self._key_is_taken else ways
         if is_dropped:
             return "bold reverse", [
                 *self._shorter(name, "key dropped", f"{ways} unlocks")[:2],

@@ -267,7 +267,7 @@ def test_a_dropped_key_gets_a_brief_hint(rig):
         ({"columns": 12}, "🔒 WATCH"),
         ({"columns": 6}, "WATCH"),
         ({"TERM_PROGRAM": "iTerm.app"}, "🔒 WATCH · /lock or Ctrl+Alt+I unlocks"),
-        ({"TERM_PROGRAM": "vscode"}, "🔒 WATCH · /lock or Ctrl+Alt+I unlocks"),
+        ({"TERM_PROGRAM": "vscode"}, "🔒 WATCH · /lock unlocks"),
     ],
 )
 def test_the_banner_fits_its_terminal(tmp_path, options, banner):

@@ -74,15 +74,26 @@ def test_a_resize_of_a_still_screen(world, judge, screen, sizes):
         terminals.append(terminal)
     bare, wrapped = written(terminals[0]), above_the_banner(terminals[1])
     assert not [line for line in wrapped if "WATCH" in line or "unlocks" in line]
-    if "prompt!" in wrapped and "prompt!" not in bare:
-        assert wrapped[:-2] == screen.split("\r\n")[:-3] + ["prompt!"]
-        return  # The bare terminal has misplaced its cursor, as the text below it wrapped.
     # A terminal that shrinks drops rows below the cursor, and the banner's row goes first.
     assert wrapped[: len(bare) - 1] == bare[:-1]
     if screen == "prompt" and wrapped == ["prompt", "!"] and judge is TmuxJudge:
         return  # The banner's wrap has pushed the first row into history, and the cursor stayed.
     assert wrapped[len(bare) - 1].startswith(bare[-1])
     assert all(line in screen for line in wrapped[len(bare) :])
+
+
+@pytest.mark.parametrize("screen", ["bottom", "middle"])
+def test_a_window_narrower_than_the_banner(world, judge, screen):
+    puppet = Puppet(world)
+    terminal = judge(world, [*INPUTLOCK, *puppet.argv], 21, 70)
+    puppet.say(WORKING + SCREENS[screen])
+    wait_for(terminal, "WATCH")
+    hands_off()
+    terminal.resize(21, 16)
+    wait_for_size(puppet, [(20, 16)])
+    puppet.say("!")
+    wait_for(terminal, "!")
+    assert above_the_banner(terminal) == f"{SCREENS[screen]}!".split("\r\n")
 
 
 @pytest.mark.parametrize("sizes", MOVES.values(), ids=MOVES)
