@@ -204,6 +204,8 @@ class Model:
         http.end_headers()
         steps = (piece for step in reply for piece in (step if type(step) is Hold else [step]))
         for event in api(steps):
+            if "message" in event:  # Claude keeps this name in its transcript.
+                event["message"]["model"] = body["model"]
             name = f"event: {event['type']}\n" if "type" in event else ""
             data = event if event == "[DONE]" else json.dumps(event)
             http.wfile.write(f"{name}data: {data}\n\n".encode())
