@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import until
+from harness import hands_off, until
 from harness.agents import RECIPES, answer_dialog, started
 from harness.model import Fail, Hold
 from harness.recordings import DECOYS
@@ -58,6 +58,7 @@ def test_a_run_with_a_retry_a_tool_and_a_dialog_survives_the_keyboard(world, nam
     pane.send(TOGGLE + "\x15")
     pane.lacks("my draft")
     pane.send(TOGGLE)
+    hands_off(1.5)  # So soon after the line's Enter, nothing would answer a dialog.
     hold.release()
     until(lambda: world.status()["activity"] == "blocked", pane.text)
     answer_dialog(pane, name)
@@ -80,7 +81,7 @@ def test_send_then_wait_and_an_abort_unlocks(world, name):
     pane.shows("ONE")
     pane.press("\x1b[A")
     until(lambda: "two lines" in "".join(pane.lines()[pane.cursor()[0] :]), pane.text)
-    assert "holds a draft" in world.ctl("send", "mixed").stderr
+    assert "holds a draft" in world.ctl("send", "mixed").stderr, pane.text()
     pane.send("\x03")
     pane.submit("second task")
     until(lambda: hold.ticks > 20, pane.text)

@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from harness import INPUTLOCK, hands_off, installed, program, until
+from harness.agents import hears
 from harness.model import Call, Fail, Hold
 from harness.pi import GATE, SETUPS, working
 from harness.terminals import TOGGLE
@@ -158,6 +159,33 @@ def test_the_expand_key_passes_only_if_allowed(world):
     pane.banner_shows("key dropped")
     pane.press("\x19")
     pane.shows(" 103")
+
+
+def test_in_guard_the_users_own_stop_key_is_dropped_and_typing_passes(world):
+    write(world.pi_folder / "keybindings.json", {"app.interrupt": "f8", "app.exit": "f7"})
+    pane, hold = working(world, options=["--lock-mode", "interrupts"])
+    pane.banner_shows("GUARD")
+    for key in ("\x1b[19~", "\x1b[18~", "\x03"):
+        pane.press(key)
+        pane.banner_shows("key dropped")
+        pane.press("x\x7f")
+        pane.lacks("key dropped")
+    pane.press("and  more\x01\x04\x04\x04\x04\x04\r")
+    hold.release()
+    hears(world, pane, "more")
+    assert "aborted" not in pane.text()
+
+
+def test_jumping_to_the_top_and_the_end_passes_in_fullscreen(world):
+    world.model.on("long task", ["".join(f"row {n}\n\n" for n in range(40)), Hold()])
+    pane = world.pi("--tui-mode", "fullscreen")
+    pane.submit("long task")
+    pane.shows("row 39", "WATCH")
+    pane.press("\x1b[1;5H")
+    pane.shows("row 0")
+    pane.press("\x1b[1;5F")
+    pane.shows("row 39")
+    assert "dropped" not in pane.banner()
 
 
 def test_scrolling_passes_and_clicks_on_the_editor_do_not(world):

@@ -2,7 +2,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
 
 import pytest
 
@@ -10,23 +9,10 @@ from harness import INPUTLOCK, until
 from harness.agents import answer_dialog
 from harness.model import Call, Hold, text_of
 from harness.pi import GATE
-from harness.puppet import BLOCKED, DONE, WORKING, Puppet
+from harness.puppet import BLOCKED, DONE, WORKING
+from harness.scripts import in_background, wrapped
 from harness.world import write
-
-
-def wrapped(world, name="puppet"):
-    puppet = Puppet(world, name)
-    pane = world.pane(*INPUTLOCK, *puppet.argv)
-    puppet.say("\x1b[?2004hready")
-    pane.shows("ready")
-    return puppet, pane
-
-
-def in_background(world, *arguments):
-    command = world.ctl_command(*arguments)
-    return world.enter_context(
-        subprocess.Popen(command, env=world.env, stdout=subprocess.PIPE, text=True)
-    )
+from inputlock import CONNECTION_LIMIT, ControlRequest, as_message
 
 
 def test_lock_unlock_toggle_and_hooks(world):
@@ -220,6 +206,18 @@ def test_bad_clients_harm_nothing(world):
     assert world.status()["state"] == "idle"
 
 
+def test_past_the_limit_on_clients_the_error_names_that(world):
+    wrapped(world, "puppet", "--name", "busy")
+    (path,) = world.sockets.glob("wrapper-*/socket")
+    for _ in range(CONNECTION_LIMIT):
+        client = world.enter_context(socket.socket(socket.AF_UNIX))
+        client.connect(str(path))
+        client.sendall(json.dumps(as_message(ControlRequest("watch"))).encode() + b"\n")
+        assert client.recv(1)
+    assert "256 clients already" in world.ctl("status").stderr
+    assert "256 clients already" in world.ctl("--target", "busy", "status").stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -227,6 +225,8 @@ def test_bad_clients_harm_nothing(world):
         ("send a b", 2, "takes one argument"),
         ("state busy", 2, "working, blocked or idle"),
         ("wait --timeout soon", 2, "number of seconds"),
+        ("status --any", 2, "--any goes with wait"),
+        ("ask", 2, "takes one argument"),
         ("send -", 1, "1024 KB at most"),
     ],
 )

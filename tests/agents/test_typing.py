@@ -1,0 +1,182 @@
+"""A person types during a real agent's run: nothing is lost, and nothing is answered by accident."""
+
+import pytest
+
+from harness import hands_off, until
+from harness.agents import ALL_FIVE, all_five, answer_dialog, begin_run, hears, prompts, started
+from harness.model import Call, Hold
+from harness.terminals import TOGGLE
+
+FIRST_HALF = "and then "
+SECOND_HALF = "also update the 2 readme files"
+
+
+def run_towards_a_dialog(world, pane, name):
+    """The dialog opens once the hold is released."""
+    command = ALL_FIVE[name].shell("touch made")
+    hold = begin_run(world, pane, "long task", command, then=["FINISHED"])
+    hands_off(1)
+    return hold
+
+
+def is_waiting(world, pane, name):
+    hands_off(1)
+    pane.shows(ALL_FIVE[name].dialog)
+    return not (world.project / "made").exists()
+
+
+@all_five
+def test_a_sentence_does_not_answer_the_dialog_that_opens_under_it(world, name):
+    pane = started(world, name)
+    hold = run_towards_a_dialog(world, pane, name)
+    pane.spell(FIRST_HALF)
+    hold.release()
+    pane.spell(SECOND_HALF)
+    pane.banner_shows("a dialog waits")
+    pane.send("\r")
+    assert is_waiting(world, pane, name)
+    answer_dialog(pane, name)
+    pane.shows("FINISHED")
+    assert (world.project / "made").exists()
+    pane.banner_shows("inserts the text that you typed")
+    pane.send(TOGGLE)
+    pane.shows(FIRST_HALF + SECOND_HALF)
+
+
+@pytest.mark.agents
+@pytest.mark.parametrize("name", ["claude", "codex"])
+def test_control_these_hold_their_dialog_back_when_bare(world, name):
+    pane = started(world, name, wrapped=False)
+    hold = run_towards_a_dialog(world, pane, name)
+    pane.spell(FIRST_HALF)
+    hold.release()
+    pane.spell(SECOND_HALF + "\r")
+    assert is_waiting(world, pane, name)
+
+
+@all_five
+def test_a_sentence_arrives_whole_across_the_end_of_a_run_and_across_the_toggle(world, name):
+    pane = started(world, name)
+    first = begin_run(world, pane, "long task", "FINISHED")
+    pane.banner_shows("WATCH")
+    pane.spell("Do NOT ")
+    first.release()
+    pane.banner_shows("Enter sends")
+    second = Hold()
+    world.model.on("users table", ["Begun.\n\n", second, "SPARED"])
+    pane.spell("drop the users table\r")
+    hears(world, pane, "Do NOT drop the users table")
+
+    pane.banner_shows("WATCH")
+    pane.spell("nor 表 ")
+    pane.banner_shows("nor 表")
+    pane.send(TOGGLE)
+    pane.banner_shows("OVERRIDE")
+    world.model.on("orders", [second, "SPARED"])  # Codex starts its reply again at once.
+    pane.spell("orders\r")
+    pane.banner_shows("WATCH")
+    pane.send("\x1b")
+    pane.banner_shows("key dropped")
+    second.release()
+    hears(world, pane, "nor 表 orders")
+
+
+@pytest.mark.agents
+@pytest.mark.parametrize("wrapped", [False, True], ids=["bare", "wrapped"])
+def test_a_sentence_in_claudes_editor_stays_whole_while_claude_asks(world, wrapped):
+    pane = started(world, "claude", wrapped=wrapped)
+    hold = run_towards_a_dialog(world, pane, "claude")
+    if wrapped:
+        pane.send(TOGGLE)
+    pane.spell(FIRST_HALF)
+    hold.release()
+    pane.spell(SECOND_HALF + "\r")
+    assert is_waiting(world, pane, "claude")
+    pane.lacks("Send or clear")
+    hands_off(2)
+    pane.press("\r")
+    until(lambda: FIRST_HALF + SECOND_HALF in str(world.model.requests), pane.text)
+
+
+@pytest.mark.agents
+def test_restore_in_claudes_editor_brings_the_text_back_after_the_run(world):
+    pane = started(world, "claude")
+    hold = begin_run(world, pane, "long task", "FINISHED")
+    pane.banner_shows("WATCH")
+    pane.spell("keep this\r")
+    pane.banner_shows("/restore")
+    hold.release()
+    pane.unlocks()
+    pane.spell("/restore\r")
+    pane.shows("keep this")
+    assert "Unknown" not in pane.text()
+    pane.press("\r")
+    hears(world, pane, "keep this")
+
+
+@pytest.mark.agents
+def test_with_only_a_subagent_at_work_claude_gets_typing_and_no_interrupt(world):
+    subagent = Hold()
+    task = {"description": "look", "prompt": "subjob", "subagent_type": "general-purpose"}
+    world.model.on("subjob", [subagent, "SUBDONE"])
+    world.model.on("delegate", Call("Agent", {**task, "run_in_background": True}), "LAUNCHED")
+    pane = started(world, "claude")
+    pane.submit("delegate")
+    subagent.wait()
+    pane.banner_shows("GUARD")
+    for key in ("\x1b", "\x03"):
+        pane.press(key)
+        pane.banner_shows("key dropped")
+    pane.spell("next one\r")
+    hears(world, pane, "next one")
+    assert world.status()["activity"] == "working"
+    subagent.release()
+    until(lambda: "SUBDONE" in str(world.model.requests), pane.text)
+    pane.unlocks()
+
+
+@all_five
+def test_a_held_enter_answers_one_of_two_dialogs(world, name):
+    recipe = ALL_FIVE[name]
+    world.model.on("do both", recipe.shell("touch one"), recipe.shell("touch two"), "FINISHED")
+    pane = started(world, name)
+    pane.submit("do both")
+    answer_dialog(pane, name)
+    hands_off(0.5)
+    for _ in range(60):
+        pane.send("\r")
+        hands_off(0.03)
+    until((world.project / "one").exists, pane.text)
+    pane.shows("two" if name != "pi" else recipe.dialog, recipe.dialog)
+    assert not (world.project / "two").exists()
+    answer_dialog(pane, name)
+    until((world.project / "two").exists, pane.text)
+
+
+@pytest.mark.agents
+def test_the_click_that_focuses_the_window_does_not_press_opencodes_allow(world):
+    world.model.on("ask me", ALL_FIVE["opencode"].shell("touch made"), "FINISHED")
+    pane = started(world, "opencode")
+    pane.submit("ask me")
+    pane.shows("Allow once", "DIALOG")
+    y, row = next((y, row) for y, row in enumerate(pane.lines(), 1) if "Allow once" in row)
+    place = f"\x1b[<0;{row.index('Allow once') + 3};{y}"
+    click = f"{place}M{place}m"
+    pane.press("\x1b[O")
+    pane.press("\x1b[I" + click)
+    pane.banner_shows("key dropped")
+    assert is_waiting(world, pane, "opencode")
+    pane.press(click)
+    until((world.project / "made").exists, pane.text)
+
+
+@pytest.mark.agents
+def test_text_right_after_esc_on_claudes_dialog_all_arrives(world):
+    world.model.on("ask me", ALL_FIVE["claude"].shell("mv a b"))
+    pane = started(world, "claude")
+    pane.submit("ask me")
+    pane.shows("Do you want to proceed?", "DIALOG")
+    pane.press("\x1b")
+    hands_off(0.15)
+    pane.spell("use git mv\r")
+    until(lambda: "use git mv" in map(str.strip, prompts(world)), pane.text)

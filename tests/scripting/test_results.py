@@ -1,0 +1,67 @@
+"""What a script learns from each real agent: answers, outcomes, questions and refusals."""
+
+import json
+
+from harness import hands_off, until
+from harness.agents import ALL_FIVE, all_five, started
+from harness.model import Fail, Hold
+from harness.scripts import in_background
+
+
+@all_five
+def test_ask_tells_how_each_run_ended(world, name):
+    pane = started(world, name)
+    world.model.on("first task", "Line one.\n\nLine two.")
+    good = world.ctl("ask", "first task")
+    assert (good.returncode, good.stderr) == (0, ""), pane.text()
+    answer = world.ctl("read").stdout
+    if name in ("pi", "claude"):
+        assert good.stdout == answer == "Line one.\n\nLine two.\n"
+    else:
+        assert "Line two." in good.stdout and "Line two." in answer
+    assert world.status()["outcome"] == (None if name == "gemini" else "done")
+
+    world.model.on("second task", *[Fail(400)] * 12)
+    failed = world.ctl("ask", "second task")
+    assert (failed.returncode, failed.stderr) == (6, "inputlock: the run failed\n"), pane.text()
+    assert world.status()["outcome"] == "error"
+
+    hold = Hold("word{}\n\n")
+    world.model.on("third task", [hold])
+    asking = in_background(world, "ask", "third task")
+    until(lambda: hold.ticks > 20, pane.text)
+    assert world.status()["outcome"] is None
+    stopped = world.ctl("interrupt")
+    assert (stopped.stdout, stopped.stderr) == ("IDLE idle\n", ""), pane.text()
+    assert asking.communicate()[1] == "inputlock: the run was interrupted\n", pane.text()
+    assert (asking.returncode, world.status()["outcome"]) == (6, "interrupted")
+
+    world.model.on("fourth task", ALL_FIVE[name].shell("touch made"))
+    blocked = world.ctl("--json", "ask", "fourth task")
+    assert blocked.returncode == 7, blocked.stderr + pane.text()
+    question = json.loads(blocked.stdout)["question"]
+    assert (question is None) == (name in ("opencode", "gemini")), question
+    assert world.ctl("interrupt").stdout == "IDLE idle\n", pane.text()
+    assert not (world.project / "made").exists()
+
+    world.model.on("fifth task", "WELL AGAIN")
+    again = world.ctl("ask", "fifth task")
+    assert (again.returncode, again.stderr) == (0, ""), pane.text()
+    assert "WELL AGAIN" in again.stdout
+
+
+@all_five
+def test_send_goes_by_the_screen_and_names_a_picker(world, name):
+    pane = started(world, name)
+    pane.submit("/models" if name == "opencode" else "/model")
+    hands_off(1)
+    refused = world.ctl("send", "into a picker")
+    assert refused.returncode == 1 and "picker" in refused.stderr, refused.stderr + pane.text()
+    pane.press("\x1b")
+    pane.press("foo")
+    pane.shows("foo")
+    pane.press("\x17")
+    pane.lacks("foo")
+    world.model.on("a task", "ANSWERED")
+    asked = world.ctl("ask", "a task")
+    assert "ANSWERED" in asked.stdout, asked.stderr + pane.text()
