@@ -1,4 +1,4 @@
-"""A person types during a real agent's run: nothing is lost, and nothing is answered by accident."""
+"""A person types during a real agent's run: nothing is lost, and nothing answered by accident."""
 
 import pytest
 

@@ -53,6 +53,7 @@ def test_ask_tells_how_each_run_ended(world, name):
 @all_five
 def test_send_goes_by_the_screen_and_names_a_picker(world, name):
     pane = started(world, name)
+    world.ctl("ask", "hello")  # Until it has started up, Gemini takes a command for a prompt.
     pane.submit("/models" if name == "opencode" else "/model")
     hands_off(1)
     refused = world.ctl("send", "into a picker")
