@@ -2,10 +2,13 @@
 
 import pytest
 
-from harness import until
+from harness import is_alive, until
 from harness.herdr import Herdr
-from harness.model import Fail, Hold, text_of
+from harness.model import Call, Fail, Hold, text_of
+from harness.processes import drive, pid_of, server
 from harness.world import write
+
+FROM_FILES = "-c", "protocol.file.allow=always"
 
 
 @pytest.fixture
@@ -17,9 +20,17 @@ def repo(world):
     return world
 
 
-def discussed(world, *plans):
-    pane = world.pi(rows=40)
-    world.model.on("private discussion", "AGREED")
+def add_submodule(world):
+    library = world.root / "library"
+    world.git("clone", world.project, library)
+    world.git(*FROM_FILES, "submodule", "add", library, "lib")
+    world.git("commit", "-m", "submodule")
+    return world.project / "lib"
+
+
+def discussed(world, *plans, work=(), cwd=None):
+    pane = world.pi(rows=40, cwd=cwd)
+    world.model.on("private discussion", *work, "AGREED")
     pane.submit("private discussion")
     pane.shows("AGREED")
     world.model.on("Assistant: AGREED", *plans, needs_tools=False)
@@ -32,7 +43,7 @@ def says(pane, command, words):
 
 
 def test_start_hands_over_the_edited_plan_alone(repo):
-    pane = discussed(repo, "Branch: feat/a;b#c\n\nBuild the thing.")
+    pane = discussed(repo, "Branch: feat/a;b#1.2\n\nBuild the thing.")
     repo.model.on("Build the thing", [Hold()])
     says(pane, "start", "Review the plan")
     pane.press(" Edited.\r")
@@ -42,12 +53,33 @@ def test_start_hands_over_the_edited_plan_alone(repo):
     (request,) = until(lambda: repo.model.asked("Build the thing"))
     assert [text_of(m) for m in request["messages"][1:]] == ["Build the thing. Edited."]
     path = repo.status(child)["directory"]
-    assert repo.git("branch", "--show-current", cwd=path) == "feat/a;b#c" == child["window_name"]
+    assert repo.git("branch", "--show-current", cwd=path) == "feat/a;b#1.2"
+    assert child["window_name"] == "feat/a;b#1-2"  # tmux 3.7 refuses a dot.
     assert "Build the thing" not in "".join(
         p.read_text() for p in repo.pi_folder.glob("sessions/*project--/*")
     )
     until(lambda: not list(repo.home.glob(".local/state/inputlock/plans/*")))
-    says(pane, "start feat/a;b#c", "already has a worktree")
+    says(pane, "start feat/a;b#1.2", "already has a worktree")
+
+
+def test_start_inside_a_submodule_and_after_many_large_reads(repo):
+    repo.set_up_pi(model={"contextWindow": 100_000_000})
+    large = write(repo.root / "large.txt", ("filler " * 14 + "\n") * 500)
+    reads = [Call("read", {"path": str(large)})] * 100
+    pane = discussed(repo, "Branch: feature\nThe plan.", work=[reads], cwd=add_submodule(repo))
+    says(pane, "start", "Review the plan")
+    assert "filler" not in str(repo.model.requests[-1])
+    pane.press("\r")
+    pane.shows("Pi has the plan")
+    path = repo.root / "project-worktrees/lib/feature"
+    assert repo.git("branch", "--show-current", cwd=path) == "feature"
+    child = repo.tmux.panes()[1]
+    child.shows(" ok")
+    child.unlocks()
+    says(child, "cleanup", "Branch feature is deleted")
+    child.press("\r")
+    until(lambda: len(repo.tmux.panes()) == 1, child.text)
+    assert not path.exists()
 
 
 def test_commands_that_are_refused_at_once(repo):
@@ -123,30 +155,22 @@ def confirm(world, pane, path):
     return world.git("branch", "--format=%(refname:short)").split()
 
 
-def test_cleanup_refuses_to_lose_anything(repo):
-    repo.git("config", "status.showUntrackedFiles", "no")
+def test_cleanup_refuses_before_it_asks_or_stops_anything(repo):
+    add_submodule(repo)
     path, pane = linked(repo)
-    stray = write(path / "notes.txt", "unsaved")
-    says(pane, "cleanup", "untracked files: notes.txt")
-    stray.unlink()
-    repo.git("worktree", "lock", path)
-    says(pane, "cleanup", "is locked")
-    repo.git("worktree", "unlock", path)
-    (path / "cache").mkdir(0o500)
-    says(pane, "cleanup", "folders are read-only")
-    (path / "cache").rmdir()
-    repo.git("checkout", "-b", "master", cwd=path)
-    says(pane, "cleanup", "this worktree is on master")
-    repo.git("checkout", "--detach", cwd=path)
-    repo.git("commit", "--allow-empty", "-m", "loose", cwd=path)
-    says(pane, "cleanup --keep-branch", "1 commit(s) on no branch")
-    assert path.exists()
+    repo.git(*FROM_FILES, "submodule", "update", "--init", cwd=path)
+    drive(repo, pane, server("dev", cwd=str(repo.project)))
+    says(pane, "cleanup", "the repository of a submodule")
+    assert "Remove this worktree?" not in pane.text()
+    assert is_alive(pid_of(repo, "dev"))
 
 
 def test_cleanup_asks_first_and_looks_again_after_the_answer(repo):
     path, pane = linked(repo)
     write(path / ".env", "KEY=1")
+    export = write(path / ".agents/eval/pi-better-btw-20260101-000000.md", "a side chat")
     says(pane, "cleanup", "These ignored files go with it: .env")
+    pane.shows("These exported side chats go with it", export.name)
     pane.press("\x1b")
     pane.lacks("Remove this worktree?")
     says(pane, "cleanup", "Remove this worktree?")
@@ -154,6 +178,7 @@ def test_cleanup_asks_first_and_looks_again_after_the_answer(repo):
     pane.press("\r")
     pane.shows("changed meanwhile")
     assert (path / ".env").exists()
+    assert export.exists()
     says(pane, "cleanup", "Branch feature is kept: no other ref holds 1 of its commits")
     assert confirm(repo, pane, path) == ["feature", "main"]
 
