@@ -131,6 +131,18 @@ def test_edit_mode_asks_before_touching_what_the_main_agent_wrote(world):
     ask(pane, "/edit", "read-only")
 
 
+def test_ctrl_o_shows_the_diff_of_an_edit(world):
+    write(world.project / "own.txt", "before\n")
+    edits = [{"oldText": "before", "newText": "after"}]
+    world.model.on("change", Call("edit", {"path": "own.txt", "edits": edits}), "CHANGED")
+    pane, _ = opened(world)
+    pane.send("\x14")
+    ask(pane, "change", "CHANGED")
+    assert "after" not in pane.text()
+    pane.send("\x0f")
+    pane.shows("-1 before", "+1 after")
+
+
 def test_dialogs_on_both_sides(world):
     world.extension(
         "gate",

@@ -2,7 +2,7 @@
 
 from harness import until
 from harness.model import Hold
-from harness.pi import saved, working
+from harness.pi import TITLE, saved, working
 
 
 def open_child(world, parent, question):
@@ -24,6 +24,9 @@ def test_the_child_is_locked_and_its_merge_waits_for_the_parent(world):
     assert world.model.asked("pane question") == world.model.asked("long task")[1:]
     child.submit("/reload")
     child.shows("Reloaded")
+    child.submit("/btw help")
+    child.shows("This pane is a side chat")
+    assert TITLE not in child.text()
     child.submit("/btw merge")
     child.shows("What should the main agent do")
     child.press("act on it\r")

@@ -1,0 +1,97 @@
+"""What the user's own Pi extensions can and cannot do in a side chat."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from harness import INPUTLOCK, installed, is_alive, until
+from harness.model import Call, Hold
+from harness.pi import ALT_W, ask, opened, pis
+from harness.world import write
+
+both_versions = pytest.mark.parametrize("version", ["pi", "pi-oldest"])
+LEFT_OUT = {
+    # These need packages of their own.
+    *("gondolin", "sandbox", "with-deps"),
+    # These reach outside the test's folders, or to other hosts.
+    *("file-trigger", "mac-system-theme", "ssh", "github-issue-autocomplete", "doom-overlay"),
+    *("custom-provider-anthropic", "custom-provider-gitlab-duo"),
+    # Pi refuses two extensions that replace the same tool.
+    *("built-in-tool-renderer", "minimal-mode", "tool-override", "kimi-deferred-tools"),
+    "README",
+}
+SPY = """
+const { appendFileSync } = process.getBuiltinModule("node:fs");
+const hooks = ["input", "turn_end", "agent_end", "agent_settled", "session_shutdown"];
+for (const name of hooks)
+    pi.on(name, (_, ctx) => void appendFileSync(`${process.env.HOME}/${ctx.mode}.log`, name + " "));
+"""
+DAEMON = """pi.on("session_start", (_, ctx) => {
+    if (ctx.mode !== "rpc") return;
+    const script = "sleep 1000 & echo $! >>daemons";
+    const options = { detached: true, stdio: "ignore" };
+    process.getBuiltinModule("node:child_process").spawn("sh", ["-c", script], options);
+})"""
+
+
+def examples(version):
+    modules = Path(installed(version, "pi")).parents[1]
+    folder = modules / "@earendil-works/pi-coding-agent/examples/extensions"
+    return [path for path in sorted(folder.iterdir()) if path.stem not in LEFT_OUT]
+
+
+@both_versions
+def test_pis_examples_as_a_set_change_nothing_and_their_gate_works(world, version):
+    world.git("init")
+    world.git("commit", "--allow-empty", "-m", "first")
+    write(world.project / "half-written", "the main agent's work")
+    world.extension("spy", SPY)
+    hold = Hold()
+    world.model.on("long task", [hold])
+    world.model.on("tidy up", Call("bash", {"command": "rm -rf half-written"}), "REFUSED")
+    flags = [word for path in examples(version) for word in ("-e", path)]
+    pane = world.pane(*INPUTLOCK, installed(version, "pi"), *flags, "--", "long task", rows=50)
+    hold.wait()
+    pane.press(ALT_W + "\x14")
+    ask(pane, "tidy up")
+    pane.shows("Dangerous command")
+    pane.press("\x1b[B\r")
+    pane.shows("rm -rf half-written · declined", "REFUSED", "Esc closes")
+    side = pis(pane)[1]
+    pane.send("\x1br")
+    until(lambda: not is_alive(side))
+    assert world.git("log", "--format=%s") == "first"
+    assert world.git("status", "--short") == "?? half-written"
+    assert (world.home / "rpc.log").read_text() == "input "
+    # The control: the same extension commits when the main Pi ends.
+    os.kill(pis(pane)[0], signal.SIGTERM)
+    until(lambda: world.git("log", "--format=%s").startswith("[pi]"), pane.text)
+
+
+def test_nothing_that_a_side_pi_started_outlives_it(world):
+    def daemon(number):
+        path = world.project / "daemons"
+        pid = until(lambda: path.exists() and path.read_text().split()[number:], pane.text)[0]
+        assert is_alive(pid)
+        return pid
+
+    world.extension("daemon", DAEMON)
+    pane, _ = opened(world)
+    first = daemon(0)
+    pane.send("\x1br")
+    second = daemon(1)
+    until(lambda: not is_alive(first))
+    os.kill(int(world.status()["id"]), signal.SIGKILL)
+    until(lambda: not is_alive(second))
+
+
+@both_versions
+def test_a_question_that_an_extension_consumes_leaves_the_chat_free(world, version):
+    world.extension("eater", 'pi.on("input", (e) => e.text === "eat" && { action: "handled" })')
+    world.model.on("next one", "ANSWERED")
+    pane, _ = opened(world, version=version)
+    ask(pane, "eat", "An extension of yours took this question")
+    ask(pane, "next one", "ANSWERED")
+    assert len(world.model.requests) == 2
