@@ -123,6 +123,8 @@ STAND_INS = {
     **dict.fromkeys([*range(0x80, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A)], 0xFFFD),
 }
 
+UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
 
 @functools.lru_cache(maxsize=16384)
 def cells(char: str) -> int:
@@ -175,7 +177,8 @@ def unix_lines(text: str) -> str:
 
 def printable(text: str) -> str:
     """Text in which only newline and tab are left of all that a terminal would obey."""
-    return unix_lines(text).translate(STAND_INS)
+    text = unix_lines(text)
+    return text.translate(STAND_INS) if UNSAFE.search(text) else text  # The search is far quicker.
 
 
 def one_line(text: str, room: int = 200) -> str:
@@ -5066,6 +5069,7 @@ COMMAND_PAUSE_S = 0.25  # before a slash that begins a command
 COMMAND_OFFER_S = 10.0
 ANSWER_HOLD_S = 0.25  # after what may be an answer, keys wait to see whether the dialog closes
 ANSWER_EFFECT_S = 0.75  # A dialog that closes this soon after a key was answered by it.
+KEY_AFTER_PASTE_S = 0.15  # Sooner, a key overtakes the paste in opencode.
 ENTER_AFTER_PASTE_S = 0.3  # Sooner, some agents take the Enter for part of the paste.
 PUT_AWAY_S = 600.0
 OFFER_AFTER_RUN_S = 2.0  # A toggle sooner than this was meant for the run.
@@ -5084,7 +5088,6 @@ SCRIPTED_PROMPT = 3  # letters, if they come with their Enter and after a pause
 SCRIPTED_AFTER_S = 1.0
 SCRIPTS_ENTER_S = 0.5  # Herdr sends it 0.3 s after the paste.
 
-UNFOLDED_PASTE = 150  # characters. Agents fold a longer paste into one token.
 WAITING_KEYS_LIMIT = 4096
 RELEASES_LIMIT = 256
 TYPED_COMMAND_LIMIT = 4096
@@ -5296,7 +5299,7 @@ class AgentInput:
 
     def due(self, key: Event) -> float:
         """The time from which this key can be judged."""
-        due = self._held_until
+        due = max(self._held_until, self._pasted_at + KEY_AFTER_PASTE_S)
         if key.name == "enter":
             due = max(due, self._pasted_at + ENTER_AFTER_PASTE_S)
         # A letter can answer too, but text or the same key after it is most likely more editing.
@@ -5411,7 +5414,7 @@ class AgentEditor(Holder):
             self.insert(typed)
         return True
 
-    def insert(self, text: str, after_cursor: int = 0) -> None:
+    def insert(self, text: str) -> None:
         """Adds text to the draft, and the sentence goes on there."""
         text = self.second_half + text
         self.second_half = ""
@@ -5420,8 +5423,6 @@ class AgentEditor(Holder):
             self.sentence.resume(len(text))
             self.draft.replace(text[:TYPED_COMMAND_LIMIT])
             self.used_shortcut = False
-        if len(text) <= UNFOLDED_PASTE and "\n" not in text:
-            self._desk.agent.write(b"\x1b[D" * after_cursor)
 
     def resume(self) -> None:
         self.sentence.resume(0)
@@ -5505,8 +5506,7 @@ class Line(Holder):
         if self.origin is Origin.SECRET:
             self.put_away()
             return
-        after_cursor = len(self._text) - self._text.cursor
-        self._editor.insert(self._close(guard_s=0.0), after_cursor)
+        self._editor.insert(self._close(guard_s=0.0))
         if self.origin is Origin.EDITOR:
             self._editor.resume()
 
@@ -5556,11 +5556,16 @@ class Line(Holder):
             return True
         if key.name == "enter":
             return self._enter()
-        if self._would_carry(key) and key.at >= self._script_until:
+        # The agent's cursor would be at the end, so an edit in the middle is finished here.
+        if self._would_carry(key) and key.at >= self._script_until and self.is_at_its_end:
             self.carry()
             return False
         self._edit(key)
         return True
+
+    @property
+    def is_at_its_end(self) -> bool:
+        return self._text.cursor == len(self._text)
 
     def _would_carry(self, key: Event) -> bool:
         return self.can_carry and not (key.continues or self._belongs_to_a_command(key))
@@ -6082,6 +6087,7 @@ class Keyboard:
         """The halves wait a moment, since one dialog often follows another."""
         if self.line.is_open:
             is_owed = self.line.origin is Origin.EDITOR and self.line.command_start is None
+            is_owed = is_owed and self.line.is_at_its_end
         else:
             is_owed = bool(self.editor.second_half)
         if is_owed and self.editor.is_reachable:
@@ -6181,6 +6187,11 @@ class Keyboard:
 
 # ==== Status ======================================================================================
 # What this wrapper is doing, as one value. The banner, the log, the multiplexer and ctl subscribe.
+
+
+NESTED = "nested"  # as a source: another inputlock runs under this one
+ENDED = "ended"
+ABSENT_SOURCES = (NESTED, ENDED)
 
 
 class Status(NamedTuple):
@@ -6872,6 +6883,9 @@ class MainAgent:
         """Refuses where it cannot be told for certain."""
         raise Refusal("this agent's conversation is not known")
 
+    def look_up_session(self) -> None:
+        """Brings `session` up to date, for an agent that does not tell us of a change."""
+
     async def submit(self, text: str) -> None:
         raise NotImplementedError
 
@@ -7094,6 +7108,7 @@ class ClaudeFiles:
     def __init__(self, host: Host, pid: int) -> None:
         self._host = host
         self._pid = pid
+        self._claudes_pid = 0  # once it has been found
         self._started = time.time()
         folder = host.environment.get("CLAUDE_CONFIG_DIR") or "~/.claude"
         self._folder = os.path.expanduser(folder)
@@ -7111,14 +7126,20 @@ class ClaudeFiles:
 
     async def identify(self) -> tuple[Session, str]:
         """The conversation, and its directory."""
-        records = [self._record(self._pid)]
-        if not records[0]:  # Behind a launcher, Claude is a descendant.
-            family = with_descendants([self._pid], await process_table(self._host))
-            records = list(filter(None, map(self._record, family)))
-        if len(records) != 1:
-            cause = "several Claudes run here" if records else "Claude has not named it"
+        pids = [self._pid]
+        if not self._record(self._pid):  # Behind a launcher, Claude is a descendant.
+            family = with_descendants(pids, await process_table(self._host))
+            pids = list(filter(self._record, family))
+        record = self._record(pids[0]) if len(pids) == 1 else {}
+        if not record:
+            cause = "several Claudes run here" if len(pids) > 1 else "Claude has not named it"
             raise Refusal(f"the conversation cannot be told for certain: {cause}")
-        return Session(records[0]["sessionId"]), text_in(records[0], "cwd")
+        self._claudes_pid = pids[0]
+        return Session(record["sessionId"]), text_in(record, "cwd")
+
+    def latest_session(self) -> Session:
+        """For the Claude that identify has found."""
+        return Session(text_in(self._record(self._claudes_pid), "sessionId"))
 
     def transcript(self, session: Session) -> str:
         """Its path, or "" while the conversation has no message."""
@@ -7384,6 +7405,9 @@ class ClaudeAgent(PtyAgent):
     async def conversation(self) -> Session:
         self.session, self.cwd = await self._files.identify()
         return self.session
+
+    def look_up_session(self) -> None:
+        self.session = self._files.latest_session()
 
     async def last_answer(self) -> str:
         try:
@@ -9979,8 +10003,9 @@ class Reporter(PiListener):
         board.subscribe(lambda status: feature.call(self._follow, status))
 
     def _follow(self, status: Status) -> None:
-        if status.source == "nested":  # The inner wrapper speaks for the pane.
-            self._told = self._told[0], self._wanted
+        if status.source in ABSENT_SOURCES:  # An inner wrapper speaks for the pane, or nobody.
+            self._wanted = None
+            self._told = self._told[0], None
             self.repeat(times=0)
             return
         state = Activity.BLOCKED.value if status.label else status.activity
@@ -11799,6 +11824,7 @@ class ChatView(View):
         return conversation.backend.with_history and not (conversation.turns or conversation.queue)
 
     def _follow_main_conversation(self) -> None:
+        self._main.look_up_session()
         session = self._main.session
         origin = self._conversation.backend.origin
         if origin is not None and session not in (Session(), origin, self._introduced):
@@ -12520,7 +12546,8 @@ class ControlServer:
         job = self._perform(link, from_message(ControlRequest, message))
         answer = await unless(lambda: not link.alive, job)
         self._look_again()
-        link.reply(message, as_message(ControlReply(self._board.current, answer or "")))
+        if self._board.current.source != ENDED:  # Then the closed connection says so.
+            link.reply(message, as_message(ControlReply(self._board.current, answer or "")))
 
     async def _perform(self, link: Link, request: ControlRequest) -> str:
         action, text = request
@@ -12815,10 +12842,14 @@ class Observer:
         self._needs_the_screen = True
         self.look_at: float | None = None
         self._prompt = Dialog.NONE  # that a command under --watch shows
-        self.is_aside = False  # Another inputlock runs under this one, or the agent has ended.
+        self._absence = ""  # one of ABSENT_SOURCES, or none
 
-    def set_aside(self, is_aside: bool) -> None:
-        self.is_aside = is_aside
+    @property
+    def is_aside(self) -> bool:
+        return bool(self._absence)
+
+    def set_aside(self, absence: str) -> None:
+        self._absence = absence
         self._keyboard.line.put_away()
 
     def note_output(self, data: bytes) -> bool:
@@ -12867,7 +12898,7 @@ class Observer:
         if self._is_watching:
             reading = self._watched(reading)
         if self.is_aside:
-            reading = Reading("nested", running=self._is_watching)
+            reading = Reading(self._absence, running=self._is_watching)
         self._keyboard.follow(reading, self._main.keys())
         self.publish()
 
@@ -13111,7 +13142,7 @@ class Wrapper(Relay):
 
     async def finish(self) -> None:
         """The agent has ended."""
-        self._observer.set_aside(True)
+        self._observer.set_aside(ENDED)
         await self._views.finish()
         await self.services.finish()
 
@@ -13241,7 +13272,7 @@ class Wrapper(Relay):
             self.services.report_again()
 
     def _make_way(self, is_aside: bool) -> None:
-        self._observer.set_aside(is_aside)
+        self._observer.set_aside(NESTED if is_aside else "")
         self._display.want_banner(self._launch.banner and not is_aside, self._host.now)
         self.agent_size = self._display.geometry.pty
 
@@ -14351,12 +14382,12 @@ class Watcher:
         before = None
         while (message := await link.receive()) is not None:
             update = from_message(StatusUpdate, message)
-            if update.status.source != "nested":
+            if update.status.source not in ABSENT_SOURCES:
                 self._changes.append(Change(path, before, update))
                 before = update.status
         self._followed.remove(path)
         if before:
-            ended = before._replace(state="ended", activity="", question="", since=time.time())
+            ended = before._replace(state=ENDED, activity="", question="", since=time.time())
             self._changes.append(Change(path, before, StatusUpdate(ended)))
 
     @property
@@ -14480,7 +14511,7 @@ class ControlClient:
         tasks = [self._loop.jobs.start(self._status_of(path)) for path in paths]
         found = {path: await task.join() for path, task in zip(paths, tasks)}
         return {
-            path: status for path, status in found.items() if status and status.source != "nested"
+            path: status for path, status in found.items() if status and status.source != NESTED
         }
 
     async def _find(self, action: str) -> str:

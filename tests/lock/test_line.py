@@ -41,9 +41,19 @@ def test_an_enter_waits_until_the_agent_has_taken_the_paste(rig):
     assert rig.passed() == b"\r"
 
 
-def test_the_cursor_keeps_its_place_in_the_agents_editor(rig):
-    rig.spell("ac")
-    assert rig.type("\x1b[D" + TOGGLE + "b") == pasted("ac") + b"\x1b[Db"
+def test_an_edit_in_the_middle_is_finished_in_the_line_though_the_run_ends(rig):
+    rig.spell("ad")
+    rig.type("\x1b[D")
+    rig.say(DONE)
+    assert rig.spell("bc\r") == pasted("abcd") + b"\r"
+
+
+def test_no_key_overtakes_the_text_that_it_carries(rig):
+    rig.spell("a")
+    rig.say(DONE)
+    assert rig.type("b") == pasted("a")
+    rig.wait(0.2)
+    assert rig.passed() == b"b"
 
 
 def test_keys_that_scroll_pass_while_it_is_open(rig):

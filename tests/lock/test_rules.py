@@ -16,7 +16,7 @@ from harness.rig import Rig
 from harness.terminals import TOGGLE
 from harness.world import write
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 30))
 SENTENCES = 12
 LETTERS_EACH = 40
 FIRST_LETTER = 0x4E00

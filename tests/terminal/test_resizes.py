@@ -93,7 +93,8 @@ def test_a_window_narrower_than_the_banner(world, judge, screen):
     wait_for_size(puppet, [(20, 16)])
     puppet.say("!")
     wait_for(terminal, "!")
-    assert above_the_banner(terminal) == f"{SCREENS[screen]}!".split("\r\n")
+    # tmux makes room for the wrapped banner at the top, which can take the cursor's row with it.
+    assert "".join(above_the_banner(terminal)) == SCREENS[screen].replace("\r\n", "") + "!"
 
 
 @pytest.mark.parametrize("sizes", MOVES.values(), ids=MOVES)
