@@ -67,6 +67,9 @@ def test_prose_wraps_between_words_and_hangs_from_its_mark():
             "blue underline",
         ),
         ("<http://x.invalid>", "http://x.invalid", "http://x.invalid", "blue underline"),
+        ("**a *b***, c", "a b, c", "b", "bold italic"),
+        ("***a*** and *b **c** d*", "a and b c d", "c", "italic bold"),
+        ("see __init__.py", "see __init__.py", "see __init__.py", ""),
         ("2*3*4 and \\*a\\*", "2*3*4 and *a*", "*3*", ""),
     ],
 )
@@ -116,6 +119,10 @@ def test_code_has_no_fences_and_tells_comments_from_strings():
 
 def test_a_longer_fence_holds_a_shorter_one():
     assert lines("````\n```\ncode\n```\n````\n**after**") == ["  ```", "  code", "  ```", "after"]
+
+
+def test_two_blocks_of_code_do_not_run_together():
+    assert lines("```\none\n```\n```\ntwo\n```") == ["  one", "", "  two"]
 
 
 def test_a_diff_is_red_and_green():
