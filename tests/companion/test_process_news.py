@@ -98,3 +98,17 @@ def test_the_list_restarts_a_process_and_goes_to_its_pane(world):
     pane.press("\r")
     until(lambda: other["pane_active"] == "1", pane.text)
     assert len(world.model.requests) == 2
+    pane.submit("what now")
+    until(lambda: world.model.asked("what now"))
+    assert f"The user restarted dev (pane {other.id})" in last_request(world)
+
+
+def test_the_model_hears_that_the_user_stopped_a_process(world):
+    pane = world.pi(rows=60)
+    drive(world, pane, server("dev"))
+    for key in (RIGHT, "s", "\r"):
+        pane.press(key)
+    pane.shows("The user stopped dev")
+    pane.submit("what now")
+    until(lambda: world.model.asked("what now"))
+    assert "The user stopped dev" in last_request(world)

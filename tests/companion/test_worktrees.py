@@ -168,9 +168,12 @@ def test_cleanup_refuses_before_it_asks_or_stops_anything(repo):
 def test_cleanup_asks_first_and_looks_again_after_the_answer(repo):
     path, pane = linked(repo)
     write(path / ".env", "KEY=1")
+    write(repo.project / ".git/info/exclude", "*.pyc\n")
+    for number in range(500):
+        write(path / f"module{number}.pyc", "")
     export = write(path / ".agents/eval/pi-better-btw-20260101-000000.md", "a side chat")
     says(pane, "cleanup", "These ignored files go with it: .env")
-    pane.shows("These exported side chats go with it", export.name)
+    pane.shows("These exported side chats go with it", export.name, "500 *.pyc", "→ Yes")
     pane.press("\x1b")
     pane.lacks("Remove this worktree?")
     says(pane, "cleanup", "Remove this worktree?")

@@ -104,6 +104,7 @@ def test_the_form_has_groups_plain_labels_and_the_values_in_force(tmp_path):
     assert {"Lock", "Side chat", "Processes"} <= set(form.rig.screen())
     assert form.row("Unlock key") == "Unlock key f2"
     assert form.row("Lock") == "› Lock yes in force, by PI_INPUT_LOCK: no"
+    assert form.row("Prompt after the fork") == "Prompt after the fork built-in"
     assert "web_search" in form.row("More read-only tools")
     assert "(toggleKey)" in form.type(DOWN)
 
@@ -157,6 +158,12 @@ def test_a_reset_lists_what_will_change_and_asks(tmp_path, answer, key):
     assert not form.view.is_showing
     assert form.settings["toggleKey"] == key
     assert json.loads(older.read_text()) == {"toggleKey": "f2"}
+
+
+def test_a_reset_says_what_it_does_to_a_file_with_comments(tmp_path):
+    write(tmp_path / "inputlock/config.json", '{"toggleKey": "f2"} // mine')
+    form = Form(tmp_path, "reset")
+    assert "The file is copied first. The old extensions' files are no longer" in form.text()
 
 
 def test_the_enter_that_asked_for_a_reset_does_not_confirm_it(tmp_path):
