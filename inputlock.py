@@ -3928,10 +3928,10 @@ AGENTS: dict[str, Message] = {
         "blockedScreen": r"(?i)\besc to cancel",
         "screenRows": 1,
         "dialogDelayMs": 2000,
-        "editorScreen": r"^─{8,}.*\n[❯!](\xa0.*)?(\n  .*)*\n─{8,}",
+        "editorScreen": r"^─{3,}.*\n[❯!](\xa0.*)?(\n  .*)*\n─{8,}",
         "emptyScreen": r"^─{8,}.*\n❯(\xa0Press up to edit queued messages|\xa0Try \".*)?\n─{8,}",
         "freeScreen": (
-            r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{8,}.*\n[❯!]"
+            r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
             r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  ● main"
         ),
         "passKeys": [*PAGING, *JUMPING],
@@ -4903,7 +4903,7 @@ class Focus:
         self._clock = clock
         self._stack: list[Holder] = []
         self.changed_at = NEVER
-        self._guard_until = NEVER
+        self.guard_until = NEVER
         self.press_is_spent = False  # The key that is down has acted, and must not act again.
 
     def __contains__(self, holder: Holder) -> bool:
@@ -4936,13 +4936,13 @@ class Focus:
         self.changed_at = self._clock.now
         self.press_is_spent = True
         if guard_s:
-            self._guard_until = max(self._guard_until, self.changed_at + guard_s)
+            self.guard_until = max(self.guard_until, self.changed_at + guard_s)
         else:
-            self._guard_until = NEVER
+            self.guard_until = NEVER
 
     def guards_against(self, at: float) -> bool:
         """Whether a key pressed at this time came too soon to be meant for the new holder."""
-        return at < self._guard_until
+        return at < self.guard_until
 
     def begin_press(self) -> None:
         self.press_is_spent = False
@@ -5247,6 +5247,7 @@ class AgentInput:
         self._takes_pastes = takes_pastes
         self.reading = Reading()
         self.keys = AgentKeys()
+        self.aborts = 0
         self.is_pasting = False  # The agent has the first piece of the latest paste.
         self._has_press: dict[str, bool] = {}
         self._pasted_at = NEVER
@@ -5259,6 +5260,8 @@ class AgentInput:
         return not self._outbox
 
     def follow(self, reading: Reading, keys: AgentKeys) -> None:
+        if reading.outcome == "interrupted" and self.reading.outcome != reading.outcome:
+            self.aborts += 1
         self.reading = reading
         self.keys = keys
 
@@ -6849,7 +6852,11 @@ class MainAgent:
     def __init__(self, cwd: str) -> None:
         self.cwd = cwd
         self.session = Session()  # as last known
-        self.aborts = 0
+
+    @property
+    def aborts(self) -> int:
+        """How many runs have been interrupted so far."""
+        raise NotImplementedError
 
     def reading(self) -> Reading | None:
         """What the agent says of itself, if it has a way of its own to tell us."""
@@ -6947,6 +6954,10 @@ class PtyAgent(MainAgent):
 
     def keys(self) -> AgentKeys:
         return self._terminal.signals.keys()
+
+    @property
+    def aborts(self) -> int:
+        return self._input.aborts
 
     @property
     def is_at_rest(self) -> bool:
@@ -7096,7 +7107,8 @@ class Excerpt(NamedTuple):
     """A part of Claude's transcript."""
 
     turns: list[Turn]
-    model: str  # of the last answer in it
+    model: str  # the last that it names
+    has_answer: bool
     end: int  # the offset at which the next part starts
     is_complete: bool  # Nothing was skipped at its start.
     is_settled: bool  # Its last run has been written to the end.
@@ -7154,10 +7166,11 @@ class ClaudeFiles:
         """With no end, it reads only the newest part."""
         path = self.transcript(session)
         if not path:
-            return Excerpt([], "", 0, is_complete=True, is_settled=False)
+            return Excerpt([], "", False, 0, is_complete=True, is_settled=False)
         first = start if end is not None else max(start, size_of(path) - TRANSCRIPT_TAIL_BYTES)
         turns: list[Turn] = []
         model = ""
+        has_answer = False
         is_settled = False
         position = first
         with open_file(path) as file:
@@ -7166,10 +7179,13 @@ class ClaudeFiles:
                 turns += said
                 if said and said[0].role == "assistant":
                     model = text_in(object_in(entry, "message"), "model")
+                    has_answer = True
+                identity = object_in(object_in(entry, "attachment"), "identity")
+                model = text_in(identity, "modelId") or model
                 has_ended = entry.get("subtype") == "turn_duration"
                 was_cut_short = entry.get("isApiErrorMessage") or "interruptedMessageId" in entry
                 is_settled = bool(has_ended or was_cut_short or (is_settled and not said))
-        return Excerpt(turns, model, position, first == start, is_settled)
+        return Excerpt(turns, model, has_answer, position, first == start, is_settled)
 
 
 class ClaudeChat(ChatBackend):
@@ -7237,7 +7253,10 @@ class ClaudeChat(ChatBackend):
         self._main_model = excerpt.model
         self._caught_up_to = excerpt.end if self.with_history else 0
         self._fork_end = self._fork_end or self._caught_up_to
-        argv = [*self._command.launcher, *self._flags()]
+        # A fork takes its model from the last answer, so with none it has to be told.
+        is_model_known = excerpt.has_answer and self.with_history
+        model = ["--model", excerpt.model] if excerpt.model and not is_model_known else []
+        argv = [*self._command.launcher, *self._flags(keeps_model=not excerpt.model), *model]
         # With attachments, an @path in a question would read that file past the lane.
         environment = {**self._host.environment, "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
         environment.pop("CLAUDE_CODE_RESUME_INTERRUPTED_TURN", None)
@@ -7249,11 +7268,11 @@ class ClaudeChat(ChatBackend):
             await self._control("set_model", model=self._chosen_model)
         self._has_started = True
 
-    def _flags(self) -> list[str]:
+    def _flags(self, keeps_model: bool) -> list[str]:
         assert self.origin
         given = list(claude_flags(self._command.arguments))
         resumes = self._caught_up_to > 0
-        left_out = ("--settings", "--model") if resumes else ("--settings",)
+        left_out = ("--settings",) if keeps_model else ("--settings", "--model")
         words = [word for flag, values in given if flag not in left_out for word in (flag, *values)]
         words += CLAUDE_SIDE_FLAGS
         if resumes:
@@ -8144,6 +8163,7 @@ class Pi(MainAgent):
         self._foreign_tools: list[str] = []
         self._aborted_calls: set[str] = set()
         self._named_extensions: set[str] = set()
+        self._aborts = 0
         self._is_between_turns = False
         self._last_prompt = ""
         self._notes: list[str] = []
@@ -8185,6 +8205,10 @@ class Pi(MainAgent):
             submit = self._bound_to("tui.input.submit", "app.message.followUp") or keys.submit
             self._keys = facts, AgentKeys(stop, look, submit, lacks_our_commands=False)
         return self._keys[1]
+
+    @property
+    def aborts(self) -> int:
+        return self._aborts
 
     @property
     def is_at_rest(self) -> bool:
@@ -8505,7 +8529,7 @@ class Pi(MainAgent):
             self.model = model_name(object_in(event, "model"))
         elif name == "agent_settled":
             if self._run.reading(is_at_editor=True).outcome == "interrupted":
-                self.aborts += 1
+                self._aborts += 1
             self._aborted_calls.clear()
             self._send_notes({"triggerTurn": False})
             for feature, listener in self._listeners:
@@ -11433,7 +11457,8 @@ class Banner:
 
     @property
     def deadline(self) -> float | None:
-        return next_of(self._desk.clock.now, self._greeting_until)
+        keys_soon_pass = self._desk.focus.guard_until - CHANGE_GUARD_S
+        return next_of(self._desk.clock.now, self._greeting_until, keys_soon_pass)
 
     @property
     def _key(self) -> str:
@@ -11487,7 +11512,9 @@ class Banner:
             return "bold reverse", [advice, "key dropped · press it again", "again"]
         if status.state == State.WATCH.value and has_dialog:
             kept = "your text is put away" if self._desk.put_away else ""
-            return "bold reverse", self._shorter("💬 DIALOG", news or "keys pass", kept)
+            is_guarded = self._desk.focus.guards_against(self._desk.clock.now + CHANGE_GUARD_S)
+            keys = "keys pass in a moment" if is_guarded else "keys pass"
+            return "bold reverse", self._shorter("💬 DIALOG", news or keys, kept)
         if status.state == State.WATCH.value:
             return self._shut_texts(news, is_dropped=drop is Drop.LOCKED)
         if status.state == State.OVERRIDE.value:
@@ -14410,6 +14437,7 @@ class ControlClient:
         self._options = options
         self._target = options.get("--target")
         self._inherited = environment.get(SOCKET_VARIABLE)
+        self._complaints: list[str] = []  # why some wrappers gave no status
 
     def run(self, operands: Sequence[str]) -> int:
         try:
@@ -14502,7 +14530,8 @@ class ControlClient:
             return (await self._ask(path, ControlRequest("status"), STATUS_WAIT_S)).status
         except Failure:
             return None
-        except Refusal:
+        except Refusal as refusal:
+            self._complaints.append(f"{owner_id(path)}: {refusal}")
             return Status(owner_id(path), state="unresponsive", activity="", source="")
 
     async def _survey(self) -> dict[str, Status]:
@@ -14536,7 +14565,7 @@ class ControlClient:
         problem = (
             "several wrappers match" if paths else f"no wrapper that answers is {self._target}"
         )
-        table = table_of(wrappers.values())
+        table = "\n".join([table_of(wrappers.values()), *self._complaints])
         raise Failure(Exit.NO_TARGET, f"{problem}; choose one with --target ID\n{table}")
 
     async def _blocked_longest(self) -> str:
