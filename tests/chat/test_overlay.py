@@ -170,3 +170,11 @@ def test_a_held_esc_stops_the_answer_and_leaves_the_chat_open(chat):
         chat.type("\x1b[27u")
     chat.give(Done())
     assert " stopped" in chat.screen()
+
+
+@pytest.mark.parametrize("before", ["", "x\x7f", "oops\x15", "oops\x17"])
+def test_btw_typed_in_an_emptied_editor_of_claudes_opens_our_chat(tmp_path, before):
+    chat = ChatRig(tmp_path, agent="claude")
+    passed = chat.spell(f"{before}/btw why\r")
+    assert b"\r" not in passed
+    assert chat.backend.asked == ["why"]
