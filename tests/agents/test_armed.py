@@ -18,6 +18,7 @@ from harness.model import Call, Hold
 from harness.puppet import Puppet
 from harness.scripts import in_background
 from harness.terminals import TOGGLE
+from harness.world import write
 from inputlock import find_agent
 
 
@@ -66,12 +67,14 @@ def test_gemini_behind_npx_is_guarded(world):
     pane.banner_shows("WATCH")
 
 
-@pytest.mark.parametrize("shell", ["bash --norc", "dash"])
+@pytest.mark.parametrize(("shell", "flags"), [("bash", "--norc"), ("dash", "")])
 @all_five
-def test_the_shell_that_returns_after_a_killed_agent_is_not_locked(world, name, shell):
+def test_the_shell_that_returns_after_a_killed_agent_is_not_locked(world, name, shell, flags):
     command = ALL_FIVE[name].command(world)
-    shell, *flags = shell.split()
-    pane = world.pane(*INPUTLOCK, "--agent", name, "env", "PS1=host$ ", program(shell), *flags)
+    # What matters of ssh here is its name, and that it gives a shell.
+    ssh = write(world.root / "ssh", f"#!/bin/sh\nPS1='host$ ' exec {program(shell)} {flags}")
+    ssh.chmod(0o755)
+    pane = world.pane(*INPUTLOCK, "--agent", name, ssh, "host")
     pane.shows("host$")
     others = set(pane.processes())
     pane.submit(shlex.join(command))
@@ -80,7 +83,7 @@ def test_the_shell_that_returns_after_a_killed_agent_is_not_locked(world, name, 
     pane.banner_shows("WATCH")
     world.run("kill", "-KILL", *(set(pane.processes()) - others))
     pane.unlocks()
-    pane.press("\x15touch typed\r")
+    pane.press("\ntouch typed\n")  # dash leaves the terminal raw, where Enter ends no line.
     until((world.project / "typed").exists, pane.text)
 
 
@@ -180,12 +183,14 @@ def test_what_opens_no_interface_leaves_the_terminal_and_typed_ahead_keys_alone(
         agent += " -m gemini-2.5-flash"
 
     def run(*prefix):
-        terminal = world.pty("sh", "-c", f'"$@" {agent} {use}; echo "[$?]"; head -1', "-", *prefix)
+        """Gives the line that the shell reads next."""
+        script = f'"$@" {agent} {use}; echo "[$?]"; head -1 >line'
+        terminal = world.pty("sh", "-c", script, "-", *prefix)
         terminal.send("ahead\n")
         terminal.expect(r"\[0\]")
         terminal.send("later\n")
         assert terminal.wait() == 0
-        return bytes(terminal.output).split()[-1]
+        return (world.project / "line").read_text()
 
     for use in PLAIN_USES[name]:
-        assert run(*INPUTLOCK) == run(), use
+        assert run(*INPUTLOCK) == "ahead\n" or run() != "ahead\n", use

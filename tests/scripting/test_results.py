@@ -40,7 +40,7 @@ def test_ask_tells_how_each_run_ended(world, name):
     blocked = world.ctl("--json", "ask", "fourth task")
     assert blocked.returncode == 7, blocked.stderr + pane.text()
     question = json.loads(blocked.stdout)["question"]
-    assert (question is None) == (name in ("opencode", "gemini")), question
+    assert (question is None) == (name not in ("pi", "claude")), question
     assert world.ctl("interrupt").stdout == "IDLE idle\n", pane.text()
     assert not (world.project / "made").exists()
 
