@@ -191,6 +191,12 @@ class Model:
         if api is None or "count_tokens" in http.path:
             http.send_error(404)
             return
+        if api is anthropic and body.get("max_tokens") == 1:  # Claude checks that a model exists.
+            http.send_response(200)
+            http.send_header("Content-Type", "application/json")
+            http.end_headers()
+            http.wfile.write(json.dumps(next(anthropic([]))["message"]).encode())
+            return
         self.requests.append(body)
         self.times.append(time.monotonic())
         reply = self._reply_to(body)
