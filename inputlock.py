@@ -257,8 +257,9 @@ INLINE = (
     r"|!?\[(?P<label>[^\[\]]*)\]\((?P<target>(?:[^()]|\([^()]*\)){1,500})\)"
     r"|<(?P<address>(?:https?|mailto):[^<>\s]+)>"
     r"|(?P<bare>https?://[^\s<>*`]+)"
-    r"|(?P<stars>\*{1,3})(?=[^\s*])(?P<starred>.{1,300}?)(?<=[^\s*])(?P=stars)(?!\*)"
-    r"|(?<!\w)(?P<bars>_{1,3})(?=[^\s_])(?P<barred>.{1,300}?)(?<=[^\s_])(?P=bars)(?!\w)"
+    r"|(?P<stars>\*{1,3})(?=[^\s*])"
+    r"(?P<starred>.{1,300}?(?<=[^\s*])(?:\*(?=\*\*))?)(?P=stars)(?!\*)"
+    r"|(?<!\w)(?P<bars>_{1,3})(?=[^\s_])(?P<barred>.{1,300}?)(?<=[^\s_])(?P=bars)(?!\.?\w)"
     r"|~~(?=\S)(?P<struck>.{1,300}?)(?<=\S)~~"
 )
 EMPHASIS = {1: "italic", 2: "bold", 3: "bold italic"}
@@ -3949,7 +3950,10 @@ AGENTS: dict[str, Message] = {
         "emptyScreen": r"^─{8,}.*\n› Ask (Codex to do anything|a follow-up question) *(│.*)?\n─",
         "freeScreen": CODEX_SIDE_VIEW,
         "sideScreen": CODEX_SIDE_VIEW,
-        "sideEndedScreen": r"Side from main thread.* · main finished.*\Z",
+        "sideEndedScreen": (
+            r"Side from main thread.* · main finished.*\Z"
+            r"|^(?:  Worked for |■ ).*(?:\n *│.*)*\n›.*(?:\n *│.*)*\n  \S[^│\n]* · .*(?:\n *│.*)*\Z"
+        ),
         "sideChatCommand": "/side",
         "passKeys": [*PAGING, *JUMPING],
         "interruptKeys": ["escape"],
@@ -4103,7 +4107,9 @@ def launched_word(argv: Sequence[str]) -> int:
     if os.path.basename(argv[0]) not in LAUNCHERS:
         return 0
     for index, (before, word) in enumerate(zip(argv, argv[1:]), 1):
-        is_launchers = word.startswith("-") or "=" in word or word in LAUNCHER_WORDS
+        is_launchers = (
+            word.startswith("-") or "=" in word or os.path.basename(word) in LAUNCHER_WORDS
+        )
         if not is_launchers and before not in LAUNCHER_FLAGS_WITH_A_VALUE:
             return index
     return 0
@@ -5227,6 +5233,11 @@ class Sentence:
             self.command = ""
         self.length += len(key.text)
 
+    def start_over(self) -> None:
+        """Its text has been deleted, so a command may begin."""
+        self.length = 0
+        self.command = ""
+
     def resume(self, length: int) -> None:
         self.typed_at = self._clock.now
         self.length += length
@@ -5399,6 +5410,8 @@ class AgentEditor(Holder):
             self.draft.replace("an entry of its history")
         elif len(self.draft) < TYPED_COMMAND_LIMIT or not key.text:
             self.draft.key(key._replace(text=key.text[:TYPED_COMMAND_LIMIT]))
+        if key.name in LineEditor.DELETIONS and not self.draft:
+            self.sentence.start_over()
 
     def _run_typed_command(self) -> bool:
         """An agent that cannot be taught our commands would refuse them, so we take them back."""
@@ -7564,6 +7577,8 @@ export default function (pi) {
         },
       });
       if (dropped.length) pi.setActiveTools([...pi.getActiveTools(), ...dropped.splice(0)]);
+      if (shared.takenAway?.delete(definition.name))
+        pi.setActiveTools(pi.getActiveTools().filter((name) => name !== definition.name));
     },
     dropTools() {
       dropped.push(...pi.getActiveTools().filter((name) => addedTools.has(name)));
@@ -7696,6 +7711,10 @@ export default function (pi) {
   });
 
   pi.on("session_shutdown", async ({ reason }) => {
+    // A reload keeps the tools narrow, but would take ours for a new one and switch it on.
+    const allowed = [...(attempt(() => pi.getActiveTools()) ?? []), ...dropped];
+    const takenAway = [...addedTools].filter((name) => !allowed.includes(name));
+    shared.takenAway = new Set(reason === "reload" ? takenAway : []);
     await ask({ type: "goodbye", reason }, ANSWER_MS / 2);
     disconnect();
   });
@@ -9040,6 +9059,8 @@ class Transcript:
         self._language = first_word(fence[3])[0].lower()
         self._table = None
         self.last_code = []
+        if self.all and self.all[-1].kind == "code":
+            self._append("note", "")
         if fence[3].strip():
             self._append("label", fence[3].strip())
 
@@ -10517,7 +10538,18 @@ class Processes:
 
     async def restart(self, process: Managed) -> None:
         await self.stop(process)
-        await self._start(process.plan._replace(started=time.time()), is_aborted=lambda: False)
+        plan = process.plan._replace(started=time.time())
+        try:
+            await self._start(plan, is_aborted=lambda: False)
+        except Refusal as refusal:
+            self._pi.inform_model(f"The user restarted {plan.label}, but {refusal}")
+        else:
+            self._pi.inform_model(f"The user restarted {self._find(plan.label).name}.")
+
+    async def stop_for_user(self, process: Managed) -> None:
+        await self.stop(process)
+        if not process.state.has_exited:
+            self._pi.inform_model(f"The user stopped {process.name}.")
 
     async def go_to(self, process: Managed) -> None:
         await self._multiplexer.required().focus(process.state.pane)
@@ -10535,6 +10567,7 @@ GIT_WAIT_S = 600.0
 PROTECTED_BRANCHES = ("main", "master")
 SUBMODULE_MODE = "160000"
 FILTERED_FILES_LIMIT = 500
+NAMED_OF_A_KIND = 5
 SHORTCUTS = "fsmonitor untrackedCache ignoreStat ignoreCase sparseCheckout splitIndex".split()
 # These make git look at every file, whatever the user's configuration lets it skip.
 THOROUGH = [word for setting in SHORTCUTS for word in ("-c", f"core.{setting}=false")]
@@ -10578,6 +10611,18 @@ class Removal(NamedTuple):
 
 def listing(names: Iterable[str]) -> str:
     return one_line(", ".join(names))
+
+
+def listing_by_kind(paths: Iterable[str]) -> str:
+    """Counts the many of a kind, so that a lone .env is not lost among them."""
+    kinds: dict[str, list[str]] = {}
+    for path in paths:
+        name = re.sub(r".*/(?=.)", "", path)
+        suffix = os.path.splitext(name)[1]
+        kinds.setdefault(f"*{suffix}" if suffix else name, []).append(path)
+    names = [path for kind in kinds.values() if len(kind) <= NAMED_OF_A_KIND for path in kind]
+    names += [f"{len(kind)} {name}" for name, kind in kinds.items() if len(kind) > NAMED_OF_A_KIND]
+    return printable(", ".join(names))
 
 
 class Git:
@@ -11024,9 +11069,9 @@ class Worktrees:
         elif branch:
             lines.append(f"Branch {branch} is kept.")
         if removal.ignored:
-            lines += ["These ignored files go with it:", ", ".join(removal.ignored)]
+            lines += ["These ignored files go with it:", listing_by_kind(removal.ignored)]
         if removal.exports:
-            lines += ["These exported side chats go with it:", ", ".join(removal.exports)]
+            lines += ["These exported side chats go with it:", listing_by_kind(removal.exports)]
         return "\n".join(lines)
 
 
@@ -12197,7 +12242,8 @@ class ProcessList(View):
     def _confirm(self, process: Managed, request: Event, key: Event) -> None:
         is_yes = key.text in ("y", "Y") and key.pause >= COMMAND_PAUSE_S
         if key.name == "enter" or is_yes:
-            action = self._processes.stop if request.text == "s" else self._processes.restart
+            processes = self._processes
+            action = processes.stop_for_user if request.text == "s" else processes.restart
             self._start(action(process))
             self._desk.focus.spend_press()
         elif key.text:  # It was a word that begins with that letter.
@@ -12262,6 +12308,10 @@ def as_form_text(key: str, value: Any) -> str:
 def as_shown(key: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if not value and key in PROMPT_KEYS:
+        return "built-in"
+    if not value and key == "sideChatModel":
+        return "the main agent's"
     return one_line(as_form_text(key, value).replace("\n", "; ")) if value or value == 0 else "none"
 
 
@@ -12317,7 +12367,7 @@ class SettingsForm(View):
         self._chosen = 0
         self._editor = None
         self._problem = "".join(settings.problems[:1])
-        if settings.has_comments and not self._problem:
+        if settings.has_comments and not (self._problem or to_reset):
             self._problem = "Saving drops this file's comments. A copy with them is kept beside it."
         self._reset_question = None
         if to_reset:
