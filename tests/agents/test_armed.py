@@ -67,19 +67,32 @@ def test_gemini_behind_npx_is_guarded(world):
     pane.banner_shows("WATCH")
 
 
-@pytest.mark.parametrize(("shell", "flags"), [("bash", "--norc"), ("dash", "")])
-@all_five
-def test_the_shell_that_returns_after_a_killed_agent_is_not_locked(world, name, shell, flags):
-    command = ALL_FIVE[name].command(world)
-    # What matters of ssh here is its name, and that it gives a shell.
+def remote_shell(world, name, shell, flags):
+    """What matters of ssh here is its name, and that it gives a shell."""
     ssh = write(world.root / "ssh", f"#!/bin/sh\nPS1='host$ ' exec {program(shell)} {flags}")
     ssh.chmod(0o755)
+    command = shlex.join(ALL_FIVE[name].command(world))
     pane = world.pane(*INPUTLOCK, "--agent", name, ssh, "host")
     pane.shows("host$")
+    return pane, command
+
+
+@pytest.mark.parametrize(("shell", "flags"), [("bash", "--norc"), ("dash", "")])
+@all_five
+def test_a_dialog_is_no_shell_and_the_shell_after_a_killed_agent_is_not_locked(
+    world, name, shell, flags
+):
+    pane, command = remote_shell(world, name, shell, flags)
     others = set(pane.processes())
-    pane.submit(shlex.join(command))
+    pane.submit(command)
     await_prompt(pane, name)
-    begin_run(world, pane, "long task")
+    hold = Hold()
+    world.model.on("long task", ALL_FIVE[name].shell("touch made"), [hold])
+    pane.submit("long task")
+    pane.shows(ALL_FIVE[name].dialog)
+    hands_off(2)  # An agent draws nothing while it asks, and neither does a shell.
+    answer_dialog(pane, name)
+    hold.wait()
     pane.banner_shows("WATCH")
     world.run("kill", "-KILL", *(set(pane.processes()) - others))
     pane.unlocks()
