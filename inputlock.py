@@ -264,6 +264,9 @@ INLINE = (
 )
 EMPHASIS = {1: "italic", 2: "bold", 3: "bold italic"}
 FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"
+CODE_INDENTS = ("    ", "\t")
+LIST_MARK = r"\s*(?:[-*+]|\d{1,9}[.)]) "
+HEADING_UNDERLINE = r" {0,3}={3,} *"
 TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"
 # One rule for all languages. A quote after a letter is an apostrophe, and // in a URL follows ":".
 CODE_TOKEN = (
@@ -4043,6 +4046,7 @@ LAUNCHERS = "npx bunx pnpx npm pnpm yarn bun deno node env mise volta corepack".
 LAUNCHER_WORDS = ("dlx", "exec", "x", "run", *LAUNCHERS)
 LAUNCHER_FLAGS_WITH_A_VALUE = ("-p", "--package", "--registry", "--prefix", "--cache", "-u")
 REMOTE_SHELLS = ("ssh", "mosh", "et", "docker", "podman", "kubectl")
+LOCAL_SHELLS = ("sh", "bash", "dash", "zsh", "fish", "tmux", "sudo", "su")
 
 
 class Agent(NamedTuple):
@@ -4080,7 +4084,7 @@ class AgentCommand(NamedTuple):
     name: str
     launcher: list[str]  # It is empty where no word names the agent, or that runs elsewhere.
     arguments: list[str]
-    is_remote: bool = False
+    is_out_of_reach: bool = False  # A shell starts the agent, so we cannot add to its arguments.
 
     @property
     def opens_an_interface(self) -> bool:
@@ -4118,7 +4122,7 @@ def launched_word(argv: Sequence[str]) -> int:
 def find_agent(argv: Sequence[str], told: str, user_rows: Mapping[str, Message]) -> AgentCommand:
     """told is what --agent says, if anything."""
     if not argv or os.path.basename(argv[0]) in REMOTE_SHELLS:
-        return AgentCommand(told, [], list(argv), is_remote=bool(argv))
+        return AgentCommand(told, [], list(argv), is_out_of_reach=bool(argv))
     candidates = range(len(argv)) if told else [launched_word(argv)]
     for index in [launched_word(argv), *candidates]:
         name = agent_for(argv[index], user_rows)
@@ -4126,7 +4130,8 @@ def find_agent(argv: Sequence[str], told: str, user_rows: Mapping[str, Message])
             # A second agent may start in another directory.
             program = absolute(argv[0]) if "/" in argv[0] else argv[0]
             return AgentCommand(name, [program, *argv[1 : index + 1]], list(argv[index + 1 :]))
-    return AgentCommand(told, [], list(argv))
+    is_out_of_reach = os.path.basename(argv[0]) in (*LOCAL_SHELLS, *LAUNCHERS)
+    return AgentCommand(told, [], list(argv), is_out_of_reach)
 
 
 # ==== Signals =====================================================================================
@@ -7322,7 +7327,7 @@ class ClaudeChat(ChatBackend):
         excerpt = await self._files.read(self.origin, self._caught_up_to)
         if excerpt.model not in ("", self._main_model):
             if self._main_model and not self._chosen_model:
-                await self._control("set_model", model=excerpt.model)
+                await self._follow_model(excerpt.model)
             self._main_model = excerpt.model
         if self.with_history:
             before.append(catch_up(excerpt.turns, excerpt.is_complete))
@@ -7334,6 +7339,12 @@ class ClaudeChat(ChatBackend):
         self._is_answering = True
         self._was_interrupted = False
         self._link.send(type="user", message={"role": "user", "content": content})
+
+    async def _follow_model(self, name: str) -> None:
+        try:
+            await self._control("set_model", model=name)
+        except Refusal as refusal:
+            self._emit(Remark(f"The chat keeps its model: {refusal}"))
 
     def _interrupt(self) -> None:
         self._was_interrupted = True
@@ -7919,6 +7930,12 @@ class PiCommand:
     @property
     def agent_folder(self) -> str | None:
         return self._flags.get("--agent-dir")
+
+    @property
+    def withholds_the_shell(self) -> bool:
+        excluded = self._flags.get("--exclude-tools") or self._flags.get("-xt", "")
+        has_no_builtins = "--no-builtin-tools" in self._flags or "-nbt" in self._flags
+        return has_no_builtins or "bash" in re.split(r"[,\s]+", excluded)
 
     @property
     def is_headless(self) -> bool:
@@ -8987,6 +9004,7 @@ class Transcript:
         self._fence_indent = 0
         self._language = ""
         self._table: Table | None = None
+        self._is_in_a_list = False
         self.last_code: list[str] = []  # the pieces of the latest block, as written
 
     def growing(self, with_details: bool) -> SourceLine | None:
@@ -9027,6 +9045,7 @@ class Transcript:
         self._ended_in_cr = False
         self._fence = ""
         self._table = None
+        self._is_in_a_list = False
 
     def _cut_down(self, line: str) -> str:
         """Ends all pieces of a line that is too long but the last, and gives that."""
@@ -9077,18 +9096,31 @@ class Transcript:
 
     def _end_prose_line(self, text: str) -> None:
         above = self.all[-1] if self.all else SourceLine(0, "", "")
+        follows_prose = above.kind == "answer" and bool(above.text.strip())
         if self._table and "|" in text:
             self._table.measure(text)
             self._append("table row", text)
-        elif above.kind == "answer" and "|" in above.text and is_table_rule(text):
+            return
+        self._table = None
+        if re.match(LIST_MARK, text) and not (text.startswith(CODE_INDENTS) and not follows_prose):
+            self._is_in_a_list = True
+        elif text[:1].strip():
+            self._is_in_a_list = False
+        if follows_prose and "|" in above.text and is_table_rule(text):
             self._table = Table(above.text, text)
-            heading = above._replace(kind="table heading", table=self._table)
-            self.all[-1] = heading
-            self.brief[-1] = heading
+            self._replace_last(above._replace(kind="table heading", table=self._table))
             self._append("table rule", "")
+        elif follows_prose and not above.continues and re.fullmatch(HEADING_UNDERLINE, text):
+            self._replace_last(above._replace(text=f"# {above.text.strip()}"))
+        elif text.startswith(CODE_INDENTS) and not (follows_prose or self._is_in_a_list):
+            self._language = ""
+            self._append("code", text.removeprefix("\t" if text[0] == "\t" else CODE_INDENTS[0]))
         else:
-            self._table = None
             self._append("rule" if is_rule(text) else "answer", text)
+
+    def _replace_last(self, line: SourceLine) -> None:
+        self.all[-1] = line
+        self.brief[-1] = line
 
     def _append(self, kind: str, text: str, continues: bool = False) -> None:
         line = SourceLine(self._count, kind, text, continues, self._language, self._table)
@@ -10241,7 +10273,7 @@ class ProcessLog:
         lines = plain_output(b"\n".join(raw_lines)).rstrip().split("\n")[-count:]
         # A progress bar rewrites its line after a carriage return, and the last version shows.
         shown = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
-        return printable(last_bytes("\n".join(shown), LOG_REPLY_LIMIT))
+        return last_bytes(printable("\n".join(shown)), LOG_REPLY_LIMIT)
 
 
 class Keeper:
@@ -11105,7 +11137,8 @@ class Companion(PiListener):
             self._pi.drop_tools()
             return
         guidance = PROCESS_GUIDANCE if self._settings["runtime.injectSystemPrompt"] else {}
-        self._pi.add_tool(Tool({**PROCESS_TOOL, **guidance}, self._use_tool, ("list", "logs")))
+        if not self._pi.command.withholds_the_shell:  # The tool runs any command.
+            self._pi.add_tool(Tool({**PROCESS_TOOL, **guidance}, self._use_tool, ("list", "logs")))
         if not self._commands.named("herdr-worktree", Place.EDITOR):
             usage = "start [BRANCH] | cleanup [--keep-branch]"
             about = "work in a linked git worktree"
@@ -11284,6 +11317,14 @@ def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
     ]
 
 
+def part_between(ends: Iterable[tuple[Position, int]], at: Position) -> tuple[int, int]:
+    """The indices of the part of one row that lies between the ends of a selection."""
+    (first, start), (last, end) = sorted(ends)
+    if not first <= at <= last:
+        return 0, 0
+    return start if at == first else 0, end if at == last else sys.maxsize
+
+
 class Page:
     """Owns the place in a transcript that is on screen, and the selection."""
 
@@ -11310,12 +11351,19 @@ class Page:
         """That of the first line from this number on."""
         return bisect.bisect_left(cast("list[tuple[int]]", self._lines), (number,))
 
+    def _lines_from(self, number: int) -> Iterator[SourceLine]:
+        """The transcript may gain and lose lines between two of them."""
+        while (index := self._index_of(number)) < len(self._lines):
+            line = self._lines[index]
+            yield line
+            number = line.number + 1
+        if growing := self.transcript.growing(self.with_details):
+            yield growing
+
     def _rows_from(self, start: Position) -> Iterator[PageRow]:
-        lines = self._lines
-        ended = (lines[index] for index in range(self._index_of(start.line), len(lines)))
-        growing = self.transcript.growing(self.with_details)
-        for line in itertools.chain(ended, [growing] if growing else []):
-            rows = rows_of(line, self._columns)
+        columns = self._columns
+        for line in self._lines_from(start.line):
+            rows = rows_of(line, columns)
             yield from rows[min(start.row, len(rows) - 1) :] if line.number == start.line else rows
 
     def _rows_above(self, end: Position) -> Iterator[PageRow]:
@@ -11377,31 +11425,32 @@ class Page:
 
     # ---- Selecting
 
-    def _selected_part(self, at: Position) -> tuple[int, int]:
-        (first, start), (last, end) = sorted([self._anchor, self._reach])
-        if not first <= at <= last:
-            return 0, 0
-        return start if at == first else 0, end if at == last else sys.maxsize
-
     def _highlighted(self, row: PageRow) -> Row:
         spans = row.spans
-        start, end = self._selected_part(row.at)
+        start, end = part_between((self._anchor, self._reach), row.at)
         if start < end:
             chosen = ("selected", row_text(spans)[start:end])
             spans = [*slice_row(spans, 0, start), chosen, *slice_row(spans, end, sys.maxsize)]
         return [("dim", row.margin), *((s, text.translate(TAB_AS_SPACES)) for s, text in spans)]
 
-    def selection(self) -> str:
-        if self._anchor == self._reach:
-            return ""
-        (first, _), (last, _) = sorted([self._anchor, self._reach])
-        parts: list[str] = []
-        for row in itertools.takewhile(lambda row: row.at <= last, self._rows_from(first)):
-            if parts and not row.continues:
-                parts.append("\n" + (row.margin[1:] if row.margin.strip() else ""))
-            start, end = self._selected_part(row.at)
-            parts.append(row_text(row.spans)[start:end])
-        return "".join(parts).replace(TAB_FILLER, "")
+    @property
+    def has_selection(self) -> bool:
+        return self._anchor != self._reach
+
+    def selected_pieces(self) -> Iterator[str]:
+        """One for each row. They are wrapped as they are asked for, since they may be many."""
+        if not self.has_selection:
+            return
+        ends = self._anchor, self._reach
+        (first, _), (last, _) = sorted(ends)
+        rows = itertools.takewhile(lambda row: row.at <= last, self._rows_from(first))
+        for index, row in enumerate(rows):
+            start, end = part_between(ends, row.at)
+            piece = row_text(row.spans)[start:end].replace(TAB_FILLER, "")
+            if index and not row.continues:
+                mark = row.margin[1:] if row.margin.strip() else ""
+                piece = f"\n{mark}{piece}"
+            yield piece
 
     def _point(self, y: int, x: int) -> tuple[Position, int]:
         row = self._shown[max(0, min(y, len(self._shown) - 1))]
@@ -11441,6 +11490,7 @@ INPUT_ROWS = 5
 HISTORY_LIMIT = 100
 PROCESS_ROWS = 5
 GREETING_S = 3.0
+COPY_SLICE_ROWS = 40
 COPY_WAIT_S = 2.0
 MID_WORD_S = 1.5
 STATE_CELLS = 16  # that the state's name takes, beside a notice
@@ -12024,11 +12074,22 @@ class ChatView(View):
         conversation = self._conversation
         if what == "code":
             text = "".join(conversation.transcript.last_code)
+        elif self._page.has_selection:
+            self._flash_when_done(self._copy_selection())
+            return
         else:
-            text = self._page.selection() or printable(conversation.last_answer)
+            text = printable(conversation.last_answer)
         if not text:
             raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
         self._flash_when_done(copy_text(self._host, self._display, text))
+
+    async def _copy_selection(self) -> str:
+        pieces = []
+        for piece in self._page.selected_pieces():
+            pieces.append(piece)
+            if len(pieces) % COPY_SLICE_ROWS == 0:
+                await next_turn()
+        return await copy_text(self._host, self._display, "".join(pieces))
 
     # ---- Input
 
@@ -12070,7 +12131,7 @@ class ChatView(View):
         self._flash = command.handler("") or self._flash
 
     def _copy_or_clear(self) -> None:
-        if self._page.selection():
+        if self._page.has_selection:
             self._copy("")
         elif self._input.editor:
             self._input.take()
@@ -13368,7 +13429,7 @@ def main_agent(
     host: Host, settings: Settings, places: Places, launch: Launch, terminal: AgentTerminal
 ) -> MainAgent:
     cwd = host.environment.get("PWD", "")
-    if launch.command.name == "claude" and not launch.command.is_remote:
+    if launch.command.name == "claude" and not launch.command.is_out_of_reach:
         return ClaudeAgent(host, terminal, cwd, launch.command, places)
     on_pty = PtyAgent(host, terminal, cwd)
     if not launch.has_bridge:
@@ -14784,7 +14845,7 @@ class Invocation:
 
     def run(self) -> int:
         command = self._launch.command
-        is_pi = command.name == "pi" and not command.is_remote
+        is_pi = command.name == "pi" and not command.is_out_of_reach
         is_headless = is_pi and PiCommand(command).is_headless
         is_wanted = command.opens_an_interface or (self._launch.watch and not is_pi)
         if os.isatty(0) and os.isatty(1) and is_wanted and not is_headless:

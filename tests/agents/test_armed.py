@@ -47,6 +47,14 @@ def test_the_agent_is_recognised_behind_a_launcher(command, name):
 
 
 @pytest.mark.parametrize(
+    ("command", "gets_the_bridge"),
+    [("./my-pi", True), ("env A=1 pi", True), ("bash", False), ("env A=1 ./my-pi", False)],
+)
+def test_a_shell_that_will_start_pi_is_not_given_pis_arguments(command, gets_the_bridge):
+    assert find_agent(command.split(), "pi", {}).is_out_of_reach != gets_the_bridge
+
+
+@pytest.mark.parametrize(
     ("options", "greeting"),
     [([], "no agent recognised · --agent NAME"), (["--agent", "codex"], "guards codex")],
 )

@@ -179,3 +179,12 @@ def test_no_word_is_missing_from_an_answer_that_is_still_streaming(seed):
         page.transcript.stream(text[start:end])
         shown = "".join(map(row_text, page.frame(40, 10_000)))
         assert letters_of(shown) == letters_of(text[:end])
+
+
+def test_indented_code_keeps_its_marks_unless_it_belongs_to_a_list():
+    assert lines("so:\n\n    a *b* c\n    - d\n") == ["so:", "", "  a *b* c", "  - d"]
+    assert lines("- so:\n\n    a *b* c\n") == ["• so:", "", "    a b c"]
+
+
+def test_a_line_of_equals_signs_makes_a_heading():
+    assert styles("Title\n=====\nso") == {"": "dim", "Title": "bold amber underline", "so": ""}

@@ -81,7 +81,7 @@ def test_a_selection_is_copied_without_the_wrapping():
     page = page_of("你好 alpha beta gamma delta epsilon\n- second")
     page.frame(24, 5)
     drag(page, (0, 3), (2, 5))
-    assert page.selection() == "好 alpha beta gamma delta epsilon\n• sec"
+    assert "".join(page.selected_pieces()) == "好 alpha beta gamma delta epsilon\n• sec"
     assert ("selected", "sec") in page.frame(24, 5)[2]
 
 
@@ -91,9 +91,9 @@ def test_a_double_click_selects_the_line_and_a_click_nothing():
     for now in (5.0, 5.1):
         page.mouse("press", 1, 2, now)
         page.mouse("release", 1, 2, now)
-    assert page.selection() == "你好 alpha beta gamma delta epsilon"
+    assert "".join(page.selected_pieces()) == "你好 alpha beta gamma delta epsilon"
     page.mouse("press", 1, 2, 9.0)
-    assert page.selection() == ""
+    assert "".join(page.selected_pieces()) == ""
 
 
 def test_a_selection_keeps_tabs():
@@ -101,4 +101,4 @@ def test_a_selection_keeps_tabs():
     page = page_of(f"```\n{makefile}\n```\n")
     assert "\t" not in "".join(map(row_text, page.frame(40, 5)))
     drag(page, (0, 0), (1, 39))
-    assert page.selection() == makefile
+    assert "".join(page.selected_pieces()) == makefile

@@ -69,10 +69,11 @@ def commands_that_ran(world):
     [
         (["--no-tools"], "", set()),
         (["--tools", "read,grep"], "", {"read", "grep"}),
-        (["-nbt"], "", {"herdr_process"}),
+        (["-nbt"], "", set()),
+        (["-xt", "bash,edit"], "", {"read", "write"}),
         ([], "/plan", {"read"}),
     ],
-    ids=["--no-tools", "--tools", "-nbt", "an extension"],
+    ids=["--no-tools", "--tools", "-nbt", "-xt", "an extension"],
 )
 def test_no_second_pi_has_a_tool_that_the_first_lacks(world, arguments, command, tools):
     world.extension("plan", PLAN_MODE)
