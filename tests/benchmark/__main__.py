@@ -1,11 +1,17 @@
+"""Runs the rows that the command line names, or all of them."""
+
 import sys
+import time
 
-from benchmark import features, relays
+from benchmark import chat, features, footprint, keys, output, stalls
 
-ROWS = {row.__name__: row for row in [*relays.ROWS, *features.ROWS]}
+PARTS = [output, keys, stalls, footprint, chat, features]
+ROWS = {row.__name__: row for part in PARTS for row in part.ROWS}
 
 if unknown := set(sys.argv[1:]) - set(ROWS):
     sys.exit(f"no such row: {', '.join(unknown)}. There are: {', '.join(ROWS)}")
+began = time.monotonic()
 for name in sys.argv[1:] or ROWS:
     for line in ROWS[name]():
-        print(line, flush=True)
+        print(f"[{name}] {line}", flush=True)
+print(f"{time.monotonic() - began:.0f} s in all")

@@ -1,189 +1,114 @@
-"""Each feature through the interface that people use, at one size and at ten times that."""
+"""The other features, through the interface that people use, at one size and at ten times that."""
 
-import json
 import sys
 from statistics import median
 
-from benchmark.probes import cpu_seconds, drain, judged, seconds_until, timed
-from benchmark.relays import launchers
-from harness import INPUTLOCK, installed, until
+from benchmark.peers import command, echoing, launchers, ready, under
+from benchmark.probes import listed, seconds_until, timed
+from benchmark.workloads import as_paste, repeated
+from harness import hands_off, until, wrapper_ids
 from harness.model import Call
 from harness.world import World, write
 
-ALT_W = b"\x1bw"
-FLOODER = """pi.registerCommand("flood", { async handler(megabytes, ctx) {
-  const block = ("x".repeat(98) + "\\r\\n").repeat(10000);
-  for (let n = 0; n < Number(megabytes); n++)
-    await new Promise((written) => process.stdout.write(block, written));
-  process.stdout.write("FLOODED");
-} })"""
-
-
-def pi(world, *arguments):
-    terminal = world.pty(*INPUTLOCK, installed("pi", "pi"), *arguments)
-    seconds_until(terminal, b"%/")
-    drain(terminal, 1.5)
-    return terminal
-
-
-def answered(world, terminal, steps):
-    """Gives the seconds from the question to the end of this answer."""
-    world.model.on("question", [*steps, "\nTHE-END"])
-    seconds_until(terminal, b"btw", ALT_W)
-    drain(terminal, 2)
-    return seconds_until(terminal, b"THE-END", b"question\r")
-
-
-def overlay():
-    for megabytes in (0, 10, 100):
-        with World() as world:
-            world.extension("flooder", FLOODER)
-            terminal, opening, closing = pi(world), [], []
-            seconds_until(terminal, b"FLOODED", b"/flood %d\r" % megabytes)
-            for _ in range(5):
-                opening.append(seconds_until(terminal, b"btw", ALT_W) * 1e3)
-                drain(terminal, 1.5)
-                closing.append(seconds_until(terminal, b"\x1b[<u", ALT_W) * 1e3)
-                drain(terminal, 0.6)
-        figures = (
-            f"first open {opening[0]:.0f}, open {median(opening):.0f}, close {median(closing):.0f}"
-        )
-        yield judged(f"side chat after {megabytes} MB of output, ms: {figures}", max(opening) <= 50)
-
-
-def scrolling():
-    costs = {}
-    for lines in (100, 10_000):
-        with World() as world:
-            terminal = pi(world)
-            answered(
-                world, terminal, ["".join(f"- line **{n}** of the answer\n" for n in range(lines))]
-            )
-            drain(terminal, 0.5)
-            before = cpu_seconds(terminal.process.pid)
-            for key in [b"\x1b[5~", b"\x1b[6~"] * 50:
-                seconds_until(terminal, b"\x1b[?2026l", key)
-                drain(terminal, 0.03)
-            costs[lines] = (cpu_seconds(terminal.process.pid) - before) * 10
-    figures = ", ".join(f"{cost:.2f} at {lines} lines" for lines, cost in costs.items())
-    yield judged(f"side chat, CPU ms a scrolled frame: {figures}", costs[10_000] < 1.3 * costs[100])
-
-
-def answer():
-    for kilobytes in (100, 1000):
-        with World() as world:
-            terminal = pi(world)
-            before = cpu_seconds(terminal.process.pid)
-            seconds = answered(
-                world,
-                terminal,
-                (["some more **words** "] * 9 + ["and a line ends.\n\n  "]) * 5 * kilobytes,
-            )
-            cpu = cpu_seconds(terminal.process.pid) - before
-        yield f"{kilobytes} KB in 20-byte deltas: {seconds:.2f} s, with {cpu:.2f} s of our CPU"
-
-
-def fork():
-    for count in (500, 5000):
-        with World() as world:
-            world.set_up_pi(model={"contextWindow": 10_000_000})
-            stamp = {"timestamp": "2026-01-01T00:00:00.000Z"}
-            entries = [
-                {"type": "session", "version": 3, "id": "s", "cwd": str(world.project), **stamp}
-            ]
-            usage = dict.fromkeys(["input", "output", "cacheRead", "cacheWrite", "totalTokens"], 0)
-            for n in range(count):
-                message = {
-                    "role": ("user", "assistant")[n % 2],
-                    "timestamp": 0,
-                    "stopReason": "stop",
-                }
-                message.update(
-                    content=[{"type": "text", "text": "word " * 100}], provider="p", model="m"
-                )
-                message.update(api="openai-completions", usage={**usage, "cost": {"total": 0}})
-                links = {"id": f"e{n}", "parentId": f"e{n - 1}" if n else None}
-                entries.append({"type": "message", **links, **stamp, "message": message})
-            session = write(
-                world.root / "long.jsonl", "".join(json.dumps(e) + "\n" for e in entries)
-            )
-            terminal = pi(world, "--session", session)
-            world.model.on("question", "THE-END")
-            seconds = seconds_until(terminal, b"THE-END", ALT_W + b"question\r")
-            assert len(world.model.requests[0]["messages"]) > count
-        yield f"a fork of {count} messages, from Alt+W to the answer: {seconds:.2f} s"
+RUNS = 5
 
 
 def paste():
     for size in (500_000, 5_000_000):
+        data = as_paste(repeated("a pasted line of text, and its end: 0123456789...\r", size))
+        script = f"stty raw -echo; printf READY; head -c {len(data)} >/dev/null; printf END; cat"
+        ms = {}
         with World() as world:
-            data = (
-                b"\x1b[200~"
-                + b"a pasted line of text, and its end: 0123456789...\r" * (size // 50)
-                + b"\x1b[201~"
-            )
-            script = [
-                "sh",
-                "-c",
-                f"stty raw -echo; printf READY; head -c {len(data)} >/dev/null; printf THE-END",
-            ]
-            seconds = {}
-            for name, prefix in {"bare": [], "inputlock": INPUTLOCK}.items():
-                terminal = world.pty(*prefix, *script)
-                seconds_until(terminal, b"READY")
-                seconds[name] = timed(
-                    lambda t=terminal, d=data: (
-                        t.send(d),
-                        t.output.count(b"THE-END") or seconds_until(t, b"THE-END"),
-                    )
-                )
-        yield f"a paste of {size / 1e6:g} MB, ms: " + ", ".join(
-            f"{k} {v * 1e3:.0f}" for k, v in seconds.items()
-        )
+            for peer in ("pty", "inputlock"):
+                terminal = ready(world, under(world, peer, ["sh", "-c", script]))
+                ms[peer] = seconds_until(terminal, b"END", data) * 1e3
+        yield f"{size / 1e6:g} MB to an idle agent, ms: {listed(ms)}"
+
+
+def seconds_to_stream_and_read(world, megabytes):
+    """Each is a whole tool call, from one request of the model's to the next."""
+    line = "a line of a log " * 6
+    start = {
+        "action": "start",
+        "command": f"yes '{line}' | head -c {megabytes}000000; echo; echo OVER; sleep 999",
+        "readyMatch": "OVER",
+        "readyTimeoutMs": 600_000,
+    }
+    read = {"action": "logs", "lines": 2000}
+    world.model.on("serve", Call("herdr_process", start), Call("herdr_process", read))
+    world.pi().submit("serve")
+    until(lambda: len(world.model.times) == 3, timeout=600)
+    assert world.model.tool_results()[1].endswith("OVER")
+    began_at, streamed_at, read_at = world.model.times
+    return streamed_at - began_at, read_at - streamed_at
 
 
 def logs():
-    for megabytes in (100, 1000):
+    for megabytes in (10, 100):
         with World() as world:
-            line = "a line of a log " * 6
-            stream = f"yes '{line}' | head -c {megabytes}000000; echo; echo OVER; sleep 999"
-            start = {
-                "action": "start",
-                "command": stream,
-                "readyMatch": "OVER",
-                "readyTimeoutMs": 600000,
-            }
-            calls = [Call("herdr_process", a) for a in (start, {"action": "logs", "lines": 2000})]
-            world.model.on("serve", *calls)
-            world.pi().submit("serve")
-            until(lambda: len(world.model.times) == 3, timeout=600)
-            assert world.model.tool_results()[1].endswith("OVER")
-            begun, streamed, read = world.model.times
-        stream_s, logs_ms = streamed - begun, (read - streamed) * 1e3
-        yield f"logs after a stream of {megabytes} MB ({stream_s:.0f} s): {logs_ms:.0f} ms"
+            stream_s, read_s = seconds_to_stream_and_read(world, megabytes)
+        yield f"after a stream of {megabytes} MB in {stream_s:.1f} s: {read_s * 1e3:.0f} ms"
 
 
-def control():
-    for count in (2, 20):
+def worktree_of(world, count):
+    for number in range(count):
+        write(world.project / f"folder{number // 50}/file{number}.txt", f"{number}\n")
+    world.git("init", "-b", "main")
+    world.git("config", "gc.auto", "0")
+    world.git("add", ".")
+    world.git("commit", "-m", "first")
+    path = world.root / "linked"
+    world.git("worktree", "add", "-b", "feature", path)
+    return path
+
+
+def removal():
+    for count in (1000, 10_000):
         with World() as world:
-            terminals = [
-                world.pty(*INPUTLOCK, "sh", "-c", "printf READY; cat") for _ in range(count)
-            ]
-            for terminal in terminals:
-                seconds_until(terminal, b"READY")
-            target = str(terminals[0].process.pid)
-            commands = {"python alone": [sys.executable, "-c", ""]}
-            for way, prefix in launchers(world).items():
-                commands[f"status, {way}"] = [*prefix, "ctl", "--target", target, "status"]
-                commands[f"list, {way}"] = [*prefix, "ctl", "list"]
-            ms = {
-                k: median(
-                    timed(lambda c=c: world.run(*c, timeout=None, check=True)) for _ in range(9)
-                )
-                * 1e3
-                for k, c in commands.items()
-            }
-        yield f"ctl with {count} wrappers, ms: " + ", ".join(f"{k} {v:.0f}" for k, v in ms.items())
+            path = worktree_of(world, count)
+            pane = world.pi(cwd=path)
+            pane.submit("/herdr-worktree cleanup")
+            ms = timed(pane.shows, "Remove this worktree?") * 1e3
+            git_ms = timed(world.git, "status", "--porcelain", cwd=path) * 1e3
+        yield f"{count} files, from Enter to the question: {ms:.0f} ms; git status {git_ms:.0f} ms"
 
 
-ROWS = [overlay, scrolling, answer, fork, paste, logs, control]
+def median_ms(world, *argv):
+    # With a timeout, subprocess would poll for the end, and so round the time up.
+    return median(timed(world.run, *argv, timeout=None, check=True) for _ in range(RUNS)) * 1e3
+
+
+def ctl_status():
+    with World() as world:
+        terminals = []
+        for count in (2, 20):
+            while len(terminals) < count:
+                terminals.append(world.pty(*command(world), *echoing()))
+                seconds_until(terminals[-1], b"READY")
+            target = ["--target", terminals[0].process.pid]
+            ms = {"Python alone": median_ms(world, sys.executable, "-c", "")}
+            for way, wrapper in launchers(world).items():
+                ms[f"{way} status"] = median_ms(world, *wrapper, "ctl", *target, "status")
+                ms[f"{way} list"] = median_ms(world, *wrapper, "ctl", "list")
+            yield f"{count} wrappers, ms: {listed(ms)}"
+
+
+def ctl_ask():
+    with World() as world:
+        world.set_up_pi(model={"contextWindow": 100_000_000})
+        world.pi()
+        (wrapper,) = wrapper_ids(world.env)
+        ctl = [*command(world), "ctl", "--target", wrapper]
+        world.run(*ctl, "ask", "Pi's first run is slower", check=True)
+        for kilobytes in (10, 100):
+            prompt = f"answer with {kilobytes} KB"
+            answer = repeated("some more words " * 5 + "\n\n", kilobytes * 1000) + "END"
+            world.model.on(prompt, answer)
+            hands_off()
+            ms = {"ask": timed(world.run, *ctl, "ask", prompt, timeout=None, check=True) * 1e3}
+            ms["read"] = median_ms(world, *ctl, "read")
+            assert world.run(*ctl, "read").stdout.strip() == answer
+            yield f"an answer of {kilobytes} KB from Pi, ms: {listed(ms)}"
+
+
+ROWS = [paste, logs, removal, ctl_status, ctl_ask]
