@@ -120,7 +120,7 @@ def test_codexs_side_chat_opens_from_the_line_and_is_not_the_end_of_the_run(
 ):
     pane = started(world, "codex", columns=columns)
     hold = begin_run(world, pane, "long task", "FINISHED")
-    world.model.on("why so", "BECAUSE", needs_tools=False)
+    world.model.on("why so", "BECAUSE")
     script = in_background(world, "wait")
     pane.banner_shows("WATCH")
     pane.spell(f"{command} why so\r")
