@@ -19,8 +19,8 @@ PASTES = {
     "one word": "x",
     "wide and combining characters": "你好e\u0301🔒 ",
 }
-# Letters, Backspace, Left, Up, Home, a letter, End, Alt+B, Ctrl+W, and Ctrl+Y to undo that.
-EDITS = ["a", "b", "\x7f", "\x1b[D", "\x1b[A", "\x1b[H", "c", "\x1b[F", "\x1bb", "\x17", "\x19"]
+# Letters, Backspace, Left, Up, Home, a letter, End, Alt+B and Delete.
+EDITS = ["a", "b", "\x7f", "\x1b[D", "\x1b[A", "\x1b[H", "c", "\x1b[F", "\x1bb", "\x1b[3~"]
 CATASTROPHIC = r"^(\w+\s?)+ready"
 SENTENCE = "Starting the development server in watch mode with all of its plugins, please wait"
 SCRIPT_BYTES = 64_000
