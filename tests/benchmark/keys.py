@@ -4,7 +4,7 @@ import random
 from statistics import median, quantiles
 from typing import NamedTuple
 
-from benchmark.peers import command, echoing, ready, under
+from benchmark.peers import command, echoing, finish, ready, under
 from benchmark.probes import drain, judged, listed, seconds_until
 from benchmark.stand_in import MARK
 from benchmark.workloads import recorded
@@ -73,7 +73,7 @@ def started(world, situation):
     drain(ours, PAST_THE_GUARD_S)
     ours.send(situation.keys)
     for peer in ("script", "tmux"):
-        world.callback(terminals[peer].send, "q")
+        world.callback(finish, terminals[peer])
     return terminals
 
 
@@ -104,7 +104,7 @@ def echo_while_streaming():
             for peer, terminal in terminals.items():
                 drain(terminal, GAP_S / 2)
                 delays[peer].append(seconds_until(terminal, MARK, keys[count % len(keys)]))
-        terminals["script"].send("q")
+        finish(terminals["script"])
     p99 = {peer: quantiles(values, n=100)[-1] * 1e3 for peer, values in delays.items()}
     figures = f"all three keys under 50 kB/s of output, p99 ms: {listed(p99, 2)}"
     yield judged(figures, "5", p99["inputlock"] < 5)

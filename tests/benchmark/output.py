@@ -6,7 +6,7 @@ from statistics import median
 import pyte
 
 import inputlock
-from benchmark.peers import END, gated, ready, under
+from benchmark.peers import END, finish, gated, ready, under
 from benchmark.probes import judged, listed, seconds_until, timed
 from benchmark.workloads import OUTPUTS, repeated
 from harness.world import World
@@ -22,8 +22,7 @@ WHOLE_SCREEN = (False, (0, 29))  # the main screen, with no scrolling region
 def seconds_to_relay(world, peer):
     terminal = ready(world, under(world, peer, gated("cat data")))
     seconds = seconds_until(terminal, END, b"g")
-    terminal.send("q")
-    terminal.wait()
+    finish(terminal)
     return seconds
 
 

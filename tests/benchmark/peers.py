@@ -46,6 +46,12 @@ def echoing(report="", frames=""):
     return [sys.executable, "-S", stand_in.__file__, report, frames]
 
 
+def finish(terminal):
+    """Ends either of those two commands. A hang-up would leave it running in tmux's server."""
+    terminal.send("q")
+    terminal.wait()
+
+
 def ready(world, argv):
     terminal = world.pty(*argv)
     seconds_until(terminal, b"READY")
