@@ -1134,7 +1134,8 @@ class Screen:
             return bind(self._set_link, token)
         if len(token) == 3 and token[1] in "()":
             return bind(self._designate, "()".index(token[1]), token[2])
-        fields, final = token[2:-1], token[-1:]
+        fields = token[2:-1]
+        final = token[-1:]
         if token.startswith("\x1b[?") and final in "hl":
             return bind(self._set_private_modes, parameters(fields[1:]), final == "h")
         if token.startswith("\x1b[") and not fields.strip("0123456789;:"):
@@ -14600,11 +14601,8 @@ class ControlClient:
         value = public(status)
         if action in ("read", "ask"):
             self._print({**value, "answer": reply.answer}, reply.answer)
-        elif action in (
-            "state",
-            "send",
-            "focus",
-        ):  # An agent may show a hook's output to its model.
+        elif action in ("state", "send", "focus"):
+            # An agent may show a hook's output to its model.
             self._print(value, "")
         elif action == "wait":
             self._print(value, status.activity)
@@ -15132,9 +15130,7 @@ def doctor(options: Mapping[str, str], argv: list[str]) -> int:
         "TERM": environment.get("TERM", "not set"),
         "panes": f"{panes.name}, {panes.own}" if panes else "none",
         "sockets": sockets,
-        "settings": settings.path
-        if os.path.exists(settings.path)
-        else f"{settings.path} (no such file)",
+        "settings": settings.path + ("" if os.path.exists(settings.path) else " (no such file)"),
         **{name: shutil.which(name) or "not found" for name in [*AGENTS, "git", "ps"]},
     }
     lines = [f"{name:10} {value}" for name, value in found.items()] + [""]
