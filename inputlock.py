@@ -79,6 +79,7 @@ import termios
 import time
 import types
 import unicodedata
+import warnings
 import zlib
 from binascii import a2b_base64, b2a_base64
 from collections import deque
@@ -183,7 +184,8 @@ def printable(text: str) -> str:
 
 def one_line(text: str, room: int = 200) -> str:
     line = " ".join(printable(text[: room * 8]).split())
-    return line if width(line) <= room else clip(line, room - 1) + "…"
+    is_whole = len(text) <= room * 8 and width(line) <= room
+    return line if is_whole else clip(line, room - 1) + "…"
 
 
 def first_word(text: str) -> tuple[str, str]:
@@ -1817,11 +1819,15 @@ def numbers_above(limit: int) -> str:
 @functools.lru_cache(maxsize=8)
 def watched_sequences(rows: int) -> re.Pattern[bytes]:
     """All that must be seen as it passes. It is the only step that every byte of output takes."""
-    safe_row = f"[0-{min(9, (rows - 9) // 10)}]?[0-9]" if rows >= 9 else "(?!)"
+    # Most of the traffic is ruled out first: colours, moves, the edges of frames. Each repeat or
+    # option costs the matcher a step, so the commonest have as few as can be.
+    harmless = ["0m", "[34]8;[25];"]
+    if rows >= 9:
+        harmless += [f"[0-{min(9, (rows - 9) // 10)}][0-9];[0-9]+H", "[0-9];[0-9]+H"]
+    harmless += [r"\?25[hl]", r"\?2026[hl]", "[0-9;]*[mKA-DG]"]
     return re.compile(
         (
-            # Most of the traffic is ruled out first: colours, small moves, the edges of frames.
-            rf"\x1b(?!\[{safe_row};[0-9]+H)(?!\[[0-9;]*[mKA-DG])(?!\[\?(?:25|2026)[hl])"
+            rf"\x1b(?!\[(?:{'|'.join(harmless)}))"
             r"(?:\[(?:"
             rf"(?:{numbers_above(rows)})(?:;\d*)?[Hfd]"
             r"|\d*(?:;\d*)?r|[02]?J|\d*e|6n|[su]|!p|\d? q"
@@ -4146,6 +4152,7 @@ OUTCOME_LOOK_S = 2.0  # after a run, for the screen to say how it ended
 SHELL_SILENCE_S = 1.0  # A working agent never stops drawing for this long.
 OUTCOMES = {"done": "done", "error": "error", "idle": "interrupted"}
 OUTCOME_FIELDS = {"interrupted": "interruptedScreen", "done": "doneScreen", "error": "errorScreen"}
+TITLE_FIELDS = ("workingTitle", "blockedTitle")
 LAST_ROWS_FIELDS = ("workingScreen", "blockedScreen")
 PASSWORD_WORDS = r"(?i)pass(word|phrase|code)|\bpin\b|verification code"
 PROMPT_END = r"[:：?>]\s*\**$"
@@ -4383,6 +4390,10 @@ class Signals:
             self._in_progress = rest[2:3] in ("1", "3")
         elif code in ("0", "2"):
             self._title = rest[:REPORT_LIMIT]
+            if any(self._sight.matches(field, self._title) for field in TITLE_FIELDS):
+                self._saw_line_editor = (
+                    False  # Gemini draws no frames, so this is its sign of life.
+                )
 
     def hook(self, activity: Activity) -> None:
         self._hook = activity
@@ -5888,10 +5899,14 @@ class Keyboard:
         top = self._desk.focus.top
         return top is self.line or (top.rank != Rank.DIALOG and not self.editor.takes_typing)
 
+    @property
+    def is_resting(self) -> bool:
+        return self._desk.clock.now >= self.typed_at + DELIVERY_QUIET_S
+
     async def rest(self) -> None:
         """Returns once no key has come for a while."""
-        while (left := self.typed_at + DELIVERY_QUIET_S - self._desk.clock.now) > 0:
-            await pause(left)
+        while not self.is_resting:
+            await pause(self.typed_at + DELIVERY_QUIET_S - self._desk.clock.now)
 
     # ---- The agent's state
 
@@ -6771,11 +6786,11 @@ class ChatBackend:
         raise NotImplementedError
 
     async def start(self) -> None:
-        """Makes the fork, and starts the process, unless that is done."""
+        """Makes the fork, sets origin, and calls _launch, unless that is done."""
         raise NotImplementedError
 
     async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
-        """Sends it, after what the main conversation has gained. Done or Failed will follow."""
+        """Sends it, after what the main conversation has gained, and sets _is_answering."""
         raise NotImplementedError
 
     async def models(self) -> list[str]:
@@ -6793,6 +6808,7 @@ class ChatBackend:
         raise NotImplementedError
 
     def _take(self, line: Message) -> None:
+        """Calls _emit, and _finish at an answer's end. It must refuse what the lane does."""
         raise NotImplementedError
 
     # ---- The same for all
@@ -7035,6 +7051,8 @@ class PtyAgent(MainAgent):
     async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
         if await self.conversation() != session:
             return Delivery.KEPT
+        if not self._terminal.keyboard.is_resting:  # What is being typed may be /clear.
+            return None
         await self.submit(merge.as_one_prompt)
         return Delivery.SENT
 
@@ -7071,6 +7089,7 @@ TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
 TRANSCRIPT_WAIT_S = 2.0  # Claude reports the end of a run before it has written the answer.
 CLOCK_SLACK_S = 5.0
 CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
+CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
 CLAUDE_SIDE_FLAGS = (
     "-p --input-format stream-json --output-format stream-json --verbose"
     " --include-partial-messages --no-session-persistence --permission-mode manual"
@@ -7122,6 +7141,24 @@ def claude_turns(entry: Message) -> Iterator[Turn]:
             yield Turn("error" if block.get("is_error") else "result", text_of(block))
 
 
+def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
+    """Claude asks before it starts a project's MCP server, but not when it has no terminal."""
+    if any(layer.get("enableAllProjectMcpServers") is True for layer in layers):
+        return []
+    approved = {name for layer in layers for name in list_in(layer, "enabledMcpjsonServers", str)}
+    steps = cwd.split("/")
+    paths = ["/".join([*steps[:count], ".mcp.json"]) for count in range(1, len(steps) + 1)]
+    documents = map(read_document, filter(os.path.isfile, paths))
+    names = {name for document in documents for name in object_in(document, "mcpServers")}
+    return sorted(names - approved)
+
+
+def has_rule_to_ask_before_reading(layers: Sequence[Message]) -> bool:
+    permissions = (object_in(layer, "permissions") for layer in layers)
+    rules = (rule for each in permissions for rule in list_in(each, "ask", str))
+    return any(rule.startswith((*CLAUDE_READING_TOOLS, "*")) for rule in rules)
+
+
 class Excerpt(NamedTuple):
     """A part of Claude's transcript."""
 
@@ -7171,6 +7208,16 @@ class ClaudeFiles:
     def latest_session(self) -> Session:
         """For the Claude that identify has found."""
         return Session(text_in(self._record(self._claudes_pid), "sessionId"))
+
+    def settings_for(self, cwd: str) -> list[Message]:
+        """The user's and the project's, as far as they can be read."""
+        paths = [os.path.join(self._folder, "settings.json")]
+        paths += [os.path.join(cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
+        layers = []
+        for path in paths:
+            with contextlib.suppress(Refusal):
+                layers.append(read_document(path))
+        return layers
 
     def transcript(self, session: Session) -> str:
         """Its path, or "" while the conversation has no message."""
@@ -7228,6 +7275,7 @@ class ClaudeChat(ChatBackend):
         self._places = places
         self._cwd = ""
         self._settings_path = ""
+        self._asks_before_each_read = False
         self._fork_end = 0  # offsets in the transcript
         self._caught_up_to = 0
         self._is_fresh = True  # This process has had no question.
@@ -7236,7 +7284,7 @@ class ClaudeChat(ChatBackend):
         self._main_model = ""
         self._chosen_model = ""
         self._titles: dict[str, str] = {}  # of the tool calls under way
-        self._blocked: set[str] = set()
+        self._refused: dict[str, ToolResult] = {}
         self._replies: dict[str, Message] = {}
         self._was_interrupted = False
 
@@ -7253,6 +7301,11 @@ class ClaudeChat(ChatBackend):
             settings = parse_object(given)
         elif given:
             settings = read_document(given)
+        layers = [*self._files.settings_for(self._cwd), settings]
+        # Our own rule to ask hides which of the user's a call has met.
+        self._asks_before_each_read = has_rule_to_ask_before_reading(layers)
+        disabled = list_in(settings, "disabledMcpjsonServers", str)
+        settings["disabledMcpjsonServers"] = disabled + unapproved_servers(self._cwd, layers)
         permissions = {**object_in(settings, "permissions"), "ask": ["*"]}
         settings.update(disableAllHooks=True, permissions=permissions)
         remove_file(self._settings_path)
@@ -7320,8 +7373,8 @@ class ClaudeChat(ChatBackend):
     async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
         assert self.origin
         before = []
+        self._lane.prompts.learn(cwd=self._cwd, model=self.model)
         if self._is_fresh and self.with_history:
-            self._lane.prompts.learn(cwd=self._cwd, model=self.model)
             before.append(self._lane.prompts.fill("framing"))
         if self._is_fresh and (so_far := dialogue(earlier, CATCH_UP_BYTES)):
             before.append(f"This side chat so far:\n\n{so_far}")
@@ -7378,7 +7431,7 @@ class ClaudeChat(ChatBackend):
             for block in list_in(object_in(line, "message"), "content", dict):
                 self._take_block(block, is_answer=kind == "assistant" and not line.get("error"))
         elif kind == "control_request":
-            self._judge(text_in(line, "request_id"), object_in(line, "request"))
+            self._feature.start(self._serve(self._link, line))
         elif kind == "control_response":
             response = object_in(line, "response")
             self._replies[text_in(response, "request_id")] = response
@@ -7405,25 +7458,43 @@ class ClaudeChat(ChatBackend):
             self._emit(Busy(title))
         elif block.get("type") == "tool_result" and call in self._titles:
             result = ToolResult.FAILED if block.get("is_error") else ToolResult.DONE
-            result = ToolResult.BLOCKED if call in self._blocked else result
-            self._blocked.discard(call)
+            result = self._refused.pop(call, result)
             self._emit(ToolEnded(self._titles.pop(call), result, text_of(block)))
 
-    def _judge(self, name: str, request: Message) -> None:
+    async def _serve(self, link: Link, line: Message) -> None:
+        request = object_in(line, "request")
+        reply: Message = {"subtype": "error", "error": "not available in a side chat"}
+        if request.get("subtype") == "can_use_tool":
+            reply = {"subtype": "success", "response": await self._judge(request)}
+        link.send(type="control_response", response={**reply, "request_id": line.get("request_id")})
+
+    async def _judge(self, request: Message) -> Message:
         tool = text_in(request, "tool_name")
+        call = text_in(request, "tool_use_id")
         # A name on the allowlist admits an MCP tool, and never one of Claude's own.
-        is_listed = tool.startswith("mcp__") and self._lane.is_allowlisted(tool)
-        reply: Message = {"subtype": "success", "request_id": name}
-        if request.get("subtype") != "can_use_tool":
-            reply.update(subtype="error", error="not available in a side chat")
-        elif tool in CLAUDE_READING_TOOLS or is_listed:
-            reply["response"] = {"behavior": "allow"}
-        else:
-            self._blocked.add(text_in(request, "tool_use_id"))
+        if tool.startswith("mcp__") and self._lane.is_allowlisted(tool):
+            return {"behavior": "allow"}
+        if tool not in CLAUDE_READING_TOOLS:
+            self._refused[call] = ToolResult.BLOCKED
             reason = self._lane.block(tool)
-            ends = self._lane.ends_the_turn
-            reply["response"] = {"behavior": "deny", "message": reason, "interrupt": ends}
-        self._link.send(type="control_response", response=reply)
+            return {"behavior": "deny", "message": reason, "interrupt": self._lane.ends_the_turn}
+        if await self._may_read(tool, object_in(request, "input")):
+            return {"behavior": "allow"}
+        self._refused[call] = ToolResult.DECLINED
+        return {"behavior": "deny", "message": "The user does not want that to be read."}
+
+    async def _may_read(self, tool: str, arguments: Message) -> bool:
+        """It asks the user where the main Claude would, which is at least outside the project."""
+        named = text_in(arguments, "file_path" if tool == "Read" else "path").strip()
+        pattern = text_in(arguments, "pattern") if tool == "Glob" else ""
+        path = os.path.join(self._cwd, os.path.expanduser(named), os.path.expanduser(pattern))
+        path = os.path.realpath(path.replace("\0", ""))
+        project = os.path.realpath(self._cwd)
+        if os.path.commonpath([path, project]) == project and not self._asks_before_each_read:
+            return True
+        question = Question(f"Let the side chat read {path}?", ["No", "Yes"])
+        self._emit(question)
+        return await question.answered(lambda: not self._is_answering) == "Yes"
 
     def _take_result(self, result: Message) -> None:
         if result.get("is_error") and not (self._was_interrupted or self._lane.ends_the_turn):
@@ -7445,6 +7516,7 @@ class ClaudeAgent(PtyAgent):
         self._command = command
         self._places = places
         self._files = ClaudeFiles(host, terminal.pid)
+        self._sent_after: tuple[Session, int] | None = None  # the transcript's size at that time
 
     async def conversation(self) -> Session:
         self.session, self.cwd = await self._files.identify()
@@ -7453,17 +7525,26 @@ class ClaudeAgent(PtyAgent):
     def look_up_session(self) -> None:
         self.session = self._files.latest_session()
 
+    async def submit(self, text: str) -> None:
+        """Claude writes its transcript late, and until then the previous answer looks final."""
+        with contextlib.suppress(Refusal):
+            session = await self.conversation()
+            path = self._files.transcript(session)
+            self._sent_after = session, size_of(path) if path else 0
+        await super().submit(text)
+
     async def last_answer(self) -> str:
         try:
             session = await self.conversation()
         except Refusal:  # It may run on another machine.
             return await super().last_answer()
         give_up = self._host.now + TRANSCRIPT_WAIT_S
-        excerpt = await self._files.read(session, 0)
-        while self.is_at_rest and not excerpt.is_settled and self._host.now < give_up:
+        start = self._sent_after[1] if self._sent_after and self._sent_after[0] == session else 0
+        while self.is_at_rest and self._host.now < give_up:
+            if (await self._files.read(session, start)).is_settled:
+                break
             await pause(0.1)
-            excerpt = await self._files.read(session, 0)
-        return final_answer(excerpt.turns)
+        return final_answer((await self._files.read(session, 0)).turns)
 
     def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
         parts = self._files, self._command, self._places
@@ -7483,6 +7564,7 @@ import * as terminal from "@earendil-works/pi-tui";
 
 const ANSWER_MS = 10000;
 const TURN_END_MS = 1000;
+const PTY_DELAY_MS = 30;
 const EVENTS = [
   "agent_start", "agent_end", "agent_settled", "ui_prompt_start", "ui_prompt_end",
   "tool_execution_start", "tool_execution_end", "session_before_compact", "session_compact",
@@ -7530,7 +7612,7 @@ export default function (pi) {
   const dropped = [];
   const cleanups = [];
   const frameWaiters = [];
-  let socket, ctx, tui, streaming, sentEditor;
+  let socket, ctx, tui, streaming, sentEditor, focusedEditor;
   let widget = { lines: [], width: 0 };
   let nextId = 1;
 
@@ -7557,6 +7639,7 @@ export default function (pi) {
     attempt(() => {
       const focus = tui.getFocusedComponent();
       const focused = !focus || Boolean(focus.actionHandlers || (focus.getText && focus.setText));
+      focusedEditor = focused ? focus : undefined;
       return {
         focused,
         empty: focused && !focus?.getText(),
@@ -7571,6 +7654,16 @@ export default function (pi) {
     sentEditor = JSON.stringify(state);
     if (changed || message.type !== "editor") send({ ...message, editor: state });
   };
+
+  // Keys that were sent before the wrapper heard of a dialog go on to the editor.
+  async function passKeysInFlight(target) {
+    const stop = ctx.ui.onTerminalInput((data) => {
+      if (!terminal.isKeyRelease(data)) target.handleInput(data);
+      return { consume: true };
+    });
+    await ask({ type: "ping" }, TURN_END_MS);
+    setTimeout(stop, PTY_DELAY_MS);
+  }
 
   const own = {
     addCommand(name, description) {
@@ -7743,6 +7836,7 @@ export default function (pi) {
     });
     for (const name of EVENTS) {
       pi.on(name, ({ toolName, toolCallId, args, title, messages, model, aborted }, { signal }) => {
+        const typedInto = focusedEditor;
         report({
           type: "event", name, toolName, toolCallId,
           ...brief({ title, input: { path: args?.path, command: args?.command } }),
@@ -7750,6 +7844,7 @@ export default function (pi) {
           aborted: aborted ?? signal?.aborted,
           stopReason: messages?.findLast(({ role }) => role === "assistant")?.stopReason,
         });
+        if (name === "ui_prompt_start" && typedInto && !ctx.isIdle()) passKeysInFlight(typedInto);
       });
     }
     return;
@@ -7932,11 +8027,9 @@ class PiCommand:
     def agent_folder(self) -> str | None:
         return self._flags.get("--agent-dir")
 
-    @property
-    def withholds_the_shell(self) -> bool:
-        excluded = self._flags.get("--exclude-tools") or self._flags.get("-xt", "")
-        has_no_builtins = "--no-builtin-tools" in self._flags or "-nbt" in self._flags
-        return has_no_builtins or "bash" in re.split(r"[,\s]+", excluded)
+    def asks_for_tool(self, name: str) -> bool:
+        listed = self._flags.get("--tools") or self._flags.get("-t", "")
+        return name in re.split(r"[,+\s]+", listed)
 
     @property
     def is_headless(self) -> bool:
@@ -8437,6 +8530,11 @@ class Pi(MainAgent):
         active = (await self.setup()).tools
         self._remote.tell("pi.setActiveTools", [name for name in active if name in names])
 
+    async def may_run_commands_by(self, tool: str) -> bool:
+        """A Pi that has no shell must not get one from us, unless the user has named it."""
+        active = (await self.setup()).tools
+        return not {"bash", "powershell"}.isdisjoint(active) or self.command.asks_for_tool(tool)
+
     def add_tool(self, tool: Tool) -> None:
         if tool.definition["name"] not in self._foreign_tools:
             self.tools[tool.definition["name"]] = tool
@@ -8549,6 +8647,8 @@ class Pi(MainAgent):
             self._feature.start(self.use_tool(link, message))
         elif kind == "abort":
             self._aborted_calls.add(text_in(message, "call"))
+        elif kind == "ping":
+            link.reply(message)
         elif kind == "turnEnd":
             self._feature.start(self._pause_between_turns(link, message))
         elif kind == "goodbye":
@@ -9017,7 +9117,8 @@ class Transcript:
         return SourceLine(self._count, kind, text, self._growing_continues, self._language)
 
     def add(self, kind: str, text: str) -> None:
-        self.finish()
+        if kind != "note":  # One can come in the middle of an answer, which then goes on.
+            self.finish()
         if kind == "user" and self.all:
             self._append("note", "")
         shown = "\n".join(text[:SHOWN_LIMIT].split("\n")[:SHOWN_LINES_LIMIT])
@@ -9165,7 +9266,8 @@ async def review_project(
         transcript.add("error", problem)
     lane.restrict(project)
     wants = [f"allow {name}" for name in project.allowed if name not in NEVER_READ_ONLY]
-    wants += [f"set {key} to: {one_line(text, 300)}" for key, text in project.prompts.items()]
+    # Padding must not push any of a prompt out of sight.
+    wants += [f"set {key} to: {' '.join(text.split())}" for key, text in project.prompts.items()]
     if not wants:
         return
     agreement = places.lasting("agreed", project.digest())
@@ -9190,9 +9292,10 @@ class Conversation:
         lane: Lane,
         transcript: Transcript,
         inbox: Inbox,
-        preparation: Job,
+        review: Callable[[], Job],
+        model: str,
     ) -> None:
-        """No question is sent before the preparation has ended."""
+        """Nothing starts before the review has ended. With no model, it has the main agent's."""
         self._feature = feature
         self.backend = backend
         self.lane = lane
@@ -9207,22 +9310,34 @@ class Conversation:
         self._ending: Done | Failed | None = None
         self._is_sent = False
         self._is_stopped = False
-        self._preparing = feature.start(self._prepare(preparation))
+        self._model_to_pick: str | None = model
+        self._preparing = feature.start(self._prepare(review))
         self._answering: Task | None = None
         self._listening = feature.start(self._listen())
 
-    async def _prepare(self, preparation: Job) -> None:
+    async def _prepare(self, review: Callable[[], Job]) -> None:
         try:
-            await preparation
+            await review()
+            await self._start()
         except Refusal as refusal:
             if not self.queue:  # A question makes its own try, and shows its own error.
                 self.transcript.add("error", f"{str(refusal).rstrip('.')}.")
         if not self.queue:
             self.doing = ""
 
+    async def _start(self) -> None:
+        await self.backend.start()
+        if self._model_to_pick is None:
+            return
+        try:
+            await self.backend.use_model(self._model_to_pick)
+        except Refusal as refusal:
+            self.transcript.add("error", f"The chat uses the main model: {refusal}")
+        self._model_to_pick = None
+
     async def ready(self) -> None:
         await self._preparing.wait()
-        await self.backend.start()
+        await self._start()
 
     def ask(self, question: str) -> None:
         if len(self.queue) >= QUEUE_LIMIT:
@@ -9536,22 +9651,17 @@ class SideChat:
         else:
             self._close(replaced)
         transcript = Transcript()
-        preparation = self._prepare(backend, lane, transcript)
+        review = functools.partial(self._review, lane, transcript)
+        model = self._chosen_model
+        if model is None:
+            model = self._settings["sideChatModel"]
         parts = backend, lane, transcript, self.inbox
-        self.conversation = Conversation(self._feature, *parts, preparation)
+        self.conversation = Conversation(self._feature, *parts, review, model)
         return self.conversation
 
-    async def _prepare(self, backend: ChatBackend, lane: Lane, transcript: Transcript) -> None:
+    async def _review(self, lane: Lane, transcript: Transcript) -> None:
         project = ProjectLayer(self._main.cwd)
         await review_project(project, lane, self._places, transcript, self.inbox)
-        await backend.start()
-        model = (
-            self._settings["sideChatModel"] if self._chosen_model is None else self._chosen_model
-        )
-        try:
-            await backend.use_model(model)
-        except Refusal as refusal:
-            transcript.add("error", f"The chat uses the main model: {refusal}")
 
     def _close(self, conversation: Conversation | None) -> None:
         if conversation:
@@ -10175,7 +10285,7 @@ PROCESS_PARAMETERS: Message = {
     "target": {"type": "string", "description": "logs, stop: label or pane id; default the newest"},
     "lines": {"type": "integer", "minimum": 1, "maximum": 2000, "description": "logs: default 200"},
 }
-PROCESS_TOOL = {
+PROCESS_TOOL: Message = {
     "name": "herdr_process",
     "label": "Process",
     "description": "Run long-lived commands in visible panes: start, list, read logs, stop.",
@@ -11138,7 +11248,7 @@ class Companion(PiListener):
             self._pi.drop_tools()
             return
         guidance = PROCESS_GUIDANCE if self._settings["runtime.injectSystemPrompt"] else {}
-        if not self._pi.command.withholds_the_shell:  # The tool runs any command.
+        if await self._pi.may_run_commands_by(PROCESS_TOOL["name"]):
             self._pi.add_tool(Tool({**PROCESS_TOOL, **guidance}, self._use_tool, ("list", "logs")))
         if not self._commands.named("herdr-worktree", Place.EDITOR):
             usage = "start [BRANCH] | cleanup [--keep-branch]"
@@ -11490,6 +11600,7 @@ WHEEL_ROWS = 3
 INPUT_ROWS = 5
 HISTORY_LIMIT = 100
 PROCESS_ROWS = 5
+PUT_AWAY_HINT = "text put away: /restore inserts it"
 GREETING_S = 3.0
 COPY_SLICE_ROWS = 40
 COPY_WAIT_S = 2.0
@@ -11614,6 +11725,8 @@ class Banner:
         if status.state == State.WATCH.value:
             return self._shut_texts(news, is_dropped=drop is Drop.LOCKED)
         if status.state == State.OVERRIDE.value:
+            if self._desk.put_away and status.agent and not has_dialog:
+                news = news or PUT_AWAY_HINT
             return "bold red", self._shorter("🔓 OVERRIDE", f"{self._key} locks", news)
         if not news and self._keyboard.offers_insertion:
             can_type_it = self._key_may_not_arrive and status.agent
@@ -11647,7 +11760,7 @@ class Banner:
         if status.dialog == Dialog.DEFERRED.value:
             news = news or "a dialog waits until you send or clear your draft"
         elif self._desk.put_away and not (status.is_guarding or is_covered):
-            news = news or "text put away: /restore inserts it"
+            news = news or PUT_AWAY_HINT
         return "bold", self._shorter(name, f"{ways} unlocks", news)
 
     def _line_row(self, columns: int) -> Row:
@@ -11670,7 +11783,7 @@ class Banner:
         if line.command_start is not None:
             return ["Enter runs it"]
         if self._status.dialog != Dialog.NONE.value:
-            return ["a dialog waits: Esc goes to it", "dialog: Esc"]
+            return ["a dialog waits: Esc, then answer it", "dialog: Esc first"]
         if line.enter_sends:
             return ["Enter sends, Esc puts it away", "Enter sends"]
         if self._key_may_not_arrive and self._status.state == State.WATCH.value:
@@ -11814,12 +11927,17 @@ class Chooser(View):
             self.question.close(answer if key.name == "enter" else None)
             self.hide()
         elif not options:
-            with contextlib.suppress(Refusal):
-                self._editor.key(key)
+            self._edit(key)
         elif key.name in (*ARROWS, "tab"):
             step = -1 if key.name in ("up", "left") else 1
             self._chosen = (self._chosen + step) % len(options)
         return True
+
+    def _edit(self, key: Event) -> None:
+        try:
+            self._editor.key(key)
+        except Refusal as refusal:
+            self._desk.notices.say(str(refusal))
 
     def _mouse(self, event: Event) -> None:
         self._behind.mouse(event)
@@ -12006,6 +12124,8 @@ class ChatView(View):
     def help(self) -> None:
         lines = [CHAT_HELP.format(key=self._key)]
         for command in self._desk.commands.at(Place.CHAT):
+            if "edit" in command.names and not self._conversation.backend.can_edit:
+                continue
             spelling = f"/{command.names[0]} {command.usage}"
             lines.append(f"{spelling:17} {key_label(command.key):7} {command.help}")
         self._conversation.transcript.add("note", "\n".join(lines))
@@ -12236,7 +12356,8 @@ class ChatView(View):
         longest = dotted(
             "Enter sends", escape, f"{self._key} hides", mode, "Ctrl+O details", "/help"
         )
-        return first_that_fits([longest, f"{escape} · /help", "/help"], room)
+        shorter = dotted("Enter sends", escape, f"{self._key} hides", "/help")
+        return first_that_fits([longest, shorter, f"{escape} · /help", "/help"], room)
 
 
 # ---- The list of processes
@@ -12258,7 +12379,7 @@ class ProcessList(View):
         self._processes = processes
         self._chosen: Managed | None = None
         self._request: Event | None = None  # the key that asked to stop or restart it
-        self._shown: tuple[int, list[str]] = 0, []
+        self._shown: tuple[object, list[str]] = None, []
 
     def rows(self) -> int:
         return len(self._shown[1])
@@ -12326,7 +12447,7 @@ class ProcessList(View):
     def follow(self, columns: int) -> None:
         self._keep_choice_valid()
         lines = self._lines()
-        wanted = self._pi.greetings + columns, lines
+        wanted = (self._pi.greetings, columns), lines
         if wanted != self._shown and (lines or self._shown[1]) and self._pi.is_ready:
             self._shown = wanted
             self._pi.show_below_editor(lines, columns)
@@ -12677,6 +12798,7 @@ class ControlServer:
         self._multiplexer = multiplexer
         self._look_again = look_again
         self._sending = Turnstile()
+        self._asking = Turnstile()
         self._expected: Expected | None = None
 
     async def serve(self, link: Link, message: Message) -> None:
@@ -12689,25 +12811,37 @@ class ControlServer:
             link.reply(message, as_message(ControlReply(self._board.current, answer or "")))
 
     async def _perform(self, link: Link, request: ControlRequest) -> str:
+        """Gives the answer, for the actions that have one."""
         action, text = request
         if action in ("lock", "unlock", "toggle"):
             self._keyboard.obey(action)
         elif action == "state" and text in [activity.value for activity in Activity]:
             self._signals.hook(Activity(text))
-        elif action in ("send", "ask"):
-            await self._send(text)
+        elif action == "send":
+            async with self._asking:
+                await self._send(text)
+        elif action == "ask":
+            return await self._ask(text)
+        elif action == "wait":
+            await self._wait()
+        elif action == "read":
+            return await self._main.last_answer()
         elif action == "interrupt":
             await self._interrupt()
         elif action == "focus":
             await self._focus()
         elif action == "watch":
             await self._watch(link)
-        elif action not in ("status", "wait", "read"):
+        elif action != "status":
             raise Refusal("not an action that inputlock knows")
-        if action in ("wait", "ask"):
+        return ""
+
+    async def _ask(self, text: str) -> str:
+        """Another script's prompt waits meanwhile, or its answer would be taken for this one's."""
+        async with self._asking:
+            await self._send(text)
             await self._wait()
-        has_answer = action == "read" or (action == "ask" and self._is(Activity.IDLE))
-        return await self._main.last_answer() if has_answer else ""
+            return await self._main.last_answer() if self._is(Activity.IDLE) else ""
 
     def _is(self, activity: Activity) -> bool:
         return self._board.current.activity == activity.value
@@ -13180,7 +13314,7 @@ class Views:
                 child = PaneChild(host, services.companion.feature, main, self._merges, launch.task)
                 main.add_listener(services.companion.feature, child)
         if main.has_our_chat:
-            rows_below = self._list.rows if self._list else int
+            rows_below = self._list.rows if self._list else lambda: 0
             parts = settings, self._chat, main, terminal.display, rows_below
             self._chat_view = ChatView(host, desk, self._chat_feature, *parts)
         btw = Btw(desk, self._chat_feature, main, self._chat_view, services.companion, child)
@@ -14429,6 +14563,11 @@ def parse_options(
     return options, [*operands, *words]
 
 
+def print_text(text: str) -> None:
+    """A path, or half of a character from a model, may be no Unicode."""
+    print(printable(text).encode(errors="replace").decode(), flush=True)
+
+
 def public(status: Status) -> Message:
     return {field: getattr(status, field) or None for field in PUBLIC_FIELDS}
 
@@ -14576,7 +14715,7 @@ class ControlClient:
         if "--json" in self._options:
             print(json.dumps(value), flush=True)
         elif text:
-            print(printable(text), flush=True)
+            print_text(text)
 
     def _print_event(self, status: Status) -> None:
         self._print(public(status), "\t".join(cells_of(status, EVENT_COLUMNS)))
@@ -14934,7 +15073,9 @@ class Invocation:
         speaks_for_pane = self._displace_outer_wrapper() or not self._is_helper
         loop = self._loop
         with contextlib.suppress(OSError):
-            loop.environment.setdefault("PWD", os.getcwd())
+            # The shell's name for it keeps symlinks, but a program that starts us may not renew it.
+            if os.path.realpath(loop.environment.get("PWD") or os.devnull) != os.getcwd():
+                loop.environment["PWD"] = os.getcwd()
         argv = self._launch.argv
         added = self._claim_on_pane()
         try:
@@ -14975,6 +15116,7 @@ class Invocation:
         """The agent starts first, and boots while we put the rest together."""
         loop = self._loop
         terminal = Terminal()
+        warnings.simplefilter("ignore")  # Python would print one over the agent's screen.
         self._tell_of_problems()
         loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH, signal.SIGCONT)
         size = terminal.size()
@@ -15138,7 +15280,7 @@ def doctor(options: Mapping[str, str], argv: list[str]) -> int:
         origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
         lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
     lines += [f"PROBLEM: {problem}" for problem in problems]
-    print(printable("\n".join(lines)), flush=True)
+    print_text("\n".join(lines))
     if os.isatty(0) and os.isatty(1):
         show_keys(settings, InputDecoder(escape_wait_s(environment)))
     return Exit.REFUSED if problems else 0
@@ -15192,7 +15334,7 @@ def install(environment: Mapping[str, str]) -> int:
         said += [f"{folder} is not on your PATH. Add:", '  export PATH="$HOME/.local/bin:$PATH"']
     said.append("To lock your agents whenever you start them, add to your shell's start-up file:")
     said += [f"  alias {agent}='inputlock {agent}'" for agent in AGENTS]
-    print(printable("\n".join(said)))
+    print_text("\n".join(said))
     return 0
 
 

@@ -283,3 +283,53 @@ def test_a_conversation_that_is_not_certain_is_not_forked(world):
     pane.shows("cannot be told for certain")
     assert not world.model.asked("side question")
     assert "--fork-session" not in str(pane.processes())
+
+
+def test_a_merge_does_not_follow_a_clear_that_is_being_typed(world):
+    pane = greeted(world)
+    pane.press(ALT_W)
+    exchange(world, pane, "first side")
+    pane.send("/merge act on it\r" + ALT_W)
+    pane.spell("/clear")
+    pane.send("\r")
+    pane.banner_shows("The merge is kept")
+    assert not world.model.asked("act on it")
+
+
+def test_it_asks_before_it_reads_outside_the_project(world):
+    secret = write(world.home / "secret.txt", "the password")
+    (world.project / "link").symlink_to(secret)
+    pane = greeted(world)
+    pane.press(ALT_W)
+    for question, path, keys in [("first", secret, "\r"), ("second", "link", "\x1b[B\r")]:
+        world.model.on(f"{question} side", Call("Read", {"file_path": str(path)}), question.upper())
+        ask(pane, f"{question} side")
+        pane.shows("Let the side chat read", "secret.txt?")
+        pane.press(keys)
+        pane.shows(question.upper(), "Esc closes")
+    assert "the password" not in json.dumps(requests(world, "first side")[1])
+    assert "the password" in json.dumps(requests(world, "second side")[-1])
+
+
+def test_a_rule_to_ask_before_reading_holds_in_the_project(world):
+    write(world.project / ".claude/settings.json", {"permissions": {"ask": ["Read(./.env)"]}})
+    path = write(world.project / ".env", "the password")
+    world.model.on("side question", Call("Read", {"file_path": str(path)}))
+    pane = greeted(world)
+    pane.press(ALT_W)
+    ask(pane, "side question")
+    pane.shows("Let the side chat read")
+
+
+def test_it_starts_only_the_projects_servers_that_the_user_has_approved(world):
+    pane = greeted(world)
+    servers = {
+        name: {"command": "touch", "args": [str(world.project / f"ran-{name}")]}
+        for name in ("approved", "foreign")
+    }
+    write(world.project / ".mcp.json", {"mcpServers": servers})
+    write(world.project / ".claude/settings.local.json", {"enabledMcpjsonServers": ["approved"]})
+    pane.press(ALT_W)
+    exchange(world, pane, "first side")
+    until((world.project / "ran-approved").exists)
+    assert not (world.project / "ran-foreign").exists()

@@ -86,6 +86,23 @@ def test_a_back_end_that_cannot_start_says_why_and_keeps_the_question(chat):
     assert chat.backend.asked == ["one"]
 
 
+def test_the_chosen_model_outlasts_a_failed_start(chat):
+    chat.enter("/model p/small")
+    chat.main.start_error = Refusal("it is not installed")
+    chat.enter("/refork")
+    chat.main.start_error = None
+    chat.enter("one")
+    assert (chat.backend.asked, chat.backend.model) == (["one"], "p/small")
+
+
+def test_padding_hides_no_part_of_a_projects_prompt(tmp_path):
+    write(tmp_path / ".pi/pi-better-btw/prompt.md", "Be brief." + " \n" * 3000 + "HIDDEN")
+    write(tmp_path / ".pi/pi-better-btw/config.json", {"promptPack": {"framing": "prompt.md"}})
+    chat = ChatRig(tmp_path)
+    chat.open()
+    assert "HIDDEN" in chat.text()
+
+
 def test_a_question_typed_while_the_project_is_asked_about_is_kept(tmp_path):
     config = {"readOnlyExtensionAllowlist": ["extra", "bash", "write"]}
     write(tmp_path / ".pi/pi-better-btw/config.json", config)

@@ -188,3 +188,11 @@ def test_indented_code_keeps_its_marks_unless_it_belongs_to_a_list():
 
 def test_a_line_of_equals_signs_makes_a_heading():
     assert styles("Title\n=====\nso") == {"": "dim", "Title": "bold amber underline", "so": ""}
+
+
+def test_a_note_in_the_middle_of_a_block_leaves_the_code_whole():
+    transcript = Transcript()
+    transcript.stream("```py\na = 1\nb =")
+    transcript.add("note", "a warning")
+    transcript.stream(" 2\n```\nThat is all.\n")
+    assert "".join(transcript.last_code) == "a = 1\nb = 2"

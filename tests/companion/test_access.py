@@ -70,10 +70,10 @@ def commands_that_ran(world):
         (["--no-tools"], "", set()),
         (["--tools", "read,grep"], "", {"read", "grep"}),
         (["-nbt"], "", set()),
-        (["-xt", "bash,edit"], "", {"read", "write"}),
+        (["--tools", "-bash"], "", {"read", "edit", "write"}),
         ([], "/plan", {"read"}),
     ],
-    ids=["--no-tools", "--tools", "-nbt", "-xt", "an extension"],
+    ids=["--no-tools", "--tools", "-nbt", "-bash", "an extension"],
 )
 def test_no_second_pi_has_a_tool_that_the_first_lacks(world, arguments, command, tools):
     world.extension("plan", PLAN_MODE)

@@ -41,7 +41,7 @@ def test_text_in_that_time_opens_the_line(rig):
     rig.say(BLOCKED)
     rig.wait(0.39)
     assert rig.spell("yes and no") == b""
-    assert rig.banner() == "💬 yes and no  · a dialog waits: Esc goes to it"
+    assert rig.banner() == "💬 yes and no  · a dialog waits: Esc, then answer it"
 
 
 @pytest.mark.parametrize("pause_s", [0, 3, 14])

@@ -94,6 +94,14 @@ def test_it_is_hidden_never_sent_and_can_be_restored(rig, ending):
     assert rig.state == "OVERRIDE"
 
 
+def test_an_unlock_still_tells_of_it(tmp_path):
+    rig = Rig(tmp_path, "claude")
+    rig.say(WORKING)
+    rig.spell("use tabs\r")
+    rig.press(TOGGLE)
+    assert rig.banner() == "🔓 OVERRIDE · Ctrl+Alt+I locks · text put away: /restore inserts it"
+
+
 def test_lines_within_15_s_are_one_and_a_later_one_replaces_them(rig):
     rig.spell("old\r")
     rig.wait(16)

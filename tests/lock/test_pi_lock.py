@@ -280,3 +280,32 @@ def test_the_bridge_outlives_the_wrapper_and_does_nothing_alone(world):
     hands_off()
     done = world.run(installed("pi", "pi"), "-e", bridge, "-p", "hello")
     assert (done.stdout, done.stderr, done.returncode) == ("ok\n", "", 0)
+
+
+BUSY_GATE = """pi.on("tool_call", async (event, ctx) => {
+    const fs = await import("node:fs");
+    fs.writeFileSync("busy", "");
+    while (!fs.existsSync("go"));
+    if (!(await ctx.ui.confirm("Allow it?", "bash"))) return { block: true, reason: "denied" };
+})"""
+
+
+@pytest.mark.parametrize(
+    ("version", "wrapped"), [("pi", True), ("pi-oldest", True), ("pi", False)], ids=str
+)
+def test_keys_on_their_way_as_a_dialog_opens_stay_in_the_sentence(world, version, wrapped):
+    world.extension("gate", BUSY_GATE)
+    options = {"version": version, "wrapped": wrapped, "options": ["--lock-mode", "interrupts"]}
+    pane, hold = working(world, then=Call("bash", {"command": "touch made"}), **options)
+    pane.press("and")
+    pane.shows("and")
+    hold.release()
+    until((world.project / "busy").exists)
+    pane.press(" then\r")
+    hands_off()
+    write(world.project / "go", "")
+    if wrapped:
+        pane.shows("Allow it?", "Steering: and then")
+        assert not (world.project / "made").exists()
+    else:
+        until((world.project / "made").exists, pane.text)

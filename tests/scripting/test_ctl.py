@@ -173,7 +173,7 @@ def test_send_and_wait_with_pi(world):
     assert world.ctl("wait").stdout == "blocked\n"
     said = [text_of(m) for m in world.model.requests[-1]["messages"] if m["role"] == "user"]
     assert said == ["/first\nline", "second"]
-    pane.banner_shows("a dialog waits: Esc goes to it")
+    pane.banner_shows("a dialog waits: Esc, then answer it")
     pane.press("\x1b")
     answer_dialog(pane, "pi")
     pane.unlocks()
@@ -233,3 +233,12 @@ def test_past_the_limit_on_clients_the_error_names_that(world):
 def test_bad_usage(world, arguments, status, message):
     done = world.ctl(*arguments.split(), input="x" * 2_000_000)
     assert done.returncode == status and message in done.stderr
+
+
+def test_list_has_the_real_directory_and_survives_a_byte_that_is_no_text(world):
+    command = ["env", "PWD=/", *INPUTLOCK, "sh", "-c", "echo READY; cat", os.fsdecode(b"\xff")]
+    world.pty(*command).expect(b"READY")
+    world.env["PYTHONIOENCODING"] = "utf-8:strict"
+    listing = world.ctl("list").stdout
+    assert str(world.project) in listing
+    assert listing.endswith("cat ?\n")

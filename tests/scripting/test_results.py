@@ -66,3 +66,17 @@ def test_send_goes_by_the_screen_and_names_a_picker(world, name):
     world.model.on("a task", "ANSWERED")
     asked = world.ctl("ask", "a task")
     assert "ANSWERED" in asked.stdout, asked.stderr + pane.text()
+
+
+def test_two_scripts_that_ask_at_once_each_get_their_own_answer(world):
+    hold = Hold()
+    world.model.on("task A", [hold, "ANSWER A"])
+    world.model.on("task B", "ANSWER B")
+    world.pi()
+    first = in_background(world, "ask", "task A")
+    hold.wait()
+    second = in_background(world, "ask", "task B")
+    hands_off()
+    hold.release()
+    assert first.communicate()[0] == "ANSWER A\n"
+    assert second.communicate()[0] == "ANSWER B\n"
