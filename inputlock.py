@@ -6301,6 +6301,7 @@ class StatusLog:
 WRITTEN_FILES_LIMIT = 10_000
 SCRIPT_LIMIT = 64 * 1024  # of a shell command, as far as it is searched for writes
 WRITTEN_BY_CALL_LIMIT = 200
+TOUCHED_LIMIT = 100  # more names than a question has room for
 NESTING_LIMIT = 4  # of shells within shells
 STRIKES_THAT_END_A_TURN = 2
 
@@ -6504,8 +6505,8 @@ def written_by_call(tool: str, arguments: Message, cwd: str) -> list[str]:
     elif tool in ("edit", "write"):
         paths = [text_in(arguments, "path").removeprefix("@")]
     usable = [path for path in dict.fromkeys(paths) if path and path.isprintable()]
-    whole = [os.path.join(cwd, os.path.expanduser(path)) for path in usable]
-    resolved = map(os.path.realpath, whole[:WRITTEN_BY_CALL_LIMIT])
+    whole = (os.path.join(cwd, os.path.expanduser(path)) for path in usable)
+    resolved = map(os.path.realpath, itertools.islice(whole, WRITTEN_BY_CALL_LIMIT))
     return [path for path in resolved if not path.startswith("/dev/")]
 
 
@@ -6525,12 +6526,25 @@ class WrittenFiles:
         import fnmatch  # Few runs need it.
 
         targets = written_by_call(tool, arguments, cwd)
+        is_too_long = len(text_in(arguments, "command")) > SCRIPT_LIMIT
+        if is_too_long or len(targets) >= WRITTEN_BY_CALL_LIMIT:
+            targets = ["*"]  # What we have not read of it may write anything.
         if not targets:
             return []
         # Brackets are far more often part of a name, as in app/[id], than a pattern.
-        patterns = [fnmatch.translate(target.replace("[", "[[]") + "/*") for target in targets]
-        touches = re.compile("|".join(patterns)).match
-        return [os.path.relpath(path, cwd) for path in self._paths if touches(f"{path}/")]
+        globs = [target.replace("[", "[[]") for target in targets if "*" in target or "?" in target]
+        patterns = [fnmatch.translate(f"{glob}/*") for glob in globs]
+        matches_a_glob = re.compile("|".join(patterns) or "(?!)").match
+        named = set(targets)
+
+        def is_touched(path: str) -> bool:
+            folder = path
+            while folder and folder not in named:
+                folder = folder.rpartition("/")[0]
+            return bool(folder or matches_a_glob(f"{path}/"))
+
+        touched = filter(is_touched, self._paths)
+        return [os.path.relpath(path, cwd) for path in itertools.islice(touched, TOUCHED_LIMIT)]
 
 
 class Lane:
@@ -8590,6 +8604,8 @@ class Pi(MainAgent):
         self.is_ready = self._remote is remote
         while (message := await link.receive()) is not None:
             self._take(link, message)
+            if message.get("name") == "tool_execution_start":
+                await next_turn()  # Each is searched for writes, and many can come at once.
 
     async def _greet(self, hello: Message) -> None:
         self.session = Session(text_in(hello, "session"), text_in(hello, "sessionFile"))
@@ -9058,7 +9074,7 @@ class PiChat(ChatBackend):
 # merges and exports.
 
 TRANSCRIPT_LINES = 100_000
-STREAM_SLICE = 8 * 1024  # characters that join the transcript in one turn of the loop
+STREAM_SLICE = 2 * 1024  # characters that join the transcript in one turn of the loop
 SHOWN_LIMIT = 20_000  # characters of a question or of a tool's output
 SHOWN_LINES_LIMIT = 400
 KEPT_OUTPUT_LIMIT = 50_000  # characters of a tool's output, for the export
@@ -11686,6 +11702,8 @@ class Banner:
         """Padding on the right would drag the cursor to the edge, so there is none."""
         if not row or self._quirks.misplaces_cursor_on_reflow:
             return row  # There, a narrower window would wrap the padding into scrollback.
+        if self._desk.focus.top is self._keyboard.line:
+            return row  # A centred sentence would slide as it is typed.
         return [("", " " * ((columns - width(row_text(row))) // 2)), *row]
 
     def row(self, columns: int, news: str) -> Row:

@@ -89,3 +89,10 @@ def test_a_call_that_touches_the_main_agents_file_is_noticed(tool, arguments, as
     written = WrittenFiles()
     written.note_call("write", {"path": "src/a.py"}, "/p")
     assert written.touched_by(tool, arguments, "/p") == (["src/a.py"] if asks else [])
+
+
+@pytest.mark.parametrize("before", [" ".join(map(str, range(300))), "x" * 70_000], ids=len)
+def test_a_command_too_large_to_search_counts_as_touching_everything(before):
+    written = WrittenFiles()
+    written.note_call("write", {"path": "a.py"}, "/project")
+    assert written.touched_by("bash", {"command": f"rm {before} a.py"}, "/project") == ["a.py"]
