@@ -9790,12 +9790,15 @@ PANE_VARIABLES = (
 # Python keeps no bytecode for a script, so this imports the file that it is given. The working
 # directory leaves the search path first, or a project's json.py would be taken for Python's.
 IMPORT_AND_RUN = [
-    "import sys",
+    "import gc, sys",
+    "gc.disable()",  # An import leaves no garbage, and looking for some delays the agent.
     "sys.path[:] = filter(None, sys.path)",
     "from importlib.machinery import SourceFileLoader",
     "module = sys.modules['inputlock'] = type(sys)('inputlock')",
     "module.__file__ = sys.argv.pop(1)",
     "SourceFileLoader('inputlock', module.__file__).exec_module(module)",
+    "gc.freeze()",
+    "gc.enable()",
     "sys.exit(module.main())",
 ]
 OWN_FILE = __file__
