@@ -5,7 +5,7 @@ import sys
 
 from benchmark import stand_in
 from benchmark.probes import drain, seconds_until
-from harness import INPUTLOCK
+from harness import LONE_FILE
 
 END = "¶".encode()  # one character, which a multiplexer cannot draw in pieces
 
@@ -14,13 +14,13 @@ def command(world):
     """The command that --install writes in this world's home, with its bytecode cached."""
     path = world.home / ".local/bin/inputlock"
     if not path.exists():
-        world.run(*INPUTLOCK, "--install", check=True)
+        world.run(*LONE_FILE, "--install", check=True)
         world.run(path, "--version", check=True)
     return [path]
 
 
 def launchers(world):
-    return {"installed": command(world), "lone file": INPUTLOCK}
+    return {"installed": command(world), "lone file": LONE_FILE}
 
 
 def under(world, peer, argv, options=()):

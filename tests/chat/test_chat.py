@@ -404,12 +404,12 @@ def test_a_project_layer_counts_only_once_agreed(world):
         ask(pane, "question", " ok")
         anchored = "PROJECT ANCHOR" in json.dumps(world.model.requests[-1])
         pane.send("\x1br")
-        pane.shows("Forked from")
+        pane.lacks("› question")
         return anchored
 
     assert [is_anchored(answer) for answer in ("\r", "\x1b[B\r", "")] == [False, True, True]
     anchor.write_text("PROJECT ANCHOR, changed")
-    pane.send("\x1br")
+    pane.press("\x1br")
     pane.shows("Use this project's")
 
 

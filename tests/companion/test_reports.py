@@ -80,7 +80,11 @@ def test_herdr_gets_states_and_labels(world, mode):
         terminal.send("\x04")
     assert terminal.wait() == 0
     until(lambda: herdr.calls("pane.release_agent"))
-    assert herdr.calls("pane.report_metadata")[-1]["clear_state_labels"]
+
+    def latest_labels():  # Each has its own connection, so Herdr orders them by number.
+        return max(herdr.calls("pane.report_metadata"), key=lambda params: params["seq"])
+
+    until(lambda: latest_labels().get("clear_state_labels"), latest_labels)
     assert (world.project / "bus").read_text() == "true false "
     numbers = [params["seq"] for params in herdr.calls("pane.report_agent")]
     assert numbers == sorted(set(numbers))

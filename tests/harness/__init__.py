@@ -6,19 +6,24 @@ import sys
 import time
 from pathlib import Path
 
+from inputlock import own_command
+
 PROJECT = Path(__file__).resolve().parents[2]
 TOOLS = PROJECT / ".tools"
 MODULE = PROJECT / "inputlock.py"
-INPUTLOCK = [sys.executable, str(MODULE)]
+LONE_FILE = [sys.executable, str(MODULE)]
+INPUTLOCK = own_command()  # It has cached bytecode, which spares each start a compile.
 PATIENCE_S = int(os.environ.get("PATIENCE_S", 40))
 
 
 def until(condition, what=lambda: "", timeout=PATIENCE_S):
     """Gives the condition's value once it is true."""
     deadline = time.monotonic() + timeout
+    step_s = 0.02
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting: {what()}"
-        time.sleep(0.02)
+        time.sleep(step_s)
+        step_s = min(step_s * 1.5, 0.12)  # A look starts tmux, which takes time from the agent.
     return value
 
 

@@ -91,7 +91,11 @@ class Pane:
         return int(self["cursor_y"]), int(self["cursor_x"])
 
     def shows(self, *texts):
-        until(lambda: all(text in self.text() for text in texts), lambda: f"{texts}\n{self.text()}")
+        def has_all():
+            screen = self.text()
+            return all(text in screen for text in texts)
+
+        until(has_all, lambda: f"{texts}\n{self.text()}")
 
     def lacks(self, text):
         """Waits for the text to leave the screen of a command that still runs."""
