@@ -10,7 +10,7 @@ from benchmark.workloads import recorded, repeated
 from harness import MODULE, installed
 from harness.world import World
 
-STARTS = 11
+STARTS = 21
 START_SHARE = 0.08
 MEMORY_MB = 22
 GIGABYTE = 1_000_000_000
