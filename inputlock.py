@@ -11705,8 +11705,6 @@ class Banner:
         """Padding on the right would drag the cursor to the edge, so there is none."""
         if not row or self._quirks.misplaces_cursor_on_reflow:
             return row  # There, a narrower window would wrap the padding into scrollback.
-        if self._desk.focus.top is self._keyboard.line:
-            return row  # A centred sentence would slide as it is typed.
         return [("", " " * ((columns - width(row_text(row))) // 2)), *row]
 
     def row(self, columns: int, news: str) -> Row:

@@ -5,9 +5,9 @@ from statistics import median, quantiles
 from typing import NamedTuple
 
 from benchmark.peers import command, echoing, finish, ready, under
-from benchmark.probes import drain, judged, listed, seconds_until
+from benchmark.probes import cpu_seconds, drain, judged, listed, seconds_until
 from benchmark.stand_in import MARK
-from benchmark.workloads import recorded
+from benchmark.workloads import as_paste, recorded
 from harness.puppet import BLOCKED, DONE, WORKING, Puppet
 from harness.terminals import TOGGLE
 from harness.world import World
@@ -110,6 +110,25 @@ def echo_while_streaming():
     yield judged(figures, "5", p99["inputlock"] < 5)
 
 
+def cpu_ms_a_key_in_the_line(length):
+    with World() as world:
+        terminal = ready(world, [*command(world), *echoing(WORKING)])
+        terminal.send(as_paste("a" * length))
+        drain(terminal, 1)
+        before = cpu_seconds(terminal.process.pid)
+        for count in range(PRESSES):
+            terminal.send("xy"[count % 2])
+            drain(terminal, 0.06)  # Each key gets a frame of its own.
+        return (cpu_seconds(terminal.process.pid) - before) * 1e3 / PRESSES
+
+
+def line():
+    short = cpu_ms_a_key_in_the_line(10)
+    long = cpu_ms_a_key_in_the_line(1_000_000)
+    figures = f"CPU ms for a key in the line: {short:.2f} at 10 characters, {long:.2f} at 1 MB"
+    yield judged(figures, "the same", long < 1.3 * short)
+
+
 def locking():
     with World() as world:
         puppet = Puppet(world)
@@ -127,4 +146,4 @@ def locking():
     yield judged(figures, "none", leaks == 0)
 
 
-ROWS = [echo, echo_while_streaming, locking]
+ROWS = [echo, echo_while_streaming, line, locking]

@@ -40,9 +40,10 @@ def opened(world, *arguments, **options):
 
 def pis(pane):
     """The main Pi, then the side one."""
-    return sorted(
-        pid for pid, command in pane.processes().items() if command.split()[0] in ("pi", "pi-rpc")
-    )
+    commands = pane.processes()
+    pids = [pid for pid, command in commands.items() if command.split()[0] in ("pi", "pi-rpc")]
+    first = pane.pid()
+    return sorted(pids, key=lambda pid: (pid < first, pid))  # Pids start again at their limit.
 
 
 def saved(world):

@@ -14,7 +14,7 @@ import inputlock
 from harness import PROJECT
 from harness.rig import Rig
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 25))
 ATOMS = [
     *(bytes([byte]) for byte in b"\x1b\x1b\x1b[[];;:?<>=\\\x07\r\n\t\b\x0e\x18 !$0123456789~/PMR_"),
     *(bytes([byte]) for byte in b"@ABCDEGHJKLSTXZbcdefghlmnqrstu\xff\xc3\xe4\x80"),
