@@ -11801,6 +11801,8 @@ class Banner:
             return ["key dropped"]
         if line.command_start is not None:
             return ["Enter runs it"]
+        if self._status.dialog == Dialog.DEFERRED.value:
+            return ["Esc, then send or clear your draft", "dialog: Esc first"]
         if self._status.dialog != Dialog.NONE.value:
             return ["a dialog waits: Esc, then answer it", "dialog: Esc first"]
         if line.enter_sends:

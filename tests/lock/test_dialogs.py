@@ -57,6 +57,16 @@ def test_no_key_of_an_earlier_sentence_answers(rig, cut, pause_s):
     assert SENTENCE[:-1].encode() in rig.press("/restore\r")
 
 
+def test_the_line_offers_no_answer_to_a_dialog_that_claude_holds_behind_a_draft(tmp_path):
+    rig = Rig(tmp_path, "claude")
+    rule = "─" * 20
+    rig.say(f"{WORKING}{rule}\r\n❯\xa0my draft\r\n{rule}")
+    rig.spell("and")
+    rig.say(BLOCKED)
+    rig.wait(3)
+    assert rig.banner().endswith("and  · Esc, then send or clear your draft")
+
+
 def test_esc_hands_the_keyboard_over(rig):
     rig.spell("note")
     rig.say(BLOCKED)
