@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 
 import pytest
 
@@ -19,20 +20,24 @@ NOBODY = 65534
 ANY_PYTHON = ["env", "python3"]  # Ours may be in a home that another user cannot enter.
 
 
-def wrapper_without_root(world):
+def command_without_root(world):
     """Claude gives root no bypass mode, so root hands this world to an ordinary user."""
     if os.getuid():
-        return INPUTLOCK
+        return [*INPUTLOCK, installed("agents", "claude")]
+    # That user may not be able to enter the project's folder.
+    copies = [shutil.copy(path, world.root) for path in (MODULE, installed("agents", "claude"))]
     for path in [world.root, *world.root.rglob("*")]:
         os.chown(path, NOBODY, NOBODY, follow_symlinks=False)
     user = [f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-    return [program("setpriv"), *user, *ANY_PYTHON, MODULE]
+    return [program("setpriv"), *user, *ANY_PYTHON, *copies]
 
 
 def started(world, *arguments):
     usual = claude(world)
-    wrapper = wrapper_without_root(world) if BYPASS in arguments else INPUTLOCK
-    pane = world.pane(*wrapper, installed("agents", "claude"), *(arguments or usual), rows=40)
+    command = [*INPUTLOCK, installed("agents", "claude")]
+    if BYPASS in arguments:
+        command = command_without_root(world)
+    pane = world.pane(*command, *(arguments or usual), rows=40)
     pane.shows("❯")
 
     def takes_keys():  # It draws its prompt before it listens.
@@ -147,7 +152,8 @@ def test_read_only_holds_in_bypass_mode_and_no_hook_fires(world, settings_in):
     given = json.dumps(settings)
     if settings_in == "a file":
         given = write(world.root / "settings.json", settings)
-    command, *arguments = *ANY_PYTHON, mcp_server.__file__, f"{world.project}/by-mcp"
+    script = shutil.copy(mcp_server.__file__, world.root)
+    command, *arguments = *ANY_PYTHON, script, f"{world.project}/by-mcp"
     server = {"command": command, "args": arguments}
     notes = write(world.project / "notes.txt", "the needle")
     writes = [
