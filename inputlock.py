@@ -8540,13 +8540,16 @@ class Pi(MainAgent):
     def quit(self) -> None:
         self._remote.tell("ctx.shutdown")
 
+    async def _active_tools(self) -> list[str]:
+        return list_in(await self._remote.call("pi.getActiveTools"), "value", str)
+
     async def keep_only_tools(self, names: Iterable[str]) -> None:
-        active = (await self.setup()).tools
+        active = await self._active_tools()
         self._remote.tell("pi.setActiveTools", [name for name in active if name in names])
 
     async def may_run_commands_by(self, tool: str) -> bool:
         """A Pi that has no shell must not get one from us, unless the user has named it."""
-        active = (await self.setup()).tools
+        active = await self._active_tools()
         return not {"bash", "powershell"}.isdisjoint(active) or self.command.asks_for_tool(tool)
 
     def add_tool(self, tool: Tool) -> None:
