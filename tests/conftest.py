@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from harness.chat import ChatRig
 from harness.puppet import WORKING
 from harness.rig import Rig
 from harness.world import World
@@ -30,3 +31,13 @@ def rig(idle):
     idle.say(WORKING)
     idle.wait(1)
     return idle
+
+
+@pytest.fixture
+def chat(tmp_path):
+    """An open chat, while the main agent works."""
+    rig = ChatRig(tmp_path)
+    rig.say(WORKING)
+    rig.open()
+    yield rig
+    assert not os.path.exists(rig.error_log)

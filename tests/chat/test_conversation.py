@@ -1,7 +1,5 @@
 """The side chat's questions, forks and merges, with no real agent."""
 
-import os
-
 import pytest
 
 from harness.chat import ChatRig
@@ -13,16 +11,6 @@ from inputlock import QUEUE_LIMIT, Delivery, Failed, Refusal, Said, Session
 ESC = "\x1b[27u"
 ALT_R = "\x1br"
 CTRL_T = "\x14"
-
-
-@pytest.fixture
-def chat(tmp_path):
-    """An open chat, while the main agent works."""
-    rig = ChatRig(tmp_path)
-    rig.say(WORKING)
-    rig.open()
-    yield rig
-    assert not os.path.exists(rig.error_log)
 
 
 def finish_the_run(chat):

@@ -1,14 +1,12 @@
 """The side chat's overlay and its keys, with no real agent."""
 
 import base64
-import os
 import re
 
 import pytest
 
 from harness.chat import ChatRig
 from harness.pi import ALT_W, TITLE
-from harness.puppet import WORKING
 from harness.terminals import TOGGLE
 from inputlock import Done, Said, Thought, ToolEnded, ToolResult
 
@@ -17,16 +15,6 @@ CODE = "all:\n\tcc a.c"
 ANSWER = f"Use **this**:\n```sh\nfirst\n```\nor\n```make\n{CODE}\n```\n"
 RUSSIAN_ALT_W = "\x1b[1094::119;3u"
 REPORTS_THE_BASE_KEY = 4  # one of kitty's keyboard flags
-
-
-@pytest.fixture
-def chat(tmp_path):
-    """An open chat, while the main agent works."""
-    rig = ChatRig(tmp_path)
-    rig.say(WORKING)
-    rig.open()
-    yield rig
-    assert not os.path.exists(rig.error_log)
 
 
 def height(chat):
