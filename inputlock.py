@@ -1045,9 +1045,9 @@ class Screen:
         rows = sum(max(1, math.ceil(each / columns)) for each in widths)
         return max(0, rows - full_rows_before_cursor - 1)
 
-    def texts(self) -> list[str]:
-        """The rows that hold any."""
-        rows = (self.line(y).rstrip() for y in range(self.rows))
+    def texts(self, end: int | None = None) -> list[str]:
+        """The rows that hold any, left of the column end."""
+        rows = (self.line(y, end).rstrip() for y in range(self.rows))
         return [row for row in rows if row]
 
     def styled(self, y: int) -> str:
@@ -1463,6 +1463,7 @@ class Screen:
 BACKLOG_LIMIT = 256 * 1024
 SLICE_BYTES = 8 * 1024
 SLICE_EVERY_S = 0.02
+SYNC_END = b"\x1b[?2026l"  # It ends a frame.
 
 Layout = tuple[bool, tuple[int, int]]  # on the alternate screen; the region's top and bottom rows
 
@@ -1475,8 +1476,13 @@ class Mirror:
         self._backlog: deque[tuple[bytes, Layout]] = deque()
         self._skipped = False
         self._fed_at = 0.0
+        self._subscribers: list[Callable[[Screen], None]] = []
         self.behind = 0  # bytes
         self.deadline: float | None = None
+
+    def subscribe(self, subscriber: Callable[[Screen], None]) -> None:
+        """It is shown each frame, even one that the next has replaced before anyone looks."""
+        self._subscribers.append(subscriber)
 
     def feed(self, data: bytes, layout: Layout, now: float) -> None:
         if not data:
@@ -1516,7 +1522,12 @@ class Mirror:
                 self._backlog.appendleft((data[length:], layout))
                 data = data[:length]
                 budget = 0
-            self._screen.feed(data)
+            *frames, rest = data.split(SYNC_END)
+            for frame in frames:
+                self._screen.feed(frame)
+                for subscriber in self._subscribers:
+                    subscriber(self._screen)
+            self._screen.feed(rest)
             self.behind -= len(data)
             budget -= len(data)
 
@@ -2336,7 +2347,7 @@ class Cover:
     def hold_back(self, data: bytes) -> bytes:
         """Gives the part that cannot wait."""
         # A replay is one frame, whatever frames it holds.
-        self._replay += re.sub(URGENT, b"", data).replace(b"\x1b[?2026l", b"")
+        self._replay += re.sub(URGENT, b"", data).replace(SYNC_END, b"")
         return b"".join(re.findall(URGENT, data))
 
     @property
@@ -3923,6 +3934,7 @@ CODEX_SIDE_VIEW = (
     r"^  (?:.* · )?Side from main thread.*\Z|^.+│─{8,}\n.+│›|│ This will remove it from"
 )
 OPENCODE_SUBAGENT_VIEW = r"^  ┃  \S.*\(\d+ of \d+\).* Parent\b.*(\n  ┃.*)*\Z"
+OPENCODE_EDITOR_EDGE = r"^ +╹▀{8,}"
 OPENCODE_LAST_RUN = r"^ +▣  \S[^·\n]* · [^·\n]*{}(?![\s\S]*^ +▣)"
 GEMINI_LAST_NOTE = r"^ℹ {}(?![\s\S]*^(?:✦ | > (?!  Type)))"
 AGENTS: dict[str, Message] = {
@@ -3973,7 +3985,8 @@ AGENTS: dict[str, Message] = {
         "workingScreen": r"^ +[■⬝]{4}| esc (again to )?interrupt",
         "blockedScreen": r"^ +┃.*(\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow )",
         "screenRows": 4,
-        "editorScreen": r"^ +╹▀{8,}",
+        "editorScreen": OPENCODE_EDITOR_EDGE,
+        "sidebarAfter": OPENCODE_EDITOR_EDGE,  # In a wide pane, a sidebar shares its rows.
         "editorRow": r"^ +┃",  # Its pickers lie over the editor, and take the cursor.
         "emptyScreen": r"^(?! +┃).*\n +┃\n +┃(  Ask anything.*)?\n +┃\n +┃  \S.*\n +╹▀",
         "sideScreen": OPENCODE_SUBAGENT_VIEW,
@@ -4148,6 +4161,9 @@ def find_agent(argv: Sequence[str], told: str, user_rows: Mapping[str, Message])
 RECORD_LIMIT = 64
 REPORT_LIMIT = 4096
 SIDE_VIEW_GRACE_S = 0.25  # from the report that a run has ended to the view that explains it
+RUN_START_WAIT_S = 30.0
+FRAMES_PER_READING = 16  # that are searched for a run, so that a flood of them costs little
+PROMPT_START_LENGTH = 12  # characters, few enough not to be wrapped
 OUTCOME_LOOK_S = 2.0  # after a run, for the screen to say how it ended
 SHELL_SILENCE_S = 1.0  # A working agent never stops drawing for this long.
 OUTCOMES = {"done": "done", "error": "error", "idle": "interrupted"}
@@ -4306,6 +4322,9 @@ class Sight:
 
     def look(self, screen: Screen) -> None:
         self._rows = screen.texts()
+        if pattern := self._agent.row.get("sidebarAfter"):
+            edges = re.findall(pattern, "\n".join(self._rows), re.MULTILINE)
+            self._rows = screen.texts(len(edges[-1])) if edges else self._rows
         self.before_cursor = screen.line(screen.y, screen.x)
         self._matches = {}
 
@@ -4332,6 +4351,65 @@ class Sight:
             self._matches[field, pattern] = self.matches(field, "\n".join(rows), pattern)
         return self._matches[field, pattern]
 
+    def outcome(self) -> str:
+        return next((name for name, field in OUTCOME_FIELDS.items() if self.shows(field)), "")
+
+
+class ShortRuns:
+    """Owns the count of the runs that began and ended between two readings of an agent's row.
+
+    A request that fails at once can be over before the agent has drawn that it works.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.count = 0
+        self._was_running = False
+        self._has_sign = False  # of a run, since the last reading
+        self._frames_left = FRAMES_PER_READING
+        self._prompt_pattern = ""
+        self._prompt_rows: list[int] = []  # that it matched before it was sent
+        self._expected_until = NEVER
+
+    def expect(self, prompt: str, screen: Screen) -> None:
+        start = prompt.strip().partition("\n")[0][:PROMPT_START_LENGTH]
+        self._prompt_pattern = r"\W*" + r"\s+".join(map(re.escape, start.split()))
+        self._prompt_rows = self._rows_with_prompt(screen)
+        self._expected_until = self._clock.now + RUN_START_WAIT_S
+
+    def _rows_with_prompt(self, screen: Screen) -> list[int]:
+        return [y for y in range(screen.rows) if re.match(self._prompt_pattern, screen.line(y))]
+
+    def note_sign(self) -> None:
+        self._has_sign = True
+
+    def examine_frame(self, screen: Screen, sight: Sight) -> None:
+        if self._frames_left and not (self._has_sign or self._was_running):
+            self._frames_left -= 1
+            sight.look(screen)
+            self.examine(screen, sight)
+
+    def examine(self, screen: Screen, sight: Sight) -> None:
+        """The sight has just looked at this screen."""
+        if sight.shows("workingScreen"):
+            self.note_sign()
+        elif self._clock.now < self._expected_until:
+            has_moved = self._rows_with_prompt(screen) not in ([], self._prompt_rows)
+            if has_moved and sight.shows("emptyScreen") and sight.outcome():
+                self.note_sign()
+
+    def note_reading(self, is_running: bool) -> bool:
+        """Says whether a run has slipped by since the last one."""
+        has_slipped = self._has_sign and not (is_running or self._was_running)
+        if has_slipped:
+            self.count += 1
+        if has_slipped or is_running:
+            self._expected_until = NEVER
+        self._was_running = is_running
+        self._has_sign = False
+        self._frames_left = FRAMES_PER_READING
+        return has_slipped
+
 
 class Signals:
     """Owns what the agent has reported, and reads the best source that is alive."""
@@ -4340,13 +4418,14 @@ class Signals:
         self,
         host: Host,
         agent: Agent,
-        screen: Callable[[], Screen],
+        mirror: Mirror,
         complain: Callable[[str], None],
     ) -> None:
         self._host = host
-        self._screen = screen
+        self._mirror = mirror
         self._complain = complain
         self.configure(agent)
+        self._short_runs = ShortRuns(host)
         self._records = StatusRecords(lambda message: self._sight.matches("idleMessage", message))
         self._title = ""
         self._in_progress = False
@@ -4363,6 +4442,7 @@ class Signals:
         self._saw_line_editor = False
         self._shell_check: float | None = None
         self.deadline: float | None = None  # read again by then
+        mirror.subscribe(self._note_frame)
 
     def configure(self, agent: Agent) -> None:
         self.agent = agent
@@ -4388,12 +4468,22 @@ class Signals:
             self._has_shell = False
         elif code == "9":
             self._in_progress = rest[2:3] in ("1", "3")
+            if self._in_progress and self.agent.row.get("progress"):
+                self._short_runs.note_sign()
         elif code in ("0", "2"):
             self._title = rest[:REPORT_LIMIT]
             if any(self._sight.matches(field, self._title) for field in TITLE_FIELDS):
-                self._saw_line_editor = (
-                    False  # Gemini draws no frames, so this is its sign of life.
-                )
+                self._short_runs.note_sign()
+                # Gemini draws no frames, so this is its sign of life.
+                self._saw_line_editor = False
+
+    def _note_frame(self, screen: Screen) -> None:
+        if self.agent.row.get("workingScreen") and not self._records:
+            self._short_runs.examine_frame(screen, self._sight)
+
+    def expect_run(self, prompt: str) -> None:
+        """We are about to submit this."""
+        self._short_runs.expect(prompt, self._mirror.current())
 
     def hook(self, activity: Activity) -> None:
         self._hook = activity
@@ -4425,7 +4515,9 @@ class Signals:
         return self._last.is_in_side_view or (has_markers and not self._records)
 
     def look(self) -> None:
-        self._sight.look(self._screen())
+        screen = self._mirror.current()
+        self._sight.look(screen)
+        self._short_runs.examine(screen, self._sight)
 
     # ---- What goes out
 
@@ -4484,9 +4576,14 @@ class Signals:
             self._has_shell = True
 
     def _read_the_pty(self) -> Reading:
-        reading = self._from_records() or self._from_row()
+        reported = self._from_records()
+        reading = reported or self._from_row()
+        if self._short_runs.note_reading(reading.running or reported is not None):
+            self._ended_at = self._host.now
+        if not reported:
+            reading = reading._replace(runs=self._short_runs.count)
         if self._has_shell and reading.source == "screen":
-            return Reading()
+            return Reading(runs=reading.runs)
         if self.agent.row.get("sideScreen"):
             reading = self._behind_side_view(reading)
         if not reading.running:
@@ -4497,8 +4594,7 @@ class Signals:
 
     def _outcome_on_screen(self) -> str:
         if self._last.running or self._host.now < self._ended_at + OUTCOME_LOOK_S:
-            shown = (name for name, field in OUTCOME_FIELDS.items() if self._sight.shows(field))
-            return next(shown, "")
+            return self._sight.outcome()
         return self._last.outcome
 
     def _behind_side_view(self, reading: Reading) -> Reading:
@@ -6606,7 +6702,6 @@ class Lane:
 SIDE_START_WAIT_S = 40.0
 SIDE_EXIT_WAIT_S = 1.0
 STOP_WAIT_S = 3.0
-RUN_START_WAIT_S = 30.0
 CATCH_UP_BYTES = 24 * 1024
 CATCH_UP_TURN_LIMIT = 3000  # characters
 LAST_WORDS_BYTES = 600
@@ -7040,6 +7135,7 @@ class PtyAgent(MainAgent):
         if is_known and not await Until(terminal.display.takes_pastes, RUN_START_WAIT_S):
             raise Refusal("the agent is not ready for a prompt")
         await terminal.keyboard.rest()
+        terminal.signals.expect_run(text)
         await self.type_in(text)
 
     async def type_in(self, text: str) -> None:
@@ -12891,16 +12987,16 @@ class ControlServer:
             self._expected = Expected(before.runs, self._host.now + RUN_START_WAIT_S, is_queued)
 
     async def _wait(self) -> None:
-        def has_paused() -> bool:
-            return not self._is(Activity.WORKING)
-
         await Until(lambda: not self._sending.is_taken)
         expected = self._expected
         if expected:
             await self._await_run(expected)
-        await Until(has_paused)
-        if self._is(Activity.IDLE) and self._signals.reads_outcomes:
-            await pause(OUTCOME_WAIT_S)
+        while True:
+            await Until(lambda: not self._is(Activity.WORKING))
+            if self._is(Activity.IDLE) and self._signals.reads_outcomes:
+                await Until(lambda: not self._is(Activity.IDLE), OUTCOME_WAIT_S)
+            if not self._is(Activity.WORKING):
+                break
         if self._expected is expected and self._is(Activity.IDLE):
             self._expected = None
 
@@ -13621,7 +13717,7 @@ def assemble(
 
     keyboard.bind(Hotkey(is_toggle, keyboard.toggle))
     agent = agent_named(launch.command.name, settings["agents"])
-    signals = Signals(host, agent, display.mirror.current, complain)
+    signals = Signals(host, agent, display.mirror, complain)
     terminal = AgentTerminal(desk, keyboard, display, signals, pty.pid, pty.ask_for_repaint)
     main = main_agent(host, settings, places, launch, terminal)
     pi = main if isinstance(main, Pi) else None
