@@ -252,6 +252,10 @@ SOURCE_LINE_LIMIT = 2000  # A longer line is cut in two, so that a frame never w
 NARROWEST_COLUMN = 3
 COLUMN_GAP = " │ "
 BULLETS = "•◦▪"
+QUOTE_DEPTH_LIMIT = 6
+QUOTE_MARK = r" {0,3}> ?"
+PAIRED_MARKS = ("**", "*", "~~", "`")
+HARD_WRAPPED_LIMIT = 200  # characters. A longer line does not end in the middle of a phrase.
 
 INLINE = (
     r"\\(?P<escaped>[!-/:-@\[-`{-~])"
@@ -320,27 +324,51 @@ def marked_spans(found: re.Match[str], style: str) -> Row:
     return inline_spans(found["starred"] or found["barred"], f"{style} {emphasis}")
 
 
-def prose(text: str) -> Paragraph:
+def shown_width(text: str) -> int:
+    return width(row_text(inline_spans(text)))
+
+
+def pair_marks_across(above: str, below: str) -> tuple[str, str]:
+    """Where a pair of marks spans the break between two lines, each line gets its own pair."""
+    odd = (mark for mark in PAIRED_MARKS if above.count(mark) % 2 and below.count(mark) % 2)
+    mark = next(odd, "")
+    if not mark or max(len(above), len(below)) > HARD_WRAPPED_LIMIT:
+        return above, below
+    words = below.lstrip(" ")
+    closed = above.rstrip() + mark
+    opened = below.removesuffix(words) + mark + words
+    are_pairs = shown_width(closed) < shown_width(above) and shown_width(opened) < shown_width(
+        below
+    )
+    return (closed, opened) if are_pairs else (above, below)
+
+
+def split_quotes(text: str, most: int = QUOTE_DEPTH_LIMIT) -> tuple[int, str]:
+    """How deeply a line is quoted, and the line without those marks."""
+    depth = 0
+    while depth < most and (mark := re.match(QUOTE_MARK, text)):
+        text = text[mark.end() :]
+        depth += 1
+    return depth, text
+
+
+def prose(text: str, style: str) -> Paragraph:
     """A line outside code and tables."""
-    quotes = re.match(r" {0,3}(?:> ?){1,6}", text)
-    bars = "│ " * quotes[0].count(">") if quotes else ""
-    text = text[quotes.end() :] if quotes else text
     if heading := re.fullmatch(r" {0,3}(#{1,6}) +(.*?)(?: +#+)?", text.rstrip()):
         style = "bold amber underline" if heading[1] == "#" else "bold amber"
-        return Paragraph(inline_spans(heading[2], style), bars, bars)
-    style = "italic" if quotes else ""
+        return Paragraph(inline_spans(heading[2], style))
     item = re.fullmatch(r"([ \t]{0,16})(?:[-*+]|(\d{1,9}[.)])) +(?:\[([ xX])\] +)?(.*)", text)
     if not item:
         words = text.lstrip(" ")
-        margin = bars + " " * min(len(text) - len(words), 16)
+        margin = " " * min(len(text) - len(words), 16)
         return Paragraph(inline_spans(words, style), margin, margin)
     depth = item[1].expandtabs(TAB_CELLS)
     marks = [item[2]] if item[2] else []
     if item[3]:
         marks.append("☐" if item[3] == " " else "☑")
     mark = " ".join(marks) or BULLETS[len(depth) // 2 % len(BULLETS)]
-    indent = bars + depth + " " * (len(mark) + 1)
-    return Paragraph(inline_spans(item[4], style), f"{bars}{depth}{mark} ", indent)
+    indent = depth + " " * (len(mark) + 1)
+    return Paragraph(inline_spans(item[4], style), f"{depth}{mark} ", indent)
 
 
 def is_rule(text: str) -> bool:
@@ -397,8 +425,7 @@ class Table:
     def measure(self, line: str) -> None:
         for column, cell in enumerate(self._cells(line)):
             if width(cell) > self._widest[column]:
-                shown = width(row_text(inline_spans(cell)))
-                self._widest[column] = max(self._widest[column], shown)
+                self._widest[column] = max(self._widest[column], shown_width(cell))
 
     def _widths(self, room: int) -> list[int]:
         """The narrow columns keep their width, and the wide ones share the rest."""
@@ -9203,6 +9230,7 @@ class SourceLine(NamedTuple):
     continues: bool = False  # the line before it, which was too long
     language: str = ""
     table: Table | None = None
+    quotes: int = 0  # how deeply it is quoted
 
 
 class Transcript:
@@ -9220,6 +9248,7 @@ class Transcript:
         self._fence_indent = 0
         self._language = ""
         self._table: Table | None = None
+        self._quotes = 0
         self._is_in_a_list = False
         self.last_code: list[str] = []  # the pieces of the latest block, as written
 
@@ -9228,8 +9257,14 @@ class Transcript:
         if not self._growing or is_hidden:
             return None
         kind = "code" if self._fence else self._growing_kind
-        text = self._growing
-        return SourceLine(self._count, kind, text, self._growing_continues, self._language)
+        continues = self._growing_continues
+        quotes, text = self._unquoted(self._growing, continues)
+        return SourceLine(self._count, kind, text, continues, self._language, quotes=quotes)
+
+    def _unquoted(self, text: str, continues: bool) -> tuple[int, str]:
+        if continues or self._growing_kind != "answer":
+            return self._quotes, text
+        return split_quotes(text, self._quotes if self._fence else QUOTE_DEPTH_LIMIT)
 
     def add(self, kind: str, text: str) -> None:
         if kind != "note":  # One can come in the middle of an answer, which then goes on.
@@ -9260,6 +9295,11 @@ class Transcript:
         if self._growing:
             self._end_line(self._growing)
         self._ended_in_cr = False
+        self._begin_quote(0)
+
+    def _begin_quote(self, depth: int) -> None:
+        """No block reaches across the edge of a quote."""
+        self._quotes = depth
         self._fence = ""
         self._table = None
         self._is_in_a_list = False
@@ -9278,6 +9318,9 @@ class Transcript:
         continues = self._growing_continues
         self._growing = ""
         self._growing_continues = False
+        quotes, text = self._unquoted(text, continues)
+        if quotes != self._quotes:
+            self._begin_quote(quotes)
         if self._growing_kind != "answer":
             self._append(self._growing_kind, text, continues)
         elif self._fence:
@@ -9313,7 +9356,8 @@ class Transcript:
 
     def _end_prose_line(self, text: str) -> None:
         above = self.all[-1] if self.all else SourceLine(0, "", "")
-        follows_prose = above.kind == "answer" and bool(above.text.strip())
+        is_in_same_quote = above.quotes == self._quotes
+        follows_prose = above.kind == "answer" and bool(above.text.strip()) and is_in_same_quote
         if self._table and "|" in text:
             self._table.measure(text)
             self._append("table row", text)
@@ -9332,15 +9376,21 @@ class Transcript:
         elif text.startswith(CODE_INDENTS) and not (follows_prose or self._is_in_a_list):
             self._language = ""
             self._append("code", text.removeprefix("\t" if text[0] == "\t" else CODE_INDENTS[0]))
+        elif is_rule(text):
+            self._append("rule", text)
         else:
-            self._append("rule" if is_rule(text) else "answer", text)
+            if follows_prose and not re.match(LIST_MARK, text):
+                closed, text = pair_marks_across(above.text, text)
+                self._replace_last(above._replace(text=closed))
+            self._append("answer", text)
 
     def _replace_last(self, line: SourceLine) -> None:
         self.all[-1] = line
         self.brief[-1] = line
 
     def _append(self, kind: str, text: str, continues: bool = False) -> None:
-        line = SourceLine(self._count, kind, text, continues, self._language, self._table)
+        quotes = 0 if kind == "note" else self._quotes
+        line = SourceLine(self._count, kind, text, continues, self._language, self._table, quotes)
         self._count += 1
         for lines in [self.all] if kind in DETAIL_KINDS else [self.all, self.brief]:
             lines.append(line)
@@ -11479,6 +11529,8 @@ class PaneChild(PiListener):
 # rows are ever wrapped, so a frame costs the same however long the chat is.
 
 DOUBLE_CLICK_S = 0.4
+QUOTE_BAR = "│ "
+COLUMNS_PER_BAR = 8  # A narrow page shows fewer bars, and keeps its room for the words.
 TAB_FILLER = "\0"  # It widens a tab on screen, and is left out of a copy.
 TAB_AS_SPACES = str.maketrans({"\t": " ", TAB_FILLER: " "})
 LINE_STYLES = {
@@ -11507,7 +11559,10 @@ class PageRow(NamedTuple):
 def paragraph_of(line: SourceLine) -> Paragraph:
     mark = LINE_MARKS.get(line.kind, "")
     if line.kind == "answer":
-        return Paragraph(inline_spans(line.text)) if line.continues else prose(line.text)
+        style = "italic" if line.quotes else ""
+        if line.continues:
+            return Paragraph(inline_spans(line.text, style))
+        return prose(line.text, style)
     if line.kind in ("code", "diff"):
         spans = code_spans(line.text, "diff" if line.kind == "diff" else line.language)
     else:
@@ -11516,6 +11571,8 @@ def paragraph_of(line: SourceLine) -> Paragraph:
 
 
 def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
+    bars = QUOTE_BAR * min(line.quotes, columns // COLUMNS_PER_BAR)
+    columns -= len(bars)
     room = max(1, columns - 2)
     mark = ""
     indent = ""
@@ -11538,7 +11595,7 @@ def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
     return [
         PageRow(
             Position(line.number, index),
-            f" {indent if index else mark}",
+            f" {bars}{indent if index else mark}",
             spans,
             continues=is_prose and (index > 0 or line.continues),
         )

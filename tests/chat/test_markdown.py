@@ -25,7 +25,7 @@ ODD_MARKS = [
     *("\\", "|", " | ", "#", '"', "'", "//", "/*", "\t", " ", " ", " ", " ", "\n", "\n", "\r\n"),
     *("\n# ", "\n> ", "\n> > ", "\n- ", "\n      - ", "\n1. ", "\n- [x] ", "\n---\n", "\n\n"),
     *("\n```", "\n```\n", "\n~~~", "\n```diff\n", "\n| ", " |\n", "\n|-|-|\n", "\n|:-:|\n"),
-    *("<https://", "https://", "<!--", "\n[", "]: "),
+    *("<https://", "https://", "<!--", "\n[", "]: ", "\n> ```\n", "\n> |-|-|\n"),
 ]
 
 
@@ -128,6 +128,29 @@ def test_two_blocks_of_code_do_not_run_together():
 def test_a_diff_is_red_and_green():
     found = styles("```diff\n-old\n+new\n same\n```")
     assert [found[line] for line in ("-old", "+new", "same")] == ["red", "green", ""]
+
+
+def test_a_quote_holds_code_and_tables():
+    text = "> ```\n> > a *b*\n> ```\n> a | b\n> --|--\n> 1 | 22\n\nafter"
+    assert lines(text) == ["│   > a *b*", "│ a │ b", "│ ──┼───", "│ 1 │ 22", "", "after"]
+
+
+def test_code_ends_with_its_quote_and_keeps_a_prompt_sign_of_its_own():
+    assert lines("> ```\n> a\n**b**\n```\n> c\n```") == ["│   a", "b", "  > c"]
+
+
+@pytest.mark.parametrize(
+    ("mark", "style"), [("**", "bold"), ("*", "italic"), ("~~", "struck"), ("`", "cyan")]
+)
+def test_a_pair_of_marks_may_span_a_line_break(mark, style):
+    text = f"- so {mark}one\n  two{mark} then"
+    assert lines(text) == ["• so one", "  two then"]
+    assert [styles(text)[word] for word in ("one", "two", "then")] == [style, style, ""]
+
+
+@pytest.mark.parametrize("text", ["2 * 3\n4 * 5", "use *args\nor *rest", "*one\n\ntwo*"])
+def test_marks_on_two_lines_that_are_no_pair_stay(text):
+    assert lines(text) == text.split("\n")
 
 
 def odd_answer(rng):
