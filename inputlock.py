@@ -10888,6 +10888,10 @@ GIT_BOOKKEEPING = (
     r"HEAD|commondir|gitdir|index|logs|refs|reftable|info|config\.worktree|ORIG_HEAD|FETCH_HEAD"
     r"|COMMIT_EDITMSG|AUTO_MERGE|REBASE_HEAD|MERGE_RR|sharedindex\..*|fsmonitor--daemon.*"
 )
+# Actions in a reflog. git update-ref names none.
+LEAVING = r"$|reset:|branch: Reset|checkout: moving from [0-9a-f]{40}"
+REBASE_EDGE = r"(?:rebase|pull)[^:]* \((start|abort)\)"
+HANDMADE = r"commit|(?:rebase|pull)[^:]* \(continue\)"
 GIT_IN_PROGRESS = {
     "rebase-merge": "a rebase is in progress",
     "rebase-apply": "a rebase or git am is in progress",
@@ -10934,6 +10938,26 @@ def listing_by_kind(paths: Iterable[str]) -> str:
     names = [path for kind in kinds.values() if len(kind) <= NAMED_OF_A_KIND for path in kind]
     names += [f"{len(kind)} {name}" for name, kind in kinds.items() if len(kind) > NAMED_OF_A_KIND]
     return printable(", ".join(names))
+
+
+class ReflogEntry(NamedTuple):
+    commit: str
+    tree: str
+    action: str
+
+
+def left_behind(newest_first: Sequence[ReflogEntry]) -> Iterator[str]:
+    """The commits that HEAD moved away from, and that nothing later rewrote or made again."""
+    later_trees = set()
+    is_in_aborted_rebase = False
+    for entry, before in zip(newest_first, newest_first[1:]):
+        later_trees.add(entry.tree)
+        if edge := re.match(REBASE_EDGE, entry.action):
+            is_in_aborted_rebase = edge[1] == "abort"
+        # A pick is only a copy, but a solved conflict or an edit is work.
+        was_given_up = is_in_aborted_rebase and re.match(HANDMADE, before.action)
+        if (was_given_up or re.match(LEAVING, entry.action)) and before.tree not in later_trees:
+            yield before.commit
 
 
 class Git:
@@ -11059,12 +11083,15 @@ class RemovalCheck:
 
     async def _check_files(self) -> tuple[list[str], list[str]]:
         """Gives the ignored files and our exports."""
+        # A file system that keeps no modes shows each file as executable, even this one.
+        keeps_modes = not os.access(f"{self._top}/.git", os.X_OK)
+        thorough = [*THOROUGH, "-c", "core.fileMode=true"] if keeps_modes else THOROUGH
         # The real index can hide an edit, by skip-worktree or assume-unchanged. A new one cannot.
         index = self._places.scratch(".index")
         fresh = Git(self._host, self._top, {"GIT_INDEX_FILE": index})
         try:
-            await fresh(*THOROUGH, "read-tree", "HEAD")
-            seen = await fresh.fields(*THOROUGH, *STATUS, "--ignored=matching")
+            await fresh(*thorough, "read-tree", "HEAD")
+            seen = await fresh.fields(*thorough, *STATUS, "--ignored=matching")
             tracked = await fresh.fields("ls-files", "-z", "--stage")
         finally:
             remove_file(index)
@@ -11112,24 +11139,22 @@ class RemovalCheck:
     async def _check_reflog(self) -> None:
         """Commits that were left behind, and not rewritten, are known only to HEAD's reflog."""
         log = await self._git.ask("reflog", "show", "--format=%H %T %gs", "HEAD", "--")
-        entries = [padded(line.split(" ", 2), 3) for line in log.split("\n") if line]
-        later_trees = set()
-        left = []
-        for (_, tree, action), (commit_before, tree_before, _) in zip(entries, entries[1:]):
-            later_trees.add(tree)
-            # git update-ref names no action.
-            leaves = re.match(r"$|reset:|branch: Reset|checkout: moving from [0-9a-f]{40}", action)
-            if leaves and tree_before not in later_trees:
-                left.append(commit_before)
+        entries = [ReflogEntry(*padded(line.split(" ", 2), 3)) for line in log.split("\n") if line]
+        forget = "git reflog expire --expire-unreachable=now HEAD"
+        await self._check_held(list(left_behind(entries)), "reflog", forget)
+        if not entries:  # With reflogs off, only ORIG_HEAD remembers the last reset.
+            last = await self._git.ask("rev-parse", "--verify", "-q", "ORIG_HEAD")
+            await self._check_held(last.split(), "ORIG_HEAD", "git update-ref -d ORIG_HEAD")
+
+    async def _check_held(self, tips: list[str], holder: str, forget: str) -> None:
+        if not tips:
+            return
         held = ["--not", "HEAD", "--branches", "--tags", "--remotes"]
-        tips = "\n".join([*left, ""]).encode()
-        if left and (
-            lost := await self._git("log", "--format=%h %s", "--stdin", *held, stdin=tips)
-        ):
+        stdin = "\n".join([*tips, ""]).encode()
+        if lost := await self._git("log", "--format=%h %s", "--stdin", *held, stdin=stdin):
             commits = listing(lost.split("\n"))
-            forget = "git reflog expire --expire-unreachable=now HEAD"
             cure = f"Give them a branch, or forget them: {forget}"
-            raise Refusal(f"only this worktree's reflog holds these commits: {commits}. {cure}")
+            raise Refusal(f"only this worktree's {holder} holds these commits: {commits}. {cure}")
 
 
 # ==== Companion ===================================================================================

@@ -22,6 +22,7 @@ commit() { echo "$2" >"$1"; git add "$1"; git commit -qm "$2"; }
 on_main() { (cd ../project; "$@"); }
 diverge() { on_main commit a.txt theirs; commit a.txt ours; }
 rebase_with() { GIT_EDITOR=true GIT_SEQUENCE_EDITOR="sed -i.old '$1'" git rebase -qi $2 main; }
+without_reflogs() { git config core.logAllRefUpdates false; rm -r "$own/logs" "$shared/logs"; }
 add_submodule() {
     git init -q ../library
     git -C ../library commit -q --allow-empty -m library
@@ -84,6 +85,10 @@ REFUSED = {
         "a.txt",
     ),
     "what a clean filter strips": ("strip_output; echo output >>work.nb; git add .", "work.nb"),
+    "a mode that git is told to ignore": (
+        "git config core.fileMode false; chmod +x a.txt",
+        "a.txt",
+    ),
     "a name that differs in case": ("git config core.ignoreCase true; echo x >A.TXT", "A.TXT"),
     "a name with a space and a quote": ("echo x >'a \"b\" 你'", 'a "b" 你'),
     "a name with a line break": ("echo x >'one\n!! two'", "!! two"),
@@ -145,6 +150,19 @@ REFUSED = {
         "commit a.txt undone; git reset -q --soft HEAD~; commit b.txt more",
         "git reflog expire --expire-unreachable=now HEAD",
     ),
+    "a commit that was reset away with reflogs off": (
+        "without_reflogs; commit a.txt undone; git reset -q --hard HEAD~",
+        "undone. Give them a branch, or forget them: git update-ref -d ORIG_HEAD",
+    ),
+    "a commit that was made in an aborted rebase": (
+        "commit b.txt b; rebase_with s/pick/edit/; commit a.txt inserted; git rebase --abort",
+        "inserted",
+    ),
+    "a conflict that was solved in an aborted rebase": (
+        "diverge; commit a.txt again; git rebase main || echo both >a.txt; git add .;"
+        "GIT_EDITOR=true git rebase --continue || git rebase --abort",
+        "ours",
+    ),
     "a protected branch": ("git checkout -qb master", "on master"),
     # Other repositories
     "a submodule in use": (
@@ -176,6 +194,15 @@ REMOVABLE = {
     "after an aborted rebase": "diverge; git rebase main || git rebase --abort",
     "after a rebase that was aborted halfway": (
         "commit b.txt b; diverge; git rebase main || git rebase --abort"
+    ),
+    "rebased through a conflict, and later not": (
+        "diverge; git rebase main || echo both >a.txt; git add .;"
+        "GIT_EDITOR=true git rebase --continue; git commit -qa --amend -m solved;"
+        "on_main commit a.txt again; git rebase main || git rebase --abort"
+    ),
+    "with reflogs off": "without_reflogs; commit a.txt one; git reset -q --hard",
+    "with modes ignored and unchanged": (
+        "echo x >run; chmod +x run; git add run; git commit -qm run; git config core.fileMode false"
     ),
     "after an aborted merge": "diverge; git merge main || git merge --abort",
     "squashed by a rebase": "commit a.txt one; commit a.txt two; rebase_with 2s/pick/squash/",
