@@ -4922,6 +4922,7 @@ class Lock:
         self.state = State.IDLE
         self.running = False
         self.runs = 0
+        self.run_began_at = NEVER
         self.opened_at = NEVER  # when the state last became IDLE
         self._is_pinned = False  # by `ctl lock`
         self._lapses = False
@@ -4953,6 +4954,7 @@ class Lock:
         stays_shut = self.state is State.WATCH and (self.policy.stays_shut or self._is_pinned)
         if running:
             self.runs += 1
+            self.run_began_at = self._clock.now
         if running and self.enabled:
             self._advance(Cause.STARTED)
         elif not running and not stays_shut:
@@ -6763,6 +6765,12 @@ class Delivery(enum.Enum):
     WITHDRAWN = "The merge is withdrawn."
 
 
+def timestamp(seconds: float) -> str:
+    """A time since the epoch, as Pi and Claude write it. Such texts sort as their times do."""
+    whole = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+    return f"{whole}.{int(seconds % 1 * 1000):03}Z"
+
+
 def last_bytes(text: str, limit: int) -> str:
     return text[-limit:].encode(errors="replace")[-limit:].decode(errors="ignore")
 
@@ -7224,6 +7232,8 @@ class PtyAgent(MainAgent):
 
 TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
 TRANSCRIPT_WAIT_S = 2.0  # Claude reports the end of a run before it has written the answer.
+TRANSCRIPT_LOOK_EVERY_S = 0.1
+REPORT_LAG_S = 0.25  # A very short run can be over by the time that we hear of its start.
 CLOCK_SLACK_S = 5.0
 CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
 CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
@@ -7304,7 +7314,7 @@ class Excerpt(NamedTuple):
     has_answer: bool
     end: int  # the offset at which the next part starts
     is_complete: bool  # Nothing was skipped at its start.
-    is_settled: bool  # Its last run has been written to the end.
+    settled_at: str  # when its last run ended, once that has been written to the end
 
 
 class ClaudeFiles:
@@ -7369,12 +7379,12 @@ class ClaudeFiles:
         """With no end, it reads only the newest part."""
         path = self.transcript(session)
         if not path:
-            return Excerpt([], "", False, 0, is_complete=True, is_settled=False)
+            return Excerpt([], "", False, 0, is_complete=True, settled_at="")
         first = start if end is not None else max(start, size_of(path) - TRANSCRIPT_TAIL_BYTES)
         turns: list[Turn] = []
         model = ""
         has_answer = False
-        is_settled = False
+        settled_at = ""
         position = first
         with open_file(path) as file:
             async for entry, position in read_objects(file, first, end or size_of(path)):  # noqa: B007
@@ -7387,8 +7397,11 @@ class ClaudeFiles:
                 model = text_in(identity, "modelId") or model
                 has_ended = entry.get("subtype") == "turn_duration"
                 was_cut_short = entry.get("isApiErrorMessage") or "interruptedMessageId" in entry
-                is_settled = bool(has_ended or was_cut_short or (is_settled and not said))
-        return Excerpt(turns, model, has_answer, position, first == start, is_settled)
+                if has_ended or was_cut_short:
+                    settled_at = text_in(entry, "timestamp")
+                elif said:
+                    settled_at = ""
+        return Excerpt(turns, model, has_answer, position, first == start, settled_at)
 
 
 class ClaudeChat(ChatBackend):
@@ -7653,7 +7666,6 @@ class ClaudeAgent(PtyAgent):
         self._command = command
         self._places = places
         self._files = ClaudeFiles(host, terminal.pid)
-        self._sent_after: tuple[Session, int] | None = None  # the transcript's size at that time
 
     async def conversation(self) -> Session:
         self.session, self.cwd = await self._files.identify()
@@ -7662,26 +7674,20 @@ class ClaudeAgent(PtyAgent):
     def look_up_session(self) -> None:
         self.session = self._files.latest_session()
 
-    async def submit(self, text: str) -> None:
-        """Claude writes its transcript late, and until then the previous answer looks final."""
-        with contextlib.suppress(Refusal):
-            session = await self.conversation()
-            path = self._files.transcript(session)
-            self._sent_after = session, size_of(path) if path else 0
-        await super().submit(text)
-
     async def last_answer(self) -> str:
+        """Claude writes its transcript late, and until then the previous answer looks final."""
         try:
             session = await self.conversation()
         except Refusal:  # It may run on another machine.
             return await super().last_answer()
         give_up = self._host.now + TRANSCRIPT_WAIT_S
-        start = self._sent_after[1] if self._sent_after and self._sent_after[0] == session else 0
-        while self.is_at_rest and self._host.now < give_up:
-            if (await self._files.read(session, start)).is_settled:
-                break
-            await pause(0.1)
-        return final_answer((await self._files.read(session, 0)).turns)
+        age_s = self._host.now - self._terminal.desk.lock.run_began_at + REPORT_LAG_S
+        began_at = timestamp(max(0.0, time.time() - age_s))
+        while True:
+            excerpt = await self._files.read(session, 0)
+            if excerpt.settled_at >= began_at or not self.is_at_rest or self._host.now >= give_up:
+                return final_answer(excerpt.turns)
+            await pause(TRANSCRIPT_LOOK_EVERY_S)
 
     def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
         parts = self._files, self._command, self._places
@@ -8616,7 +8622,7 @@ class Pi(MainAgent):
             added.append({"type": "custom_message", **framing})
         leaf = text_in(tail[-1], "id") if tail else ""
         last = leaf
-        stamp = time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime())
+        stamp = timestamp(time.time())
         with refusing("cannot write the fork"), open_file(path, "ab") as file:
             for entry in added:
                 entry.update(id=random_name(), parentId=last, timestamp=stamp)
