@@ -4302,6 +4302,9 @@ class StatusRecords:
             if not name or f"{other}/".startswith(f"{name}/"):
                 del self._records[other]
 
+    def note_unreported_run(self) -> None:
+        self.runs += 1
+
     def take(self, body: str) -> None:
         fields = dict(field.partition("=")[::2] for field in body.split(":"))
         name = fields.get("id", "")
@@ -4326,7 +4329,9 @@ class StatusRecords:
             self.reports += 1
         began = not was_running and self.is_running
         # Of a very short run, an agent may report only the end.
-        began_and_ended = before == ("idle", "") and record.state in ("done", "error")
+        state_before = before.state if before else ""
+        has_new_ending = record.state in ("done", "error") and record.state != state_before
+        began_and_ended = state_before in OUTCOMES and has_new_ending
         if began or (began_and_ended and not was_running):
             self.runs += 1
         if self.is_running:
@@ -4511,6 +4516,11 @@ class Signals:
     def expect_run(self, prompt: str) -> None:
         """We are about to submit this."""
         self._short_runs.expect(prompt, self._mirror.current())
+
+    def note_unreported_run(self) -> None:
+        """For one that has ended, and is known of in some other way."""
+        self._records.note_unreported_run()
+        self._short_runs.note_sign()
 
     def hook(self, activity: Activity) -> None:
         self._hook = activity
@@ -7233,7 +7243,7 @@ class PtyAgent(MainAgent):
 TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
 TRANSCRIPT_WAIT_S = 2.0  # Claude reports the end of a run before it has written the answer.
 TRANSCRIPT_LOOK_EVERY_S = 0.1
-REPORT_LAG_S = 0.25  # A very short run can be over by the time that we hear of its start.
+REPORT_LAG_S = 0.25  # from a run's start to our hearing of it, by which time it can be over
 CLOCK_SLACK_S = 5.0
 CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
 CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
@@ -7673,6 +7683,26 @@ class ClaudeAgent(PtyAgent):
 
     def look_up_session(self) -> None:
         self.session = self._files.latest_session()
+
+    async def submit(self, text: str) -> None:
+        await super().submit(text)
+        with contextlib.suppress(Refusal):
+            await self._await_run()
+
+    async def _await_run(self) -> None:
+        """Claude reports only changes, so nothing tells of a quick run that ends like the last."""
+        lock = self._terminal.desk.lock
+        sent_at = timestamp(time.time())
+        runs = lock.runs
+        give_up = self._host.now + TRANSCRIPT_WAIT_S
+        is_written = False
+        while not await Until(lambda: lock.running or lock.runs > runs, REPORT_LAG_S):
+            if is_written:
+                self._terminal.signals.note_unreported_run()
+            if is_written or self._host.now >= give_up:
+                return
+            excerpt = await self._files.read(await self.conversation(), 0)
+            is_written = excerpt.settled_at >= sent_at
 
     async def last_answer(self) -> str:
         """Claude writes its transcript late, and until then the previous answer looks final."""

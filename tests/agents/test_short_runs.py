@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness.agents import started
+from harness.agents import all_five, started
 from harness.model import Fail
 from harness.rig import Rig
 from harness.world import write
@@ -85,6 +85,17 @@ def test_a_signal_that_is_taken_back_in_the_same_read_is_a_run(tmp_path, agent, 
     assert (runs(rig), rig.state) == (2, "IDLE")
 
 
+@pytest.mark.parametrize(
+    ("states", "count"),
+    [("idle done", 1), ("done error done", 2), ("done done", 0), ("done idle", 0)],
+)
+def test_a_report_of_another_ending_is_a_run(tmp_path, states, count):
+    rig = Rig(tmp_path, "claude")
+    for state in states.split():
+        rig.say(f"\x1b]7501;state={state}\x07")
+    assert runs(rig) == count
+
+
 @pytest.mark.parametrize("sidebar", ["", "LSPs are disabled"])
 @pytest.mark.parametrize(("result", "outcome"), [(DONE, "done"), (FAILED, "error")])
 def test_ask_sees_a_run_that_drew_no_spinner(tmp_path, sidebar, result, outcome):
@@ -132,12 +143,12 @@ def test_ask_waits_on_if_the_spinner_comes_late(tmp_path):
     assert ending(rig, pipe) == "done"
 
 
-@pytest.mark.agents
-def test_real_opencode_beside_its_sidebar(world):
-    pane = started(world, "opencode", rows=16, columns=170)
-    codes = []
-    for index, replies in enumerate([["fine"], [Fail(400)] * 12] * 3):
-        world.model.on(f"task {index}x", *replies)
-        codes.append(world.ctl("ask", f"task {index}x").returncode)
-    assert "Context" in pane.text()
-    assert codes == [0, 6] * 3, pane.text()
+@all_five
+def test_each_real_agent_in_a_pane_wide_enough_for_a_sidebar(world, name):
+    pane = started(world, name, rows=20, columns=170)
+    for index, code in enumerate([0, 6, 6, 0, 0, 0]):
+        answer = f"ANSWER {index}."
+        world.model.on(f"task {index}x", *([Fail(400)] * 12 if code else [answer]))
+        asked = world.ctl("ask", f"task {index}x")
+        assert asked.returncode == code, asked.stderr + pane.text()
+        assert code or answer in asked.stdout, asked.stdout

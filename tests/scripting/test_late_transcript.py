@@ -1,4 +1,4 @@
-"""`ctl read` around Claude Code, which reports a run's end before it writes the answer down."""
+"""ctl around Claude Code, which writes an answer down late, and may not report a quick run."""
 
 import json
 import time
@@ -52,3 +52,33 @@ def test_read_after_a_typed_run_waits_for_what_it_wrote(claude, transcript, writ
     transcript.write_text(transcript.read_text() + written)
     claude.wait(2)
     assert json.loads(pipe.outgoing)["value"]["answer"] == answer
+
+
+def asking(claude):
+    rule = "─" * 20
+    claude.say(f"\x1b[?2004h{DONE}{rule}\r\n❯\r\n{rule}")
+    pipe = claude.connect(as_message(ControlRequest("ask", "a question")))
+    claude.passed()
+    claude.wait(0.35)
+    assert claude.passed() == b"\r"
+    return pipe
+
+
+@pytest.mark.parametrize(("report", "outcome"), [("", ""), ("\x1b]7501;state=error\x07", "error")])
+def test_ask_finds_a_quick_run_in_the_transcript_and_counts_it_once(
+    claude, transcript, report, outcome
+):
+    pipe = asking(claude)
+    transcript.write_text(run_entries("THE NEW ANSWER", LATER))
+    claude.wait(0.3)
+    claude.say(report)
+    claude.wait(1)
+    reply = json.loads(pipe.outgoing)["value"]
+    assert reply["answer"] == "THE NEW ANSWER"
+    assert (reply["status"]["runs"], reply["status"]["outcome"]) == (1, outcome)
+
+
+def test_a_prompt_that_starts_no_run_does_not_get_the_answer_before(claude):
+    pipe = asking(claude)
+    claude.wait(35)
+    assert json.loads(pipe.outgoing)["error"] == "no run followed the sent prompt within 30 s"
