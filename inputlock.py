@@ -3547,7 +3547,7 @@ def check_keys_by_screen(value: Any) -> dict[str, list[str]]:
 PATTERN_FIELDS = (
     "workingTitle blockedTitle workingScreen blockedScreen idleMessage emptyPrompt editorRow"
     " editorScreen emptyScreen freeScreen inputScreen sideScreen sideEndedScreen doneScreen"
-    " errorScreen interruptedScreen"
+    " errorScreen interruptedScreen dialogScreen"
 ).split()
 AGENT_FIELDS: dict[str, Check] = {
     "commands": check_names,
@@ -3962,8 +3962,18 @@ CODEX_SIDE_VIEW = (
 )
 OPENCODE_SUBAGENT_VIEW = r"^  ┃  \S.*\(\d+ of \d+\).* Parent\b.*(\n  ┃.*)*\Z"
 OPENCODE_EDITOR_EDGE = r"^ +╹▀{8,}"
+OPENCODE_PLACEHOLDER = r"^ +┃  Ask anything… \""
 OPENCODE_LAST_RUN = r"^ +▣  \S[^·\n]* · [^·\n]*{}(?![\s\S]*^ +▣)"
-GEMINI_LAST_NOTE = r"^ℹ {}(?![\s\S]*^(?:✦ | > (?!  Type)))"
+GEMINI_LAST_NOTE = r"^[ℹ✕] (?:{})(?![\s\S]*^(?:✦ | > (?!  Type)))"
+GEMINI_FAILURES = (
+    r"This request failed|\[API Error|A potential loop|The session has reached the max"
+    r"|Sending this message|Agent execution|\W+Response (?:stopped|truncated)"
+)
+# Gemini's title does not tell of these dialogs: a quota, a missing model, a login, a loop.
+GEMINI_UNTITLED_DIALOG = (
+    r"^ ?│ +● \d\. (?:.*\n ?│ +\d\. )*(?:Stop\b|Change authentication|Disable loop detection)"
+    r".*(?:\n ?│.*)*\n ?╰─+╯(?:\n.*)?\Z"
+)
 AGENTS: dict[str, Message] = {
     "pi": {
         "packages": ["@earendil-works/pi-coding-agent", "@mariozechner/pi-coding-agent"],
@@ -4012,10 +4022,11 @@ AGENTS: dict[str, Message] = {
         "workingScreen": r"^ +[■⬝]{4}| esc (again to )?interrupt",
         "blockedScreen": r"^ +┃.*(\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow )",
         "screenRows": 4,
-        "editorScreen": OPENCODE_EDITOR_EDGE,
+        # In a short pane, the first screen's footer lies over that edge.
+        "editorScreen": f"{OPENCODE_EDITOR_EDGE}|{OPENCODE_PLACEHOLDER}",
         "sidebarAfter": OPENCODE_EDITOR_EDGE,  # In a wide pane, a sidebar shares its rows.
         "editorRow": r"^ +┃",  # Its pickers lie over the editor, and take the cursor.
-        "emptyScreen": r"^(?! +┃).*\n +┃\n +┃(  Ask anything.*)?\n +┃\n +┃  \S.*\n +╹▀",
+        "emptyScreen": rf"^(?! +┃).*\n +┃\n +┃\n +┃\n +┃  \S.*\n +╹▀|{OPENCODE_PLACEHOLDER}",
         "sideScreen": OPENCODE_SUBAGENT_VIEW,
         "doneScreen": OPENCODE_LAST_RUN.format(r" · \d"),
         "errorScreen": OPENCODE_LAST_RUN.format("$"),
@@ -4030,11 +4041,12 @@ AGENTS: dict[str, Message] = {
         "workingTitle": "^[✦⏲]",
         "blockedTitle": "^✋",
         "blockedScreen": r"^╰─+╯$",
+        "dialogScreen": GEMINI_UNTITLED_DIALOG,
         "screenRows": 1,
         "editorScreen": r"^▄{8,}\n [>!*]( .*)?(\n   .*)*\n▀{8,}(\n[^╭│╰▄✦].*){0,3}\Z",
         "emptyScreen": r"^▄{8,}\n [>*]   Type your message.*\n▀{8,}(?![\s\S]*^▄)",
         "inputScreen": r"^│ \S  Shell .*\(Shift\+Tab to unfocus\) *│$",
-        "errorScreen": GEMINI_LAST_NOTE.format("This request failed"),
+        "errorScreen": GEMINI_LAST_NOTE.format(GEMINI_FAILURES),
         "interruptedScreen": GEMINI_LAST_NOTE.format("Request cancelled"),
         "passKeys": [],
         "passKeysOn": {r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to focus\) *│$": ["tab"]},
@@ -4548,7 +4560,7 @@ class Signals:
         row = self.agent.row
         if self._last.running or self._host.now < self._ended_at + OUTCOME_LOOK_S:
             return self.has_screen_patterns
-        has_markers = bool(row.get("workingScreen") or row.get("blockedScreen"))
+        has_markers = any(map(row.get, (*LAST_ROWS_FIELDS, "dialogScreen")))
         return self._last.is_in_side_view or (has_markers and not self._records)
 
     def look(self) -> None:
@@ -4703,6 +4715,8 @@ class Signals:
     def _from_row(self) -> Reading:
         row = self.agent.row
         sight = self._sight
+        if sight.shows("dialogScreen"):
+            return self._reading("screen", Activity.BLOCKED)
         if sight.matches("blockedTitle", self._title):
             # Gemini's title also says "Action Required" when a command is silent for 30 s.
             # Count it as a dialog only if one is on the screen.

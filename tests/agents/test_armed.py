@@ -165,9 +165,10 @@ def test_opencodes_subagent_view_is_not_the_end_of_the_run(world):
 def test_opencodes_dialog_is_seen_in_a_small_pane(world):
     world.model.on("ask me", ALL_FIVE["opencode"].shell("touch made"), "FINISHED")
     pane = started(world, "opencode", rows=12, columns=80)
-    pane.submit("ask me")
+    pane.press("\x1b")  # It ends the sentence by which the test saw that opencode listens.
+    asked = world.ctl("ask", "ask me")
+    assert asked.returncode == 7, asked.stderr + pane.text()
     pane.banner_shows("DIALOG")
-    assert world.status()["activity"] == "blocked"
     pane.press("\r")
     until((world.project / "made").exists, pane.text)
 
