@@ -912,6 +912,7 @@ CELL_LIMIT = 32  # characters in one cell, combining marks included
 CACHED_TOKENS = 8192
 CACHED_TOKEN_LENGTH = 64
 LINK_LIMIT = 2100
+DIM_PEN = r"(1;)?2\b"
 
 SGR_SLOTS = {
     **{code: code for code in (1, 2, 3, 4, 5, 7, 8, 9, 53, 58)},
@@ -1058,6 +1059,12 @@ class Screen:
 
     def line(self, y: int, end: int | None = None) -> str:
         return "".join(self._chars[y][:end])
+
+    def is_dim_past_cursor(self) -> bool:
+        """Whether text follows the cursor's cell on its row, and all of that is dim."""
+        row = zip(self._chars[self.y][self.x + 1 :], self._pens[self.y][self.x + 1 :])
+        pens = [pen for char, pen in row if char.strip()]
+        return bool(pens) and all(re.match(DIM_PEN, pen) for pen in pens)
 
     def used_rows(self) -> int:
         """The rows down to the last that holds text or the cursor."""
@@ -3547,7 +3554,7 @@ def check_keys_by_screen(value: Any) -> dict[str, list[str]]:
 PATTERN_FIELDS = (
     "workingTitle blockedTitle workingScreen blockedScreen idleMessage emptyPrompt editorRow"
     " editorScreen emptyScreen freeScreen inputScreen sideScreen sideEndedScreen doneScreen"
-    " errorScreen interruptedScreen dialogScreen"
+    " errorScreen interruptedScreen dialogScreen sideRow"
 ).split()
 AGENT_FIELDS: dict[str, Check] = {
     "commands": check_names,
@@ -3944,6 +3951,8 @@ class ProjectLayer:
 
 PAGING = ["pageup", "pagedown"]
 JUMPING = ["ctrl+home", "ctrl+end"]
+# opencode asks for a second one, and in the others' vim modes the first only ends inserting.
+TWO_ESCS = ["escape", "escape"]
 STOP_KEYS = ["escape", "ctrl+c", "ctrl+d", "ctrl+z", "ctrl+\\"]
 
 # A screen pattern sees the rows that hold text. workingScreen and blockedScreen see only the last
@@ -3957,14 +3966,19 @@ ANY_AGENT: Message = {
     "stopKeys": STOP_KEYS,
     "interruptKeys": ["ctrl+c"],
 }
-CODEX_SIDE_VIEW = (
-    r"^  (?:.* · )?Side from main thread.*\Z|^.+│─{8,}\n.+│›|│ This will remove it from"
+# Codex and Gemini shade their editors where they know the terminal's colours, or else rule them.
+CODEX_RULED_EDITOR = r"^─{8,}│?.*\n[›!]"
+CODEX_SHADED_EDITOR = (
+    r"^[›!](?! \d+\. )(?![\s\S]*\benter (?:to )?(?:select|confirm|submit|continue|save))"
+    r"(?: .*)?(?:\n  .*)*\Z"
 )
+GEMINI_EDITOR_TOP = r"^[▄─]{8,}\n [>!*]"
+CODEX_SIDE_VIEW = r"^  (?:.* · )?Side from main thread.*\Z|│ This will remove it from"
 OPENCODE_SUBAGENT_VIEW = r"^  ┃  \S.*\(\d+ of \d+\).* Parent\b.*(\n  ┃.*)*\Z"
 OPENCODE_EDITOR_EDGE = r"^ +╹▀{8,}"
 OPENCODE_PLACEHOLDER = r"^ +┃  Ask anything… \""
 OPENCODE_LAST_RUN = r"^ +▣  \S[^·\n]* · [^·\n]*{}(?![\s\S]*^ +▣)"
-GEMINI_LAST_NOTE = r"^[ℹ✕] (?:{})(?![\s\S]*^(?:✦ | > (?!  Type)))"
+GEMINI_LAST_NOTE = r"^[ℹ✕] (?:{})(?![\s\S]*^(?:✦ | ?> (?!  )))"
 GEMINI_FAILURES = (
     r"This request failed|\[API Error|A potential loop|The session has reached the max"
     r"|Sending this message|Agent execution|\W+Response (?:stopped|truncated)"
@@ -3996,7 +4010,7 @@ AGENTS: dict[str, Message] = {
         ),
         "passKeys": [*PAGING, *JUMPING],
         "stopKeys": [*STOP_KEYS, "ctrl+x"],  # Ctrl+X, Ctrl+K ends its subagents.
-        "interruptKeys": ["escape"],
+        "interruptKeys": TWO_ESCS,
     },
     "codex": {
         "packages": ["@openai/codex"],
@@ -4005,17 +4019,18 @@ AGENTS: dict[str, Message] = {
         "blockedScreen": r"(?i)\benter to (confirm|submit|continue)",
         "screenRows": 1,
         "dialogDelayMs": 2000,
-        "editorScreen": r"^─{8,}│?.*\n[›!]",
-        "emptyScreen": r"^─{8,}.*\n› Ask (Codex to do anything|a follow-up question) *(│.*)?\n─",
+        "editorScreen": f"{CODEX_RULED_EDITOR}|{CODEX_SHADED_EDITOR}",
+        "emptyScreen": r"^› Ask (Codex to do anything|a follow-up question) *(│.*)?$",
         "freeScreen": CODEX_SIDE_VIEW,
         "sideScreen": CODEX_SIDE_VIEW,
+        "sideRow": r"^[^│]{40,}│[›! ] ",  # In a wide pane, it lies to the right of the main one.
         "sideEndedScreen": (
             r"Side from main thread.* · main finished.*\Z"
             r"|^(?:  Worked for |■ ).*(?:\n *│.*)*\n›.*(?:\n *│.*)*\n  \S[^│\n]* · .*(?:\n *│.*)*\Z"
         ),
         "sideChatCommand": "/side",
         "passKeys": [*PAGING, *JUMPING],
-        "interruptKeys": ["escape"],
+        "interruptKeys": TWO_ESCS,
     },
     "opencode": {
         "packages": ["opencode-ai"],
@@ -4034,23 +4049,24 @@ AGENTS: dict[str, Message] = {
         "passKeys": [*PAGING, "home", "end"],
         "passKeysOn": {OPENCODE_SUBAGENT_VIEW: ["up", "left", "right"]},
         "stopKeys": [*STOP_KEYS, "ctrl+x"],  # Ctrl+X, Q quits.
-        "interruptKeys": ["escape", "escape"],
+        "interruptKeys": TWO_ESCS,
     },
     "gemini": {
         "packages": ["@google/gemini-cli"],
         "workingTitle": "^[✦⏲]",
         "blockedTitle": "^✋",
-        "blockedScreen": r"^╰─+╯$",
+        "blockedScreen": r"^╰─+╯[█▀▄]?$",  # On its alternate screen, a scroll bar may follow.
         "dialogScreen": GEMINI_UNTITLED_DIALOG,
         "screenRows": 1,
-        "editorScreen": r"^▄{8,}\n [>!*]( .*)?(\n   .*)*\n▀{8,}(\n[^╭│╰▄✦].*){0,3}\Z",
-        "emptyScreen": r"^▄{8,}\n [>*]   Type your message.*\n▀{8,}(?![\s\S]*^▄)",
-        "inputScreen": r"^│ \S  Shell .*\(Shift\+Tab to unfocus\) *│$",
+        "editorScreen": GEMINI_EDITOR_TOP + r"( .*)?(\n   .*)*\n[▀─]{8,}(\n[^╭│╰▄✦].*){0,3}\Z",
+        "emptyScreen": GEMINI_EDITOR_TOP
+        + r"   (Type your m|Press '\w+' for).*\n[▀─]{8,}(?![\s\S]*^▄)",
+        "inputScreen": r"^│ \S  Shell .*\(Shift\+Tab to unfocus\) *│",
         "errorScreen": GEMINI_LAST_NOTE.format(GEMINI_FAILURES),
         "interruptedScreen": GEMINI_LAST_NOTE.format("Request cancelled"),
         "passKeys": [],
-        "passKeysOn": {r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to focus\) *│$": ["tab"]},
-        "interruptKeys": ["escape"],
+        "passKeysOn": {r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to focus\) *│": ["tab"]},
+        "interruptKeys": TWO_ESCS,
     },
 }
 
@@ -4395,6 +4411,9 @@ class Sight:
             self._matches[field, pattern] = self.matches(field, "\n".join(rows), pattern)
         return self._matches[field, pattern]
 
+    def has_cursor_in(self, field: str) -> bool:
+        return self.matches(field, self.before_cursor)
+
     def outcome(self) -> str:
         return next((name for name, field in OUTCOME_FIELDS.items() if self.shows(field)), "")
 
@@ -4581,13 +4600,16 @@ class Signals:
         self.look()
         row = self.agent.row
         sight = self._sight
-        has_left_it = row.get("editorRow") and not sight.matches("editorRow", sight.before_cursor)
+        has_left_it = row.get("editorRow") and not sight.has_cursor_in("editorRow")
         if has_left_it or (row.get("editorScreen") and not sight.shows("editorScreen")):
             return EditorState.HIDDEN
         if not (row.get("emptyScreen") or row.get("emptyPrompt")):
             return EditorState.UNKNOWN
-        is_empty = sight.shows("emptyScreen") or sight.matches("emptyPrompt", sight.before_cursor)
-        return EditorState.EMPTY if is_empty else EditorState.DRAFT
+        is_empty = sight.shows("emptyScreen") or sight.has_cursor_in("emptyPrompt")
+        # After a run, Claude suggests a prompt in its empty editor, in dim letters.
+        is_at_its_start = len(sight.before_cursor.split()) == 1
+        has_suggestion = is_at_its_start and self._mirror.current().is_dim_past_cursor()
+        return EditorState.EMPTY if is_empty or has_suggestion else EditorState.DRAFT
 
     def read(self, bridge: Reading | None) -> Reading:
         self.deadline = None
@@ -4639,7 +4661,8 @@ class Signals:
             return reading._replace(outcome=reading.outcome or self._outcome_on_screen())
         if reading.dialog is Dialog.NONE and self._sight.shows("inputScreen"):
             return reading._replace(dialog=Dialog.OPENED)
-        return reading._replace(prompt_is_free=self._sight.shows("freeScreen"))
+        is_free = self._sight.shows("freeScreen") or self._sight.has_cursor_in("sideRow")
+        return reading._replace(prompt_is_free=is_free)
 
     def _outcome_on_screen(self) -> str:
         if self._last.running or self._host.now < self._ended_at + OUTCOME_LOOK_S:
@@ -4650,7 +4673,7 @@ class Signals:
         """In a side view the agent tells of that view, so the main run stays as it was."""
         last = self._last_without_hook
         now = self._host.now
-        is_shown = self._sight.shows("sideScreen")
+        is_shown = self._sight.shows("sideScreen") or self._sight.has_cursor_in("sideRow")
         goes_on = last.running and not (is_shown and self._sight.shows("sideEndedScreen"))
         if is_shown or reading.running or not last.running:
             self._grace_until = None
@@ -7130,7 +7153,7 @@ async def telling_refusal(main: MainAgent, what: str, job: Job) -> None:
 # ==== Pty =========================================================================================
 # An agent that we reach through its pty alone: by its screen, by pastes and by keys.
 
-INTERRUPT_GAP_S = 0.15
+INTERRUPT_GAP_S = 1.0  # Sooner, Claude would take two Escs for the key of its history.
 KEY_BYTES = {"escape": ESC, "ctrl+c": b"\x03"}
 
 
@@ -7237,7 +7260,7 @@ class PtyAgent(MainAgent):
         for name in names:
             if self._input.reading.running:
                 self._input.write(KEY_BYTES[name])
-                await pause(INTERRUPT_GAP_S)
+                await Until(lambda: not self._input.reading.running, INTERRUPT_GAP_S)
 
     async def last_answer(self) -> str:
         screen = self._terminal.display.mirror.current()

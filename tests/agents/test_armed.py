@@ -114,11 +114,14 @@ def goes_on(world, script):
 
 
 @pytest.mark.agents
-@pytest.mark.parametrize(("columns", "command"), [(80, "/btw"), (120, "/side")])
+@pytest.mark.parametrize(
+    ("columns", "command", "tells_colours"),
+    [(80, "/btw", True), (120, "/side", True), (120, "/btw", False)],
+)
 def test_codexs_side_chat_opens_from_the_line_and_is_not_the_end_of_the_run(
-    world, columns, command
+    world, columns, command, tells_colours
 ):
-    pane = started(world, "codex", columns=columns)
+    pane = started(world, "codex", columns=columns, tells_colours=tells_colours)
     hold = begin_run(world, pane, "long task", "FINISHED")
     world.model.on("why so", "BECAUSE")
     script = in_background(world, "wait")

@@ -106,7 +106,10 @@ def await_prompt(pane, name):
     pane.send("\x15")
 
 
-def started(world, name, *options, wrapped=True, **size):
+def started(world, name, *options, wrapped=True, tells_colours=True, **size):
+    """Most terminals tell their colours, and agents then draw differently. Bare tmux does not."""
+    if tells_colours:
+        world.tmux("set", "-g", "window-style", "fg=#dddddd,bg=#101010")
     wrapper = [*INPUTLOCK, "--log", world.root / "log", *options] if wrapped else []
     pane = world.pane(*wrapper, *ALL_FIVE[name].command(world), **size)
     await_prompt(pane, name)

@@ -1,0 +1,93 @@
+"""Real agents as people set them up, which changes what their screens hold."""
+
+import json
+
+import pytest
+
+from harness import INPUTLOCK, until
+from harness.agents import RECIPES, await_prompt, begin_run, started
+from harness.model import Fail, Hold
+from harness.world import write
+
+pytestmark = pytest.mark.agents
+GEMINI_SETTINGS = ".gemini/settings.json"
+
+
+def started_with(world, name, file, settings):
+    command = RECIPES[name].command(world)
+    path = world.home / file
+    write(path, {**json.loads(path.read_text()), **settings})
+    return world.pane(*INPUTLOCK, *command)
+
+
+def asked(world, prompt, *replies):
+    world.model.on(prompt, *replies)
+    return world.ctl("ask", prompt)
+
+
+def tells_each_ending(world, pane, name):
+    good = asked(world, "first task", "FINE")
+    assert good.returncode == 0 and "FINE" in good.stdout, good.stderr + pane.text()
+    assert asked(world, "second task", *[Fail(400)] * 12).returncode == 6, pane.text()
+    dialog = RECIPES[name].shell("touch made")
+    assert asked(world, "third task", dialog).returncode == 7, pane.text()
+
+
+@pytest.mark.parametrize("name", ["codex", "gemini"])
+def test_with_no_colours(world, name):
+    world.env["NO_COLOR"] = "1"
+    tells_each_ending(world, started(world, name), name)
+
+
+def test_codex_in_a_terminal_that_does_not_tell_its_colours(world):
+    pane = started(world, "codex", tells_colours=False)
+    pane.shows("────────\n›")
+    tells_each_ending(world, pane, "codex")
+
+
+@pytest.mark.parametrize("ui", [{"useAlternateBuffer": True}, {"errorVerbosity": "full"}], ids=str)
+def test_geminis_other_looks(world, ui):
+    pane = started_with(world, "gemini", GEMINI_SETTINGS, {"ui": ui})
+    await_prompt(pane, "gemini")
+    tells_each_ending(world, pane, "gemini")
+
+
+def test_geminis_limit_on_turns_is_an_error(world):
+    pane = started_with(world, "gemini", GEMINI_SETTINGS, {"model": {"maxSessionTurns": 1}})
+    await_prompt(pane, "gemini")
+    assert [world.ctl("ask", prompt).returncode for prompt in ("one", "two")] == [0, 6]
+    assert "maximum number of turns" in pane.text()
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "settings"),
+    [
+        ("claude", ".claude.json", {"editorMode": "vim"}),
+        ("gemini", GEMINI_SETTINGS, {"general": {"vimMode": True, "enableAutoUpdate": False}}),
+    ],
+    ids=["claude", "gemini"],
+)
+def test_in_vim_mode_a_run_is_interrupted_and_the_next_is_sent(world, name, file, settings):
+    pane = started_with(world, name, file, settings)
+    pane.shows("INSERT")
+    hold = Hold("word{}\n\n")
+    world.model.on("long task", [hold])
+    assert world.ctl("send", "long task").returncode == 0, pane.text()
+    until(lambda: hold.ticks > 20, pane.text)
+    assert world.ctl("interrupt").stdout == "IDLE idle\n", pane.text()
+    again = asked(world, "next task", "FINE")
+    assert "FINE" in again.stdout, again.stderr + pane.text()
+
+
+def test_a_prompt_that_claude_suggests_is_no_draft_and_a_draft_is_no_suggestion(world):
+    world.env["CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION"] = "1"
+    world.model.on("SUGGESTION MODE", "run the tests", needs_tools=False)
+    pane = started(world, "claude")
+    world.ctl("ask", "one")
+    begin_run(world, pane, "two", "DONE").release()
+    pane.shows("run the tests")
+    assert asked(world, "three", "FINE").stdout == "FINE\n", pane.text()
+    pane.press("\x1b[200~" + "a line\n" * 30 + "\x1b[201~")
+    pane.shows("Pasted text")
+    pane.press("\x01")
+    assert "holds a draft" in world.ctl("send", "four").stderr, pane.text()
