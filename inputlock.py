@@ -3976,7 +3976,8 @@ GEMINI_EDITOR_TOP = r"^[▄─]{8,}\n [>!*]"
 CODEX_SIDE_VIEW = r"^  (?:.* · )?Side from main thread.*\Z|│ This will remove it from"
 OPENCODE_SUBAGENT_VIEW = r"^  ┃  \S.*\(\d+ of \d+\).* Parent\b.*(\n  ┃.*)*\Z"
 OPENCODE_EDITOR_EDGE = r"^ +╹▀{8,}"
-OPENCODE_PLACEHOLDER = r"^ +┃  Ask anything… \""
+# A transparent theme draws no edge below this row, and in a short pane the footer covers it.
+OPENCODE_EDITORS_LAST_ROW = r" +┃  \S.* · .*\n(?! +┃)"
 OPENCODE_LAST_RUN = r"^ +▣  \S[^·\n]* · [^·\n]*{}(?![\s\S]*^ +▣)"
 GEMINI_LAST_NOTE = r"^[ℹ✕] (?:{})(?![\s\S]*^(?:✦ | ?> (?!  )))"
 GEMINI_FAILURES = (
@@ -4037,11 +4038,11 @@ AGENTS: dict[str, Message] = {
         "workingScreen": r"^ +[■⬝]{4}| esc (again to )?interrupt",
         "blockedScreen": r"^ +┃.*(\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow )",
         "screenRows": 4,
-        # In a short pane, the first screen's footer lies over that edge.
-        "editorScreen": f"{OPENCODE_EDITOR_EDGE}|{OPENCODE_PLACEHOLDER}",
+        "editorScreen": f"{OPENCODE_EDITOR_EDGE}|^{OPENCODE_EDITORS_LAST_ROW}",
         "sidebarAfter": OPENCODE_EDITOR_EDGE,  # In a wide pane, a sidebar shares its rows.
         "editorRow": r"^ +┃",  # Its pickers lie over the editor, and take the cursor.
-        "emptyScreen": rf"^(?! +┃).*\n +┃\n +┃\n +┃\n +┃  \S.*\n +╹▀|{OPENCODE_PLACEHOLDER}",
+        "emptyScreen": r"^(?! +┃).*\n +┃\n +┃(  Ask anything.*)?\n +┃\n"
+        + OPENCODE_EDITORS_LAST_ROW,
         "sideScreen": OPENCODE_SUBAGENT_VIEW,
         "doneScreen": OPENCODE_LAST_RUN.format(r" · \d"),
         "errorScreen": OPENCODE_LAST_RUN.format("$"),

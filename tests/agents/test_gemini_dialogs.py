@@ -1,6 +1,5 @@
 """Real Gemini CLI, whose title does not tell of all its dialogs."""
 
-
 import pytest
 
 from harness import until

@@ -16,7 +16,8 @@ GEMINI_SETTINGS = ".gemini/settings.json"
 def started_with(world, name, file, settings):
     command = RECIPES[name].command(world)
     path = world.home / file
-    write(path, {**json.loads(path.read_text()), **settings})
+    present = json.loads(path.read_text()) if path.exists() else {}
+    write(path, {**present, **settings})
     return world.pane(*INPUTLOCK, *command)
 
 
@@ -50,6 +51,13 @@ def test_geminis_other_looks(world, ui):
     pane = started_with(world, "gemini", GEMINI_SETTINGS, {"ui": ui})
     await_prompt(pane, "gemini")
     tells_each_ending(world, pane, "gemini")
+
+
+def test_opencode_in_a_transparent_theme(world):
+    pane = started_with(world, "opencode", ".config/opencode/tui.json", {"theme": "lucent-orng"})
+    await_prompt(pane, "opencode")
+    assert "╹▀" not in pane.text()
+    tells_each_ending(world, pane, "opencode")
 
 
 def test_geminis_limit_on_turns_is_an_error(world):
