@@ -1080,9 +1080,8 @@ class Screen:
         return max(0, rows - full_rows_before_cursor - 1)
 
     def texts(self, end: int | None = None) -> list[str]:
-        """The rows that hold any, left of the column end."""
-        rows = (self.line(y, end).rstrip() for y in range(self.rows))
-        return [row for row in rows if row]
+        """Each row's text, left of the column end."""
+        return [self.line(y, end).rstrip() for y in range(self.rows)]
 
     def styled(self, y: int) -> str:
         """Row y, to be written on an erased row with the default pen."""
@@ -4043,6 +4042,8 @@ AGENTS: dict[str, Message] = {
         "editorRow": r"^ +┃",  # Its pickers lie over the editor, and take the cursor.
         "emptyScreen": r"^(?! +┃).*\n +┃\n +┃(  Ask anything.*)?\n +┃\n"
         + OPENCODE_EDITORS_LAST_ROW,
+        # Only a blank row parts it from a queued prompt, which has the same bar.
+        "emptyWithBlankRows": r"^\n +┃\n +┃\n +┃\n" + OPENCODE_EDITORS_LAST_ROW,
         "sideScreen": OPENCODE_SUBAGENT_VIEW,
         "doneScreen": OPENCODE_LAST_RUN.format(r" · \d"),
         "errorScreen": OPENCODE_LAST_RUN.format("$"),
@@ -4225,6 +4226,7 @@ SHELL_SILENCE_S = 1.0  # A working agent never stops drawing for this long.
 OUTCOMES = {"done": "done", "error": "error", "idle": "interrupted"}
 OUTCOME_FIELDS = {"interrupted": "interruptedScreen", "done": "doneScreen", "error": "errorScreen"}
 TITLE_FIELDS = ("workingTitle", "blockedTitle")
+EMPTY_FIELDS = ("emptyScreen", "emptyWithBlankRows")
 LAST_ROWS_FIELDS = ("workingScreen", "blockedScreen")
 PASSWORD_WORDS = r"(?i)pass(word|phrase|code)|\bpin\b|verification code"
 PROMPT_END = r"[:：?>]\s*\**$"
@@ -4406,7 +4408,7 @@ class Sight:
         if not (pattern or self._agent.row.get(field)):
             return False
         if (field, pattern) not in self._matches:
-            rows = self._rows
+            rows = [row for row in self._rows if row or field == "emptyWithBlankRows"]
             if field in LAST_ROWS_FIELDS:
                 rows = rows[-self._agent.row["screenRows"] :]
             self._matches[field, pattern] = self.matches(field, "\n".join(rows), pattern)
@@ -4606,7 +4608,7 @@ class Signals:
             return EditorState.HIDDEN
         if not (row.get("emptyScreen") or row.get("emptyPrompt")):
             return EditorState.UNKNOWN
-        is_empty = sight.shows("emptyScreen") or sight.has_cursor_in("emptyPrompt")
+        is_empty = any(map(sight.shows, EMPTY_FIELDS)) or sight.has_cursor_in("emptyPrompt")
         # After a run, Claude suggests a prompt in its empty editor, in dim letters.
         is_at_its_start = len(sight.before_cursor.split()) == 1
         has_suggestion = is_at_its_start and self._mirror.current().is_dim_past_cursor()
@@ -7264,8 +7266,7 @@ class PtyAgent(MainAgent):
                 await Until(lambda: not self._input.reading.running, INTERRUPT_GAP_S)
 
     async def last_answer(self) -> str:
-        screen = self._terminal.display.mirror.current()
-        return "\n".join(screen.line(y).rstrip() for y in range(screen.rows)).strip("\n")
+        return "\n".join(self._terminal.display.mirror.current().texts()).strip("\n")
 
     def notify(self, text: str, level: str = "info") -> None:
         self._terminal.desk.notices.say(text, 2 * NOTICE_S)

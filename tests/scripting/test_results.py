@@ -3,7 +3,7 @@
 import json
 
 from harness import hands_off, until
-from harness.agents import ALL_FIVE, all_five, started
+from harness.agents import ALL_FIVE, all_five, begin_run, started
 from harness.model import Fail, Hold
 from harness.scripts import in_background
 
@@ -66,6 +66,20 @@ def test_send_goes_by_the_screen_and_names_a_picker(world, name):
     world.model.on("a task", "ANSWERED")
     asked = world.ctl("ask", "a task")
     assert "ANSWERED" in asked.stdout, asked.stderr + pane.text()
+
+
+@all_five
+def test_a_prompt_that_waits_in_the_agents_queue_is_no_draft(world, name):
+    pane = started(world, name)
+    hold = begin_run(world, pane, "long task", "FINISHED")
+    world.model.on("second task", [hold])  # Codex starts its reply again at once.
+    world.model.on("third task", "THE LAST")
+    for prompt in ("second task", "third task"):
+        sent = world.ctl("send", prompt)
+        assert sent.returncode == 0, sent.stderr + pane.text()
+    hold.release()
+    world.ctl("wait")
+    assert "THE LAST" in world.ctl("read").stdout, pane.text()
 
 
 def test_two_scripts_that_ask_at_once_each_get_their_own_answer(world):
