@@ -3996,7 +3996,7 @@ AGENTS: dict[str, Message] = {
     },
     "claude": {
         "packages": ["@anthropic-ai/claude-code"],
-        "idleMessage": r"^\d+ shells? still running$",
+        "idleMessage": r"^(\d+ (shell|monitor)s?,? )+still running$",
         "workingTitle": "^[◐◑] ",
         "workingScreen": r"\besc to interrupt",
         "blockedScreen": r"(?i)\besc to cancel",

@@ -20,7 +20,8 @@ def title(text):
     return f"\x1b]0;{text}\x07"
 
 
-SHELLS = report(f"state=working:msg={base64.b64encode(b'2 shells still running').decode()}")
+def working_at(message):
+    return report(f"state=working:msg={base64.b64encode(message.encode()).decode()}")
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,10 @@ SHELLS = report(f"state=working:msg={base64.b64encode(b'2 shells still running')
         ("", report("state=blocked:id=a/b") + report("state=clear:id=a"), "idle"),
         ("", report("state=blocked:id=ab") + report("state=clear:id=a"), "blocked"),
         ("", title("✦ Working") + "esc to interrupt", "idle"),
-        ("claude", SHELLS, "idle"),
+        ("claude", working_at("2 shells still running"), "idle"),
+        ("claude", working_at("1 monitor still running"), "idle"),
+        ("claude", working_at("1 shell, 2 monitors still running"), "idle"),
+        ("claude", working_at("1 shell, 1 agent still running"), "working"),
         ("claude", title("◐ Task"), "working"),
         ("claude", title("◐ Task") + DONE, "idle"),
         ("claude", title("◐ Task") + DONE + report("state=clear"), "working"),
