@@ -337,10 +337,10 @@ def pair_marks_across(above: str, below: str) -> tuple[str, str]:
     words = below.lstrip(" ")
     closed = above.rstrip() + mark
     opened = below.removesuffix(words) + mark + words
-    are_pairs = shown_width(closed) < shown_width(above) and shown_width(opened) < shown_width(
-        below
-    )
-    return (closed, opened) if are_pairs else (above, below)
+    # A mark that has found its partner is no longer shown.
+    closes = shown_width(closed) < shown_width(above)
+    opens = shown_width(opened) < shown_width(below)
+    return (closed, opened) if closes and opens else (above, below)
 
 
 def split_quotes(text: str, most: int = QUOTE_DEPTH_LIMIT) -> tuple[int, str]:
@@ -3956,7 +3956,7 @@ STOP_KEYS = ["escape", "ctrl+c", "ctrl+d", "ctrl+z", "ctrl+\\"]
 
 # A screen pattern sees the rows that hold text. workingScreen and blockedScreen see only the last
 # screenRows of them, where an answer's text cannot be. passKeys leaves out each key that would
-# swap the draft for history. docs/agents.md explains each field.
+# swap the draft for history. docs/agents.md explains each field that a user can set.
 ANY_AGENT: Message = {
     "screenRows": 3,
     "dialogDelayMs": 0,
@@ -3972,11 +3972,13 @@ CODEX_SHADED_EDITOR = (
     r"(?: .*)?(?:\n  .*)*\Z"
 )
 GEMINI_EDITOR_TOP = r"^[▄─]{8,}\n [>!*]"
+GEMINI_PLACEHOLDER = r"   (Type your message|Press '\w+' for)"
 CODEX_SIDE_VIEW = r"^  (?:.* · )?Side from main thread.*\Z|│ This will remove it from"
 OPENCODE_SUBAGENT_VIEW = r"^  ┃  \S.*\(\d+ of \d+\).* Parent\b.*(\n  ┃.*)*\Z"
 OPENCODE_EDITOR_EDGE = r"^ +╹▀{8,}"
 # A transparent theme draws no edge below this row, and in a short pane the footer covers it.
 OPENCODE_EDITORS_LAST_ROW = r" +┃  \S.* · .*\n(?! +┃)"
+OPENCODE_EMPTY_EDITOR = rf" +┃\n +┃(  Ask anything.*)?\n +┃\n{OPENCODE_EDITORS_LAST_ROW}"
 OPENCODE_LAST_RUN = r"^ +▣  \S[^·\n]* · [^·\n]*{}(?![\s\S]*^ +▣)"
 GEMINI_LAST_NOTE = r"^[ℹ✕] (?:{})(?![\s\S]*^(?:✦ | ?> (?!  )))"
 GEMINI_FAILURES = (
@@ -4040,10 +4042,9 @@ AGENTS: dict[str, Message] = {
         "editorScreen": f"{OPENCODE_EDITOR_EDGE}|^{OPENCODE_EDITORS_LAST_ROW}",
         "sidebarAfter": OPENCODE_EDITOR_EDGE,  # In a wide pane, a sidebar shares its rows.
         "editorRow": r"^ +┃",  # Its pickers lie over the editor, and take the cursor.
-        "emptyScreen": r"^(?! +┃).*\n +┃\n +┃(  Ask anything.*)?\n +┃\n"
-        + OPENCODE_EDITORS_LAST_ROW,
+        "emptyScreen": rf"^(?! +┃).*\n{OPENCODE_EMPTY_EDITOR}",
         # Only a blank row parts it from a queued prompt, which has the same bar.
-        "emptyWithBlankRows": r"^\n +┃\n +┃\n +┃\n" + OPENCODE_EDITORS_LAST_ROW,
+        "emptyWithBlankRows": rf"^\n{OPENCODE_EMPTY_EDITOR}",
         "sideScreen": OPENCODE_SUBAGENT_VIEW,
         "doneScreen": OPENCODE_LAST_RUN.format(r" · \d"),
         "errorScreen": OPENCODE_LAST_RUN.format("$"),
@@ -4061,8 +4062,7 @@ AGENTS: dict[str, Message] = {
         "dialogScreen": GEMINI_UNTITLED_DIALOG,
         "screenRows": 1,
         "editorScreen": GEMINI_EDITOR_TOP + r"( .*)?(\n   .*)*\n[▀─]{8,}(\n[^╭│╰▄✦].*){0,3}\Z",
-        "emptyScreen": GEMINI_EDITOR_TOP
-        + r"   (Type your m|Press '\w+' for).*\n[▀─]{8,}(?![\s\S]*^▄)",
+        "emptyScreen": GEMINI_EDITOR_TOP + GEMINI_PLACEHOLDER + r".*\n[▀─]{8,}(?![\s\S]*^▄)",
         "inputScreen": r"^│ \S  Shell .*\(Shift\+Tab to unfocus\) *│",
         "errorScreen": GEMINI_LAST_NOTE.format(GEMINI_FAILURES),
         "interruptedScreen": GEMINI_LAST_NOTE.format("Request cancelled"),
