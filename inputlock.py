@@ -3965,6 +3965,7 @@ ANY_AGENT: Message = {
     "stopKeys": STOP_KEYS,
     "interruptKeys": ["ctrl+c"],
 }
+CLAUDE_LAST_NOTE = r"^(?:∷|  ⎿)\s+{}(?![\s\S]*^[●❯] )"
 # Codex and Gemini shade their editors where they know the terminal's colours, or else rule them.
 CODEX_RULED_EDITOR = r"^─{8,}│?.*\n[›!]"
 CODEX_SHADED_EDITOR = (
@@ -4010,6 +4011,10 @@ AGENTS: dict[str, Message] = {
             r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
             r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  ● main"
         ),
+        # These three serve where its title is switched off, since its reports then are too.
+        "dialogScreen": r"^ Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z",
+        "errorScreen": CLAUDE_LAST_NOTE.format("API Error"),
+        "interruptedScreen": CLAUDE_LAST_NOTE.format("Interrupted"),
         "passKeys": [*PAGING, *JUMPING],
         "stopKeys": [*STOP_KEYS, "ctrl+x"],  # Ctrl+X, Ctrl+K ends its subagents.
         "interruptKeys": TWO_ESCS,
@@ -4574,7 +4579,8 @@ class Signals:
 
     @property
     def reads_outcomes(self) -> bool:
-        return any(field in self.agent.row for field in OUTCOME_FIELDS.values())
+        has_patterns = any(field in self.agent.row for field in OUTCOME_FIELDS.values())
+        return has_patterns and not self._records
 
     @property
     def reads_the_screen(self) -> bool:

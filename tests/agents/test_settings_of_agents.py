@@ -40,6 +40,12 @@ def test_with_no_colours(world, name):
     tells_each_ending(world, started(world, name), name)
 
 
+def test_claude_with_its_title_and_so_its_reports_switched_off(world):
+    world.env["CLAUDE_CODE_DISABLE_TERMINAL_TITLE"] = "1"
+    tells_each_ending(world, started(world, "claude"), "claude")
+    assert world.status()["source"] == "screen"
+
+
 def test_codex_in_a_terminal_that_does_not_tell_its_colours(world):
     pane = started(world, "codex", tells_colours=False)
     pane.shows("────────\n›")

@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from harness import INPUTLOCK, MODULE, hands_off, installed, mcp_server, program, until
-from harness.agents import claude
+from harness import INPUTLOCK, MODULE, installed, mcp_server, program, until
+from harness.agents import await_prompt, claude
 from harness.model import Call, Hold
 from harness.pi import ALT_W, TITLE, ask
 from harness.terminals import TOGGLE
@@ -38,15 +38,7 @@ def started(world, *arguments):
     if BYPASS in arguments:
         command = command_without_root(world)
     pane = world.pane(*command, *(arguments or usual), rows=40)
-    pane.shows("❯")
-
-    def takes_keys():  # It draws its prompt before it listens.
-        pane.press("\x15~")
-        hands_off()
-        return "~" in pane.lines()[pane.cursor()[0]]
-
-    until(takes_keys, pane.text)
-    pane.send("\x15")
+    await_prompt(pane, "claude")
     return pane
 
 
