@@ -241,7 +241,17 @@ def breaks(text: str, room: int) -> Iterator[tuple[int, int]]:
 
 
 def wrap(row: Row, room: int) -> list[Row]:
-    return [slice_row(row, start, end) for start, end in breaks(row_text(row), room)]
+    unplaced = deque(span for span in row if span[1])
+    rows: list[Row] = []
+    for start, end in breaks(row_text(row), room):
+        rows.append([])
+        while start < end:
+            style, text = unplaced.popleft()
+            rows[-1].append((style, text[: end - start]))
+            if rest := text[end - start :]:
+                unplaced.appendleft((style, rest))
+            start += len(text)
+    return rows
 
 
 # ==== Markdown ====================================================================================
@@ -252,6 +262,7 @@ SOURCE_LINE_LIMIT = 2000  # A longer line is cut in two, so that a frame never w
 NARROWEST_COLUMN = 3
 COLUMN_GAP = " │ "
 BULLETS = "•◦▪"
+CACHED_TEXTS = 256
 QUOTE_DEPTH_LIMIT = 6
 QUOTE_MARK = r" {0,3}> ?"
 PAIRED_MARKS = ("**", "*", "~~", "`")
@@ -291,7 +302,9 @@ class Paragraph(NamedTuple):
     indent: str = ""  # in place of the mark, on later rows
 
 
+@functools.lru_cache(maxsize=CACHED_TEXTS)
 def inline_spans(text: str, style: str = "") -> Row:
+    """Each frame asks again for what is on screen, so the row is shared, and must not change."""
     row: Row = []
     start = 0
     for found in re.finditer(INLINE, text):
@@ -9281,7 +9294,7 @@ class PiChat(ChatBackend):
 # merges and exports.
 
 TRANSCRIPT_LINES = 100_000
-STREAM_SLICE = 2 * 1024  # characters that join the transcript in one turn of the loop
+STREAM_SLICE = 1024  # characters that join the transcript in one turn of the loop
 SHOWN_LIMIT = 20_000  # characters of a question or of a tool's output
 SHOWN_LINES_LIMIT = 400
 KEPT_OUTPUT_LIMIT = 50_000  # characters of a tool's output, for the export
