@@ -13938,6 +13938,7 @@ FINAL_READS = 64  # They take more than a pty holds. A grandchild could write fo
 CLIENT_LIMIT = 64  # of those that have not said what they want
 CONNECTION_LIMIT = 256
 DESCRIPTOR_LIMIT = 4096
+SELECT_LIMIT = 1024  # select takes only descriptors below it.
 SETTLE_S = 0.003  # from moving bytes to bringing all else up to date
 PARTING_WAIT_S = 2.0
 MEND_AFTER_S = 0.2  # A cleaner that is still at work would fail on a folder that refills.
@@ -14125,6 +14126,8 @@ class Loop:
         for number in (signal.SIGCHLD, *numbers):
             signal.signal(number, lambda caught, _: self.caught.append(caught))
             signal.siginterrupt(number, False)
+        # A parent such as perf leaves signals blocked, and we would never hear of a resize.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     def has_caught(self, *numbers: int) -> bool:
         return any(number in self.caught for number in numbers)
@@ -15662,6 +15665,8 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def main() -> int:
+    # A parent that leaks descriptors could leave us none that select takes.
+    os.closerange(SELECT_LIMIT // 2, SELECT_LIMIT)
     try:
         return dispatch(sys.argv[1:])
     except Refusal as refusal:

@@ -31,6 +31,30 @@ def test_the_pty_is_one_row_shorter_and_follows_resizes(world):
     shell(world, "stty size", "--no-banner").expect("30 100")
 
 
+INHERITED = {
+    "blocked signals": "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())",
+    "ignored signals": "for n in signal.SIGCHLD, signal.SIGWINCH: signal.signal(n, signal.SIG_IGN)",
+    "leaked descriptors": (
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))\n"
+        "for _ in range(1100): os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)"
+    ),
+    "no standard error": "os.close(2)",
+    "input that does not block": "os.set_blocking(0, False)",
+}
+
+
+@pytest.mark.parametrize("wrapper", [[], INPUTLOCK], ids=["bare", "wrapped"])
+@pytest.mark.parametrize("oddity", INHERITED.values(), ids=INHERITED)
+def test_what_a_parent_leaves_behind_does_no_harm(world, oddity, wrapper):
+    parent = f"import os, resource, signal, sys\n{oddity}\nos.execvp(sys.argv[1], sys.argv[1:])"
+    script = "echo ready; until stty size | grep ' 120'; do :; done; exit 7"
+    terminal = world.pty(sys.executable, "-c", parent, *wrapper, "sh", "-c", script)
+    terminal.expect("ready")
+    terminal.resize(40, 120)
+    assert terminal.wait() == 7
+    assert terminal.is_restored()
+
+
 def test_output_passes_byte_for_byte(world):
     rng = random.Random(1)
     pieces = [
@@ -131,14 +155,14 @@ def test_ctrl_z_and_fg_with_a_cooked_child(world):
     pane.submit(f"{shlex.join(INPUTLOCK)} cat -n")
     until(lambda: pane["scroll_region_lower"] == "28")
     pane.send("one\r")
-    pane.shows("1  one")
+    until(lambda: ["1", "one"] in map(str.split, pane.lines()), pane.text)
     pane.send("\x1a")
     pane.shows("Stopped")
     assert pane["scroll_region_lower"] == "29"
     pane.submit("fg")
     until(lambda: pane["scroll_region_lower"] == "28")
     pane.send("two\r")
-    pane.shows("2  two")
+    until(lambda: ["2", "two"] in map(str.split, pane.lines()), pane.text)
     pane.send("\x1a")
     until(lambda: pane.text().count("Stopped") == 2)
     pane.submit("kill %1; echo killed")
