@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -50,6 +51,12 @@ def wrapper_ids(env):
     return [int(path.parent.name.removeprefix("wrapper-")) for path in sockets]
 
 
+def living(pids):
+    """Those that still run. A zombie does not."""
+    listing = subprocess.check_output(["ps", "-A", "-o", "pid=,stat="], text=True)
+    states = dict(map(str.split, listing.splitlines()))
+    return [pid for pid in pids if not states.get(str(int(pid)), "Z").startswith("Z")]
+
+
 def is_alive(pid):
-    listing = os.popen(f"ps -o stat= -p {int(pid)}").read().strip()
-    return bool(listing) and not listing.startswith("Z")
+    return bool(living([pid]))

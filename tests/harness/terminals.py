@@ -14,7 +14,7 @@ import subprocess
 import termios
 import time
 
-from harness import INPUTLOCK, PATIENCE_S, hands_off, is_alive, program, until, wrapper_ids
+from harness import INPUTLOCK, PATIENCE_S, hands_off, living, program, until, wrapper_ids
 
 TOGGLE = "\x1b\t"
 LOCK_WORDS = re.compile("WATCH|GUARD|OVERRIDE|DIALOG")
@@ -58,10 +58,12 @@ class Tmux:
     def close(self):
         started = [pid for pane in self.panes() for pid in pane.processes()]
         self("kill-server", check=False)
-        with contextlib.suppress(AssertionError):
-            until(lambda: not any(map(is_alive, started)), timeout=5)
-        for pid in filter(is_alive, started):
-            os.kill(pid, signal.SIGKILL)
+        try:
+            until(lambda: not living(started), timeout=5)
+        except AssertionError:
+            for pid in living(started):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
 
 class Pane:
