@@ -3453,9 +3453,20 @@ class Places:
 
     def lasting(self, *names: str) -> str:
         """A path that outlives this run. With no usable home, it lasts as long as /tmp does."""
-        usable = os.path.isabs(self._state) and is_private(self._state, create=True)
-        folder = self._state if usable and os.access(self._state, os.W_OK) else self.root()
+        folder = self._state if self._has_usable_state() else self.root()
         return os.path.join(folder, *names)
+
+    def _has_usable_state(self) -> bool:
+        """A backup or a manager of dotfiles may have brought it back as a link, or readable."""
+        if not os.path.isabs(self._state):
+            return False
+        folder = os.path.realpath(self._state)
+        with contextlib.suppress(OSError):
+            found = os.stat(folder)
+            could_be_tampered_with = found.st_uid != os.getuid() or found.st_mode & stat.S_IWOTH
+            if found.st_mode & OPEN_TO_OTHERS and not could_be_tampered_with:
+                os.chmod(folder, PRIVATE_FOLDER)
+        return is_private(folder, create=True) and os.access(folder, os.W_OK)
 
 
 def owner_id(socket_path: str) -> str:
