@@ -8,9 +8,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import INPUTLOCK, PATIENCE_S, installed, until, wrapper_ids
+from harness import INPUTLOCK, PATIENCE_S, TOOLS, installed, until, wrapper_ids
 from harness.model import Model
 from harness.terminals import Pty, Tmux
+from inputlock import Places, install_bridge
 
 
 def write(path, content):
@@ -31,7 +32,8 @@ class World(contextlib.ExitStack):
         self.sockets = self.runtime / f"inputlock-{os.getuid()}"
         self.config = self.home / ".config/inputlock/config.json"
         self.pi_folder = self.home / ".pi/agent"
-        self.error_log = self.home / ".local/state/inputlock/error.log"
+        self.state = self.home / ".local/state/inputlock"
+        self.error_log = self.state / "error.log"
         self.env = {
             **{name: value for name, value in os.environ.items() if name.startswith("COVERAGE_")},
             "PATH": os.environ["PATH"],
@@ -50,6 +52,15 @@ class World(contextlib.ExitStack):
         self.callback(self.model.close)
         self._server = None
         self.set_up_pi()
+        self._link_the_bridge()
+
+    def _link_the_bridge(self):
+        """Pi compiles an extension once for each real path, which takes a third of its start."""
+        shared = Path(install_bridge(Places({**self.env, "XDG_STATE_HOME": str(TOOLS / "state")})))
+        link = self.state / shared.parent.name / shared.name
+        self.state.mkdir(0o700, parents=True)
+        link.parent.mkdir()
+        link.symlink_to(shared)
 
     def set_up_pi(self, model=(), **settings):
         provider = {"baseUrl": f"{self.model.url}/v1", "api": "openai-completions", "apiKey": "x"}
@@ -60,9 +71,9 @@ class World(contextlib.ExitStack):
         write(self.pi_folder / "settings.json", {**defaults, **settings})
 
     def extension(self, name, body):
-        return write(
-            self.pi_folder / f"extensions/{name}.js", f"export default (pi) => {{{body}}};"
-        )
+        """It is in CommonJS, which Pi need not compile."""
+        source = f"module.exports = (pi) => {{{body}}};"
+        return write(self.pi_folder / f"extensions/{name}.js", source)
 
     @property
     def tmux(self):

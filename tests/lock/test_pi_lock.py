@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -273,6 +274,7 @@ def test_subcommands_run_untouched(world):
 
 
 def test_the_bridge_outlives_the_wrapper_and_does_nothing_alone(world):
+    shutil.rmtree(world.state)
     pane = world.pi()
     pane.press("\x04")
     pane.shows("[exit 0]")

@@ -9,10 +9,13 @@ import json
 import re
 import zlib
 
+import pytest
+
 from harness import INPUTLOCK, until
 from harness.model import text_of
 from harness.pi import ALT_W, ask
 from harness.world import write
+from inputlock import Places
 
 SETTINGS = r"""{
   "enabled": false,
@@ -90,12 +93,6 @@ AGREED = (
 )
 
 
-def state_folder(world):
-    folder = world.home / ".local/state/inputlock"
-    folder.mkdir(0o700, parents=True)
-    return folder
-
-
 def values_in_force(world):
     """What --doctor says of each key."""
     done = world.run(*INPUTLOCK, "--doctor")
@@ -152,7 +149,7 @@ def test_kept_merges_arrive_whole_and_in_order(world):
     header["timestamp"] = "2026-01-01T00:00:00.000Z"
     session = write(world.home / "café.jsonl", json.dumps(header) + "\n")
     conversation = rf'["{SESSION_ID}", "{world.home}/caf\u00e9.jsonl"]'
-    folder = state_folder(world) / "merges" / f"{zlib.crc32(conversation.encode()):08x}"
+    folder = world.state / "merges" / f"{zlib.crc32(conversation.encode()):08x}"
     for name, content in MERGES.items():
         write(folder / name, content)
     pane = world.pi("--session", session)
@@ -171,7 +168,7 @@ def test_kept_merges_arrive_whole_and_in_order(world):
 
 def test_a_kept_plan_is_left_whole_by_a_later_worktree(world):
     """A kept plan is a text file that only its owner reads, so it must stay where it was named."""
-    kept = write(state_folder(world) / "plans/20260101-000000.md", PLAN)
+    kept = write(world.state / "plans/20260101-000000.md", PLAN)
     world.git("init", "-b", "main")
     world.git("commit", "--allow-empty", "-m", "first")
     world.model.on("a discussion", "AGREED")
@@ -187,13 +184,25 @@ def test_a_kept_plan_is_left_whole_by_a_later_worktree(world):
     assert kept.read_text() == PLAN
 
 
+@pytest.mark.parametrize("is_link", [False, True], ids=["in place", "behind a link"])
+@pytest.mark.parametrize(("mode", "is_used"), [("700", True), ("775", True), ("777", False)])
+def test_a_restored_state_folder_is_still_used(world, is_link, mode, is_used):
+    kept = write(world.state / "plans/one.md", PLAN)
+    if is_link:
+        world.state.symlink_to(world.state.rename(world.home / "dotfiles"))
+    world.state.chmod(int(mode, 8))
+    places = Places({**world.env, "XDG_STATE_HOME": str(world.state.parent)})
+    assert (places.lasting("plans", "one.md") == str(kept)) == is_used
+    assert oct(world.state.stat().st_mode).endswith("700" if is_used else mode)
+
+
 def test_an_agreement_to_a_project_still_holds(world):
     layer = world.project / ".pi/pi-better-btw"
     write(layer / "config.json", PROJECT_SETTINGS)
     write(layer / "anchor.md", "ANCHOR é\r\nsecond line\n")
     write(layer / "framing.md", "FRAMING\n")
     agreed = AGREED.replace("PROJECT", str(world.project))
-    write(state_folder(world) / "agreed" / hashlib.sha256(agreed.encode()).hexdigest(), "")
+    write(world.state / "agreed" / hashlib.sha256(agreed.encode()).hexdigest(), "")
     pane = world.pi()
     pane.submit("hello")
     pane.shows(" ok")

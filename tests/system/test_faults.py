@@ -1,6 +1,7 @@
 """Whatever breaks, the run survives where it can, and keyboard and terminal are given back."""
 
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -262,6 +263,7 @@ def test_a_log_on_a_full_disk_or_in_no_folder(world):
 
 
 def test_with_no_room_for_the_bridge_pi_is_locked_by_its_reports(world):
+    shutil.rmtree(world.state)
     # A limit of 4 KB a file stops the bridge's source, as a full disk would.
     script = 'ulimit -S -f 8; unset COVERAGE_PROCESS_CONFIG; exec "$@"'
     unlimited = ["sh", "-c", 'ulimit -S -f unlimited; exec "$0" "$@"', installed("pi", "pi")]
