@@ -29,8 +29,7 @@ class Tmux:
         self._numbers = itertools.count()
         options = {"exit-empty": "off", "status": "off", "history-limit": "20000"}
         options.update({"default-terminal": "tmux-256color", "extended-keys": "on"})
-        # tmux 3.1 has no extended-keys, and -q lets that pass.
-        settings = [word for pair in options.items() for word in (";", "set", "-gq", *pair)]
+        settings = [word for pair in options.items() for word in (";", "set", "-g", *pair)]
         self("start-server", *settings)
 
     def __call__(self, *arguments, check=True, **options):
