@@ -4297,6 +4297,7 @@ class Reading(NamedTuple):
     question_text: str = ""
     outcome: str = ""  # of the last run
     prompt_is_free: bool = False  # The work goes on elsewhere, and the editor is the user's.
+    editor_is_hidden: bool = False  # during a run, as by a picker that the agent does not report
     is_in_side_view: bool = False
     runs: int = 0  # that this source has seen begin, so that none slips between two readings
     reports: int = 0  # that it has given, so that one which changes nothing still counts as new
@@ -4629,12 +4630,16 @@ class Signals:
                 keys = keys._replace(look=keys.look | set(names))
         return keys
 
+    def _editor_is_hidden(self) -> bool:
+        if self.agent.row.get("editorRow") and not self._sight.has_cursor_in("editorRow"):
+            return True
+        return bool(self.agent.row.get("editorScreen")) and not self._sight.shows("editorScreen")
+
     def editor_state(self) -> EditorState:
         self.look()
         row = self.agent.row
         sight = self._sight
-        has_left_it = row.get("editorRow") and not sight.has_cursor_in("editorRow")
-        if has_left_it or (row.get("editorScreen") and not sight.shows("editorScreen")):
+        if self._editor_is_hidden():
             return EditorState.HIDDEN
         if not (row.get("emptyScreen") or row.get("emptyPrompt")):
             return EditorState.UNKNOWN
@@ -4695,7 +4700,7 @@ class Signals:
         if reading.dialog is Dialog.NONE and self._sight.shows("inputScreen"):
             return reading._replace(dialog=Dialog.OPENED)
         is_free = self._sight.shows("freeScreen") or self._sight.has_cursor_in("sideRow")
-        return reading._replace(prompt_is_free=is_free)
+        return reading._replace(prompt_is_free=is_free, editor_is_hidden=self._editor_is_hidden())
 
     def _outcome_on_screen(self) -> str:
         if self._last.running or self._host.now < self._ended_at + OUTCOME_LOOK_S:
@@ -5009,6 +5014,7 @@ class Lock:
         self._quiet_since = NEVER
         self._after_enter = False
         self._in_dialog = False
+        self._editor_is_hidden = False
 
     def _advance(self, cause: Cause) -> None:
         before = self.state
@@ -5068,12 +5074,17 @@ class Lock:
             self._quiet_since = self._clock.now
         self._in_dialog = is_open
 
+    def note_editor(self, is_hidden: bool) -> None:
+        self._editor_is_hidden = is_hidden
+
     @property
     def deadline(self) -> float | None:
         quiet_s = self.policy.relock_after_s
         if self.state is not State.OVERRIDE or self._in_dialog or not (self._lapses and quiet_s):
             return None
-        return self._quiet_since + (RELOCK_AFTER_ENTER_S if self._after_enter else quiet_s)
+        # An Enter that has opened a picker has sent nothing, and the user is still choosing.
+        has_sent = self._after_enter and not self._editor_is_hidden
+        return self._quiet_since + (RELOCK_AFTER_ENTER_S if has_sent else quiet_s)
 
     def tick(self) -> None:
         if has_passed(self.deadline, self._clock.now):
@@ -6127,6 +6138,7 @@ class Keyboard:
             lock.follow(running=True)
         lock.follow(reading.running)
         lock.note_dialog(reading.dialog is not Dialog.NONE)
+        lock.note_editor(reading.editor_is_hidden)
         self._follow_dialog(before, reading)
         self._follow_lock()
 

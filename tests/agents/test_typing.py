@@ -6,6 +6,7 @@ from harness import hands_off, until
 from harness.agents import ALL_FIVE, all_five, answer_dialog, begin_run, hears, prompts, started
 from harness.model import Call, Hold
 from harness.terminals import TOGGLE
+from inputlock import RELOCK_AFTER_ENTER_S
 
 FIRST_HALF = "and then "
 SECOND_HALF = "also update the 2 readme files"
@@ -180,3 +181,21 @@ def test_text_right_after_esc_on_claudes_dialog_all_arrives(world):
     hands_off(0.15)
     pane.spell("use git mv\r")
     until(lambda: "use git mv" in map(str.strip, prompts(world)), pane.text)
+
+
+@pytest.mark.agents
+@pytest.mark.parametrize("name", ["pi", "claude", "codex", "opencode"])
+def test_an_unlock_does_not_lapse_while_the_user_reads_a_picker(world, name):
+    """Gemini opens none during a run."""
+    pane = started(world, name)
+    hold = begin_run(world, pane, "long task")
+    world.model.on("a follow-up", [hold])  # Codex starts its reply again at once.
+    pane.banner_shows("WATCH")
+    pane.press(TOGGLE)
+    pane.submit("/models" if name == "opencode" else "/model")
+    hands_off(RELOCK_AFTER_ENTER_S + 1)
+    assert pane.lock_state() == "override", pane.text()
+    pane.send("\x1b")
+    hands_off(1)
+    pane.submit("a follow-up")
+    pane.banner_shows("WATCH")
