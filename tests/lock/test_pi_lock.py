@@ -122,7 +122,9 @@ def test_a_dialog_of_several_steps_loses_no_key(world):
     pane = world.pi()
     pane.submit("ask me")
     pane.shows("First?", "DIALOG")
-    pane.press("\x1b[B\rAda\r")
+    pane.press("\x1b[B\r")
+    pane.shows("Name?")
+    pane.send("Ada\r")
     pane.shows("FINISHED")
     assert world.model.tool_results() == ["green/Ada"]
 
