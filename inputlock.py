@@ -64,6 +64,7 @@ import enum
 import errno
 import fcntl
 import functools
+import io
 import itertools
 import json
 import math
@@ -14886,8 +14887,7 @@ def parse_options(
 
 
 def print_text(text: str) -> None:
-    """A path, or half of a character from a model, may be no Unicode."""
-    print(printable(text).encode(errors="replace").decode(), flush=True)
+    print(printable(text), flush=True)
 
 
 def public(status: Status) -> Message:
@@ -15690,6 +15690,9 @@ def dispatch(arguments: list[str]) -> int:
 def main() -> int:
     # A parent that leaks descriptors could leave us none that select takes.
     os.closerange(SELECT_LIMIT // 2, SELECT_LIMIT)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # An answer may not fit the locale, and a path or half a character may be no Unicode.
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     try:
         return dispatch(sys.argv[1:])
     except Refusal as refusal:

@@ -2,10 +2,11 @@
 
 import json
 
-from harness import hands_off, until
+from harness import INPUTLOCK, hands_off, until
 from harness.agents import ALL_FIVE, all_five, begin_run, started
 from harness.model import Fail, Hold
 from harness.scripts import in_background
+from harness.world import write
 
 
 @all_five
@@ -94,3 +95,13 @@ def test_two_scripts_that_ask_at_once_each_get_their_own_answer(world):
     hold.release()
     assert first.communicate()[0] == "ANSWER A\n"
     assert second.communicate()[0] == "ANSWER B\n"
+
+
+def test_an_answer_and_the_doctors_report_are_whole_in_an_ascii_locale(world):
+    ascii_locale = {**world.env, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    world.model.on("a task", "Zoë — 你好")
+    world.pi()
+    asked = world.ctl("ask", "a task", env=ascii_locale)
+    assert (asked.stdout, asked.stderr) == ("Zoë — 你好\n", "")
+    write(world.config, {"sideChatModel": "Zoë"})
+    assert '"Zoë"' in world.run(*INPUTLOCK, "--doctor", env=ascii_locale).stdout
