@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from harness import INPUTLOCK, installed, is_alive, until
+from harness import INPUTLOCK, installed, is_alive, living, until
 from harness.model import Hold
 from harness.processes import action, drive, pid_of, server, start
 from harness.terminals import TOGGLE
@@ -121,9 +121,9 @@ def test_stop_ends_the_whole_tree(world):
     pane = world.pi()
     drive(world, pane, start(command, readyMatch="up"))
     pids = [pid_of(world, "daemon"), pid_of(world, "child")]
-    assert all(map(is_alive, pids))
+    assert living(pids) == pids
     drive(world, pane, action("stop"))
-    assert not any(map(is_alive, pids))
+    assert not living(pids)
 
 
 def test_a_reload_keeps_processes_and_a_new_session_only_the_persistent(world):

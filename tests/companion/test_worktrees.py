@@ -58,7 +58,7 @@ def test_start_hands_over_the_edited_plan_alone(repo):
     assert "Build the thing" not in "".join(
         p.read_text() for p in repo.pi_folder.glob("sessions/*project--/*")
     )
-    until(lambda: not list(repo.home.glob(".local/state/inputlock/plans/*")))
+    until(lambda: not list(repo.state.glob("plans/*")))
     says(pane, "start feat/a;b#1.2", "already has a worktree")
 
 
@@ -106,7 +106,7 @@ def test_the_edited_plan_is_kept_when_git_refuses_the_branch(repo):
     says(pane, "start", "Review the plan")
     pane.press(" Mine.\r")
     pane.shows("plans/")
-    (kept,) = repo.home.glob(".local/state/inputlock/plans/*")
+    (kept,) = repo.state.glob("plans/*")
     assert kept.read_text() == "Branch: feat\n\nThe plan. Mine."
     assert len(repo.git("worktree", "list").splitlines()) == 1
 

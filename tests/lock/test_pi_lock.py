@@ -280,7 +280,7 @@ def test_the_bridge_outlives_the_wrapper_and_does_nothing_alone(world):
     pane = world.pi()
     pane.press("\x04")
     pane.shows("[exit 0]")
-    (bridge,) = world.home.glob(".local/state/inputlock/bridge-*/inputlock.mjs")
+    (bridge,) = world.state.glob("bridge-*/inputlock.mjs")
     hands_off()
     done = world.run(installed("pi", "pi"), "-e", bridge, "-p", "hello")
     assert (done.stdout, done.stderr, done.returncode) == ("ok\n", "", 0)
