@@ -24,8 +24,9 @@ Read each section as a file. It has one job, and uses only the sections above it
     Signals    from reports, titles and the screen to working, blocked or idle
     Editor     a text and its cursor
     Lock       IDLE, WATCH, OVERRIDE, and when an unlock lapses
-    Focus      the stack of those who can have the keyboard; the table of typed commands
-    Keyboard   the five rules: the line, dialogs, held keys, the mouse
+    Focus      the stack of views that can have the keyboard; the table of typed commands
+    Draft      what the bottom row holds, and what was cleared from it
+    Keyboard   the five rules: who gets each key, dialogs, held keys, the mouse
     Status     what this wrapper is doing, as one published value
     Lane       what the side chat may do, and its prompts
     Contracts  MainAgent and ChatBackend: what the rest needs from any agent
@@ -654,15 +655,14 @@ class Event(NamedTuple):
     raw: bytes
     name: str = ""  # "ctrl+alt+i", "wheelup"; empty for plain text
     text: str = ""  # what it types
-    repeat: bool = False  # the terminal says that the key is held down
+    repeat: bool = False  # The key is held down, as the terminal says or its pace shows.
     continues: bool = False  # a later piece of a paste
     x: int = 0
     y: int = 0
     # The keyboard adds these.
     at: float = 0.0
     pause: float = 0.0  # since the key before it
-    echoes: int = 0  # how often it has come again, at the pace of a key that is held down
-    scripted: bool = False  # it came faster than a person types
+    again: bool = False  # It is the last key once more, so it may be held down.
 
     @property
     def base_key(self) -> str:
@@ -812,10 +812,6 @@ class InputDecoder:
         self._pasting = False
         self._read_at = 0.0
         self.deadline: float | None = None  # call feed(b"", now) by then
-
-    @property
-    def is_between_keys(self) -> bool:
-        return not (self._unfinished or self._pasting)
 
     def feed(self, data: bytes, now: float) -> list[Event]:
         timed_out = not data
@@ -1610,24 +1606,15 @@ class Quirks(NamedTuple):
     is_vs_code: bool
     loses_scrollback_under_a_region: bool
     ignores_alternate_screen: bool
-    may_swallow_alt: bool
-
-    @property
-    def misplaces_cursor_on_reflow(self) -> bool:
-        """These do, when a narrower window wraps a row below the cursor."""
-        return self.is_kitty or self.is_vs_code
 
 
 def quirks_of(environment: Mapping[str, str]) -> Quirks:
-    program = environment.get("TERM_PROGRAM", "")
-    is_on_a_mac = sys.platform == "darwin" or program in ("Apple_Terminal", "iTerm.app")
     return Quirks(
         is_kitty=environment.get("TERM") == "xterm-kitty",
-        is_vs_code=program == "vscode",
+        is_vs_code=environment.get("TERM_PROGRAM") == "vscode",
         # zellij does not tell its version, so the newer ones that keep it count too.
         loses_scrollback_under_a_region="ZELLIJ" in environment,
         ignores_alternate_screen="STY" in environment,  # GNU screen does, without `altscreen on`.
-        may_swallow_alt=is_on_a_mac or not {"LC_TERMINAL", "XTERM_VERSION"}.isdisjoint(environment),
     )
 
 
@@ -2032,11 +2019,11 @@ class BannerRow:
         below = self._rows_below(screen)
         rewrapped = max(0, below - (screen.used_rows() - 1 - screen.y))
         is_as_tall = self.geometry.terminal.rows == old.terminal.rows
-        erase_last_row = self._slot.aside(f"\x1b[{LARGEST_SIDE}B\r\x1b[m\x1b[K")
         shown_width = width(without_sequences(self.shown))
         self.shown = ""
         if not old.reserves_a_row and screen.used_rows() == screen.rows:
-            return erase_last_row  # It was the agent's row, which the agent now draws anew.
+            # It was the agent's row, which the agent now draws anew.
+            return self._slot.aside(f"\x1b[{LARGEST_SIDE}B\r\x1b[m\x1b[K")
         text = ""
         quirks = self._painter.quirks
         wrapped = (
@@ -2050,7 +2037,8 @@ class BannerRow:
             text += self._undo_kittys_scroll(screen, scrolled, wrapped, below)
         if is_silent and rewrapped and is_as_tall:
             # Some terminals move the cursor as text below it wraps, but the banner stays last.
-            text += erase_last_row
+            upwards = f"\x1b[{wrapped}A" if wrapped and quirks.is_vs_code else ""
+            text += self._slot.aside(f"\x1b[{LARGEST_SIDE}B{upwards}\r\x1b[m\x1b[J")
         return text + make_room(below) + self._slot.aside(f"\x1b[{below + 1}B\r\x1b[m\x1b[J")
 
     @staticmethod
@@ -3578,7 +3566,7 @@ def check_keys_by_screen(value: Any) -> dict[str, list[str]]:
 PATTERN_FIELDS = (
     "workingTitle blockedTitle workingScreen blockedScreen idleMessage emptyPrompt editorRow"
     " editorScreen emptyScreen freeScreen inputScreen sideScreen sideEndedScreen doneScreen"
-    " errorScreen interruptedScreen dialogScreen sideRow"
+    " errorScreen interruptedScreen dialogScreen sideRow menuScreen"
 ).split()
 AGENT_FIELDS: dict[str, Check] = {
     "commands": check_names,
@@ -3655,7 +3643,10 @@ SETTINGS_BY_TOPIC = {
             "Unlock", "When the run ends, or only by the key", "agent-settled", "manual"
         ),
         "allowToolExpandInWatch": choice(
-            "Expand tools while locked", "Let Pi's key for tool output pass the lock", False, True
+            "Expand tools while locked",
+            "Let the key that expands tool output pass the lock",
+            False,
+            True,
         ),
     },
     "Side chat": {
@@ -3975,8 +3966,6 @@ class ProjectLayer:
 
 PAGING = ["pageup", "pagedown"]
 JUMPING = ["ctrl+home", "ctrl+end"]
-# opencode asks for a second one, and in the others' vim modes the first only ends inserting.
-TWO_ESCS = ["escape", "escape"]
 STOP_KEYS = ["escape", "ctrl+c", "ctrl+d", "ctrl+z", "ctrl+\\"]
 
 # A screen pattern sees the rows that hold text. workingScreen and blockedScreen see only the last
@@ -3991,6 +3980,15 @@ ANY_AGENT: Message = {
     "interruptKeys": ["ctrl+c"],
 }
 CLAUDE_LAST_NOTE = r"^(?:∷|  ⎿)\s+{}(?![\s\S]*^[●❯] )"
+CLAUDE_MENU = (
+    r"^  -- INSERT --(?![\s\S]*^─)"
+    r"|(?:\b[Ee]sc to (?:close|cancel|go back|clear)|Showing detailed transcript).*\Z"
+    r"|^  (?:❯ /|[❯ ] \+ )\S.*\n(?:    .*\n)*─{8,}.*\n❯\xa0(?:/|.*@)\S*$"
+)
+CODEX_MENU = (
+    r"(?: INSERT(?: · .*)?| · esc back)\Z"
+    r"|(?: · esc close .*|^› /\S+  +\S.*(?:\n  /.*)*)\n(?:─.*\n)?› (?:/|.*@)\S*$"
+)
 # Codex and Gemini shade their editors where they know the terminal's colours, or else rule them.
 CODEX_RULED_EDITOR = r"^─{8,}│?.*\n[›!]"
 CODEX_SHADED_EDITOR = (
@@ -4042,7 +4040,9 @@ AGENTS: dict[str, Message] = {
         "interruptedScreen": CLAUDE_LAST_NOTE.format("Interrupted"),
         "passKeys": [*PAGING, *JUMPING],
         "stopKeys": [*STOP_KEYS, "ctrl+x"],  # Ctrl+X, Ctrl+K ends its subagents.
-        "interruptKeys": TWO_ESCS,
+        "interruptKeys": ["escape"],
+        "expandKeys": ["ctrl+o"],
+        "menuScreen": CLAUDE_MENU,
     },
     "codex": {
         "packages": ["@openai/codex"],
@@ -4062,7 +4062,8 @@ AGENTS: dict[str, Message] = {
         ),
         "sideChatCommand": "/side",
         "passKeys": [*PAGING, *JUMPING],
-        "interruptKeys": TWO_ESCS,
+        "interruptKeys": ["escape"],
+        "menuScreen": CODEX_MENU,
     },
     "opencode": {
         "packages": ["opencode-ai"],
@@ -4082,7 +4083,8 @@ AGENTS: dict[str, Message] = {
         "passKeys": [*PAGING, "home", "end"],
         "passKeysOn": {OPENCODE_SUBAGENT_VIEW: ["up", "left", "right"]},
         "stopKeys": [*STOP_KEYS, "ctrl+x"],  # Ctrl+X, Q quits.
-        "interruptKeys": TWO_ESCS,
+        "interruptKeys": ["escape", "escape"],
+        "menuScreen": r"^  ┃ \S.*┃$|\S {8,}esc\b(?! interrupt| again)",
     },
     "gemini": {
         "packages": ["@google/gemini-cli"],
@@ -4098,7 +4100,8 @@ AGENTS: dict[str, Message] = {
         "interruptedScreen": GEMINI_LAST_NOTE.format("Request cancelled"),
         "passKeys": [],
         "passKeysOn": {r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to focus\) *│": ["tab"]},
-        "interruptKeys": TWO_ESCS,
+        "interruptKeys": ["escape"],
+        "menuScreen": r"^ \[INSERT\] .*\Z|^ > (?:/|.*@)\S*\n[▀─]{8,}(?:\n.*){3,}\Z",
     },
 }
 
@@ -4283,6 +4286,14 @@ class Dialog(enum.Enum):
         return self in (Dialog.ASKED, Dialog.SECRET, Dialog.OPENED)
 
 
+class Menu(enum.Enum):
+    """Something of the agent's that Esc would only close, and that it does not report."""
+
+    NONE = "none"
+    IN_EDITOR = "a list of completions, or vim's insert mode"
+    PICKER = "a picker or a view, in place of the editor"
+
+
 class EditorState(enum.Enum):
     UNKNOWN = "unknown"
     HIDDEN = "hidden"
@@ -4298,7 +4309,7 @@ class Reading(NamedTuple):
     question_text: str = ""
     outcome: str = ""  # of the last run
     prompt_is_free: bool = False  # The work goes on elsewhere, and the editor is the user's.
-    editor_is_hidden: bool = False  # during a run, as by a picker that the agent does not report
+    menu: Menu = Menu.NONE  # during a run
     is_in_side_view: bool = False
     runs: int = 0  # that this source has seen begin, so that none slips between two readings
     reports: int = 0  # that it has given, so that one which changes nothing still counts as new
@@ -4316,6 +4327,7 @@ class AgentKeys(NamedTuple):
     stop: frozenset[str] = frozenset(STOP_KEYS)  # They stop a run, or quit.
     look: frozenset[str] = frozenset()  # They change nothing, so they pass the lock.
     submit: frozenset[str] = frozenset(["enter"])
+    interrupt: tuple[str, ...] = ("ctrl+c",)  # Pressed in turn, they stop a run.
     lacks_our_commands: bool = False  # So we take those that are typed in its editor.
 
 
@@ -4547,6 +4559,7 @@ class Signals:
         self._keys = AgentKeys(
             frozenset(agent.row["stopKeys"]),
             frozenset(agent.row["passKeys"]),
+            interrupt=tuple(agent.row["interruptKeys"]),
             lacks_our_commands=bool(agent.name),
         )
 
@@ -4701,7 +4714,10 @@ class Signals:
         if reading.dialog is Dialog.NONE and self._sight.shows("inputScreen"):
             return reading._replace(dialog=Dialog.OPENED)
         is_free = self._sight.shows("freeScreen") or self._sight.has_cursor_in("sideRow")
-        return reading._replace(prompt_is_free=is_free, editor_is_hidden=self._editor_is_hidden())
+        if reading.dialog is Dialog.NONE and self._sight.shows("menuScreen"):
+            menu = Menu.PICKER if self._editor_is_hidden() else Menu.IN_EDITOR
+            reading = reading._replace(menu=menu)
+        return reading._replace(prompt_is_free=is_free)
 
     def _outcome_on_screen(self) -> str:
         if self._last.running or self._host.now < self._ended_at + OUTCOME_LOOK_S:
@@ -4801,8 +4817,8 @@ class Signals:
 # In: keys and pastes. Out: a text and its cursor, for the line, the chat and the form.
 
 INPUT_LIMIT = 1024 * 1024  # characters
+INPUT_IS_FULL = f"the input holds at most {INPUT_LIMIT // 1024} K characters"
 EDITOR_REACH = 2000  # characters on each side of the cursor that a frame looks at
-MARK_LIMIT = 16
 CHARACTER_BYTES = 4
 NEWLINE_KEYS = ("shift+enter", "alt+enter", "ctrl+j")
 
@@ -4813,7 +4829,7 @@ class LineEditor:
     def __init__(self, text: str = "") -> None:
         self._buffer = bytearray()
         self.cursor = 0
-        self.marks: list[int] = []  # indexes that move with the characters at them
+        self.newlines = 0
         self.replace(text)
 
     def __len__(self) -> int:
@@ -4832,22 +4848,14 @@ class LineEditor:
 
     def insert(self, text: str) -> None:
         if len(self) + len(text) > INPUT_LIMIT:
-            raise Refusal(f"the input holds at most {INPUT_LIMIT // 1024} K characters")
+            raise Refusal(INPUT_IS_FULL)
         self._splice(self.cursor, self.cursor, printable(text))
 
-    def mark(self, index: int) -> None:
-        self.marks = sorted([*self.marks[-MARK_LIMIT:], index])
-
-    def forget_marks(self) -> None:
-        self.marks = []
-
     def _splice(self, start: int, end: int, text: str) -> None:
+        self.newlines += text.count("\n") - self.part(start, end).count("\n")
         data = text.encode("utf-32-le", errors="replace")
         self._buffer[start * CHARACTER_BYTES : end * CHARACTER_BYTES] = data
         self.cursor = start + len(text)
-        before = [mark for mark in self.marks if mark < start]
-        after = [mark + self.cursor - end for mark in self.marks if mark >= end]
-        self.marks = before + after
 
     # ---- Where a key sends the cursor
 
@@ -4943,18 +4951,16 @@ class LineEditor:
         rows = [[("bold", "  " if index else "› "), ("", texts[index])] for index in shown]
         return Frame(rows, (y - shown.start, min(2 + x, columns - 1)))
 
-    def row(self, room: int, is_masked: bool = False) -> Row:
-        """The text around the cursor in one row, with the cursor drawn as a cell."""
-
-        def shown(start: int, end: int) -> str:
-            text = self.part(start, end)
-            return "*" * len(text) if is_masked else text.replace("\n", "↵")
-
+    def row(self, room: int) -> Row:
+        """The cursor's line in one row, with the cursor drawn as a cell."""
         next_index = self._forward()
-        at_cursor = shown(self.cursor, next_index) or " "
-        after = clip(shown(next_index, next_index + room), room // 3)
+        at_cursor = self.part(self.cursor, next_index)
+        after = clip(self.part(next_index, next_index + room).partition("\n")[0], room // 3)
+        if at_cursor in ("", "\n"):
+            at_cursor = " "
+            after = ""
         room -= width(at_cursor + after)
-        before = shown(self.cursor - max(0, room) - 1, self.cursor)
+        before = self.part(self.cursor - max(0, room) - 1, self.cursor).rpartition("\n")[2]
         if width(before) > room:
             before = "…" + clip_start(before, room - 1)
         return [("", before), ("selected", at_cursor), ("", after)]
@@ -5013,9 +5019,8 @@ class Lock:
         self._is_pinned = False  # by `ctl lock`
         self._lapses = False
         self._quiet_since = NEVER
-        self._after_enter = False
+        self.has_submitted = False  # and has not edited since
         self._in_dialog = False
-        self._editor_is_hidden = False
 
     def _advance(self, cause: Cause) -> None:
         before = self.state
@@ -5050,13 +5055,15 @@ class Lock:
     def toggle(self, lapses: bool) -> None:
         self._is_pinned = False
         self._lapses = lapses
-        self.note_key(self._clock.now, is_enter=False)
+        self.note_key(has_submitted=False)
         self._advance(Cause.TOGGLED if self.running else Cause.SETTLED)
 
     def unlock(self, lapses: bool) -> None:
         if self.state is State.WATCH:
             self.toggle(lapses)
-        elif not lapses:
+        elif lapses:
+            self.note_key(has_submitted=False)
+        else:
             self._lapses = False
 
     def pin(self) -> None:
@@ -5066,26 +5073,21 @@ class Lock:
 
     # ---- Quiet
 
-    def note_key(self, at: float, is_enter: bool) -> None:
-        self._quiet_since = at
-        self._after_enter = is_enter
+    def note_key(self, has_submitted: bool) -> None:
+        self._quiet_since = self._clock.now
+        self.has_submitted = has_submitted
 
     def note_dialog(self, is_open: bool) -> None:
         if self._in_dialog and not is_open:
             self._quiet_since = self._clock.now
         self._in_dialog = is_open
 
-    def note_editor(self, is_hidden: bool) -> None:
-        self._editor_is_hidden = is_hidden
-
     @property
     def deadline(self) -> float | None:
         quiet_s = self.policy.relock_after_s
         if self.state is not State.OVERRIDE or self._in_dialog or not (self._lapses and quiet_s):
             return None
-        # An Enter that has opened a picker has sent nothing, and the user is still choosing.
-        has_sent = self._after_enter and not self._editor_is_hidden
-        return self._quiet_since + (RELOCK_AFTER_ENTER_S if has_sent else quiet_s)
+        return self._quiet_since + (RELOCK_AFTER_ENTER_S if self.has_submitted else quiet_s)
 
     def tick(self) -> None:
         if has_passed(self.deadline, self._clock.now):
@@ -5093,51 +5095,59 @@ class Lock:
 
 
 # ==== Focus =======================================================================================
-# Who has the keyboard, what typed commands there are, and what the bottom row has to tell.
+# Which view has the keyboard, what typed commands there are, and what the bottom row has to tell.
 
-CHANGE_GUARD_S = 0.4  # a key this soon after a change of hands was meant for the last holder
+CHANGE_GUARD_S = 0.4  # A key this soon after a sudden change of hands was meant for someone else.
+NEXT_SENTENCE_S = 1.5  # For this long after an Enter, another sentence may follow.
 NOTICE_S = 3.0
-DROP_NOTICE_S = 2.5
+DROP_NOTICE_S = 10.0
 COMMAND_NAME_LIMIT = 32
 SLASHES = ("/", "、", "／", "・")  # An input method types one of the others for the same key.
 
 
-class Rank(enum.IntEnum):
-    """A holder's place in the stack. A dialog that opens goes under the line, and waits."""
+class Handover(enum.Enum):
+    """Why the keyboard changed hands."""
 
-    EDITOR = enum.auto()
-    LOCK = enum.auto()
-    DIALOG = enum.auto()
+    REQUESTED = "the user asked for it"
+    SUDDEN = "a dialog or a view came or went"
+    AFTER_ENTER = "a dialog got the keys just after a sentence"
+
+
+# For how long the new holder is guarded. With no guard, the next key counts at once.
+GUARDS_S = {
+    Handover.REQUESTED: None,
+    Handover.SUDDEN: CHANGE_GUARD_S,
+    Handover.AFTER_ENTER: NEXT_SENTENCE_S,
+}
+
+
+class Rank(enum.IntEnum):
+    """A holder's place in the stack. From CHAT up, its frame covers the agent."""
+
     LIST = enum.auto()
-    LINE = enum.auto()
     CHAT = enum.auto()
     CHAT_QUESTION = enum.auto()
     FORM = enum.auto()
 
 
 class Holder:
-    """One who can have the keyboard. From Rank.CHAT up, its frame covers the agent."""
+    """A view of ours that can have the keyboard."""
 
     rank: Rank
 
     def take(self, key: Event) -> bool:
-        """False if it has given the keyboard up, and the next holder should get this key."""
+        """False if it has given the keyboard up, and this key should be routed again."""
         raise NotImplementedError
 
-    def passes(self, key: Event) -> Callable[[Event], None] | None:
-        """If take would hand this key straight to the agent, gives what it would do afterwards."""
-        return None
-
     def mouse(self, event: Event) -> None:
-        """Only a holder that covers the agent gets the mouse."""
+        raise NotImplementedError
 
     def frame(self, rows: int, columns: int) -> Frame:
-        """The agent draws its own editor and dialogs, so theirs is empty."""
-        return Frame([])
+        raise NotImplementedError
 
 
 class Focus:
-    """Owns the stack of holders. The one on top has the keyboard."""
+    """Owns the stack of views that have the keyboard, and the guard after a change of hands."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -5150,35 +5160,37 @@ class Focus:
         return holder in self._stack
 
     @property
-    def top(self) -> Holder:
-        return self._stack[-1]
+    def top(self) -> Holder | None:
+        return self._stack[-1] if self._stack else None
 
     @property
-    def is_covered(self) -> bool:
-        return self.top.rank >= Rank.CHAT
+    def cover(self) -> Holder | None:
+        """The view that is drawn over the agent."""
+        return self.top if self.top and self.top.rank >= Rank.CHAT else None
 
-    def push(self, holder: Holder, guard_s: float = 0.0) -> None:
-        """With no guard, the user asked for the change, and the next key counts at once."""
+    def push(self, holder: Holder, cause: Handover = Handover.REQUESTED) -> None:
         if holder not in self._stack:
             self._stack.append(holder)
             self._stack.sort(key=lambda each: each.rank)
             if holder is self.top:
-                self._change_hands(guard_s)
+                self.change_hands(cause)
 
-    def pop(self, holder: Holder, guard_s: float = CHANGE_GUARD_S) -> None:
+    def pop(self, holder: Holder, cause: Handover = Handover.SUDDEN) -> None:
+        if holder is self.top:
+            self.change_hands(cause)
         if holder in self._stack:
-            was_top = holder is self.top
             self._stack.remove(holder)
-            if was_top:
-                self._change_hands(guard_s)
 
-    def _change_hands(self, guard_s: float) -> None:
+    def change_hands(self, cause: Handover, since: float | None = None) -> None:
+        """The guard counts from now, or from an earlier key."""
         self.changed_at = self._clock.now
         self.press_is_spent = True
-        if guard_s:
-            self.guard_until = max(self.guard_until, self.changed_at + guard_s)
-        else:
+        guard_s = GUARDS_S[cause]
+        if guard_s is None:
             self.guard_until = NEVER
+        else:
+            start = self.changed_at if since is None else since
+            self.guard_until = max(self.guard_until, start + guard_s)
 
     def guards_against(self, at: float) -> bool:
         """Whether a key pressed at this time came too soon to be meant for the new holder."""
@@ -5194,8 +5206,9 @@ class Focus:
 class Drop(enum.Enum):
     """Why a key did nothing."""
 
-    LOCKED = "locked"
-    TOO_SOON = "too soon"
+    LOCKED = "it has no use while the lock or the line has the keys"
+    WOULD_STOP = "it would have stopped the run"
+    TOO_SOON = "it came too soon after a change of hands, or is held down"
 
 
 class Notices:
@@ -5245,6 +5258,7 @@ class Place(enum.Flag):
 class Command(NamedTuple):
     """The handler gets what follows the name. It gives a notice for the user, or refuses."""
 
+    feature: Feature  # An error in the handler ends it.
     names: tuple[str, ...]
     usage: str
     help: str
@@ -5252,9 +5266,18 @@ class Command(NamedTuple):
     places: Place
     operands: tuple[str, ...] | None = ()  # those that it takes, beside none; None for any text
     key: str = ""  # that does the same in the chat
+    # While this is false, the agent keeps its own command of that name in its editor.
+    has_a_use: Callable[[], object] = lambda: True
 
     def accepts(self, operand: str) -> bool:
         return self.operands is None or operand in ("", *self.operands)
+
+    def run(self, operand: str) -> str:
+        """Gives a notice for the user, or refuses."""
+        self.feature.require()
+        with self.feature.guard():
+            return self.handler(operand) or ""
+        raise Refusal(self.feature.failure)
 
 
 class Commands:
@@ -5283,204 +5306,351 @@ class Commands:
         operand = operand.strip()
         return (command, operand) if command and command.accepts(operand) else None
 
-    def may_become_one(self, text: str, place: Place) -> bool:
-        command_and_operand = unicodedata.normalize("NFKC", text[1:])
-        name, space, operand = command_and_operand.partition(" ")
-        if not space:
-            return any(full.startswith(name) for each in self.at(place) for full in each.names)
-        command = self.named(name, place)
-        if command is None or command.operands is None:
-            return command is not None
-        return any(full.startswith(operand.strip()) for full in ("", *command.operands))
 
+# ==== Draft =======================================================================================
+# In: what is typed while the agent must not get it. Out: the same text, whole, once it may go.
+# Nothing but the user's own key takes text away, except where it is most likely a stray.
 
-# ==== Keyboard ====================================================================================
-# In: keys, the mouse, and readings of the agent. Out: what reaches the agent, by five rules.
-#   1. Stray input never reaches a working agent.
-#   2. What is safe, whole or readable without us is so with us.
-#   3. A sentence has one owner, from its first character to its Enter or Esc.
-#   4. One press acts once, however long it is held.
-#   5. Nothing is swallowed unseen.
-
-SENTENCE_QUIET_S = 15.0
-COMMAND_QUIET_S = 60.0
-NEXT_SENTENCE_S = 1.5  # after an Enter, more text may follow
-COMMAND_PAUSE_S = 0.25  # before a slash that begins a command
-COMMAND_OFFER_S = 10.0
-ANSWER_HOLD_S = 0.25  # after what may be an answer, keys wait to see whether the dialog closes
-ANSWER_EFFECT_S = 0.75  # A dialog that closes this soon after a key was answered by it.
-KEY_AFTER_PASTE_S = 0.15  # Sooner, a key overtakes the paste in opencode.
-ENTER_AFTER_PASTE_S = 0.3  # Sooner, some agents take the Enter for part of the paste.
-PUT_AWAY_S = 600.0
-OFFER_AFTER_RUN_S = 2.0  # A toggle sooner than this was meant for the run.
-FOCUS_CLICK_S = 0.3
-DELIVERY_QUIET_S = 2.0  # a merge or a sent prompt waits for the keyboard to rest this long
-
-FIRST_REPEAT_S = 1.1  # at the latest, with room for a slow link
-NEXT_REPEAT_S = 0.5
-HOTKEY_LOOKAHEAD_S = 0.2  # A second press stands alone, and a first repeat is followed by more.
-ESC_AND_TAB_S = 0.1
-
-# A link that bunches keys gives a few letters in one read, and an input method a whole phrase.
-SCRIPTED_LETTERS = 5
-SCRIPTED_PHRASE = 32
-SCRIPTED_PROMPT = 3  # letters, if they come with their Enter and after a pause
-SCRIPTED_AFTER_S = 1.0
-SCRIPTS_ENTER_S = 0.5  # Herdr sends it 0.3 s after the paste.
-
-WAITING_KEYS_LIMIT = 4096
-RELEASES_LIMIT = 256
-TYPED_COMMAND_LIMIT = 4096
-
-INTERRUPTS = ("escape", "ctrl+c")
-ANSWERING_KEYS = ("enter", *INTERRUPTS)
-EDITING_KEYS = {*ARROWS, *PAGING, *LineEditor.MOVES, *LineEditor.DELETIONS, "tab", "shift+tab"}
-LOCK_OPERANDS = ("enable", "disable", "status")
-# A key that stands for others of its kind, and their bytes. A slash may begin a command.
-COMMON_KEYS = [
-    (Event(Kind.KEY, b"", name, text), frozenset(spellings))
-    for name, text, spellings in [
-        ("", "a", [bytes([code]) for code in range(0x20, 0x7F) if chr(code) != "/"]),
-        ("enter", "", [b"\r"]),
-        ("backspace", "", [b"\x7f"]),
-        ("up", "", [b"\x1b[A", b"\x1bOA"]),
-        ("down", "", [b"\x1b[B", b"\x1bOB"]),
-        ("right", "", [b"\x1b[C", b"\x1bOC"]),
-        ("left", "", [b"\x1b[D", b"\x1bOD"]),
-    ]
-]
+STRAY_S = 15.0
+CLEARED_LIMIT = 20
+ENDED_LINES_LIMIT = 1000
+REST_PIECES_LIMIT = 4096
+ONE_WORD = "[!-~]+"
+NEW_LINE = Event(Kind.KEY, b"", text="\n")
+BACKSPACE = Event(Kind.KEY, b"\x7f", "backspace")
+LINE_KEYS = {*LineEditor.MOVES, *LineEditor.DELETIONS, "shift+enter", "ctrl+j"}
+# Ctrl+B and Ctrl+D edit a line of ours, but in an agent they can send a task away or quit.
+REST_KEYS = LINE_KEYS - {"ctrl+b", "ctrl+d"}
 
 
 def is_typing(key: Event) -> bool:
     return bool(key.text) or key.kind is Kind.PASTE
 
 
-def seems_scripted(events: Sequence[Event], pause: float) -> bool:
-    """Whether the events of one read are more than a person's hands could have made."""
-    text = "".join(event.text for event in events)
-    if len(text) >= (SCRIPTED_LETTERS if text.isascii() else SCRIPTED_PHRASE):
+def is_typed_text(key: Event) -> bool:
+    return bool(key.text) and key.kind is Kind.KEY
+
+
+class Line:
+    """Owns one sentence of the draft, and knows which parts of it were pasted."""
+
+    def __init__(self) -> None:
+        self.editor = LineEditor()
+        self.edited_at = NEVER
+        self.may_be_sent = True  # by Enter alone
+        self._pastes: list[str] = []
+        self._characters: set[str] = set()  # enough of them to tell whether all are the same
+        self._begins_with_a_paste = False
+
+    def __bool__(self) -> bool:
+        return bool(self.editor)
+
+    def edit(self, key: Event) -> bool:
+        """Says whether the key had a use here."""
+        if key.kind is Kind.PASTE and not key.continues:
+            is_in_first_word = " " not in self.editor.part(0, self.editor.cursor)
+            self._begins_with_a_paste |= is_in_first_word
+        if not self.editor.key(key):
+            return False
+        self.edited_at = key.at
+        if len(self._characters) < 2:
+            self._characters.update(key.text)
+        if key.kind is Kind.PASTE:
+            earlier_pieces = self._pastes.pop() if key.continues and self._pastes else ""
+            self._pastes.append(earlier_pieces + printable(key.text))
+            self.hold_back()
         return True
-    is_a_whole_prompt = len(text) >= SCRIPTED_PROMPT and events[-1].name == "enter"
-    return is_a_whole_prompt and pause >= SCRIPTED_AFTER_S
+
+    def hold_back(self) -> None:
+        """The text may not be meant for the agent's editor, so only the toggle moves it there."""
+        self.may_be_sent = False
+
+    @property
+    def command(self) -> str:
+        """Its text, if that could be a command."""
+        has_typed_slash = self.editor.part(0, 1) in SLASHES and not self._begins_with_a_paste
+        return self.editor.text if has_typed_slash else ""
+
+    @property
+    def before_cursor(self) -> str:
+        return self.editor.part(self.editor.cursor - 1, self.editor.cursor)
+
+    @property
+    def is_one_key(self) -> bool:
+        return len(self._characters) == 1 and min(self._characters).isascii()
+
+    def would_run_into(self, key: Event) -> bool:
+        """Whether the key seems to begin a new prompt, which old letters here would spoil."""
+        is_new = key.kind is Kind.PASTE or key.at >= self.edited_at + STRAY_S
+        if key.continues or not (is_new and re.match("[A-Za-z0-9/@!]", key.text)):
+            return False
+        text = self.editor.text
+        ends_in_a_paste = text.endswith(tuple(self._pastes))
+        return re.fullmatch("[A-Za-z0-9]", text[-1:]) is not None and not ends_in_a_paste
+
+    def pieces(self) -> Iterator[Event]:
+        """Its typed parts and its pastes, in order. A paste that was edited counts as typed."""
+        text = self.editor.text
+        for paste in sorted(filter(None, self._pastes), key=text.find):
+            if paste in text:
+                typed, _, text = text.partition(paste)
+                yield Event(Kind.KEY, b"", text=typed)
+                yield Event(Kind.PASTE, b"", text=paste)
+        yield Event(Kind.KEY, b"", text=text)
+
+    def row(self, room: int) -> Row:
+        return self.editor.row(room)
+
+
+class Rest:
+    """Owns what belongs after the text in the agent's editor, as the keys that will put it there.
+
+    Only the agent knows what an editing key does to the first half, so such a key is kept too.
+    """
+
+    def __init__(self) -> None:
+        self._pieces: deque[Event] = deque()
+        self._command_index = -1  # of the piece that was begun after a dropped key
+
+    def __bool__(self) -> bool:
+        return bool(self._pieces)
+
+    def edit(self, key: Event) -> bool:
+        """Says whether the key had a use here."""
+        if key.name and key.name not in REST_KEYS:
+            return False
+        if key.name == "backspace" and self._pieces and is_typed_text(self._pieces[-1]):
+            editor = LineEditor(self._pieces.pop().text)
+            editor.key(key)
+            self.add(key._replace(name="", text=editor.text))
+            return True
+        length = sum(len(piece.text) for piece in self._pieces) + len(key.text)
+        if length > INPUT_LIMIT or len(self._pieces) >= REST_PIECES_LIMIT:
+            raise Refusal(INPUT_IS_FULL)
+        self.add(NEW_LINE if key.name in NEWLINE_KEYS else key)
+        return True
+
+    def add(self, piece: Event) -> None:
+        pieces = self._pieces
+        if pieces and len(pieces) != self._command_index:
+            is_more_typing = is_typed_text(piece) and is_typed_text(pieces[-1])
+            if is_more_typing or (piece.continues and pieces[-1].kind is Kind.PASTE):
+                piece = piece._replace(text=pieces.pop().text + piece.text)
+        if piece.name or is_typing(piece):
+            pieces.append(piece)
+
+    def allow_a_command(self) -> None:
+        self._command_index = len(self._pieces)
+
+    @property
+    def command(self) -> str:
+        is_last = bool(self._pieces) and self._command_index == len(self._pieces) - 1
+        return self._pieces[-1].text if is_last and is_typed_text(self._pieces[-1]) else ""
+
+    def remove_command(self) -> None:
+        self._pieces.pop()
+        self._command_index = -1
+
+    @property
+    def before_cursor(self) -> str:
+        return self._pieces[-1].text[-1:]
+
+    @property
+    def first(self) -> Event:
+        return self._pieces[0]
+
+    def take_first(self) -> Event:
+        self._command_index = -1
+        return self._pieces.popleft()
+
+    def as_line(self) -> Line:
+        line = Line()
+        for piece in self._pieces:
+            line.edit(piece)
+        return line
+
+    def row(self, room: int) -> Row:
+        shown = [piece.text[-room:] or f"‹{key_label(piece.name)}›" for piece in self._pieces]
+        return LineEditor("…" + "".join(shown[-room:])).row(room)
+
+
+class Draft:
+    """Owns all that the bottom row holds, and the texts that were cleared from it."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.rest = Rest()
+        self.line = Line()  # the one that is open
+        self._ended: list[Line] = []
+        self._may_be_passwords: dict[Line, float] = {}  # and when each is cleared
+        self.cleared: list[list[Line]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.open or self._ended)
+
+    @property
+    def open(self) -> Line | Rest | None:
+        """The part that gets the typing, until Enter ends it."""
+        return self.line or self.rest or None
+
+    @property
+    def lines(self) -> list[Line]:
+        return [*self._ended, self.line] if self.line else list(self._ended)
+
+    @property
+    def line_count(self) -> int:
+        return sum(line.editor.newlines + 1 for line in self.lines) + bool(self.rest)
+
+    def edit(self, key: Event, continues_a_sentence: bool) -> bool:
+        """Says whether the key had a use here."""
+        if not self.line and (self.rest or continues_a_sentence):
+            return self.rest.edit(key)
+        if not (self.line or key.continues):
+            length = sum(len(line.editor) for line in self._ended)
+            if length > INPUT_LIMIT or len(self._ended) >= ENDED_LINES_LIMIT:
+                raise Refusal(INPUT_IS_FULL)
+            self.line = Line()
+        return bool(self.line or is_typing(key)) and self.line.edit(key)
+
+    def end(self) -> None:
+        if self.line.is_one_key or re.fullmatch(ONE_WORD, self.line.editor.text):
+            self._may_be_passwords[self.line] = self._clock.now + STRAY_S
+        self._ended = self.lines
+        self.line = Line()
+
+    def reopen(self) -> None:
+        if self._ended and not self.open:
+            self.line = self._ended.pop()
+            self._may_be_passwords.pop(self.line, None)
+
+    def go_on_with(self, line: Line) -> None:
+        self.end()
+        self.line = line
+
+    def remove_command(self) -> None:
+        if self.line:
+            self.line = Line()
+        else:
+            self.rest.remove_command()
+
+    def _take_lines(self) -> list[Line]:
+        lines = self.lines
+        self.line = Line()
+        self._ended = []
+        self._may_be_passwords = {}
+        return lines
+
+    # ---- On the way to the agent's editor, all of it becomes the rest
+
+    def gather(self, follows_text: bool) -> None:
+        self._add_to_rest(self._take_lines(), follows_text)
+
+    def restore(self, follows_text: bool) -> None:
+        self._add_to_rest(self.cleared.pop(), follows_text)
+
+    def _add_to_rest(self, lines: Iterable[Line], follows_text: bool) -> None:
+        for line in lines:
+            if self.rest or follows_text:
+                self.rest.add(NEW_LINE)
+            for piece in line.pieces():
+                self.rest.add(piece)
+
+    # ---- Clearing
+
+    def clear(self) -> None:
+        self.keep([self.rest.as_line(), *self._take_lines()])
+        self.rest = Rest()
+
+    def keep(self, lines: Iterable[Line]) -> None:
+        """Holds them for /restore. When there are too many, single words go first."""
+        if kept := list(filter(None, lines)):
+            self.cleared.append(kept)
+        if len(self.cleared) > CLEARED_LIMIT:
+            words = filter(self._is_one_word, self.cleared)
+            self.cleared.remove(next(words, self.cleared[0]))
+
+    @staticmethod
+    def _is_one_word(lines: list[Line]) -> bool:
+        return len(lines) == 1 and re.fullmatch(ONE_WORD, lines[0].editor.text) is not None
+
+    @property
+    def _stray_times(self) -> dict[Line, float]:
+        times = dict(self._may_be_passwords)
+        if self.line.is_one_key:
+            times[self.line] = self.line.edited_at + STRAY_S
+        return times
+
+    @property
+    def deadline(self) -> float | None:
+        return earliest(*self._stray_times.values())
+
+    def clear_strays(self) -> None:
+        for line, due in self._stray_times.items():
+            if self._clock.now >= due:
+                self.keep([line])
+                self._may_be_passwords.pop(line, None)
+                self._ended = [other for other in self._ended if other is not line]
+                self.line = Line() if line is self.line else self.line
+
+
+# ==== Keyboard ====================================================================================
+# In: keys, the mouse, and readings of the agent. Out: what reaches the agent, by five rules.
+#   1. Stray input never reaches a working agent.
+#   2. What is safe, whole or readable without us is so with us.
+#   3. A sentence arrives whole or not at all, and it never answers a dialog.
+#   4. One press acts once, however long it is held. Two presses act twice.
+#   5. Nothing is swallowed unseen.
+# Every key takes one way: Presses marks it, it waits if it must, and ROUTES says where it goes.
+
+ANSWER_HOLD_S = 0.25  # After what may be an answer, keys wait to see whether the dialog closes.
+ANSWER_EFFECT_S = 0.75  # A dialog that closes this soon after a key was answered by it.
+KEY_AFTER_PASTE_S = 0.15  # Sooner, a key overtakes the paste in opencode.
+ENTER_AFTER_PASTE_S = 0.3  # Sooner, some agents take the Enter for part of the paste.
+DRAWING_LAG_S = 1.0  # By then, what an agent draws shows the effect of a key.
+TOGGLE_AFTER_RUN_S = 2.0  # A toggle this soon after a run was meant for the run.
+FOCUS_CLICK_S = 0.3
+DELIVERY_QUIET_S = 2.0  # A merge or a sent prompt waits for the keyboard to rest this long.
+
+FIRST_REPEAT_S = 1.1  # at the latest, with room for a slow link
+SECOND_REPEAT_S = 0.2  # A second press stands alone, and a first repeat is followed by more.
+LATER_REPEAT_S = 0.5
+
+WAITING_KEYS_LIMIT = 4096
+RELEASES_LIMIT = 256
+FOLLOWED_TEXT_LIMIT = 4096  # characters of the agent's editor
+
+SECOND_TOGGLE = "ctrl+]"  # Most Mac terminals and VS Code send no Alt.
+INTERRUPTS = ("escape", "ctrl+c")
+ENTERS = ("enter", "alt+enter")
+ANSWERING_KEYS = ("enter", *INTERRUPTS)
+EDITING_KEYS = {*ARROWS, *PAGING, *LINE_KEYS, "tab", "shift+tab"}
 
 
 class Presses:
     """Owns the latest key, to tell when it comes again. Most terminals do not mark a repeat."""
 
     def __init__(self) -> None:
-        self._latest = Event(Kind.KEY, b"", at=NEVER)
+        self.latest = Event(Kind.KEY, b"", at=NEVER)
         self._is_down = False
 
-    @property
-    def typed_at(self) -> float:
-        return self._latest.at
-
-    @property
-    def echoes(self) -> int:
-        return self._latest.echoes
-
-    def may_repeat(self, now: float) -> bool:
-        gap_s = NEXT_REPEAT_S if self._latest.echoes else FIRST_REPEAT_S
-        return self._is_down and now - self._latest.at <= gap_s
-
-    def stamp(self, key: Event, now: float, scripted: bool) -> Event:
-        latest = self._latest
+    def mark(self, key: Event, now: float) -> Event:
+        latest = self.latest
         pause = now - latest.at
-        is_holding_esc = latest.name == "escape" and latest.echoes and pause < ESC_AND_TAB_S
-        if is_holding_esc and key.raw == b"\x1b\t":
+        follows_closely = latest.again and pause <= SECOND_REPEAT_S
+        if follows_closely and latest.name == "escape" and key.raw == b"\x1b\t":
             # A link can put one repeat of Esc and a touch of Tab in the same read.
             key = key._replace(name="escape")
-        is_same = key.kind is Kind.KEY and (key.name, key.text) == (latest.name, latest.text)
-        is_echo = key.repeat or (is_same and self.may_repeat(now))
-        echoes = latest.echoes + 1 if is_echo else 0
-        self._latest = key._replace(at=now, pause=pause, echoes=echoes, scripted=scripted)
+        # A link can also bunch the repeats of a letter.
+        is_same = key.kind is Kind.KEY and (key.name, {*key.text}) == (latest.name, {*latest.text})
+        again = is_same and self._is_down and pause <= FIRST_REPEAT_S
+        is_held = again and (follows_closely or (latest.repeat and pause <= LATER_REPEAT_S))
+        self.latest = key._replace(at=now, pause=pause, again=again, repeat=key.repeat or is_held)
         self._is_down = True
-        return self._latest
+        return self.latest
 
     def release(self, event: Event) -> None:
-        if event.base_key == self._latest.base_key:
+        if event.base_key == self.latest.base_key:
             self._is_down = False
-
-    def count_as_new(self, key: Event) -> None:
-        if key is self._latest:
-            self._latest = key._replace(echoes=0)
-
-
-class PutAway:
-    """Owns the latest text that the line gave up. It may be a password, so it is never shown."""
-
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self._text = ""
-        self._typed_at = NEVER
-        self.deadline: float | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._text)
-
-    def keep(self, text: str, begun_at: float, typed_at: float) -> None:
-        if not text.strip():
-            return
-        follows = self._text and begun_at - self._typed_at <= SENTENCE_QUIET_S
-        self._text = f"{self._text}\n{text}"[-INPUT_LIMIT:] if follows else text
-        self._typed_at = typed_at
-        self.deadline = self._clock.now + PUT_AWAY_S
-
-    def take(self) -> str:
-        text = self._text
-        self._text = ""
-        self.deadline = None
-        return text
-
-    def tick(self) -> None:
-        if has_passed(self.deadline, self._clock.now):
-            self.take()
-
-
-class Sentence:
-    """Owns what we know of a sentence that is being typed into the agent."""
-
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self.typed_at = NEVER
-        self.length = 0
-        self.command = ""  # all of it, while it begins with a slash and was plainly typed
-
-    @property
-    def is_open(self) -> bool:
-        return self._clock.now < self.typed_at + SENTENCE_QUIET_S
-
-    def note(self, key: Event) -> None:
-        is_open = key.at < self.typed_at + SENTENCE_QUIET_S
-        if not is_open:
-            self.end()
-        if is_open or is_typing(key):
-            self.typed_at = key.at
-        is_command = self.command or (not self.length and key.text.startswith(SLASHES))
-        if key.name == "backspace":
-            self.command = self.command[:-1]
-            self.length = max(0, self.length - 1)
-            return
-        if is_command and key.kind is Kind.KEY and key.text and self.length < TYPED_COMMAND_LIMIT:
-            self.command += key.text
-        else:
-            self.command = ""
-        self.length += len(key.text)
-
-    def start_over(self) -> None:
-        """Its text has been deleted, so a command may begin."""
-        self.length = 0
-        self.command = ""
-
-    def resume(self, length: int) -> None:
-        self.typed_at = self._clock.now
-        self.length += length
-        self.command = ""
-
-    def end(self) -> None:
-        self.typed_at = NEVER
-        self.length = 0
-        self.command = ""
 
 
 class AgentInput:
@@ -5495,9 +5665,9 @@ class AgentInput:
         self.aborts = 0
         self.is_pasting = False  # The agent has the first piece of the latest paste.
         self._has_press: dict[str, bool] = {}
-        self._pasted_at = NEVER
-        self._answered_at = NEVER
-        self._answer = ""  # the name of that key
+        self._drawn_at = NEVER
+        self._inserted_at = NEVER
+        self._answer = Event(Kind.KEY, b"", at=NEVER)
         self._held_until = NEVER
 
     @property
@@ -5509,6 +5679,12 @@ class AgentInput:
             self.aborts += 1
         self.reading = reading
         self.keys = keys
+
+    def note_drawing(self) -> None:
+        self._drawn_at = self._clock.now
+
+    def shows_the_effect_of(self, key_at: float) -> bool:
+        return self._drawn_at > key_at and self._clock.now >= key_at + DRAWING_LAG_S
 
     def write(self, data: bytes) -> None:
         self._outbox += data
@@ -5530,35 +5706,34 @@ class AgentInput:
         if self._has_press.pop(event.base_key, by_default):
             self._outbox += event.raw
 
+    def insert(self, data: bytes) -> None:
+        """Writes what the user is not typing at this moment. Their next key waits for it."""
+        self._outbox += data
+        self._inserted_at = self._clock.now
+
     def paste(self, text: str) -> None:
-        self._outbox += as_paste(text, self._takes_pastes())
-        self._pasted_at = self._clock.now
+        self.insert(as_paste(text, self._takes_pastes()))
 
     def note_answer(self, key: Event) -> None:
-        self._answered_at = max(key.at, self._clock.now) if key.raw else key.at
-        self._answer = key.name
+        self._answer = key._replace(at=self._clock.now)
 
     def hold_keys(self, seconds: float) -> None:
         """While we type into the agent, the user's keys wait."""
         self._held_until = self._clock.now + seconds
 
-    def forget_answer(self) -> None:
-        self._answered_at = NEVER
-
     def due(self, key: Event) -> float:
         """The time from which this key can be judged."""
-        due = max(self._held_until, self._pasted_at + KEY_AFTER_PASTE_S)
-        if key.name == "enter":
-            due = max(due, self._pasted_at + ENTER_AFTER_PASTE_S)
+        gap_s = ENTER_AFTER_PASTE_S if key.name in ENTERS else KEY_AFTER_PASTE_S
+        due = max(self._held_until, self._inserted_at + gap_s)
         # A letter can answer too, but text or the same key after it is most likely more editing.
-        is_editing = is_typing(key) or key.name in EDITING_KEYS or key.name == self._answer
-        if self._answer in ANSWERING_KEYS or not is_editing:
-            due = max(due, self._answered_at + ANSWER_HOLD_S)
+        is_editing = is_typing(key) or key.name in EDITING_KEYS or key.name == self._answer.name
+        if self._answer.name in ANSWERING_KEYS or not is_editing:
+            due = max(due, self._answer.at + ANSWER_HOLD_S)
         return due
 
 
 class Desk(NamedTuple):
-    """What every holder of the agent's keys works with."""
+    """What everyone who takes keys works with."""
 
     clock: Clock
     focus: Focus
@@ -5566,7 +5741,7 @@ class Desk(NamedTuple):
     notices: Notices
     commands: Commands
     agent: AgentInput
-    put_away: PutAway
+    draft: Draft
 
     def drop(self, reason: Drop) -> None:
         self.focus.spend_press()
@@ -5575,421 +5750,223 @@ class Desk(NamedTuple):
     def run(self, command: Command, operand: str) -> bool:
         """Runs a command, shows what it has to say, and tells whether it was carried out."""
         try:
-            notice = command.handler(operand)
+            if notice := command.run(operand):
+                self.notices.say(notice)
         except Refusal as refusal:
             self.notices.say(str(refusal))
             return False
-        if notice:
-            self.notices.say(notice)
         return True
 
 
-class AgentEditor(Holder):
-    """The agent's own editor. It owns the sentence under way there."""
-
-    rank = Rank.EDITOR
+class AgentEditor:
+    """Owns what we know of the text in the agent's own editor, and moves the draft there."""
 
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
-        self.sentence = Sentence(desk.clock)
-        self.steered_at = NEVER  # the latest Enter during a run
-        self.used_shortcut = False  # as the latest key
-        self.second_half = ""  # of a sentence that a dialog cut in two
-        self.draft = LineEditor()  # our guess at its text, for an agent whose screen we cannot read
+        self._text = LineEditor()  # as far as the keys that we sent tell
+        self._is_plainly_typed = True
+        self.latest = Event(Kind.KEY, b"", at=NEVER)  # the last key that it got
+        self.shows_history = False
+        self.is_receiving = False  # The draft's rest is on its way, a piece at a time.
+
+    @property
+    def holds_text(self) -> bool:
+        return bool(self._text)
 
     @property
     def is_reachable(self) -> bool:
-        """Whether what we send now is sure to land in the editor."""
-        return self._desk.agent.reading.dialog is Dialog.NONE
+        """Whether what we send now lands in the editor."""
+        reading = self._desk.agent.reading
+        is_hidden = reading.is_in_side_view and not reading.prompt_is_free
+        is_hidden = is_hidden or reading.menu is Menu.PICKER
+        return reading.dialog in (Dialog.NONE, Dialog.DEFERRED) and not is_hidden
 
     @property
     def takes_typing(self) -> bool:
-        """Whether typing goes there now, if no dialog is in its way."""
+        """Whether the lock lets typing through."""
         lock = self._desk.lock
         reading = self._desk.agent.reading
-        if lock.state is not State.WATCH or lock.policy.interrupts_only or self.sentence.is_open:
+        if lock.state is not State.WATCH or lock.policy.interrupts_only:
             return True
         return reading.prompt_is_free or reading.dialog is Dialog.DEFERRED
 
-    def passes(self, key: Event) -> Callable[[Event], None] | None:
-        may_run_a_command = key.name == "enter" and self.sentence.command
-        return None if self.second_half or may_run_a_command else self._follow
-
-    def take(self, key: Event) -> bool:
-        desk = self._desk
-        keys = desk.agent.keys
-        if self.second_half and self.is_reachable:
-            self.rejoin()
-            return False
-        is_bare_enter = key.name == "enter" and not self.sentence.is_open
-        if desk.focus.guards_against(key.at) and (is_bare_enter or key.name in keys.stop):
-            desk.drop(Drop.TOO_SOON)
-        elif not (key.name == "enter" and self._run_typed_command()):
-            desk.agent.send(key)
+    def take(self, key: Event) -> None:
+        if not (key.name == "enter" and self._run_typed_command()):
+            self._desk.agent.send(key)
             self._follow(key)
-        return True
 
     def _follow(self, key: Event) -> None:
-        submits = key.name in self._desk.agent.keys.submit
-        if submits and self.sentence.is_open and self._desk.lock.running:
-            self.steered_at = key.at
-        if submits or key.name in INTERRUPTS:
-            self.sentence.end()
-        else:
-            self.sentence.note(key)
-        self.used_shortcut = bool(key.name) and key.name not in EDITING_KEYS
-        if submits or key.name in ("ctrl+c", "down"):
-            self.draft.replace("")
-        elif key.name == "up":
-            self.draft.replace("an entry of its history")
-        elif len(self.draft) < TYPED_COMMAND_LIMIT or not key.text:
-            self.draft.key(key._replace(text=key.text[:TYPED_COMMAND_LIMIT]))
-        if key.name in LineEditor.DELETIONS and not self.draft:
-            self.sentence.start_over()
+        adds_a_line = key.name == "enter" and self.latest.text.endswith("\\")
+        submits = key.name in self._desk.agent.keys.submit and not adds_a_line
+        self.latest = key._replace(at=self._desk.clock.now)
+        if submits or key.name == "ctrl+c":
+            self.forget()
+            return
+        if not self._text:
+            self._is_plainly_typed = True
+        if key.name in ("up", "down"):
+            self.shows_history = key.name == "up"
+        self._is_plainly_typed &= is_typed_text(key) or key.name == "backspace"
+        if len(self._text) < FOLLOWED_TEXT_LIMIT or key.name:
+            self._text.key(key._replace(text=key.text[:FOLLOWED_TEXT_LIMIT]))
+
+    def forget(self) -> None:
+        """The editor is empty."""
+        self._text.replace("")
+        self.shows_history = False
 
     def _run_typed_command(self) -> bool:
         """An agent that cannot be taught our commands would refuse them, so we take them back."""
         desk = self._desk
-        typed = self.sentence.command
-        found = desk.commands.parse(typed, Place.EDITOR)
-        if not (found and desk.agent.keys.lacks_our_commands and self.sentence.is_open):
+        if not (desk.agent.keys.lacks_our_commands and self._is_plainly_typed):
             return False
+        typed = self._text.text
+        found = desk.commands.parse(typed, Place.EDITOR)
+        if not (found and found[0].has_a_use()):
+            return False
+        desk.agent.insert(BACKSPACE.raw * sum(1 for char in typed if cells(char)))
+        self.forget()
         command, operand = found
-        if "restore" in command.names and not desk.put_away:
-            return False  # Gemini has a /restore of its own.
-        desk.agent.write(b"\x7f" * sum(1 for char in typed if cells(char)))
-        self.sentence.end()
-        self.draft.replace("")
         if not desk.run(command, operand) and operand:
-            self.insert(typed)
+            self._insert(Event(Kind.PASTE, b"", text=typed))
         return True
 
-    def insert(self, text: str) -> None:
-        """Adds text to the draft, and the sentence goes on there."""
-        text = self.second_half + text
-        self.second_half = ""
-        if text:
-            self._desk.agent.paste(text)
-            self.sentence.resume(len(text))
-            self.draft.replace(text[:TYPED_COMMAND_LIMIT])
-            self.used_shortcut = False
+    # ---- Moving the draft
 
-    def resume(self) -> None:
-        self.sentence.resume(0)
+    def receive_rest(self) -> None:
+        self.is_receiving = bool(self._desk.draft.rest)
 
-    def end_sentence(self) -> None:
-        self.sentence.end()
+    def receive_draft(self) -> None:
+        """A sentence that was typed past ended lines goes alone, or they would land inside it."""
+        draft = self._desk.draft
+        if draft.line or not draft.rest:
+            draft.gather(follows_text=self.holds_text)
+        self.receive_rest()
 
-    def break_off(self) -> None:
-        """The user has locked in the middle of a sentence. Its Enter may still be on its way."""
-        if self.sentence.is_open:
-            self.steered_at = self._desk.clock.now
-        self.sentence.end()
+    @property
+    def next_piece_at(self) -> float | None:
+        rest = self._desk.draft.rest
+        return self._desk.agent.due(rest.first) if self.is_receiving else None
 
-    def owe(self, text: str) -> None:
-        self.second_half += text
+    def receive_next_piece(self) -> None:
+        """If a dialog or the lock comes between two pieces, the others stay in the row."""
+        if self.is_reachable and self.takes_typing:
+            self._insert(self._desk.draft.rest.take_first())
+            self.receive_rest()
+        else:
+            self.is_receiving = False
 
-    def rejoin(self) -> None:
-        self.insert("")
-        self.sentence.end()
+    def _insert(self, piece: Event) -> None:
+        agent = self._desk.agent
+        if piece.name:
+            agent.insert(piece.raw)
+        elif is_typed_text(piece) and self.holds_text:
+            # As a paste, "/old" after "build" would get a space before it in Pi.
+            first_line, newline, others = piece.text.partition("\n")
+            agent.insert(as_paste(first_line, bracketed=False))
+            if newline:
+                agent.paste(newline + others)
+        else:
+            agent.paste(piece.text)
+        self._follow(piece)
+        self._is_plainly_typed = False
 
 
-class Origin(enum.Enum):
-    """Where the sentence in the line began."""
-
-    LINE = "line"
-    EDITOR = "editor"  # A dialog cut it in two, and the halves will be joined.
-    DIALOG = "dialog"  # That dialog has gone, so only the toggle moves it to the agent.
-    SECRET = "secret"  # Likewise, but it is the rest of a password.
-
-
-class Line(Holder):
-    """Our line in the bottom row. It owns what is typed while the agent must not get it."""
-
-    rank = Rank.LINE
+class Dialogs:
+    """Owns what we know of the agent's dialogs: whose turn it is, and the answer under way."""
 
     def __init__(self, desk: Desk, editor: AgentEditor) -> None:
         self._desk = desk
         self._editor = editor
-        self._text = LineEditor()
-        self.origin = Origin.LINE
-        self._holds_paste = False
-        self._begun_at = NEVER
-        self._typed_at = NEVER
-        self.entered_at = NEVER
-        self._script_until = NEVER  # Until then, a script is prompting the agent past the line.
+        self.is_handed_over = False  # The user has turned from their sentence to the dialog.
+        self.was_opened_by_user = False
+        self.closed_at = NEVER
+        self.discards_until = NEVER  # Until then, what is typed is the rest of a password.
+        self._entered_at = NEVER  # in the line
+        self._question: int | None = None  # the latest that the agent asked
+        self._answer = Line()
+        self._chosen_at = NEVER  # by a key that may pick an option all alone
 
-    @property
-    def is_open(self) -> bool:
-        return self in self._desk.focus
-
-    def open(
-        self, origin: Origin = Origin.LINE, typed_at: float | None = None, text: str = ""
-    ) -> None:
-        if not self.is_open:
-            self._text.replace(text)
-            self.origin = origin
-            self._holds_paste = False
-            self._begun_at = self._desk.clock.now
-            self._typed_at = self._begun_at if typed_at is None else typed_at
-            self._desk.notices.forget_drop()
-            self._desk.focus.push(self, CHANGE_GUARD_S)
-
-    def put_away(self, guard_s: float = CHANGE_GUARD_S) -> None:
-        if self.is_open:
-            self._keep(self._close(guard_s))
-
-    def _keep(self, text: str) -> None:
-        if self.origin is Origin.EDITOR:
-            self._editor.owe(text)
-        elif self.origin is not Origin.SECRET:
-            self._desk.put_away.keep(text, self._begun_at, self._typed_at)
-
-    def _close(self, guard_s: float) -> str:
-        text = self._text.text
-        self._text.replace("")
-        self._desk.focus.pop(self, guard_s)
-        return text
-
-    def carry(self) -> None:
-        """Moves the text into the agent's editor, unsubmitted."""
-        if self.origin is Origin.SECRET:
-            self.put_away()
+    def follow(self, before: Reading, reading: Reading) -> None:
+        if (before.dialog, before.question) == (reading.dialog, reading.question):
             return
-        self._editor.insert(self._close(guard_s=0.0))
-        if self.origin is Origin.EDITOR:
-            self._editor.resume()
+        now = self._desk.clock.now
+        if before.dialog is not Dialog.NONE:
+            self.closed_at = now
+        elif now > self.closed_at + NEXT_SENTENCE_S:
+            self.is_handed_over = False
+        if before.dialog.has_the_keys:
+            self._close(before, is_replaced=reading.dialog is Dialog.ASKED)
+        if reading.dialog.has_the_keys:
+            self._open(reading)
 
-    # ---- What the text is, and where it can go
+    def _change_hands(self, is_sudden: bool) -> None:
+        focus = self._desk.focus
+        if not focus.top:
+            focus.change_hands(Handover.SUDDEN if is_sudden else Handover.REQUESTED)
 
-    def _from_marks(self) -> Iterator[tuple[int, str]]:
-        """The start of the text after each slash that may begin a command."""
-        for mark in self._text.marks:
-            yield mark, self._text.part(mark, mark + 2 * COMMAND_NAME_LIMIT)
-
-    @property
-    def command_start(self) -> int | None:
-        commands = self._desk.commands
-        marks = (mark for mark, text in self._from_marks() if commands.parse(text, Place.LINE))
-        return next(marks, None)
-
-    @property
-    def _may_be_a_command(self) -> bool:
-        commands = self._desk.commands
-        return any(commands.may_become_one(text, Place.LINE) for _, text in self._from_marks())
-
-    @property
-    def can_carry(self) -> bool:
-        """Whether the next typed key takes the text to the agent's editor."""
-        if not self._editor.is_reachable or self.origin in (Origin.DIALOG, Origin.SECRET):
-            return False
-        return self.origin is Origin.EDITOR or self._editor.takes_typing
-
-    @property
-    def enter_sends(self) -> bool:
-        return self.can_carry and (self.origin is Origin.EDITOR or not self._holds_paste)
-
-    # ---- Keys
-
-    def take(self, key: Event) -> bool:
+    def _open(self, reading: Reading) -> None:
         desk = self._desk
-        self.open()  # It may have been put away in the middle of a paste.
-        scrolls = key.name in desk.agent.keys.look and key.name not in LineEditor.MOVES
-        if scrolls and self._editor.is_reachable:
-            desk.agent.send(key)
-            return True
-        if self._gives_way_to_a_script(key):
-            return True
-        self._typed_at = key.at
-        if key.name in INTERRUPTS:
-            self.put_away()
-            return True
-        if key.name == "enter":
-            return self._enter()
-        # The agent's cursor would be at the end, so an edit in the middle is finished here.
-        if self._would_carry(key) and key.at >= self._script_until and self.is_at_its_end:
-            self.carry()
-            return False
-        self._edit(key)
-        return True
+        is_asked = reading.dialog is Dialog.ASKED
+        is_soon = desk.clock.now < self.closed_at + ANSWER_HOLD_S
+        is_next_step = is_asked and reading.question == self._question and is_soon
+        if not is_next_step:
+            key = self._editor.latest.name
+            used_shortcut = bool(key) and key not in EDITING_KEYS
+            is_at_rest = desk.lock.state is State.IDLE and not desk.lock.running
+            is_solicited = is_at_rest and (used_shortcut or not self._editor.holds_text)
+            self.was_opened_by_user = is_solicited or not is_asked
+        self._question = reading.question if is_asked else self._question
+        self._change_hands(is_sudden=not (is_next_step or self.was_opened_by_user))
+        if not desk.focus.top:
+            desk.focus.change_hands(Handover.AFTER_ENTER, since=self._entered_at)
 
-    @property
-    def is_at_its_end(self) -> bool:
-        return self._text.cursor == len(self._text)
+    def _close(self, before: Reading, is_replaced: bool) -> None:
+        now = self._desk.clock.now
+        was_asked = before.dialog is not Dialog.OPENED and before.running
+        self._change_hands(is_sudden=was_asked)
+        is_unfinished = self._answer and now >= self._chosen_at + ANSWER_EFFECT_S
+        if is_unfinished and before.dialog is Dialog.SECRET:
+            self.discard_more(True)
+        elif is_unfinished and (was_asked or is_replaced):
+            self._answer.hold_back()
+            self._desk.draft.go_on_with(self._answer)
+            self.take_back()
+        self.end_answer()
 
-    def _would_carry(self, key: Event) -> bool:
-        return self.can_carry and not (key.continues or self._belongs_to_a_command(key))
+    def hand_over(self) -> None:
+        self.is_handed_over = True
+        self._desk.focus.spend_press()
 
-    def _gives_way_to_a_script(self, key: Event) -> bool:
-        """A script's prompt and its Enter go to the agent alone. Keys between them stay here."""
-        is_prompt = key.kind is Kind.PASTE or (key.scripted and is_typing(key))
-        if is_prompt and self.origin is Origin.LINE and self._would_carry(key):
-            self._keep(self._text.text)
-            self._text.replace("")
-            self._holds_paste = False
-        elif not (key.name == "enter" and key.at < self._script_until and self.can_carry):
-            return False
-        self._script_until = key.at + SCRIPTS_ENTER_S
-        return self._editor.take(key)
+    def take_back(self) -> None:
+        self.is_handed_over = False
 
-    def _belongs_to_a_command(self, key: Event) -> bool:
-        return self._may_be_a_command or (not self._text and key.text.startswith(SLASHES))
+    def note_enter_in_line(self) -> None:
+        self._entered_at = self._desk.clock.now
+        if self._desk.agent.reading.dialog.has_the_keys:
+            self._desk.focus.change_hands(Handover.AFTER_ENTER)
 
-    def _edit(self, key: Event) -> None:
-        start = self._text.cursor
-        if key.kind is Kind.PASTE:
-            self._holds_paste = True
-            if self.command_start is None:
-                self._text.forget_marks()  # A command's name must be typed.
-        try:
-            if not self._text.key(key):
-                self._desk.notices.note_drop(Drop.LOCKED)
-        except Refusal as refusal:
-            self._desk.notices.say(str(refusal))
-            return
-        is_slash = key.kind is Kind.KEY and key.text.startswith(SLASHES)
-        is_first = start == 0 and self.origin is Origin.LINE
-        if is_slash and (is_first or key.pause >= COMMAND_PAUSE_S):
-            self._text.mark(start)
-
-    def _enter(self) -> bool:
-        desk = self._desk
-        start = self.command_start
-        text = self._text.text
-        found = None if start is None else desk.commands.parse(text[start:], Place.LINE)
-        if found:
-            command, operand = found
-            self._close(guard_s=0.0 if self._editor.is_reachable else CHANGE_GUARD_S)
-            self._keep(text[:start])
-            if not desk.run(command, operand) and operand:
-                self._keep(text[start:])
-            return True
-        if self.enter_sends:
-            self.carry()
-            return False
-        self.entered_at = desk.clock.now
-        self.put_away(CHANGE_GUARD_S if self._editor.is_reachable else NEXT_SENTENCE_S)
-        return True
-
-    # ---- Time and drawing
-
-    @property
-    def deadline(self) -> float | None:
-        if not self.is_open:
-            return None
-        if not self._text and self._script_until > self._typed_at:
-            return self._script_until
-        is_command = self.command_start is not None
-        return self._typed_at + (COMMAND_QUIET_S if is_command else SENTENCE_QUIET_S)
-
-    def tick(self) -> None:
-        if has_passed(self.deadline, self._desk.clock.now):
-            self.put_away(CHANGE_GUARD_S if self._text else 0.0)
-
-    def frame(self, rows: int, columns: int) -> Frame:
-        return Frame([self._text.row(columns, is_masked=self.origin is Origin.SECRET)])
-
-
-class ShutLock(Holder):
-    """Stands before the agent's editor in WATCH."""
-
-    rank = Rank.LOCK
-
-    def __init__(self, desk: Desk, editor: AgentEditor, line: Line) -> None:
-        self._desk = desk
-        self._editor = editor
-        self._line = line
-        self.offer_until = NEVER  # Until then, a slash as the next key opens the line.
-
-    @property
-    def offers_command(self) -> bool:
-        return self._desk.clock.now < self.offer_until
-
-    def passes(self, key: Event) -> Callable[[Event], None] | None:
-        keys = self._desk.agent.keys
-        if self.offers_command or key.name in keys.stop:
-            return None
-        if self._editor.takes_typing:
-            return self._editor.passes(key)
-        return (lambda _: None) if key.name in keys.look else None
-
-    def take(self, key: Event) -> bool:
-        desk = self._desk
-        wants_command = self.offers_command and key.kind is Kind.KEY
-        wants_command = wants_command and key.text.startswith(SLASHES)
-        self.offer_until = NEVER
-        if key.name in desk.agent.keys.stop:
-            if key.name in INTERRUPTS:
-                self._editor.end_sentence()
-            desk.notices.note_drop(Drop.LOCKED)
-            self.offer_until = desk.clock.now + COMMAND_OFFER_S
-        elif self._editor.takes_typing and not wants_command:
-            desk.notices.forget_drop()
-            return self._editor.take(key)
-        elif key.name in desk.agent.keys.look:
-            desk.agent.send(key)
-        elif is_typing(key):
-            self._line.open()
-            return False
-        else:
-            desk.notices.note_drop(Drop.LOCKED)
-        return True
-
-
-class AgentDialog(Holder):
-    """A dialog, picker or external editor of the agent's. It owns the answer under way."""
-
-    rank = Rank.DIALOG
-
-    def __init__(self, desk: Desk, line: Line) -> None:
-        self._desk = desk
-        self._line = line
-        self.answer = Sentence(desk.clock)
-        self.typed = LineEditor()  # so that a sentence whose dialog goes is kept whole
-        self._may_be_a_choice = False  # The latest key is one that picks an option by itself.
-
-    @property
-    def is_mid_sentence(self) -> bool:
-        """For a dialog that has just closed. It is not, if the latest key is what closed it."""
-        is_recent = self._desk.clock.now < self.answer.typed_at + ANSWER_EFFECT_S
-        return self.answer.is_open and not (self._may_be_a_choice and is_recent)
+    def discard_more(self, is_unfinished: bool) -> None:
+        self.discards_until = self._desk.clock.now + STRAY_S if is_unfinished else NEVER
 
     def end_answer(self) -> None:
-        self.answer.end()
-        self.typed.replace("")
+        self._answer = Line()
 
-    def passes(self, key: Event) -> Callable[[Event], None] | None:
-        return self._follow
-
-    def take(self, key: Event) -> bool:
+    def take(self, key: Event) -> None:
         desk = self._desk
-        dialog = desk.agent.reading.dialog
-        if desk.focus.guards_against(key.at) and dialog is Dialog.ASKED:
-            if is_typing(key):
-                self._line.open()
-                return False
-            desk.drop(Drop.TOO_SOON)
-            return True
         desk.agent.send(key)
-        self._follow(key)
-        return True
-
-    def _follow(self, key: Event) -> None:
-        desk = self._desk
         is_secret = desk.agent.reading.dialog is Dialog.SECRET
-        if key.name in ANSWERING_KEYS or not self.answer.is_open:
+        if key.name in ANSWERING_KEYS:
             self.end_answer()
-        if key.name not in ANSWERING_KEYS:
-            self.answer.note(key)
-        if not is_secret:
+            # The next dialog can take this one's place with no sign that we could see.
+            desk.focus.spend_press()
+        else:
             with contextlib.suppress(Refusal):
-                self.typed.key(key)
-        self._may_be_a_choice = not is_secret and (self.answer.length <= 1 or key.text.isdecimal())
+                self._answer.edit(key._replace(text="*") if is_secret and key.text else key)
+        may_choose = len(self._answer.editor) <= 1 or key.text.isdecimal()
+        self._chosen_at = desk.clock.now if may_choose and not is_secret else NEVER
         if desk.lock.state is not State.IDLE and key.name not in EDITING_KEYS:
             desk.agent.note_answer(key)
-            if key.name in ANSWERING_KEYS:
-                # The next dialog can take this one's place with no sign that we could see.
-                desk.focus.spend_press()
 
 
 class Pointer:
@@ -6049,395 +6026,555 @@ class Pointer:
             self._press_passed = True
 
 
-class OpenWay(NamedTuple):
-    follow: Callable[[Event], None]
-    stays_open_for: frozenset[bytes]  # after a key has taken it
+class Hands(enum.Enum):
+    """Who has the keys."""
+
+    VIEW = "a view of ours"
+    EDITOR = "the agent's editor"
+    GUARD = "the same, without the keys that stop a run"
+    LOCK = "the shut lock, with no open draft"
+    LINE = "the open draft"
+    LINE_AT_DIALOG = "the open draft, while a dialog waits"
+    CUT_SENTENCE = "a sentence in the agent's editor, while a dialog waits"
+    NEW_DIALOG = "a dialog that no key may answer yet"
+    DIALOG = "a dialog, a picker or a password prompt"
+    NOBODY = "a password prompt that has gone"
+
+    @property
+    def is_the_editors(self) -> bool:
+        return self is Hands.EDITOR or self is Hands.GUARD
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether typing is kept from the agent, by the lock or by the line."""
+        return self in (Hands.LOCK, Hands.LINE, Hands.LINE_AT_DIALOG, Hands.NOBODY)
+
+
+class Router:
+    """Gives each key to whoever has the keyboard. A step gives False to route its key again."""
+
+    def __init__(self, desk: Desk, editor: AgentEditor, dialogs: Dialogs) -> None:
+        self._desk = desk
+        self._editor = editor
+        self._dialogs = dialogs
+        self._follows_a_drop = False
+        self._escaped_at = NEVER  # by an Esc that GUARD let through to a menu
+
+    def hands(self, at: float) -> Hands:
+        desk = self._desk
+        dialogs = self._dialogs
+        dialog = desk.agent.reading.dialog
+        if desk.focus.top:
+            return Hands.VIEW
+        if dialog is Dialog.SECRET:
+            return Hands.DIALOG
+        if at < dialogs.discards_until:
+            return Hands.NOBODY
+        if dialog.has_the_keys:
+            if not dialogs.is_handed_over and desk.draft.open:
+                return Hands.LINE_AT_DIALOG
+            if self._editor.holds_text and not (
+                dialogs.is_handed_over or dialogs.was_opened_by_user
+            ):
+                return Hands.CUT_SENTENCE
+            return Hands.NEW_DIALOG if desk.focus.guards_against(at) else Hands.DIALOG
+        if desk.draft.open:
+            return Hands.LINE_AT_DIALOG if dialog is Dialog.COMING else Hands.LINE
+        if not self._editor.takes_typing:
+            return Hands.LOCK
+        return Hands.GUARD if desk.lock.state is State.WATCH else Hands.EDITOR
+
+    def _is_of_kind(self, key: Event, kind: str) -> bool:
+        keys = self._desk.agent.keys
+        if kind == "text":
+            return is_typing(key)
+        if kind == "slash after a drop":
+            return self._follows_a_drop and is_typed_text(key) and key.text.startswith(SLASHES)
+        names: dict[str, Container[str]] = {
+            "edit": LINE_KEYS,
+            "enter": ENTERS,
+            "interrupt": INTERRUPTS,
+            "stop": keys.stop,
+            "look": keys.look,
+        }
+        return key.name in names[kind]
+
+    def route(self, key: Event, hands: Hands) -> bool:
+        desk = self._desk
+        self._follows_a_drop = desk.notices.drop is not None
+        desk.notices.forget_drop()
+        if hands in (Hands.EDITOR, Hands.GUARD, Hands.LINE) and self._is_left_over(key):
+            return self._drop_as_too_soon(key)
+        steps = self.ROUTES[hands].items()
+        step = next(step for kind, step in steps if kind == "any" or self._is_of_kind(key, kind))
+        return step(self, key)
+
+    def _is_left_over(self, key: Event) -> bool:
+        """Whether it was meant for a dialog or a view that has just closed, and could do harm."""
+        focus = self._desk.focus
+        if not focus.guards_against(key.at):
+            return False
+        if key.name in ENTERS:
+            return max(self._editor.latest.at, self._desk.draft.line.edited_at) < focus.changed_at
+        return key.name in self._desk.agent.keys.stop
+
+    # ---- The steps
+
+    def _to_view(self, key: Event) -> bool:
+        view = self._desk.focus.top
+        return view is not None and view.take(key)
+
+    def _to_editor(self, key: Event) -> bool:
+        desk = self._desk
+        if key.name == "escape" and desk.lock.state is State.IDLE:
+            self._clear(key)
+        self._dialogs.take_back()
+        self._editor.take(key)
+        return True
+
+    def _to_dialog(self, key: Event) -> bool:
+        desk = self._desk
+        if desk.focus.guards_against(key.at) and desk.agent.reading.dialog is not Dialog.SECRET:
+            return self._drop_as_too_soon(key)
+        self._dialogs.take(key)
+        return True
+
+    def _pass(self, key: Event) -> bool:
+        self._desk.agent.send(key)
+        return True
+
+    def _drop_as_too_soon(self, key: Event) -> bool:
+        self._desk.drop(Drop.TOO_SOON)
+        return True
+
+    def _drop_at_lock(self, key: Event) -> bool:
+        if key.name == "escape" and self._desk.draft:
+            return self._clear(key)
+        self._desk.drop(Drop.WOULD_STOP if key.name in INTERRUPTS else Drop.LOCKED)
+        return True
+
+    def _drop_unless_at_menu(self, key: Event) -> bool:
+        agent = self._desk.agent
+        is_for_a_menu = key.name == "escape" and agent.reading.menu is not Menu.NONE
+        if is_for_a_menu and (
+            self._escaped_at == NEVER or agent.shows_the_effect_of(self._escaped_at)
+        ):
+            self._escaped_at = self._desk.clock.now
+            self._desk.focus.spend_press()
+            return self._pass(key)
+        self._desk.drop(Drop.WOULD_STOP if key.name in INTERRUPTS else Drop.LOCKED)
+        return True
+
+    def note_menu_closed(self) -> None:
+        self._escaped_at = NEVER
+
+    def _discard(self, key: Event) -> bool:
+        self._dialogs.discard_more(key.name not in ANSWERING_KEYS)
+        self._desk.focus.spend_press()
+        return True
+
+    def _to_line(self, key: Event) -> bool:
+        desk = self._desk
+        if self.typing_passes and desk.draft.line.would_run_into(key):
+            desk.draft.end()
+            return False
+        if self._is_of_kind(key, "slash after a drop"):
+            desk.draft.rest.allow_a_command()
+        try:
+            has_use = desk.draft.edit(key, continues_a_sentence=self._editor.holds_text)
+        except Refusal as refusal:
+            desk.notices.say(str(refusal))
+            return True
+        if has_use:
+            self._dialogs.take_back()
+        else:
+            desk.drop(Drop.TOO_SOON if desk.focus.guards_against(key.at) else Drop.LOCKED)
+        return True
+
+    def _clear(self, key: Event) -> bool:
+        if self._desk.draft:
+            self._desk.draft.clear()
+            self._desk.focus.spend_press()
+            self._desk.notices.say("cleared · /restore brings it back")
+        return True
+
+    def _hand_over(self, key: Event) -> bool:
+        self._dialogs.hand_over()
+        return True
+
+    def _enter(self, key: Event) -> bool:
+        desk = self._desk
+        draft = desk.draft
+        if key.name == "enter" and draft.open and draft.open.before_cursor == "\\":
+            self._to_line(BACKSPACE._replace(at=key.at))
+            return self._to_line(NEW_LINE._replace(at=key.at))
+        self._dialogs.note_enter_in_line()
+        if found := self.command:
+            self._run_command(*found)
+        elif self.enter_sends:
+            self._editor.receive_draft()
+            return False  # The Enter follows it.
+        elif desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED):
+            self._dialogs.hand_over()
+        elif draft.line:
+            draft.end()
+            desk.focus.spend_press()
+        else:
+            desk.drop(Drop.LOCKED)  # A rest can only go on, or join its first half.
+        return True
+
+    def _run_command(self, command: Command, operand: str) -> None:
+        draft = self._desk.draft
+        line = draft.line
+        draft.remove_command()
+        if not self._desk.run(command, operand) and operand:
+            draft.go_on_with(line)
+
+    # ---- What the line would do, which the banner asks too
+
+    @property
+    def typing_passes(self) -> bool:
+        return self._editor.is_reachable and self._editor.takes_typing
+
+    @property
+    def command(self) -> tuple[Command, str] | None:
+        part = self._desk.draft.open
+        return self._desk.commands.parse(part.command, Place.LINE) if part else None
+
+    @property
+    def enter_sends(self) -> bool:
+        draft = self._desk.draft
+        lines = draft.lines if draft.line else []
+        return self.typing_passes and all(line.may_be_sent for line in lines)
+
+    # For each holder, the step that each kind of key takes. The first kind that fits decides.
+    ROUTES: Mapping[Hands, Mapping[str, Callable[[Router, Event], bool]]] = {
+        Hands.VIEW: {"any": _to_view},
+        Hands.EDITOR: {"any": _to_editor},
+        Hands.GUARD: {
+            "stop": _drop_unless_at_menu,
+            "slash after a drop": _to_line,
+            "any": _to_editor,
+        },
+        Hands.LOCK: {
+            "stop": _drop_at_lock,
+            "look": _pass,
+            "text": _to_line,
+            "edit": _to_line,
+            "any": _drop_at_lock,
+        },
+        Hands.LINE: {
+            "interrupt": _clear,
+            "enter": _enter,
+            "edit": _to_line,
+            "look": _pass,
+            "any": _to_line,
+        },
+        Hands.LINE_AT_DIALOG: {"interrupt": _hand_over, "enter": _enter, "any": _to_line},
+        Hands.CUT_SENTENCE: {"interrupt": _to_dialog, "enter": _enter, "any": _to_line},
+        Hands.NEW_DIALOG: {"text": _to_line, "edit": _to_line, "any": _drop_as_too_soon},
+        Hands.DIALOG: {"any": _to_dialog},
+        Hands.NOBODY: {"any": _discard},
+    }
 
 
 class Hotkey(NamedTuple):
-    """A key of ours that is looked for before the holder of the keyboard gets it."""
+    """A key of ours that is looked for before any key is routed."""
 
     matches: Callable[[Event], bool]
     action: Callable[[], None]
 
 
 class Keyboard:
-    """Owns the keys on their way, gives each to one holder, and keeps the stack in step."""
+    """Owns the keys on their way, and keeps the lock and the dialogs in step with the agent."""
 
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self.editor = AgentEditor(desk)
-        self.line = Line(desk, self.editor)
-        self.shut_lock = ShutLock(desk, self.editor, self.line)
-        self._dialog = AgentDialog(desk, self.line)
-        self._pointer = Pointer(desk)
+        self.dialogs = Dialogs(desk, self.editor)
+        self.router = Router(desk, self.editor, self.dialogs)
+        self.pointer = Pointer(desk)
         self._presses = Presses()
         self._hotkeys: list[Hotkey] = []
         self._waiting: deque[Event] = deque()
-        self._passed: deque[tuple[bytes, OpenWay, float]] = deque()
-        self._paste_holder: Holder = self.editor
+        self._pressed_in = Hands.EDITOR  # who had the keys when the latest one went down
         self._runs: dict[str, int] = {}  # as each source last counted them
-        self._question: int | None = None  # the latest that the agent asked
-        self._dialog_closed_at = NEVER
-        desk.focus.push(self.editor)
-        desk.commands.add(
-            Command(
-                ("lock", "input-lock"),
-                "[enable|disable|status]",
-                "unlock, or lock again",
-                self._lock_command,
-                Place.ANYWHERE,
-                LOCK_OPERANDS,
-            ),
-            Command(
-                ("restore",),
-                "",
-                "insert the text that was put away",
-                lambda _: self._restore(),
-                Place.LINE | Place.EDITOR,
-            ),
-        )
+        self._rejoin_at: float | None = None
 
     def bind(self, hotkey: Hotkey) -> None:
         self._hotkeys.append(hotkey)
 
     @property
-    def typed_at(self) -> float:
-        return self._passed[-1][2] if self._passed else self._presses.typed_at
+    def hands(self) -> Hands:
+        return self.router.hands(self._desk.clock.now)
 
     @property
-    def is_guarding(self) -> bool:
-        """Whether the lock is shut against interrupts alone."""
-        return self._desk.lock.state is State.WATCH and self.editor.takes_typing
+    def has_waiting_keys(self) -> bool:
+        return bool(self._waiting) or self.editor.is_receiving
 
     @property
-    def is_locked(self) -> bool:
-        """Whether typing is kept from the agent, by the lock or by the line."""
-        top = self._desk.focus.top
-        return top is self.line or (top.rank != Rank.DIALOG and not self.editor.takes_typing)
+    def _rests_from(self) -> float:
+        return max(self._presses.latest.at, self.editor.latest.at) + DELIVERY_QUIET_S
 
     @property
     def is_resting(self) -> bool:
-        return self._desk.clock.now >= self.typed_at + DELIVERY_QUIET_S
+        return self._desk.clock.now >= self._rests_from
 
     async def rest(self) -> None:
         """Returns once no key has come for a while."""
         while not self.is_resting:
-            await pause(self.typed_at + DELIVERY_QUIET_S - self._desk.clock.now)
+            await pause(self._rests_from - self._desk.clock.now)
 
     # ---- The agent's state
 
     def follow(self, reading: Reading, keys: AgentKeys) -> None:
-        self._catch_up()
-        lock = self._desk.lock
-        before = self._desk.agent.reading
-        self._desk.agent.follow(reading, keys)
+        desk = self._desk
+        lock = desk.lock
+        before = desk.agent.reading
+        state = lock.state
+        desk.agent.follow(reading, keys)
         has_new_run = reading.runs > self._runs.get(reading.source, 0)
         self._runs[reading.source] = reading.runs
         if has_new_run and before.source in (reading.source, "none"):
             lock.follow(running=False)
             lock.follow(running=True)
         lock.follow(reading.running)
-        lock.note_dialog(reading.dialog is not Dialog.NONE)
-        lock.note_editor(reading.editor_is_hidden)
-        self._follow_dialog(before, reading)
-        self._follow_lock()
-
-    def _follow_lock(self) -> None:
-        desk = self._desk
-        is_shut = desk.lock.state is State.WATCH
-        if is_shut == (self.shut_lock in desk.focus):
-            return
-        desk.notices.forget_drop()
-        # The guard of a dialog that has just closed must outlast the end of the run.
-        guard_s = CHANGE_GUARD_S if desk.focus.guards_against(desk.clock.now) else 0.0
-        if is_shut:
-            desk.focus.push(self.shut_lock, guard_s)
-        else:
-            desk.focus.pop(self.shut_lock, guard_s)
-
-    def _follow_dialog(self, before: Reading, reading: Reading) -> None:
-        is_same = (before.dialog, before.question) == (reading.dialog, reading.question)
-        if is_same:
-            return
-        if before.dialog.has_the_keys:
-            self._close_dialog(before, is_replaced=reading.dialog is Dialog.ASKED)
-        if reading.dialog is Dialog.ASKED:
-            self._open_question(reading.question)
-        elif reading.dialog.has_the_keys:
-            self.line.put_away()
-            self._desk.focus.push(self._dialog)
-
-    def _close_dialog(self, before: Reading, is_replaced: bool) -> None:
-        was_asked = before.dialog is not Dialog.OPENED and before.running
-        self._desk.focus.pop(self._dialog, CHANGE_GUARD_S if was_asked else 0.0)
-        self._dialog_closed_at = self._desk.clock.now
-        if (was_asked or is_replaced) and self._dialog.is_mid_sentence:
-            origin = Origin.SECRET if before.dialog is Dialog.SECRET else Origin.DIALOG
-            self.line.open(origin, self._dialog.answer.typed_at, self._dialog.typed.text)
-        self._dialog.end_answer()
-
-    def _open_question(self, question: int) -> None:
-        desk = self._desk
-        editor = self.editor
-        now = desk.clock.now
-        is_next_step = question == self._question and now - self._dialog_closed_at < ANSWER_HOLD_S
-        self._question = question
-        is_at_rest = desk.lock.state is State.IDLE and not desk.lock.running
-        is_solicited = is_at_rest and (editor.used_shortcut or not editor.sentence.is_open)
-        if is_next_step or is_solicited:
-            desk.focus.push(self._dialog)
-            return
-        entered_at = max(self.line.entered_at, editor.steered_at)
-        desk.focus.push(self._dialog, max(CHANGE_GUARD_S, entered_at + NEXT_SENTENCE_S - now))
-        if editor.sentence.is_open and desk.focus.top is self._dialog:
-            self.line.open(Origin.EDITOR, editor.sentence.typed_at)
-        editor.end_sentence()
+        lock.note_dialog(reading.dialog is not Dialog.NONE or reading.menu is Menu.PICKER)
+        self.dialogs.follow(before, reading)
+        if reading.menu is Menu.NONE:
+            self.router.note_menu_closed()
+        if (state, before.dialog) != (lock.state, reading.dialog):
+            desk.notices.forget_drop()
+        if reading.dialog is not before.dialog:
+            # The two halves of a sentence wait a moment, since one dialog often follows another.
+            self._rejoin_at = desk.clock.now + CHANGE_GUARD_S
 
     # ---- Input
 
-    def take(self, events: Sequence[Event], at: float) -> None:
-        """The keys, pastes and releases of one read."""
-        self._catch_up()
-        keys = [event for event in events if event.kind is not Kind.RELEASE]
-        scripted = seems_scripted(keys, at - self.typed_at)
-        for event in events:
-            if event.kind is Kind.RELEASE:
-                self._presses.release(event)
-            else:
-                event = self._presses.stamp(event, at, scripted)
-            self._waiting.append(event)
-            self._drain()
-        self._pointer.note_key()
+    def take(self, event: Event) -> None:
+        """For a key, a paste or a release."""
+        if event.kind is Kind.RELEASE:
+            self._presses.release(event)
+        else:
+            event = self._presses.mark(event, self._desk.clock.now)
+        self._waiting.append(event)
+        self._drain()
+        self.pointer.note_key()
 
     def offer_again(self, *keys: Event) -> None:
         """For keys that a holder took, and that were not its own after all."""
-        self._waiting.extendleft(key._replace(echoes=0) for key in reversed(keys))
+        self._waiting.extendleft(key._replace(again=False, repeat=False) for key in reversed(keys))
 
     def take_mouse(self, event: Event, is_harmless: bool) -> None:
-        focus = self._desk.focus
-        if focus.is_covered:
-            focus.top.mouse(event)
+        if view := self._desk.focus.cover:
+            view.mouse(event)
             return
         if event.name == "press":
-            self._dialog.end_answer()
-        self._pointer.take(event, self.is_locked, is_harmless)
-
-    def note_focus(self, has_focus: bool) -> None:
-        self._pointer.note_focus(has_focus)
-
-    def open_ways(self) -> dict[bytes, OpenWay]:
-        """The common keys that would go straight to the agent, until something changes."""
-        desk = self._desk
-        now = desk.clock.now
-        is_held = desk.focus.press_is_spent and self._presses.may_repeat(now)
-        if self._waiting or is_held or desk.focus.guards_against(now):
-            return {}
-        ways: dict[bytes, OpenWay] = {}
-        for sample, spellings in COMMON_KEYS:
-            follow = desk.focus.top.passes(sample)
-            if follow and desk.agent.due(sample) <= now and not self._hotkey_for(sample):
-                way = OpenWay(follow, frozenset() if sample.name == "enter" else spellings)
-                ways.update(dict.fromkeys(spellings, way))
-        return ways
-
-    def note_passed(self, data: bytes, way: OpenWay, at: float) -> None:
-        """For a key that took an open way. Its echo must not wait, so the rest is done later."""
-        self._passed.append((data, way, at))
-
-    def _catch_up(self) -> None:
-        desk = self._desk
-        while self._passed:
-            data, way, at = self._passed.popleft()
-            key = self._presses.stamp(next_event(data, 0)._replace(raw=b""), at, scripted=False)
-            if at >= desk.focus.changed_at:
-                desk.focus.begin_press()
-            desk.lock.note_key(at, is_enter=key.name == "enter")
-            desk.agent.send(key)
-            way.follow(key)
+            self.dialogs.end_answer()
+        is_locked = self.hands.is_locked or (
+            self.hands is Hands.VIEW and not self.editor.takes_typing
+        )
+        self.pointer.take(event, is_locked, is_harmless)
 
     def _hotkey_for(self, key: Event) -> Hotkey | None:
         return next((hotkey for hotkey in self._hotkeys if hotkey.matches(key)), None)
 
-    def _due(self, key: Event) -> float:
-        is_crowded = len(self._waiting) > WAITING_KEYS_LIMIT
-        if key.kind is Kind.RELEASE or key.continues or is_crowded:
+    def _could_act_twice(self, key: Event) -> bool:
+        """Whether this key would do harm if it were only the repeat of a press that has acted."""
+        if not (key.again or key.repeat):
+            return False
+        hands = self.router.hands(key.at)
+        has_changed_hands = hands.is_the_editors != self._pressed_in.is_the_editors
+        if not (self._desk.focus.press_is_spent or has_changed_hands):
+            return False
+        if key.text:  # A doubled letter looks like a repeat, so only an answer is in doubt.
+            return hands is Hands.DIALOG and self._desk.agent.reading.dialog is Dialog.ASKED
+        return key.name not in LINE_KEYS - {"ctrl+d"} | self._desk.agent.keys.look
+
+    @property
+    def _next_key_at(self) -> float | None:
+        if self.editor.is_receiving:
+            return self.editor.next_piece_at
+        if not self._waiting:
+            return None
+        key = self._waiting[0]
+        if key.kind is Kind.RELEASE or key.continues or len(self._waiting) > WAITING_KEYS_LIMIT:
             return NEVER
-        if not self._hotkey_for(key):
-            return self._desk.agent.due(key)
-        is_in_doubt = key.echoes == 1 and not key.repeat and len(self._waiting) == 1
-        return key.at + HOTKEY_LOOKAHEAD_S if is_in_doubt else NEVER
+        due = self._desk.agent.due(key)
+        is_in_doubt = not key.repeat and len(self._waiting) == 1 and self._could_act_twice(key)
+        return max(due, key.at + SECOND_REPEAT_S) if is_in_doubt else due
 
     def _drain(self) -> None:
-        while self._waiting and self._desk.clock.now >= self._due(self._waiting[0]):
-            key = self._waiting.popleft()
-            if not self._give(key):
-                self.offer_again(key)
-            self._follow_lock()
+        while has_passed(self._next_key_at, self._desk.clock.now):
+            if self.editor.is_receiving:
+                self.editor.receive_next_piece()
+            else:
+                self._give(self._waiting.popleft())
 
-    def _give(self, key: Event) -> bool:
-        """False if the key is for the next holder."""
+    def _give(self, key: Event) -> None:
         desk = self._desk
-        focus = desk.focus
+        hands = self.router.hands(key.at)
         if key.kind is Kind.RELEASE:
-            desk.agent.release(key, by_default=focus.top.rank < Rank.LINE and not self.is_locked)
-            return True
-        if key.continues:
+            desk.agent.release(key, by_default=not (hands.is_locked or hands is Hands.VIEW))
+        elif key.continues:
             self._continue_paste(key)
-            return True
-        desk.agent.expect(key)
-        if hotkey := self._hotkey_for(key):
-            self._press_hotkey(hotkey, key)
-            return True
-        if key.echoes and focus.press_is_spent and self._is_harmful_again(key):
-            if not key.repeat:
-                desk.notices.note_drop(Drop.LOCKED if self.is_locked else Drop.TOO_SOON)
-            return True
-        focus.begin_press()
-        desk.lock.note_key(key.at, is_enter=key.name == "enter")
-        self._paste_holder = focus.top
-        return focus.top.take(key)
+        elif self._could_act_twice(key) and self._is_held(key):
+            desk.agent.expect(key)
+            if not (desk.notices.drop or desk.notices.text or self._hotkey_for(key)):
+                desk.notices.note_drop(Drop.TOO_SOON)
+        else:
+            self._press(key, hands)
 
-    def _is_harmful_again(self, key: Event) -> bool:
-        """A doubled letter looks like a repeat, so text is dropped only where it could answer."""
+    def _is_held(self, key: Event) -> bool:
+        follower = self._waiting[0] if self._waiting else key
+        return key.repeat or (follower.repeat and follower.name == key.name)
+
+    def _press(self, key: Event, hands: Hands) -> None:
         desk = self._desk
-        if key.name in desk.agent.keys.look:
-            return False
-        if desk.focus.top is self.shut_lock and key.name in desk.agent.keys.stop:
-            return False  # The lock drops it, and offers the way out.
-        is_asked = desk.focus.top is self._dialog and desk.agent.reading.dialog is Dialog.ASKED
-        return not key.text or (is_asked and not desk.focus.guards_against(key.at))
+        desk.agent.expect(key)
+        desk.focus.begin_press()
+        self._pressed_in = hands
+        if hotkey := self._hotkey_for(key):
+            desk.notices.forget_drop()
+            hotkey.action()
+            desk.focus.spend_press()
+            return
+        if key.name in ENTERS or key.name in desk.agent.keys.submit:
+            desk.lock.note_key(has_submitted=True)
+        elif is_typing(key) or key.name not in (*PAGING, *desk.agent.keys.look):
+            is_editing = is_typing(key) or key.name in EDITING_KEYS
+            desk.lock.note_key(has_submitted=desk.lock.has_submitted and not is_editing)
+        if not self.router.route(key, hands):
+            is_foreign_enter = key.name == "alt+enter" and key.name not in desk.agent.keys.submit
+            self.offer_again(key._replace(raw=b"\r", name="enter") if is_foreign_enter else key)
 
     def _continue_paste(self, piece: Event) -> None:
-        if self._desk.agent.is_pasting:
-            self._desk.agent.send(piece)
-        elif self._paste_holder.rank >= Rank.LINE:
-            self._paste_holder.take(piece)
-
-    def _press_hotkey(self, hotkey: Hotkey, key: Event) -> None:
-        following = self._waiting[0] if self._waiting else None
-        is_followed_by_repeat = following is not None and following.echoes > key.echoes > 0
-        if key.repeat or key.echoes > 1 or is_followed_by_repeat:
-            return
-        self._presses.count_as_new(key)
-        hotkey.action()
+        """A later piece goes where the first one went."""
+        if self._desk.agent.is_pasting and self._pressed_in is Hands.DIALOG:
+            self.dialogs.take(piece)
+        elif self._desk.agent.is_pasting:
+            self.editor.take(piece)
+        elif self._pressed_in is Hands.VIEW:
+            if view := self._desk.focus.top:
+                view.take(piece)
+        elif self._pressed_in is not Hands.NOBODY:
+            self.router.route(piece, Hands.LINE)
 
     # ---- Time
 
     def tick(self) -> None:
         desk = self._desk
+        if has_passed(self._rejoin_at, desk.clock.now):
+            self._rejoin_at = None
+            latest = self._presses.latest
+            is_mid_paste = latest.kind is Kind.PASTE and not latest.raw.endswith(PASTE_END)
+            if not (is_mid_paste or self.router.command):
+                self.editor.receive_rest()
         self._drain()
         desk.lock.tick()
-        desk.put_away.tick()
-        self.line.tick()
-        self._follow_lock()
-        if has_passed(self._rejoin_at, desk.clock.now):
-            if self.line.is_open:
-                self.line.carry()
-            else:
-                self.editor.rejoin()
-
-    @property
-    def _rejoin_at(self) -> float | None:
-        """The halves wait a moment, since one dialog often follows another."""
-        if self.line.is_open:
-            is_owed = self.line.origin is Origin.EDITOR and self.line.command_start is None
-            is_owed = is_owed and self.line.is_at_its_end
-        else:
-            is_owed = bool(self.editor.second_half)
-        if is_owed and self.editor.is_reachable:
-            return self._dialog_closed_at + CHANGE_GUARD_S
-        return None
+        desk.draft.clear_strays()
 
     @property
     def deadline(self) -> float | None:
         desk = self._desk
-        changes = [self.shut_lock.offer_until]
-        if desk.lock.state is State.WATCH or desk.put_away:
-            changes.append(self.editor.sentence.typed_at + SENTENCE_QUIET_S)
-        if desk.put_away:
-            changes.append(desk.lock.opened_at + OFFER_AFTER_RUN_S)
         return earliest(
-            self._due(self._waiting[0]) if self._waiting else None,
-            next_of(desk.clock.now, *changes),
+            self._next_key_at,
             self._rejoin_at,
-            self.line.deadline,
+            next_of(desk.clock.now, self.dialogs.discards_until),
             desk.lock.deadline,
-            desk.put_away.deadline,
+            desk.draft.deadline,
             desk.notices.deadline,
         )
 
-    # ---- The toggle, and what else opens the lock
 
-    @property
-    def offers_insertion(self) -> bool:
-        """Whether the toggle would insert the text that was put away."""
-        desk = self._desk
-        has_rested = desk.clock.now >= desk.lock.opened_at + OFFER_AFTER_RUN_S
-        # In the middle of a sentence, the toggle is the habit of someone who steers a run.
-        is_free = self.editor.is_reachable and not self.editor.sentence.is_open
-        is_free = is_free and desk.focus.top is self.editor
-        return bool(desk.put_away) and desk.lock.state is State.IDLE and has_rested and is_free
+class Toggle:
+    """The keys and the commands that open and shut the lock, and move the draft."""
 
-    def toggle(self) -> None:
+    def __init__(
+        self, desk: Desk, keyboard: Keyboard, settings: Settings, feature: Feature
+    ) -> None:
+        self._desk = desk
+        self._editor = keyboard.editor
+        self._dialogs = keyboard.dialogs
+        self._settings = settings
+        keyboard.bind(Hotkey(self._matches, self._press))
+        lock = Command(
+            feature,
+            ("lock", "input-lock"),
+            "[enable|disable|status]",
+            "unlock, or lock again",
+            self._lock_command,
+            Place.ANYWHERE,
+            operands=("enable", "disable", "status"),
+        )
+        restore = Command(
+            feature,
+            ("restore",),
+            "",
+            "insert the text that was cleared last",
+            self._restore,
+            Place.LINE | Place.EDITOR,
+            has_a_use=lambda: desk.draft.cleared,
+        )
+        desk.commands.add(lock, restore)
+
+    def _matches(self, key: Event) -> bool:
         desk = self._desk
-        if desk.focus.top is self.line:
-            desk.lock.unlock(lapses=True)
-            if self.editor.is_reachable:
-                self.line.carry()
-        elif self.offers_insertion:
-            self.editor.insert(desk.put_away.take())
+        if key.name != SECOND_TOGGLE or key.name not in toggle_keys(self._settings):
+            return bool(key.name) and key.name in key_aliases(self._settings["toggleKey"])
+        is_soon_after_a_run = key.at < desk.lock.opened_at + TOGGLE_AFTER_RUN_S
+        is_needed = desk.lock.state is not State.IDLE or desk.draft or is_soon_after_a_run
+        return bool(is_needed) or key.name == self._settings["toggleKey"]
+
+    def _press(self) -> None:
+        desk = self._desk
+        if not desk.draft and desk.lock.state is State.IDLE:
+            return
+        self._turn_to_the_agent()
+        if not desk.draft:
+            desk.lock.toggle(lapses=True)
+            return
+        desk.lock.unlock(lapses=True)
+        if self._editor.is_reachable:
+            self._editor.receive_draft()
         else:
-            self._flip(lapses=True)
-        self._settle_in()
+            desk.draft.reopen()
+            self._dialogs.take_back()
 
-    def _flip(self, lapses: bool) -> None:
-        self._desk.lock.toggle(lapses)
-        if lapses and self._desk.lock.state is State.WATCH:
-            self.editor.break_off()
-
-    def _settle_in(self) -> None:
-        """After a change that was asked for, the next key counts at once."""
-        desk = self._desk
-        if desk.lock.state is not State.WATCH:
-            desk.agent.forget_answer()
-            desk.notices.forget_drop()
-            desk.focus.pop(self.shut_lock, guard_s=0.0)
-        self._follow_lock()
-
-    def obey(self, action: str) -> None:
-        """Carries out `ctl lock`, `unlock` or `toggle`. None of them inserts text."""
-        if action == "lock":
-            self._desk.lock.pin()
-        else:
-            self.line.put_away(guard_s=0.0 if self.editor.is_reachable else CHANGE_GUARD_S)
-        if action == "unlock":
-            self._desk.lock.unlock(lapses=False)
-        elif action == "toggle":
-            self._flip(lapses=False)
-        self._settle_in()
+    def _turn_to_the_agent(self) -> None:
+        """Hides the side chat, so that the next key counts at once. Only a dialog stays guarded."""
+        focus = self._desk.focus
+        while focus.cover and focus.cover.rank < Rank.FORM:
+            focus.pop(focus.cover)
+        self._dialogs.discard_more(False)
+        if not self._desk.agent.reading.dialog.has_the_keys:
+            focus.change_hands(Handover.REQUESTED)
 
     def _lock_command(self, operand: str) -> str | None:
         lock = self._desk.lock
-        toggles = not operand and lock.state is not State.IDLE
-        if toggles:
-            self._flip(lapses=True)
-        elif operand in ("enable", "disable"):
-            lock.enable(operand == "enable")
-        self._settle_in()
-        if toggles:
+        if not operand and (lock.state is not State.IDLE or self._desk.draft):
+            self._press()
             return None
+        if operand in ("enable", "disable"):
+            lock.enable(operand == "enable")
         return f"Input lock is {'enabled' if lock.enabled else 'disabled'}: {lock.state.name}"
 
-    def _restore(self) -> None:
+    def _restore(self, _: str) -> None:
         desk = self._desk
-        if not desk.put_away:
-            raise Refusal("No text is put away")
-        if not self.editor.is_reachable:
-            raise Refusal("Answer the dialog first")
+        if not desk.draft.cleared:
+            raise Refusal("No text has been cleared")
+        if not self._editor.is_reachable:
+            raise Refusal("Close the agent's dialog first")
         desk.lock.unlock(lapses=True)
-        self._settle_in()
-        self.editor.insert(desk.put_away.take())
+        desk.draft.restore(follows_text=self._editor.holds_text)
+        self._editor.receive_rest()
+
+
+def toggle_keys(settings: Settings) -> list[str]:
+    """A key of the user's replaces both of ours."""
+    if "toggleKey" in settings.origins or settings["sideChatKey"] == SECOND_TOGGLE:
+        return [settings["toggleKey"]]
+    return [settings["toggleKey"], SECOND_TOGGLE]
 
 
 # ==== Status ======================================================================================
@@ -6464,6 +6601,7 @@ class Status(NamedTuple):
     since: float = 0.0  # seconds since the epoch
     outcome: str = ""
     question: str = ""
+    draft: bool = False  # The bottom row holds text.
     # ctl does not print these.
     label: str = ""  # of the rule by which the pane counts as blocked
     is_guarding: bool = False  # The lock is shut against interrupts alone.
@@ -7137,6 +7275,10 @@ class MainAgent:
     def keys(self) -> AgentKeys:
         raise NotImplementedError
 
+    def has_empty_editor(self) -> bool:
+        """False where that is not known."""
+        raise NotImplementedError
+
     @property
     def is_at_rest(self) -> bool:
         raise NotImplementedError
@@ -7210,6 +7352,7 @@ class AgentTerminal(NamedTuple):
     keyboard: Keyboard
     display: Display
     signals: Signals
+    settings: Settings
     pid: int
     repaint: Callable[[], None]
 
@@ -7225,7 +7368,14 @@ class PtyAgent(MainAgent):
         self.side_chat_command = terminal.signals.agent.row.get("sideChatCommand", "")
 
     def keys(self) -> AgentKeys:
-        return self._terminal.signals.keys()
+        signals = self._terminal.signals
+        keys = signals.keys()
+        if self._terminal.settings["allowToolExpandInWatch"]:
+            return keys._replace(look=keys.look.union(signals.agent.row.get("expandKeys", [])))
+        return keys
+
+    def has_empty_editor(self) -> bool:
+        return self._terminal.signals.editor_state() is EditorState.EMPTY
 
     @property
     def aborts(self) -> int:
@@ -7253,7 +7403,10 @@ class PtyAgent(MainAgent):
         if editor is EditorState.HIDDEN:
             raise Refusal("the agent's input is not on its screen; close its picker or view")
         is_unknown = editor is EditorState.UNKNOWN
-        if editor is EditorState.DRAFT or (is_unknown and self._terminal.keyboard.editor.draft):
+        followed = self._terminal.keyboard.editor
+        if editor is EditorState.DRAFT or (
+            is_unknown and (followed.holds_text or followed.shows_history)
+        ):
             raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
 
     async def submit(self, text: str) -> None:
@@ -7298,7 +7451,11 @@ class PtyAgent(MainAgent):
         reading = self._input.reading
         if reading.is_in_side_view:
             raise Refusal("the agent shows a side view, which would get the key; leave it first")
-        names = self._terminal.signals.agent.row["interruptKeys"]
+        names = self._input.keys.interrupt
+        if names == (
+            "escape",
+        ):  # In vim's insert mode, or at a menu, the first one only closes that.
+            names *= 2
         if reading.dialog.has_the_keys:
             self._input.write(ESC)
             await Until(lambda: not self._input.reading.dialog.has_the_keys, STOP_WAIT_S)
@@ -8536,6 +8693,7 @@ class Pi(MainAgent):
         self._sides: dict[str, Callable[[Link, Message], Job]] = {}
         self.tools: dict[str, Tool] = {}  # those of ours that Pi has
         self.written = WrittenFiles()
+        self._noting_writes = Turnstile()
         self.model = ""
         self.editor = EditorView()
         self.is_ready = False
@@ -8565,7 +8723,11 @@ class Pi(MainAgent):
     def reading(self) -> Reading | None:
         if not self.alive:
             return None
-        return self._run.reading(self.editor.focused and not self._has_handed_over)
+        reading = self._run.reading(self.editor.focused and not self._has_handed_over)
+        return reading._replace(menu=Menu.IN_EDITOR) if self.editor.completing else reading
+
+    def has_empty_editor(self) -> bool:
+        return self.alive and self.editor.empty
 
     def _bound_to(self, *actions: str) -> frozenset[str]:
         spellings = [text_in(self._bindings, action) for action in actions]
@@ -8588,7 +8750,8 @@ class Pi(MainAgent):
             has_own_row = "stopKeys" in self._settings["agents"].get("pi", {})
             stop = keys.stop if has_own_row else self._bound_to(*PI_STOP_ACTIONS) | {"ctrl+\\"}
             submit = self._bound_to("tui.input.submit", "app.message.followUp") or keys.submit
-            self._keys = facts, AgentKeys(stop, look, submit, lacks_our_commands=False)
+            interrupt = tuple(sorted(self._bound_to("app.interrupt"))[:1]) or keys.interrupt
+            self._keys = facts, AgentKeys(stop, look, submit, interrupt)
         return self._keys[1]
 
     @property
@@ -8848,8 +9011,6 @@ class Pi(MainAgent):
         self.is_ready = self._remote is remote
         while (message := await link.receive()) is not None:
             self._take(link, message)
-            if message.get("name") == "tool_execution_start":
-                await next_turn()  # Each is searched for writes, and many can come at once.
 
     async def _greet(self, hello: Message) -> None:
         self.session = Session(text_in(hello, "session"), text_in(hello, "sessionFile"))
@@ -8918,7 +9079,7 @@ class Pi(MainAgent):
         self._run.follow(name, event)
         tool = text_in(event, "toolName")
         if name == "tool_execution_start":
-            self.written.note_call(tool, object_in(event, "input"), self.cwd)
+            self._feature.start(self._note_writes(tool, object_in(event, "input")))
         if name.startswith("tool_execution_"):
             is_active = name == "tool_execution_start"
             self._tell_of(Blocker("tools", tool, text_in(event, "toolCallId"), is_active))
@@ -8932,6 +9093,12 @@ class Pi(MainAgent):
             for feature, listener in self._listeners:
                 feature.call(listener.on_settled)
 
+    async def _note_writes(self, tool: str, arguments: Message) -> None:
+        """Many calls can come at once, and the report of a dialog must not wait behind them."""
+        async with self._noting_writes:
+            self.written.note_call(tool, arguments, self.cwd)
+            await next_turn()
+
     def _tell_of(self, blocker: Blocker) -> None:
         for feature, listener in self._listeners:
             feature.call(listener.on_blocker, blocker)
@@ -8943,7 +9110,7 @@ class Pi(MainAgent):
         try:
             if not command.accepts(operand):
                 raise Refusal(f"use /{name} {command.usage}".strip())
-            if notice := command.handler(operand):
+            if notice := command.run(operand):
                 self.notify(notice)
         except Refusal as refusal:
             self.notify(f"/{name}: {refusal}", "error")
@@ -11565,7 +11732,9 @@ class Companion(PiListener):
             usage = "start [BRANCH] | cleanup [--keep-branch]"
             about = "work in a linked git worktree"
             names = ("herdr-worktree",)
-            self._commands.add(Command(names, usage, about, self._worktree, Place.EDITOR, None))
+            self._commands.add(
+                Command(self.feature, names, usage, about, self._worktree, Place.EDITOR, None)
+            )
         self._pi.offer_commands()
         self.feature.start(self.processes.adopt())
 
@@ -11918,13 +12087,16 @@ WHEEL_ROWS = 3
 INPUT_ROWS = 5
 HISTORY_LIMIT = 100
 PROCESS_ROWS = 5
-PUT_AWAY_HINT = "text put away: /restore inserts it"
 GREETING_S = 3.0
 COPY_SLICE_ROWS = 40
 COPY_WAIT_S = 2.0
 MID_WORD_S = 1.5
+QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
 STATE_CELLS = 16  # that the state's name takes, beside a notice
 LINE_CELLS = 60  # The line stays short.
+NAME_CELLS = 12  # for the state's name, before the draft
+LEAST_DRAFT_CELLS = 12  # that a hint leaves for the draft
+WORD_PAUSE_S = 0.25  # A key that follows the last one sooner than this is part of a word.
 CHAT_HELP = (
     "Ask about the main conversation, or anything else. The main agent hears none of it.\n"
     "Enter sends, Shift+Enter or Ctrl+J adds a line, Esc stops the answer or closes, {key} hides.\n"
@@ -11947,168 +12119,183 @@ def dotted(*parts: str) -> str:
     return " · ".join(filter(None, parts))
 
 
+def either(ways: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(ways[:-1]), ways[-1]]))
+
+
 class Banner:
     """Owns what the bottom row says. It offers only what works at that moment."""
 
-    def __init__(
-        self, desk: Desk, keyboard: Keyboard, settings: Settings, quirks: Quirks, greeting: str
-    ) -> None:
+    def __init__(self, desk: Desk, keyboard: Keyboard, settings: Settings, greeting: str) -> None:
         self._desk = desk
         self._keyboard = keyboard
         self._settings = settings
-        self._quirks = quirks
         self._status = Status()
         self._greeting = greeting
         self._greeting_until = desk.clock.now + GREETING_S
         self._problems = list(settings.problems)
-        self._has_alt = not quirks.may_swallow_alt
-        self._has_seen_key = False
 
     def follow(self, status: Status) -> None:
         if status.runs != self._status.runs:
             self._problems = []
+        if status.state != State.IDLE.value:
+            self._greeting_until = NEVER
         self._status = status
 
     def show_problems(self) -> None:
         self._problems = list(self._settings.problems)
 
-    def note_input(self, event: Event) -> None:
-        """The toggle itself, or the answer that there are kitty's keys, shows that it arrives."""
-        has_kittys_keys = event.raw.startswith(b"\x1b[?") and event.raw.endswith(b"u")
-        if has_kittys_keys:
-            self._has_alt = True
-        elif event.name in key_aliases(self._settings["toggleKey"]):
-            self._has_seen_key = True
-
     @property
     def deadline(self) -> float | None:
-        keys_soon_pass = self._desk.focus.guard_until - CHANGE_GUARD_S
-        return next_of(self._desk.clock.now, self._greeting_until, keys_soon_pass)
-
-    @property
-    def _key(self) -> str:
-        return key_label(self._settings["toggleKey"])
-
-    @property
-    def _key_is_taken(self) -> bool:
-        """VS Code opens its own chat with the default key."""
-        is_default = self._settings["toggleKey"] == SCHEMA["toggleKey"].default
-        return self._quirks.is_vs_code and is_default and not self._has_seen_key
-
-    @property
-    def _key_may_not_arrive(self) -> bool:
-        needs_alt = "alt" in self._settings["toggleKey"].split("+")
-        return self._key_is_taken or (needs_alt and not (self._has_alt or self._has_seen_key))
-
-    def centred(self, row: Row, columns: int) -> Row:
-        """Padding on the right would drag the cursor to the edge, so there is none."""
-        if not row or self._quirks.misplaces_cursor_on_reflow:
-            return row  # There, a narrower window would wrap the padding into scrollback.
-        return [("", " " * ((columns - width(row_text(row))) // 2)), *row]
+        return next_of(self._desk.clock.now, self._greeting_until, self._desk.focus.guard_until)
 
     def row(self, columns: int, news: str) -> Row:
         """news is what a view has to tell, such as that the side chat has finished."""
-        if self._desk.focus.top is self._keyboard.line:
-            return self._line_row(columns)
-        style, texts = self._state_texts(news, columns)
-        if texts:
-            self._greeting_until = NEVER
-        elif self._desk.clock.now < self._greeting_until:
-            texts = [self._greeting]
-        text = first_that_fits(texts, columns - 1) if texts else ""
-        return [(style, text)] if text else []
+        if self._desk.draft:
+            return self._draft_row(columns, news)
+        text = self._text(columns - 1, news)
+        # Padding on the right would drag the cursor to the edge, so there is none.
+        return [("", " " * ((columns - width(text)) // 2)), (self._style, text)] if text else []
 
     def title(self, news: str) -> str:
-        """It never holds the line's text, which a terminal may keep or show elsewhere."""
-        texts = self._state_texts(news, TITLE_CELLS)[1]
-        if texts:
-            return first_that_fits(texts, TITLE_CELLS)
-        return self._greeting if self._desk.clock.now < self._greeting_until else ""
+        """It never holds the draft's text, which a terminal may keep or show elsewhere."""
+        if count := self._desk.draft.line_count:
+            news = news or f"{count} unsent line{'s' * (count > 1)}"
+        return self._text(TITLE_CELLS, news)
 
-    def _state_texts(self, news: str, columns: int) -> tuple[str, list[str]]:
-        """A style, and what to say, from the longest form to the shortest."""
+    @property
+    def _name(self) -> str:
         status = self._status
-        room = columns - 1 if status.state == State.IDLE.value else columns - STATE_CELLS
-        news = one_line(self._desk.notices.text or news, max(STATE_CELLS, room))
+        if status.state == State.OVERRIDE.value:
+            return "🔓 OVERRIDE"
+        if status.state == State.IDLE.value:
+            return ""
+        if Dialog(status.dialog).has_the_keys:
+            return "💬 DIALOG"
+        return "🔒 GUARD" if status.is_guarding else "🔒 WATCH"
+
+    @property
+    def _style(self) -> str:
+        if self._desk.notices.drop or "DIALOG" in self._name:
+            return "bold reverse"
+        return {"": "", "🔓 OVERRIDE": "bold red"}.get(self._name, "bold")
+
+    def _text(self, room: int, news: str) -> str:
+        name = self._name
+        hints = self._drop_hints() or self._state_hints()
+        if not (name or hints or news) and self._problems:
+            folder = os.path.dirname(self._settings.path)
+            news = f"inputlock: {self._problems[0].replace(f'{folder}/', '')}"
+        elif not (name or hints or news) and self._desk.clock.now < self._greeting_until:
+            news = self._greeting
+        news = "" if self._desk.notices.drop else self._desk.notices.text or news
+        news = one_line(news, max(STATE_CELLS, room - STATE_CELLS if name else room))
+        forms = [dotted(name, hint, news) for hint in [*hints, ""]]
+        return first_that_fits([*forms, name, name[2:]] if name else forms, room)
+
+    # ---- Hints, each from its longest form to its shortest
+
+    def _ways(self, with_command: bool = False) -> list[str]:
+        """How to toggle."""
+        keys = [key_label(key) for key in toggle_keys(self._settings)]
+        if with_command:
+            return [either([*keys, "/lock"]), either([keys[-1], "/lock"])]
+        return [either(keys), keys[-1]]
+
+    @property
+    def _stop_keys(self) -> str:
+        keys = self._desk.agent.keys.interrupt
+        return key_label(keys[0]).replace("Escape", "Esc") + " twice" * (len(keys) > 1)
+
+    def _drop_hints(self) -> list[str]:
         drop = self._desk.notices.drop
-        has_dialog = Dialog(status.dialog).has_the_keys
+        if drop is None:
+            return []
+        hands = self._keyboard.hands
+        is_shut = self._status.state == State.WATCH.value
+        if is_shut and hands in (Hands.LOCK, Hands.GUARD, Hands.LINE):
+            # In an open line a slash is text, unless that line is the rest of a sentence.
+            ways = self._ways(with_command=not self._desk.draft.line)
+            hints = [f"{way} unlocks" for way in ways]
+            if drop is Drop.WOULD_STOP and self._desk.lock.running:
+                hints = [f"to stop: {way}, then {self._stop_keys}" for way in ways]
+            return [*(f"key dropped · {hint}" for hint in hints), hints[-1], "key dropped"]
         if drop is Drop.TOO_SOON:
             advice = "key dropped: the keyboard just changed hands · pause, then press it again"
-            return "bold reverse", [advice, "key dropped · press it again", "again"]
-        if status.state == State.WATCH.value and has_dialog:
-            kept = "your text is put away" if self._desk.put_away else ""
-            is_guarded = self._desk.focus.guards_against(self._desk.clock.now + CHANGE_GUARD_S)
-            keys = "keys pass in a moment" if is_guarded else "keys pass"
-            return "bold reverse", self._shorter("💬 DIALOG", news or keys, kept)
-        if status.state == State.WATCH.value:
-            return self._shut_texts(news, is_dropped=drop is Drop.LOCKED)
-        if status.state == State.OVERRIDE.value:
-            if self._desk.put_away and status.agent and not has_dialog:
-                news = news or PUT_AWAY_HINT
-            return "bold red", self._shorter("🔓 OVERRIDE", f"{self._key} locks", news)
-        if not news and self._keyboard.offers_insertion:
-            can_type_it = self._key_may_not_arrive and status.agent
-            way = f"/restore or {self._key}" if can_type_it else self._key
-            return "", [f"{way} inserts the text that you typed", f"{way} inserts"]
-        if not news and self._problems:
-            folder = os.path.dirname(self._settings.path)
-            news = one_line(f"inputlock: {self._problems[0].replace(f'{folder}/', '')}")
-        return "", [news] if news else []
+            return [advice, "key dropped · press it again", "key dropped"]
+        return [*(f"key dropped · {hint}" for hint in self._dialog_hints()), "key dropped"]
 
-    @staticmethod
-    def _shorter(name: str, first: str, second: str) -> list[str]:
-        forms = [dotted(name, first, second), dotted(name, second), dotted(name, first), name]
-        return [*forms, name[2:]]
-
-    def _shut_texts(self, news: str, is_dropped: bool) -> tuple[str, list[str]]:
-        status = self._status
-        is_covered = self._desk.focus.is_covered
-        name = "🔒 GUARD" if status.is_guarding else "🔒 WATCH"
-        ways = f"/lock or {self._key}" if self._key_may_not_arrive else f"{self._key} or /lock"
-        ways = "/lock" if self._key_is_taken else ways
-        if is_dropped:
-            return "bold reverse", [
-                *self._shorter(name, "key dropped", f"{ways} unlocks")[:2],
-                ways,
-            ]
-        is_offered = status.is_guarding and self._keyboard.shut_lock.offers_command
-        can_type_it = is_offered or not status.is_guarding or bool(status.agent)
-        if not (is_offered or (self._key_may_not_arrive and can_type_it)):
-            ways = self._key
-        if status.dialog == Dialog.DEFERRED.value:
-            news = news or "a dialog waits until you send or clear your draft"
-        elif self._desk.put_away and not (status.is_guarding or is_covered):
-            news = news or PUT_AWAY_HINT
-        return "bold", self._shorter(name, f"{ways} unlocks", news)
-
-    def _line_row(self, columns: int) -> Row:
-        line = self._keyboard.line
-        mark = "💬 " if self._status.dialog != Dialog.NONE.value else "🔒 "
-        if line.can_carry:
-            mark = "› "
-        hints = [f" · {hint}" for hint in self._line_hints()]
-        hint = first_that_fits([*hints, ""], columns // 2)
-        room = min(LINE_CELLS, columns - 1 - width(mark + hint))
-        return [("bold", mark), *line.frame(1, room).rows[0], ("dim", hint)]
-
-    def _line_hints(self) -> list[str]:
-        line = self._keyboard.line
-        notices = self._desk.notices
-        if notices.text:
-            return [notices.text, clip(notices.text, 30)]
-        if notices.drop:
-            return ["key dropped"]
-        if line.command_start is not None:
-            return ["Enter runs it"]
-        if self._status.dialog == Dialog.DEFERRED.value:
-            return ["Esc, then send or clear your draft", "dialog: Esc first"]
-        if self._status.dialog != Dialog.NONE.value:
+    def _dialog_hints(self) -> list[str]:
+        hands = self._keyboard.hands
+        if hands is Hands.LINE_AT_DIALOG:
             return ["a dialog waits: Esc, then answer it", "dialog: Esc first"]
-        if line.enter_sends:
-            return ["Enter sends, Esc puts it away", "Enter sends"]
-        if self._key_may_not_arrive and self._status.state == State.WATCH.value:
-            return [f"Enter then /restore, or {self._key}, moves it", "Enter, /restore"]
-        return [f"{self._key} moves it to the agent", self._key]
+        if hands is Hands.CUT_SENTENCE:
+            return ["your sentence goes on here; Enter turns to the dialog", "dialog: Enter first"]
+        if hands is Hands.NOBODY:
+            return ["the password prompt has gone: keys are discarded until Enter", "press Enter"]
+        if hands is Hands.NEW_DIALOG:
+            return ["keys pass in a moment"]
+        if hands is not Hands.DIALOG:
+            return []
+        is_asked = self._status.dialog == Dialog.ASKED.value
+        if is_asked and "escape" in self._desk.agent.keys.interrupt:
+            return ["keys pass · the next Esc declines", "keys pass"]
+        return ["keys pass"]
+
+    def _state_hints(self) -> list[str]:
+        hands = self._keyboard.hands
+        if self._status.state == State.IDLE.value:
+            return self._dialog_hints() if hands in (Hands.CUT_SENTENCE, Hands.NOBODY) else []
+        if hints := self._dialog_hints():
+            return hints
+        if hands is Hands.VIEW and Dialog(self._status.dialog).has_the_keys:
+            return []
+        if self._status.dialog == Dialog.DEFERRED.value:
+            return ["a dialog waits until you send or clear your message", "a dialog waits"]
+        if self._status.state == State.WATCH.value:
+            return [f"{way} unlocks" for way in self._ways()]
+        locks = [f"{way} locks" for way in self._ways()]
+        if hands is Hands.EDITOR and self._desk.agent.reading.menu is Menu.NONE:
+            return [*(f"{self._stop_keys} stops the run · {hint}" for hint in locks), locks[-1]]
+        return locks
+
+    # ---- The draft
+
+    def _draft_row(self, columns: int, news: str) -> Row:
+        draft = self._desk.draft
+        name = self._name or "   DRAFT"
+        margin = name + " " * (NAME_CELLS - width(name)) if columns >= LINE_CELLS else clip(name, 2)
+        more = draft.line_count - 1
+        count = f" (+{more} line{'s' * (more > 1)})" if more else ""
+        room = columns - 1 - width(f"{margin}› {count}")
+        hints = [f" · {hint}" for hint in self._draft_hints(news)]
+        hint = first_that_fits([*hints, ""], room - max(LEAST_DRAFT_CELLS, room // 4))
+        text = (draft.open or draft.lines[-1]).row(min(LINE_CELLS, room - width(hint)))
+        if self._keyboard.hands not in (Hands.LINE, Hands.LINE_AT_DIALOG):
+            text = [("", row_text(text).rstrip())]  # It has no cursor while typing goes elsewhere.
+        return [(self._style, margin), ("", "› "), *text, ("dim", count + hint)]
+
+    def _draft_hints(self, news: str) -> list[str]:
+        router = self._keyboard.router
+        hands = self._keyboard.hands
+        if hints := self._drop_hints():
+            return hints
+        if news := self._desk.notices.text or (news if not hands.is_locked else ""):
+            return [news, one_line(news, 30)]
+        if hands in (Hands.LINE, Hands.LINE_AT_DIALOG) and router.command:
+            return ["Enter runs it"]
+        if hints := self._dialog_hints():
+            return hints
+        if not self._keyboard.editor.is_reachable:
+            return ["it waits for the agent's editor", "it waits"]
+        if hands is Hands.LINE and router.enter_sends:
+            return ["Enter sends, Esc clears", "Enter sends"]
+        moves = [f"{way} moves it" for way in self._ways()]
+        if self._desk.draft.open:
+            return [f"{moves[0]} to the agent", *moves]
+        takes_commands = hands is Hands.LOCK or (hands.is_the_editors and bool(self._status.agent))
+        moves[:0] = [f"{self._ways(with_command=takes_commands)[0]} moves it"]
+        return [*(f"not sent · {hint}" for hint in moves), moves[-1]]
 
 
 class View(Holder):
@@ -12323,15 +12510,17 @@ class ChatView(View):
         self._is_zoomed = False
         self._height = 0
         self._introduced = Session()  # the latest for which a chat was begun or chosen
-        feature.on_failure(self._put_draft_away)
+        feature.on_failure(self._keep_unsent_question)
         desk.commands.add(*self._commands())
 
     def _commands(self) -> Iterator[Command]:
         def plain(name: str, key: str, about: str, action: Callable[[], str | None]) -> Command:
-            return Command((name,), "", about, lambda _: action(), Place.CHAT, key=key)
+            return Command(
+                self._feature, (name,), "", about, lambda _: action(), Place.CHAT, key=key
+            )
 
         def taking(name: str, usage: str, about: str, action: Callable[[str], None]) -> Command:
-            return Command((name,), usage, about, action, Place.CHAT, operands=None)
+            return Command(self._feature, (name,), usage, about, action, Place.CHAT, operands=None)
 
         yield plain("edit", "ctrl+t", "switch between read-only and edit mode", self._switch_mode)
         yield plain("details", "ctrl+o", "show or hide tool output and thinking", self._details)
@@ -12341,14 +12530,16 @@ class ChatView(View):
         yield plain("back", "", "return to the chat that was replaced last", self._go_back)
         yield plain("export", "alt+e", f"write this chat to {EXPORT_FOLDER}/", self._export)
         about = "copy the selection, the last answer, or its last code block"
-        yield Command(("copy",), "[code]", about, self._copy, Place.CHAT, ("code",))
+        yield Command(self._feature, ("copy",), "[code]", about, self._copy, Place.CHAT, ("code",))
         yield taking("model", "[NAME]", "list the models, or pick one", self._model)
         about = "send this chat, then PROMPT, once the main agent is idle"
         yield taking("merge", "[PROMPT]", about, lambda prompt: self.merge(prompt, steers=False))
         about = "send it into the run under way"
         yield taking("steer", "[PROMPT]", about, lambda prompt: self.merge(prompt, steers=True))
         about = "withdraw a merge that waits"
-        yield Command(("unmerge",), "", about, lambda _: self.unmerge(), Place.ANYWHERE)
+        yield Command(
+            self._feature, ("unmerge",), "", about, lambda _: self.unmerge(), Place.ANYWHERE
+        )
         yield plain("hide", "", "hide the chat", self.hide)
         yield plain("help", "", "list these", self.help)
 
@@ -12397,9 +12588,10 @@ class ChatView(View):
         if self._chooser:
             self._chooser.hide()
 
-    def _put_draft_away(self) -> None:
-        now = self._desk.clock.now
-        self._desk.put_away.keep(self._input.editor.text, now, now)
+    def _keep_unsent_question(self) -> None:
+        line = Line()
+        line.edit(Event(Kind.KEY, b"", text=self._input.editor.text))
+        self._desk.draft.keep([line])
 
     def follow(self) -> None:
         """Catches up with what the chat did by itself."""
@@ -12413,26 +12605,28 @@ class ChatView(View):
         if question and not self._chooser:
             self._chooser = Chooser(self._desk, self._feature, question, behind=self)
         if self._chooser and self.is_showing and self.deadline is None:
-            self._desk.focus.push(self._chooser, self._guard_s(self._chooser.question))
+            self._show_question(self._chooser)
         if not self.is_showing and question:
             self._news = f"side chat has a question · {self._key}"
         elif not self.is_showing and self._was_busy and not chat.is_busy:
             self._news = f"side chat finished · {self._key}"
         self._was_busy = chat.is_busy
 
-    def _guard_s(self, question: Question) -> float:
-        if question.title == MERGE_QUESTION:  # The user has just asked for it.
-            return 0.0
-        now = self._desk.clock.now
-        is_text = not question.options
-        return max(CHANGE_GUARD_S, self._input.entered_at + NEXT_SENTENCE_S - now if is_text else 0)
+    def _show_question(self, chooser: Chooser) -> None:
+        focus = self._desk.focus
+        if chooser.question.title == MERGE_QUESTION:
+            focus.push(chooser, Handover.REQUESTED)
+        elif not chooser.is_showing:
+            focus.push(chooser, Handover.SUDDEN)
+            if not chooser.question.options:
+                focus.change_hands(Handover.AFTER_ENTER, since=self._input.entered_at)
 
     @property
     def deadline(self) -> float | None:
         """A question waits until then for the sentence that is being typed."""
         if self._chooser is None or self._feature.failure:
             return None
-        return next_of(self._desk.clock.now, self._input.typed_at + SENTENCE_QUIET_S)
+        return next_of(self._desk.clock.now, self._input.typed_at + QUESTION_PATIENCE_S)
 
     # ---- Commands
 
@@ -12554,9 +12748,12 @@ class ChatView(View):
             self.SCROLLS[key.name](self._page)
         elif not (command or key.name in (*ANSWERING_KEYS, "ctrl+shift+c")):
             self._input.edit(key)
-        elif key.repeat or key.echoes > 1:
-            pass  # One press acts once.
-        elif command:
+        else:
+            self._desk.focus.spend_press()
+            self._press(key, command)
+
+    def _press(self, key: Event, command: Command | None) -> None:
+        if command:
             self._press_key_of(command, key)
         elif key.name == "enter":
             self._submit(key)
@@ -12569,7 +12766,7 @@ class ChatView(View):
         # Some terminals send an AltGr letter as Alt and that letter.
         if key.name.startswith("alt+") and self._input.is_mid_word(key):
             raise Refusal(f"{key_label(key.name)} does nothing in the middle of a word")
-        self._flash = command.handler("") or self._flash
+        self._flash = command.run("") or self._flash
 
     def _copy_or_clear(self) -> None:
         if self._page.has_selection:
@@ -12588,7 +12785,6 @@ class ChatView(View):
             return
         if self._chat.is_busy:
             self._conversation.stop()
-            self._desk.focus.spend_press()
         else:
             self.hide()
 
@@ -12597,7 +12793,7 @@ class ChatView(View):
         self._input.end_sentence(key.at)
         if found := self._desk.commands.parse(text, Place.CHAT):
             command, operand = found
-            self._flash = command.handler(operand) or self._flash
+            self._flash = command.run(operand) or self._flash
         elif re.fullmatch("/[a-z-]+", text):
             raise Refusal(f"{text} is no command here; see /help")
         else:
@@ -12705,10 +12901,12 @@ class ProcessList(View):
         return len(self._shown[1])
 
     def is_entered_by(self, key: Event) -> bool:
-        if key.name != "right" or self._desk.focus.top.rank > Rank.LOCK or self._feature.failure:
+        if key.name != "right" or self._feature.failure:
+            return False
+        if self._keyboard.hands not in (Hands.EDITOR, Hands.GUARD, Hands.LOCK):
             return False
         # Pi tells us of the editor's content a moment after the key that changed it.
-        is_settled = key.pause >= COMMAND_PAUSE_S or not key.raw or not self._keyboard.editor.draft
+        is_settled = key.pause >= WORD_PAUSE_S or not self._keyboard.editor.holds_text
         return bool(self._processes.all) and self._pi.editor.empty and is_settled
 
     def enter(self) -> None:
@@ -12734,7 +12932,7 @@ class ProcessList(View):
         elif key.name in ("escape", "left"):
             self.hide()
         else:
-            self._desk.focus.pop(self, guard_s=0.0)
+            self._desk.focus.pop(self, Handover.REQUESTED)
             return False
         return True
 
@@ -12743,14 +12941,14 @@ class ProcessList(View):
         self._chosen = processes[max(0, min(processes.index(chosen) + step, len(processes) - 1))]
 
     def _confirm(self, process: Managed, request: Event, key: Event) -> None:
-        is_yes = key.text in ("y", "Y") and key.pause >= COMMAND_PAUSE_S
+        is_yes = key.text in ("y", "Y") and key.pause >= WORD_PAUSE_S
         if key.name == "enter" or is_yes:
             processes = self._processes
             action = processes.stop_for_user if request.text == "s" else processes.restart
             self._start(action(process))
             self._desk.focus.spend_press()
         elif key.text:  # It was a word that begins with that letter.
-            self._desk.focus.pop(self, guard_s=0.0)
+            self._desk.focus.pop(self, Handover.REQUESTED)
             self._keyboard.offer_again(request, key)
 
     def _start(self, job: Job) -> None:
@@ -12860,10 +13058,7 @@ class SettingsForm(View):
         self._reset_question: list[str] | None = None  # while the user is asked about a reset
 
     def command(self, operand: str) -> None:
-        self._feature.require()
-        self._feature.call(self._show, operand == "reset")
-
-    def _show(self, to_reset: bool) -> None:
+        to_reset = operand == "reset"
         settings = self._settings
         settings.load()
         self._draft = dict(settings.saved)
@@ -12875,7 +13070,7 @@ class SettingsForm(View):
         self._reset_question = None
         if to_reset:
             self._reset_question = list(map(self._describe_reset, settings.changed_by_reset()))
-        self._desk.focus.push(self, CHANGE_GUARD_S if to_reset else 0.0)
+        self._desk.focus.push(self, Handover.SUDDEN if to_reset else Handover.REQUESTED)
 
     def _describe_reset(self, key: str) -> str:
         now = as_shown(key, self._settings[key])
@@ -13103,7 +13298,9 @@ class ControlServer:
     def __init__(
         self,
         host: Host,
+        feature: Feature,
         board: StatusBoard,
+        desk: Desk,
         keyboard: Keyboard,
         signals: Signals,
         main: MainAgent,
@@ -13120,6 +13317,23 @@ class ControlServer:
         self._sending = Turnstile()
         self._asking = Turnstile()
         self._expected: Expected | None = None
+        self._feature = feature
+        self._desk = desk
+        stop = Command(
+            feature,
+            ("stop",),
+            "",
+            "stop the main agent's run",
+            self._stop_command,
+            Place.ANYWHERE,
+            has_a_use=lambda: not self._is(Activity.IDLE),
+        )
+        desk.commands.add(stop)
+
+    def _stop_command(self, _: str) -> None:
+        if self._is(Activity.IDLE):
+            raise Refusal("The agent is not at work")
+        self._feature.start(telling_refusal(self._main, "/stop", self._interrupt()))
 
     async def serve(self, link: Link, message: Message) -> None:
         """A caller that gives up takes its request with it."""
@@ -13133,8 +13347,12 @@ class ControlServer:
     async def _perform(self, link: Link, request: ControlRequest) -> str:
         """Gives the answer, for the actions that have one."""
         action, text = request
-        if action in ("lock", "unlock", "toggle"):
-            self._keyboard.obey(action)
+        if action == "lock":
+            self._desk.lock.pin()
+        elif action == "unlock":
+            self._desk.lock.unlock(lapses=False)
+        elif action == "toggle":
+            self._desk.lock.toggle(lapses=False)
         elif action == "state" and text in [activity.value for activity in Activity]:
             self._signals.hook(Activity(text))
         elif action == "send":
@@ -13180,7 +13398,6 @@ class ControlServer:
         async with self._sending:
             await self._keyboard.rest()
             self._refuse_a_dialog()
-            self._keyboard.line.put_away()
             before = self._board.current
             is_queued = not self._is(Activity.IDLE)
             await self._main.submit(printable(text).strip("\n"))
@@ -13266,9 +13483,11 @@ class Relay:
     def from_agent(self, data: bytes) -> None:
         self.to_terminal += data
 
-    def from_terminal(self, data: bytes) -> bool:
-        """Says whether a refresh should follow."""
+    def from_terminal(self, data: bytes) -> None:
         self.to_agent += data
+
+    @property
+    def has_keys_to_judge(self) -> bool:
         return False
 
     def resize(self, size: Size) -> None:
@@ -13443,10 +13662,9 @@ class Observer:
 
     def set_aside(self, absence: str) -> None:
         self._absence = absence
-        self._keyboard.line.put_away()
 
-    def note_output(self, data: bytes) -> bool:
-        """Says whether it may have changed the reading."""
+    def note_output(self, data: bytes) -> None:
+        self._desk.agent.note_drawing()
         reports = self._display.filter.take_reports() if self._display.filter.reports else ()
         for sequence in reports:
             self._signals.report(sequence)
@@ -13455,11 +13673,12 @@ class Observer:
             self._signals.note_output(data)
         if self.look_at is None and (self._needs_the_screen or reports):
             self.look_at = self._desk.clock.now + LOOK_AFTER_S
-        return self.look_at is not None
 
     @property
     def deadline(self) -> float | None:
         looks = [] if self.look_at is None else [self.look_at, self.look_at + FRAME_PATIENCE_S]
+        if self._keyboard.editor.holds_text:
+            looks.append(self._keyboard.editor.latest.at + DRAWING_LAG_S)
         return earliest(next_of(self._desk.clock.now, *looks), self._signals.deadline)
 
     def _look_if_due(self, is_urgent: bool) -> None:
@@ -13493,13 +13712,22 @@ class Observer:
         if self.is_aside:
             reading = Reading(self._absence, running=self._is_watching)
         self._keyboard.follow(reading, self._main.keys())
+        self._check_editor()
         self.publish()
+
+    def _check_editor(self) -> None:
+        """A key that we do not know can send or clear the text that we saw typed."""
+        editor = self._keyboard.editor
+        if editor.holds_text and self._desk.agent.shows_the_effect_of(editor.latest.at):
+            if self.look_at is None and self._main.has_empty_editor():
+                editor.forget()
 
     def publish(self) -> None:
         self._board.publish(
             **facts_of(self._desk.agent.reading),
             state=self._desk.lock.state.value,
-            is_guarding=self._keyboard.is_guarding,
+            is_guarding=self._desk.lock.state is State.WATCH and self._keyboard.editor.takes_typing,
+            draft=bool(self._desk.draft),
             runs=self._desk.lock.runs,
             directory=self._main.cwd or self._board.current.directory,
             pane=self._multiplexer.pane,
@@ -13527,25 +13755,23 @@ class Btw:
         # An agent with a side chat of its own keeps the command in its own editor.
         places = Place.ANYWHERE if view else Place.LINE
         usage = "[QUESTION] | merge | steer | pane | help"
-        desk.commands.add(Command(("btw", "side"), usage, "a side chat", self._run, places, None))
+        self._command = Command(
+            feature, ("btw", "side"), usage, "a side chat", self._run, places, None
+        )
+        desk.commands.add(self._command)
 
     def switch(self) -> None:
         assert self._view
         if self._view.is_showing:
             self._view.hide()
-            return
-        try:
-            self._run("")
-        except Refusal as refusal:
-            self._desk.notices.say(str(refusal))
+        else:
+            self._desk.run(self._command, "")
 
     def _run(self, text: str) -> None:
-        self._feature.require()
-        with self._feature.guard():
-            if self._view:
-                self._run_ours(self._view, text)
-            else:
-                self._run_the_agents(text)
+        if self._view:
+            self._run_ours(self._view, text)
+        else:
+            self._run_the_agents(text)
 
     def _run_the_agents(self, question: str) -> None:
         main = self._main
@@ -13622,11 +13848,14 @@ class Views:
             processes = services.companion.processes
             self._list = ProcessList(desk, self._list_feature, keyboard, main, processes)
             keyboard.bind(Hotkey(self._list.is_entered_by, self._list.enter))
-            form = SettingsForm(desk, Feature("The form", host, complain), settings, main.notify)
+            form_feature = Feature("The form", host, complain)
+            form = SettingsForm(desk, form_feature, settings, main.notify)
             names = ("inputlock-config", "herdr-config")
             about = "inputlock's settings"
             desk.commands.add(
-                Command(names, "[reset]", about, form.command, Place.EDITOR, ("reset",))
+                Command(
+                    form_feature, names, "[reset]", about, form.command, Place.EDITOR, ("reset",)
+                )
             )
             main.add_listener(self._chat_feature, Greeter(settings, main, self._merges))
             services.switchboard.add(MergeRequest.__name__, self._take_merge, self._chat_feature)
@@ -13639,14 +13868,14 @@ class Views:
             self._chat_view = ChatView(host, desk, self._chat_feature, *parts)
         btw = Btw(desk, self._chat_feature, main, self._chat_view, services.companion, child)
         if main.has_our_chat:
-            keyboard.bind(Hotkey(self._is_chat_key, lambda: self._switch_chat(keyboard, btw)))
+            keyboard.bind(Hotkey(self._is_chat_key, lambda: self._switch_chat(btw)))
 
     def _is_chat_key(self, key: Event) -> bool:
-        is_free = self._desk.focus.top.rank < Rank.FORM and not self._main.has_handed_over
-        return is_free and key.name in key_aliases(self._settings["sideChatKey"])
+        if key.name not in key_aliases(self._settings["sideChatKey"]):
+            return False
+        return not (isinstance(self._desk.focus.top, SettingsForm) or self._main.has_handed_over)
 
-    def _switch_chat(self, keyboard: Keyboard, btw: Btw) -> None:
-        keyboard.line.put_away()
+    def _switch_chat(self, btw: Btw) -> None:
         if self._list:
             self._list.hide()
         btw.switch()
@@ -13663,7 +13892,7 @@ class Views:
 
     @property
     def news(self) -> str:
-        if self._desk.focus.is_covered and self._desk.agent.reading.dialog is Dialog.ASKED:
+        if self._desk.focus.cover and self._desk.agent.reading.dialog is Dialog.ASKED:
             return "close this view to answer it"
         return self._chat_view.news if self._chat_view else ""
 
@@ -13672,8 +13901,8 @@ class Views:
         return self._chat_view.deadline if self._chat_view else None
 
     async def finish(self) -> None:
-        while self._desk.focus.is_covered:
-            self._desk.focus.pop(self._desk.focus.top)
+        while view := self._desk.focus.cover:
+            self._desk.focus.pop(view)
         await self._chat.end()
 
 
@@ -13709,10 +13938,7 @@ class Wrapper(Relay):
         self._decoder = InputDecoder(escape_wait_s(host.environment))
         self._settings_version = settings.version
         self._has_covered = False
-        # The common keys need no routing while nothing has happened since the last refresh.
-        self._open_ways: dict[bytes, OpenWay] = {}
-        self._still_open: Container[bytes] = ()
-        self._open_at_step = -1
+        self._steps_seen = -1  # of the jobs, when the agent's state was last read
 
     # ---- What System calls
 
@@ -13741,22 +13967,23 @@ class Wrapper(Relay):
 
     def from_agent(self, data: bytes) -> None:
         self._display.feed(data, self._host.now)
-        if self._observer.note_output(data):
-            self._still_open = ()
+        self._observer.note_output(data)
 
-    def from_terminal(self, data: bytes) -> bool:
-        if data in self._still_open and self._open_at_step == self._host.jobs.steps:
-            way = self._open_ways[data]
-            self.to_agent += data
-            self.keyboard.note_passed(data, way, self._host.now)
-            self._still_open = way.stays_open_for
-            return data == b"\r" and self.desk.lock.state is State.OVERRIDE  # It lapses sooner.
-        self._still_open = ()
+    def from_terminal(self, data: bytes) -> None:
         events = self._decoder.feed(data, self._host.now)
         if events:
+            self._catch_up()
+        for event in events:
+            self._route(event)
+
+    def _catch_up(self) -> None:
+        """No key is judged on an old state. Only output and jobs bring news of the agent."""
+        if self._observer.look_at is not None or self._steps_seen != self._host.jobs.steps:
             self._observer.follow(is_urgent=True)
-            self._route(events)
-        return True
+
+    @property
+    def has_keys_to_judge(self) -> bool:
+        return self.keyboard.has_waiting_keys or self._decoder.deadline is not None
 
     def refresh(self) -> float | None:
         now = self._host.now
@@ -13767,19 +13994,19 @@ class Wrapper(Relay):
             self._decoder.postpone(now)
         if self._decoder.deadline is not None:
             self.from_terminal(b"")
-        self._observer.follow()
+        self._steps_seen = self._host.jobs.steps
+        self._observer.follow(is_urgent=self.keyboard.has_waiting_keys)
         self.keyboard.tick()
         self._views.follow(display.geometry.agent.columns)
         self._observer.publish()
         if has_passed(display.mirror.deadline, now):
             display.mirror.work(now)
-        holder = self.desk.focus.top
-        self._draw(holder)
+        view = self.desk.focus.cover
+        self._draw(view)
         if display.cover.take_repaint():
             self._main.repaint()
-        self._find_open_ways()
         return earliest(
-            None if holder is self.desk.focus.top else now,  # A view has failed while it drew.
+            None if view is self.desk.focus.cover else now,  # A view has failed while it drew.
             self._decoder.deadline,
             self._observer.deadline,
             self.keyboard.deadline,
@@ -13798,60 +14025,48 @@ class Wrapper(Relay):
         self._banner.show_problems()
         self.services.configure()
 
-    def _find_open_ways(self) -> None:
-        is_settled = self._decoder.is_between_keys and self._observer.look_at is None
-        is_ours = is_settled and not self._observer.is_aside
-        self._open_ways = self.keyboard.open_ways() if is_ours else {}
-        self._still_open = self._open_ways
-        self._open_at_step = self._host.jobs.steps
-
-    def _draw(self, holder: Holder) -> None:
+    def _draw(self, view: Holder | None) -> None:
         display = self._display
         geometry = display.geometry
         rows, columns = geometry.agent[:2]
         is_aside = self._observer.is_aside
-        display.force_paste_mode(self.keyboard.is_locked and not is_aside)
+        hands = self.keyboard.hands
+        display.force_paste_mode(hands.is_locked and not is_aside)
         overlay = None
-        if self.desk.focus.is_covered:
-            overlay = functools.partial(holder.frame, rows, columns)
+        if view:
+            overlay = functools.partial(view.frame, rows, columns)
             self._has_covered = True
         row: Row = []
         title = ""
-        if not is_aside and (geometry.reserves_a_row or holder is self.keyboard.line):
-            row = self._banner.centred(self._banner.row(columns, self._views.news), columns)
+        if not is_aside and (
+            geometry.reserves_a_row or hands in (Hands.LINE, Hands.LINE_AT_DIALOG)
+        ):
+            row = self._banner.row(columns, self._views.news)
         if not is_aside and not geometry.reserves_a_row:
             title = self._banner.title(self._views.news)
         display.draw(row, overlay, self._host.now, title)
 
-    def _route(self, events: Iterable[Event]) -> None:
-        """Keys that came together go to the keyboard together, since that can tell a script."""
-        adapted = filter(None, map(self._adapt, events))
-        for is_key, group in itertools.groupby(adapted, self._is_for_the_keyboard):
-            if is_key:
-                self.keyboard.take(list(group), self._host.now)
-            else:
-                for event in group:
-                    self._pass_on(event)
-
-    def _adapt(self, event: Event) -> Event | None:
-        if event.raw.startswith(ESC):
-            self._banner.note_input(event)
-        is_keys = event.kind not in (Kind.REPLY, Kind.MOUSE)
-        return event if is_keys else self._display.filter.adapt(event)
-
-    def _is_for_the_keyboard(self, event: Event) -> bool:
-        return event.kind not in (Kind.REPLY, Kind.MOUSE) and not self._observer.is_aside
+    def _route(self, event: Event) -> None:
+        if event.kind is Kind.REPLY or event.kind is Kind.MOUSE:
+            adapted = self._display.filter.adapt(event)
+            if adapted is None:
+                return
+            event = adapted
+        if event.kind is Kind.REPLY or event.kind is Kind.MOUSE or self._observer.is_aside:
+            self._pass_on(event)
+        else:
+            self.keyboard.take(event)
 
     def _pass_on(self, event: Event) -> None:
         if event.kind is Kind.MOUSE and not self._observer.is_aside:
             # A report can be on its way when an overlay closes.
             is_stray = self._has_covered and not self._display.modes.wants_mouse
-            if self.desk.focus.is_covered or not is_stray:
+            if self.desk.focus.cover or not is_stray:
                 is_harmless = event.name == "press" and self._main.is_output_row(event.y)
                 self.keyboard.take_mouse(event, is_harmless)
             return
         if event.raw in (FOCUS_IN, FOCUS_OUT):
-            self.keyboard.note_focus(event.raw == FOCUS_IN)
+            self.keyboard.pointer.note_focus(event.raw == FOCUS_IN)
         self.to_agent += event.raw
 
     async def step_aside(self, link: Link, request: Message) -> None:
@@ -13909,16 +14124,14 @@ def assemble(
     complain = functools.partial(notices.say, seconds=FAILURE_NOTICE_S)
     lock = Lock(host, policy_of(settings, launch))
     to_agent = AgentInput(host, display.to_agent, display.takes_pastes)
-    desk = Desk(host, Focus(host), lock, notices, Commands(), to_agent, PutAway(host))
+    desk = Desk(host, Focus(host), lock, notices, Commands(), to_agent, Draft(host))
     keyboard = Keyboard(desk)
-
-    def is_toggle(key: Event) -> bool:
-        return key.name in key_aliases(settings["toggleKey"])
-
-    keyboard.bind(Hotkey(is_toggle, keyboard.toggle))
+    Toggle(desk, keyboard, settings, Feature("A command of the lock", host, complain))
     agent = agent_named(launch.command.name, settings["agents"])
     signals = Signals(host, agent, display.mirror, complain)
-    terminal = AgentTerminal(desk, keyboard, display, signals, pty.pid, pty.ask_for_repaint)
+    terminal = AgentTerminal(
+        desk, keyboard, display, signals, settings, pty.pid, pty.ask_for_repaint
+    )
     main = main_agent(host, settings, places, launch, terminal)
     pi = main if isinstance(main, Pi) else None
 
@@ -13926,14 +14139,17 @@ def assemble(
     services = Services(host, settings, places, launch, board, desk.commands, pi, complain)
     observer = Observer(launch, terminal, main, pty, board, services.multiplexer)
     views = Views(host, settings, places, launch, terminal, main, services, complain)
-    banner = Banner(desk, keyboard, settings, display.quirks, greeting_for(launch, settings))
+    banner = Banner(desk, keyboard, settings, greeting_for(launch, settings))
     board.subscribe(banner.follow)
     board.subscribe(StatusLog(host).follow)
 
     look_again = functools.partial(observer.follow, is_urgent=True)
-    control = ControlServer(host, board, keyboard, signals, main, services.multiplexer, look_again)
+    ctl = Feature("ctl", host, complain)
+    control = ControlServer(
+        host, ctl, board, desk, keyboard, signals, main, services.multiplexer, look_again
+    )
     wrapper = Wrapper(host, settings, launch, terminal, main, observer, banner, views, services)
-    services.switchboard.add(ControlRequest.__name__, control.serve, Feature("ctl", host, complain))
+    services.switchboard.add(ControlRequest.__name__, control.serve, ctl)
     services.switchboard.add(StepAside.__name__, wrapper.step_aside)
     return wrapper
 
@@ -13958,6 +14174,8 @@ def assemble_headless(host: Host, settings: Settings, places: Places, launch: La
 
 READ_SIZE = 64 * 1024
 PTY_FULL_READ = 512  # bytes. After a read this long, more is likely to be waiting.
+SOCKET_CAPACITY = 256 * 1024
+PTY_CAPACITY = 80 * 1024  # bytes, at most
 FINAL_READS = 64  # They take more than a pty holds. A grandchild could write for ever.
 CLIENT_LIMIT = 64  # of those that have not said what they want
 CONNECTION_LIMIT = 256
@@ -14276,7 +14494,8 @@ class Loop:
 
     def _receive(self, connection: socket.socket, pipe: Pipe) -> None:
         try:
-            pipe.note_received(connection.recv(READ_SIZE))
+            # A key is judged next, so all that a socket can hold is read at once.
+            pipe.note_received(connection.recv(SOCKET_CAPACITY))
         except BlockingIOError:
             pass
         except OSError:
@@ -14650,7 +14869,8 @@ class Pump:
         terminal = self._terminal
         readers: list[Any] = [child.reports] if child.status is None else []
         writers = [child.master] if relay.to_agent else []
-        if len(relay.to_terminal) < OUTPUT_QUEUE_LIMIT and not child.is_silent:
+        is_backed_up = len(relay.to_terminal) >= OUTPUT_QUEUE_LIMIT
+        if not (is_backed_up or child.is_silent):
             readers.append(child.master)
         if not self.terminal_gone:
             if len(relay.to_agent) < INPUT_QUEUE_LIMIT:
@@ -14661,12 +14881,14 @@ class Pump:
         ready = self._loop.turn(readers, writers, deadline)
         if self._loop.caught:
             self._take_signals()
-        if child.master in ready:
+        has_keys = terminal.reader in ready or relay.has_keys_to_judge
+        if has_keys and (child.master in ready or is_backed_up):
+            self._read_all_that_was_said()
+        elif child.master in ready:
             self._read_agent()
-        needs_refresh = self._read_terminal() if terminal.reader in ready else True
+        if terminal.reader in ready:
+            self._read_terminal()
         self._write()
-        if not needs_refresh and len(ready) == 1:
-            return  # Even setting a timer delays the echo.
         if child.reports in ready:
             self._take_report()
         # Bytes go first, since the echo of a key must not wait for our bookkeeping.
@@ -14691,18 +14913,24 @@ class Pump:
         self._unrelayed = b""
         return bool(data)
 
-    def _read_terminal(self) -> bool:
-        """Says whether a refresh should follow."""
+    def _read_all_that_was_said(self) -> None:
+        """The report of a dialog can lie behind other output. A flood must not keep keys out."""
+        enough = min(len(self.relay.to_terminal) + PTY_CAPACITY, 4 * OUTPUT_QUEUE_LIMIT)
+        for _ in range(FINAL_READS):
+            if not self._read_agent() or len(self.relay.to_terminal) > enough:
+                return
+
+    def _read_terminal(self) -> None:
         try:
             data = os.read(self._terminal.reader, READ_SIZE)
         except BlockingIOError:
-            return True
+            return
         except OSError:
             data = b""
         if data:
-            return self.relay.from_terminal(data)
-        self.terminal_gone = True
-        return True
+            self.relay.from_terminal(data)
+        else:
+            self.terminal_gone = True
 
     def _write(self) -> None:
         to_terminal = self.relay.to_terminal
@@ -14891,7 +15119,8 @@ def print_text(text: str) -> None:
 
 
 def public(status: Status) -> Message:
-    return {field: getattr(status, field) or None for field in PUBLIC_FIELDS}
+    fields = {field: getattr(status, field) or None for field in PUBLIC_FIELDS}
+    return {**fields, "draft": status.draft}
 
 
 def duration(seconds: float) -> str:
@@ -15158,6 +15387,8 @@ class ControlClient:
             watcher.follow_all(self._places)
         while True:
             _, before, update = await watcher.next_change(ends_when_alone=bool(self._target))
+            # Typing is no event, or each follow-up would repeat the news of a dialog.
+            before = before and before._replace(draft=update.status.draft)
             if before is None or public(before) != public(update.status):
                 self._print_event(update.status)
 
@@ -15191,8 +15422,8 @@ usage: inputlock [OPTION...] [--] COMMAND [ARG...]
        inputlock ctl [--target WHICH] [--json] [--timeout SECONDS] ACTION
 
 Runs COMMAND, and locks the keyboard while the agent in it works. What you type meanwhile waits in
-the bottom row. Ctrl+Alt+I unlocks and moves it to the agent; typing /lock and Enter also unlocks.
-Around Pi and Claude Code, Alt+W opens a side chat.
+the bottom row. Ctrl+Alt+I or Ctrl+] unlocks, and moves it to the agent. To stop a run, unlock and
+press Esc, or type /stop and Enter. Around Pi and Claude Code, Alt+W opens a side chat.
 
   --agent NAME      which agent COMMAND is: pi, claude, codex, opencode, gemini or your own
   --name NAME       a name by which ctl finds this wrapper
@@ -15454,6 +15685,8 @@ class Invocation:
             self._supervise(pump, child)
         finally:
             pump.give_terminal_back()
+        if isinstance(relay, Wrapper) and relay.desk.draft:
+            warn("the draft in the bottom row was never sent, and is lost")
         if isinstance(relay, Wrapper) and relay.wants_to_end:
             self._let_go()
             with contextlib.suppress(Refusal):
@@ -15610,11 +15843,9 @@ def doctor(options: Mapping[str, str], argv: list[str]) -> int:
 
 def show_keys(settings: Settings, decoder: InputDecoder) -> None:
     terminal = Terminal()
-    roles = {
-        name: f"  <- {key}"
-        for key in ("sideChatKey", "toggleKey")
-        for name in key_aliases(settings[key])
-    }
+    roles = dict.fromkeys(key_aliases(settings["sideChatKey"]), "  <- sideChatKey")
+    for key in toggle_keys(settings):
+        roles.update(dict.fromkeys(key_aliases(key), "  <- toggleKey"))
     terminal.make_raw()
     try:
         print("\r\nPress keys to see how they arrive. q or Ctrl+C ends.\r", flush=True)

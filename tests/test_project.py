@@ -123,7 +123,7 @@ def test_the_lone_file_runs_with_no_packages_in_a_bare_locale(world, version):
     terminal = world.pty(python, "-S", "-W", "error", copy, "--watch", "sh", "-c", script)
     terminal.expect("## WATCH")
     assert world.run(python, "-S", copy, "ctl", "status").stdout == "WATCH working\n"
-    terminal.send(f"1\r{TOGGLE}7\r")
+    terminal.send(f"1\x03{TOGGLE}7\r")
     assert terminal.wait() == 7
 
 

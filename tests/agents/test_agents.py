@@ -54,7 +54,8 @@ def test_a_run_with_a_retry_a_tool_and_a_dialog_survives_the_keyboard(world, nam
     ):
         pane.press(keys)
     pane.shows("my draft")
-    pane.banner_shows("text put away")
+    pane.banner_shows("…x")
+    pane.press("\x1b")
     pane.send(TOGGLE + "\x15")
     pane.lacks("my draft")
     pane.send(TOGGLE)

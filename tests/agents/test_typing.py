@@ -1,15 +1,32 @@
 """A person types during a real agent's run: nothing is lost, and nothing answered by accident."""
 
+import base64
+import json
+import re
+
 import pytest
 
-from harness import hands_off, until
-from harness.agents import ALL_FIVE, all_five, answer_dialog, begin_run, hears, prompts, started
+from harness import INPUTLOCK, hands_off, until
+from harness.agents import (
+    ALL_FIVE,
+    all_five,
+    answer_dialog,
+    await_prompt,
+    begin_run,
+    hears,
+    prompts,
+    started,
+)
 from harness.model import Call, Hold
-from harness.terminals import TOGGLE
+from harness.terminals import TOGGLE, pasted
+from harness.world import write
 from inputlock import RELOCK_AFTER_ENTER_S
 
 FIRST_HALF = "and then "
 SECOND_HALF = "also update the 2 readme files"
+ONE_PIXEL = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+)
 
 
 def run_towards_a_dialog(world, pane, name):
@@ -39,7 +56,7 @@ def test_a_sentence_does_not_answer_the_dialog_that_opens_under_it(world, name):
     answer_dialog(pane, name)
     pane.shows("FINISHED")
     assert (world.project / "made").exists()
-    pane.banner_shows("inserts the text that you typed")
+    pane.banner_shows("Enter sends")
     pane.send(TOGGLE)
     pane.shows(FIRST_HALF + SECOND_HALF)
 
@@ -104,7 +121,7 @@ def test_restore_in_claudes_editor_brings_the_text_back_after_the_run(world):
     pane = started(world, "claude")
     hold = begin_run(world, pane, "long task", "FINISHED")
     pane.banner_shows("WATCH")
-    pane.spell("keep this\r")
+    pane.spell("keep this\x03")
     pane.banner_shows("/restore")
     hold.release()
     pane.unlocks()
@@ -199,3 +216,112 @@ def test_an_unlock_does_not_lapse_while_the_user_reads_a_picker(world, name):
     hands_off(1)
     pane.submit("a follow-up")
     pane.banner_shows("WATCH")
+
+
+@all_five
+@pytest.mark.parametrize(
+    ("first", "rest", "whole"),
+    [("port 80", "\x7f\x7f443", "port 443"), ("edit build", "/old\nnow", "edit build/old\nnow")],
+    ids=["backspace", "slash"],
+)
+def test_the_halves_of_a_sentence_join_as_bare_typing_would(world, name, first, rest, whole):
+    pane = started(world, name)
+    hold = begin_run(world, pane, "long task", "FINISHED")
+    pane.banner_shows("WATCH")
+    pane.send(TOGGLE)
+    pane.spell(first)
+    pane.press(TOGGLE)
+    pane.banner_shows("WATCH")
+    pane.spell(rest)
+    hold.release()
+    pane.banner_shows("Enter sends")
+    pane.press("\r")
+    hears(world, pane, whole)
+
+
+@all_five
+def test_in_guard_a_dialog_cuts_a_sentence_and_it_arrives_as_typed(world, name):
+    pane = started(world, name, "--lock-mode", "interrupts")
+    hold = run_towards_a_dialog(world, pane, name)
+    pane.spell("port 80")
+    hold.release()
+    until(lambda: world.status()["activity"] == "blocked", pane.text)
+    pane.spell("\x7f\x7f443\r")
+    assert is_waiting(world, pane, name)
+    hands_off(1)
+    pane.press("\r")
+    pane.shows("FINISHED", "port 443")
+    assert (world.project / "made").exists()
+
+
+@pytest.mark.agents
+@pytest.mark.parametrize("name", ["claude", "codex", "opencode"])
+@pytest.mark.parametrize("wrapped", [False, True], ids=["bare", "wrapped"])
+def test_a_dropped_image_attaches(world, name, wrapped):
+    image = world.project / "bug.png"
+    image.write_bytes(ONE_PIXEL)
+    pane = started(world, name, wrapped=wrapped)
+    begin_run(world, pane, "long task")
+    hands_off(1)
+    pane.spell("see ")
+    pane.send(pasted(image))
+    hands_off()
+    pane.spell(" for the bug")
+    if wrapped:
+        pane.send(TOGGLE)
+    until(lambda: re.search(r"see \[Image #?1\] +for the bug", pane.text()), pane.text)
+
+
+MENUS = {
+    "pi": {"@not": "nota.md", "/se": "settings"},
+    "claude": {"@not": "nota.md", "/st": "/statusline", "/status\r": "esc to close"},
+    "codex": {"@not": "nota.md", "/st": "/statusline", "/model\r": "Select Model"},
+    "opencode": {"@not": "nota.md", "/models\r": "Select model"},
+    "gemini": {"@not": "nota.md", "/st": "Check session stats"},
+}
+
+
+@all_five
+def test_in_guard_esc_closes_a_menu_and_the_run_goes_on(world, name):
+    world.git("init")
+    write(world.project / "nota.md", "x")
+    write(world.project / "notes.md", "x")
+    pane = started(world, name, "--lock-mode", "interrupts")
+    hold = begin_run(world, pane, "long task", "FINISHED")
+    for keys, menu in MENUS[name].items():
+        pane.press("\x15")
+        pane.spell(keys)
+        pane.shows(menu)
+        pane.press("\x1b")
+        pane.lacks(menu)
+        pane.press("\x1b")
+        pane.banner_shows("key dropped")
+        pane.press("x")
+    hold.release()
+    pane.shows("FINISHED")
+
+
+@pytest.mark.agents
+def test_in_guard_esc_leaves_vims_insert_mode_and_the_run_goes_on(world):
+    command = ALL_FIVE["claude"].command(world)
+    state = world.home / ".claude.json"
+    write(state, {**json.loads(state.read_text()), "editorMode": "vim"})
+    pane = world.pane(*INPUTLOCK, "--lock-mode", "interrupts", *command)
+    await_prompt(pane, "claude")
+    hold = begin_run(world, pane, "long task", "FINISHED")
+    pane.shows("-- INSERT --", "GUARD")
+    for _ in range(3):
+        pane.send("\x1b")
+        hands_off(0.4)
+    pane.lacks("-- INSERT --")
+    hold.release()
+    pane.shows("FINISHED")
+
+
+@all_five
+def test_stop_ends_a_run(world, name):
+    pane = started(world, name)
+    begin_run(world, pane, "long task")
+    pane.banner_shows("WATCH")
+    pane.spell("/stop\r")
+    pane.unlocks()

@@ -87,7 +87,7 @@ def echo():
                 us = {peer: median(each[peer] for each in rounds) * 1e6 for peer in PEERS}
                 ratio = us["inputlock"] / us["tmux"]
                 figures = f"{name} in {state}, median us: {listed(us)}; {ratio:.2f}x tmux"
-                yield judged(figures, "1x", ratio <= 1)
+                yield judged(figures, "1x, and never over 2x", ratio <= 1)
             assert world.ctl("status").stdout.strip() == situation.status
 
 

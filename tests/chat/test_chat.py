@@ -334,8 +334,8 @@ def test_a_merge_takes_the_whole_answer_and_does_not_restart_a_stopped_run(world
     second.release()
     until(lambda: world.model.asked("once more"))
     pane.unlocks()
-    pane.submit("/restore")
-    pane.shows("a dropped follow-up")
+    pane.banner_shows("a dropped follow-up")
+    assert not world.model.asked("follow-up")
 
 
 def test_a_merge_goes_only_to_the_conversation_it_came_from(world):
@@ -441,3 +441,10 @@ def test_the_chats_key_can_be_changed_and_the_toggle_works_inside_it(world):
     pane.shows(TITLE)
     pane.send(TOGGLE)
     pane.banner_shows("OVERRIDE")
+
+
+def test_the_toggle_and_esc_stop_the_run_under_the_chat(world):
+    pane, _ = opened(world)
+    pane.press(TOGGLE + "\x1b")
+    pane.shows("aborted")
+    pane.lacks(TITLE)

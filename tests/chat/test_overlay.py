@@ -138,6 +138,7 @@ def test_an_alt_key_does_nothing_in_the_middle_of_a_word(chat, tmp_path, letter)
 @pytest.mark.parametrize("first_repeat_s", [0.25, 0.66, 0.99])
 def test_a_held_esc_that_closes_the_chat_does_not_stop_an_unlocked_run(chat, esc, first_repeat_s):
     chat.press(TOGGLE)
+    chat.open()
     chat.wait(2)
     passed = chat.type(esc)
     for gap_s in [first_repeat_s, *[0.04] * 30]:

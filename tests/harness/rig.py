@@ -4,6 +4,8 @@ import json
 import os
 
 import inputlock
+from harness.puppet import WORKING
+from harness.world import write
 
 LETTER_S = 0.09
 WORD_S = 0.35
@@ -144,3 +146,11 @@ class Rig:
 
     def banner(self):
         return self.screen()[-1].strip()
+
+
+def configured(folder, agent="", **settings):
+    """A wrapper with these settings, around an agent that works."""
+    write(folder / "inputlock/config.json", settings)
+    rig = Rig(folder, agent)
+    rig.say("\x1b[?2004h" + WORKING)
+    return rig

@@ -21,6 +21,10 @@ LOCK_WORDS = re.compile("WATCH|GUARD|OVERRIDE|DIALOG")
 EXIT_MARK = re.compile(r"\[exit \d+\]")
 
 
+def pasted(text):
+    return f"\x1b[200~{text}\x1b[201~".encode()
+
+
 class Tmux:
     def __init__(self, socket, env):
         self.socket = socket

@@ -41,11 +41,11 @@ def test_text_in_that_time_opens_the_line(rig):
     rig.say(BLOCKED)
     rig.wait(0.39)
     assert rig.spell("yes and no") == b""
-    assert rig.banner() == "💬 yes and no  · a dialog waits: Esc, then answer it"
+    assert rig.banner() == "💬 DIALOG   › yes and no  · a dialog waits: Esc, then answer it"
 
 
-@pytest.mark.parametrize("pause_s", [0, 3, 14])
-@pytest.mark.parametrize("cut", range(1, len(SENTENCE), 4))
+@pytest.mark.parametrize("pause_s", [0, 3, 14, 600])
+@pytest.mark.parametrize("cut", range(2, len(SENTENCE), 4))
 def test_no_key_of_an_earlier_sentence_answers(rig, cut, pause_s):
     rig.spell(SENTENCE[:cut])
     rig.say(BLOCKED)
@@ -54,7 +54,7 @@ def test_no_key_of_an_earlier_sentence_answers(rig, cut, pause_s):
     rig.wait(1)
     assert rig.press("y") == b"y"
     rig.say(WORKING)
-    assert SENTENCE[:-1].encode() in rig.press("/restore\r")
+    assert SENTENCE[:-1].encode() in rig.press(TOGGLE)
 
 
 def test_the_line_offers_no_answer_to_a_dialog_that_claude_holds_behind_a_draft(tmp_path):
@@ -64,15 +64,34 @@ def test_the_line_offers_no_answer_to_a_dialog_that_claude_holds_behind_a_draft(
     rig.spell("and")
     rig.say(BLOCKED)
     rig.wait(3)
-    assert rig.banner().endswith("and  · Esc, then send or clear your draft")
+    assert rig.banner().endswith("and  · Enter sends, Esc clears")
 
 
-def test_esc_hands_the_keyboard_over(rig):
-    rig.spell("note")
+@pytest.mark.parametrize("key", ["\x1b", "\x03"])
+def test_esc_hands_the_keyboard_over_and_the_draft_stays_open(tmp_path, key):
+    rig = Rig(tmp_path, "pi")
+    rig.say(WORKING)
+    rig.spell("a note")
     rig.say(BLOCKED)
-    assert rig.press("\x1b") == b""
-    assert "DIALOG" in rig.banner()
+    assert rig.press(key) == b""
+    assert rig.banner() == "💬 DIALOG   › a note · keys pass · the next Esc declines"
     assert rig.type("\r") == b"\r"
+    rig.say(WORKING)
+    rig.wait(1)
+    rig.say(BLOCKED)
+    assert rig.press("y") == b"y"
+    rig.say(WORKING)
+    rig.wait(5)
+    rig.say(BLOCKED)
+    assert rig.press(" more") == b""
+    assert "a note more" in rig.banner()
+
+
+def test_the_toggle_opens_an_ended_draft_so_that_its_enter_answers_nothing(rig):
+    rig.spell("a note\r")
+    rig.wait(5)
+    rig.say(BLOCKED)
+    assert rig.press(TOGGLE) + rig.press("\r") == b""
 
 
 def test_after_enter_another_sentence_may_follow(rig):
@@ -150,12 +169,36 @@ def test_an_arrow_that_ssh_cut_in_two_stays_whole(tmp_path, over_ssh, arrives):
 
 
 @pytest.mark.parametrize("first_repeat_s", [0.25, 0.5, 0.66, 1.0])
-@pytest.mark.parametrize("repeats", [1, 40])
+@pytest.mark.parametrize("repeats", [2, 40])
 @pytest.mark.parametrize(("key", "sign"), [("\r", WORKING + BLOCKED), ("\r", ""), ("y", None)])
 def test_one_press_answers_one_dialog(asked, key, sign, first_repeat_s, repeats):
     assert asked.type(key) == key.encode()
     asked.say(WORKING + BLOCKED if sign is None else sign)
     assert hold(asked, key, first_repeat_s, repeats) == b""
+
+
+@pytest.mark.parametrize("every_s", [0.75, 0.9, 1.05])
+def test_each_press_answers_a_dialog(asked, every_s):
+    for _ in range(4):
+        passed = asked.type("\r")
+        asked.wait(0.25)
+        assert passed + asked.passed() == b"\r"
+        asked.say(WORKING + BLOCKED)
+        asked.wait(every_s - 0.25)
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_so_does_an_enter_one_second_after_the_command_that_opened_it(idle, is_running):
+    if is_running:
+        idle.say(WORKING)
+        idle.press(TOGGLE)
+    idle.spell("/deploy")
+    idle.type("\r")
+    idle.say(BLOCKED)
+    idle.wait(1)
+    idle.type("\r")
+    idle.wait(0.21)
+    assert idle.passed() == b"\r"
 
 
 def test_a_release_shows_that_the_next_is_a_new_press(asked):
@@ -205,8 +248,7 @@ def test_an_interrupt_held_while_the_run_ends_does_not_reach_the_editor(rig):
 
 def test_a_doubled_letter_is_no_held_key(rig):
     rig.spell("al")
-    rig.say(DONE)
-    assert rig.spell("ll") == b"\x1b[200~al\x1b[201~ll"
+    assert rig.type(TOGGLE) + rig.spell("ll") == b"\x1b[200~al\x1b[201~ll"
 
 
 # ---- Prompts of a plain command
@@ -237,6 +279,6 @@ def test_a_password_prompt_takes_the_keyboard_and_nothing_of_it_shows(watched):
     watched.pty.echoes = True
     watched.say("\r\nsudo: timed out\r\n")
     assert watched.spell("zzz") == b""
-    assert watched.banner().startswith("🔒 *** ")
+    assert "zzz" not in watched.banner() and "discarded" in watched.banner()
     watched.spell("\r")
-    assert watched.press("/restore\r") == b"note"
+    assert watched.press(TOGGLE) == b"note"

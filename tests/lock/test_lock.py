@@ -1,24 +1,27 @@
 """The lock's states, what passes in each, and the banner. The test moves the clock."""
 
 import random
+import re
 
 import pytest
 
 from harness.keys import KEYS, PASTE, REPLIES, TEXT
 from harness.puppet import BLOCKED, DONE, WORKING
-from harness.rig import Rig
-from harness.terminals import TOGGLE
+from harness.rig import Rig, configured
+from harness.terminals import TOGGLE, pasted
 from harness.world import write
 
-TOGGLES = [TOGGLE, "\x1b[105;7u", "\x1b[105;71u", "\x1b[27;7;105~", "\x1b[9;3u", "\x1b[27;3;9~"]
+TOGGLES = [
+    TOGGLE,
+    "\x1d",
+    "\x1b[93;5u",
+    "\x1b[105;7u",
+    "\x1b[105;71u",
+    "\x1b[27;7;105~",
+    "\x1b[9;3u",
+    "\x1b[27;3;9~",
+]
 TOGGLE_NAMES = ("alt+tab", "ctrl+alt+i")
-
-
-def configured(folder, **settings):
-    write(folder / "inputlock/config.json", settings)
-    rig = Rig(folder)
-    rig.say("\x1b[?2004h" + WORKING)
-    return rig
 
 
 @pytest.mark.parametrize(
@@ -158,13 +161,22 @@ def test_a_drag_selects_but_a_click_is_dropped(rig):
 # ---- An unlock lapses
 
 
-def test_five_seconds_after_an_enter(rig):
+@pytest.mark.parametrize("keys", ["\r", "\x1b\r", "\r\x1b[5~", "\r\x0f"])
+def test_five_seconds_after_a_key_that_submits(rig, keys):
     rig.press(TOGGLE)
-    assert rig.spell("go on\r") == b"go on\r"
+    assert rig.spell("go on") + rig.type(keys) == f"go on{keys}".encode()
     rig.wait(4.5)
     assert rig.state == "OVERRIDE"
-    rig.wait(3)
+    rig.wait(1)
     assert rig.press("\x1b") == b""
+
+
+def test_keys_that_only_look_extend_nothing(rig):
+    rig.press(TOGGLE)
+    rig.wait(50)
+    rig.press("\x1b[5~")
+    rig.wait(10)
+    assert rig.state == "WATCH"
 
 
 def test_not_while_keys_follow_that_enter(rig):
@@ -205,7 +217,7 @@ def test_never_after_ctl(rig, action):
 def test_as_the_setting_says(tmp_path, after_ms, state):
     rig = configured(tmp_path, relockAfterMs=after_ms)
     rig.press(TOGGLE)
-    rig.press("\r" if after_ms == 0 else "\x1b[C")
+    rig.press("\r" if after_ms == 0 else "a")
     rig.wait(10)
     assert rig.state == state
 
@@ -220,7 +232,7 @@ def guard(tmp_path):
 
 def test_a_guard_passes_typing_enter_and_shortcuts(guard):
     assert guard.spell("/model x\r\x0f\t") == b"/model x\r\x0f\t"
-    assert (guard.state, guard.banner()) == ("WATCH", "🔒 GUARD · Ctrl+Alt+I unlocks")
+    assert (guard.state, guard.banner()) == ("WATCH", "🔒 GUARD · Ctrl+Alt+I or Ctrl+] unlocks")
 
 
 @pytest.mark.parametrize("key", ["\x1b", "\x1b[27u", "\x03", "\x04", "\x1a", "\x1c", "\x1b[99;5u"])
@@ -233,7 +245,24 @@ def test_a_guard_drops_an_interrupt_and_offers_a_way_out(guard, key):
 
 def test_a_path_typed_after_a_dropped_interrupt_still_reaches_the_editor(guard):
     guard.press("\x03")
-    assert guard.spell("/etc\r") == b"\x1b[200~/e\x1b[201~tc\r"
+    assert guard.spell("/etc\r") == pasted("/etc") + b"\r"
+
+
+def test_a_run_that_ends_in_guard_is_no_change_of_hands(guard):
+    passed = guard.spell("abcdef\x7f\x7f")
+    guard.say(DONE)
+    assert passed + guard.spell("\x7f" * 4) == b"abcdef" + b"\x7f" * 6
+
+
+def test_esc_passes_once_to_a_menu_until_the_agent_has_drawn_again(tmp_path):
+    rig = configured(tmp_path, "claude", lockMode="interrupts")
+    rule = "─" * 20
+    rig.say(f"{rule}\r\n❯\r\n{rule}\r\n  -- INSERT --")
+    assert rig.press("\x03") + rig.press("\x1b") + rig.press("\x1b") == b"\x1b"
+    rig.say("\r\x1b[K  normal")
+    assert rig.press("\x1b") == b""
+    rig.say("\r  -- INSERT --")
+    assert rig.press("\x1b") == b"\x1b"
 
 
 def test_an_agents_row_says_which_keys_stop_it(tmp_path):
@@ -247,49 +276,77 @@ def test_an_agents_row_says_which_keys_stop_it(tmp_path):
 # ---- The banner
 
 
-def test_the_banner_is_centred_by_left_padding_alone_and_has_no_colour(idle):
-    idle.say(WORKING)
-    written = idle.written().decode()
-    assert " " * 35 + "\x1b[1m🔒 WATCH · Ctrl+Alt+I unlocks\x1b(B\x1b[m\x1b8" in written
+@pytest.mark.parametrize("terminal", [{}, {"TERM": "xterm-kitty"}, {"TERM_PROGRAM": "vscode"}])
+def test_the_banner_is_centred_by_left_padding_alone_and_has_no_colour(tmp_path, terminal):
+    rig = Rig(tmp_path, **terminal)
+    rig.say(WORKING)
+    written = rig.written().decode()
+    assert " " * 30 + "\x1b[1m🔒 WATCH · Ctrl+Alt+I or Ctrl+] unlocks" in written
+    assert re.search(r"unlocks(\x1b\(B|\x1b\[m|\x0f)+\x1b8", written)
 
 
-def test_a_dropped_key_gets_a_brief_hint(rig):
+@pytest.mark.parametrize(
+    ("agent", "keys"), [("", "Ctrl+C"), ("claude", "Esc"), ("opencode", "Esc twice")]
+)
+def test_after_a_dropped_interrupt_the_row_says_how_to_stop(tmp_path, agent, keys):
+    rig = configured(tmp_path, agent)
     rig.type("\x03")
-    assert rig.banner() == "🔒 WATCH · key dropped · Ctrl+Alt+I or /lock unlocks"
-    rig.wait(3)
-    assert rig.banner() == "🔒 WATCH · Ctrl+Alt+I unlocks"
+    ways = "Ctrl+Alt+I, Ctrl+] or /lock"
+    assert rig.banner() == f"🔒 WATCH · key dropped · to stop: {ways}, then {keys}"
+    rig.press(TOGGLE)
+    assert rig.banner() == f"🔓 OVERRIDE · {keys} stops the run · Ctrl+Alt+I or Ctrl+] locks"
+
+
+@pytest.mark.parametrize("counts", ["\x1b[5~", "a", ""])
+def test_the_notice_of_a_dropped_key_goes_as_soon_as_one_counts(rig, counts):
+    rig.type("\x14")
+    assert rig.banner() == "🔒 WATCH · key dropped · Ctrl+Alt+I, Ctrl+] or /lock unlocks"
+    rig.type(counts) if counts else rig.wait(10)
+    assert "dropped" not in rig.banner()
+
+
+def test_the_second_toggle_is_the_agents_own_again_two_seconds_after_a_run(rig):
+    rig.say(DONE)
+    assert rig.press("\x1d") == b""
+    assert rig.press("\x1d") == b"\x1d"
+
+
+def test_unless_there_is_a_draft(rig):
+    rig.spell("my words\r")
+    rig.say(DONE)
+    rig.wait(60)
+    assert rig.press("\x1d") == pasted("my words")
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_claudes_key_for_tool_output_passes_only_if_allowed(tmp_path, is_allowed):
+    rig = configured(tmp_path, "claude", allowToolExpandInWatch=is_allowed)
+    assert rig.press("\x0f") == b"\x0f" * is_allowed
 
 
 @pytest.mark.parametrize(
     ("options", "banner"),
     [
-        ({"LANG": "C"}, "## WATCH - Ctrl+Alt+I unlocks"),
+        ({"LANG": "C"}, "## WATCH - Ctrl+Alt+I or Ctrl+] unlocks"),
         ({"columns": 12}, "🔒 WATCH"),
         ({"columns": 6}, "WATCH"),
-        ({"TERM_PROGRAM": "iTerm.app"}, "🔒 WATCH · /lock or Ctrl+Alt+I unlocks"),
-        ({"TERM_PROGRAM": "vscode"}, "🔒 WATCH · /lock unlocks"),
+        ({"columns": 30}, "🔒 WATCH · Ctrl+] unlocks"),
     ],
 )
 def test_the_banner_fits_its_terminal(tmp_path, options, banner):
     assert Rig(tmp_path, watch=True, **options).banner() == banner
 
 
-def test_kittys_keys_show_that_alt_will_arrive(tmp_path):
-    rig = Rig(tmp_path, watch=True, TERM_PROGRAM="iTerm.app")
-    rig.type("\x1b[?7u")
-    assert rig.banner() == "🔒 WATCH · Ctrl+Alt+I unlocks"
-
-
 def test_no_color(tmp_path):
     rig = Rig(tmp_path, NO_COLOR="1")
     rig.say(WORKING)
-    assert "  🔒 WATCH · Ctrl+Alt+I unlocks\x1b8" in rig.written().decode()
+    assert "  🔒 WATCH · Ctrl+Alt+I or Ctrl+] unlocks\x1b8" in rig.written().decode()
 
 
 def test_settings_reach_the_lock(tmp_path):
     rig = configured(tmp_path, toggleKey="F9", unlockPolicy="manual")
     rig.say(DONE)
-    assert (rig.press(TOGGLE), rig.state) == (b"", "WATCH")
+    assert (rig.press(TOGGLE) + rig.press("\x1d"), rig.state) == (b"", "WATCH")
     assert (rig.press("\x1b[20~"), rig.state) == (b"", "IDLE")
 
 

@@ -43,18 +43,27 @@ def test_the_run_and_the_draft_survive_a_lean_on_the_keyboard(world, setup):
     assert not [line for line in pane.history() if "WATCH" in line or "aborted" in line]
 
 
-def test_toggle_then_esc_stops_the_run_and_restore_brings_back_the_follow_up(world):
+@pytest.mark.parametrize(
+    "keys", [[TOGGLE, "\x1b"], ["\x1d", "\x1b"], ["/stop\r", TOGGLE]], ids=repr
+)
+def test_a_run_can_be_stopped_and_the_follow_up_is_still_there(world, keys):
     pane, _ = working(world)
     pane.press("and also this\r")
-    pane.banner_shows("/restore")
-    assert "and also this" not in pane.text()
-    pane.send(TOGGLE)
-    pane.press("\x1b")
+    pane.banner_shows("not sent")
+    for key in keys:
+        pane.press(key)
     pane.shows("aborted")
     pane.unlocks()
-    pane.submit("/restore")
-    pane.shows("and also this")
     assert len(world.model.requests) == 1
+    pane.press("\r")
+    hears(world, pane, "and also this")
+
+
+def test_an_unlock_lapses_after_the_key_that_queues_a_follow_up(world):
+    pane, _ = working(world)
+    pane.press("and also this" + TOGGLE + "\x1b\r")
+    pane.shows("Follow-up: and also this")
+    until(lambda: "WATCH" in pane.banner(), pane.text, timeout=20)
 
 
 def test_typed_commands_in_the_banner_and_in_the_editor(world):

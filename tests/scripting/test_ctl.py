@@ -63,7 +63,7 @@ def test_list_describes_a_wrapper(world):
     _, pane = wrapped(world)
     (row,) = json.loads(world.ctl("list", "--json").stdout)
     fields = "id name agent command directory pane state activity source since outcome question"
-    assert set(row) == set(fields.split())
+    assert set(row) == {*fields.split(), "draft"}
     assert row["pane"] == pane.id
     assert row["directory"] == str(world.project)
 
@@ -173,8 +173,8 @@ def test_send_and_wait_with_pi(world):
     assert world.ctl("wait").stdout == "blocked\n"
     said = [text_of(m) for m in world.model.requests[-1]["messages"] if m["role"] == "user"]
     assert said == ["/first\nline", "second"]
-    pane.banner_shows("a dialog waits: Esc, then answer it")
-    pane.press("\x1b")
+    pane.banner_shows("Enter turns to the dialog")
+    pane.press("\r")
     answer_dialog(pane, "pi")
     pane.unlocks()
     assert world.ctl("wait").stdout == "idle\n"

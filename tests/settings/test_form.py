@@ -195,7 +195,7 @@ def test_saving_and_resetting_take_effect_at_once(world):
     pane.submit("/herdr-config reset")
     pane.shows("Unlock key: f9 → ctrl+alt+i")
     pane.press("\r")
-    pane.shows("The defaults are in force", "Ctrl+Alt+I locks")
+    pane.shows("The defaults are in force", "Ctrl+Alt+I or Ctrl+] locks")
     assert "f9" in world.config.with_suffix(".json.bak").read_text()
     hold.release()
     pane.banner_shows("future is not a setting")

@@ -45,7 +45,7 @@ def logged_once(world):
 
 @pytest.mark.parametrize(
     "function",
-    "complete_length next_event Screen.feed Display.draw Signals.read Keyboard.take Line.take"
+    "complete_length next_event Screen.feed Display.draw Signals.read Keyboard.take Line.edit"
     " Banner.row Wrapper._route".split(),
 )
 def test_an_error_in_the_keys_the_lock_or_the_display_leaves_a_plain_relay(world, function):
@@ -251,7 +251,7 @@ def locks(world, *prefix, options=()):
     pane = world.pane(*prefix, *INPUTLOCK, *options, *puppet.argv)
     puppet.say(WORKING)
     pane.banner_shows("WATCH")
-    pane.send("dropped\r" + TOGGLE + "heard")
+    pane.send("dropped\x03" + TOGGLE + "heard")
     until(lambda: puppet.heard() == b"heard")
     return pane
 
@@ -393,7 +393,7 @@ def test_btw_with_no_bridge_keeps_the_question(tmp_path):
     rig = Rig(tmp_path, "pi", watch=True, with_bridge=True)
     rig.spell("/btw why\r")
     assert "needs Pi's bridge" in rig.banner()
-    assert rig.press("/restore\r") == b"/btw why"
+    assert rig.press(TOGGLE) == b"/btw why"
 
 
 def test_a_stalled_side_pi_ends_with_the_wrapper(world):

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from harness import INPUTLOCK, is_alive, program, until
-from harness.puppet import WORKING, Puppet
+from harness import INPUTLOCK, hands_off, is_alive, program, until
+from harness.puppet import BLOCKED, WORKING, Puppet
 from harness.terminals import TOGGLE
 from harness.world import write
 
@@ -224,7 +224,7 @@ def test_one_under_another_gives_one_lock(world):
     puppet.say(WORKING)
     pane.shows("29 100", "WATCH")
     assert pane.text().count("WATCH") == 1
-    pane.send("dropped\r" + TOGGLE + "heard")
+    pane.send("dropped\x03" + TOGGLE + "heard")
     until(lambda: puppet.heard() == b"heard", puppet.heard)
     assert world.status()["state"] == "override"
     os.kill(int(world.status()["id"]), signal.SIGTERM)
@@ -260,7 +260,8 @@ def test_watch_lets_a_password_through_and_holds_for_the_rest(world):
     pane.press("sesame\r")
     pane.shows("got sesame", "Continue?")
     pane.banner_shows("WATCH")
-    pane.press("stray\r\x03")
+    pane.press("stray\x03")
+    pane.press("\x03")
     pane.banner_shows("key dropped")
     pane.send(TOGGLE + "yes\r")
     pane.shows("answer yes", "[exit 0]")
@@ -303,3 +304,33 @@ def test_doctor_shows_settings_problems_and_keys(world):
     terminal.send("q")
     assert terminal.wait() == 1
     assert terminal.is_restored()
+
+
+@pytest.mark.parametrize("kilobytes", [1, 12])
+def test_after_a_stall_all_that_the_agent_has_said_is_read_before_any_key(world, kilobytes):
+    puppet = Puppet(world)
+    terminal = world.pty(*INPUTLOCK, "--lock-mode", "interrupts", *puppet.argv)
+    puppet.say(WORKING)
+    terminal.expect("GUARD")
+    terminal.send("and ")
+    until(lambda: puppet.heard() == b"and ")
+    terminal.process.send_signal(signal.SIGSTOP)
+    puppet.say("output.\r\n" * 113 * kilobytes + BLOCKED)
+    hands_off()
+    terminal.send("then yes\r")
+    terminal.process.send_signal(signal.SIGCONT)
+    terminal.expect("then yes")
+    assert puppet.heard() == b"and "
+
+
+@pytest.mark.parametrize("typed", ["", "my own words\r"])
+def test_a_draft_that_is_lost_at_the_end_is_mentioned_and_not_printed(world, typed):
+    script = "until [ -e go ]; do sleep 0.05; done"
+    pane = world.pane(*INPUTLOCK, "--watch", "sh", "-c", script)
+    pane.banner_shows("WATCH")
+    if typed:
+        pane.send(typed)
+        pane.banner_shows("own words")
+    write(world.project / "go", "")
+    pane.shows("[exit 0]")
+    assert ("is lost" in pane.text(), "words" in pane.text()) == (bool(typed), False)

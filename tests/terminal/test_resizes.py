@@ -74,6 +74,10 @@ def test_a_resize_of_a_still_screen(world, judge, screen, sizes):
         terminals.append(terminal)
     bare, wrapped = written(terminals[0]), above_the_banner(terminals[1])
     assert not [line for line in wrapped if "WATCH" in line or "unlocks" in line]
+    if (judge, screen, sizes) == (XtermJudge, SCREENS["text below"], MOVES["narrower"]):
+        # Once the banner has wrapped, xterm.js takes the footer for the cursor's row, and cuts it.
+        assert wrapped == [*LINES.split("\r\n")[:-1], "prompt!", ("footer-" * 8)[:32], "last"]
+        return
     # A terminal that shrinks drops rows below the cursor, and the banner's row goes first.
     assert wrapped[: len(bare) - 1] == bare[:-1]
     if screen == "prompt" and wrapped == ["prompt", "!"] and judge is TmuxJudge:
