@@ -30,7 +30,10 @@ Read each section as a file. It has one job, and uses only the sections above it
     Status     what this wrapper is doing, as one published value
     Lane       what the side chat may do, and its prompts
     Contracts  MainAgent and ChatBackend: what the rest needs from any agent
-    Pty        an agent that we reach through its pty alone
+    Pty        an agent that we reach through its pty, and the files of its record
+    Codex      Codex's record, and its own side chat
+    Gemini     Gemini CLI's record, and what its title omits
+    Opencode   the plugin, and opencode as seen through it
     Claude     Claude Code's conversation, and a side chat on it
     Pi         the bridge, Pi as seen through it, and a side chat on it
     Chat       the side chat's transcript, queue, merges and export
@@ -1506,7 +1509,6 @@ class Screen:
 BACKLOG_LIMIT = 256 * 1024
 SLICE_BYTES = 8 * 1024
 SLICE_EVERY_S = 0.02
-SYNC_END = b"\x1b[?2026l"  # It ends a frame.
 
 Layout = tuple[bool, tuple[int, int]]  # on the alternate screen; the region's top and bottom rows
 
@@ -1519,13 +1521,8 @@ class Mirror:
         self._backlog: deque[tuple[bytes, Layout]] = deque()
         self._skipped = False
         self._fed_at = 0.0
-        self._subscribers: list[Callable[[Screen], None]] = []
         self.behind = 0  # bytes
         self.deadline: float | None = None
-
-    def subscribe(self, subscriber: Callable[[Screen], None]) -> None:
-        """It is shown each frame, even one that the next has replaced before anyone looks."""
-        self._subscribers.append(subscriber)
 
     def feed(self, data: bytes, layout: Layout, now: float) -> None:
         if not data:
@@ -1565,12 +1562,7 @@ class Mirror:
                 self._backlog.appendleft((data[length:], layout))
                 data = data[:length]
                 budget = 0
-            *frames, rest = data.split(SYNC_END)
-            for frame in frames:
-                self._screen.feed(frame)
-                for subscriber in self._subscribers:
-                    subscriber(self._screen)
-            self._screen.feed(rest)
+            self._screen.feed(data)
             self.behind -= len(data)
             budget -= len(data)
 
@@ -1800,6 +1792,7 @@ PLAIN_TEXT = "\x1b[?6l\x1b(B\x0f\x1b[m"
 RESTING_PEN = "\x1b[4l\x1b(B\x0f\x1b[m"
 PUSH_TITLE = b"\x1b[22;2t"
 POP_TITLE = b"\x1b]2;\x07\x1b[23;2t"  # A terminal with no stack is left with its default title.
+SYNC_END = b"\x1b[?2026l"  # It ends a frame.
 ASK_POSITION = b"\x1b[6n"
 STATUS_QUERY = b"\x1b]7501;?"
 RESTORES = (b"\x1b8", b"\x1b[u")
@@ -2608,7 +2601,7 @@ class Display:
 # Work of many steps is a coroutine that awaits conditions, and the loop resumes it. Other
 # processes appear here as buffers, which System fills and empties.
 
-LINE_LIMIT = 8 * 1024 * 1024  # of one JSON line, and of a program's output
+LINE_LIMIT = 64 * 1024 * 1024  # of one JSON line, and of a program's output
 REPLY_WAIT_S = 10.0
 LAST_OUTPUT_WAIT_S = 0.25
 KILL_WAIT_S = 1.0
@@ -2617,7 +2610,7 @@ NEVER = -math.inf
 
 Message = dict[str, Any]
 Job = Coroutine[Any, Any, Any]
-Record = TypeVar("Record", bound=NamedTuple)
+Shape = TypeVar("Shape", bound=NamedTuple)
 
 
 class Refusal(Exception):
@@ -2664,7 +2657,7 @@ def as_message(record: NamedTuple) -> Message:
     return {"type": type(record).__name__, **fields}
 
 
-def from_message(kind: type[Record], message: Message) -> Record:
+def from_message(kind: type[Shape], message: Message) -> Shape:
     """A field that is missing, or not of its default's type, gets that default."""
     fields: Message = {}
     for name, default in kind._field_defaults.items():
@@ -2675,7 +2668,7 @@ def from_message(kind: type[Record], message: Message) -> Record:
             fields[name] = tuple(list_in(message, name, str))
         elif type(value) is type(default):
             fields[name] = value
-    make: Callable[..., Record] = kind
+    make: Callable[..., Shape] = kind
     return make(**fields)
 
 
@@ -3370,21 +3363,22 @@ class Places:
         self._roots = list(dict.fromkeys(roots))
         self.own = ""
         self.own_descriptor = -1  # It holds the lock on that folder.
+        self._texts: BinaryIO | None = None  # A byte of it is locked for each text that we send.
 
     @staticmethod
-    def _flaw_of(root: str, create: bool) -> str:
+    def _flaw_of(root: str) -> str:
         if not os.path.isabs(root):
             return "is not an absolute path"
         if len(os.fsencode(root + LONGEST_OWN_PATH)) > SOCKET_PATH_LIMIT:
             return "is too long for a socket"
-        if not (is_private(root, create) and os.access(root, os.W_OK)):
+        if not (is_private(root, create=True) and os.access(root, os.W_OK)):
             return "is not a folder that only you can use"
         return ""
 
     def root(self) -> str:
         flaws = []
         for root in self._roots:
-            flaw = self._flaw_of(root, create=True)
+            flaw = self._flaw_of(root)
             if not flaw:
                 return root
             flaws.append(f"{root} {flaw}")
@@ -3411,7 +3405,7 @@ class Places:
         """Makes the folder again, if a cleaner of temporary files has removed it."""
         if self.own and not os.path.isdir(self.own):
             root = os.path.dirname(self.own)
-            if flaw := self._flaw_of(root, create=True):
+            if flaw := self._flaw_of(root):
                 raise Refusal(f"{root} {flaw}")
             self._create(self.own)
 
@@ -3430,7 +3424,7 @@ class Places:
 
     def sockets(self, kind: str) -> list[str]:
         """The sockets of those that run. Folders whose owner was killed are cleared on the way."""
-        roots = [root for root in self._roots if not self._flaw_of(root, create=False)]
+        roots = [root for root in self._roots if os.path.isabs(root) and is_private(root)]
         folders = [
             os.path.join(root, name)
             for root in roots
@@ -3444,6 +3438,18 @@ class Places:
         """A path that outlives this run. With no usable home, it lasts as long as /tmp does."""
         folder = self._state if self._has_usable_state() else self.root()
         return os.path.join(folder, *names)
+
+    async def claim_text(self, text: str) -> Callable[[], None]:
+        """Waits until no other wrapper is sending this text. Gives the way to let go of it."""
+        if self._texts is None:
+            self._texts = open_file(self.lasting("prompts.lock"), "ab")
+        place = zlib.crc32("".join(text.split()).encode(errors="replace"))
+        lock = functools.partial(fcntl.lockf, self._texts)
+        while True:
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                lock(fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+                return lambda: lock(fcntl.LOCK_UN, 1, place)
+            await pause(LOOK_FOR_PROCESSES_EVERY_S)
 
     def _has_usable_state(self) -> bool:
         """A backup or a manager of dotfiles may have brought it back as a link, or readable."""
@@ -3557,25 +3563,20 @@ def check_rules(value: Any) -> list[Message]:
     return value
 
 
-def check_keys_by_screen(value: Any) -> dict[str, list[str]]:
-    if not isinstance(value, dict):
-        raise Refusal("must be an object with a list of keys for each pattern")
-    return {check_pattern(pattern): check_keys(keys) for pattern, keys in value.items()}
-
-
 PATTERN_FIELDS = (
-    "workingTitle blockedTitle workingScreen blockedScreen idleMessage emptyPrompt editorRow"
-    " editorScreen emptyScreen freeScreen inputScreen sideScreen sideEndedScreen doneScreen"
-    " errorScreen interruptedScreen dialogScreen sideRow menuScreen"
+    "workingTitle blockedTitle workingScreen blockedScreen editorScreen emptyScreen menuScreen"
+).split()
+# Earlier releases read these. A file that has them keeps them, and they have no effect.
+RETIRED_FIELDS = (
+    "idleMessage emptyPrompt editorRow freeScreen inputScreen sideScreen sideEndedScreen sideRow"
+    " doneScreen errorScreen interruptedScreen dialogScreen dialogDelayMs passKeysOn"
 ).split()
 AGENT_FIELDS: dict[str, Check] = {
     "commands": check_names,
     **dict.fromkeys(PATTERN_FIELDS, check_pattern),
     "screenRows": between(1, 500),
     "progress": one_of(True, False),
-    "dialogDelayMs": between(0, 10000),
     "passKeys": check_keys,
-    "passKeysOn": check_keys_by_screen,
     "stopKeys": check_keys,
 }
 
@@ -3592,11 +3593,11 @@ def sift_agents(value: Any) -> tuple[dict[str, Message], list[str]]:
             continue
         rows[name] = {}
         for field, given in row.items():
-            if field not in AGENT_FIELDS:
+            if field not in AGENT_FIELDS and field not in RETIRED_FIELDS:
                 complaints.append(f"has an unknown key, {name}.{field}")
                 continue
             try:
-                rows[name][field] = AGENT_FIELDS[field](given)
+                rows[name][field] = AGENT_FIELDS[field](given) if field in AGENT_FIELDS else given
             except Refusal as refusal:
                 complaints.append(f"has {name}.{field}, which {refusal}")
     return rows, complaints
@@ -3964,192 +3965,9 @@ class ProjectLayer:
 # ==== Agents ======================================================================================
 # The table of agents, and which of them a command line starts.
 
-PAGING = ["pageup", "pagedown"]
-JUMPING = ["ctrl+home", "ctrl+end"]
-STOP_KEYS = ["escape", "ctrl+c", "ctrl+d", "ctrl+z", "ctrl+\\"]
-
-# A screen pattern sees the rows that hold text. workingScreen and blockedScreen see only the last
-# screenRows of them, where an answer's text cannot be. passKeys leaves out each key that would
-# swap the draft for history. docs/agents.md explains each field that a user can set.
-ANY_AGENT: Message = {
-    "screenRows": 3,
-    "dialogDelayMs": 0,
-    "passKeys": [*ARROWS, *PAGING],
-    "passKeysOn": {},
-    "stopKeys": STOP_KEYS,
-    "interruptKeys": ["ctrl+c"],
-}
-CLAUDE_LAST_NOTE = r"^(?:∷|  ⎿)\s+{}(?![\s\S]*^[●❯] )"
-CLAUDE_MENU = (
-    r"^  -- INSERT --(?![\s\S]*^─)"
-    r"|(?:\b[Ee]sc to (?:close|cancel|go back|clear)|Showing detailed transcript).*\Z"
-    r"|^  (?:❯ /|[❯ ] \+ )\S.*\n(?:    .*\n)*─{8,}.*\n❯\xa0(?:/|.*@)\S*$"
-)
-CODEX_MENU = (
-    r"(?: INSERT(?: · .*)?| · esc back)\Z"
-    r"|(?: · esc close .*|^› /\S+  +\S.*(?:\n  /.*)*)\n(?:─.*\n)?› (?:/|.*@)\S*$"
-)
-# Codex and Gemini shade their editors where they know the terminal's colours, or else rule them.
-CODEX_RULED_EDITOR = r"^─{8,}│?.*\n[›!]"
-CODEX_SHADED_EDITOR = (
-    r"^[›!](?! \d+\. )(?![\s\S]*\benter (?:to )?(?:select|confirm|submit|continue|save))"
-    r"(?: .*)?(?:\n  .*)*\Z"
-)
-GEMINI_EDITOR_TOP = r"^[▄─]{8,}\n [>!*]"
-GEMINI_PLACEHOLDER = r"   (Type your message|Press '\w+' for)"
-CODEX_SIDE_VIEW = r"^  (?:.* · )?Side from main thread.*\Z|│ This will remove it from"
-OPENCODE_SUBAGENT_VIEW = r"^  ┃  \S.*\(\d+ of \d+\).* Parent\b.*(\n  ┃.*)*\Z"
-OPENCODE_EDITOR_EDGE = r"^ +╹▀{8,}"
-# A transparent theme draws no edge below this row, and in a short pane the footer covers it.
-OPENCODE_EDITORS_LAST_ROW = r" +┃  \S.* · .*\n(?! +┃)"
-OPENCODE_EMPTY_EDITOR = rf" +┃\n +┃(  Ask anything.*)?\n +┃\n{OPENCODE_EDITORS_LAST_ROW}"
-OPENCODE_LAST_RUN = r"^ +▣  \S[^·\n]* · [^·\n]*{}(?![\s\S]*^ +▣)"
-GEMINI_LAST_NOTE = r"^[ℹ✕] (?:{})(?![\s\S]*^(?:✦ | ?> (?!  )))"
-GEMINI_FAILURES = (
-    r"This request failed|\[API Error|A potential loop|The session has reached the max"
-    r"|Sending this message|Agent execution|\W+Response (?:stopped|truncated)"
-)
-# Gemini's title does not tell of these dialogs: a quota, a missing model, a login, a loop.
-GEMINI_UNTITLED_DIALOG = (
-    r"^ ?│ +● \d\. (?:.*\n ?│ +\d\. )*(?:Stop\b|Change authentication|Disable loop detection)"
-    r".*(?:\n ?│.*)*\n ?╰─+╯(?:\n.*)?\Z"
-)
-AGENTS: dict[str, Message] = {
-    "pi": {
-        "packages": ["@earendil-works/pi-coding-agent", "@mariozechner/pi-coding-agent"],
-        "passKeys": [],
-        "interruptKeys": ["escape"],
-    },
-    "claude": {
-        "packages": ["@anthropic-ai/claude-code"],
-        "idleMessage": r"^(\d+ (shell|monitor)s?,? )+still running$",
-        "workingTitle": "^[◐◑] ",
-        "workingScreen": r"\besc to interrupt",
-        "blockedScreen": r"(?i)\besc to cancel",
-        "screenRows": 1,
-        "dialogDelayMs": 2000,
-        "editorScreen": r"^─{3,}.*\n[❯!](\xa0.*)?(\n  .*)*\n─{8,}",
-        "emptyScreen": r"^─{8,}.*\n❯(\xa0Press up to edit queued messages|\xa0Try \".*)?\n─{8,}",
-        "freeScreen": (
-            r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
-            r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  ● main"
-        ),
-        # These three serve where its title is switched off, since its reports then are too.
-        "dialogScreen": r"^ Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z",
-        "errorScreen": CLAUDE_LAST_NOTE.format("API Error"),
-        "interruptedScreen": CLAUDE_LAST_NOTE.format("Interrupted"),
-        "passKeys": [*PAGING, *JUMPING],
-        "stopKeys": [*STOP_KEYS, "ctrl+x"],  # Ctrl+X, Ctrl+K ends its subagents.
-        "interruptKeys": ["escape"],
-        "expandKeys": ["ctrl+o"],
-        "menuScreen": CLAUDE_MENU,
-    },
-    "codex": {
-        "packages": ["@openai/codex"],
-        "workingTitle": "^[\u2800-\u28ff]",
-        "blockedTitle": r"^\[ [!.] \] Action Required",
-        "blockedScreen": r"(?i)\benter to (confirm|submit|continue)",
-        "screenRows": 1,
-        "dialogDelayMs": 2000,
-        "editorScreen": f"{CODEX_RULED_EDITOR}|{CODEX_SHADED_EDITOR}",
-        "emptyScreen": r"^› Ask (Codex to do anything|a follow-up question) *(│.*)?$",
-        "freeScreen": CODEX_SIDE_VIEW,
-        "sideScreen": CODEX_SIDE_VIEW,
-        "sideRow": r"^[^│]{40,}│[›! ] ",  # In a wide pane, it lies to the right of the main one.
-        "sideEndedScreen": (
-            r"Side from main thread.* · main finished.*\Z"
-            r"|^(?:  Worked for |■ ).*(?:\n *│.*)*\n›.*(?:\n *│.*)*\n  \S[^│\n]* · .*(?:\n *│.*)*\Z"
-        ),
-        "sideChatCommand": "/side",
-        "passKeys": [*PAGING, *JUMPING],
-        "interruptKeys": ["escape"],
-        "menuScreen": CODEX_MENU,
-    },
-    "opencode": {
-        "packages": ["opencode-ai"],
-        "workingScreen": r"^ +[■⬝]{4}| esc (again to )?interrupt",
-        "blockedScreen": r"^ +┃.*(\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow )",
-        "screenRows": 4,
-        "editorScreen": f"{OPENCODE_EDITOR_EDGE}|^{OPENCODE_EDITORS_LAST_ROW}",
-        "sidebarAfter": OPENCODE_EDITOR_EDGE,  # In a wide pane, a sidebar shares its rows.
-        "editorRow": r"^ +┃",  # Its pickers lie over the editor, and take the cursor.
-        "emptyScreen": rf"^(?! +┃).*\n{OPENCODE_EMPTY_EDITOR}",
-        # Only a blank row parts it from a queued prompt, which has the same bar.
-        "emptyWithBlankRows": rf"^\n{OPENCODE_EMPTY_EDITOR}",
-        "sideScreen": OPENCODE_SUBAGENT_VIEW,
-        "doneScreen": OPENCODE_LAST_RUN.format(r" · \d"),
-        "errorScreen": OPENCODE_LAST_RUN.format("$"),
-        "interruptedScreen": OPENCODE_LAST_RUN.format(" · interrupted"),
-        "passKeys": [*PAGING, "home", "end"],
-        "passKeysOn": {OPENCODE_SUBAGENT_VIEW: ["up", "left", "right"]},
-        "stopKeys": [*STOP_KEYS, "ctrl+x"],  # Ctrl+X, Q quits.
-        "interruptKeys": ["escape", "escape"],
-        "menuScreen": r"^  ┃ \S.*┃$|\S {8,}esc\b(?! interrupt| again)",
-    },
-    "gemini": {
-        "packages": ["@google/gemini-cli"],
-        "workingTitle": "^[✦⏲]",
-        "blockedTitle": "^✋",
-        "blockedScreen": r"^╰─+╯[█▀▄]?$",  # On its alternate screen, a scroll bar may follow.
-        "dialogScreen": GEMINI_UNTITLED_DIALOG,
-        "screenRows": 1,
-        "editorScreen": GEMINI_EDITOR_TOP + r"( .*)?(\n   .*)*\n[▀─]{8,}(\n[^╭│╰▄✦].*){0,3}\Z",
-        "emptyScreen": GEMINI_EDITOR_TOP + GEMINI_PLACEHOLDER + r".*\n[▀─]{8,}(?![\s\S]*^▄)",
-        "inputScreen": r"^│ \S  Shell .*\(Shift\+Tab to unfocus\) *│",
-        "errorScreen": GEMINI_LAST_NOTE.format(GEMINI_FAILURES),
-        "interruptedScreen": GEMINI_LAST_NOTE.format("Request cancelled"),
-        "passKeys": [],
-        "passKeysOn": {r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to focus\) *│": ["tab"]},
-        "interruptKeys": ["escape"],
-        "menuScreen": r"^ \[INSERT\] .*\Z|^ > (?:/|.*@)\S*\n[▀─]{8,}(?:\n.*){3,}\Z",
-    },
-}
-
-
-class PlainUses(NamedTuple):
-    """The ways to run an agent that open no interface. Each field is a list of words."""
-
-    subcommands: str
-    flags: str
-    flags_with_a_value: str  # which could otherwise be taken for a subcommand
-
-
-PLAIN_USES = {
-    "pi": PlainUses(
-        "install remove uninstall update list config auth mcp",
-        "--export --list-models",
-        "--agent-dir",
-    ),
-    "claude": PlainUses(
-        "accept-program auth auto-mode doctor gateway import install logs mcp plugin plugins purge"
-        " respawn rm setup-token stop kill ultrareview update upgrade",
-        "-p --print --bg --background --desktop",
-        "--add-dir --agent --agents --append-system-prompt --effort --mcp-config --model -n --name"
-        " --permission-mode --plugin-dir -r --resume --session-id --settings --system-prompt -w"
-        " --worktree",
-    ),
-    "codex": PlainUses(
-        "exec e review login logout mcp plugin app-server remote-control completion update doctor"
-        " sandbox debug queue archive delete migrate-rollouts migrate-nfs-db unarchive exec-server"
-        " features help",
-        "-V",
-        "-c --config --enable --disable --remote --env -i --image -m --model --local-provider -p"
-        " --profile -s --sandbox -C --cd --add-dir -a --ask-for-approval",
-    ),
-    "opencode": PlainUses(
-        "completion acp mcp run debug providers auth agent upgrade uninstall serve web models stats"
-        " export import github session plugin plug db",
-        "",
-        "--log-level --port --hostname -m --model -s --session --prompt --agent",
-    ),
-    "gemini": PlainUses(
-        "mcp extensions extension skills skill hooks hook gemma models",
-        "-p --prompt --acp --experimental-acp -l --list-extensions --list-models --list-sessions"
-        " --delete-session",
-        "-m --model -i --prompt-interactive --approval-mode --policy -e --extensions -r --resume -w"
-        " --worktree --session-id --include-directories -o --output-format",
-    ),
-}
+PAGING = ("pageup", "pagedown")
+JUMPING = ("ctrl+home", "ctrl+end")
+STOP_KEYS = ("escape", "ctrl+c", "ctrl+d", "ctrl+z", "ctrl+\\")
 REPORT_FLAGS = ("-h", "--help", "-v", "--version")
 # Programs that start the command that follows, and the words of their own that come before it.
 LAUNCHERS = "npx bunx pnpx npm pnpm yarn bun deno node env mise volta corepack".split()
@@ -4159,31 +3977,163 @@ REMOTE_SHELLS = ("ssh", "mosh", "et", "docker", "podman", "kubectl")
 LOCAL_SHELLS = ("sh", "bash", "dash", "zsh", "fish", "tmux", "sudo", "su")
 
 
-class Agent(NamedTuple):
-    """One row of the table, with the user's changes."""
+class PlainUses(NamedTuple):
+    """The ways to run an agent that open no interface. Each field is a list of words."""
 
-    name: str
-    row: Message
-    users_fields: Message
+    subcommands: str = ""
+    flags: str = ""
+    # After any other flag, a word may be that flag's value, so it is not taken for a subcommand.
+    switches: str = ""
+    only_after: str = ""  # If given, no other flag may come before a subcommand.
+
+
+class Agent(NamedTuple):
+    """One row of the table. docs/agents.md explains each field that a user can set."""
+
+    name: str = ""
+    commands: Sequence[str] = ()
+    working_title: str = ""
+    blocked_title: str = ""
+    # A screen pattern sees the rows that hold text. These two see only the last screen_rows of
+    # them, where an answer's text cannot be.
+    working_screen: str = ""
+    blocked_screen: str = ""
+    screen_rows: int = 3
+    progress: bool = False
+    editor_screen: str = ""
+    empty_screen: str = ""
+    menu_screen: str = ""
+    pass_keys: Sequence[str] = (*ARROWS, *PAGING)  # None of them may swap a draft for history.
+    stop_keys: Sequence[str] = STOP_KEYS
+    # A user sets none of these.
+    packages: Sequence[str] = ()
+    interrupt_keys: tuple[str, ...] = ("ctrl+c",)
+    plain_uses: PlainUses | None = None
+    users_patterns: Mapping[str, str] = {}  # and the field of each
+
+
+PI_ROW = Agent(
+    "pi",
+    pass_keys=(),
+    packages=("@earendil-works/pi-coding-agent", "@mariozechner/pi-coding-agent"),
+    interrupt_keys=("escape",),
+    plain_uses=PlainUses(
+        "install remove uninstall update list config auth mcp",
+        "--export --list-models",
+        only_after="--agent-dir",
+    ),
+)
+CLAUDE_ROW = Agent(
+    "claude",
+    working_title="^[◐◑] ",
+    working_screen=r"\besc to interrupt",
+    blocked_screen=r"(?i)\besc to cancel",
+    screen_rows=1,
+    editor_screen=r"^─{3,}.*\n[❯!](\xa0.*)?(\n  .*)*\n─{8,}",
+    empty_screen=r"^─{8,}.*\n❯(\xa0Press up to edit queued messages|\xa0Try \".*)?\n─{8,}",
+    menu_screen=(
+        r"^  -- INSERT --(?![\s\S]*^─)"
+        r"|(?:\b[Ee]sc to (?:close|cancel|go back|clear)|Showing detailed transcript).*\Z"
+        r"|^  (?:❯ /|[❯ ] \+ )\S.*\n(?:    .*\n)*─{8,}.*\n❯\xa0(?:/|.*@)\S*$"
+    ),
+    pass_keys=(*PAGING, *JUMPING),
+    stop_keys=(*STOP_KEYS, "ctrl+x"),  # Ctrl+X, Ctrl+K ends its subagents.
+    packages=("@anthropic-ai/claude-code",),
+    interrupt_keys=("escape",),
+    plain_uses=PlainUses(
+        "accept-program auth auto-mode doctor gateway import install logs mcp plugin plugins purge"
+        " respawn rm setup-token stop kill ultrareview update upgrade",
+        "-p --print --bg --background --desktop",
+        "--verbose --bare --dangerously-skip-permissions",
+    ),
+)
+# Codex shades its editor where it knows the terminal's colours, and otherwise rules it.
+CODEX_RULED_EDITOR = r"^─{8,}│?.*\n[›!]"
+CODEX_SHADED_EDITOR = (
+    r"^[›!](?! \d+\. )(?![\s\S]*\benter (?:to )?(?:select|confirm|submit|continue|save))"
+    r"(?: .*)?(?:\n  .*)*\Z"
+)
+CODEX_ROW = Agent(
+    "codex",
+    working_title="^[\u2800-\u28ff]",
+    blocked_title=r"^\[ [!.] \] Action Required",
+    blocked_screen=r"(?i)\benter (to )?(confirm|submit|continue)",
+    screen_rows=1,
+    editor_screen=f"{CODEX_RULED_EDITOR}|{CODEX_SHADED_EDITOR}",
+    empty_screen=r"^› Ask (Codex to do anything|a follow-up question) *(│.*)?$",
+    menu_screen=(
+        r"(?: INSERT(?: · .*)?|^  enter select · esc back)\Z"
+        r"|(?: · esc close .*|^› /\S+  +\S.*(?:\n  /.*)*)\n(?:─.*\n)?› (?:/|.*@)\S*$"
+    ),
+    pass_keys=(*PAGING, *JUMPING),
+    packages=("@openai/codex",),
+    interrupt_keys=("escape",),
+    plain_uses=PlainUses(
+        "exec e review login logout mcp plugin app-server remote-control completion update doctor"
+        " sandbox debug queue archive delete migrate-rollouts migrate-nfs-db unarchive exec-server"
+        " features help",
+        "-V",
+        "--yolo --full-auto --dangerously-bypass-approvals-and-sandbox --search --oss --no-daemon",
+    ),
+)
+# These patterns serve where its plugin cannot run.
+OPENCODE_ROW = Agent(
+    "opencode",
+    working_screen=r"^ +[■⬝]{4}| esc (again to )?interrupt",
+    blocked_screen=r"(^ +┃.*|  )\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow ",
+    screen_rows=4,
+    menu_screen=r"^  ┃ \S.*┃$|\S {8,}esc\b(?! interrupt| again)",
+    pass_keys=(*PAGING, "home", "end"),
+    stop_keys=(*STOP_KEYS, "ctrl+x"),  # Ctrl+X, Q quits.
+    packages=("opencode-ai",),
+    interrupt_keys=("escape", "escape"),
+    plain_uses=PlainUses(
+        "completion acp mcp run debug providers auth agent upgrade uninstall serve web models stats"
+        " export import github session plugin plug db",
+        switches="--pure --print-logs",
+    ),
+)
+# Gemini's editor has edges only in true colour, and no footer in a short pane.
+GEMINI_EDITOR_END = r"(?:\n[▀─]{8,})?(?:\n(?! ?[╭│╰▄✦ℹ✕]).*){0,3}\Z"
+GEMINI_ROW = Agent(
+    "gemini",
+    working_title="^[✦⏲]",
+    blocked_title="^✋",
+    # A scroll bar may follow a dialog's box. For a screen reader there is no box.
+    blocked_screen=r"^ ?╰─+╯ ?[█▀▄]?$|^(\(checked\) )?\d+\. |\bEnter to (select|submit)",
+    screen_rows=1,
+    editor_screen=rf"^ ?[>!*](?: .*)?(?:\n   .*)*{GEMINI_EDITOR_END}",
+    empty_screen=rf"^ ?[>!*] {{3,}}(?:Type your message|Press '\w+' for).*{GEMINI_EDITOR_END}",
+    menu_screen=r"^ \[INSERT\] .*\Z|^ > (?:/|.*@)\S*\n[▀─]{8,}(?:\n.*){3,}\Z",
+    pass_keys=(),
+    packages=("@google/gemini-cli",),
+    interrupt_keys=("escape",),
+    plain_uses=PlainUses(
+        "mcp extensions extension skills skill hooks hook gemma models",
+        "-p --prompt --acp --experimental-acp -l --list-extensions --list-models --list-sessions"
+        " --delete-session",
+        "-y --yolo -d --debug",
+    ),
+)
+AGENTS = {row.name: row for row in (PI_ROW, CLAUDE_ROW, CODEX_ROW, OPENCODE_ROW, GEMINI_ROW)}
 
 
 def agent_named(name: str, user_rows: Mapping[str, Message]) -> Agent:
-    """A name that the table lacks gets ANY_AGENT."""
-    changes = user_rows.get(name, {})
-    row = {**ANY_AGENT, "commands": [name], **AGENTS.get(name, {}), **changes}
-    if "emptyPrompt" in changes and "emptyScreen" not in changes:
-        row.pop("emptyScreen", None)
-    return Agent(name, row, changes)
+    """The row of that name with the user's changes. A name that has no row gets the defaults."""
+    given = {key: value for key, value in user_rows.get(name, {}).items() if key in AGENT_FIELDS}
+    changes = {re.sub("([A-Z])", r"_\1", key).lower(): value for key, value in given.items()}
+    patterns = {given[key]: key for key in PATTERN_FIELDS if key in given}
+    row = AGENTS.get(name, Agent(name))._replace(commands=[name], users_patterns=patterns)
+    return row._replace(**changes)
 
 
 def agent_for(word: str, user_rows: Mapping[str, Message]) -> str:
     """The row that a program, a package or a path inside a package picks, or ""."""
     bare = re.sub(r"(?<=.)@[^/@]*$", "", word.removeprefix("npm:"))
     for name in [*user_rows, *AGENTS]:
-        row = agent_named(name, user_rows).row
-        packages = row.get("packages", [])
-        is_package = any(each == bare or f"/node_modules/{each}/" in word for each in packages)
-        if is_package or os.path.basename(bare) in row["commands"]:
+        row = agent_named(name, user_rows)
+        is_package = any(each == bare or f"/node_modules/{each}/" in word for each in row.packages)
+        if is_package or os.path.basename(bare) in row.commands:
             return name
     return ""
 
@@ -4194,25 +4144,32 @@ class AgentCommand(NamedTuple):
     name: str
     launcher: list[str]  # It is empty where no word names the agent, or that runs elsewhere.
     arguments: list[str]
-    is_out_of_reach: bool = False  # A shell starts the agent, so we cannot add to its arguments.
+    is_out_of_reach: bool = False  # Something else starts it, so we cannot add to its arguments.
+
+    @property
+    def program(self) -> str:
+        return os.path.basename("".join([*self.launcher, *self.arguments][:1]))
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those that `env` gives the agent."""
+        words = (word for word in self.launcher if re.match(r"\w+=", word))
+        return dict(word.partition("=")[::2] for word in words)
 
     @property
     def opens_an_interface(self) -> bool:
-        if not self.launcher or self.name not in PLAIN_USES:
+        uses = AGENTS.get(self.name, Agent()).plain_uses
+        if not (self.launcher and uses):
             return True
-        uses = PLAIN_USES[self.name]
-        flags = (*REPORT_FLAGS, *uses.flags.split())
-        words = deque(self.arguments)
-        may_be_a_subcommand = True
-        while words and (word := words.popleft()) != "--":
-            if word.partition("=")[0] in flags:
-                return False
-            if may_be_a_subcommand and word in uses.subcommands.split():
-                return False
-            if word in uses.flags_with_a_value.split() and words and words[0][:1] != "-":
-                words.popleft()
-            elif self.name == "pi" or not word.startswith("-"):  # Pi's subcommand must come first.
-                may_be_a_subcommand = False
+        words = list(itertools.takewhile("--".__ne__, self.arguments))
+        if any(word.partition("=")[0] in (*REPORT_FLAGS, *uses.flags.split()) for word in words):
+            return False
+        for before, word in zip(["", *words], words):
+            is_a_value = re.fullmatch("-[^=]+", before) and before not in uses.switches.split()
+            if not word.startswith("-") and not is_a_value:
+                return word not in uses.subcommands.split()
+            if word.startswith("-") and uses.only_after not in ("", word):
+                break
         return True
 
 
@@ -4246,25 +4203,17 @@ def find_agent(argv: Sequence[str], told: str, user_rows: Mapping[str, Message])
 
 # ==== Signals =====================================================================================
 # In: status reports, titles, hooks, the screen and the time. Out: whether the agent is running,
-# and whether a dialog wants the keyboard. Unknown is idle.
+# and whether a dialog wants the keyboard. Each source has a class, and best_reading ranks them.
 
 RECORD_LIMIT = 64
 REPORT_LIMIT = 4096
-SIDE_VIEW_GRACE_S = 0.25  # from the report that a run has ended to the view that explains it
-RUN_START_WAIT_S = 30.0
-FRAMES_PER_READING = 16  # that are searched for a run, so that a flood of them costs little
-PROMPT_START_LENGTH = 12  # characters, few enough not to be wrapped
-OUTCOME_LOOK_S = 2.0  # after a run, for the screen to say how it ended
+DIALOG_DELAY_S = 2.0  # from the report of a dialog until it counts, drawn or not
 SHELL_SILENCE_S = 1.0  # A working agent never stops drawing for this long.
 OUTCOMES = {"done": "done", "error": "error", "idle": "interrupted"}
-OUTCOME_FIELDS = {"interrupted": "interruptedScreen", "done": "doneScreen", "error": "errorScreen"}
-TITLE_FIELDS = ("workingTitle", "blockedTitle")
-EMPTY_FIELDS = ("emptyScreen", "emptyWithBlankRows")
-LAST_ROWS_FIELDS = ("workingScreen", "blockedScreen")
 PASSWORD_WORDS = r"(?i)pass(word|phrase|code)|\bpin\b|verification code"
 PROMPT_END = r"[:：?>]\s*\**$"
 YES_OR_NO = r"(?i)[\[(]\s*(y(es)?\s*/\s*no?|no?\s*/\s*y(es)?)(/\S{1,30})?\s*[\])][\s:?>]*\S{0,80}$"
-SHELL_PROMPT = r"(^|\S ?)[$#%] $"
+SHELL_PROMPT = r"(^|\S ?)([$#]|(?<!\d)%) $"
 
 
 class Activity(enum.Enum):
@@ -4302,10 +4251,12 @@ class EditorState(enum.Enum):
 
 
 class Reading(NamedTuple):
+    """What one source says of the agent. Unknown is idle."""
+
     source: str = "none"
     running: bool = False
     dialog: Dialog = Dialog.NONE
-    question: int = 0  # the same for the steps of one dialog
+    question: int = 0  # the same for the steps of one dialog; 0 where the source cannot tell
     question_text: str = ""
     outcome: str = ""  # of the last run
     prompt_is_free: bool = False  # The work goes on elsewhere, and the editor is the user's.
@@ -4313,6 +4264,7 @@ class Reading(NamedTuple):
     is_in_side_view: bool = False
     runs: int = 0  # that this source has seen begin, so that none slips between two readings
     reports: int = 0  # that it has given, so that one which changes nothing still counts as new
+    pattern: str = ""  # the name of the one that decided, for the log
 
     @property
     def activity(self) -> Activity:
@@ -4330,6 +4282,9 @@ class AgentKeys(NamedTuple):
     interrupt: tuple[str, ...] = ("ctrl+c",)  # Pressed in turn, they stop a run.
     lacks_our_commands: bool = False  # So we take those that are typed in its editor.
 
+    def also_looking(self, *names: str) -> AgentKeys:
+        return self._replace(look=self.look.union(names))
+
 
 def prompt_on(screen: Screen, echoes: bool, reads_lines: bool) -> Dialog:
     """Whether a plain command, under --watch, waits for an answer."""
@@ -4341,43 +4296,155 @@ def prompt_on(screen: Screen, echoes: bool, reads_lines: bool) -> Dialog:
     return Dialog.SECRET if reads_lines or re.search(PASSWORD_WORDS, before_cursor) else Dialog.NONE
 
 
+class Sight:
+    """Owns the agent's row and the latest look at its screen, and matches patterns."""
+
+    def __init__(
+        self, host: Host, agent: Agent, mirror: Mirror, complain: Callable[[str], None]
+    ) -> None:
+        self._host = host
+        self.agent = agent
+        self._mirror = mirror
+        self._complain = complain
+        self._rows: list[str] = []
+        self.before_cursor = ""
+        self._matches: dict[tuple[str, int], bool] = {}
+        self._given_up: set[str] = set()
+
+    def configure(self, agent: Agent) -> None:
+        self.agent = agent
+
+    def look(self) -> None:
+        screen = self._mirror.current()
+        self._rows = list(filter(None, screen.texts()))
+        self.before_cursor = screen.line(screen.y, screen.x)
+        self._matches = {}
+
+    def matches(self, pattern: str, text: str) -> bool:
+        if not pattern or pattern in self._given_up:
+            return False
+        if pattern not in self.agent.users_patterns:
+            return re.search(pattern, text, re.MULTILINE) is not None
+        try:
+            return self._host.search(pattern, text)
+        except Refusal as refusal:
+            self._given_up.add(pattern)
+            field = self.agent.users_patterns[pattern]
+            self._complain(f"agents.{self.agent.name}.{field} is off: {refusal}")
+            return False
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._rows)
+
+    def shows(self, pattern: str, last_rows: int = LARGEST_SIDE) -> bool:
+        if (pattern, last_rows) not in self._matches:
+            text = "\n".join(self._rows[-last_rows:])
+            self._matches[pattern, last_rows] = self.matches(pattern, text)
+        return self._matches[pattern, last_rows]
+
+    @property
+    def is_working(self) -> bool:
+        return self.shows(self.agent.working_screen, self.agent.screen_rows)
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.shows(self.agent.blocked_screen, self.agent.screen_rows)
+
+    @property
+    def has_editor(self) -> bool:
+        return self.shows(self.agent.editor_screen)
+
+    @property
+    def menu(self) -> Menu:
+        if not self.shows(self.agent.menu_screen):
+            return Menu.NONE
+        return Menu.IN_EDITOR if self.has_editor else Menu.PICKER
+
+    @property
+    def editor(self) -> EditorState:
+        if self.menu is Menu.PICKER or (self.agent.editor_screen and not self.has_editor):
+            return EditorState.HIDDEN
+        if not self.agent.empty_screen:
+            return EditorState.UNKNOWN
+        return EditorState.EMPTY if self.shows(self.agent.empty_screen) else EditorState.DRAFT
+
+
+class TitleSource:
+    """Owns the window's title and the progress bar, as the agent last set them."""
+
+    def __init__(self, sight: Sight) -> None:
+        self._sight = sight
+        self.text = ""
+        self._has_bar = False
+
+    def take_title(self, text: str) -> None:
+        self.text = text.removeprefix("[mosh] ")[:REPORT_LIMIT]
+
+    def take_progress(self, is_shown: bool) -> None:
+        self._has_bar = is_shown
+
+    @property
+    def is_working(self) -> bool:
+        return self._sight.matches(self._sight.agent.working_title, self.text)
+
+    @property
+    def is_blocked(self) -> bool:
+        return self._sight.matches(self._sight.agent.blocked_title, self.text)
+
+    @property
+    def is_in_progress(self) -> bool:
+        return self._has_bar and self._sight.agent.progress
+
+
 class StatusRecord(NamedTuple):
     state: str
     message: str
 
 
-class StatusRecords:
+class StatusSource:
     """Owns what a program has reported by OSC 7501. The record with no id is its main one."""
 
-    def __init__(self, means_idle: Callable[[str], bool]) -> None:
-        self._means_idle = means_idle
+    def __init__(self, idle_message: str) -> None:
+        """A report of work counts as idle if its message matches idle_message."""
+        self._idle_message = idle_message
         self._records: dict[str, StatusRecord] = {}
-        self.questions = 0
-        self.runs = 0
-        self.reports = 0
-        self.outcome = ""
-
-    def __bool__(self) -> bool:
-        return bool(self._records)
+        self._questions = 0
+        self._runs = 0
+        self._reports = 0
+        self._outcome = ""
 
     @property
-    def dialog(self) -> StatusRecord | None:
+    def has_reported(self) -> bool:
+        return self._reports > 0
+
+    @property
+    def _dialog(self) -> StatusRecord | None:
         return next((each for each in self._records.values() if each.state == "blocked"), None)
 
     @property
-    def is_running(self) -> bool:
+    def _is_running(self) -> bool:
         followed = [self._records[""]] if "" in self._records else self._records.values()
-        return self.dialog is not None or any(
-            state == "working" and not self._means_idle(message) for state, message in followed
+        return self._dialog is not None or any(
+            state == "working" and not re.fullmatch(self._idle_message or "(?!)", message)
+            for state, message in followed
         )
+
+    @property
+    def reading(self) -> Reading | None:
+        if not self._records:
+            return None
+        reading = Reading("status", self._is_running, outcome=self._outcome)
+        if asking := self._dialog:
+            reading = reading._replace(
+                dialog=Dialog.ASKED, question=self._questions, question_text=asking.message
+            )
+        return reading._replace(runs=self._runs, reports=self._reports)
 
     def clear(self, name: str = "") -> None:
         for other in list(self._records):
             if not name or f"{other}/".startswith(f"{name}/"):
                 del self._records[other]
-
-    def note_unreported_run(self) -> None:
-        self.runs += 1
 
     def take(self, body: str) -> None:
         fields = dict(field.partition("=")[::2] for field in body.split(":"))
@@ -4394,423 +4461,207 @@ class StatusRecords:
 
     def _store(self, name: str, record: StatusRecord) -> None:
         before = self._records.get(name)
-        was_running = self.is_running
+        was_running = self._is_running
         if before or not name or len(self._records) < RECORD_LIMIT:
             self._records[name] = record
         if record.state == "blocked" and record != before:
-            self.questions += 1
+            self._questions += 1
         if not name or "" not in self._records:
-            self.reports += 1
-        began = not was_running and self.is_running
+            self._reports += 1
         # Of a very short run, an agent may report only the end.
         state_before = before.state if before else ""
         has_new_ending = record.state in ("done", "error") and record.state != state_before
         began_and_ended = state_before in OUTCOMES and has_new_ending
-        if began or (began_and_ended and not was_running):
-            self.runs += 1
-        if self.is_running:
-            self.outcome = ""
+        if not was_running and (self._is_running or began_and_ended):
+            self._runs += 1
+        if self._is_running:
+            self._outcome = ""
         elif was_running or began_and_ended:
-            self.outcome = OUTCOMES.get(record.state, "done")
+            self._outcome = OUTCOMES.get(record.state, "done")
 
 
-class Sight:
-    """Owns the latest look at the agent's screen, and matches the row's patterns."""
+class HookSource:
+    """Owns what `ctl state` has said. It stands until any other source says something new."""
 
-    def __init__(self, host: Host, agent: Agent, complain: Callable[[str], None]) -> None:
-        self._host = host
-        self._agent = agent
-        self._complain = complain
-        self._rows: list[str] = []
-        self.before_cursor = ""
-        self._matches: dict[tuple[str, str], bool] = {}
-        self._given_up: set[str] = set()
+    def __init__(self) -> None:
+        self.reading: Reading | None = None
+        self.has_reported = False
+        self._others = Reading()
 
-    def look(self, screen: Screen) -> None:
-        self._rows = screen.texts()
-        if pattern := self._agent.row.get("sidebarAfter"):
-            edges = re.findall(pattern, "\n".join(self._rows), re.MULTILINE)
-            self._rows = screen.texts(len(edges[-1])) if edges else self._rows
-        self.before_cursor = screen.line(screen.y, screen.x)
-        self._matches = {}
+    def take(self, activity: Activity) -> None:
+        dialog = Dialog.ASKED if activity is Activity.BLOCKED else Dialog.NONE
+        self.reading = Reading("hook", activity is not Activity.IDLE, dialog)
+        self.has_reported = True
 
-    def matches(self, field: str, text: str, pattern: str = "") -> bool:
-        pattern = pattern or self._agent.row.get(field, "")
-        if not pattern or pattern in self._given_up:
-            return False
-        if field not in self._agent.users_fields:
-            return re.search(pattern, text, re.MULTILINE) is not None
-        try:
-            return self._host.search(pattern, text)
-        except Refusal as refusal:
-            self._given_up.add(pattern)
-            self._complain(f"agents.{self._agent.name}.{field} is off: {refusal}")
-            return False
+    def clear(self) -> None:
+        self.reading = None
 
-    def shows(self, field: str, pattern: str = "") -> bool:
-        if not (pattern or self._agent.row.get(field)):
-            return False
-        if (field, pattern) not in self._matches:
-            rows = [row for row in self._rows if row or field == "emptyWithBlankRows"]
-            if field in LAST_ROWS_FIELDS:
-                rows = rows[-self._agent.row["screenRows"] :]
-            self._matches[field, pattern] = self.matches(field, "\n".join(rows), pattern)
-        return self._matches[field, pattern]
-
-    def has_cursor_in(self, field: str) -> bool:
-        return self.matches(field, self.before_cursor)
-
-    def outcome(self) -> str:
-        return next((name for name, field in OUTCOME_FIELDS.items() if self.shows(field)), "")
+    def follow(self, others: Reading) -> None:
+        if (others.activity, others.reports) != (self._others.activity, self._others.reports):
+            self.clear()
+        self._others = others
 
 
-class ShortRuns:
-    """Owns the count of the runs that began and ended between two readings of an agent's row.
+def best_reading(
+    status: Reading | None, title: TitleSource, sight: Sight, was_running: bool
+) -> Reading:
+    """A report outranks the title, and the title the screen. A dialog outranks work."""
+    agent = sight.agent
+    if status:
+        return status
+    if title.is_blocked:
+        # Gemini's title also asks for action when a command is only silent.
+        is_drawn = sight.is_blocked or not agent.blocked_screen
+        dialog = Dialog.ASKED if is_drawn else Dialog.NONE
+        return Reading("title", True, dialog, pattern="blockedTitle")
+    # An agent whose title says that it rests may be showing one of its own pickers.
+    may_ask = was_running or title.is_working or not agent.working_title
+    if sight.is_blocked and may_ask and not agent.blocked_title:
+        return Reading("screen", True, Dialog.ASKED, pattern="blockedScreen")
+    if title.is_working:
+        return Reading("title", True, pattern="workingTitle")
+    if title.is_in_progress:
+        return Reading("progress", True)
+    if sight.is_working:
+        return Reading("screen", True, pattern="workingScreen")
+    return Reading()
 
-    A request that fails at once can be over before the agent has drawn that it works.
+
+class ReportedDialog:
+    """Owns whether a dialog that was reported is on the screen yet.
+
+    Claude and Codex report one before they show it, and an Esc in between kills the turn.
     """
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, sight: Sight, title: TitleSource) -> None:
         self._clock = clock
-        self.count = 0
-        self._was_running = False
-        self._has_sign = False  # of a run, since the last reading
-        self._frames_left = FRAMES_PER_READING
-        self._prompt_pattern = ""
-        self._prompt_rows: list[int] = []  # that it matched before it was sent
-        self._expected_until = NEVER
+        self._sight = sight
+        self._title = title
+        self._question = 0
+        self._due = NEVER
+        self.state = Dialog.ASKED
 
-    def expect(self, prompt: str, screen: Screen) -> None:
-        start = prompt.strip().partition("\n")[0][:PROMPT_START_LENGTH]
-        self._prompt_pattern = r"\W*" + r"\s+".join(map(re.escape, start.split()))
-        self._prompt_rows = self._rows_with_prompt(screen)
-        self._expected_until = self._clock.now + RUN_START_WAIT_S
+    def follow(self, question: int) -> None:
+        sight = self._sight
+        now = self._clock.now
+        is_back_at_editor = sight.has_editor and self.state is Dialog.ASKED
+        if question != self._question or is_back_at_editor:
+            self._question = question
+            self._due = now + DIALOG_DELAY_S if sight.agent.editor_screen else now
+            self.state = Dialog.COMING
+        if sight.has_editor:
+            self.state = Dialog.DEFERRED if now >= self._due else Dialog.COMING
+        elif sight.is_blocked or self._title.is_blocked or now >= self._due:
+            self.state = Dialog.ASKED
 
-    def _rows_with_prompt(self, screen: Screen) -> list[int]:
-        return [y for y in range(screen.rows) if re.match(self._prompt_pattern, screen.line(y))]
+    @property
+    def deadline(self) -> float | None:
+        return next_of(self._clock.now, self._due) if self.state is Dialog.COMING else None
 
-    def note_sign(self) -> None:
-        self._has_sign = True
 
-    def examine_frame(self, screen: Screen, sight: Sight) -> None:
-        if self._frames_left and not (self._has_sign or self._was_running):
-            self._frames_left -= 1
-            sight.look(screen)
-            self.examine(screen, sight)
+class ShellLookout:
+    """Owns the signs that an agent behind ssh or a shell has died, while the wrapper runs on."""
 
-    def examine(self, screen: Screen, sight: Sight) -> None:
-        """The sight has just looked at this screen."""
-        if sight.shows("workingScreen"):
-            self.note_sign()
-        elif self._clock.now < self._expected_until:
-            has_moved = self._rows_with_prompt(screen) not in ([], self._prompt_rows)
-            if has_moved and sight.shows("emptyScreen") and sight.outcome():
-                self.note_sign()
+    def __init__(self, clock: Clock, sight: Sight) -> None:
+        self._clock = clock
+        self._sight = sight
+        self._saw_line_editor = False
+        self.deadline: float | None = None
+        self.has_shell = False
 
-    def note_reading(self, is_running: bool) -> bool:
-        """Says whether a run has slipped by since the last one."""
-        has_slipped = self._has_sign and not (is_running or self._was_running)
-        if has_slipped:
-            self.count += 1
-        if has_slipped or is_running:
-            self._expected_until = NEVER
-        self._was_running = is_running
-        self._has_sign = False
-        self._frames_left = FRAMES_PER_READING
-        return has_slipped
+    def note_output(self, data: bytes, is_running: bool) -> None:
+        if b"\x1b[?2026h" in data:  # Agents draw in frames, and shells do not.
+            self.note_agent()
+        if is_running:
+            self.deadline = self._clock.now + SHELL_SILENCE_S
+
+    def note_agent(self) -> None:
+        self._saw_line_editor = False
+        self.has_shell = False
+
+    def note_line_editor(self) -> None:
+        """bash, zsh and fish switch pastes on at each prompt."""
+        self._saw_line_editor = True
+
+    def finds_a_shell(self, is_running: bool) -> bool:
+        """It looks once, after a silence."""
+        if not has_passed(self.deadline, self._clock.now):
+            return False
+        self.deadline = None
+        self._sight.look()
+        has_prompt = re.search(SHELL_PROMPT, self._sight.before_cursor) is not None
+        is_found = is_running and (self._saw_line_editor or has_prompt)
+        self.has_shell = self.has_shell or is_found
+        return is_found
 
 
 class Signals:
-    """Owns what the agent has reported, and reads the best source that is alive."""
+    """Owns the sources that the pty gives, and hands each report to its source."""
 
-    def __init__(
-        self,
-        host: Host,
-        agent: Agent,
-        mirror: Mirror,
-        complain: Callable[[str], None],
-    ) -> None:
+    def __init__(self, host: Host, sight: Sight, idle_message: str) -> None:
         self._host = host
-        self._mirror = mirror
-        self._complain = complain
-        self.configure(agent)
-        self._short_runs = ShortRuns(host)
-        self._records = StatusRecords(lambda message: self._sight.matches("idleMessage", message))
-        self._title = ""
-        self._in_progress = False
-        self._hook: Activity | None = None
-        self._last = Reading()
-        self._last_without_hook = Reading()
-        self._questions = 0  # that sources other than the records have asked
-        self._dialog_due = 0, 0.0  # a question, and when to stop waiting for it to be drawn
-        self._drawn_question = 0
-        self._runs_in_side_views = 0
-        self._grace_until: float | None = None
-        self._ended_at = NEVER
-        self._has_shell = False  # The agent has died, and a shell has the terminal again.
-        self._saw_line_editor = False
-        self._shell_check: float | None = None
-        self.deadline: float | None = None  # read again by then
-        mirror.subscribe(self._note_frame)
-
-    def configure(self, agent: Agent) -> None:
-        self.agent = agent
-        self._sight = Sight(self._host, agent, self._complain)
-        self._keys = AgentKeys(
-            frozenset(agent.row["stopKeys"]),
-            frozenset(agent.row["passKeys"]),
-            interrupt=tuple(agent.row["interruptKeys"]),
-            lacks_our_commands=bool(agent.name),
-        )
-
-    # ---- What comes in
+        self.sight = sight
+        self.status = StatusSource(idle_message)
+        self.title = TitleSource(sight)
+        self.hook = HookSource()
+        self.shell = ShellLookout(host, sight)
+        self._dialog = ReportedDialog(host, sight, self.title)
 
     def report(self, sequence: bytes) -> None:
         body = sequence[2:].removesuffix(ST).removesuffix(b"\x07").decode(errors="replace")
         code, _, rest = body.partition(";")
         if sequence == b"\x1bc" or code == "133":
-            self._records.clear()
+            self.status.clear()
         elif sequence == PASTE_MODE_ON:
-            self._saw_line_editor = True
+            self.shell.note_line_editor()
         elif code == "7501" and len(sequence) <= REPORT_LIMIT:
-            self._records.take(rest)
-            self._saw_line_editor = False
-            self._has_shell = False
+            self.status.take(rest)
+            self.shell.note_agent()
         elif code == "9":
-            self._in_progress = rest[2:3] in ("1", "3")
-            if self._in_progress and self.agent.row.get("progress"):
-                self._short_runs.note_sign()
+            self.title.take_progress(rest[2:3] in ("1", "3"))
         elif code in ("0", "2"):
-            self._title = rest[:REPORT_LIMIT]
-            if any(self._sight.matches(field, self._title) for field in TITLE_FIELDS):
-                self._short_runs.note_sign()
-                # Gemini draws no frames, so this is its sign of life.
-                self._saw_line_editor = False
+            self.title.take_title(rest)
+            if self.title.is_working or self.title.is_blocked:
+                self.shell.note_agent()  # Gemini draws no frames, so this is its sign of life.
 
-    def _note_frame(self, screen: Screen) -> None:
-        if self.agent.row.get("workingScreen") and not self._records:
-            self._short_runs.examine_frame(screen, self._sight)
+    def take_hook(self, activity: Activity) -> None:
+        self.hook.take(activity)
+        self.shell.note_agent()
 
-    def expect_run(self, prompt: str) -> None:
-        """We are about to submit this."""
-        self._short_runs.expect(prompt, self._mirror.current())
+    def update(self, was_running: bool) -> None:
+        """Brings what depends on time up to date."""
+        if self.shell.finds_a_shell(was_running):
+            self.status.clear()
+            self.title.take_title("")
+            self.title.take_progress(False)
+            self.hook.clear()
+        reported = self.status.reading
+        if reported and reported.dialog is Dialog.ASKED:
+            self._dialog.follow(reported.question)
 
-    def note_unreported_run(self) -> None:
-        """For one that has ended, and is known of in some other way."""
-        self._records.note_unreported_run()
-        self._short_runs.note_sign()
-
-    def hook(self, activity: Activity) -> None:
-        self._hook = activity
-
-    def note_output(self, data: bytes) -> None:
-        """For an agent behind a shell or ssh, where its death does not end the wrapper."""
-        if b"\x1b[?2026h" in data:  # Agents draw in frames, and shells do not.
-            self._has_shell = False
-            self._saw_line_editor = False
-        if self._last.running:
-            self._shell_check = self._host.now + SHELL_SILENCE_S
-
-    @property
-    def has_screen_patterns(self) -> bool:
-        row = self.agent.row
-        return any(field.endswith("Screen") for field in row) or bool(row["passKeysOn"])
-
-    @property
-    def reads_outcomes(self) -> bool:
-        has_patterns = any(field in self.agent.row for field in OUTCOME_FIELDS.values())
-        return has_patterns and not self._records
-
-    @property
-    def reads_the_screen(self) -> bool:
-        """Whether output, with no report in it, can change the reading."""
-        row = self.agent.row
-        if self._last.running or self._host.now < self._ended_at + OUTCOME_LOOK_S:
-            return self.has_screen_patterns
-        has_markers = any(map(row.get, (*LAST_ROWS_FIELDS, "dialogScreen")))
-        return self._last.is_in_side_view or (has_markers and not self._records)
-
-    def look(self) -> None:
-        screen = self._mirror.current()
-        self._sight.look(screen)
-        self._short_runs.examine(screen, self._sight)
-
-    # ---- What goes out
-
-    def keys(self) -> AgentKeys:
-        keys = self._keys
-        for pattern, names in self.agent.row["passKeysOn"].items():
-            if self._sight.shows("passKeysOn", pattern):
-                keys = keys._replace(look=keys.look | set(names))
-        return keys
-
-    def _editor_is_hidden(self) -> bool:
-        if self.agent.row.get("editorRow") and not self._sight.has_cursor_in("editorRow"):
-            return True
-        return bool(self.agent.row.get("editorScreen")) and not self._sight.shows("editorScreen")
-
-    def editor_state(self) -> EditorState:
-        self.look()
-        row = self.agent.row
-        sight = self._sight
-        if self._editor_is_hidden():
-            return EditorState.HIDDEN
-        if not (row.get("emptyScreen") or row.get("emptyPrompt")):
-            return EditorState.UNKNOWN
-        is_empty = any(map(sight.shows, EMPTY_FIELDS)) or sight.has_cursor_in("emptyPrompt")
-        # After a run, Claude suggests a prompt in its empty editor, in dim letters.
-        is_at_its_start = len(sight.before_cursor.split()) == 1
-        has_suggestion = is_at_its_start and self._mirror.current().is_dim_past_cursor()
-        return EditorState.EMPTY if is_empty or has_suggestion else EditorState.DRAFT
-
-    def read(self, bridge: Reading | None) -> Reading:
-        self.deadline = None
-        self._notice_a_shell()
-        reading = bridge or self._read_the_pty()
-        before = self._last_without_hook
-        self._last_without_hook = reading
-        if (reading.activity, reading.reports) != (before.activity, before.reports):
-            self._hook = None  # A newer report from any source outranks it.
-        if self._hook:
-            reading = self._reading("hook", self._hook)
-        if self._last.running and not reading.running:
-            self._ended_at = self._host.now
-        self._last = reading
+    def reading(self, was_running: bool) -> Reading:
+        reading = best_reading(self.status.reading, self.title, self.sight, was_running)
+        if self.shell.has_shell and reading.source == "screen":
+            return Reading()  # The dead agent's last screen is still there.
+        if reading.source == "status" and reading.dialog is Dialog.ASKED:
+            return reading._replace(dialog=self._dialog.state)
+        if reading.running and reading.dialog is Dialog.NONE:
+            return reading._replace(menu=self.sight.menu)
         return reading
 
-    def _wake_at(self, moment: float) -> None:
-        self.deadline = earliest(self.deadline, moment)
+    def needs_the_screen(self, reading: Reading) -> bool:
+        """Whether output, with no report in it, can change this reading."""
+        agent = self.sight.agent
+        has_markers = bool(agent.working_screen or agent.blocked_screen)
+        if reading.source == "bridge" or not (
+            has_markers or agent.editor_screen or agent.menu_screen
+        ):
+            return False
+        return reading.running or reading.is_in_side_view or self.status.reading is None
 
-    def _notice_a_shell(self) -> None:
-        if self._shell_check is None:
-            return
-        if self._host.now < self._shell_check:
-            self._wake_at(self._shell_check)
-            return
-        self._shell_check = None
-        self.look()
-        # bash, zsh and fish switch pastes on at each prompt. A plainer shell is known by its own.
-        has_prompt = re.search(SHELL_PROMPT, self._sight.before_cursor)
-        if self._last.running and (self._saw_line_editor or has_prompt):
-            self._records.clear()
-            self._title = ""
-            self._in_progress = False
-            self._hook = None
-            self._has_shell = True
-
-    def _read_the_pty(self) -> Reading:
-        reported = self._from_records()
-        reading = reported or self._from_row()
-        if self._short_runs.note_reading(reading.running or reported is not None):
-            self._ended_at = self._host.now
-        if not reported:
-            reading = reading._replace(runs=self._short_runs.count)
-        if self._has_shell and reading.source == "screen":
-            return Reading(runs=reading.runs)
-        if self.agent.row.get("sideScreen"):
-            reading = self._behind_side_view(reading)
-        if not reading.running:
-            return reading._replace(outcome=reading.outcome or self._outcome_on_screen())
-        if reading.dialog is Dialog.NONE and self._sight.shows("inputScreen"):
-            return reading._replace(dialog=Dialog.OPENED)
-        is_free = self._sight.shows("freeScreen") or self._sight.has_cursor_in("sideRow")
-        if reading.dialog is Dialog.NONE and self._sight.shows("menuScreen"):
-            menu = Menu.PICKER if self._editor_is_hidden() else Menu.IN_EDITOR
-            reading = reading._replace(menu=menu)
-        return reading._replace(prompt_is_free=is_free)
-
-    def _outcome_on_screen(self) -> str:
-        if self._last.running or self._host.now < self._ended_at + OUTCOME_LOOK_S:
-            return self._sight.outcome()
-        return self._last.outcome
-
-    def _behind_side_view(self, reading: Reading) -> Reading:
-        """In a side view the agent tells of that view, so the main run stays as it was."""
-        last = self._last_without_hook
-        now = self._host.now
-        is_shown = self._sight.shows("sideScreen") or self._sight.has_cursor_in("sideRow")
-        goes_on = last.running and not (is_shown and self._sight.shows("sideEndedScreen"))
-        if is_shown or reading.running or not last.running:
-            self._grace_until = None
-        elif self._grace_until is None:
-            self._grace_until = now + SIDE_VIEW_GRACE_S
-        in_grace = self._grace_until is not None and now < self._grace_until
-        if self._grace_until is not None and in_grace:
-            self._wake_at(self._grace_until)
-        if is_shown or last.is_in_side_view or (in_grace and reading.runs == last.runs):
-            self._runs_in_side_views = reading.runs - last.runs
-        reading = reading._replace(runs=reading.runs - self._runs_in_side_views)
-        if not (is_shown or in_grace):
-            return reading
-        source = last.source if goes_on else reading.source
-        is_in_side_view = is_shown or last.is_in_side_view
-        return reading._replace(
-            source=source, running=goes_on, outcome="", is_in_side_view=is_in_side_view
-        )
-
-    def _reading(self, source: str, activity: Activity) -> Reading:
-        if activity is not Activity.BLOCKED:
-            return Reading(source, activity is Activity.WORKING)
-        if self._last.dialog is Dialog.NONE:
-            self._questions += 1
-        return Reading(source, True, Dialog.ASKED, self._questions + self._records.questions)
-
-    def _from_records(self) -> Reading | None:
-        records = self._records
-        if not records:
-            return None
-        reading = Reading("status", records.is_running, outcome=records.outcome)
-        if asking := records.dialog:
-            reading = reading._replace(
-                dialog=self._reported_dialog(records.questions),
-                question=self._questions + records.questions,
-                question_text=asking.message,
-            )
-        return reading._replace(runs=records.runs, reports=records.reports)
-
-    def _reported_dialog(self, question: int) -> Dialog:
-        """Claude and Codex report a dialog before they show it, and an Esc then kills the turn."""
-        sight = self._sight
-        now = self._host.now
-        has_editor = sight.shows("editorScreen")
-        is_back_at_editor = has_editor and self._drawn_question == question
-        if sight.matches("blockedTitle", self._title) and not has_editor:
-            is_drawn = True
-        else:
-            is_drawn = not has_editor and sight.shows("blockedScreen")
-        if self._dialog_due[0] != question or is_back_at_editor:
-            self._dialog_due = question, now + self.agent.row["dialogDelayMs"] / 1000
-            self._drawn_question = 0
-        is_overdue = now >= self._dialog_due[1]
-        if is_drawn or self._drawn_question == question or (is_overdue and not has_editor):
-            self._drawn_question = question
-            return Dialog.ASKED
-        if is_overdue:
-            return Dialog.DEFERRED
-        self._wake_at(self._dialog_due[1])
-        return Dialog.COMING
-
-    def _from_row(self) -> Reading:
-        row = self.agent.row
-        sight = self._sight
-        if sight.shows("dialogScreen"):
-            return self._reading("screen", Activity.BLOCKED)
-        if sight.matches("blockedTitle", self._title):
-            # Gemini's title also says "Action Required" when a command is silent for 30 s.
-            # Count it as a dialog only if one is on the screen.
-            asks = not row.get("blockedScreen") or sight.shows("blockedScreen")
-            return self._reading("title", Activity.BLOCKED if asks else Activity.WORKING)
-        if sight.matches("workingTitle", self._title):
-            return Reading("title", True)
-        if row.get("progress") and self._in_progress:
-            return Reading("progress", True)
-        if sight.shows("workingScreen"):
-            return Reading("screen", True)
-        # An agent whose title says idle may be showing one of its own pickers.
-        title_says_idle = row.get("workingTitle") and not self._last.running
-        if not (title_says_idle or row.get("blockedTitle")) and sight.shows("blockedScreen"):
-            return self._reading("screen", Activity.BLOCKED)
-        return Reading()
+    @property
+    def deadline(self) -> float | None:
+        return earliest(self.shell.deadline, self._dialog.deadline)
 
 
 # ==== Editor ======================================================================================
@@ -5883,7 +5734,7 @@ class Dialogs:
         self.closed_at = NEVER
         self.discards_until = NEVER  # Until then, what is typed is the rest of a password.
         self._entered_at = NEVER  # in the line
-        self._question: int | None = None  # the latest that the agent asked
+        self._question = 0  # the latest that the agent asked
         self._answer = Line()
         self._chosen_at = NEVER  # by a key that may pick an option all alone
 
@@ -5909,7 +5760,8 @@ class Dialogs:
         desk = self._desk
         is_asked = reading.dialog is Dialog.ASKED
         is_soon = desk.clock.now < self.closed_at + ANSWER_HOLD_S
-        is_next_step = is_asked and reading.question == self._question and is_soon
+        is_same = bool(reading.question) and reading.question == self._question
+        is_next_step = is_asked and is_same and is_soon
         if not is_next_step:
             key = self._editor.latest.name
             used_shortcut = bool(key) and key not in EDITING_KEYS
@@ -6957,8 +6809,12 @@ class Lane:
 
 # ==== Contracts ===================================================================================
 # What the rest needs from the wrapped agent, and from whatever answers in the side chat. The
-# next three sections fulfil them, and no later one knows which agent it has.
+# sections from Pty to Pi fulfil them, and no later one knows which agent it has.
 
+RUN_START_WAIT_S = 30.0
+RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
+RECORD_LOOK_EVERY_S = 0.05
+REPORT_LAG_S = 0.25  # by which an agent's report and its screen can differ
 SIDE_START_WAIT_S = 40.0
 SIDE_EXIT_WAIT_S = 1.0
 STOP_WAIT_S = 3.0
@@ -7253,23 +7109,163 @@ class ChatBackend:
         return f"{ending} {without_sequences(errors)}".strip()
 
 
+# ---- A prompt that we sent
+
+
+class Step(enum.Enum):
+    """What an entry of an agent's own record says."""
+
+    QUEUED = "a prompt waits in the agent's queue"
+    PROMPT = "a prompt has reached the conversation"
+    REFUSAL = "a hook has refused a prompt; the text is its reason"
+    COMMAND = "a command has run that needs no model; the text is its name, if that is known"
+    WORK = "the run goes on, so what was said before is not the answer"
+    ANSWER = "a part of the answer"
+    DONE = "done"
+    ERROR = "error"
+    INTERRUPTED = "interrupted"
+
+
+class Entry(NamedTuple):
+    step: Step
+    text: str = ""
+    at: str = ""  # as a timestamp, if the record has one
+
+
+class Receipt:
+    """Owns what the agent's own record has shown of one prompt that we sent."""
+
+    def __init__(self, text: str, is_behind_a_run: bool, can_be_shown: bool) -> None:
+        self.text = text
+        self.is_behind_a_run = is_behind_a_run
+        self.can_be_shown = can_be_shown  # There is a record that we can read.
+        self._spellings = {"".join(text.split())}  # Agents change tabs, and trim the ends.
+        self._sent_at = timestamp(time.time())
+        self._answer: list[str] = []
+        self.is_accepted = False  # It has arrived, or is queued.
+        self.has_arrived = False
+        self.is_unconfirmed = False  # It has been typed, and nothing will tell more for now.
+        self.has_run = False
+        self.outcome = ""
+        self.reason = ""  # of an error, or of a refusal that may be this prompt's
+        self.refusal = ""
+        self.is_closed = False
+
+    @property
+    def answer(self) -> str:
+        return "\n\n".join(filter(None, self._answer))
+
+    @property
+    def is_a_command(self) -> bool:
+        return self.text.startswith(("/", "!"))
+
+    def also_known_as(self, text: str) -> None:
+        self._spellings.add("".join(text.split()))
+
+    def is_named_by(self, entry: Entry) -> bool:
+        if entry.at and entry.at < self._sent_at:  # A new record can begin with a copy of the old.
+            return False
+        if entry.step is Step.COMMAND:
+            return self.text.startswith(f"/{entry.text}")
+        is_a_prompt = entry.step in (Step.QUEUED, Step.PROMPT)
+        # An agent may join the prompts of its queue.
+        lines = ["".join(line.split()) for line in entry.text.split("\n")] if is_a_prompt else []
+        if self.is_behind_a_run and len(lines) > 1:
+            starts = {0, *itertools.accumulate(map(len, lines))}
+            whole = "".join(lines)
+            places = ((whole.find(each), len(each)) for each in self._spellings)
+            return any({at, at + length} <= starts for at, length in places)
+        return is_a_prompt and "".join(lines) in self._spellings
+
+    def take(self, entry: Entry) -> None:
+        if self.is_closed or (entry.at and entry.at < self._sent_at):
+            return
+        if self.has_arrived:
+            self._take_later(entry)
+        elif entry.step is Step.REFUSAL:
+            self.reason = f"a hook refused the prompt: {entry.text.strip()}"
+        elif entry.step is Step.ERROR and not (self.is_behind_a_run or self.reason):
+            self.reason = f"the agent did not take the prompt: {entry.text.strip()}"
+        elif self.is_named_by(entry):
+            self.is_accepted = True
+            self.has_arrived = entry.step is not Step.QUEUED
+            self.reason = ""
+            if entry.step is Step.COMMAND:
+                self.outcome = Step.DONE.value
+                self.is_closed = True
+
+    def _take_later(self, entry: Entry) -> None:
+        if entry.step is Step.PROMPT:
+            self.is_closed = bool(self.outcome)  # Before the end, another prompt joins the run.
+        elif entry.step is Step.WORK:
+            self._answer = []
+            self.outcome = ""
+        elif entry.step is Step.ANSWER:
+            self._answer = [entry.text] if self.outcome else [*self._answer, entry.text]
+            self.outcome = ""
+        elif entry.step is Step.DONE and self._answer:
+            self.outcome = self.outcome or entry.step.value
+        elif entry.step in (Step.ERROR, Step.INTERRUPTED):
+            self.outcome = entry.step.value
+            self.reason = entry.text
+
+    def note_run(self) -> None:
+        self.has_run = True
+
+    def note_unconfirmed(self) -> None:
+        self.is_unconfirmed = True
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = reason
+        self.is_closed = True
+
+    def close(self, reported_outcome: str = "") -> None:
+        """A report of a failure counts. A report of success is no evidence for this prompt."""
+        if not self.outcome and reported_outcome != Step.DONE.value:
+            self.outcome = reported_outcome
+        self.is_closed = True
+
+    async def sent(self) -> None:
+        """Returns once there is no more to learn of whether the prompt went, or refuses."""
+        await Until(lambda: self.is_accepted or self.is_unconfirmed or self.is_closed)
+        if self.refusal:
+            raise Refusal(self.refusal)
+
+
 class MainAgent:
-    """What the rest needs from the wrapped agent."""
+    """What the rest needs from the wrapped agent. It owns the receipts that are still open."""
 
     has_our_chat = False
-    side_chat_command = ""  # that opens a side chat of the agent's own
 
-    def __init__(self, cwd: str) -> None:
+    def __init__(self, host: Host, cwd: str) -> None:
+        self._host = host
         self.cwd = cwd
         self.session = Session()  # as last known
+        self._receipts: list[Receipt] = []
+        self._following = Feature("Following a sent prompt", host, self.notify)
+
+    # ---- Its state
+
+    @property
+    def latest(self) -> Reading:
+        raise NotImplementedError
+
+    @property
+    def is_at_rest(self) -> bool:
+        return not self.latest.running and self.latest.dialog is Dialog.NONE
 
     @property
     def aborts(self) -> int:
         """How many runs have been interrupted so far."""
         raise NotImplementedError
 
-    def reading(self) -> Reading | None:
-        """What the agent says of itself, if it has a way of its own to tell us."""
+    def follow(self, reading: Reading) -> Reading:
+        """Takes what the pty says, and gives that with what is known in this agent's own way."""
+        return reading
+
+    @property
+    def deadline(self) -> float | None:
+        """When to call follow again."""
         return None
 
     def keys(self) -> AgentKeys:
@@ -7277,10 +7273,6 @@ class MainAgent:
 
     def has_empty_editor(self) -> bool:
         """False where that is not known."""
-        raise NotImplementedError
-
-    @property
-    def is_at_rest(self) -> bool:
         raise NotImplementedError
 
     @property
@@ -7300,6 +7292,9 @@ class MainAgent:
     def note_report(self, sequence: bytes) -> None:
         """Hears of the sequences in its output that tell of its state."""
 
+    async def serve(self, link: Link, hello: Message) -> None:
+        """Serves our code inside the agent, if it has any."""
+
     async def conversation(self) -> Session:
         """Refuses where it cannot be told for certain."""
         raise Refusal("this agent's conversation is not known")
@@ -7307,7 +7302,12 @@ class MainAgent:
     def look_up_session(self) -> None:
         """Brings `session` up to date, for an agent that does not tell us of a change."""
 
-    async def submit(self, text: str) -> None:
+    # ---- Driving it
+
+    async def started(self) -> None:
+        """Returns once it has started up, or has had the time to."""
+
+    async def submit(self, text: str) -> Receipt:
         raise NotImplementedError
 
     async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
@@ -7317,7 +7317,8 @@ class MainAgent:
     async def interrupt(self) -> None:
         raise NotImplementedError
 
-    async def last_answer(self) -> str:
+    async def last_answer(self) -> str | None:
+        """None where no record tells."""
         raise NotImplementedError
 
     def notify(self, text: str, level: str = "info") -> None:
@@ -7329,6 +7330,69 @@ class MainAgent:
     def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
         raise Refusal("this agent has no side chat")
 
+    def open_own_chat(self, question: str) -> Job:
+        raise Refusal("There is no side chat around this agent")
+
+    # ---- Following a prompt
+
+    def _relay(self, *entries: Entry) -> None:
+        """For a record that comes to us by itself."""
+        for receipt, entry in itertools.product(self._receipts, entries):
+            receipt.take(entry)
+
+    def _begin_following(self, receipt: Receipt, look: Callable[[], Job]) -> None:
+        """look brings the receipt up to date."""
+        self._following.require()
+        self._receipts.append(receipt)
+        self._following.start(self._follow_prompt(receipt, look))
+
+    async def _follow_prompt(self, receipt: Receipt, look: Callable[[], Job]) -> None:
+        sent_at = self._host.now
+        busy_at = sent_at
+        runs = self.latest.runs
+        try:
+            while not receipt.is_closed:
+                # The record is read after the state, so that it has all that came before the end.
+                reading = self.latest
+                had_arrived = receipt.has_arrived
+                await look()
+                is_running = reading.running or self.latest.running
+                if is_running or self.latest.runs != runs:
+                    receipt.note_run()
+                if is_running or receipt.has_arrived != had_arrived:
+                    busy_at = self._host.now
+                if self._host.now >= sent_at + RUN_START_WAIT_S:
+                    receipt.note_unconfirmed()
+                if not is_running and (receipt.outcome or self._is_overdue(receipt, busy_at)):
+                    self._give_up_on(receipt, reading)
+                is_soon = not is_running or self._host.now < sent_at + RECORD_WAIT_S
+                await self._news_of(
+                    receipt, reading, RECORD_LOOK_EVERY_S if is_soon else RECORD_WAIT_S
+                )
+        finally:
+            receipt.close()
+            self._receipts.remove(receipt)
+
+    def _news_of(self, receipt: Receipt, reading: Reading, timeout: float) -> Until:
+        return Until(lambda: receipt.is_closed or self.latest.activity != reading.activity, timeout)
+
+    def _is_overdue(self, receipt: Receipt, busy_at: float) -> bool:
+        if receipt.has_run and not (receipt.can_be_shown or receipt.is_behind_a_run):
+            return True
+        has_a_sign = (
+            receipt.has_run or receipt.has_arrived or receipt.reason or receipt.is_a_command
+        )
+        return self._host.now >= busy_at + (RECORD_WAIT_S if has_a_sign else RUN_START_WAIT_S)
+
+    def _give_up_on(self, receipt: Receipt, reading: Reading) -> None:
+        is_missing = receipt.can_be_shown and not (receipt.is_accepted or receipt.is_a_command)
+        if receipt.reason and not receipt.has_arrived:
+            receipt.refuse(receipt.reason)
+        elif is_missing and not receipt.has_run:
+            receipt.refuse("the prompt did not arrive")
+        else:
+            receipt.close(reading.outcome if receipt.has_run else "")
+
 
 async def telling_refusal(main: MainAgent, what: str, job: Job) -> None:
     """Runs the work of a typed command, which nobody else waits for."""
@@ -7339,10 +7403,76 @@ async def telling_refusal(main: MainAgent, what: str, job: Job) -> None:
 
 
 # ==== Pty =========================================================================================
-# An agent that we reach through its pty alone: by its screen, by pastes and by keys.
+# An agent that we reach through its pty: by its screen, by pastes and by keys. Most such agents
+# also keep a record in files, which tells what became of a prompt.
 
 INTERRUPT_GAP_S = 1.0  # Sooner, Claude would take two Escs for the key of its history.
 KEY_BYTES = {"escape": ESC, "ctrl+c": b"\x03"}
+ERASE_A_LINE = b"\x15\x7f"  # Ctrl+U, and Backspace for the line's end
+ERASED_LINES_LIMIT = 500
+FILES_PER_TURN = 300
+BRIDGE_VARIABLE = "INPUTLOCK_BRIDGE"
+# At the end of a prompt, these open a menu or continue the line, and either would take the Enter.
+TAKES_THE_ENTER = r"(?:\\|(?<!\S)[@$#:]\S*)\Z"
+
+
+def install_script(places: Places, name: str, source: str) -> str:
+    """Pi can hand this path to the terminal as part of a resume command, so it must last."""
+    data = source.encode()
+    name = f"bridge-{zlib.crc32(data):08x}/{name}"
+    path = places.lasting(name)
+    with contextlib.suppress(Refusal):
+        if read_file(path) == data:
+            return path
+    try:
+        replace_file(path, data)
+    except Refusal:
+        path = os.path.join(places.root(), name)  # The home's disk may be full.
+        replace_file(path, data)
+    return path
+
+
+class RecordFiles:
+    """Owns how far each file has been read in which a prompt may turn up, and then which has it."""
+
+    def __init__(
+        self, find: Callable[[], Iterable[str]], entries_of: Callable[[Message], Iterable[Entry]]
+    ) -> None:
+        self._find = find
+        self._entries_of = entries_of
+        self._read_to: dict[str, int] = {}
+        self._path = ""
+
+    async def _sizes(self) -> AsyncIterator[tuple[str, int]]:
+        for count, path in enumerate([self._path] if self._path else self._find(), 1):
+            with contextlib.suppress(Refusal):
+                yield path, size_of(path)
+            if count % FILES_PER_TURN == 0:
+                await next_turn()
+
+    async def skip_to_their_ends(self) -> None:
+        self._read_to = {path: size async for path, size in self._sizes()}
+
+    async def _new_entries(self, path: str, size: int) -> list[Entry]:
+        entries: list[Entry] = []
+        start = self._read_to.get(path, 0)
+        with contextlib.suppress(Refusal), open_file(path) as file:
+            async for line, end in read_objects(file, start if start < size else 0, size):
+                self._read_to[path] = end
+                at = text_in(line, "timestamp")
+                entries += [entry._replace(at=at) for entry in self._entries_of(line)]
+        return entries
+
+    async def read_into(self, receipt: Receipt) -> None:
+        grown = [each async for each in self._sizes() if each[1] != self._read_to.get(each[0], 0)]
+        news = {path: await self._new_entries(path, size) for path, size in grown}
+        holders = [path for path in news if any(map(receipt.is_named_by, news[path]))]
+        if len(holders) > 1:  # An agent with no wrapper has had the same text.
+            receipt.close()
+        self._path = self._path or "".join(holders[:1])
+        for path in news if not self._path else news.keys() & {self._path}:
+            for entry in news[path]:
+                receipt.take(entry)
 
 
 class AgentTerminal(NamedTuple):
@@ -7353,82 +7483,148 @@ class AgentTerminal(NamedTuple):
     display: Display
     signals: Signals
     settings: Settings
+    places: Places
+    command: AgentCommand
     pid: int
     repaint: Callable[[], None]
 
 
 class PtyAgent(MainAgent):
-    """Owns the prompts that we type into such an agent."""
+    """Owns the prompts that we type into such an agent. A subclass adds what one agent needs."""
+
+    idle_message = ""  # of a report of work that does not count as a run
+    expand_keys: Sequence[str] = ()  # that show more of a tool's output
+    shares_its_records = False  # Then only a prompt's text tells which file is this agent's.
 
     def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
-        super().__init__(cwd)
-        self._host = host
+        super().__init__(host, cwd)
         self._terminal = terminal
         self._input = terminal.desk.agent
-        self.side_chat_command = terminal.signals.agent.row.get("sideChatCommand", "")
+        self._sight = terminal.signals.sight
+        self._environment = {**host.environment, **terminal.command.variables}
+        self._is_remote = terminal.command.program in REMOTE_SHELLS
+        self._starts_by = host.now + RUN_START_WAIT_S
+        self._has_started = False
+        self._last_run: Receipt | None = None  # while the latest run is that of a sent prompt
 
-    def keys(self) -> AgentKeys:
-        signals = self._terminal.signals
-        keys = signals.keys()
-        if self._terminal.settings["allowToolExpandInWatch"]:
-            return keys._replace(look=keys.look.union(signals.agent.row.get("expandKeys", [])))
-        return keys
+    @staticmethod
+    def variables_for_launch(places: Places, environment: Mapping[str, str]) -> dict[str, str]:
+        return {}
 
-    def has_empty_editor(self) -> bool:
-        return self._terminal.signals.editor_state() is EditorState.EMPTY
+    # ---- Its state
+
+    @property
+    def latest(self) -> Reading:
+        return self._input.reading
 
     @property
     def aborts(self) -> int:
         return self._input.aborts
 
     @property
-    def is_at_rest(self) -> bool:
-        reading = self._input.reading
-        return not reading.running and reading.dialog is Dialog.NONE
-
-    @property
     def can_be_steered(self) -> bool:
-        return self._input.reading.running and self._input.reading.dialog is Dialog.NONE
+        return self.latest.running and self.latest.dialog is Dialog.NONE
+
+    def follow(self, reading: Reading) -> Reading:
+        last_run = self._last_run
+        if reading.running and last_run and last_run.is_closed:
+            self._last_run = None
+        if last_run and last_run.is_closed and not (reading.running or reading.outcome):
+            return reading._replace(outcome=last_run.outcome)
+        return reading
+
+    def keys(self) -> AgentKeys:
+        agent = self._sight.agent
+        keys = AgentKeys(
+            frozenset(agent.stop_keys),
+            frozenset(agent.pass_keys),
+            interrupt=agent.interrupt_keys,
+            lacks_our_commands=bool(agent.name),
+        )
+        may_expand = self._terminal.settings["allowToolExpandInWatch"]
+        return keys.also_looking(*self.expand_keys) if may_expand else keys
+
+    def _editor_state(self) -> EditorState:
+        self._sight.look()
+        return self._sight.editor
+
+    def has_empty_editor(self) -> bool:
+        return self._editor_state() is EditorState.EMPTY
+
+    def _is_ready(self) -> bool:
+        if not self._has_started:
+            shows_editor = self._editor_state() is not EditorState.HIDDEN
+            is_listening = shows_editor and self._terminal.display.takes_pastes()
+            self._has_started = is_listening or not self.is_at_rest
+        return self._has_started
+
+    async def started(self) -> None:
+        if self._sight.agent.name in AGENTS:
+            await Until(self._is_ready, max(0.0, self._starts_by - self._host.now))
+
+    # ---- Typing a prompt
 
     def _refuse_a_dialog(self) -> None:
-        if self._input.reading.dialog is not Dialog.NONE:
+        if self.latest.dialog is not Dialog.NONE:
             raise Refusal("a dialog is open; answer it first")
 
-    def check_editor(self) -> None:
+    def _check_editor(self) -> None:
         """Refuses unless it is empty. Only where we cannot read the screen do typed keys count."""
         self._refuse_a_dialog()
-        if self._input.reading.is_in_side_view:
+        if self.latest.is_in_side_view:
             raise Refusal("the agent shows a side view; leave it first")
-        editor = self._terminal.signals.editor_state()
+        editor = self._editor_state()
         if editor is EditorState.HIDDEN:
             raise Refusal("the agent's input is not on its screen; close its picker or view")
-        is_unknown = editor is EditorState.UNKNOWN
         followed = self._terminal.keyboard.editor
-        if editor is EditorState.DRAFT or (
-            is_unknown and (followed.holds_text or followed.shows_history)
-        ):
+        is_unsure = editor is EditorState.UNKNOWN and followed.shows_history
+        if editor is EditorState.DRAFT or followed.holds_text or is_unsure:
             raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
 
-    async def submit(self, text: str) -> None:
-        terminal = self._terminal
-        self._refuse_a_dialog()
-        is_known = terminal.signals.agent.name in AGENTS
-        if is_known and not await Until(terminal.display.takes_pastes, RUN_START_WAIT_S):
-            raise Refusal("the agent is not ready for a prompt")
-        await terminal.keyboard.rest()
-        terminal.signals.expect_run(text)
-        await self.type_in(text)
+    async def _record(self) -> RecordFiles | None:
+        """The files in which a prompt will turn up, if there are any that we can read."""
+        return None
 
-    async def type_in(self, text: str) -> None:
-        """Pastes it and presses Enter. The user's keys wait meanwhile."""
-        self.check_editor()
+    @property
+    def _relays_its_record(self) -> bool:
+        return False
+
+    async def submit(self, text: str) -> Receipt:
+        await self.started()
+        self._refuse_a_dialog()
+        if self._sight.agent.name in AGENTS and not self._terminal.display.takes_pastes():
+            raise Refusal("the agent is not ready for a prompt")
+        record = None if self._is_remote else await self._record()
+        claim = contextlib.ExitStack()
+        with claim:
+            if record and self.shares_its_records:
+                claim.callback(await self._terminal.places.claim_text(text))
+            await self._await_empty_editor()
+            if record:
+                await record.skip_to_their_ends()
+            receipt = Receipt(text, self.latest.running, bool(record) or self._relays_its_record)
+            self._type(f"{text} " if re.search(TAKES_THE_ENTER, text) else text)
+            self._following.start(self._see_through(receipt, record, claim.pop_all()))
+        await receipt.sent()
+        return receipt
+
+    async def _await_empty_editor(self) -> None:
+        """The screen may still show the prompt before this one, or be half drawn."""
+        keyboard = self._terminal.keyboard
+
+        def is_decided() -> bool:
+            is_free = self._editor_state() in (EditorState.EMPTY, EditorState.UNKNOWN)
+            return is_free or self.latest.dialog is not Dialog.NONE
+
+        await keyboard.rest()
+        await Until(is_decided, RECORD_WAIT_S)
+        await keyboard.rest()
+
+    def _type(self, text: str) -> None:
+        """The user's keys wait until _press_enter has followed."""
+        self._check_editor()
         self._input.paste(text)
         self._input.hold_keys(REPLY_WAIT_S)
-        try:
-            # Once the text is in the editor, its Enter follows even if the caller gives up.
-            await self._host.jobs.start(self._press_enter()).join()
-        except Refusal as refusal:
-            raise Refusal(f"{refusal}. The text is in the agent's input, unsent") from refusal
 
     async def _press_enter(self) -> None:
         try:
@@ -7439,6 +7635,53 @@ class PtyAgent(MainAgent):
         finally:
             self._input.hold_keys(ENTER_AFTER_PASTE_S)
 
+    async def _see_through(
+        self, receipt: Receipt, record: RecordFiles | None, claim: contextlib.ExitStack
+    ) -> None:
+        """Once the text is in the editor, this goes on even if the caller gives up."""
+        typed_at = self._host.now
+        with claim:
+            try:
+                await self._press_enter()
+                self._last_run = receipt
+                entered_at = self._host.now
+                self._begin_following(receipt, lambda: self._look(receipt, record, entered_at))
+            except Refusal as refusal:
+                receipt.refuse(str(refusal))
+            await Until(lambda: receipt.has_arrived or receipt.is_closed)
+        await Until(lambda: receipt.is_closed)
+        if receipt.outcome != Step.DONE.value:
+            await self._erase(receipt.text, typed_at)
+
+    async def _look(self, receipt: Receipt, record: RecordFiles | None, entered_at: float) -> None:
+        if record:
+            await record.read_into(receipt)
+        if receipt.is_accepted or receipt.is_unconfirmed or receipt.is_closed:
+            return
+        is_late = self._host.now >= entered_at + RECORD_WAIT_S
+        has_left_editor = self._editor_state() is not EditorState.DRAFT
+        if has_left_editor and (not receipt.can_be_shown or (receipt.is_behind_a_run and is_late)):
+            receipt.note_unconfirmed()
+        may_be_on_its_way = receipt.has_run and not receipt.is_behind_a_run
+        is_untouched = self._terminal.keyboard.editor.latest.at < entered_at
+        if (
+            is_late
+            and is_untouched
+            and not (has_left_editor or may_be_on_its_way or receipt.reason)
+        ):
+            receipt.refuse("the agent did not take the prompt when Enter was pressed")
+
+    async def _erase(self, text: str, typed_at: float) -> None:
+        """A prompt that did not go can be left in the editor, where it would spoil the next."""
+        keyboard = self._terminal.keyboard
+        await Until(lambda: self.latest.dialog in (Dialog.NONE, Dialog.DEFERRED))
+        is_left = self._editor_state() is EditorState.DRAFT and not self._receipts
+        if is_left and keyboard.editor.latest.at < typed_at:
+            rows = text.count("\n") + len(text) // self._terminal.display.geometry.agent.columns
+            self._input.insert(ERASE_A_LINE * min(2 * rows + 2, ERASED_LINES_LIMIT))
+
+    # ---- The rest
+
     async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
         if await self.conversation() != session:
             return Delivery.KEPT
@@ -7448,25 +7691,26 @@ class PtyAgent(MainAgent):
         return Delivery.SENT
 
     async def interrupt(self) -> None:
-        reading = self._input.reading
-        if reading.is_in_side_view:
+        if self.latest.is_in_side_view:
             raise Refusal("the agent shows a side view, which would get the key; leave it first")
         names = self._input.keys.interrupt
-        if names == (
-            "escape",
-        ):  # In vim's insert mode, or at a menu, the first one only closes that.
+        if names == ("escape",):  # At a menu, or in vim's insert mode, the first only closes that.
             names *= 2
-        if reading.dialog.has_the_keys:
+        if self.latest.dialog.has_the_keys:
             self._input.write(ESC)
-            await Until(lambda: not self._input.reading.dialog.has_the_keys, STOP_WAIT_S)
-            await Until(lambda: not self._input.reading.running, SIDE_EXIT_WAIT_S)
+            await Until(lambda: not self.latest.dialog.has_the_keys, STOP_WAIT_S)
+            await Until(lambda: not self.latest.running, SIDE_EXIT_WAIT_S)
         for name in names:
-            if self._input.reading.running:
-                self._input.write(KEY_BYTES[name])
-                await Until(lambda: not self._input.reading.running, INTERRUPT_GAP_S)
+            if self.latest.running:
+                self._input.write(KEY_BYTES.get(name, ESC))
+                await Until(lambda: not self.latest.running, INTERRUPT_GAP_S)
 
-    async def last_answer(self) -> str:
-        return "\n".join(self._terminal.display.mirror.current().texts()).strip("\n")
+    async def last_answer(self) -> str | None:
+        last_run = self._last_run
+        if last_run and not self.latest.running:
+            await Until(lambda: last_run.is_closed, RECORD_WAIT_S)
+        is_whole = last_run and last_run.is_closed and last_run.has_arrived and last_run.outcome
+        return last_run.answer if last_run and is_whole else None
 
     def notify(self, text: str, level: str = "info") -> None:
         self._terminal.desk.notices.say(text, 2 * NOTICE_S)
@@ -7474,16 +7718,407 @@ class PtyAgent(MainAgent):
     def repaint(self) -> None:
         self._terminal.repaint()
 
+    def _files_under(self, variable: str, default: str, pattern: str) -> Iterator[str]:
+        """The files of a record, in the folder that the variable names."""
+        import glob  # Few runs need it.
+
+        folder = os.path.expanduser(self._environment.get(variable) or default)
+        return glob.iglob(os.path.join(glob.escape(folder), pattern))
+
+
+# ==== Codex =======================================================================================
+# Codex writes each conversation to a rollout file. It has a side chat of its own.
+
+CODEX_SIDE_VIEW = r"^  (?:.* · )?Side from main thread.*\Z|│ This will remove it from"
+CODEX_CURSOR_IN_SIDE_VIEW = r"^[^│]{40,}│[›! ] "  # In a wide pane it lies beside the main one.
+CODEX_MAIN_RUN_ENDED = (
+    r"Side from main thread.* · main finished.*\Z"
+    r"|^(?:  Worked for |■ ).*(?:\n *│.*)*\n›.*(?:\n *│.*)*\n  \S[^│\n]* · .*(?:\n *│.*)*\Z"
+)
+CODEX_HOOKS_REFUSAL = r"(?m)^• Blocked by hook((?:\n  └ .*)?(?:\n    .*)*)(?![\s\S]*^[•■] )"
+
+
+def codex_entries(line: Message) -> Iterator[Entry]:
+    event = object_in(line, "payload") if line.get("type") == "event_msg" else {}
+    item = object_in(event, "item")
+    if event.get("type") == "item_completed" and item.get("type") == "UserMessage":
+        yield Entry(Step.PROMPT, text_of(item))
+    elif event.get("type") == "turn_aborted":
+        yield Entry(Step.INTERRUPTED)
+    elif event.get("type") == "task_complete" and event.get("error"):
+        yield Entry(Step.ERROR, text_in(object_in(event, "error"), "message"))
+    elif event.get("type") == "task_complete" and event.get("last_agent_message") is not None:
+        yield Entry(Step.ANSWER, text_in(event, "last_agent_message"))
+        yield Entry(Step.DONE)
+
+
+class CodexAgent(PtyAgent):
+    """Codex on its pty. It owns the state of the main run while Codex's side chat hides that."""
+
+    shares_its_records = True
+
+    def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
+        super().__init__(host, terminal, cwd)
+        self._main_run = Reading()
+        self._runs_in_side_views = 0
+        self._grace_until: float | None = None
+
+    async def _record(self) -> RecordFiles:
+        rollouts = functools.partial(
+            self._files_under, "CODEX_HOME", "~/.codex", "sessions/*/*/*/*.jsonl"
+        )
+        return RecordFiles(rollouts, codex_entries)
+
+    def _give_up_on(self, receipt: Receipt, reading: Reading) -> None:
+        """A hook's refusal is in no record, so its reason comes from the screen."""
+        self._sight.look()
+        refusal = re.search(CODEX_HOOKS_REFUSAL, self._sight.text)
+        if refusal and receipt.has_run and not receipt.has_arrived:
+            receipt.take(
+                Entry(Step.REFUSAL, one_line(refusal[1]).lstrip("└ ") or "no reason given")
+            )
+        super()._give_up_on(receipt, reading)
+
+    def keys(self) -> AgentKeys:
+        keys = super().keys()
+        # During a run, Tab queues the prompt.
+        return keys._replace(submit=keys.submit | {"tab"}) if self.latest.running else keys
+
+    def follow(self, reading: Reading) -> Reading:
+        """In its side chat Codex reports on that chat, so the main run stays as it was."""
+        sight = self._sight
+        last = self._main_run
+        has_cursor = sight.matches(CODEX_CURSOR_IN_SIDE_VIEW, sight.before_cursor)
+        is_shown = has_cursor or sight.shows(CODEX_SIDE_VIEW)
+        if is_shown or reading.running or not last.running:
+            self._grace_until = None
+        elif self._grace_until is None:
+            self._grace_until = self._host.now + REPORT_LAG_S
+        is_in_grace = self.deadline is not None and not self._has_recorded_an_end
+        if is_shown or last.is_in_side_view or (is_in_grace and reading.runs == last.runs):
+            self._runs_in_side_views = reading.runs - last.runs
+        reading = reading._replace(runs=reading.runs - self._runs_in_side_views)
+        if is_shown or is_in_grace:
+            goes_on = last.running and not (is_shown and sight.shows(CODEX_MAIN_RUN_ENDED))
+            reading = reading._replace(
+                source=last.source if goes_on else reading.source,
+                running=goes_on,
+                outcome="",
+                prompt_is_free=is_shown,
+                is_in_side_view=is_shown or last.is_in_side_view,
+            )
+        self._main_run = reading
+        return super().follow(reading)
+
+    @property
+    def _has_recorded_an_end(self) -> bool:
+        return any(receipt.outcome for receipt in self._receipts)
+
+    @property
+    def deadline(self) -> float | None:
+        return None if self._grace_until is None else next_of(self._host.now, self._grace_until)
+
+    def open_own_chat(self, question: str) -> Job:
+        self._type(f"/side {question}".strip())
+        return self._press_enter()
+
+
+# ==== Gemini ======================================================================================
+# Gemini CLI tells its state in its title, and writes each conversation to a transcript.
+
+GEMINI_FAILURES = r"\W*(?:A potential loop|Response (?:stopped|truncated)|The session has reached)"
+GEMINI_REFUSAL = "Agent execution blocked: "
+# Its title does not tell of these dialogs: trust, a quota, a missing model, a login, a loop.
+GEMINI_UNTITLED_DIALOG = (
+    r"^(?: ?│ +● |\(checked\) )\d\. (?:.*\n(?: ?│ +)?\d\. )*"
+    r"(?:Stop\b|Change authentication|Disable loop detection|Don't trust)"
+    r".*(?:\n ?│.*|\n\d\. .*)*(?:\n ?╰─+╯)?(?:\n.*)?\Z"
+)
+# These two serve where its title is switched off.
+GEMINI_SPINNER = r"\(esc to cancel, \d|^ ! Shell awaiting input"
+GEMINI_OPTIONS = r"^(?: ?│ +● |\(checked\) )\d\. "
+GEMINI_FOOTER_ROWS = 10
+GEMINI_SHELL_HAS_KEYS = r"^│ \S  Shell .*\(Shift\+Tab to unfocus\) *│"
+GEMINI_SHELL_WANTS_KEYS = r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to focus\) *│"
+
+
+def gemini_entries(line: Message) -> Iterator[Entry]:
+    kind = line.get("type")
+    parts = list_in(line, "displayContent", dict) or list_in(line, "content", dict)
+    text = text_in(line, "content") or "".join(text_in(part, "text") for part in parts)
+    if line.get("kind") == "main":
+        yield Entry(Step.COMMAND, "clear")  # This line begins a new transcript.
+    elif kind == "user" and text:
+        yield Entry(Step.PROMPT, text)
+    elif kind == "user" or (kind == "gemini" and line.get("toolCalls")):
+        yield Entry(Step.WORK)
+    elif kind == "gemini" and text:
+        yield Entry(Step.ANSWER, text)
+        yield Entry(Step.DONE)
+    elif kind == "warning" and text.startswith(GEMINI_REFUSAL):
+        yield Entry(Step.REFUSAL, text.removeprefix(GEMINI_REFUSAL))
+    elif kind == "error" or (kind == "info" and re.match(GEMINI_FAILURES, text)):
+        yield Entry(Step.ERROR, text)
+    elif kind == "info" and text.startswith("Request cancelled"):
+        yield Entry(Step.INTERRUPTED)
+
+
+class GeminiAgent(PtyAgent):
+    """Gemini CLI on its pty."""
+
+    shares_its_records = True
+
+    async def _record(self) -> RecordFiles:
+        pattern = ".gemini/tmp/*/chats/*.jsonl"
+        return RecordFiles(
+            lambda: self._files_under("GEMINI_CLI_HOME", "~", pattern), gemini_entries
+        )
+
+    def keys(self) -> AgentKeys:
+        keys = super().keys()
+        return keys.also_looking("tab") if self._sight.shows(GEMINI_SHELL_WANTS_KEYS) else keys
+
+    def follow(self, reading: Reading) -> Reading:
+        sight = self._sight
+        signals = self._terminal.signals
+        has_title = reading.running or signals.title.text.startswith("◇")
+        if signals.shell.has_shell:
+            return reading
+        if sight.shows(GEMINI_UNTITLED_DIALOG):
+            reading = Reading("screen", True, Dialog.ASKED)
+        elif not has_title and sight.is_blocked and sight.shows(GEMINI_OPTIONS):
+            reading = Reading("screen", True, Dialog.ASKED)
+        elif not has_title and sight.shows(GEMINI_SPINNER, GEMINI_FOOTER_ROWS):
+            reading = Reading("screen", True, menu=sight.menu)
+        if reading.running and reading.dialog is Dialog.NONE and sight.shows(GEMINI_SHELL_HAS_KEYS):
+            reading = reading._replace(dialog=Dialog.OPENED)
+        return super().follow(reading)
+
+
+# ==== Opencode ====================================================================================
+# opencode tells nothing on its pty. A plugin for its interface relays its state and its messages.
+
+OPENCODE_PLUGIN = r"""// Written by inputlock for opencode. Without a wrapper it does nothing.
+import { createConnection } from "node:net";
+
+const LOOK_EVERY_MS = 50;
+const EVENTS = ["session.status", "message.updated", "permission.asked", "question.asked"];
+
+async function tui(api) {
+  const path = process.env.INPUTLOCK_BRIDGE;
+  if (!path) return;
+  // Taken out of the environment, so that an opencode which this one starts does not speak for it.
+  delete process.env.INPUTLOCK_BRIDGE;
+  const socket = createConnection(path).unref().on("error", () => {});
+  const send = (message) => socket.write(JSON.stringify(message) + "\n");
+  const { session, part } = api.state;
+  const rootOf = (id) => (session.get(id)?.parentID ? rootOf(session.get(id).parentID) : id);
+  const known = new Set();
+  const relayed = new Set();
+  let sentView;
+
+  function relayMessages(root) {
+    for (const { id, role, parentID, time, finish, error } of session.messages(root)) {
+      if (relayed.has(id) || !(role === "user" ? part(id).length : time.completed)) continue;
+      relayed.add(id);
+      const content = part(id).filter(({ type, synthetic }) => type === "text" && !synthetic);
+      send({ type: "message", root, id, role, parentID, time, finish, error, content });
+    }
+  }
+
+  function look() {
+    const shown = api.route.current.params?.sessionID;
+    const root = shown && rootOf(shown);
+    if (root) relayMessages(root);
+    const family = [...known].filter((id) => rootOf(id) === root);
+    const focus = api.renderer.currentFocusedRenderable;
+    const view = JSON.stringify({
+      type: "view",
+      root,
+      shown,
+      status: root && session.status(root)?.type,
+      asked: family.flatMap((id) => [...session.permission(id), ...session.question(id)])[0],
+      has_picker: api.ui.dialog.open,
+      has_editor: api.state.ready && focus?.traits?.role === "prompt",
+      is_completing: focus?.traits?.capture?.includes("escape"),
+      has_draft: Boolean(focus?.plainText),
+    });
+    if (view !== sentView) socket.write((sentView = view) + "\n");
+  }
+
+  function lookOrLeave() {
+    try {
+      look();
+    } catch {
+      socket.end();
+      clearInterval(timer);
+    }
+  }
+
+  send({ type: "hello" });
+  const timer = setInterval(lookOrLeave, LOOK_EVERY_MS).unref();
+  for (const name of EVENTS) {
+    api.event.on(name, ({ properties }) => {
+      if (properties.sessionID) known.add(properties.sessionID);
+      setTimeout(lookOrLeave);
+    });
+  }
+}
+
+export default { id: "inputlock", tui };
+"""
+OPENCODE_CONFIG_VARIABLE = "OPENCODE_TUI_CONFIG"
+OPENCODE_PLUGIN_WAIT_S = 15.0
+
+
+class OpencodeView(NamedTuple):
+    """opencode's interface, as the plugin last saw it."""
+
+    root: str = ""  # the conversation
+    shown: str = ""  # the same, or a subagent's
+    status: str = "idle"
+    asked: Message = {}
+    has_picker: bool = False
+    has_editor: bool = False
+    is_completing: bool = False
+    has_draft: bool = False
+
+
+def opencode_ending(message: Message) -> list[Entry]:
+    """What a finished message of the model says."""
+    error = object_in(message, "error")
+    said = Entry(Step.ANSWER, text_of(message))
+    if error.get("name") == "MessageAbortedError":
+        return [said, Entry(Step.INTERRUPTED)]
+    if error or message.get("finish") in ("length", "content-filter", "error"):
+        return [said, Entry(Step.ERROR, text_in(object_in(error, "data"), "message"))]
+    return [Entry(Step.WORK)] if message.get("finish") == "tool-calls" else [said, Entry(Step.DONE)]
+
+
+def opencode_question(asked: Message) -> str:
+    questions = [text_in(each, "question") for each in list_in(asked, "questions", dict)]
+    return " ".join([*questions, text_in(asked, "permission"), *list_in(asked, "patterns", str)])
+
+
+class OpencodeAgent(PtyAgent):
+    """opencode on its pty. It owns what the plugin has relayed."""
+
+    def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
+        super().__init__(host, terminal, cwd)
+        self._view: OpencodeView | None = None
+        self._unanswered: dict[str, Entry] = {}  # prompts, by the id of their message
+        self._endings: dict[str, list[Entry]] = {}  # of each conversation's last message
+        self._runs = 0
+        self._reports = 0
+        has_plugins = {"--pure", "--mini"}.isdisjoint(terminal.command.arguments)
+        is_expected = has_plugins and OPENCODE_CONFIG_VARIABLE not in self._environment
+        is_expected = is_expected and not self._is_remote
+        self._plugin_due = host.now + OPENCODE_PLUGIN_WAIT_S if is_expected else NEVER
+
+    @staticmethod
+    def variables_for_launch(places: Places, environment: Mapping[str, str]) -> dict[str, str]:
+        if OPENCODE_CONFIG_VARIABLE in environment:  # It names one file, and the user's stays.
+            return {}
+        plugin = install_script(places, "inputlock.mjs", OPENCODE_PLUGIN)
+        config = install_script(places, "tui.json", json.dumps({"plugin": [plugin]}))
+        return {OPENCODE_CONFIG_VARIABLE: config, BRIDGE_VARIABLE: places.socket}
+
+    async def serve(self, link: Link, hello: Message) -> None:
+        if self._view:
+            return
+        try:
+            while (message := await link.receive()) is not None:
+                self._reports += 1
+                if message.get("type") == "view":
+                    self._take_view(from_message(OpencodeView, message))
+                else:
+                    self._take_message(message)
+        finally:
+            self._view = None
+
+    def _take_view(self, view: OpencodeView) -> None:
+        before = self._view or OpencodeView()
+        self._view = view
+        if before.status == "idle" and view.status != "idle":
+            self._runs += 1
+        if before.root and not view.root:
+            self._relay(Entry(Step.COMMAND, "new"), Entry(Step.COMMAND, "clear"))
+
+    def _take_message(self, message: Message) -> None:
+        created_ms = object_in(message, "time").get("created")
+        at = timestamp(created_ms / 1000) if isinstance(created_ms, int) else ""
+        if message.get("role") == "user":
+            queued = Entry(Step.QUEUED, text_of(message), at)
+            self._unanswered[text_in(message, "id")] = queued
+            self._endings.pop(text_in(message, "root"), None)
+            self._relay(queued)
+            return
+        # The model has now had each prompt up to the one that it answers.
+        while text_in(message, "parentID") in self._unanswered:
+            prompt = self._unanswered.pop(next(iter(self._unanswered)))
+            self._relay(prompt._replace(step=Step.PROMPT))
+        ending = opencode_ending(message)
+        self._endings[text_in(message, "root")] = ending
+        self._relay(*(entry._replace(at=at) for entry in ending))
+
+    @property
+    def _relays_its_record(self) -> bool:
+        return self._view is not None
+
+    def follow(self, reading: Reading) -> Reading:
+        view = self._view
+        if view is None:
+            return super().follow(reading)
+        is_running = view.status != "idle" or bool(view.asked)
+        last_step = self._endings[view.root][-1].step if view.root in self._endings else None
+        # A run that ends on a tool call has had that call declined.
+        outcome = Step.INTERRUPTED if last_step is Step.WORK else last_step
+        dialog = Dialog.OPENED if view.has_picker else Dialog.NONE
+        return Reading(
+            "bridge",
+            is_running,
+            Dialog.ASKED if view.asked else dialog,
+            question=zlib.crc32(text_in(view.asked, "id").encode()),
+            question_text=opencode_question(view.asked),
+            outcome=outcome.value if outcome and self._runs and not is_running else "",
+            menu=Menu.IN_EDITOR if view.is_completing else Menu.NONE,
+            is_in_side_view=view.shown != view.root,
+            runs=self._runs,
+            reports=self._reports,
+        )
+
+    def keys(self) -> AgentKeys:
+        keys = super().keys()
+        return keys.also_looking("up", "left", "right") if self.latest.is_in_side_view else keys
+
+    def _editor_state(self) -> EditorState:
+        if self._view is None:
+            is_starting = self._host.now < self._plugin_due
+            return EditorState.HIDDEN if is_starting else super()._editor_state()
+        if not self._view.has_editor:
+            return EditorState.HIDDEN
+        return EditorState.DRAFT if self._view.has_draft else EditorState.EMPTY
+
+    async def last_answer(self) -> str | None:
+        if self._view is None:
+            return None
+        entries = self._endings.get(self._view.root, [])
+        return "".join(entry.text for entry in entries if entry.step is Step.ANSWER)
+
 
 # ==== Claude ======================================================================================
 # Claude Code keeps its conversation in a file, and can fork it in a second process. That gives
 # it a side chat, and `ctl read` its last answer.
 
 TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
-TRANSCRIPT_WAIT_S = 2.0  # Claude reports the end of a run before it has written the answer.
-TRANSCRIPT_LOOK_EVERY_S = 0.1
-REPORT_LAG_S = 0.25  # from a run's start to our hearing of it, by which time it can be over
 CLOCK_SLACK_S = 5.0
+CLAUDE_FREE_PROMPT = (
+    r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
+    r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  ● main"
+)
+# It serves where Claude's title is switched off, since its reports then are too.
+CLAUDE_DIALOG = r"^ ?Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z"
+CLAUDE_PLAIN_EDITOR = r"(?m)^\$( .*)?\Z"  # for a screen reader
 CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
 CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
 CLAUDE_SIDE_FLAGS = (
@@ -7537,6 +8172,42 @@ def claude_turns(entry: Message) -> Iterator[Turn]:
             yield Turn("error" if block.get("is_error") else "result", text_of(block))
 
 
+def claude_entries(line: Message) -> Iterator[Entry]:
+    """What one line of Claude's transcript says of a prompt or its run."""
+    attachment = object_in(line, "attachment")
+    ending = object_in(object_in(line, "promptSubmitEnding"), "ending")
+    turns = list(claude_turns(line))
+    role, text = turns[-1] if turns else ("", "")
+    if line.get("operation") == "enqueue":
+        yield Entry(Step.QUEUED, as_typed_into_claude(text_in(line, "content")))
+    elif attachment.get("type") == "queued_command":
+        yield Entry(
+            Step.PROMPT, as_typed_into_claude(text_of({"content": attachment.get("prompt")}))
+        )
+    elif ending.get("kind") == "blocked_by_hook":
+        yield Entry(Step.REFUSAL, text_in(ending, "reason") or "no reason given")
+    elif line.get("commandRun"):
+        yield Entry(Step.COMMAND)
+    elif line.get("subtype") == "turn_duration":
+        yield Entry(Step.DONE)
+    elif line.get("isApiErrorMessage") and turns:
+        yield Entry(Step.ERROR, text)
+    elif role == "user" and text.startswith("[Request interrupted by user"):
+        yield Entry(Step.INTERRUPTED)
+    elif role == "user" and object_in(line, "origin").get("kind", "human") == "human":
+        yield Entry(Step.PROMPT, as_typed_into_claude(text))
+    elif role:
+        yield Entry(Step.ANSWER, text) if role == "assistant" else Entry(Step.WORK)
+
+
+def as_typed_into_claude(text: str) -> str:
+    """Claude puts a long paste, and the parts of a command, between tags."""
+    if command := re.search(r"<command-name>(.*?)</command-name>", text):
+        operand = re.search(r"(?s)<command-args>(.*?)</command-args>", text)
+        text = f"{command[1]} {operand[1] if operand else ''}"
+    return re.sub(r"</?pasted_content[^<>\n]*>", "", text)
+
+
 def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
     """Claude asks before it starts a project's MCP server, but not when it has no terminal."""
     if any(layer.get("enableAllProjectMcpServers") is True for layer in layers):
@@ -7569,24 +8240,36 @@ class Excerpt(NamedTuple):
 class ClaudeFiles:
     """Owns the way to the files in which the wrapped Claude names and keeps its conversation."""
 
-    def __init__(self, host: Host, pid: int) -> None:
+    def __init__(self, host: Host, pid: int, environment: Mapping[str, str]) -> None:
         self._host = host
         self._pid = pid
         self._claudes_pid = 0  # once it has been found
         self._started = time.time()
-        folder = host.environment.get("CLAUDE_CONFIG_DIR") or "~/.claude"
+        folder = environment.get("CLAUDE_CONFIG_DIR") or "~/.claude"
         self._folder = os.path.expanduser(folder)
 
-    def _record(self, pid: int) -> Message:
+    def _read_record(self, name: str) -> Message:
         try:
-            record = read_document(os.path.join(self._folder, "sessions", f"{pid}.json"))
+            return read_document(os.path.join(self._folder, "sessions", name))
         except Refusal:
             return {}
+
+    def _live_record(self) -> Message:
+        """Left, in an empty editor, moves the conversation to a process in the background."""
+        record = self._record(self._claudes_pid)
+        if job := record.get("parkedJobId"):
+            others = map(self._read_record, names_in(os.path.join(self._folder, "sessions")))
+            return next((other for other in others if other.get("jobId") == job), {})
+        return record
+
+    def _record(self, pid: int) -> Message:
+        record = self._read_record(f"{pid}.json")
         # A Claude that was killed leaves its file, and its pid may have come round again.
         started_ms = record.get("startedAt")
         is_ours = isinstance(started_ms, int) and started_ms / 1000 > self._started - CLOCK_SLACK_S
         has_id = re.fullmatch(r"[\w-]+", text_in(record, "sessionId"))
-        return record if is_ours and has_id and record.get("entrypoint") != "sdk-cli" else {}
+        is_interactive = record.get("entrypoint") != "sdk-cli" and record.get("kind") != "bg"
+        return record if is_ours and has_id and is_interactive else {}
 
     async def identify(self) -> tuple[Session, str]:
         """The conversation, and its directory."""
@@ -7594,16 +8277,16 @@ class ClaudeFiles:
         if not self._record(self._pid):  # Behind a launcher, Claude is a descendant.
             family = with_descendants(pids, await process_table(self._host))
             pids = list(filter(self._record, family))
-        record = self._record(pids[0]) if len(pids) == 1 else {}
-        if not record:
+        self._claudes_pid = pids[0] if len(pids) == 1 else -1
+        record = self._live_record()
+        if not text_in(record, "sessionId"):
             cause = "several Claudes run here" if len(pids) > 1 else "Claude has not named it"
             raise Refusal(f"the conversation cannot be told for certain: {cause}")
-        self._claudes_pid = pids[0]
         return Session(record["sessionId"]), text_in(record, "cwd")
 
     def latest_session(self) -> Session:
         """For the Claude that identify has found."""
-        return Session(text_in(self._record(self._claudes_pid), "sessionId"))
+        return Session(text_in(self._live_record(), "sessionId"))
 
     def settings_for(self, cwd: str) -> list[Message]:
         """The user's and the project's, as far as they can be read."""
@@ -7615,11 +8298,14 @@ class ClaudeFiles:
                 layers.append(read_document(path))
         return layers
 
-    def transcript(self, session: Session) -> str:
-        """Its path, or "" while the conversation has no message."""
+    def transcripts(self, session: Session) -> list[str]:
         projects = os.path.join(self._folder, "projects")
         paths = [os.path.join(projects, name, f"{session.id}.jsonl") for name in names_in(projects)]
-        found = [path for path in paths if os.path.isfile(path)]
+        return [path for path in paths if os.path.isfile(path)]
+
+    def transcript(self, session: Session) -> str:
+        """Its path, or "" while the conversation has no message."""
+        found = self.transcripts(session)
         if len(found) > 1:
             raise Refusal("the conversation cannot be told for certain: it has several files")
         return "".join(found)
@@ -7906,15 +8592,31 @@ class ClaudeChat(ChatBackend):
 class ClaudeAgent(PtyAgent):
     """Claude Code on its pty, with the conversation that its files tell of."""
 
-    has_our_chat = True
+    idle_message = r"(\d+ (shell|monitor)s?,? )+still running"
+    expand_keys = ("ctrl+o",)
 
-    def __init__(
-        self, host: Host, terminal: AgentTerminal, cwd: str, command: AgentCommand, places: Places
-    ) -> None:
+    def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
         super().__init__(host, terminal, cwd)
-        self._command = command
-        self._places = places
-        self._files = ClaudeFiles(host, terminal.pid)
+        self.has_our_chat = not terminal.command.is_out_of_reach
+        self._files = ClaudeFiles(host, terminal.pid, self._environment)
+
+    def follow(self, reading: Reading) -> Reading:
+        has_shell = self._terminal.signals.shell.has_shell
+        if reading.source != "status" and not has_shell and self._sight.shows(CLAUDE_DIALOG):
+            reading = Reading("screen", True, Dialog.ASKED)
+        is_free = reading.running and self._sight.shows(CLAUDE_FREE_PROMPT)
+        return super().follow(reading._replace(prompt_is_free=is_free))
+
+    def _editor_state(self) -> EditorState:
+        editor = super()._editor_state()
+        # Over ssh, a row that begins with $ could be a shell's.
+        plain = self._terminal.command.launcher and re.search(CLAUDE_PLAIN_EDITOR, self._sight.text)
+        if editor is EditorState.HIDDEN and plain:
+            return EditorState.DRAFT if plain[1] else EditorState.EMPTY
+        # After a run, Claude suggests a prompt in its empty editor, in dim letters.
+        is_at_its_start = len(self._sight.before_cursor.split()) == 1
+        is_dim = is_at_its_start and self._terminal.display.mirror.current().is_dim_past_cursor()
+        return EditorState.EMPTY if editor is EditorState.DRAFT and is_dim else editor
 
     async def conversation(self) -> Session:
         self.session, self.cwd = await self._files.identify()
@@ -7923,43 +8625,32 @@ class ClaudeAgent(PtyAgent):
     def look_up_session(self) -> None:
         self.session = self._files.latest_session()
 
-    async def submit(self, text: str) -> None:
-        await super().submit(text)
-        with contextlib.suppress(Refusal):
-            await self._await_run()
-
-    async def _await_run(self) -> None:
-        """Claude reports only changes, so nothing tells of a quick run that ends like the last."""
-        lock = self._terminal.desk.lock
-        sent_at = timestamp(time.time())
-        runs = lock.runs
-        give_up = self._host.now + TRANSCRIPT_WAIT_S
-        is_written = False
-        while not await Until(lambda: lock.running or lock.runs > runs, REPORT_LAG_S):
-            if is_written:
-                self._terminal.signals.note_unreported_run()
-            if is_written or self._host.now >= give_up:
-                return
-            excerpt = await self._files.read(await self.conversation(), 0)
-            is_written = excerpt.settled_at >= sent_at
-
-    async def last_answer(self) -> str:
-        """Claude writes its transcript late, and until then the previous answer looks final."""
+    async def _record(self) -> RecordFiles | None:
+        if self._environment.get("CLAUDE_CODE_SKIP_PROMPT_HISTORY", "") not in ("", "0"):
+            return None
         try:
-            session = await self.conversation()
-        except Refusal:  # It may run on another machine.
-            return await super().last_answer()
-        give_up = self._host.now + TRANSCRIPT_WAIT_S
+            await self.conversation()
+        except Refusal:
+            return None
+        files = self._files
+        return RecordFiles(lambda: files.transcripts(files.latest_session()), claude_entries)
+
+    async def last_answer(self) -> str | None:
+        """Claude writes its transcript late, and until then the previous answer looks final."""
+        if not await self._record():
+            return None
+        give_up = self._host.now + RECORD_WAIT_S
         age_s = self._host.now - self._terminal.desk.lock.run_began_at + REPORT_LAG_S
         began_at = timestamp(max(0.0, time.time() - age_s))
         while True:
-            excerpt = await self._files.read(session, 0)
+            excerpt = await self._files.read(self.session, 0)
             if excerpt.settled_at >= began_at or not self.is_at_rest or self._host.now >= give_up:
-                return final_answer(excerpt.turns)
-            await pause(TRANSCRIPT_LOOK_EVERY_S)
+                has_no_record = not excerpt.end and self._terminal.desk.lock.runs
+                return None if has_no_record else final_answer(excerpt.turns)
+            await pause(RECORD_LOOK_EVERY_S)
 
     def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
-        parts = self._files, self._command, self._places
+        parts = self._files, self._terminal.command, self._terminal.places
         return ClaudeChat(self._host, feature, lane, with_history, *parts)
 
 
@@ -7967,7 +8658,6 @@ class ClaudeAgent(PtyAgent):
 # Pi's events, commands and tools can be reached only from inside Pi. The extension below, the
 # bridge, relays them over our socket. No other section names any of Pi's API.
 
-BRIDGE_VARIABLE = "INPUTLOCK_BRIDGE"
 BRIDGE_SOURCE = r"""// Written by inputlock for Pi. Without a wrapper it does nothing.
 import { writeFileSync } from "node:fs";
 import { createConnection } from "node:net";
@@ -8160,6 +8850,23 @@ export default function (pi) {
       ctx.ui.select(title, ["Cancel"], { signal }).then(end, end);
       return ctx.modelRegistry.complete(ctx.model, request, { ...options, signal }).finally(end);
     },
+    // Pi keeps to itself the promise that tells what became of a prompt, so it is taken in passing.
+    async submit(text) {
+      const sessions = agent.AgentSession.prototype;
+      const send = sessions.sendUserMessage;
+      let session, handled;
+      sessions.sendUserMessage = function (...args) {
+        session = this;
+        return (handled = send.apply(this, args));
+      };
+      try {
+        pi.sendUserMessage(text, { deliverAs: "followUp" });
+      } finally {
+        sessions.sendUserMessage = send;
+      }
+      await handled;
+      return { known: Boolean(handled), queued: session?.getFollowUpMessages().at(-1) };
+    },
     // One step, so that no run can begin between the check and the delivery.
     deliver(session, message, prompt) {
       if (ctx.sessionManager.getSessionId() !== session || !ctx.isIdle()) return false;
@@ -8240,7 +8947,10 @@ export default function (pi) {
     pi.on("message_update", ({ message }) => void (streaming = message));
     pi.on("message_end", ({ message }) => {
       streaming = undefined;
-      if (message.role === "user") send({ type: "prompted", message: brief(message, 200) });
+      const { role, stopReason, errorMessage } = message;
+      if (role !== "user" && role !== "assistant") return;
+      const content = message.content.filter?.(({ type }) => type === "text") ?? message.content;
+      send({ type: "said", role, stopReason, errorMessage, content });
     });
     pi.on("turn_end", async ({ toolResults }, { signal }) => {
       const turn = { type: "turnEnd", tools: toolResults?.length, aborted: signal?.aborted };
@@ -8334,7 +9044,6 @@ MID_CONVERSATION_TOOLS = (
     "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
     " supportsToolSearch"
 ).split()
-ANSWER_LIMIT = 1024 * 1024  # characters
 ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
 PEEK_STEPS = 20
 PEEK_STEPS_LIMIT = 50
@@ -8357,19 +9066,7 @@ PEEK_TOOL: Message = {
 
 
 def install_bridge(places: Places) -> str:
-    """Pi can hand this path to the terminal as part of a resume command, so it must last."""
-    source = BRIDGE_SOURCE.encode()
-    name = f"bridge-{zlib.crc32(source):08x}/inputlock.mjs"
-    path = places.lasting(name)
-    with contextlib.suppress(Refusal):
-        if read_file(path) == source:
-            return path
-    try:
-        replace_file(path, source)
-    except Refusal:
-        path = os.path.join(places.root(), name)  # The home's disk may be full.
-        replace_file(path, source)
-    return path
+    return install_script(places, "inputlock.mjs", BRIDGE_SOURCE)
 
 
 def bridge_orders(places: Places, role: str = "main") -> dict[str, str]:
@@ -8525,6 +9222,19 @@ def pi_turns(entry: Message) -> Iterator[Turn]:
         yield Turn("tool", describe_call(text_in(call, "name"), object_in(call, "arguments")))
 
 
+def pi_entries(message: Message) -> list[Entry]:
+    """What a finished message says of a prompt or its run."""
+    text = text_of(message)
+    reason = message.get("stopReason")
+    if message.get("role") == "user":
+        return [Entry(Step.PROMPT, text)]
+    if reason == "toolUse":
+        return [Entry(Step.WORK)]
+    endings = {"stop": Step.DONE, "aborted": Step.INTERRUPTED}
+    ending = endings.get(str(reason), Step.ERROR)
+    return [Entry(Step.ANSWER, text), Entry(ending, text_in(message, "errorMessage"))]
+
+
 def stand_in_results(entries: Iterable[Message]) -> list[Message]:
     """An entry for each tool call that has no result yet."""
     unanswered: dict[str, str] = {}
@@ -8616,7 +9326,7 @@ class PiRun:
         self._outcome = ""
         self._runs = before.runs
         self._reports = before.reports + 1
-        self._tool_events = before.question
+        self._tool_events = before.question + 1
         self._question = before.question
 
     def follow(self, name: str, event: Message) -> None:
@@ -8676,8 +9386,7 @@ class Pi(MainAgent):
         api_key: ApiKey | None = None,
     ) -> None:
         """pty serves while the bridge is down. A Pi with no terminal has neither it nor screen."""
-        super().__init__(pty.cwd if pty else "")
-        self._host = host
+        super().__init__(host, pty.cwd if pty else "")
         self._settings = settings
         self._places = places
         self.command = command
@@ -8709,6 +9418,7 @@ class Pi(MainAgent):
         self._aborts = 0
         self._is_between_turns = False
         self._last_prompt = ""
+        self._prompts = 0
         self._notes: list[str] = []
 
     def add_listener(self, feature: Feature, listener: PiListener) -> None:
@@ -8725,6 +9435,13 @@ class Pi(MainAgent):
             return None
         reading = self._run.reading(self.editor.focused and not self._has_handed_over)
         return reading._replace(menu=Menu.IN_EDITOR) if self.editor.completing else reading
+
+    @property
+    def latest(self) -> Reading:
+        return self.reading() or (self._pty.latest if self._pty else Reading())
+
+    def follow(self, reading: Reading) -> Reading:
+        return self.reading() or reading
 
     def has_empty_editor(self) -> bool:
         return self.alive and self.editor.empty
@@ -8796,15 +9513,49 @@ class Pi(MainAgent):
     async def conversation(self) -> Session:
         return self.session
 
-    async def submit(self, text: str) -> None:
+    async def started(self) -> None:
+        if not self.greetings:
+            await Until(lambda: self.is_ready, RUN_START_WAIT_S)
+
+    async def submit(self, text: str) -> Receipt:
         await Until(lambda: not (self.alive and self._run.is_compacting))
         if not await Until(lambda: self.is_ready and self.alive, RUN_START_WAIT_S):
             raise Refusal("the agent is not ready for a prompt")
-        before = self._run.reading(is_at_editor=True)
-        await self._remote.call("pi.sendUserMessage", text, {"deliverAs": "followUp"})
-        # A second prompt that reached Pi before this one's run began would be refused.
-        if not before.running:
-            await Until(lambda: self._run.reading(True).runs > before.runs, REPLY_WAIT_S)
+        receipt = Receipt(text, self.latest.running, can_be_shown=True)
+        handing_in = self._following.start(self._hand_in(receipt))
+
+        async def look() -> None:
+            await Until(lambda: receipt.has_arrived or handing_in.is_done)
+
+        self._begin_following(receipt, look)
+        await receipt.sent()
+        return receipt
+
+    async def _hand_in(self, receipt: Receipt) -> None:
+        """Pi answers once the prompt is queued, an extension has taken it, or its run is over."""
+        prompts = self._prompts
+        try:
+            reply = object_in(
+                await self._remote.call("own.submit", receipt.text, timeout=None), "value"
+            )
+        except Refusal as refusal:
+            receipt.refuse(str(refusal))
+            return
+        if queued := text_in(reply, "queued"):
+            receipt.also_known_as(queued)  # An extension may have rewritten it.
+            receipt.take(Entry(Step.QUEUED, queued))
+        elif reply.get("known") and prompts == self._prompts:
+            receipt.refuse("an extension took the prompt, so no model saw it")
+
+    def _take_said(self, message: Message) -> None:
+        if message.get("role") == "user":
+            self._prompts += 1
+            self._last_prompt = text_of(message)
+            for receipt in self._receipts:
+                # An extension may have added to a prompt that began a run of its own.
+                if not receipt.is_accepted and receipt.text in self._last_prompt:
+                    receipt.also_known_as(self._last_prompt)
+        self._relay(*pi_entries(message))
 
     async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
         if self._is_between_turns:
@@ -8821,7 +9572,7 @@ class Pi(MainAgent):
         """It is one message, since Pi answers each steering message in a request of its own."""
 
         def has_arrived() -> bool:
-            return bool(self._last_prompt) and text.startswith(self._last_prompt)
+            return self._last_prompt == text
 
         self._last_prompt = ""
         self._remote.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
@@ -8837,10 +9588,10 @@ class Pi(MainAgent):
         if reading is None or reading.dialog is Dialog.ASKED or self._run.is_compacting:
             await self._pty.interrupt()
 
-    async def last_answer(self) -> str:
-        if self._pty and not self.alive:
-            return await self._pty.last_answer()
-        history = await self.history(ANSWER_LIMIT, ANSWER_LIMIT, only_words=True)
+    async def last_answer(self) -> str | None:
+        if not self.alive:
+            return None
+        history = await self.history(1, LINE_LIMIT, only_words=True)
         return "".join(turn.text for turn in history.turns[-1:] if turn.role != "user")
 
     def notify(self, text: str, level: str = "info") -> None:
@@ -8870,7 +9621,7 @@ class Pi(MainAgent):
             "roles": ["user", "assistant"] if only_words else None,
             "blocks": ["text"] if only_words else ["text", "toolCall"],
             "limit": limit,
-            "budget": min(budget * ENTRY_OVERHEAD, ANSWER_LIMIT),
+            "budget": budget * ENTRY_OVERHEAD,
         }
         found = object_in(await self._remote.call("own.entries", wanted), "value")
         turns = [turn for entry in list_in(found, "entries", dict) for turn in pi_turns(entry)]
@@ -9060,8 +9811,8 @@ class Pi(MainAgent):
             self._take_event(name, message)
         elif kind == "bus" and isinstance(message.get("active"), bool):
             self._tell_of(Blocker("events", name, name, message["active"]))
-        elif kind == "prompted":
-            self._last_prompt = text_of(object_in(message, "message"))[:100]
+        elif kind == "said":
+            self._take_said(message)
         elif kind == "command":
             self._run_command(name, text_in(message, "text").strip())
         elif kind == "tool":
@@ -13222,8 +13973,6 @@ class SettingsForm(View):
 
 FIRST_LINE_WAIT_S = 5.0
 PROMPT_LIMIT = 1024 * 1024  # bytes
-QUEUED_RUN_WAIT_S = 1.5
-OUTCOME_WAIT_S = 0.4  # for the screen to show how the run ended
 
 Handler = Callable[[Link, Message], Job]
 
@@ -13231,11 +13980,15 @@ Handler = Callable[[Link, Message], Job]
 class ControlRequest(NamedTuple):
     action: str = ""
     text: str = ""
+    force: bool = False
 
 
 class ControlReply(NamedTuple):
     status: Status = Status()
     answer: str = ""  # for read and ask
+    outcome: str = ""  # of the run that ask has caused
+    reason: str = ""  # why that failed
+    is_unproven: bool = False  # No record shows that the prompt went, or what its answer is.
 
 
 class StatusUpdate(NamedTuple):
@@ -13284,41 +14037,29 @@ class Switchboard:
             link.close()
 
 
-class Expected(NamedTuple):
-    """The run that a sent prompt will cause."""
-
-    runs_before: int
-    deadline: float
-    is_queued: bool  # behind a run that was under way
-
-
 class ControlServer:
-    """Serves `inputlock ctl`. It owns the run that the last sent prompt is expected to cause."""
+    """Serves `inputlock ctl`. It owns the receipt of the last prompt that was sent."""
 
     def __init__(
         self,
         host: Host,
         feature: Feature,
         board: StatusBoard,
-        desk: Desk,
-        keyboard: Keyboard,
-        signals: Signals,
+        terminal: AgentTerminal,
         main: MainAgent,
         multiplexer: Multiplexer,
         look_again: Callable[[], None],
     ) -> None:
         self._host = host
         self._board = board
-        self._keyboard = keyboard
-        self._signals = signals
+        self._terminal = terminal
         self._main = main
         self._multiplexer = multiplexer
         self._look_again = look_again
-        self._sending = Turnstile()
         self._asking = Turnstile()
-        self._expected: Expected | None = None
+        self._sending = Turnstile()
+        self._unawaited: Receipt | None = None  # No wait or ask has yet told of its run.
         self._feature = feature
-        self._desk = desk
         stop = Command(
             feature,
             ("stop",),
@@ -13328,7 +14069,7 @@ class ControlServer:
             Place.ANYWHERE,
             has_a_use=lambda: not self._is(Activity.IDLE),
         )
-        desk.commands.add(stop)
+        terminal.desk.commands.add(stop)
 
     def _stop_command(self, _: str) -> None:
         if self._is(Activity.IDLE):
@@ -13339,31 +14080,36 @@ class ControlServer:
         """A caller that gives up takes its request with it."""
         self._look_again()
         job = self._perform(link, from_message(ControlRequest, message))
-        answer = await unless(lambda: not link.alive, job)
+        reply = await unless(lambda: not link.alive, job) or ControlReply()
         self._look_again()
         if self._board.current.source != ENDED:  # Then the closed connection says so.
-            link.reply(message, as_message(ControlReply(self._board.current, answer or "")))
+            link.reply(message, as_message(reply._replace(status=self._board.current)))
 
-    async def _perform(self, link: Link, request: ControlRequest) -> str:
-        """Gives the answer, for the actions that have one."""
-        action, text = request
+    async def _perform(self, link: Link, request: ControlRequest) -> ControlReply | None:
+        action = request.action
+        lock = self._terminal.desk.lock
+        if action in ("send", "ask", "interrupt") and not request.force:
+            self._refuse_a_stranger()
         if action == "lock":
-            self._desk.lock.pin()
+            lock.pin()
         elif action == "unlock":
-            self._desk.lock.unlock(lapses=False)
+            lock.unlock(lapses=False)
         elif action == "toggle":
-            self._desk.lock.toggle(lapses=False)
-        elif action == "state" and text in [activity.value for activity in Activity]:
-            self._signals.hook(Activity(text))
+            lock.toggle(lapses=False)
+        elif action == "state" and request.text in [activity.value for activity in Activity]:
+            self._terminal.signals.take_hook(Activity(request.text))
         elif action == "send":
             async with self._asking:
-                await self._send(text)
+                return ControlReply(is_unproven=not (await self._send(request.text)).is_accepted)
         elif action == "ask":
-            return await self._ask(text)
+            # Another script's prompt waits meanwhile, or it could join this one's run.
+            async with self._asking:
+                return await self._result_of(await self._send(request.text))
         elif action == "wait":
             await self._wait()
         elif action == "read":
-            return await self._main.last_answer()
+            answer = await self._main.last_answer()
+            return self._screen() if answer is None else ControlReply(answer=answer)
         elif action == "interrupt":
             await self._interrupt()
         elif action == "focus":
@@ -13372,17 +14118,24 @@ class ControlServer:
             await self._watch(link)
         elif action != "status":
             raise Refusal("not an action that inputlock knows")
-        return ""
-
-    async def _ask(self, text: str) -> str:
-        """Another script's prompt waits meanwhile, or its answer would be taken for this one's."""
-        async with self._asking:
-            await self._send(text)
-            await self._wait()
-            return await self._main.last_answer() if self._is(Activity.IDLE) else ""
+        return None
 
     def _is(self, activity: Activity) -> bool:
         return self._board.current.activity == activity.value
+
+    def _screen(self) -> ControlReply:
+        rows = self._terminal.display.mirror.current().texts()
+        return ControlReply(answer="\n".join(rows).strip("\n"), is_unproven=True)
+
+    def _refuse_a_stranger(self) -> None:
+        signals = self._terminal.signals
+        if not (
+            signals.sight.agent.name or signals.status.has_reported or signals.hook.has_reported
+        ):
+            raise Refusal(
+                "this program has no row and has never reported its state, so the keys could answer"
+                " a dialog; --force sends them anyway"
+            )
 
     def _refuse_a_dialog(self) -> None:
         self._look_again()
@@ -13391,41 +14144,49 @@ class ControlServer:
         if self._board.current.dialog != Dialog.NONE.value:
             raise Refusal("a dialog is open; answer it first")
 
-    async def _send(self, text: str) -> None:
+    async def _send(self, text: str) -> Receipt:
         if not text.strip():
             raise Refusal("there is no text to send")
-        self._refuse_a_dialog()
         async with self._sending:
-            await self._keyboard.rest()
+            await self._main.started()
             self._refuse_a_dialog()
-            before = self._board.current
-            is_queued = not self._is(Activity.IDLE)
-            await self._main.submit(printable(text).strip("\n"))
-            self._expected = Expected(before.runs, self._host.now + RUN_START_WAIT_S, is_queued)
+            await self._terminal.keyboard.rest()
+            self._refuse_a_dialog()
+            self._unawaited = await self._main.submit(printable(text).strip("\n"))
+            return self._unawaited
+
+    async def _await_end(self, receipt: Receipt | None) -> None:
+        """Returns at a dialog, or once the agent is idle and there is no more to learn."""
+        await Until(
+            lambda: (
+                self._is(Activity.BLOCKED)
+                or (self._is(Activity.IDLE) and (receipt is None or receipt.is_closed))
+            )
+        )
+        if receipt and receipt.is_closed and receipt is self._unawaited:
+            self._unawaited = None
+        if receipt and receipt.refusal:
+            raise Refusal(receipt.refusal)
+
+    async def _result_of(self, receipt: Receipt) -> ControlReply:
+        await self._await_end(receipt)
+        if not receipt.is_closed:
+            return ControlReply()
+        if receipt.has_arrived and receipt.outcome:
+            return ControlReply(
+                answer=receipt.answer, outcome=receipt.outcome, reason=receipt.reason
+            )
+        await pause(REPORT_LAG_S)  # An agent reports the end of a run before it draws the answer.
+        return self._screen()._replace(outcome=receipt.outcome)
 
     async def _wait(self) -> None:
+        await self._main.started()
         await Until(lambda: not self._sending.is_taken)
-        expected = self._expected
-        if expected:
-            await self._await_run(expected)
-        while True:
-            await Until(lambda: not self._is(Activity.WORKING))
-            if self._is(Activity.IDLE) and self._signals.reads_outcomes:
-                await Until(lambda: not self._is(Activity.IDLE), OUTCOME_WAIT_S)
-            if not self._is(Activity.WORKING):
-                break
-        if self._expected is expected and self._is(Activity.IDLE):
-            self._expected = None
-
-    async def _await_run(self, expected: Expected) -> None:
-        wait_s = expected.deadline - self._host.now
-        if expected.is_queued:  # The agent may look idle between a run and the prompt it queued.
-            await Until(lambda: not self._is(Activity.WORKING))
-            wait_s = QUEUED_RUN_WAIT_S if self._is(Activity.IDLE) else 0.0
-        has_begun = await Until(lambda: self._board.current.runs > expected.runs_before, wait_s)
-        if not (has_begun or expected.is_queued):
-            self._expected = None
-            raise Refusal(f"no run followed the sent prompt within {RUN_START_WAIT_S:g} s")
+        receipt = self._unawaited
+        await self._await_end(receipt)
+        if receipt and receipt.is_closed:
+            if not (receipt.has_run or receipt.has_arrived or receipt.is_a_command):
+                raise Refusal(f"no run followed the sent prompt within {RUN_START_WAIT_S:g} s")
 
     async def _interrupt(self) -> None:
         if self._is(Activity.IDLE):
@@ -13440,15 +14201,19 @@ class ControlServer:
             raise Refusal("that wrapper runs in no pane of tmux or Herdr")
         await panes.focus(panes.own)
 
+    @property
+    def _has_result(self) -> bool:
+        return bool(self._unawaited and self._unawaited.is_closed and self._is(Activity.IDLE))
+
     async def _watch(self, link: Link) -> None:
         def post(status: Status) -> None:
-            expected = self._expected
-            has_run = expected and (expected.is_queued or status.runs > expected.runs_before)
-            link.post(StatusUpdate(status, bool(has_run) and self._is(Activity.IDLE)))
+            link.post(StatusUpdate(status, self._has_result))
 
         self._board.subscribe(post)
         try:
-            await Until(lambda: not link.alive)
+            while True:  # The record can end a run that the status never showed.
+                await change_in(lambda: self._has_result)
+                post(self._board.current)
         finally:
             self._board.unsubscribe(post)
 
@@ -13572,7 +14337,7 @@ def facts_of(reading: Reading) -> Message:
         "source": reading.source,
         "dialog": reading.dialog.value,
         "outcome": reading.outcome,
-        "question": one_line(reading.question_text, 500) if is_blocked else "",
+        "question": one_line(reading.question_text, REPORT_LIMIT) if is_blocked else "",
     }
 
 
@@ -13601,7 +14366,6 @@ class Services:
         if launch.speaks_for_pane:
             self._reporter = Reporter(self._reports, self.multiplexer, board, pi)
         if pi:
-            self.switchboard.add("hello", pi.serve)
             options = launch.inherited_options
             self.companion = Companion(
                 host, settings, places, pi, self.multiplexer, commands, options
@@ -13642,7 +14406,7 @@ class Observer:
         multiplexer: Multiplexer,
     ) -> None:
         self._is_watching = launch.watch
-        self._may_meet_a_shell = not (launch.command.launcher or launch.watch)
+        self._may_meet_a_shell = launch.command.program in (*REMOTE_SHELLS, *LOCAL_SHELLS)
         self._desk = terminal.desk
         self._keyboard = terminal.keyboard
         self._display = terminal.display
@@ -13670,7 +14434,7 @@ class Observer:
             self._signals.report(sequence)
             self._main.note_report(sequence)
         if self._may_meet_a_shell:
-            self._signals.note_output(data)
+            self._signals.shell.note_output(data, self._desk.agent.reading.running)
         if self.look_at is None and (self._needs_the_screen or reports):
             self.look_at = self._desk.clock.now + LOOK_AFTER_S
 
@@ -13679,7 +14443,9 @@ class Observer:
         looks = [] if self.look_at is None else [self.look_at, self.look_at + FRAME_PATIENCE_S]
         if self._keyboard.editor.holds_text:
             looks.append(self._keyboard.editor.latest.at + DRAWING_LAG_S)
-        return earliest(next_of(self._desk.clock.now, *looks), self._signals.deadline)
+        return earliest(
+            next_of(self._desk.clock.now, *looks), self._signals.deadline, self._main.deadline
+        )
 
     def _look_if_due(self, is_urgent: bool) -> None:
         if self.look_at is None:
@@ -13691,8 +14457,8 @@ class Observer:
             is_due = is_urgent or now >= self.look_at
         if is_due:
             self.look_at = None
-            if self._is_watching or self._signals.has_screen_patterns:
-                self._signals.look()
+            if self._needs_the_screen or self._signals.sight.agent.editor_screen:
+                self._signals.sight.look()
 
     def _watched(self, reading: Reading) -> Reading:
         if self.look_at is None:
@@ -13705,8 +14471,13 @@ class Observer:
 
     def follow(self, is_urgent: bool = False) -> None:
         self._look_if_due(is_urgent)
-        reading = self._signals.read(self._main.reading())
-        self._needs_the_screen = self._is_watching or self._signals.reads_the_screen
+        signals = self._signals
+        was_running = self._desk.agent.reading.running
+        signals.update(was_running)
+        reading = self._main.follow(signals.reading(was_running))
+        signals.hook.follow(reading)
+        reading = signals.hook.reading or reading
+        self._needs_the_screen = self._is_watching or signals.needs_the_screen(reading)
         if self._is_watching:
             reading = self._watched(reading)
         if self.is_aside:
@@ -13771,15 +14542,9 @@ class Btw:
         if self._view:
             self._run_ours(self._view, text)
         else:
-            self._run_the_agents(text)
-
-    def _run_the_agents(self, question: str) -> None:
-        main = self._main
-        if not (main.side_chat_command and isinstance(main, PtyAgent)):
-            raise Refusal("There is no side chat around this agent")
-        main.check_editor()
-        typed = f"{main.side_chat_command} {question}".strip()
-        self._feature.start(telling_refusal(main, main.side_chat_command, main.type_in(typed)))
+            self._feature.start(
+                telling_refusal(self._main, "/side", self._main.open_own_chat(text))
+            )
 
     def _run_ours(self, view: ChatView, text: str) -> None:
         word, rest = first_word(text)
@@ -14021,7 +14786,9 @@ class Wrapper(Relay):
     def _configure(self) -> None:
         self._settings_version = self._settings.version
         self.desk.lock.configure(policy_of(self._settings, self._launch))
-        self._signals.configure(agent_named(self._launch.command.name, self._settings["agents"]))
+        self._signals.sight.configure(
+            agent_named(self._launch.command.name, self._settings["agents"])
+        )
         self._banner.show_problems()
         self.services.configure()
 
@@ -14095,13 +14862,19 @@ def greeting_for(launch: Launch, settings: Settings) -> str:
     return "inputlock: no agent recognised · --agent NAME tells it"
 
 
+OWN_WAYS: Mapping[str, type[PtyAgent]] = {
+    "claude": ClaudeAgent,
+    "codex": CodexAgent,
+    "gemini": GeminiAgent,
+    "opencode": OpencodeAgent,
+}
+
+
 def main_agent(
     host: Host, settings: Settings, places: Places, launch: Launch, terminal: AgentTerminal
 ) -> MainAgent:
-    cwd = host.environment.get("PWD", "")
-    if launch.command.name == "claude" and not launch.command.is_out_of_reach:
-        return ClaudeAgent(host, terminal, cwd, launch.command, places)
-    on_pty = PtyAgent(host, terminal, cwd)
+    kind = OWN_WAYS.get(launch.command.name, PtyAgent)
+    on_pty = kind(host, terminal, host.environment.get("PWD", ""))
     if not launch.has_bridge:
         return on_pty
     return Pi(
@@ -14128,9 +14901,18 @@ def assemble(
     keyboard = Keyboard(desk)
     Toggle(desk, keyboard, settings, Feature("A command of the lock", host, complain))
     agent = agent_named(launch.command.name, settings["agents"])
-    signals = Signals(host, agent, display.mirror, complain)
+    sight = Sight(host, agent, display.mirror, complain)
+    signals = Signals(host, sight, OWN_WAYS.get(agent.name, PtyAgent).idle_message)
     terminal = AgentTerminal(
-        desk, keyboard, display, signals, settings, pty.pid, pty.ask_for_repaint
+        desk,
+        keyboard,
+        display,
+        signals,
+        settings,
+        places,
+        launch.command,
+        pty.pid,
+        pty.ask_for_repaint,
     )
     main = main_agent(host, settings, places, launch, terminal)
     pi = main if isinstance(main, Pi) else None
@@ -14145,11 +14927,10 @@ def assemble(
 
     look_again = functools.partial(observer.follow, is_urgent=True)
     ctl = Feature("ctl", host, complain)
-    control = ControlServer(
-        host, ctl, board, desk, keyboard, signals, main, services.multiplexer, look_again
-    )
+    control = ControlServer(host, ctl, board, terminal, main, services.multiplexer, look_again)
     wrapper = Wrapper(host, settings, launch, terminal, main, observer, banner, views, services)
     services.switchboard.add(ControlRequest.__name__, control.serve, ctl)
+    services.switchboard.add("hello", main.serve, Feature("The link to the agent", host, complain))
     services.switchboard.add(StepAside.__name__, wrapper.step_aside)
     return wrapper
 
@@ -14166,7 +14947,9 @@ def assemble_headless(host: Host, settings: Settings, places: Places, launch: La
             await change_in(pi.reading)
 
     Feature("Following Pi", host, host.log).start(follow())
-    return Services(host, settings, places, launch, board, commands, pi, host.log)
+    services = Services(host, settings, places, launch, board, commands, pi, host.log)
+    services.switchboard.add("hello", pi.serve)
+    return services
 
 
 # ==== System ======================================================================================
@@ -15060,7 +15843,7 @@ def detach(work: Callable[[], object]) -> None:
 
 CTL_OPTIONS = {
     **dict.fromkeys(["--target", "--timeout"], True),
-    **dict.fromkeys(["--json", "--any", "--help", "-h"], False),
+    **dict.fromkeys(["--json", "--any", "--force", "--help", "-h"], False),
 }
 CTL_WITH_TEXT = ("state", "send", "ask")
 CTL_ACTIONS = sorted(
@@ -15072,6 +15855,11 @@ PUBLIC_FIELDS = (
 )
 LIST_COLUMNS = "id state activity for name agent pane directory command".split()
 EVENT_COLUMNS = "id name agent state activity outcome question".split()
+UNPROVEN = {
+    "send": "the prompt was typed, but no record of the agent's shows that it has arrived",
+    "ask": "no record of the agent's shows how this prompt's run ended, so this is only its screen",
+    "read": "no record of the agent's holds its last answer, so this is only its screen",
+}
 STATUS_WAIT_S = 2.0
 SHORTEST_WAIT_S = 0.1  # Even a timeout of 0 leaves the wrapper time to answer at once.
 
@@ -15084,12 +15872,17 @@ class Exit(enum.IntEnum):
     ENDED = 5
     RUN_FAILED = 6
     RUN_BLOCKED = 7
+    NO_EVIDENCE = 8
 
 
 class Failure(Refusal):
     def __init__(self, status: Exit, text: str) -> None:
         super().__init__(text)
         self.status = status
+
+
+class Forbidden(Failure):
+    """A wrapper runs, and this process is not allowed to reach it."""
 
 
 def parse_options(
@@ -15131,9 +15924,9 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
-def cells_of(status: Status, columns: Sequence[str]) -> list[str]:
+def cells_of(status: Status, columns: Sequence[str], room: int = LABEL_CELLS) -> list[str]:
     fields = {**public(status), "for": status.since and duration(time.time() - status.since)}
-    return [one_line(fields[column] or "-", LABEL_CELLS) for column in columns]
+    return [one_line(fields[column] or "-", room) for column in columns]
 
 
 def table_of(wrappers: Iterable[Status]) -> str:
@@ -15170,7 +15963,7 @@ def understand(options: Mapping[str, str], operands: Sequence[str]) -> ControlRe
         raise Failure(Exit.USAGE, "--any goes with wait, and with no --target")
     if not re.fullmatch(r"\d{1,8}(\.\d*)?|\.\d+", options.get("--timeout", "0")):
         raise Failure(Exit.USAGE, "--timeout takes a number of seconds")
-    return ControlRequest(action, read_operand(text))
+    return ControlRequest(action, read_operand(text), "--force" in options)
 
 
 class Change(NamedTuple):
@@ -15269,7 +16062,7 @@ class ControlClient:
             print_text(text)
 
     def _print_event(self, status: Status) -> None:
-        self._print(public(status), "\t".join(cells_of(status, EVENT_COLUMNS)))
+        self._print(public(status), "\t".join(cells_of(status, EVENT_COLUMNS, 2 * REPORT_LIMIT)))
 
     async def _perform(self, request: ControlRequest) -> int:
         action = request.action
@@ -15288,7 +16081,7 @@ class ControlClient:
 
     def _report(self, action: str, reply: ControlReply) -> int:
         status = reply.status
-        value = public(status)
+        value = public(status._replace(outcome=reply.outcome) if action == "ask" else status)
         if action in ("read", "ask"):
             self._print({**value, "answer": reply.answer}, reply.answer)
         elif action in ("state", "send", "focus"):
@@ -15298,13 +16091,27 @@ class ControlClient:
             self._print(value, status.activity)
         else:
             self._print(value, f"{status.state.upper()} {status.activity}")
-        if action == "ask" and status.activity == Activity.BLOCKED.value:
-            warn(f"the run waits at a dialog. {status.question}".strip())
-            return Exit.RUN_BLOCKED
-        if action == "ask" and status.outcome in ("error", "interrupted"):
-            warn("the run failed" if status.outcome == "error" else "the run was interrupted")
-            return Exit.RUN_FAILED
+        if action == "ask":
+            return self._judge_run(reply)
+        if reply.is_unproven:
+            warn(UNPROVEN[action])
         return 0
+
+    @staticmethod
+    def _judge_run(reply: ControlReply) -> int:
+        if reply.outcome == Step.DONE.value:
+            return 0
+        if reply.outcome == Step.INTERRUPTED.value:
+            warn("the run was interrupted")
+            return Exit.RUN_FAILED
+        if reply.outcome:
+            warn(f"the run failed. {one_line(reply.reason)}".strip())
+            return Exit.RUN_FAILED
+        if reply.is_unproven:
+            warn(UNPROVEN["ask"])
+            return Exit.NO_EVIDENCE
+        warn(f"the run waits at a dialog. {reply.status.question}".strip())
+        return Exit.RUN_BLOCKED
 
     async def _ask(
         self, path: str, request: ControlRequest, timeout: float | None = None
@@ -15312,6 +16119,8 @@ class ControlClient:
         try:
             link = Link(self._loop.connect(path))
         except Refusal as refusal:
+            if isinstance(refusal.__cause__, PermissionError):
+                raise Forbidden(Exit.NO_TARGET, f"{refusal}. A sandbox may forbid it") from refusal
             raise Failure(Exit.NO_TARGET, str(refusal)) from refusal
         try:
             reply = await link.request("the wrapper", timeout, as_message(request))
@@ -15327,6 +16136,8 @@ class ControlClient:
         """One that is suspended, or has too many clients, cannot give it."""
         try:
             return (await self._ask(path, ControlRequest("status"), STATUS_WAIT_S)).status
+        except Forbidden:
+            raise
         except Failure:
             return None
         except Refusal as refusal:
@@ -15396,6 +16207,7 @@ class ControlClient:
         watcher = Watcher(self._loop)
         watcher.follow_all(self._places)
         if watcher.is_alone:
+            await self._survey()  # It says so if there are wrappers that cannot be reached.
             raise Failure(Exit.NO_TARGET, "no wrapper is running")
         while True:
             path, before, (status, has_result) = await watcher.next_change(ends_when_alone=True)
@@ -15419,7 +16231,7 @@ def warn(text: str) -> None:
 
 USAGE = """\
 usage: inputlock [OPTION...] [--] COMMAND [ARG...]
-       inputlock ctl [--target WHICH] [--json] [--timeout SECONDS] ACTION
+       inputlock ctl [--target WHICH] [--json] [--timeout SECONDS] [--force] ACTION
 
 Runs COMMAND, and locks the keyboard while the agent in it works. What you type meanwhile waits in
 the bottom row. Ctrl+Alt+I or Ctrl+] unlocks, and moves it to the agent. To stop a run, unlock and
@@ -15443,7 +16255,7 @@ Actions of ctl, where WHICH is an id, a name, a pane or an agent:
   send TEXT                   submit a prompt past the lock; - reads it from stdin
   wait [--any]                return once the agent, or any agent, is idle or blocked
   read                        print the last answer
-  ask TEXT                    send, wait and read
+  ask TEXT                    send, wait, and print that prompt's answer
   interrupt                   stop the run
   events                      print a line for each change in any wrapper
   focus                       go to the target's pane, or to the one blocked longest
@@ -15638,10 +16450,13 @@ class Invocation:
                 if is_pi:
                     argv, for_bridge = self._pi_with_bridge()
                     added.update(for_bridge)
+                elif self._launch.command.program not in REMOTE_SHELLS:
+                    kind = OWN_WAYS.get(self._launch.command.name, PtyAgent)
+                    added.update(kind.variables_for_launch(self._places, self._given))
             except Refusal as refusal:
-                lost = "the bridge to Pi is" if SOCKET_VARIABLE in added else "ctl is"
+                lost = "the bridge to the agent is" if SOCKET_VARIABLE in added else "ctl is"
                 self._settings.note_problem(f"{refusal}; {lost} off")
-            has_bridge = BRIDGE_VARIABLE in added
+            has_bridge = is_pi and BRIDGE_VARIABLE in added
             self._launch = self._launch._replace(
                 has_bridge=has_bridge, speaks_for_pane=speaks_for_pane
             )
@@ -15834,6 +16649,10 @@ def doctor(options: Mapping[str, str], argv: list[str]) -> int:
     for key in SCHEMA:
         origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
         lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
+    for name, row in settings["agents"].items():
+        lines += [
+            f"note: agents.{name}.{key} has no effect" for key in row if key in RETIRED_FIELDS
+        ]
     lines += [f"PROBLEM: {problem}" for problem in problems]
     print_text("\n".join(lines))
     if os.isatty(0) and os.isatty(1):

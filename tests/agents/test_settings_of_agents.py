@@ -1,24 +1,19 @@
 """Real agents as people set them up, which changes what their screens hold."""
 
-import json
-
 import pytest
 
-from harness import INPUTLOCK, until
-from harness.agents import RECIPES, await_prompt, begin_run, started
+from harness import INPUTLOCK, hands_off, until
+from harness.agents import RECIPES, await_prompt, begin_run, started, update_settings
 from harness.model import Fail, Hold
-from harness.world import write
 
 pytestmark = pytest.mark.agents
 GEMINI_SETTINGS = ".gemini/settings.json"
 
 
-def started_with(world, name, file, settings):
+def started_with(world, name, file, settings, *arguments):
     command = RECIPES[name].command(world)
-    path = world.home / file
-    present = json.loads(path.read_text()) if path.exists() else {}
-    write(path, {**present, **settings})
-    return world.pane(*INPUTLOCK, *command)
+    update_settings(world, file, settings)
+    return world.pane(*INPUTLOCK, *command, *arguments)
 
 
 def asked(world, prompt, *replies):
@@ -66,11 +61,12 @@ def test_opencode_in_a_transparent_theme(world):
     tells_each_ending(world, pane, "opencode")
 
 
-def test_geminis_limit_on_turns_is_an_error(world):
+def test_geminis_limit_on_turns_is_a_refusal(world):
     pane = started_with(world, "gemini", GEMINI_SETTINGS, {"model": {"maxSessionTurns": 1}})
     await_prompt(pane, "gemini")
-    assert [world.ctl("ask", prompt).returncode for prompt in ("one", "two")] == [0, 6]
-    assert "maximum number of turns" in pane.text()
+    first, second = (world.ctl("ask", prompt) for prompt in ("one", "two"))
+    assert (first.returncode, second.returncode) == (0, 1)
+    assert "maximum number of turns" in second.stderr
 
 
 @pytest.mark.parametrize(
@@ -105,3 +101,56 @@ def test_a_prompt_that_claude_suggests_is_no_draft_and_a_draft_is_no_suggestion(
     pane.shows("Pasted text")
     pane.press("\x01")
     assert "holds a draft" in world.ctl("send", "four").stderr, pane.text()
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "settings", "arguments"),
+    [
+        ("gemini", GEMINI_SETTINGS, {}, ["--screen-reader"]),
+        ("gemini", GEMINI_SETTINGS, {"ui": {"hideWindowTitle": True}}, []),
+        ("claude", ".claude/settings.json", {"axScreenReader": True}, []),
+        ("claude", ".claude/settings.json", {"showTurnDuration": False}, []),
+        ("codex", "unused.json", {}, ["--no-alt-screen"]),
+        ("opencode", "unused.json", {}, ["--mini"]),
+        ("opencode", "unused.json", {}, ["--pure"]),
+    ],
+    ids=lambda value: str(value).strip("{}[]") if value else "",
+)
+def test_in_plain_modes_it_locks_and_a_dialog_takes_its_answer(
+    world, name, file, settings, arguments
+):
+    pane = started_with(world, name, file, settings, *arguments)
+    pane.shows("manual mode" if name == "claude" else RECIPES[name].ready)
+    hands_off(3)
+    hold = begin_run(world, pane, "long task", RECIPES[name].shell("touch made"), then=["FINISHED"])
+    pane.banner_shows("WATCH")
+    pane.press("\x03")
+    hold.release()
+    pane.banner_shows("DIALOG")
+    if "axScreenReader" in settings:
+        pane.press("1")
+    pane.press("\r")
+    until((world.project / "made").exists, pane.text)
+    pane.shows("FINISHED")
+    pane.unlocks()
+    done = asked(world, "next task", [Hold.lasting(1), "FINE"])
+    assert done.returncode == (8 if name == "opencode" else 0), done.stderr + pane.text()
+    assert "FINE" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["codex", "gemini"])
+def test_a_trust_screen_is_a_dialog(world, name):
+    command = RECIPES[name].command(world)
+    world.git("init")
+    if name == "codex":
+        config = world.home / ".codex/config.toml"
+        config.write_text(config.read_text().partition("[projects")[0])
+    else:
+        auth = {"selectedType": "gemini-api-key"}
+        update_settings(world, GEMINI_SETTINGS, {"security": {"auth": auth}})
+    pane = world.pane(*INPUTLOCK, *command)
+    pane.shows("1. Trust")
+    assert world.ctl("wait").stdout == "blocked\n"
+    assert "a dialog is open" in world.ctl("send", "a task").stderr
+    pane.press("\r")
+    pane.lacks("1. Trust")

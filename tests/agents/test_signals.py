@@ -7,9 +7,9 @@ import pytest
 
 from harness.puppet import BLOCKED, DONE, WORKING
 from harness.recordings import recording
-from harness.rig import Rig
+from harness.rig import Rig, configured
 from harness.world import write
-from inputlock import agent_for
+from inputlock import agent_for, find_agent
 
 
 def report(fields):
@@ -48,6 +48,8 @@ def working_at(message):
         ("claude", title("◐ Task") + DONE, "idle"),
         ("claude", title("◐ Task") + DONE + report("state=clear"), "working"),
         ("codex", title("⠹ project"), "working"),
+        ("codex", title("[mosh] ⠹ project"), "working"),
+        ("gemini", title("[mosh] ✦  Working"), "working"),
         ("gemini", title("⏲ Working"), "working"),
         ("gemini", title("✋ Action Required") + "╰──╯\r\n Shell awaiting input", "working"),
         ("gemini", title("✋ Action Required") + "╰──╯", "blocked"),
@@ -145,3 +147,60 @@ def test_a_user_adds_and_changes_rows(tmp_path):
     rig.say(title("busy"))
     assert rig.type("x") == b""
     assert rig.state == "WATCH"
+
+
+@pytest.mark.parametrize(
+    ("states", "count"),
+    [("idle done", 1), ("done error done", 2), ("done done", 0), ("done idle", 0)],
+)
+def test_a_report_of_another_ending_is_a_run(tmp_path, states, count):
+    rig = Rig(tmp_path, "claude")
+    for state in states.split():
+        rig.say(report(f"state={state}"))
+    assert rig.ctl("status")["value"]["status"]["runs"] == count
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"workingScreen": "busy", "blockedScreen": "allow"},
+        {"workingTitle": "busy", "blockedScreen": "allow"},
+        {"workingTitle": "busy", "blockedTitle": "allow"},
+        {"progress": True, "blockedScreen": "allow"},
+    ],
+    ids=str,
+)
+def test_where_a_rows_signs_of_work_and_of_a_dialog_both_show_the_dialog_wins(tmp_path, row):
+    rig = configured(tmp_path, "mine", agents={"mine": row})
+    rig.say(report("state=clear") + title("busy, allow?") + "\x1b]9;4;3\x07busy, allow?")
+    assert rig.press("\r") == b"\r"
+
+
+@pytest.mark.parametrize("program", ["my-agent", "node", "sh"])
+@pytest.mark.parametrize("output", ["", "Downloading 45% "])
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_a_quiet_program_is_no_shell(tmp_path, program, output, by_hook):
+    rig = Rig(tmp_path, program=program)
+    rig.say("\x1b[?2004h")
+    rig.ctl("state", "working") if by_hook else rig.say(WORKING)
+    rig.say(f"\r\n{output}")
+    rig.wait(5)
+    assert rig.press("\x03") == b""
+
+
+@pytest.mark.parametrize(
+    ("command", "is_wrapped"),
+    [
+        ("claude --debug mcp", True),
+        ("claude -d plugin", True),
+        ("claude --a-flag-of-next-year update", True),
+        ("claude -- mcp", True),
+        ("claude --model=opus mcp list", False),
+        ("claude --model opus mcp list", False),
+        ("codex --yolo exec it", False),
+        ("pi --model m list", True),
+        ("pi --agent-dir here list", False),
+    ],
+)
+def test_the_value_of_a_flag_is_no_subcommand(command, is_wrapped):
+    assert find_agent(command.split(), "", {}).opens_an_interface == is_wrapped

@@ -4,10 +4,12 @@ import sys
 from statistics import median
 
 from benchmark.peers import command, echoing, launchers, ready, under
-from benchmark.probes import listed, seconds_until, timed
+from benchmark.probes import judged, listed, seconds_until, timed
 from benchmark.workloads import as_paste, repeated
 from harness import hands_off, until, wrapper_ids
-from harness.model import Call
+from harness.agents import ALL_FIVE, started
+from harness.model import Call, Hold
+from harness.scripts import in_background
 from harness.world import World, write
 
 RUNS = 5
@@ -111,4 +113,38 @@ def ctl_ask():
             yield f"an answer of {kilobytes} KB from Pi, ms: {listed(ms)}"
 
 
-ROWS = [paste, logs, removal, ctl_status, ctl_ask]
+RECORDS = {
+    "claude": ".claude/projects/*/*.jsonl",
+    "codex": ".codex/sessions/*/*/*/*.jsonl",
+    "gemini": ".gemini/tmp/*/chats/*.jsonl",
+}
+
+
+def ms_from_the_end_of_a_run(world, prompt):
+    """From the model's last word until `ask` has ended."""
+    hold = Hold(every=1)
+    world.model.on(prompt, ["Begun. ", hold, "The end."])
+    asking = in_background(world, "ask", prompt)
+    hold.wait()
+    hands_off(1)
+    hold.release()
+    ms = timed(asking.communicate) * 1e3
+    assert asking.returncode == 0
+    return ms
+
+
+def ask_after_a_run():
+    for name in ALL_FIVE:
+        with World() as world:
+            started(world, name)
+            ms = {}
+            for size in ("a new", "a 50 MB") if name in RECORDS else ("a new",):
+                runs = (ms_from_the_end_of_a_run(world, f"{size} task {n}.") for n in range(RUNS))
+                ms[f"{size} record"] = median(runs)
+                for path in world.home.glob(RECORDS.get(name, "none")):
+                    with open(path, "a") as record:
+                        record.write(f'{{"type": "filler", "text": "{"x" * 5000}"}}\n' * 10_000)
+        yield judged(f"{name}, ms: {listed(ms)}", "300", max(ms.values()) < 300)
+
+
+ROWS = [paste, logs, removal, ctl_status, ctl_ask, ask_after_a_run]

@@ -1,5 +1,6 @@
 """The five agents, each set up to talk to the scripted model, and steps that their tests share."""
 
+import json
 from typing import NamedTuple
 
 import pytest
@@ -114,6 +115,12 @@ def started(world, name, *options, wrapped=True, tells_colours=True, **size):
     pane = world.pane(*wrapper, *ALL_FIVE[name].command(world), **size)
     await_prompt(pane, name)
     return pane
+
+
+def update_settings(world, file, settings):
+    path = world.home / file
+    present = json.loads(path.read_text()) if path.exists() else {}
+    write(path, {**present, **settings})
 
 
 def begin_run(world, pane, prompt, *ending, then=()):

@@ -34,6 +34,19 @@ class Hold:
         self.reached, self.released = threading.Event(), threading.Event()
         self.ticks = 0
 
+    @classmethod
+    def lasting(cls, seconds):
+        """A model that takes this long, counted from its request."""
+        hold = cls()
+
+        def release_later():
+            hold.reached.wait()
+            hold.released.wait(seconds)
+            hold.release()
+
+        threading.Thread(target=release_later, daemon=True).start()
+        return hold
+
     def wait(self):
         until(self.reached.is_set, lambda: "the model was never asked")
 

@@ -42,6 +42,7 @@ class Rig:
         columns=100,
         with_bridge=False,
         host=inputlock.Loop,
+        program="program",
         **env,
     ):
         env = {"LANG": "C.UTF-8", "TERM": "xterm-256color", "PWD": str(folder), **env}
@@ -54,7 +55,7 @@ class Rig:
         size = inputlock.Size(rows, columns)
         self.display = inputlock.Display(size, inputlock.Painter(env), banner)
         self.settings = inputlock.Settings(env)
-        argv = [agent or "program"]
+        argv = [agent or program]
         command = inputlock.find_agent(argv, agent, self.settings["agents"])
         launch = inputlock.Launch(argv, command, "", watch, banner, has_bridge=with_bridge)
         self.places = inputlock.Places(env)
@@ -123,9 +124,9 @@ class Rig:
         self.wait(0.001)
         return pipe
 
-    def ctl(self, action, text=""):
+    def ctl(self, action, text="", force=False):
         """Gives the reply, if it comes at once."""
-        pipe = self.connect(inputlock.as_message(inputlock.ControlRequest(action, text)))
+        pipe = self.connect(inputlock.as_message(inputlock.ControlRequest(action, text, force)))
         return json.loads(pipe.outgoing or "null")
 
     def passed(self):

@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ from harness.pi import GATE
 from harness.puppet import BLOCKED, DONE, WORKING
 from harness.scripts import in_background, wrapped
 from harness.world import write
-from inputlock import CONNECTION_LIMIT, ControlRequest, as_message
+from inputlock import CONNECTION_LIMIT, LINE_LIMIT, ControlRequest, as_message
 
 
 def test_lock_unlock_toggle_and_hooks(world):
@@ -102,13 +103,16 @@ def test_under_a_wrapper_the_target_is_that_wrapper(world):
 def test_send_types_plain_text_past_the_lock(world):
     puppet, _ = wrapped(world)
     world.ctl("lock")
-    assert world.ctl("send", "-", input="\ufeffone\r\ntwo\x03\x1b[201~\n").returncode == 0
+    assert (
+        world.ctl("send", "--force", "-", input="\ufeffone\r\ntwo\x03\x1b[201~\n").returncode == 0
+    )
     until(lambda: puppet.heard() == "\x1b[200~one\ntwo␃␛[201~\x1b[201~\r".encode(), puppet.heard)
 
 
 def test_wait_waits_for_the_run_of_a_sent_prompt(world):
     puppet, _ = wrapped(world)
-    assert world.ctl("send", "a prompt").returncode == 0
+    sent = world.ctl("send", "--force", "a prompt")
+    assert sent.returncode == 0 and "no record" in sent.stderr
     assert world.ctl("wait", "--timeout", "0.3").returncode == 4
     waiting = in_background(world, "wait")
     puppet.say(WORKING)
@@ -142,13 +146,14 @@ def test_a_wrapper_that_ends_under_a_request_gives_status_5(world):
     script = r"stty raw; printf '\033[?2004hready'; head -c 1"
     pane = world.pane(*INPUTLOCK, "sh", "-c", script)
     pane.shows("ready")
-    done = world.ctl("send", "a prompt")
+    done = world.ctl("send", "--force", "a prompt")
     assert done.returncode == 5
     assert done.stderr == "inputlock: the wrapper has ended\n"
 
 
 def test_send_waits_for_a_quiet_keyboard_and_leaves_a_draft_alone(world):
     puppet, pane = wrapped(world)
+    puppet.say(DONE)
     pane.send("ab")
     until(puppet.heard)
     assert world.ctl("send", "early", "--timeout", "0.1").returncode == 4
@@ -197,7 +202,7 @@ def test_bad_clients_harm_nothing(world):
         b"[]\n",
         b'{"type": []}\n',
         b'{"type": "ctl", "action": {}}\n',
-        b"x" * 9_000_000,
+        b"x" * (LINE_LIMIT + 1000),
     ]
     for line in [*lines, *[b"{"] * 300]:
         client = world.enter_context(socket.socket(socket.AF_UNIX))
@@ -242,3 +247,33 @@ def test_list_has_the_real_directory_and_survives_a_byte_that_is_no_text(world):
     listing = world.ctl("list").stdout
     assert str(world.project) in listing
     assert listing.endswith("cat ?\n")
+
+
+@pytest.mark.parametrize("action", [["send", "do NOT run that"], ["ask", "no"], ["interrupt"]])
+def test_a_program_of_which_nothing_is_known_gets_no_keys(world, action):
+    puppet, _ = wrapped(world)
+    refused = world.ctl(*action)
+    assert refused.returncode == 1 and "--force" in refused.stderr
+    assert puppet.heard() == b""
+
+
+@pytest.mark.parametrize(("ending", "code"), [("done", 8), ("error", 6), ("idle", 6)])
+def test_with_no_record_ask_gives_the_screen_and_never_success(world, ending, code):
+    puppet, _ = wrapped(world)
+    puppet.say(DONE)
+    until(lambda: world.status()["source"] == "status")
+    asking = in_background(world, "ask", "review it")
+    until(lambda: puppet.heard().endswith(b"\r"))
+    puppet.say(f"{WORKING} LGTM\x1b]7501;state={ending}\x07")
+    output, errors = asking.communicate()
+    assert (asking.returncode, output) == (code, "ready LGTM\n")
+    assert ("only its screen" in errors) == (code == 8)
+    assert "only its screen" in world.ctl("read").stderr
+
+
+def test_events_gives_a_long_question_whole(world):
+    puppet, _ = wrapped(world)
+    question = "may I? " * 100
+    puppet.say(f"\x1b]7501;state=blocked:msg={base64.b64encode(question.encode()).decode()}\x07")
+    until(lambda: world.status()["activity"] == "blocked")
+    assert in_background(world, "events").stdout.readline().endswith(f"\t{question.strip()}\n")

@@ -64,21 +64,41 @@ def asking(claude):
     return pipe
 
 
-@pytest.mark.parametrize(("report", "outcome"), [("", ""), ("\x1b]7501;state=error\x07", "error")])
-def test_ask_finds_a_quick_run_in_the_transcript_and_counts_it_once(
-    claude, transcript, report, outcome
-):
+def test_ask_finds_a_run_that_was_never_reported(claude, transcript):
     pipe = asking(claude)
-    transcript.write_text(run_entries("THE NEW ANSWER", LATER))
-    claude.wait(0.3)
-    claude.say(report)
-    claude.wait(1)
+    transcript.write_text(transcript.read_text() + run_entries("THE NEW ANSWER", LATER))
+    claude.wait(0.1)
     reply = json.loads(pipe.outgoing)["value"]
-    assert reply["answer"] == "THE NEW ANSWER"
-    assert (reply["status"]["runs"], reply["status"]["outcome"]) == (1, outcome)
+    assert (reply["answer"], reply["outcome"]) == ("THE NEW ANSWER", "done")
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "",
+        run_entries("COPIED FROM BEFORE", LONG_AGO),
+        run_entries("ANOTHER'S", LATER).replace("a question", "not a question of ours"),
+    ],
+    ids=["nothing", "an old run", "another prompt"],
+)
+def test_a_report_of_success_is_no_evidence(claude, transcript, written):
+    pipe = asking(claude)
+    claude.say(WORKING + DONE)
+    transcript.write_text(transcript.read_text() + written)
+    claude.wait(3)
+    reply = json.loads(pipe.outgoing)["value"]
+    assert (reply["is_unproven"], reply["outcome"]) == (True, "")
 
 
 def test_a_prompt_that_starts_no_run_does_not_get_the_answer_before(claude):
     pipe = asking(claude)
     claude.wait(35)
-    assert json.loads(pipe.outgoing)["error"] == "no run followed the sent prompt within 30 s"
+    assert json.loads(pipe.outgoing)["error"] == "the prompt did not arrive"
+
+
+def test_a_prompt_that_enter_does_not_send_is_refused_and_erased(claude):
+    pipe = asking(claude)
+    claude.say("\x1b[A\r❯\xa0a question")
+    claude.wait(3)
+    assert "did not take the prompt" in json.loads(pipe.outgoing)["error"]
+    assert claude.passed().startswith(b"\x15\x7f")

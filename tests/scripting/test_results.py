@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from harness import INPUTLOCK, hands_off, until
 from harness.agents import ALL_FIVE, all_five, begin_run, started
 from harness.model import Fail, Hold
@@ -10,21 +12,20 @@ from harness.world import write
 
 
 @all_five
-def test_ask_tells_how_each_run_ended(world, name):
-    pane = started(world, name)
+@pytest.mark.parametrize(("rows", "columns"), [(12, 80), (30, 100), (20, 170)])
+def test_ask_tells_how_each_run_ended(world, name, rows, columns):
+    pane = started(world, name, rows=rows, columns=columns)
     world.model.on("first task", "Line one.\n\nLine two.")
     good = world.ctl("ask", "first task")
     assert (good.returncode, good.stderr) == (0, ""), pane.text()
     answer = world.ctl("read").stdout
-    if name in ("pi", "claude"):
-        assert good.stdout == answer == "Line one.\n\nLine two.\n"
-    else:
-        assert "Line two." in good.stdout and "Line two." in answer
-    assert world.status()["outcome"] == (None if name == "gemini" else "done")
+    assert good.stdout == answer == "Line one.\n\nLine two.\n"
+    assert world.status()["outcome"] == "done"
 
     world.model.on("second task", *[Fail(400)] * 12)
     failed = world.ctl("ask", "second task")
-    assert (failed.returncode, failed.stderr) == (6, "inputlock: the run failed\n"), pane.text()
+    assert failed.returncode == 6, failed.stderr + pane.text()
+    assert "the run failed" in failed.stderr and "scripted failure" in failed.stderr
     assert world.status()["outcome"] == "error"
 
     hold = Hold("word{}\n\n")
@@ -41,7 +42,7 @@ def test_ask_tells_how_each_run_ended(world, name):
     blocked = world.ctl("--json", "ask", "fourth task")
     assert blocked.returncode == 7, blocked.stderr + pane.text()
     question = json.loads(blocked.stdout)["question"]
-    assert (question is None) == (name not in ("pi", "claude")), question
+    assert (question is None) == (name in ("codex", "gemini")), question
     assert world.ctl("interrupt").stdout == "IDLE idle\n", pane.text()
     assert not (world.project / "made").exists()
 

@@ -69,7 +69,7 @@ def test_wait_any_returns_the_first_to_finish_or_to_block(world):
 def test_wait_any_gives_each_sent_prompts_result_once(world):
     for name in ("a", "b"):
         puppet, pane = named(world, name)
-        assert world.ctl("--target", name, "send", "a task").returncode == 0
+        assert world.ctl("--target", name, "send", "--force", "a task").returncode == 0
         reports(world, puppet, pane, WORKING, "working")
         reports(world, puppet, pane, DONE, "idle")
     results = [world.ctl("wait", "--any").stdout.split("\t")[1] for _ in range(2)]

@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from harness import INPUTLOCK
 from harness.world import write
 from inputlock import ALLOWLIST, PROJECT_FILE, SCHEMA, ProjectLayer, Prompts, Refusal, Settings
 
@@ -200,3 +201,11 @@ def test_a_project_holds_only_side_chat_keys_and_files_inside_it(folder):
     assert (layer.prompts, len(layer.problems)) == ({"promptPack.focusAnchor": "inside"}, 3)
     prompt.write_text("changed")
     assert ProjectLayer(str(project)).digest() != layer.digest()
+
+
+def test_a_field_that_has_gone_is_kept_and_gets_a_note_that_is_no_problem(world):
+    row = {"workingTitle": "busy", "doneScreen": "fine", "passKeysOn": {"x": ["tab"]}}
+    write(world.config, {"agents": {"mine": row}})
+    report = world.run(*INPUTLOCK, "--doctor")
+    assert report.returncode == 0 and json.dumps(row) in report.stdout
+    assert "note: agents.mine.doneScreen has no effect" in report.stdout

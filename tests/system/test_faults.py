@@ -45,7 +45,7 @@ def logged_once(world):
 
 @pytest.mark.parametrize(
     "function",
-    "complete_length next_event Screen.feed Display.draw Signals.read Keyboard.take Line.edit"
+    "complete_length next_event Screen.feed Display.draw Signals.reading Keyboard.take Line.edit"
     " Banner.row Wrapper._route".split(),
 )
 def test_an_error_in_the_keys_the_lock_or_the_display_leaves_a_plain_relay(world, function):
