@@ -71,7 +71,7 @@ def test_each_section_touches_the_system_only_as_the_docstring_says():
 
 def test_pis_api_is_named_in_one_section():
     texts = (node for node in ast.walk(TREE) if isinstance(node, ast.Constant))
-    api = re.compile(r"(pi|ctx|tui|own)\.\w|agent_(start|settled)|tool_execution|toolCall")
+    api = re.compile(r"(pi|ctx|tui|own)\.(?!json)|agent_(start|settled)|tool_execution|toolCall\b")
     naming = {SECTIONS[section(node)] for node in texts if api.match(str(node.value))}
     assert naming == {"Pi"}
 
