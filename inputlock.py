@@ -2602,6 +2602,7 @@ class Display:
 # processes appear here as buffers, which System fills and empties.
 
 LINE_LIMIT = 64 * 1024 * 1024  # of one JSON line, and of a program's output
+RETRY_AFTER_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 REPLY_WAIT_S = 10.0
 LAST_OUTPUT_WAIT_S = 0.25
 KILL_WAIT_S = 1.0
@@ -3212,6 +3213,11 @@ def home_path(environment: Mapping[str, str], variable: str, default: str) -> st
 def absolute(path: str) -> str:
     with refusing(f"cannot find {path}, since the working directory has gone"):
         return os.path.abspath(path)
+
+
+def as_absolute_paths(words: Iterable[str]) -> list[str]:
+    """Words that name no file stay as they are."""
+    return [absolute(word) if os.path.exists(word) else word for word in words]
 
 
 def read_file(path: str, limit: int = FILE_LIMIT) -> bytes:
@@ -5617,6 +5623,7 @@ class AgentEditor:
         self._text = LineEditor()  # as far as the keys that we sent tell
         self._is_plainly_typed = True
         self.latest = Event(Kind.KEY, b"", at=NEVER)  # the last key that it got
+        self.submitted_at = NEVER
         self.shows_history = False
         self.is_receiving = False  # The draft's rest is on its way, a piece at a time.
 
@@ -5650,6 +5657,8 @@ class AgentEditor:
         adds_a_line = key.name == "enter" and self.latest.text.endswith("\\")
         submits = key.name in self._desk.agent.keys.submit and not adds_a_line
         self.latest = key._replace(at=self._desk.clock.now)
+        if submits:
+            self.submitted_at = self.latest.at
         if submits or key.name == "ctrl+c":
             self.forget()
             return
@@ -6819,6 +6828,7 @@ SIDE_START_WAIT_S = 40.0
 SIDE_EXIT_WAIT_S = 1.0
 STOP_WAIT_S = 3.0
 CATCH_UP_BYTES = 24 * 1024
+RECAP_BYTES = 128 * 1024
 CATCH_UP_TURN_LIMIT = 3000  # characters
 LAST_WORDS_BYTES = 600
 
@@ -6840,7 +6850,7 @@ class Merge(NamedTuple):
 
     @property
     def as_one_prompt(self) -> str:
-        return f"{self.text}\n\n---\n\n{self.prompt}"
+        return f"{self.text}\n\n---\n\n{self.prompt}" if self.text else self.prompt
 
 
 class Delivery(enum.Enum):
@@ -6848,7 +6858,8 @@ class Delivery(enum.Enum):
 
     MERGED = "Merged into the main conversation."
     SENT = "Sent to the main agent as a prompt."
-    KEPT = "The merge is kept. /btw merge in its conversation delivers it."
+    STEERED = "Steered: the main agent has it."
+    KEPT = "The merge is kept. /side merge in its conversation delivers it."
     WITHDRAWN = "The merge is withdrawn."
 
 
@@ -6872,6 +6883,12 @@ def final_answer(turns: Sequence[Turn]) -> str:
     """What the assistant said after the last prompt or tool call."""
     parts = itertools.takewhile(lambda turn: turn.role == "assistant", reversed(turns))
     return "\n\n".join(reversed([turn.text for turn in parts]))
+
+
+def recap(earlier: Iterable[Turn]) -> str:
+    """Tells a new process what was said in the chat before it."""
+    so_far = dialogue(earlier, RECAP_BYTES)
+    return so_far and f"This side chat so far:\n\n{so_far}"
 
 
 def catch_up(turns: Sequence[Turn], is_complete: bool) -> str:
@@ -6952,6 +6969,7 @@ class ToolEnded(NamedTuple):
     result: ToolResult
     output: str
     is_diff: bool = False
+    changed: Sequence[str] = ()  # the files that it may have written
 
 
 class Done(NamedTuple):
@@ -6996,6 +7014,7 @@ class ChatBackend:
 
     program = ""  # as the user knows it
     can_edit = False
+    keeps_its_fork = False  # So its process can end and start again, and lose nothing.
 
     def __init__(self, host: Host, feature: Feature, lane: Lane, with_history: bool) -> None:
         self._host = host
@@ -7008,6 +7027,9 @@ class ChatBackend:
         self._link = Link(Pipe())
         self._endings: list[Task] = []
         self._is_answering = False
+        self._was_interrupted = False
+        self._replies: dict[str, Message] = {}
+        self._titles: dict[str, str] = {}  # of the tool calls under way
 
     # ---- For each back end to give
 
@@ -7097,6 +7119,13 @@ class ChatBackend:
                 self._take(line)
         if process is self._process and self._is_answering:
             self._finish(Failed(await self._describe_exit()))
+
+    async def _reply_to(self, name: str, timeout: float | None = None) -> Message:
+        """For a request that was sent under this name. _take files each reply."""
+        await Until(lambda: name in self._replies or not self._is_running, timeout)
+        if name not in self._replies:
+            raise Refusal(await self._describe_exit())
+        return self._replies.pop(name)
 
     async def _describe_exit(self) -> str:
         process = self._process
@@ -7236,6 +7265,7 @@ class MainAgent:
     """What the rest needs from the wrapped agent. It owns the receipts that are still open."""
 
     has_our_chat = False
+    has_its_own_btw = False
 
     def __init__(self, host: Host, cwd: str) -> None:
         self._host = host
@@ -7301,6 +7331,17 @@ class MainAgent:
 
     def look_up_session(self) -> None:
         """Brings `session` up to date, for an agent that does not tell us of a change."""
+
+    async def watch_session(self) -> None:
+        """Keeps doing so, for as long as it runs."""
+
+    def is_saved(self, session: Session) -> bool:
+        """Whether the agent keeps that conversation, so that it can be resumed."""
+        return False
+
+    def continues(self, session: Session) -> bool:
+        """Whether its conversation is that one, under a new name."""
+        return False
 
     # ---- Driving it
 
@@ -8124,7 +8165,7 @@ CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
 CLAUDE_SIDE_FLAGS = (
     "-p --input-format stream-json --output-format stream-json --verbose"
     " --include-partial-messages --no-session-persistence --permission-mode manual"
-    " --permission-prompt-tool stdio"
+    " --permission-prompt-tool stdio --allowedTools=Grep,Glob"
 ).split()
 # The side Claude takes these from the main one, so that its request begins the same.
 CLAUDE_SHARED_SWITCHES = set(
@@ -8136,8 +8177,19 @@ CLAUDE_SHARED_VALUES = set(
 )
 CLAUDE_SHARED_LISTS = set(
     "--tools --allowedTools --allowed-tools --disallowedTools --disallowed-tools --mcp-config"
-    " --betas".split()
+    " --betas --add-dir".split()
 )
+CLAUDE_PATH_VALUES = set(
+    "--mcp-config --add-dir --plugin-dir --system-prompt-file --append-system-prompt-file".split()
+)
+HOOK_WAIT_S = 60.0
+HOOK_REFUSES = 2  # as an exit status
+# A hook that reports on the agent's pane must not take the side chat's work for the main agent's.
+HIDDEN_FROM_HOOKS = r"INPUTLOCK_SOCKET|TMUX_PANE|HERDR_(ENV|PANE_ID)"
+NO = "No"
+YES = "Yes"
+ALWAYS = "Yes, for the rest of this chat"
+UNSEEN_RESULT = "Your PostToolUse hook cannot see its result."
 
 
 def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
@@ -8153,12 +8205,16 @@ def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
                 values.append(words.popleft())
             while flag in CLAUDE_SHARED_LISTS and not equals and words and words[0][:1] != "-":
                 values.append(words.popleft())
-            yield flag, values
+            # The side Claude may start in another directory, as under --worktree.
+            yield flag, as_absolute_paths(values) if flag in CLAUDE_PATH_VALUES else values
 
 
 def claude_turns(entry: Message) -> Iterator[Turn]:
     """What one line of Claude's transcript says."""
     role = text_in(entry, "type")
+    attachment = object_in(entry, "attachment")
+    if attachment.get("type") == "queued_command":  # It was typed during a run.
+        yield Turn("user", text_of({"content": attachment.get("prompt")}))
     is_machinery = entry.get("isMeta") or entry.get("rowSource") in ("local", "harness")
     if role not in ("user", "assistant") or entry.get("isSidechain") or is_machinery:
         return
@@ -8174,16 +8230,11 @@ def claude_turns(entry: Message) -> Iterator[Turn]:
 
 def claude_entries(line: Message) -> Iterator[Entry]:
     """What one line of Claude's transcript says of a prompt or its run."""
-    attachment = object_in(line, "attachment")
     ending = object_in(object_in(line, "promptSubmitEnding"), "ending")
     turns = list(claude_turns(line))
     role, text = turns[-1] if turns else ("", "")
     if line.get("operation") == "enqueue":
         yield Entry(Step.QUEUED, as_typed_into_claude(text_in(line, "content")))
-    elif attachment.get("type") == "queued_command":
-        yield Entry(
-            Step.PROMPT, as_typed_into_claude(text_of({"content": attachment.get("prompt")}))
-        )
     elif ending.get("kind") == "blocked_by_hook":
         yield Entry(Step.REFUSAL, text_in(ending, "reason") or "no reason given")
     elif line.get("commandRun"):
@@ -8220,10 +8271,12 @@ def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
     return sorted(names - approved)
 
 
-def has_rule_to_ask_before_reading(layers: Sequence[Message]) -> bool:
-    permissions = (object_in(layer, "permissions") for layer in layers)
-    rules = (rule for each in permissions for rule in list_in(each, "ask", str))
-    return any(rule.startswith((*CLAUDE_READING_TOOLS, "*")) for rule in rules)
+def is_asked_only_by_us(request: Message) -> bool:
+    """Whether the main Claude, which lacks our rule to ask about all, would just go ahead."""
+    is_ours = request.get("decision_reason_rule_source") == "flagSettings"
+    pattern = text_in(object_in(request, "input"), "pattern")
+    leaves_its_folder = request.get("tool_name") == "Glob" and re.search(r"^[/~]|\.\.", pattern)
+    return is_ours and "matched_ask_rule" not in request and not leaves_its_folder
 
 
 class Excerpt(NamedTuple):
@@ -8231,10 +8284,44 @@ class Excerpt(NamedTuple):
 
     turns: list[Turn]
     model: str  # the last that it names
-    has_answer: bool
+    leaf: str  # the id of its last line
+    is_rewound: bool  # It undoes turns from before its start.
     end: int  # the offset at which the next part starts
     is_complete: bool  # Nothing was skipped at its start.
     settled_at: str  # when its last run ended, once that has been written to the end
+
+
+class ClaudeBranch:
+    """Owns the turns that some lines of a transcript leave standing. /rewind deletes no line."""
+
+    def __init__(self, leaf: str) -> None:
+        self.turns: list[Turn] = []
+        self.model = ""
+        self.leaf = leaf
+        self.is_rewound = False
+        self.settled_at = ""
+        self._turns_up_to = {leaf: 0}  # each line, by its id
+
+    def take(self, entry: Message) -> None:
+        said = list(claude_turns(entry))
+        if said and object_in(entry, "origin").get("kind") == "human" and self.leaf:
+            parent = text_in(entry, "parentUuid")
+            self.is_rewound = self.is_rewound or parent not in self._turns_up_to
+            del self.turns[self._turns_up_to.get(parent, 0) :]
+        self.turns += said
+        if text_in(entry, "uuid") and not entry.get("isSidechain"):
+            self.leaf = entry["uuid"]
+            self._turns_up_to[self.leaf] = len(self.turns)
+        # Behind a gateway, the name in an answer is none that could be requested.
+        identity = object_in(object_in(entry, "attachment"), "identity")
+        requested = "" if entry.get("isSidechain") else text_in(entry, "requestedModel")
+        is_news = not self.model.startswith(requested)
+        self.model = text_in(identity, "modelId") or (requested if is_news else self.model)
+        was_cut_short = entry.get("isApiErrorMessage") or "interruptedMessageId" in entry
+        if entry.get("subtype") == "turn_duration" or was_cut_short:
+            self.settled_at = text_in(entry, "timestamp")
+        elif said:
+            self.settled_at = ""
 
 
 class ClaudeFiles:
@@ -8288,8 +8375,14 @@ class ClaudeFiles:
         """For the Claude that identify has found."""
         return Session(text_in(self._live_record(), "sessionId"))
 
+    @property
+    def parked_session(self) -> Session:
+        """The name that the conversation had before it moved to the background."""
+        record = self._record(self._claudes_pid)
+        return Session(text_in(record, "sessionId") if record.get("parkedJobId") else "")
+
     def settings_for(self, cwd: str) -> list[Message]:
-        """The user's and the project's, as far as they can be read."""
+        """Which servers are approved must be known before a side Claude starts, and can tell."""
         paths = [os.path.join(self._folder, "settings.json")]
         paths += [os.path.join(cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
         layers = []
@@ -8310,33 +8403,157 @@ class ClaudeFiles:
             raise Refusal("the conversation cannot be told for certain: it has several files")
         return "".join(found)
 
-    async def read(self, session: Session, start: int, end: int | None = None) -> Excerpt:
-        """With no end, it reads only the newest part."""
+    async def read(
+        self, session: Session, start: int, end: int | None = None, leaf: str = ""
+    ) -> Excerpt:
+        """With no end, it reads only the newest part. leaf is the id of the line before start."""
         path = self.transcript(session)
         if not path:
-            return Excerpt([], "", False, 0, is_complete=True, settled_at="")
+            return Excerpt([], "", "", is_rewound=False, end=0, is_complete=True, settled_at="")
         first = start if end is not None else max(start, size_of(path) - TRANSCRIPT_TAIL_BYTES)
-        turns: list[Turn] = []
-        model = ""
-        has_answer = False
-        settled_at = ""
+        branch = ClaudeBranch(leaf if first == start else "")
         position = first
         with open_file(path) as file:
             async for entry, position in read_objects(file, first, end or size_of(path)):  # noqa: B007
-                said = list(claude_turns(entry))
-                turns += said
-                if said and said[0].role == "assistant":
-                    model = text_in(object_in(entry, "message"), "model")
-                    has_answer = True
-                identity = object_in(object_in(entry, "attachment"), "identity")
-                model = text_in(identity, "modelId") or model
-                has_ended = entry.get("subtype") == "turn_duration"
-                was_cut_short = entry.get("isApiErrorMessage") or "interruptedMessageId" in entry
-                if has_ended or was_cut_short:
-                    settled_at = text_in(entry, "timestamp")
-                elif said:
-                    settled_at = ""
-        return Excerpt(turns, model, has_answer, position, first == start, settled_at)
+                branch.take(entry)
+        return Excerpt(
+            branch.turns,
+            branch.model,
+            branch.leaf,
+            branch.is_rewound,
+            position,
+            first == start,
+            branch.settled_at,
+        )
+
+
+class Verdict(NamedTuple):
+    """What the user's hooks say of a question or a tool call."""
+
+    refusal: str = ""
+    doubt: str = ""  # why the user must decide
+    arguments: Message = {}  # in place of the call's own
+
+
+def read_verdict(result: Result) -> Verdict:
+    """A hook answers by its exit status, or by JSON."""
+    if result.status == HOOK_REFUSES:
+        return Verdict(refusal=result.errors or "no reason given")
+    if result.status:
+        return Verdict(doubt=f"it ended with status {result.status}")
+    said = parse_object(result.output)
+    specific = object_in(said, "hookSpecificOutput")
+    decision = object_in(specific, "decision")
+    words = {said.get("decision"), specific.get("permissionDecision"), decision.get("behavior")}
+    reasons = [
+        text_in(specific, "permissionDecisionReason"),
+        text_in(decision, "message"),
+        text_in(said, "reason") or text_in(said, "stopReason"),
+    ]
+    reason = next(filter(None, reasons), "no reason given")
+    if words & {"block", "deny"} or said.get("continue") is False:
+        return Verdict(refusal=reason)
+    if words & {"ask", "defer"}:
+        return Verdict(doubt=reason)
+    return Verdict(arguments=object_in(specific, "updatedInput"))
+
+
+class ClaudeGates:
+    """Owns the user's hooks and rules, as the side Claude lists them, and runs the hooks.
+
+    Claude has one switch for all hooks. It is off in the side chat, so that none acts as work ends.
+    """
+
+    def __init__(
+        self, host: Host, cwd: str, listing: Message, layers: list[Message], plugins: Message
+    ) -> None:
+        """layers are the user's settings, without ours. The last of them is the strongest."""
+        self._host = host
+        self._cwd = cwd
+        self._plugins = {
+            text_in(each, "source"): text_in(each, "path")
+            for each in list_in(plugins, "plugins", dict)
+        }
+        settings = {key: value for layer in layers for key, value in layer.items()}
+        are_off = settings.get("disableAllHooks") or settings.get("allowManagedHooksOnly")
+        # An administrator's hooks cannot be switched off, so Claude runs those itself.
+        self._hooks = [
+            each for each in list_in(listing, "hooks", dict) if each.get("disabled") and not are_off
+        ]
+        permissions = [object_in(layer, "permissions") for layer in layers]
+        self._rules_to_ask = [rule for each in permissions for rule in list_in(each, "ask", str)]
+        inherited = {
+            name: value
+            for name, value in host.environment.items()
+            if not re.fullmatch(HIDDEN_FROM_HOOKS, name)
+        }
+        given = {
+            name: str(value) for layer in layers for name, value in object_in(layer, "env").items()
+        }
+        self._environment = {**inherited, **given, "CLAUDE_PROJECT_DIR": cwd}
+
+    def _matching(self, event: str, tool: str) -> Iterator[Message]:
+        for hook in self._hooks:
+            matcher = text_in(hook, "matcher") if tool else ""
+            condition = text_in(hook, "condition")
+            is_for_another = condition and condition.partition("(")[0] != tool
+            if hook.get("event") == event and self._names(matcher, tool) and not is_for_another:
+                yield hook
+
+    def _names(self, matcher: str, tool: str) -> bool:
+        if re.fullmatch(r"[\w|, *-]?|[\w|, -]+", matcher):
+            return matcher in ("", "*") or tool in re.split("[|, ]+", matcher)
+        try:
+            return self._host.search(check_pattern(matcher), tool)
+        except Refusal:
+            return True
+
+    def always_asks_about(self, tool: str) -> bool:
+        """Claude would name our own rule in place of one that also covers a whole tool."""
+        return tool in self._rules_to_ask or "*" in self._rules_to_ask
+
+    def sees_results_of(self, tool: str) -> bool:
+        """Such a hook may blank secrets out, and we never get a result before the model does."""
+        return any(self._matching("PostToolUse", tool))
+
+    @property
+    def guard_reading(self) -> bool:
+        has_rule = any(rule.startswith(("Read", "*")) for rule in self._rules_to_ask)
+        return has_rule or self.sees_results_of("Read") or any(self._matching("PreToolUse", "Read"))
+
+    async def judge(self, event: str, tool: str, facts: Message) -> Verdict:
+        whole = Verdict()
+        for hook in self._matching(event, tool):
+            verdict = await self._run(hook, {**facts, "hook_event_name": event, "cwd": self._cwd})
+            name = one_line(text_in(hook, "displayText"), 60)
+            # We cannot tell whether a hook's condition holds, so its refusal is only a doubt.
+            if verdict.refusal and not hook.get("condition"):
+                return verdict
+            if doubt := verdict.doubt or verdict.refusal:
+                whole = whole._replace(doubt=f"Your hook {name}: {one_line(doubt)}")
+            whole = whole._replace(arguments=verdict.arguments or whole.arguments)
+        return whole
+
+    async def _run(self, hook: Message, facts: Message) -> Verdict:
+        config = object_in(object_in(hook, "editable"), "config")
+        root = self._plugins.get(text_in(hook, "pluginName"), "")
+        if hook.get("type") != "command" or (hook.get("pluginName") and not root):
+            return Verdict(doubt="the side chat cannot run it")
+        argv = ["bash", "-c", text_in(hook, "commandText")]
+        if "args" in config:
+            words = [text_in(config, "command"), *list_in(config, "args", str)]
+            argv = [word.replace("${CLAUDE_PROJECT_DIR}", self._cwd) for word in words]
+        environment = {**self._environment, "CLAUDE_PLUGIN_ROOT": root}
+        stdin = json.dumps(facts).encode()
+        try:
+            options: Message = {
+                "cwd": self._cwd,
+                "timeout": HOOK_WAIT_S,
+                "environment": environment,
+            }
+            return read_verdict(await run_program(self._host, *argv, stdin=stdin, **options))
+        except Refusal as refusal:
+            return Verdict(doubt=str(refusal))
 
 
 class ClaudeChat(ChatBackend):
@@ -8360,18 +8577,19 @@ class ClaudeChat(ChatBackend):
         self._places = places
         self._cwd = ""
         self._settings_path = ""
-        self._asks_before_each_read = False
+        self._given_settings: Message = {}
+        self._gates: ClaudeGates | None = None
+        self._is_trusted_with: set[str] = set()  # doubts that the user has settled for this chat
+        self._can_read = True
         self._fork_end = 0  # offsets in the transcript
         self._caught_up_to = 0
+        self._leaf = ""
         self._is_fresh = True  # This process has had no question.
         self._has_started = False
         self._model = ""
         self._main_model = ""
         self._chosen_model = ""
-        self._titles: dict[str, str] = {}  # of the tool calls under way
         self._refused: dict[str, ToolResult] = {}
-        self._replies: dict[str, Message] = {}
-        self._was_interrupted = False
 
     @property
     def model(self) -> str:
@@ -8386,13 +8604,13 @@ class ClaudeChat(ChatBackend):
             settings = parse_object(given)
         elif given:
             settings = read_document(given)
+        self._given_settings = dict(settings)
         layers = [*self._files.settings_for(self._cwd), settings]
-        # Our own rule to ask hides which of the user's a call has met.
-        self._asks_before_each_read = has_rule_to_ask_before_reading(layers)
         disabled = list_in(settings, "disabledMcpjsonServers", str)
         settings["disabledMcpjsonServers"] = disabled + unapproved_servers(self._cwd, layers)
-        permissions = {**object_in(settings, "permissions"), "ask": ["*"]}
-        settings.update(disableAllHooks=True, permissions=permissions)
+        permissions = object_in(settings, "permissions")
+        settings["permissions"] = {**permissions, "ask": [*list_in(permissions, "ask", str), "*"]}
+        settings.update(disableAllHooks=True, crossSessionInbound="refuse")
         remove_file(self._settings_path)
         self._settings_path = self._places.scratch(".json")
         with refusing("cannot write the side chat's settings"):
@@ -8410,9 +8628,8 @@ class ClaudeChat(ChatBackend):
         self._main_model = excerpt.model
         self._caught_up_to = excerpt.end if self.with_history else 0
         self._fork_end = self._fork_end or self._caught_up_to
-        # A fork takes its model from the last answer, so with none it has to be told.
-        is_model_known = excerpt.has_answer and self.with_history
-        model = ["--model", excerpt.model] if excerpt.model and not is_model_known else []
+        self._leaf = excerpt.leaf if self.with_history else ""
+        model = ["--model", excerpt.model] if excerpt.model else []
         argv = [*self._command.launcher, *self._flags(keeps_model=not excerpt.model), *model]
         # With attachments, an @path in a question would read that file past the lane.
         environment = {**self._host.environment, "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
@@ -8424,6 +8641,29 @@ class ClaudeChat(ChatBackend):
         if self._chosen_model:
             await self._control("set_model", model=self._chosen_model)
         self._has_started = True
+
+    async def _learn_gates(self) -> ClaudeGates:
+        """They are asked for at each question, since the user may have changed them."""
+        try:
+            listing = await self._control("get_hooks_listing")
+            sources = list_in(await self._control("get_settings"), "sources", dict)
+            if "hooks" not in listing or not sources:
+                raise Refusal("its answer is of an unknown form")
+        except Refusal as refusal:
+            raise Refusal(
+                f"This Claude does not list your hooks and rules ({refusal})"
+            ) from refusal
+        layers = [
+            self._given_settings
+            if each.get("source") == "flagSettings"
+            else object_in(each, "settings")
+            for each in sources
+        ]
+        plugins: Message = {}
+        if any(hook.get("pluginName") for hook in list_in(listing, "hooks", dict)):
+            with contextlib.suppress(Refusal):  # Then the user is asked in place of those hooks.
+                plugins = await self._control("reload_plugins")
+        return ClaudeGates(self._host, self._cwd, listing, layers, plugins)
 
     def _flags(self, keeps_model: bool) -> list[str]:
         assert self.origin
@@ -8445,10 +8685,7 @@ class ClaudeChat(ChatBackend):
         name = random_name()
         request = {"subtype": subtype, **more}
         self._link.send(type="control_request", request_id=name, request=request)
-        await Until(lambda: name in self._replies or not self._is_running, timeout)
-        if name not in self._replies:
-            raise Refusal(await self._describe_exit())
-        reply = self._replies.pop(name)
+        reply = await self._reply_to(name, timeout)
         if reply.get("subtype") != "success":
             raise Refusal(text_in(reply, "error") or f"Claude refused {subtype}")
         return object_in(reply, "response")
@@ -8457,13 +8694,18 @@ class ClaudeChat(ChatBackend):
 
     async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
         assert self.origin
+        self._gates = await self._learn_gates()
+        await self._screen_question(self._gates, question)
+        excerpt = await self._files.read(self.origin, self._caught_up_to, leaf=self._leaf)
+        if excerpt.is_rewound and self.with_history:  # Only a new fork forgets what was undone.
+            self.suspend()
+            self._fork_end = 0
+            await self.start()
+            excerpt = await self._files.read(self.origin, self._caught_up_to, leaf=self._leaf)
         before = []
         self._lane.prompts.learn(cwd=self._cwd, model=self.model)
-        if self._is_fresh and self.with_history:
-            before.append(self._lane.prompts.fill("framing"))
-        if self._is_fresh and (so_far := dialogue(earlier, CATCH_UP_BYTES)):
-            before.append(f"This side chat so far:\n\n{so_far}")
-        excerpt = await self._files.read(self.origin, self._caught_up_to)
+        if self._is_fresh:
+            before += [self._lane.prompts.fill("framing") * self.with_history, recap(earlier)]
         if excerpt.model not in ("", self._main_model):
             if self._main_model and not self._chosen_model:
                 await self._follow_model(excerpt.model)
@@ -8471,6 +8713,7 @@ class ClaudeChat(ChatBackend):
         if self.with_history:
             before.append(catch_up(excerpt.turns, excerpt.is_complete))
         self._caught_up_to = excerpt.end
+        self._leaf = excerpt.leaf
         # Claude would take a leading slash for one of its commands.
         parts = [*before, self._lane.reminder(), f"The user asks:\n{question}"]
         content = " " + "\n\n".join(filter(None, parts))
@@ -8478,6 +8721,33 @@ class ClaudeChat(ChatBackend):
         self._is_answering = True
         self._was_interrupted = False
         self._link.send(type="user", message={"role": "user", "content": content})
+
+    @property
+    def _facts(self) -> Message:
+        """What every hook is told."""
+        assert self.origin
+        path = self._files.transcript(self.origin)
+        return {"session_id": self.origin.id, "transcript_path": path, "permission_mode": "default"}
+
+    async def _screen_question(self, gates: ClaudeGates, question: str) -> None:
+        verdict = await gates.judge("UserPromptSubmit", "", {**self._facts, "prompt": question})
+        if verdict.refusal:
+            raise Refusal(f"A hook of yours refused this question: {verdict.refusal}")
+        if verdict.doubt and not await self._user_allows("Send this question?", verdict.doubt):
+            raise Refusal("The question was not sent")
+
+    async def _user_allows(self, title: str, doubt: str, can_last: bool = True) -> bool:
+        if can_last and doubt in self._is_trusted_with:
+            return True
+        question = Question(
+            f"{title}\n{doubt}".strip(), [NO, YES, ALWAYS] if can_last else [NO, YES]
+        )
+        was_answering = self._is_answering
+        self._emit(question)
+        answer = await question.answered(lambda: was_answering and not self._is_answering)
+        if answer == ALWAYS:
+            self._is_trusted_with.add(doubt)
+        return answer in (YES, ALWAYS)
 
     async def _follow_model(self, name: str) -> None:
         try:
@@ -8522,6 +8792,7 @@ class ClaudeChat(ChatBackend):
             self._replies[text_in(response, "request_id")] = response
         elif kind == "system" and line.get("subtype") == "init":
             self._model = text_in(line, "model")
+            self._can_read = "Read" in list_in(line, "tools", str)
         elif kind == "system" and line.get("subtype") == "api_retry":
             self._emit(Busy("retrying"))
         elif kind == "result":
@@ -8556,30 +8827,50 @@ class ClaudeChat(ChatBackend):
     async def _judge(self, request: Message) -> Message:
         tool = text_in(request, "tool_name")
         call = text_in(request, "tool_use_id")
-        # A name on the allowlist admits an MCP tool, and never one of Claude's own.
-        if tool.startswith("mcp__") and self._lane.is_allowlisted(tool):
+        if tool == "ToolSearch":  # It only describes tools, and Grep and Glob come that way.
             return {"behavior": "allow"}
-        if tool not in CLAUDE_READING_TOOLS:
+        # A name on the allowlist admits an MCP tool, and never one of Claude's own.
+        is_listed = tool.startswith("mcp__") and self._lane.is_allowlisted(tool)
+        if not (self._gates and (is_listed or (tool in CLAUDE_READING_TOOLS and self._can_read))):
             self._refused[call] = ToolResult.BLOCKED
             reason = self._lane.block(tool)
             return {"behavior": "deny", "message": reason, "interrupt": self._lane.ends_the_turn}
-        if await self._may_read(tool, object_in(request, "input")):
-            return {"behavior": "allow"}
-        self._refused[call] = ToolResult.DECLINED
-        return {"behavior": "deny", "message": "The user does not want that to be read."}
+        try:
+            return {
+                "behavior": "allow",
+                "updatedInput": await self._pass_gates(self._gates, request),
+            }
+        except Refusal as refusal:
+            self._refused[call] = ToolResult.DECLINED
+            return {"behavior": "deny", "message": str(refusal)}
 
-    async def _may_read(self, tool: str, arguments: Message) -> bool:
-        """It asks the user where the main Claude would, which is at least outside the project."""
-        named = text_in(arguments, "file_path" if tool == "Read" else "path").strip()
-        pattern = text_in(arguments, "pattern") if tool == "Glob" else ""
-        path = os.path.join(self._cwd, os.path.expanduser(named), os.path.expanduser(pattern))
-        path = os.path.realpath(path.replace("\0", ""))
-        project = os.path.realpath(self._cwd)
-        if os.path.commonpath([path, project]) == project and not self._asks_before_each_read:
-            return True
-        question = Question(f"Let the side chat read {path}?", ["No", "Yes"])
-        self._emit(question)
-        return await question.answered(lambda: not self._is_answering) == "Yes"
+    async def _pass_gates(self, gates: ClaudeGates, request: Message) -> Message:
+        """Gives the arguments that the call may run with, or refuses."""
+        tool = text_in(request, "tool_name")
+        arguments = object_in(request, "input")
+        facts = {**self._facts, "tool_name": tool, "tool_input": arguments}
+        facts["tool_use_id"] = request.get("tool_use_id")
+        verdict = await gates.judge("PreToolUse", tool, facts)
+        would_ask = not is_asked_only_by_us(request) or gates.always_asks_about(tool)
+        if not verdict.refusal and (would_ask or verdict.doubt):
+            verdict = verdict._replace(
+                refusal=(await gates.judge("PermissionRequest", tool, facts)).refusal
+            )
+        if verdict.refusal:
+            raise Refusal(f"A hook of the user's refused that: {verdict.refusal}")
+        arguments = verdict.arguments or arguments
+        title = f"Let the side chat run {describe_call(tool, arguments)}?"
+        if would_ask or verdict.doubt:
+            is_allowed = await self._user_allows(title, verdict.doubt, can_last=not would_ask)
+        else:
+            is_allowed = not gates.sees_results_of(tool) or await self._user_allows(
+                title, UNSEEN_RESULT
+            )
+        if not is_allowed:
+            raise Refusal("The user does not want that to be read.")
+        if tool == "Grep" and gates.guard_reading:  # Its lines could come from a guarded file.
+            return {**arguments, "output_mode": "files_with_matches"}
+        return arguments
 
     def _take_result(self, result: Message) -> None:
         if result.get("is_error") and not (self._was_interrupted or self._lane.ends_the_turn):
@@ -8594,6 +8885,7 @@ class ClaudeAgent(PtyAgent):
 
     idle_message = r"(\d+ (shell|monitor)s?,? )+still running"
     expand_keys = ("ctrl+o",)
+    has_its_own_btw = True
 
     def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
         super().__init__(host, terminal, cwd)
@@ -8625,8 +8917,28 @@ class ClaudeAgent(PtyAgent):
     def look_up_session(self) -> None:
         self.session = self._files.latest_session()
 
+    async def watch_session(self) -> None:
+        """Only an Enter can have resumed or cleared a conversation."""
+        editor = self._terminal.keyboard.editor
+        await self.started()
+        while True:
+            self.look_up_session()
+            for wait_s in RETRY_AFTER_S:  # Claude names its conversation after it shows its prompt.
+                with contextlib.suppress(Refusal):
+                    if self.session.id or await self.conversation():
+                        break
+                await pause(wait_s)
+            await change_in(lambda: editor.submitted_at)
+            await pause(DRAWING_LAG_S)
+
+    def is_saved(self, session: Session) -> bool:
+        return self._environment.get("CLAUDE_CODE_SKIP_PROMPT_HISTORY", "") in ("", "0")
+
+    def continues(self, session: Session) -> bool:
+        return session == self._files.parked_session
+
     async def _record(self) -> RecordFiles | None:
-        if self._environment.get("CLAUDE_CODE_SKIP_PROMPT_HISTORY", "") not in ("", "0"):
+        if not self.is_saved(self.session):
             return None
         try:
             await self.conversation()
@@ -8667,6 +8979,8 @@ import * as terminal from "@earendil-works/pi-tui";
 const ANSWER_MS = 10000;
 const TURN_END_MS = 1000;
 const PTY_DELAY_MS = 30;
+const ALLOWED_PROBE = "inputlock_allowed";
+const WITHHELD_PROBE = "inputlock_withheld";
 const EVENTS = [
   "agent_start", "agent_end", "agent_settled", "ui_prompt_start", "ui_prompt_end",
   "tool_execution_start", "tool_execution_end", "session_before_compact", "session_compact",
@@ -8691,13 +9005,35 @@ const describe = (model) =>
 
 // The user's extensions get only these hooks, and can start no run.
 function limitOthersTo(hooks) {
+  // Pi empties these lists before it binds the extensions.
+  const loader = agent.DefaultResourceLoader.prototype;
+  const getExtensions = (shared.getExtensions ??= loader.getExtensions);
+  const providers = [];
+  loader.getExtensions = function () {
+    const loaded = getExtensions.call(this);
+    providers.push(...(loaded.runtime.pendingProviderRegistrations ?? []));
+    providers.push(...(loaded.runtime.pendingNativeProviderRegistrations ?? []));
+    return loaded;
+  };
   const runner = agent.ExtensionRunner.prototype;
   const bindCore = (shared.bindCore ??= runner.bindCore);
   runner.bindCore = function (actions, context, ...rest) {
-    for (const { path, handlers } of this.extensions) {
-      if (/^(builtin:|<inline:)/.test(path) || handlers.has("inputlock")) continue;
+    shared.runner = this;
+    shared.extensions = [];
+    for (const { path, handlers, tools } of this.extensions) {
+      if (/^(builtin:|<inline:)/.test(path)) continue;
+      const isOurs = handlers.has(ALLOWED_PROBE);
       const get = handlers.get.bind(handlers);
-      handlers.get = (name) => (hooks.includes(name) ? get(name) : undefined);
+      const ifStarted = (handler) => (...args) => {
+        if (shared.started?.includes(path)) return handler(...args);
+      };
+      handlers.get = (name) => {
+        if (isOurs ? name === WITHHELD_PROBE : !hooks.includes(name)) return undefined;
+        return name === "session_start" && !isOurs ? get(name)?.map(ifStarted) : get(name);
+      };
+      const provides = providers.some(({ extensionPath }) => extensionPath === path);
+      const offers = { hooks: [...handlers.keys()], tools: [...tools.keys()] };
+      if (!isOurs) shared.extensions.push({ path, provides, ...offers });
     }
     const nothing = () => {};
     shared.sendMessage = actions.sendMessage;
@@ -8714,6 +9050,7 @@ export default function (pi) {
   const dropped = [];
   const cleanups = [];
   const frameWaiters = [];
+  const probes = [];
   let socket, ctx, tui, streaming, sentEditor, focusedEditor;
   let widget = { lines: [], width: 0 };
   let nextId = 1;
@@ -8839,6 +9176,7 @@ export default function (pi) {
       thinking: pi.getThinkingLevel(),
       trusted: ctx.isProjectTrusted(),
       tools: pi.getActiveTools(),
+      definitions: pi.getAllTools().filter(({ name }) => pi.getActiveTools().includes(name)),
       systemPrompt: ctx.getSystemPrompt(),
     }),
     models: () => ctx.modelRegistry.getAvailable().map(describe),
@@ -8923,15 +9261,17 @@ export default function (pi) {
     disconnect();
     connect();
     const commands = pi.getCommands().map(({ name, sourceInfo }) => ({ name, ...sourceInfo }));
+    for (const type of [ALLOWED_PROBE, WITHHELD_PROBE]) await shared.runner?.emit({ type });
     const hello = {
       type: "hello", role, reason, commands, mode: ctx.mode, cwd: ctx.cwd, idle: ctx.isIdle(),
       tools: pi.getAllTools().map((tool) => tool.name),
       model: describe(ctx.model),
-      limited: Boolean(shared.sendMessage),
+      probes: probes.splice(0),
+      extensions: shared.extensions,
       session: ctx.sessionManager.getSessionId(),
       sessionFile: ctx.sessionManager.getSessionFile(),
     };
-    await ask(hello, ANSWER_MS);
+    shared.started = (await ask(hello, ANSWER_MS)).value;
   });
 
   pi.on("session_shutdown", async ({ reason }) => {
@@ -8972,7 +9312,7 @@ export default function (pi) {
     return;
   }
 
-  pi.on("inputlock", () => {}); // It marks this extension as ours.
+  for (const name of [ALLOWED_PROBE, WITHHELD_PROBE]) pi.on(name, () => void probes.push(name));
   limitOthersTo(hooks);
   const hook = (name, fields) => ask({ type: "hook", name, ...fields }, ANSWER_MS);
   pi.on("cache_warming_decision", () => ({ action: "stop" }));
@@ -8996,11 +9336,14 @@ export default function (pi) {
 
 # In a side Pi the user's extensions get what providers, tools and permission gates need. They get
 # no hook by which they act when work or a conversation ends.
-SIDE_HOOKS = (
-    "session_start resources_discover mcp_servers_change input before_agent_start context"
-    " context_with_system before_provider_request before_provider_headers after_provider_response"
-    " provider_stream_event tool_call tool_result"
+FILTER_HOOKS = (
+    "input context context_with_system before_provider_request before_provider_headers"
+    " after_provider_response provider_stream_event tool_result"
 ).split()
+SIDE_HOOKS = [
+    *"session_start resources_discover mcp_servers_change before_agent_start tool_call".split(),
+    *FILTER_HOOKS,
+]
 
 # A second Pi takes these from the first, and each flag that Pi does not know: an extension's.
 PI_SHARED_VALUES = set(
@@ -9040,6 +9383,7 @@ PI_SCROLL_ACTIONS = [
 ]
 PI_READING_TOOLS = ["read", "grep", "find", "ls"]
 PI_WRITING_TOOLS = ["bash", "edit", "write"]
+PI_TOOLS = PI_READING_TOOLS + PI_WRITING_TOOLS
 MID_CONVERSATION_TOOLS = (
     "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
     " supportsToolSearch"
@@ -9088,6 +9432,7 @@ class PiSetup(NamedTuple):
     tools: list[str]
     system_prompt: str
     compat: Message
+    definitions: list[Message]  # of those tools
 
 
 def read_setup(setup: Message) -> PiSetup:
@@ -9099,6 +9444,7 @@ def read_setup(setup: Message) -> PiSetup:
         list_in(setup, "tools", str),
         text_in(setup, "systemPrompt"),
         object_in(model, "compat"),
+        list_in(setup, "definitions", dict),
     )
 
 
@@ -9122,7 +9468,7 @@ class PiCommand:
         values = [words.popleft()] if words and (flag in PI_VALUES or seems_to_have_value) else []
         self._flags[flag] = "".join(values)
         if flag in PI_PATH_VALUES:  # A Pi in a worktree has another directory.
-            values = [absolute(value) if os.path.exists(value) else value for value in values]
+            values = as_absolute_paths(values)
         if is_foreign or flag in PI_SHARED_VALUES | PI_SHARED_SWITCHES:
             self._shared += [flag, *values]
         elif flag in PI_ACCESS_VALUES | PI_ACCESS_SWITCHES:
@@ -9199,10 +9545,13 @@ class Remote:
             raise Refusal("the bridge to Pi is not connected")
         return {"value": await self._link.request("Pi", timeout, {"path": path, "args": args})}
 
-    def use_key(self, key: ApiKey) -> None:
+    async def use_key(self, key: ApiKey) -> None:
         """Does what --api-key does, but not on a command line."""
-        if key.key:
-            self.tell("ctx.modelRegistry.runtime.setRuntimeApiKey", *key)
+        try:
+            if key.key:
+                await self.call("ctx.modelRegistry.runtime.setRuntimeApiKey", *key)
+        except Refusal as refusal:
+            raise Refusal(f"This Pi cannot be given your --api-key: {refusal}") from refusal
 
 
 def tool_calls(message: Message) -> list[Message]:
@@ -9254,6 +9603,11 @@ def stand_in_results(entries: Iterable[Message]) -> list[Message]:
         {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
         for call, name in unanswered.items()
     ]
+
+
+def is_built_in(tool: Message) -> bool:
+    """Pi's own extensions start in a side Pi too, and add their tools themselves."""
+    return text_in(object_in(tool, "sourceInfo"), "path").startswith(("builtin:", "<"))
 
 
 def hidden_message(kind: str, text: str) -> Message:
@@ -9513,6 +9867,10 @@ class Pi(MainAgent):
     async def conversation(self) -> Session:
         return self.session
 
+    def is_saved(self, session: Session) -> bool:
+        """The file of a chat in a pane lies in our own folder, and goes with it."""
+        return bool(session.file) and os.path.dirname(session.file) != self._places.own
+
     async def started(self) -> None:
         if not self.greetings:
             await Until(lambda: self.is_ready, RUN_START_WAIT_S)
@@ -9560,6 +9918,9 @@ class Pi(MainAgent):
     async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
         if self._is_between_turns:
             return await self._steer(merge.as_one_prompt)
+        if not merge.text:
+            await self.submit(merge.prompt)
+            return Delivery.SENT
         message = {"customType": "btw-merge", "content": merge.text, "display": True}
         message["details"] = {"merge": merge.id}
         reply = await self._remote.call("own.deliver", session.id, message, merge.prompt)
@@ -9775,7 +10136,7 @@ class Pi(MainAgent):
         if self.command.api_key and not self.api_key.key:
             self.api_key = ApiKey(self.model.partition("/")[0], self.command.api_key)
         elif not self.command.api_key:
-            self._remote.use_key(self.api_key)
+            await telling_refusal(self, "inputlock", self._remote.use_key(self.api_key))
         if self._has_screen:
             self._remote.tell("own.watchEditor")
             self._feature.start(self._learn_bindings())
@@ -9904,6 +10265,7 @@ class PiChat(ChatBackend):
 
     program = "Pi"
     can_edit = True
+    keeps_its_fork = True
 
     def __init__(
         self, host: Host, feature: Feature, lane: Lane, with_history: bool, main: Pi, places: Places
@@ -9922,12 +10284,11 @@ class PiChat(ChatBackend):
         self._unfinished_seen = ""
         self._chosen_model = ""
         self._in_force = ("", "")  # the side Pi's model and thinking level
-        self._replies: dict[str, Message] = {}
-        self._titles: dict[str, str] = {}  # of the tool calls under way
+        self._has_been_asked = False
+        self._writes: dict[str, list[str]] = {}  # by each call that edit mode lets through
         self._if_error: dict[str, ToolResult] = {}  # what an error of each call would mean
         self._failure = ""
         self._has_begun = False
-        self._was_interrupted = False
 
     @property
     def model(self) -> str:
@@ -9990,10 +10351,7 @@ class PiChat(ChatBackend):
     async def _command(self, kind: str, **fields: str) -> Message:
         name = random_name()
         self._link.send(type=kind, id=name, **fields)
-        await Until(lambda: name in self._replies or not self._is_running)
-        if name not in self._replies:
-            raise Refusal(await self._describe_exit())
-        reply = self._replies.pop(name)
+        reply = await self._reply_to(name)
         if not reply.get("success"):
             raise Refusal(text_in(reply, "error") or f"Pi refused {kind}")
         return object_in(reply, "data")
@@ -10004,11 +10362,15 @@ class PiChat(ChatBackend):
         assert self._fork
         setup = await self._main.setup() if self._main.alive else self._fork.setup
         self._main_tools = setup.tools
+        await self._command("get_state")  # Pi answers once its extensions have added their tools.
         await self._follow_model(setup)
         # The main Pi's tools come first and in its order, so that the provider's cache can hit.
         wanted = [*self._fork.setup.tools, *filter(self._may_read_with, PI_READING_TOOLS)]
         wanted.append(PEEK_TOOL["name"])
         self._side.tell("pi.setActiveTools", list(dict.fromkeys(wanted)))
+        if not self._has_been_asked and (so_far := recap(earlier)):
+            await self._side.call("own.append", hidden_message("btw-recap", so_far))
+        self._has_been_asked = True
         if self.with_history and self._main.alive and self._main.session == self.origin:
             await self._catch_up()
         self._failure = ""
@@ -10072,17 +10434,23 @@ class PiChat(ChatBackend):
     # ---- The side Pi's bridge
 
     async def _serve(self, link: Link, hello: Message) -> None:
-        if not hello.get("limited"):
-            self._start_failure = "This Pi does not let inputlock keep your extensions from acting"
+        assert self._fork
+        side = Remote(link)
+        try:
+            # The bridge has sent itself two events, and withheld one as it does an end hook.
+            if hello.get("probes") != ["inputlock_allowed"]:
+                raise Refusal("This Pi does not let inputlock keep your extensions from acting")
+            await side.use_key(self._main.api_key)
+        except Refusal as refusal:
+            self._start_failure = str(refusal)
             if self._process:
                 self._host.kill(self._process)
+            await Until(lambda: not link.alive)  # Awaiting our reply, it fires no more hooks.
             return
-        side = Remote(link)
-        for definition in [*(tool.definition for tool in self._main.tools.values()), PEEK_TOOL]:
-            if definition["name"] not in list_in(hello, "tools", str):
-                side.tell("own.addTool", definition)
-        side.use_key(self._main.api_key)
-        link.reply(hello)
+        self._main_tools = self._fork.setup.tools
+        started = list(filter(self._serves_the_chat, list_in(hello, "extensions", dict)))
+        self._add_missing_tools(side, started, list_in(hello, "tools", str))
+        link.reply(hello, [extension.get("path") for extension in started])
         self._side = side
         while (request := await link.receive()) is not None:
             if request.get("type") == "tool":
@@ -10090,12 +10458,40 @@ class PiChat(ChatBackend):
             elif "id" in request:
                 link.reply(request, self._hook(text_in(request, "name"), request))
 
+    def _tools_of(self, extension: Message) -> list[str]:
+        """With those that it adds only at its start, as the main Pi shows."""
+        assert self._fork
+        path = extension.get("path")
+        definitions = self._fork.setup.definitions
+        late = [each for each in definitions if object_in(each, "sourceInfo").get("path") == path]
+        return [*list_in(extension, "tools", str), *(text_in(each, "name") for each in late)]
+
+    def _serves_the_chat(self, extension: Message) -> bool:
+        """Only such an extension gets session_start, at which another could start its own work."""
+        hooks = list_in(extension, "hooks", str)
+        tools = self._tools_of(extension)
+        is_usable = any(tool in PI_TOOLS or self._lane.is_allowlisted(tool) for tool in tools)
+        # Beside tools that the chat cannot use, such hooks are there for those tools.
+        is_a_filter = not tools and any(hook in FILTER_HOOKS for hook in hooks)
+        return "tool_call" in hooks or bool(extension.get("provides")) or is_usable or is_a_filter
+
+    def _add_missing_tools(self, side: Remote, started: list[Message], present: list[str]) -> None:
+        """The list of tools stays the main Pi's, so that the provider's cache can hit."""
+        assert self._fork
+        present += [tool for extension in started for tool in self._tools_of(extension)]
+        ours = [*(tool.definition for tool in self._main.tools.values()), PEEK_TOOL]
+        theirs = [each for each in self._fork.setup.definitions if not is_built_in(each)]
+        for name, definition in {each["name"]: each for each in [*theirs, *ours]}.items():
+            if name not in present:
+                side.tell("own.addTool", {"label": name, **definition})
+
     def _hook(self, name: str, request: Message) -> object:
         tool = text_in(request, "toolName")
         call = text_in(request, "toolCallId")
         if name == "tool_call":
             verdict = self._verdict(tool, object_in(request, "input"))
             is_blocked = verdict and "unless" not in verdict
+            self._writes[call] = written_by_call(tool, object_in(request, "input"), self._main.cwd)
             self._if_error[call] = ToolResult.BLOCKED if is_blocked else ToolResult.DECLINED
             return verdict
         if name == "tool_result":
@@ -10111,7 +10507,10 @@ class PiChat(ChatBackend):
         ours = self._main.tools.get(tool)
         if ours and tool in self._main_tools:
             return text_in(arguments, "action") in ours.reading_actions
-        is_listed = tool in self._main_tools and self._lane.is_allowlisted(tool)
+        # Each call that a script of codemode makes comes here too.
+        is_listed = tool in self._main_tools and (
+            tool == "codemode" or self._lane.is_allowlisted(tool)
+        )
         return is_listed or tool == PEEK_TOOL["name"] or self._may_read_with(tool)
 
     def _verdict(self, tool: str, arguments: Message) -> Message:
@@ -10202,12 +10601,15 @@ class PiChat(ChatBackend):
     def _take_tool_end(self, event: Message) -> None:
         call = text_in(event, "toolCallId")
         if_error = self._if_error.pop(call, ToolResult.FAILED)
+        written = self._writes.pop(call, [])
         result = object_in(event, "result")
         diff = text_in(object_in(result, "details"), "diff")
         if call in self._titles:
             outcome = if_error if event.get("isError") else ToolResult.DONE
             output = diff or text_of(result)
-            self._emit(ToolEnded(self._titles.pop(call), outcome, output, is_diff=bool(diff)))
+            has_run = outcome in (ToolResult.DONE, ToolResult.FAILED)
+            changed = [os.path.relpath(path, self._main.cwd) for path in written if has_run]
+            self._emit(ToolEnded(self._titles.pop(call), outcome, output, bool(diff), changed))
 
     async def _relay_dialog(self, link: Link, request: Message) -> None:
         method = request.get("method")
@@ -10247,7 +10649,13 @@ QUEUE_LIMIT = 20
 EXPORT_FOLDER = ".agents/eval"
 EXPORT_PREFIX = "pi-better-btw-"
 MERGE_QUESTION = "What should the main agent do with this chat?"
+DEFAULT_MERGE_PROMPT = "Take note of this."  # for one that is kept before its prompt is asked for
 FOLLOW_MAIN = "main"
+CHAT_FORMAT = 1
+STORED_CHAT_LIMIT = 1024 * 1024  # characters
+STORED_CHAT_DAYS = 30
+DIFF_LIMIT = 64 * 1024  # characters
+DIFF_QUESTION = "What has been changed so far?"
 TOOL_MARKS = {
     ToolResult.DONE: "✓ {}",
     ToolResult.FAILED: "✗ {} · failed",
@@ -10483,27 +10891,115 @@ async def review_project(
     lane.extend(project)
 
 
+async def with_changes(host: Host, folder: str, question: str) -> tuple[str, str]:
+    """The question with the working tree's changes attached, and a note on that for the user."""
+
+    async def git(*arguments: str) -> str:
+        # Without the variable, git would take the index's lock from under the main agent.
+        environment = {**host.environment, "GIT_OPTIONAL_LOCKS": "0"}
+        return await output_of(host, "git", *arguments, cwd=folder, environment=environment)
+
+    untracked = await git("ls-files", "--others", "--exclude-standard", "--", ":/")
+    base = await git("rev-list", "--max-count=1", "--ignore-missing", "HEAD", "--")
+    base = base or await git("hash-object", "-t", "tree", os.devnull)
+    changes = await git("diff", "--no-ext-diff", "--no-color", "--stat", "--patch", base, "--")
+    whole = f"Untracked files:\n{untracked[: DIFF_LIMIT // 4] or '(none)'}\n\n{changes}"
+    note = "the working tree's changes are attached"
+    if len(whole) > DIFF_LIMIT or len(untracked) > DIFF_LIMIT // 4:
+        note = f"only the first {DIFF_LIMIT // 1024} KB of {note}"
+    attached = f"Since the last commit ({note}):\n<changes>\n{whole[:DIFF_LIMIT]}\n</changes>"
+    return f"{attached}\n\n{question or DIFF_QUESTION}", note
+
+
+def session_key(session: Session) -> str:
+    """It names stored files, so it must never change."""
+    return f"{zlib.crc32(json.dumps(session).encode()):08x}"
+
+
+class StoredChat(NamedTuple):
+    turns: Sequence[Turn] = ()
+    unmerged: int = 0  # how many of the last turns
+    with_history: bool = True
+
+
+class ChatStore:
+    """Owns the file that keeps each main conversation's last chat."""
+
+    def __init__(self, places: Places, main: MainAgent) -> None:
+        self._places = places
+        self._main = main
+
+    def _path(self, session: Session) -> str:
+        return self._places.lasting("chats", f"{session_key(session)}.json")
+
+    def drop_old(self) -> None:
+        folder = self._places.lasting("chats")
+        oldest = time.time() - STORED_CHAT_DAYS * 24 * 3600
+        for path in (os.path.join(folder, name) for name in names_in(folder)):
+            with contextlib.suppress(OSError):
+                if os.path.getmtime(path) < oldest:
+                    remove_file(path)
+
+    def load(self, session: Session) -> StoredChat:
+        try:
+            self.drop_old()
+            stored = parse_object(read_file(self._path(session), LINE_LIMIT))
+        except Refusal:
+            return StoredChat()
+        if stored.get("format") != CHAT_FORMAT or stored.get("session") != list(session):
+            return StoredChat()
+        turns = [
+            Turn(text_in(each, "role"), text_in(each, "text"))
+            for each in list_in(stored, "turns", dict)
+        ]
+        return from_message(StoredChat, stored)._replace(turns=turns)
+
+    def save(self, session: Session, chat: StoredChat) -> None:
+        if not self._main.is_saved(session):
+            return
+        newest: list[Turn] = []
+        room = STORED_CHAT_LIMIT
+        for turn in reversed(chat.turns):
+            if room > 0:
+                newest.append(turn)
+            room -= len(turn.text)
+        turns = [turn._asdict() for turn in reversed(newest)]
+        stored = {"format": CHAT_FORMAT, "session": session, **chat._asdict(), "turns": turns}
+        replace_file(self._path(session), json.dumps(stored).encode())
+
+    def forget(self, session: Session) -> None:
+        remove_file(self._path(session))
+
+
+class Surroundings(NamedTuple):
+    """What every conversation of the side chat works with."""
+
+    host: Host
+    feature: Feature
+    places: Places
+    main: MainAgent
+    inbox: Inbox
+    store: ChatStore
+
+
+def is_lasting(turn: Turn) -> bool:
+    """Whether a turn is stored, and goes into a merge. What a tool gave is not."""
+    return turn.role in ("user", "assistant", "changed")
+
+
 class Conversation:
     """Owns one chat's queue of questions and its turns."""
 
-    def __init__(
-        self,
-        feature: Feature,
-        backend: ChatBackend,
-        lane: Lane,
-        transcript: Transcript,
-        inbox: Inbox,
-        review: Callable[[], Job],
-        model: str,
-    ) -> None:
-        """Nothing starts before the review has ended. With no model, it has the main agent's."""
-        self._feature = feature
-        self.backend = backend
+    def __init__(self, around: Surroundings, lane: Lane, earlier: StoredChat, model: str) -> None:
+        """With no model, it has the main agent's."""
+        self._around = around
+        self._feature = around.feature
+        self._inbox = around.inbox
+        self.backend = around.main.open_chat(around.feature, lane, earlier.with_history)
         self.lane = lane
-        self.transcript = transcript
-        self._inbox = inbox
-        self.turns: list[Turn] = []
-        self._merged: set[int] = set()  # the ids of those turns
+        self.transcript = Transcript()
+        self.turns = list(earlier.turns)
+        self._unmerged = self.turns[max(0, len(self.turns) - earlier.unmerged) :]
         self.queue: deque[str] = deque()  # The first is being answered.
         self.doing = "starting"
         self._streamed: list[str] = []
@@ -10512,19 +11008,50 @@ class Conversation:
         self._is_sent = False
         self._is_stopped = False
         self._model_to_pick: str | None = model
-        self._preparing = feature.start(self._prepare(review))
+        self._is_asleep = False
+        self._show_earlier()
+        self._preparing = self._feature.start(self._prepare(is_first=True))
         self._answering: Task | None = None
-        self._listening = feature.start(self._listen())
+        self._listening = self._feature.start(self._listen())
 
-    async def _prepare(self, review: Callable[[], Job]) -> None:
+    def _show_earlier(self) -> None:
+        shown = self.turns
+        while sum(len(turn.text) for turn in shown) > RECAP_BYTES and len(shown) > 2:
+            shown = shown[len(shown) // 4 + 1 :]
+        for role, text in shown:
+            if role == "user":
+                self.transcript.add("user", text)
+            elif role == "assistant":
+                self.transcript.stream(text[-RECAP_BYTES:])
+                self.transcript.finish()
+        if shown:
+            self.transcript.add("note", "This chat is from earlier. /new forgets it.")
+
+    async def _prepare(self, is_first: bool) -> None:
+        """Nothing starts before the user has seen what the project's file wants."""
+        around = self._around
         try:
-            await review()
+            if is_first:
+                project = ProjectLayer(around.main.cwd)
+                await review_project(
+                    project, self.lane, around.places, self.transcript, self._inbox
+                )
             await self._start()
         except Refusal as refusal:
             if not self.queue:  # A question makes its own try, and shows its own error.
                 self.transcript.add("error", f"{str(refusal).rstrip('.')}.")
         if not self.queue:
             self.doing = ""
+
+    def follow_view(self, is_showing: bool) -> None:
+        """Nothing of a closed chat runs, since an extension could do work of its own there."""
+        if is_showing and self._is_asleep:
+            self._is_asleep = False
+            self._preparing = self._feature.start(self._prepare(is_first=False))
+        is_at_rest = self._preparing.is_done and not self.queue
+        if is_at_rest and self.backend.keeps_its_fork and not (is_showing or self._is_asleep):
+            self._is_asleep = True
+            self.backend.suspend()
 
     async def _start(self) -> None:
         await self.backend.start()
@@ -10600,9 +11127,11 @@ class Conversation:
         self.doing = "working"
         self.lane.begin_turn()
         is_retry = self.turns[-1:] == [Turn("user", question)]
-        await self.backend.ask(question, self.turns[:-1] if is_retry else self.turns)
+        await self.backend.ask(
+            await self._expand(question), self.turns[:-1] if is_retry else self.turns
+        )
         if not is_retry:
-            self.turns.append(Turn("user", question))
+            self._add(Turn("user", question))
         self._ending = None
         self._is_sent = True
         self._is_stopped = False
@@ -10613,6 +11142,8 @@ class Conversation:
         self.queue.popleft()
         self._end_message("")
         del self.turns[:-TURN_LIMIT]
+        del self._unmerged[:-TURN_LIMIT]
+        self._save()
         if self.lane.ends_the_turn:
             self.transcript.add("error", "🚧 lane blocked")
         if self._is_stopped:
@@ -10621,6 +11152,35 @@ class Conversation:
             self.queue.clear()
         elif self.queue:
             self.transcript.add("user", self.queue[0])
+
+    async def _expand(self, question: str) -> str:
+        word, rest = first_word(question)
+        if word != "/diff":
+            return question
+        whole, note = await with_changes(self._around.host, self._around.main.cwd, rest)
+        self.transcript.add("note", note)
+        return whole
+
+    def _add(self, turn: Turn) -> None:
+        self.turns.append(turn)
+        if is_lasting(turn):
+            self._unmerged.append(turn)
+
+    @property
+    def is_unused(self) -> bool:
+        return self.backend.with_history and not (self.turns or self.queue)
+
+    @property
+    def stored(self) -> StoredChat:
+        turns = list(filter(is_lasting, self.turns))
+        return StoredChat(turns, len(self._unmerged), self.backend.with_history)
+
+    def _save(self) -> None:
+        try:
+            if self.backend.origin:
+                self._around.store.save(self.backend.origin, self.stored)
+        except Refusal as refusal:
+            self.transcript.add("error", f"This chat is not stored: {refusal}")
 
     # ---- The back end's events
 
@@ -10669,16 +11229,18 @@ class Conversation:
     def _take_tool(self, call: ToolEnded) -> None:
         self._show_doing("working")
         title = TOOL_MARKS[call.result].format(call.title)
-        self.turns.append(Turn("tool", title))
+        self._add(Turn("tool", title))
+        for path in call.changed:
+            self._add(Turn("changed", path))
         self.transcript.add(f"tool {call.result.value}", title)
         if output := call.output.strip("\n"):
-            self.turns.append(Turn("result", output[:KEPT_OUTPUT_LIMIT]))
+            self._add(Turn("result", output[:KEPT_OUTPUT_LIMIT]))
             self.transcript.add("diff" if call.is_diff else "output", output)
 
     def _end_message(self, whole: str) -> None:
         self.transcript.finish()
         if text := whole or "".join(self._streamed):
-            self.turns.append(Turn("assistant", text))
+            self._add(Turn("assistant", text))
         self._streamed = []
         self._is_thinking = False
 
@@ -10699,13 +11261,23 @@ class Conversation:
     @property
     def unmerged(self) -> list[Turn]:
         """Empty unless there is a new answer among them."""
-        turns = [turn for turn in self.turns if id(turn) not in self._merged]
-        return turns if any(turn.role == "assistant" for turn in turns) else []
+        has_answer = any(turn.role == "assistant" for turn in self._unmerged)
+        return list(self._unmerged) if has_answer else []
 
-    def note_merged(self, turns: Iterable[Turn], is_merged: bool = True) -> None:
-        ids = set(map(id, turns))
-        self._merged = self._merged | ids if is_merged else self._merged - ids
-        self._merged &= set(map(id, self.turns))
+    @property
+    def unmerged_so_far(self) -> list[Turn]:
+        """The same, with the question under way and what has come of its answer."""
+        unsent = [] if self._is_sent else list(self.queue)[:1]
+        said = [Turn("assistant", "".join(self._streamed))] if self._streamed else []
+        return [*self._unmerged, *(Turn("user", text) for text in unsent), *said]
+
+    def note_merged(self) -> None:
+        self._unmerged = []
+        self._save()
+
+    def note_withdrawn(self, turns: Sequence[Turn]) -> None:
+        self._unmerged[:0] = turns
+        self._save()
 
 
 async def export_chat(conversation: Conversation, folder: str) -> str:
@@ -10742,7 +11314,7 @@ class Merges:
         return bool(self._waiting)
 
     def _folder(self, session: Session) -> str:
-        return self._places.lasting("merges", f"{zlib.crc32(json.dumps(session).encode()):08x}")
+        return self._places.lasting("merges", session_key(session))
 
     def kept_for(self, session: Session) -> list[str]:
         """Those that wait for the user, and not for the agent."""
@@ -10750,12 +11322,16 @@ class Merges:
         paths = [os.path.join(folder, name) for name in names_in(folder)]
         return [path for path in paths if path.endswith(".json") and path not in self._waiting]
 
-    def post(self, session: Session, turns: Iterable[Turn], prompt: str) -> str:
+    def post(self, session: Session, turns: Sequence[Turn], prompt: str, path: str = "") -> str:
+        """Writes a new file, or the one that is named. Gives its path."""
         if len(prompt.encode(errors="replace")) > MERGE_PROMPT_LIMIT:
             raise Refusal(f"the prompt of a merge can be {MERGE_PROMPT_LIMIT // 1024} KB at most")
-        text = f"From a side chat about this conversation:\n\n{dialogue(turns, MERGE_LIMIT)}"
-        path = os.path.join(self._folder(session), f"{time.time_ns()}-{random_name()}.json")
-        replace_file(path, json.dumps({"text": printable(text), "prompt": prompt}).encode())
+        parts = ["From a side chat about this conversation:", dialogue(turns, MERGE_LIMIT)]
+        if changed := {turn.text for turn in turns if turn.role == "changed"}:
+            parts.append(f"The side chat has changed these files: {', '.join(sorted(changed))}")
+        text = printable("\n\n".join(parts)) if turns else ""
+        path = path or os.path.join(self._folder(session), f"{time.time_ns()}-{random_name()}.json")
+        replace_file(path, json.dumps({"text": text, "prompt": prompt}).encode())
         return path
 
     async def serve(self, session: Session, name: str, steers: bool) -> Delivery:
@@ -10766,9 +11342,9 @@ class Merges:
     def withdraw(self) -> None:
         if not self._waiting:
             raise Refusal("no merge is waiting")
-        self._discard(self._waiting.pop())
+        self.discard(self._waiting.pop())
 
-    def _discard(self, path: str) -> None:
+    def discard(self, path: str) -> None:
         remove_file(path)
         remove_if_empty(os.path.dirname(path))
 
@@ -10814,55 +11390,67 @@ class Merges:
         if delivery is None:
             self._waiting.insert(place, path)
         elif delivery is not Delivery.KEPT:
-            self._discard(path)
+            self.discard(path)
         return delivery
 
 
 class SideChat:
     """Owns the conversation on show and the one before it, and what the user chose for both."""
 
-    def __init__(
-        self, feature: Feature, settings: Settings, places: Places, main: MainAgent, merges: Merges
-    ) -> None:
-        self._feature = feature
+    def __init__(self, around: Surroundings, settings: Settings, merges: Merges) -> None:
+        self._around = around
         self._settings = settings
-        self._places = places
-        self._main = main
+        self._main = around.main
         self.merges = merges
-        self.inbox = Inbox()
+        self.inbox = around.inbox
         self.conversation: Conversation | None = None
         self.previous: Conversation | None = None  # so that one wrong key loses nothing
         self._chosen_model: str | None = None
-        self._early_merges: list[object] = []  # that wait for the answer under way
+        self._early_merges: list[str] = []  # the files of those that wait for the answer under way
         self._closed: list[ChatBackend] = []  # whose processes may still be ending
-        feature.on_failure(self.close)
+        around.feature.on_failure(self.close)
 
     @property
     def is_busy(self) -> bool:
         return bool(self.conversation and self.conversation.queue)
 
-    def begin(self, with_history: bool = True) -> Conversation:
-        lane = Lane(self._settings)
-        backend = self._main.open_chat(self._feature, lane, with_history)
+    async def follow_sessions(self) -> None:
+        """Finds what was kept for each conversation that the main agent enters."""
+        with contextlib.suppress(Refusal):
+            self._around.store.drop_old()
+        while True:
+            await change_in(lambda: self._main.session)
+            if self.conversation and self.conversation.is_unused:
+                if not self.conversation.backend.origin:  # It was opened before there was a name.
+                    self.resume()
+            if self.merges.kept_for(self._main.session):
+                self._main.notify(
+                    "A side chat was kept for this conversation. /side merge delivers it."
+                )
+
+    def resume(self) -> Conversation:
+        """Begins with the last chat of the main agent's conversation, if it has one."""
+        current = self.conversation
+        if current and current.backend.origin and self._main.continues(current.backend.origin):
+            return self.begin(current.stored)
+        return self.begin(self._around.store.load(self._main.session))
+
+    def forget_stored(self) -> None:
+        self._around.store.forget(self._main.session)
+
+    def begin(self, earlier: StoredChat) -> Conversation:
+        model = (
+            self._settings["sideChatModel"] if self._chosen_model is None else self._chosen_model
+        )
         replaced = self.conversation
+        self.conversation = Conversation(self._around, Lane(self._settings), earlier, model)
         if replaced and replaced.turns:
             replaced.set_aside()
             self._close(self.previous)
             self.previous = replaced
         else:
             self._close(replaced)
-        transcript = Transcript()
-        review = functools.partial(self._review, lane, transcript)
-        model = self._chosen_model
-        if model is None:
-            model = self._settings["sideChatModel"]
-        parts = backend, lane, transcript, self.inbox
-        self.conversation = Conversation(self._feature, *parts, review, model)
         return self.conversation
-
-    async def _review(self, lane: Lane, transcript: Transcript) -> None:
-        project = ProjectLayer(self._main.cwd)
-        await review_project(project, lane, self._places, transcript, self.inbox)
 
     def _close(self, conversation: Conversation | None) -> None:
         if conversation:
@@ -10899,32 +11487,65 @@ class SideChat:
         self._chosen_model = name
         return f"the next question goes to {conversation.backend.model or 'the main model'}"
 
-    async def merge(self, prompt: str, steers: bool) -> str:
+    async def merge(self, prompt: str, steers: bool, on_its_way: Callable[[], None]) -> str:
         """Gives a notice for the user, once the merge is delivered, kept or withdrawn."""
+        try:
+            delivery = await self._merge(prompt, steers, on_its_way)
+        except Refusal as refusal:
+            if prompt and Delivery.KEPT.value not in str(refusal):
+                self.inbox.hand_back([f"/{'steer' if steers else 'merge'} {prompt}"])
+            raise
+        if steers and delivery in (Delivery.MERGED, Delivery.SENT):
+            delivery = Delivery.STEERED
+        return delivery.value if delivery else "Nothing was merged."
+
+    async def _merge(
+        self, prompt: str, steers: bool, on_its_way: Callable[[], None]
+    ) -> Delivery | None:
         conversation = self.conversation
         if not prompt and (delivery := await self._deliver_kept(steers)):
             if not (conversation and conversation.unmerged):
-                return delivery.value
-        if not await self._await_answer():
-            return Delivery.WITHDRAWN.value
-        if not (conversation and conversation is self.conversation and conversation.unmerged):
+                return delivery
+        session = (conversation and conversation.backend.origin) or await self._main.conversation()
+        if conversation and self.is_busy:
+            if prompt:
+                on_its_way()
+            if delivery := await self._await_answer(conversation, session, prompt):
+                return delivery
+        turns = conversation.unmerged if conversation else []
+        if not (turns or steers):
             raise Refusal("the side chat has no new answer to merge")
         if not prompt:
             question = self.inbox.pose(Question(MERGE_QUESTION))
             prompt = await question.answered(lambda: self.conversation is not conversation) or ""
         if not prompt.strip():
-            return "Nothing was merged."
-        return (await self._send(conversation, prompt, steers)).value
+            return None
+        path = self.merges.post(session, turns, prompt)
+        on_its_way()
+        if conversation and turns:
+            conversation.note_merged()
+        delivery = await self.merges.deliver(session, path, steers)
+        if conversation and delivery is Delivery.WITHDRAWN:
+            conversation.note_withdrawn(turns)
+        return delivery
 
-    async def _await_answer(self) -> bool:
-        """A question does not go without its answer. False if the merge is withdrawn meanwhile."""
-        ticket = object()
-        self._early_merges.append(ticket)
-        await Until(lambda: not self.is_busy or ticket not in self._early_merges)
-        if ticket not in self._early_merges:
-            return False
-        self._early_merges.remove(ticket)
-        return True
+    async def _await_answer(
+        self, conversation: Conversation, session: Session, prompt: str
+    ) -> Delivery | None:
+        """A question does not go without its answer. Gives what became of the merge meanwhile."""
+        # The merge is a file from now on, so that it outlasts a hang-up.
+        path = self.merges.post(
+            session, conversation.unmerged_so_far, prompt or DEFAULT_MERGE_PROMPT
+        )
+        self._early_merges.append(path)
+        await Until(lambda: not conversation.queue or path not in self._early_merges)
+        is_withdrawn = path not in self._early_merges
+        self._early_merges = [other for other in self._early_merges if other != path]
+        if prompt and conversation is not self.conversation and not is_withdrawn:
+            self.merges.post(session, conversation.unmerged_so_far, prompt, path)
+            return Delivery.KEPT
+        self.merges.discard(path)
+        return Delivery.WITHDRAWN if is_withdrawn else None
 
     def unmerge(self) -> None:
         if self._early_merges:
@@ -10936,25 +11557,10 @@ class SideChat:
         session = await self._main.conversation()
         delivery = None
         for path in self.merges.kept_for(session):
-            delivery = await self.merges.deliver(session, path, steers)
+            if path not in self._early_merges:
+                delivery = await self.merges.deliver(session, path, steers)
             if delivery is Delivery.KEPT:
                 break
-        return delivery
-
-    async def _send(self, conversation: Conversation, prompt: str, steers: bool) -> Delivery:
-        origin = conversation.backend.origin
-        assert origin
-        turns = conversation.unmerged
-        typed = f"/{'steer' if steers else 'merge'} {prompt}"
-        try:
-            path = self.merges.post(origin, turns, prompt)
-        except Refusal:
-            self.inbox.hand_back([typed])
-            raise
-        conversation.note_merged(turns)
-        delivery = await self.merges.deliver(origin, path, steers)
-        if delivery is Delivery.WITHDRAWN:
-            conversation.note_merged(turns, is_merged=False)
         return delivery
 
 
@@ -11333,7 +11939,6 @@ class Multiplexer:
 # ==== Reports =====================================================================================
 # In: the Status, and Pi's tools and events. Out: what the multiplexer shows for our pane.
 
-RETRY_AFTER_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 # Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
 REPEAT_AFTER_S = (1.0, 1.0)
 WITHDRAW_WAIT_S = 1.0
@@ -12205,6 +12810,9 @@ PLAN_PROMPT = (
     " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
     " say what is missing."
 )
+PANE_CHAT_GREETING = (
+    "This pane is a side chat. /btw merge sends it to the main agent; see /btw help."
+)
 PANE_CHAT_HELP = (
     "This pane is a side chat: a second Pi on a fork of the main conversation, with that one's"
     " tools. Nothing here is saved.\n"
@@ -12535,6 +13143,8 @@ class PaneChild(PiListener):
         if not self._has_begun:
             self._has_begun = True
             self._feature.start(self._begin())
+            if self._chat:
+                self._pi.notify(PANE_CHAT_GREETING)
         elif not is_reload:
             self._chat = None
 
@@ -12769,6 +13379,9 @@ class Page:
     def follow(self) -> None:
         self._pinned = None
 
+    def clear_selection(self) -> None:
+        self._reach = self._anchor
+
     def switch_details(self) -> None:
         self.with_details = not self.with_details
 
@@ -12836,6 +13449,7 @@ class Page:
 
 WHEEL_ROWS = 3
 INPUT_ROWS = 5
+SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
 HISTORY_LIMIT = 100
 PROCESS_ROWS = 5
 GREETING_S = 3.0
@@ -13282,6 +13896,10 @@ class ChatView(View):
         yield plain("export", "alt+e", f"write this chat to {EXPORT_FOLDER}/", self._export)
         about = "copy the selection, the last answer, or its last code block"
         yield Command(self._feature, ("copy",), "[code]", about, self._copy, Place.CHAT, ("code",))
+        about = "ask, with the working tree's changes attached"
+        yield taking(
+            "diff", "[QUESTION]", about, lambda question: self.ask(f"/diff {question}".strip())
+        )
         yield taking("model", "[NAME]", "list the models, or pick one", self._model)
         about = "send this chat, then PROMPT, once the main agent is idle"
         yield taking("merge", "[PROMPT]", about, lambda prompt: self.merge(prompt, steers=False))
@@ -13300,7 +13918,7 @@ class ChatView(View):
 
     @property
     def _conversation(self) -> Conversation:
-        return self._chat.conversation or self._chat.begin()
+        return self._chat.conversation or self._chat.resume()
 
     @property
     def news(self) -> str:
@@ -13315,24 +13933,21 @@ class ChatView(View):
 
     def show(self) -> None:
         self._feature.require()
-        conversation = self._chat.conversation
-        if conversation is None or (not self.is_showing and self._is_unused(conversation)):
-            self._chat.begin()  # Nothing was asked, so the fork may as well be fresh.
-        self._follow_main_conversation()
-        self._news = ""
-        self._desk.focus.push(self)
-
-    @staticmethod
-    def _is_unused(conversation: Conversation) -> bool:
-        return conversation.backend.with_history and not (conversation.turns or conversation.queue)
-
-    def _follow_main_conversation(self) -> None:
         self._main.look_up_session()
         session = self._main.session
-        origin = self._conversation.backend.origin
-        if origin is not None and session not in (Session(), origin, self._introduced):
-            self._begin(True, "The main agent is in another conversation, so this is a new fork.")
+        conversation = self._chat.conversation
+        origin = conversation and conversation.backend.origin
+        if origin and session not in (Session(), origin, self._introduced):
+            note = "The main agent is in another conversation, so this is a new fork."
+            self._introduce(self._chat.resume(), "" if self._main.continues(origin) else note)
+        elif conversation is None:
+            self._chat.resume()
+        elif not self.is_showing and conversation.is_unused:
+            self._chat.resume()  # Nothing was asked, so the fork may as well be fresh.
         self._introduced = session
+        self._news = ""
+        self._desk.focus.push(self)
+        self._conversation.follow_view(is_showing=True)
 
     def hide(self) -> None:
         super().hide()
@@ -13362,6 +13977,8 @@ class ChatView(View):
         elif not self.is_showing and self._was_busy and not chat.is_busy:
             self._news = f"side chat finished · {self._key}"
         self._was_busy = chat.is_busy
+        if chat.conversation:
+            chat.conversation.follow_view(self.is_showing)
 
     def _show_question(self, chooser: Chooser) -> None:
         focus = self._desk.focus
@@ -13384,15 +14001,39 @@ class ChatView(View):
     def ask(self, question: str) -> None:
         if question:
             self._conversation.ask(question)
+            self._page.clear_selection()
             self._page.follow()
+
+    @property
+    def _usable_commands(self) -> list[Command]:
+        can_edit = self._conversation.backend.can_edit
+        commands = self._desk.commands.at(Place.CHAT)
+        return [command for command in commands if can_edit or "edit" not in command.names]
+
+    @property
+    def _offered(self) -> list[Command]:
+        """The commands whose name is being typed."""
+        typed = self._input.editor.part(0, COMMAND_NAME_LIMIT)
+        if not typed.startswith(SLASHES):
+            return []
+        return [each for each in self._usable_commands if each.names[0].startswith(typed[1:])]
+
+    @staticmethod
+    def _describe(command: Command) -> str:
+        spelling = f"/{command.names[0]} {command.usage}"
+        return f"{spelling:17} {key_label(command.key):7} {command.help}"
+
+    def _offer_rows(self, columns: int, most: int) -> list[Row]:
+        """A line for each command if they fit, and otherwise just their names."""
+        offered = [] if self._is_choosing else self._offered
+        if len(offered) <= min(most, INPUT_ROWS):
+            return [[("dim", f" {self._describe(command)}")] for command in offered]
+        names = "  ".join(f"/{command.names[0]}" for command in offered)
+        return wrap([("dim", names)], columns - 1)[: max(0, most)]
 
     def help(self) -> None:
         lines = [CHAT_HELP.format(key=self._key)]
-        for command in self._desk.commands.at(Place.CHAT):
-            if "edit" in command.names and not self._conversation.backend.can_edit:
-                continue
-            spelling = f"/{command.names[0]} {command.usage}"
-            lines.append(f"{spelling:17} {key_label(command.key):7} {command.help}")
+        lines += map(self._describe, self._usable_commands)
         self._conversation.transcript.add("note", "\n".join(lines))
         self._page.follow()
 
@@ -13412,10 +14053,13 @@ class ChatView(View):
         conversation = self._chat.conversation
         if prompt:
             self._input.remember(f"/{'steer' if steers else 'merge'} {prompt}")
-        elif conversation and (conversation.unmerged or conversation.queue):
+        elif conversation and (conversation.unmerged or conversation.queue or steers):
             self._desk.focus.push(self)  # It will ask for the prompt.
+        elif steers and not self._chat.merges.kept_for(self._main.session):
+            raise Refusal("use /steer PROMPT")
         self._flash = "the merge waits for this answer" if self._chat.is_busy else ""
-        self._flash_when_done(self._chat.merge(prompt, steers), "Not merged: ")
+        on_its_way = self.hide if steers else lambda: None
+        self._flash_when_done(self._chat.merge(prompt, steers, on_its_way), "Not merged: ")
 
     def unmerge(self) -> None:
         self._chat.unmerge()
@@ -13436,16 +14080,16 @@ class ChatView(View):
         self._is_zoomed = not self._is_zoomed
 
     def _refork(self) -> None:
-        self._begin(True, "Forked from the latest main context.")
+        self._introduce(self._chat.begin(StoredChat()), "Forked from the latest main context.")
 
     def _start_blank(self) -> None:
-        self._begin(False, "A blank chat.")
+        self._chat.forget_stored()
+        self._introduce(self._chat.begin(StoredChat(with_history=False)), "A blank chat.")
 
-    def _begin(self, with_history: bool, note: str) -> None:
-        transcript = self._chat.begin(with_history).transcript
-        if self._chat.previous:
-            note += " /back returns to the last one."
-        transcript.add("note", note)
+    def _introduce(self, conversation: Conversation, note: str) -> None:
+        if note:
+            way_back = " /back returns to the last one." if self._chat.previous else ""
+            conversation.transcript.add("note", note + way_back)
 
     def _go_back(self) -> None:
         self._chat.go_back()
@@ -13497,6 +14141,9 @@ class ChatView(View):
         command = next(bound, None) if key.name else None
         if key.name in self.SCROLLS:
             self.SCROLLS[key.name](self._page)
+        elif key.name == "tab" and self._offered:
+            names = [f"/{command.names[0]} " for command in self._offered]
+            self._input.editor.replace(os.path.commonprefix(names))
         elif not (command or key.name in (*ANSWERING_KEYS, "ctrl+shift+c")):
             self._input.edit(key)
         else:
@@ -13541,12 +14188,17 @@ class ChatView(View):
 
     def _submit(self, key: Event) -> None:
         text = self._input.take()
+        word = first_word(text)[0]
         self._input.end_sentence(key.at)
         if found := self._desk.commands.parse(text, Place.CHAT):
             command, operand = found
             self._flash = command.run(operand) or self._flash
-        elif re.fullmatch("/[a-z-]+", text):
-            raise Refusal(f"{text} is no command here; see /help")
+        elif re.fullmatch(r"/[\w-]+", word) and not os.path.exists(word):
+            self._input.put_back([text])
+            known = self._desk.commands.named(word[1:], Place.CHAT)
+            raise Refusal(
+                f"use {word} {known.usage}" if known else f"{word} is no command; see /help"
+            )
         else:
             self.ask(text)
 
@@ -13560,7 +14212,7 @@ class ChatView(View):
 
     def _most_rows(self, rows: int) -> int:
         """All but those that the agent's editor, and what lies below it, need."""
-        if self._is_zoomed:
+        if self._is_zoomed or rows <= SHORT_PANE_ROWS:
             return rows
         spared = (8 if rows >= 20 else 6) + self._rows_below_editor()
         return max(min(rows, 5), rows - spared)
@@ -13577,8 +14229,9 @@ class ChatView(View):
             entry = self._chooser.entry(columns, most - 3)
         else:
             entry = self._input.editor.frame(columns, min(INPUT_ROWS, most - 4))
-        body = self._page.frame(columns, most - 3 - len(entry.rows))
-        above = [rule(self._title(), columns), *body, rule(self._status(), columns)]
+        offers = self._offer_rows(columns, most - 3 - len(entry.rows))
+        body = self._page.frame(columns, most - 3 - len(entry.rows) - len(offers))
+        above = [rule(self._title(), columns), *body, rule(self._status(), columns), *offers]
         below = [rule([("dim", self._hint(columns - 6))], columns)]
         frame = stacked(above, entry, below) if most >= 4 else stacked(above[: most - 1], entry, [])
         if self._is_zoomed:
@@ -13620,11 +14273,16 @@ class ChatView(View):
             return dotted(choose, "Enter answers", "Esc cancels")
         escape = "Esc stops" if self._chat.is_busy else "Esc closes"
         mode = "Ctrl+T mode" if self._conversation.backend.can_edit else ""
-        longest = dotted(
-            "Enter sends", escape, f"{self._key} hides", mode, "Ctrl+O details", "/help"
-        )
-        shorter = dotted("Enter sends", escape, f"{self._key} hides", "/help")
-        return first_that_fits([longest, shorter, f"{escape} · /help", "/help"], room)
+        if self._offered:
+            return "Tab completes · Enter runs it"
+        hides = f"{self._key} hides"
+        forms = [
+            dotted("Enter sends", escape, hides, mode, "Ctrl+O details", "/steer", "/help"),
+            dotted("Enter sends", escape, hides, mode, "/steer", "/help"),
+            dotted(escape, hides, "/steer", "/help"),
+            dotted(escape, "/steer", "/help"),
+        ]
+        return first_that_fits([*forms, "/help"], room)
 
 
 # ---- The list of processes
@@ -14523,13 +15181,17 @@ class Btw:
         self._view = view
         self._companion = companion
         self._child = child
-        # An agent with a side chat of its own keeps the command in its own editor.
-        places = Place.ANYWHERE if view else Place.LINE
         usage = "[QUESTION] | merge | steer | pane | help"
         self._command = Command(
-            feature, ("btw", "side"), usage, "a side chat", self._run, places, None
+            feature, ("side",), usage, "a side chat", self._run, Place.ANYWHERE, None
         )
-        desk.commands.add(self._command)
+        # An agent that has one of these commands itself keeps it in its own editor.
+        if view is None:
+            self._command = self._command._replace(places=Place.LINE)
+        places = (
+            self._command.places & ~Place.EDITOR if main.has_its_own_btw else self._command.places
+        )
+        desk.commands.add(self._command, self._command._replace(names=("btw",), places=places))
 
     def switch(self) -> None:
         assert self._view
@@ -14569,18 +15231,15 @@ class Btw:
 
 
 class Greeter(PiListener):
-    """Tells the user, inside Pi, what waits for them as a session begins."""
+    """Tells the user, inside Pi, what is wrong with their settings as a session begins."""
 
-    def __init__(self, settings: Settings, pi: Pi, merges: Merges) -> None:
+    def __init__(self, settings: Settings, pi: Pi) -> None:
         self._settings = settings
         self._pi = pi
-        self._merges = merges
 
     async def on_session(self, is_reload: bool) -> None:
         if problems := self._settings.problems:
             self._pi.notify("\n".join(f"inputlock: {problem}" for problem in problems), "warning")
-        if self._merges.kept_for(self._pi.session):
-            self._pi.notify("A side chat was kept for this conversation. /btw merge delivers it.")
 
 
 class Views:
@@ -14605,7 +15264,10 @@ class Views:
         self._chat_feature = Feature("The side chat", host, complain)
         self._list_feature = Feature("The process list", host, complain)
         self._merges = Merges(places, main, keyboard)
-        self._chat = SideChat(self._chat_feature, settings, places, main, self._merges)
+        around = Surroundings(
+            host, self._chat_feature, places, main, Inbox(), ChatStore(places, main)
+        )
+        self._chat = SideChat(around, settings, self._merges)
         self._list = None
         self._chat_view = None
         child = None
@@ -14622,12 +15284,14 @@ class Views:
                     form_feature, names, "[reset]", about, form.command, Place.EDITOR, ("reset",)
                 )
             )
-            main.add_listener(self._chat_feature, Greeter(settings, main, self._merges))
+            main.add_listener(self._chat_feature, Greeter(settings, main))
             services.switchboard.add(MergeRequest.__name__, self._take_merge, self._chat_feature)
             if launch.task:
                 child = PaneChild(host, services.companion.feature, main, self._merges, launch.task)
                 main.add_listener(services.companion.feature, child)
         if main.has_our_chat:
+            self._chat_feature.start(self._chat.follow_sessions())
+            self._chat_feature.start(main.watch_session())
             rows_below = self._list.rows if self._list else lambda: 0
             parts = settings, self._chat, main, terminal.display, rows_below
             self._chat_view = ChatView(host, desk, self._chat_feature, *parts)
@@ -14852,13 +15516,14 @@ class Wrapper(Relay):
         self.agent_size = self._display.geometry.pty
 
 
-def greeting_for(launch: Launch, settings: Settings) -> str:
+def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
     if launch.watch:
         return ""
     if not settings["enabled"]:
         return "inputlock: the lock is off"
     if launch.command.name:
-        return f"inputlock guards {launch.command.name}"
+        chat = f"{key_label(settings['sideChatKey'])} or /side opens a side chat"
+        return dotted(f"inputlock guards {launch.command.name}", chat * main.has_our_chat)
     return "inputlock: no agent recognised · --agent NAME tells it"
 
 
@@ -14921,7 +15586,7 @@ def assemble(
     services = Services(host, settings, places, launch, board, desk.commands, pi, complain)
     observer = Observer(launch, terminal, main, pty, board, services.multiplexer)
     views = Views(host, settings, places, launch, terminal, main, services, complain)
-    banner = Banner(desk, keyboard, settings, greeting_for(launch, settings))
+    banner = Banner(desk, keyboard, settings, greeting_for(launch, settings, main))
     board.subscribe(banner.follow)
     board.subscribe(StatusLog(host).follow)
 
@@ -16235,7 +16900,8 @@ usage: inputlock [OPTION...] [--] COMMAND [ARG...]
 
 Runs COMMAND, and locks the keyboard while the agent in it works. What you type meanwhile waits in
 the bottom row. Ctrl+Alt+I or Ctrl+] unlocks, and moves it to the agent. To stop a run, unlock and
-press Esc, or type /stop and Enter. Around Pi and Claude Code, Alt+W opens a side chat.
+press Esc, or type /stop and Enter. Around Pi and Claude Code, Alt+W or /side opens a
+side chat.
 
   --agent NAME      which agent COMMAND is: pi, claude, codex, opencode, gemini or your own
   --name NAME       a name by which ctl finds this wrapper

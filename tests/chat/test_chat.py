@@ -42,9 +42,10 @@ def test_a_question_leaves_the_run_the_screen_and_the_session_alone(world, setup
     assert not [line for line in pane.history() if "btw" in line or "WATCH" in line]
     assert pane["mouse_any_flag"] == pane["alternate_on"]
     assert "what now" not in saved(world) and len(list(world.pi_folder.glob("sessions/*/*"))) == 1
-    side = pis(pane)[1]
-    pane.press("\x04")
-    pane.shows("[exit 0]")
+    pane.press(ALT_W)
+    (side,) = until(lambda: pis(pane)[1:])
+    world.run("kill", pis(pane)[0])
+    pane.shows("[exit")
     until(lambda: not is_alive(side) and not world.leftovers())
     assert len(world.model.requests) == 2
 
@@ -283,7 +284,9 @@ def test_refork_new_and_back(world):
 
 def test_a_mistyped_command_a_cleared_draft_and_help(world):
     pane, _ = opened(world)
-    ask(pane, "/mrege", "is no command here")
+    ask(pane, "/mrege")
+    pane.shows("/mrege is no command")
+    pane.send("\x15")
     pane.send("a draft\x03")
     pane.shows("Up brings it back")
     ask(pane, "/help", "/refork")
@@ -448,3 +451,52 @@ def test_the_toggle_and_esc_stop_the_run_under_the_chat(world):
     pane.press(TOGGLE + "\x1b")
     pane.shows("aborted")
     pane.lacks(TITLE)
+
+
+@pytest.mark.parametrize("has_a_commit", [False, True])
+def test_diff_attaches_the_working_trees_changes(world, has_a_commit):
+    world.git("init")
+    write(world.project / "old.txt", "as it was\n")
+    world.git("add", ".")
+    if has_a_commit:
+        world.git("commit", "-m", "first")
+    write(world.project / "old.txt", "as it is\n")
+    write(world.project / "new.txt", "not read")
+    pane, _ = opened(world)
+    ask(pane, "/diff is it right?", "changes are attached")
+    (request,) = until(lambda: world.model.asked("is it right?"))
+    assert all(text in str(request) for text in ("+as it is", "new.txt"))
+    assert "not read" not in str(request)
+    write(world.project / "old.txt", "a long line\n" * 100_000)
+    ask(pane, "/diff", "only the first 64 KB")
+    assert len(str(until(lambda: world.model.asked("changed so far")))) < 150_000
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-session"]])
+def test_after_a_restart_the_chat_is_there_if_the_conversation_is(world, flags):
+    world.model.on("side question", "SIDE ANSWER")
+    pane = world.pi(*flags)
+    world.ctl("ask", "the main task")
+    pane.press(ALT_W)
+    ask(pane, "side question", "SIDE ANSWER")
+    world.run("kill", world.status()["id"])
+    pane.shows("[exit")
+    assert len(list(world.state.glob("chats/*"))) == (not flags)
+    if not flags:
+        pane = world.pi("-c")
+        pane.press(ALT_W)
+        pane.shows("SIDE ANSWER", "from earlier")
+        ask(pane, "a later question")
+        assert "SIDE ANSWER" in str(until(lambda: world.model.asked("a later question")))
+
+
+def test_a_steer_names_the_file_that_edit_mode_wrote(world):
+    world.model.on("side question", Call("write", {"path": "made.txt", "content": "x"}), "WRITTEN")
+    pane, hold = opened(world)
+    pane.send("\x14")
+    ask(pane, "side question", "WRITTEN")
+    ask(pane, "/steer go on")
+    pane.lacks(TITLE)
+    hold.release()
+    pane.shows("Steered")
+    assert until(lambda: world.model.asked("has changed these files: made.txt"))

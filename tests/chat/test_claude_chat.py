@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from harness import INPUTLOCK, MODULE, installed, mcp_server, program, until
+from harness import INPUTLOCK, MODULE, hands_off, installed, mcp_server, program, until
 from harness.agents import await_prompt, claude
 from harness.model import Call, Hold
 from harness.pi import ALT_W, TITLE, ask
@@ -38,6 +38,10 @@ def started(world, *arguments):
     if BYPASS in arguments:
         command = command_without_root(world)
     pane = world.pane(*command, *(arguments or usual), rows=40)
+    if "--add-dir" in arguments:
+        pane.shows("Yes, add it")
+        until(lambda: pane.press("\x1b[B") or hands_off() or "❯ Yes" in pane.text(), pane.text)
+        pane.press("\r")
     await_prompt(pane, "claude")
     return pane
 
@@ -76,6 +80,10 @@ def exchange(world, pane, question, *calls):
     world.model.on(question, *calls, question.upper())
     ask(pane, question, question.upper())
     return requests(world, question)[-1]
+
+
+def reading(path):
+    return Call("Read", {"file_path": str(path)})
 
 
 def cached_form(value):
@@ -128,7 +136,7 @@ def test_questions_keep_the_prefix_catch_up_and_leave_no_trace(world):
 
 
 @pytest.mark.parametrize("settings_in", ["a file", "the command line"])
-def test_read_only_holds_in_bypass_mode_and_no_hook_fires(world, settings_in):
+def test_read_only_holds_in_bypass_mode_and_no_hook_of_a_start_or_an_end_fires(world, settings_in):
     def made():
         return sorted(path.name for path in world.project.glob("by-*"))
 
@@ -175,8 +183,8 @@ def test_read_only_holds_in_bypass_mode_and_no_hook_fires(world, settings_in):
     world.model.on("insist", *writes)
     ask(pane, "insist", "lane blocked")
     assert made() == []
-    assert len(set(re.findall(r'"session_id":"(.*?)"', hook_log.read_text()))) == 1
-    assert "look around" not in hook_log.read_text()
+    events = re.findall(r'"hook_event_name": ?"(\w+)"', hook_log.read_text())
+    assert [events.count(name) for name in ("SessionStart", "Stop", "SessionEnd")] == [1, 1, 0]
     # The control: the main agent does all four, unasked.
     world.model.on("now you", *writes)
     pane.send(ALT_W)
@@ -224,7 +232,9 @@ def test_a_steer_joins_the_run_and_a_merge_waits_for_its_end(world):
     pane, hold = working(world, then=Call("Read", {"file_path": str(notes)}))
     pane.send(ALT_W)
     exchange(world, pane, "first side")
-    ask(pane, "/steer change course", "Sent to the main agent")
+    ask(pane, "/steer change course")
+    pane.banner_shows("Steered")
+    pane.press(ALT_W)
     exchange(world, pane, "second side")
     ask(pane, "/merge act on it", "merge waits")
     hold.release()
@@ -248,14 +258,14 @@ def test_a_merge_does_not_restart_a_run_that_the_user_stopped(world):
     assert not world.model.asked("act on it")
 
 
-def test_btw_in_claudes_editor_opens_our_chat_and_follows_clear(world):
+def test_side_in_claudes_editor_opens_our_chat_and_follows_clear(world):
     world.model.on("old side", "OLD ANSWER")
     world.model.on("new side", "NEW ANSWER")
     pane = started(world)
     pane.submit("old task")
     until(lambda: "turn_duration" in saved(world), pane.text)
     pane.unlocks()
-    pane.submit("/btw old side")
+    pane.submit("/side old side")
     pane.shows(TITLE, "OLD ANSWER", "Esc closes")
     pane.send(ALT_W)
     pane.lacks("old side")
@@ -265,7 +275,7 @@ def test_btw_in_claudes_editor_opens_our_chat_and_follows_clear(world):
     pane.submit("new task")
     until(lambda: saved(world).count("turn_duration") == 2, pane.text)
     pane.unlocks()
-    pane.submit("/btw new side")
+    pane.submit("/side new side")
     pane.shows("NEW ANSWER", "Esc closes")
     request = json.dumps(requests(world, "new side"))
     assert "new task" in request
@@ -302,21 +312,38 @@ def test_it_asks_before_it_reads_outside_the_project(world):
     for question, path, keys in [("first", secret, "\r"), ("second", "link", "\x1b[B\r")]:
         world.model.on(f"{question} side", Call("Read", {"file_path": str(path)}), question.upper())
         ask(pane, f"{question} side")
-        pane.shows("Let the side chat read", "secret.txt?")
+        pane.shows("Let the side chat run Read")
         pane.press(keys)
         pane.shows(question.upper(), "Esc closes")
     assert "the password" not in json.dumps(requests(world, "first side")[1])
     assert "the password" in json.dumps(requests(world, "second side")[-1])
 
 
-def test_a_rule_to_ask_before_reading_holds_in_the_project(world):
-    write(world.project / ".claude/settings.json", {"permissions": {"ask": ["Read(./.env)"]}})
-    path = write(world.project / ".env", "the password")
-    world.model.on("side question", Call("Read", {"file_path": str(path)}))
-    pane = greeted(world)
+@pytest.mark.parametrize("place", ["the root", "a subfolder", "--worktree", "--settings"])
+def test_a_rule_to_ask_holds_wherever_claude_finds_it_and_other_reads_go_on(world, place):
+    world.git("init")
+    for name in ("secret.env", "notes.txt"):
+        write(world.project / "sub" / name, f"the {name}")
+    world.git("add", ".")
+    world.git("commit", "-m", "first")
+    rules = {"permissions": {"ask": ["Read(**/secret.env)"]}}
+    arguments = {"--worktree": ["--worktree", "w"], "--settings": ["--settings", json.dumps(rules)]}
+    if place != "--settings":
+        write(world.project / ".claude/settings.local.json", rules)
+    command = [*INPUTLOCK, installed("agents", "claude"), *claude(world), *arguments.get(place, [])]
+    pane = world.pane(
+        *command, cwd=world.project / ("sub" if place == "a subfolder" else ""), rows=40
+    )
+    await_prompt(pane, "claude")
+    world.ctl("ask", "hello")
+    folder = world.project / (".claude/worktrees/w/sub" if place == "--worktree" else "sub")
     pane.press(ALT_W)
-    ask(pane, "side question")
-    pane.shows("Let the side chat read")
+    assert "the notes.txt" in str(
+        exchange(world, pane, "first side", reading(folder / "notes.txt"))
+    )
+    world.model.on("second side", reading(folder / "secret.env"))
+    ask(pane, "second side")
+    pane.shows("Let the side chat run Read")
 
 
 def test_it_starts_only_the_projects_servers_that_the_user_has_approved(world):
@@ -331,3 +358,166 @@ def test_it_starts_only_the_projects_servers_that_the_user_has_approved(world):
     exchange(world, pane, "first side")
     until((world.project / "ran-approved").exists)
     assert not (world.project / "ran-foreign").exists()
+
+
+def hooks(event, matcher, **hook):
+    return {"hooks": {event: [{"matcher": matcher, "hooks": [{"type": "command", **hook}]}]}}
+
+
+DENIAL = {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "deny"}}
+GUARDS = {
+    "exit 2": "if grep -q '[.]env'; then echo not that >&2; exit 2; fi",
+    "json": f"if grep -q '[.]env'; then echo '{json.dumps(DENIAL)}'; fi",
+}
+
+
+@pytest.mark.parametrize("source", ["exit 2", "json", "a plugin"])
+def test_a_hook_that_guards_the_main_agent_guards_the_chat_and_its_searches(world, source):
+    secret = write(world.project / ".env", "needle=the password")
+    notes = write(world.project / "notes.txt", "needle in the notes")
+    arguments = ["--permission-mode", "manual"]
+    if source == "a plugin":
+        plugin = world.root / "plugin"
+        write(plugin / ".claude-plugin/plugin.json", {"name": "guard"})
+        write(plugin / "guard.sh", GUARDS["exit 2"])
+        command = "sh ${CLAUDE_PLUGIN_ROOT}/guard.sh"
+        write(plugin / "hooks/hooks.json", hooks("PreToolUse", "Read", command=command))
+        arguments += ["--plugin-dir", plugin]
+    else:
+        guard = hooks("PreToolUse", "Edit|Read", command=GUARDS[source])
+        write(world.home / ".claude/settings.json", guard)
+    pane = greeted(world, *arguments)
+    pane.press(ALT_W)
+    search = Call("Grep", {"pattern": "needle", "output_mode": "content"})
+    request = str(exchange(world, pane, "side question", reading(secret), search, reading(notes)))
+    assert "needle in the notes" in request and "the password" not in str(world.model.requests)
+    pane.shows("declined", "✓ Grep needle")
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        hooks("PreToolUse", "Re.d", command="exit 127"),
+        hooks("PreToolUse", "*", type="prompt", prompt="Is it safe?"),
+        hooks("PostToolUse", "Read", command="true"),
+    ],
+    ids=["it fails", "a prompt", "after the call"],
+)
+def test_where_a_hook_cannot_be_run_the_user_is_asked(world, guard):
+    write(world.home / ".claude/settings.json", guard)
+    notes = write(world.project / "notes.txt", "the needle")
+    pane = greeted(world)
+    pane.press(ALT_W)
+    world.model.on("side question", reading(notes), reading(notes), "READ TWICE")
+    ask(pane, "side question")
+    pane.shows("Let the side chat run Read", "hook")
+    assert "the needle" not in str(world.model.requests)
+    pane.press("\x1b[A\r")
+    pane.shows("READ TWICE")
+    assert "the needle" in str(world.model.requests)
+
+
+def test_a_filter_on_prompts_holds_for_questions(world):
+    script = "if grep -q password; then echo no secrets >&2; exit 2; fi"
+    write(world.home / ".claude/settings.json", hooks("UserPromptSubmit", "", command=script))
+    pane = greeted(world)
+    pane.press(ALT_W)
+    ask(pane, "my password is x", "no secrets")
+    assert not world.model.asked("my password")
+
+
+def test_it_can_search_and_keeps_the_main_agents_folders_and_tools(world):
+    write(world.project / "deep/notes.txt", "the needle is here")
+    extra = write(world.root / "extra/more.txt", "one more")
+    pane = greeted(world, "--permission-mode", "manual", "--add-dir", "../extra")
+    pane.press(ALT_W)
+    load = Call("ToolSearch", {"query": "select:Grep,Glob"})
+    search = Call("Grep", {"pattern": "needle", "output_mode": "content"})
+    request = str(exchange(world, pane, "side question", load, search, reading(extra)))
+    assert "deep/notes.txt:1:the needle is here" in request and "one more" in request
+    assert_begins_as(requests(world, "side question")[0], requests(world, "hello")[0])
+
+
+def test_another_claude_cannot_start_a_request_in_it(world):
+    pane = greeted(world)
+    pane.press(ALT_W)
+    exchange(world, pane, "side question")
+    records = [json.loads(path.read_text()) for path in world.home.glob(".claude/sessions/*.json")]
+    (side,) = (record for record in records if record["entrypoint"] == "sdk-cli")
+    message = {
+        "to": f"uds:{side['messagingSocketPath']}",
+        "message": "a foreign errand",
+        "summary": "x",
+    }
+    world.model.on("tell it", Call("SendMessage", message), "TOLD")
+    assert world.ctl("ask", "tell it").stdout == "TOLD\n"
+    hands_off(2)
+    assert not [each for each in requests(world, "side question") if "errand" in str(each)]
+
+
+def test_it_hears_of_a_prompt_typed_during_a_run_and_forgets_a_rewound_turn(world):
+    notes = write(world.project / "notes.txt", "x")
+    pane, hold = working(world, then=reading(notes))
+    pane.send(ALT_W)
+    exchange(world, pane, "first side")
+    assert world.ctl("send", "use tabs").returncode == 0
+    hold.release()
+    world.ctl("wait")
+    assert "use tabs" in str(exchange(world, pane, "second side"))
+    pane.send(ALT_W)
+    pane.submit("/rewind")
+    pane.shows("Rewind")
+    for _ in range(5):
+        if "long task" in "".join(line for line in pane.lines()[-25:] if "  ❯" in line):
+            break
+        pane.press("\x1b[A")
+        hands_off()
+    pane.press("\r")
+    pane.press("\r")
+    pane.lacks("Begun")
+    pane.lacks("Rewind")
+    pane.press("\x15")
+    assert world.ctl("ask", "another way").returncode == 0, pane.text()
+    pane.press(ALT_W)
+    request = str(exchange(world, pane, "third side"))
+    assert "another way" in request and "SECOND SIDE" in request and "long task" not in request
+
+
+def test_it_follows_the_conversation_to_the_background_and_is_there_after_a_restart(world):
+    pane = greeted(world)
+    stop = [installed("agents", "claude"), "daemon", "stop", "--any"]
+    world.callback(world.run, *stop)
+    pane.press(ALT_W)
+    exchange(world, pane, "first side")
+    pane.send(ALT_W)
+    pane.press("\x1b[D")
+    pane.shows("enter to return")
+    pane.press("\r")
+    pane.lacks("enter to return")
+    assert world.ctl("ask", "later task").returncode == 0, pane.text()
+    pane.press(ALT_W)
+    request = str(exchange(world, pane, "second side"))
+    assert "later task" in request and "FIRST SIDE" in request
+    session = json.loads(max(world.state.glob("chats/*"), key=os.path.getmtime).read_text())[
+        "session"
+    ]
+    world.run("kill", world.status()["id"])
+    pane.shows("[exit")
+    world.run(*stop)
+    pane = started(world, "--resume", session[0])
+    pane.press(ALT_W)
+    pane.shows("FIRST SIDE", "SECOND SIDE", "from earlier")
+
+
+def test_behind_a_gateway_it_asks_for_the_main_agents_model(world):
+    world.model.answers_as = "gateway/internal-name"
+    pane = greeted(world, "--permission-mode", "manual", "--model", "haiku")
+    pane.press(ALT_W)
+    assert exchange(world, pane, "side question")["model"] == requests(world, "hello")[0]["model"]
+
+
+def test_btw_in_claudes_editor_is_claudes(world):
+    pane = greeted(world)
+    pane.submit("/btw a quick one")
+    until(lambda: world.model.asked("a quick one"), pane.text)
+    assert TITLE not in pane.text() and "--fork-session" not in str(pane.processes())

@@ -1,12 +1,15 @@
 """The side chat's questions, forks and merges, with no real agent."""
 
+import os
+import time
+
 import pytest
 
 from harness.chat import ChatRig
 from harness.pi import ALT_W, TITLE
 from harness.puppet import DONE, WORKING
 from harness.world import write
-from inputlock import QUEUE_LIMIT, Delivery, Failed, Refusal, Said, Session
+from inputlock import QUEUE_LIMIT, Delivery, Failed, Refusal, Said, Session, ToolEnded, ToolResult
 
 ESC = "\x1b[27u"
 ALT_R = "\x1br"
@@ -204,7 +207,7 @@ def test_unmerge_withdraws_a_merge_and_it_can_be_made_again(chat):
 def test_unmerge_withdraws_a_merge_that_waits_for_its_answer(chat):
     chat.enter("one")
     chat.enter("/steer wrong")
-    assert "the merge waits for this answer" in chat.text()
+    chat.open()
     chat.enter("/unmerge")
     chat.answer("ONE")
     finish_the_run(chat)
@@ -219,8 +222,9 @@ def test_a_merge_that_did_not_arrive_says_so_and_is_kept(chat, outcome):
     chat.exchange("one", "ONE")
     chat.enter("/steer act")
     assert "The merge is kept" in chat.text()
-    assert "Merged" not in chat.text()
+    assert "Steered" not in chat.text()
     chat.main.delivery = Delivery.MERGED
+    chat.open()
     chat.enter("/steer")
     assert prompts(chat) == ["act"]
 
@@ -232,6 +236,135 @@ def test_a_merge_never_goes_to_another_conversation(chat):
     finish_the_run(chat)
     assert prompts(chat) == []
     assert "The merge is kept" in chat.text()
+
+
+@pytest.mark.parametrize("has_an_answer", [False, True])
+def test_a_steer_closes_the_chat_and_goes_with_or_without_an_answer(chat, has_an_answer):
+    if has_an_answer:
+        chat.exchange("one", "ONE")
+    chat.enter("/steer use tabs")
+    assert TITLE not in chat.text() and "Steered" in chat.banner()
+    (merge,) = chat.main.merges
+    assert (merge.as_one_prompt == "use tabs") != has_an_answer
+
+
+def test_a_merge_with_no_answer_gives_its_words_back(chat):
+    chat.enter("/merge use tabs")
+    assert "no new answer" in chat.text() and "› /merge use tabs" in chat.screen()
+
+
+def test_a_merge_names_the_files_that_the_chat_changed(chat):
+    chat.enter("fix it")
+    chat.give(ToolEnded("edit a.py", ToolResult.DONE, "", changed=["src/a.py"]))
+    chat.answer("FIXED")
+    chat.enter("/steer go on")
+    assert chat.main.merges[0].text.endswith("has changed these files: src/a.py")
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_merge_that_waits_for_its_answer_survives_a_hang_up(chat, tmp_path, is_killed):
+    chat.enter("why")
+    chat.give(Said("because "))
+    chat.enter("/merge act on it")
+    chat.give(Said("of this"))
+    if not is_killed:
+        chat.loop.jobs.start(chat.wrapper.finish())
+        chat.wait(1)
+    again = ChatRig(tmp_path)
+    again.wait(0.1)
+    again.main.session = Session("second")
+    again.wait(0.1)
+    again.main.session = Session("first")
+    assert "A side chat was kept" in again.banner()
+    again.open()
+    again.enter("/merge")
+    again.wait(3)
+    (merge,) = again.main.merges
+    assert merge.prompt == "act on it"
+    assert merge.text.endswith("User: why\n\nAssistant: because " + "of this" * (not is_killed))
+
+
+# ---- Tomorrow
+
+
+def reopened(folder):
+    chat = ChatRig(folder)
+    chat.open()
+    return chat
+
+
+def test_the_last_chat_comes_back_read_only_and_the_model_is_told(chat, tmp_path):
+    chat.exchange("one", "**FIRST**")
+    chat.enter("/steer go")
+    chat.open()
+    chat.press(CTRL_T)
+    chat.exchange("two", "SECOND")
+    (path,) = tmp_path.glob("inputlock/chats/*")
+    assert path.stat().st_mode & 0o777 == 0o600
+    again = reopened(tmp_path)
+    assert again.screen()[1:6] == [" › one", " FIRST", "", " › two", " SECOND"]
+    assert "read-only" in again.screen()[0]
+    again.exchange("three", "THIRD")
+    assert [turn.text for turn in again.backend.earlier] == ["one", "**FIRST**", "two", "SECOND"]
+    again.enter("/steer go on")
+    assert "FIRST" not in again.main.merges[0].text and "SECOND" in again.main.merges[0].text
+
+
+@pytest.mark.parametrize("cause", ["not saved", "/new", "31 days", "damaged"])
+def test_when_it_does_not(chat, tmp_path, cause):
+    chat.main.saves_conversations = cause != "not saved"
+    chat.exchange("one", "FIRST")
+    if cause == "/new":
+        chat.enter("/new")
+    for path in tmp_path.glob("inputlock/chats/*"):
+        if cause == "damaged":
+            path.write_text(path.read_text()[:-9])
+        else:
+            os.utime(path, (time.time() - 31 * 24 * 3600,) * 2)
+    assert "FIRST" not in reopened(tmp_path).text()
+    assert bool(list(tmp_path.glob("inputlock/chats/*"))) == (cause == "damaged")
+
+
+# ---- Commands
+
+
+def test_a_slash_lists_the_commands_and_tab_completes_one(chat):
+    chat.press("/")
+    assert all(name in chat.text() for name in ("/steer", "/diff", "/export", "Tab completes"))
+    chat.press("ste")
+    assert "send it into the run under way" in chat.text() and "/diff" not in chat.text()
+    chat.press("\tnow")
+    assert "› /steer now" in chat.screen()
+
+
+@pytest.mark.parametrize(
+    ("text", "is_asked"),
+    [
+        ("/stear use tabs", False),
+        ("/copy it", False),
+        ("/etc/hosts is what?", True),
+        ("/tmp is full?", True),
+    ],
+)
+def test_a_mistyped_command_goes_to_no_model_and_a_path_does(chat, text, is_asked):
+    chat.enter(text)
+    assert chat.backend.asked == [text] * is_asked
+    assert (f"› {text}" in chat.screen()) != is_asked
+
+
+def test_sending_a_question_clears_the_selection(chat):
+    chat.exchange("one", "FIRST")
+    chat.press("\x1b[<0;2;3M\x1b[<32;5;3M\x1b[<0;5;3m")
+    chat.exchange("two", "SECOND")
+    chat.press("\x03")
+    assert "nothing is selected" in chat.text()
+
+
+def test_in_a_short_pane_it_uses_the_full_height_and_names_steer(tmp_path):
+    chat = ChatRig(tmp_path, rows=15, columns=60)
+    chat.open()
+    chat.exchange("one", "a line\n" * 30)
+    assert "/steer" in chat.screen()[13]
 
 
 # ---- Errors

@@ -103,9 +103,9 @@ def test_a_steer_lands_in_the_run_under_way(world, version, goes_on):
         pane.send(ALT_W)
         pane.press("/btw steer change course\r")
     pane.banner_shows("merge waits")
-    assert "Merged" not in pane.text()
+    assert "Steered" not in pane.text()
     hold.release()
-    pane.shows("Merged", "steered2")
+    pane.shows("Steered", "steered2")
     assert len(world.model.requests) == 3
     assert "SIDE ANSWER" in text_of(world.model.requests[-1]["messages"][-1])
     assert saved(world).count("SIDE ANSWER") == 1

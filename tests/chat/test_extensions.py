@@ -28,7 +28,8 @@ const hooks = ["input", "turn_end", "agent_end", "agent_settled", "session_shutd
 for (const name of hooks)
     pi.on(name, (_, ctx) => void appendFileSync(`${process.env.HOME}/${ctx.mode}.log`, name + " "));
 """
-DAEMON = """pi.on("session_start", (_, ctx) => {
+DAEMON = """pi.on("tool_call", () => {});
+pi.on("session_start", (_, ctx) => {
     if (ctx.mode !== "rpc") return;
     const script = "sleep 1000 & echo $! >>daemons";
     const options = { detached: true, stdio: "ignore" };
@@ -95,3 +96,87 @@ def test_a_question_that_an_extension_consumes_leaves_the_chat_free(world, versi
     ask(pane, "eat", "An extension of yours took this question")
     ask(pane, "next one", "ANSWERED")
     assert len(world.model.requests) == 2
+
+
+STARTS = """pi.on("session_start", (_, ctx) => {
+    if (ctx.mode === "rpc") require("node:fs").writeFileSync("started-NAME", "");
+    LATE
+});"""
+TOOL = """pi.registerTool({ name: "NAME", label: "x", description: "does NAME",
+    parameters: { type: "object", properties: {} }, execute: async () => ({ content: [] }) });"""
+PROVIDER = """pi.registerProvider("q", { baseUrl: "http://127.0.0.1:1", api: "openai-completions",
+    apiKey: "x", models: [] });"""
+KINDS = {
+    "idler": ("", ""),
+    "scheduler": (TOOL + 'pi.on("tool_result", () => {});', ""),
+    "late_worker": ("", TOOL),
+    "gate": ('pi.on("tool_call", () => {});', ""),
+    "filter": ('pi.on("tool_result", () => {});', ""),
+    "provider": (PROVIDER, ""),
+    "web_search": (TOOL, ""),
+    "fetch_content": ("", TOOL),
+}
+
+
+@both_versions
+def test_only_an_extension_that_serves_the_chat_is_started_and_the_tools_stay(world, version):
+    for name, (at_load, late) in KINDS.items():
+        world.extension(name, (at_load + STARTS.replace("LATE", late)).replace("NAME", name))
+    pane, _ = opened(world, version=version)
+    ask(pane, "side question", " ok")
+    started = {path.name.removeprefix("started-") for path in world.project.glob("started-*")}
+    assert started == {"gate", "filter", "provider", "web_search", "fetch_content"}
+    main, side = (request["tools"] for request in world.model.requests)
+    assert side[: len(main)] == main
+
+
+def test_the_side_pi_ends_with_the_closed_chat_and_knows_it_again(world):
+    world.model.on("first side", "FIRST ANSWER")
+    pane, _ = opened(world)
+    ask(pane, "first side", "FIRST ANSWER")
+    side = pis(pane)[1]
+    pane.send(ALT_W)
+    until(lambda: not is_alive(side))
+    pane.press(ALT_W)
+    until(lambda: len(pis(pane)) == 2)
+    world.model.on("second side", "SECOND ANSWER")
+    ask(pane, "second side", "SECOND ANSWER")
+    assert str(world.model.requests[-1]).count("FIRST ANSWER") == 1
+
+
+CHANGED_PIS = {
+    "keep your extensions from acting": """
+        const runner = agent.ExtensionRunner.prototype;
+        runner.emit = async function (event) {
+            for (const { handlers } of this.extensions)
+                for (const handler of Map.prototype.get.call(handlers, event.type) ?? [])
+                    await handler(event, this.createContext());
+        };""",
+    "cannot be given your --api-key": "delete agent.ModelRuntime.prototype.setRuntimeApiKey;",
+}
+
+
+@pytest.mark.parametrize("complaint", CHANGED_PIS)
+def test_a_pi_whose_insides_have_changed_gets_no_chat(world, complaint):
+    change = f'if (process.argv.includes("rpc")) {{ {CHANGED_PIS[complaint]} }}'
+    source = 'import * as agent from "@earendil-works/pi-coding-agent";'
+    source += f"export default () => {{ {change} }};"
+    write(world.pi_folder / "extensions/changed.ts", source)
+    world.extension("spy", SPY)
+    pane, _ = opened(world, "--api-key", "the-key", "--model", "p/m")
+    pane.send("side question\r")
+    pane.shows(complaint)
+    assert not world.model.asked("side question") and not (world.home / "rpc.log").exists()
+
+
+def test_in_codemode_the_chat_reads_and_does_not_write(world):
+    world.set_up_pi(codemode={"mode": "only"})
+    write(world.project / "notes.txt", "the needle")
+    reads = Call("codemode", {"code": 'return await tools.read({ path: "notes.txt" })'})
+    writes = Call("codemode", {"code": 'return await tools.bash({ command: "touch made" })'})
+    world.model.on("side question", reads, writes, "LOOKED")
+    pane, _ = opened(world, "--tools", "read,bash,codemode")
+    ask(pane, "side question", "LOOKED")
+    results = world.model.tool_results()
+    assert "the needle" in results[0] and "blocked" in results[1]
+    assert not (world.project / "made").exists()

@@ -4,7 +4,9 @@ import pytest
 
 from inputlock import PiCommand, PiSetup, Refusal, find_agent
 
-SETUP = PiSetup("p/m", "high", is_trusted=False, tools=[], system_prompt="", compat={})
+SETUP = PiSetup(
+    "p/m", "high", is_trusted=False, tools=[], system_prompt="", compat={}, definitions=[]
+)
 LONG = "npx --yes pi -c --api-key K -e x.js --plan fast --name n -ne --flag=1 hello -- -e no"
 SHARED = "-e x.js --plan fast -ne --flag=1 --model p/m --thinking high"
 

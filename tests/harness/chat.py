@@ -34,6 +34,7 @@ class ScriptedBackend(inputlock.ChatBackend):
 
     async def ask(self, question, earlier):
         self.asked.append(question)
+        self.earlier = list(earlier)
         self._is_answering = True
 
     async def models(self):
@@ -70,10 +71,14 @@ class ScriptedAgent(inputlock.PtyAgent):
         self.backends = []
         self.merges = []
         self.start_error = None
+        self.saves_conversations = True
         self.delivery = Delivery.MERGED  # or a Refusal to raise
 
     async def conversation(self):
         return self.session
+
+    def is_saved(self, session):
+        return self.saves_conversations
 
     async def deliver(self, session, merge):
         if isinstance(self.delivery, inputlock.Refusal):

@@ -155,6 +155,7 @@ class Model:
         self.requests = []
         self.keys = []
         self.times = []
+        self.answers_as = None  # the name that a gateway gives the model in its answers
         self._scripts = {}
         self._holds = []
         model = self
@@ -224,7 +225,7 @@ class Model:
         steps = (piece for step in reply for piece in (step if type(step) is Hold else [step]))
         for event in api(steps):
             if "message" in event:  # Claude keeps this name in its transcript.
-                event["message"]["model"] = body["model"]
+                event["message"]["model"] = self.answers_as or body["model"]
             name = f"event: {event['type']}\n" if "type" in event else ""
             data = event if event == "[DONE]" else json.dumps(event)
             http.wfile.write(f"{name}data: {data}\n\n".encode())

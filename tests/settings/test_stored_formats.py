@@ -12,6 +12,7 @@ import zlib
 import pytest
 
 from harness import INPUTLOCK, until
+from harness.chat import ChatRig
 from harness.model import text_of
 from harness.pi import ALT_W, ask
 from harness.world import write
@@ -213,3 +214,17 @@ def test_an_agreement_to_a_project_still_holds(world):
     assert "ANCHOR é\nsecond line" in said
     assert "FRAMING" in said
     assert "Use this project's" not in pane.text()
+
+
+STORED_CHAT = (
+    r'{"format": 1, "session": ["first", ""], "turns": [{"role": "user", "text": "why \u4f60?"},'
+    r' {"role": "assistant", "text": "BECAUSE"}], "unmerged": 2, "with_history": true}'
+)
+
+
+def test_a_stored_chat_of_format_1_opens(tmp_path):
+    name = zlib.crc32(b'["first", ""]')
+    write(tmp_path / f"inputlock/chats/{name:08x}.json", STORED_CHAT)
+    chat = ChatRig(tmp_path)
+    chat.open()
+    assert chat.screen()[1:3] == [" › why 你?", " BECAUSE"]
