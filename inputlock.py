@@ -259,6 +259,11 @@ def wrap(row: Row, room: int) -> list[Row]:
     return rows
 
 
+def folded(name: str) -> str:
+    """Names that are equal in this form are one file on a Mac's disk."""
+    return unicodedata.normalize("NFD", name).casefold()
+
+
 # ==== Markdown ====================================================================================
 # In: one line of an answer, or one table. Out: spans without the marks, wrapped to a width.
 # Only marks are ever left out. However odd the text, each of its words is shown.
@@ -3095,6 +3100,8 @@ class Host(Protocol):
 
     def send_signal(self, pid: int, number: int) -> None: ...
 
+    def session_of(self, pid: int) -> int | None: ...
+
     def leave_directory(self) -> None: ...
 
     def connect(self, path: str) -> Pipe: ...
@@ -3167,8 +3174,11 @@ def with_descendants(pids: Iterable[int], table: Mapping[int, ProcessRow]) -> se
     return family
 
 
-async def end_descendants(host: Host, patience_s: float, spared: int = 0) -> None:
-    """Ends every descendant of this process: with SIGTERM, and after patience_s with SIGKILL."""
+async def end_descendants(host: Host, patience_s: float, leader: int) -> None:
+    """Ends every descendant of this process: with SIGTERM, and after patience_s with SIGKILL.
+
+    With no subreaper an orphan leaves the tree, but it stays in the leader's session.
+    """
     own = os.getpid()
     family = {own}
     for number, wait_s in (signal.SIGTERM, patience_s), (signal.SIGKILL, KILL_WAIT_S):
@@ -3176,8 +3186,9 @@ async def end_descendants(host: Host, patience_s: float, spared: int = 0) -> Non
         told: set[int] = set()
         while host.now < give_up:
             table = await process_table(host)
+            family.update(pid for pid in table if host.session_of(pid) == leader)
             family = with_descendants(family, table)
-            left = {pid for pid in family - {own, spared} if table[pid] != (own, "ps")}
+            left = {pid for pid in family - {own, leader} if table[pid] != (own, "ps")}
             if not left:
                 return
             for pid in left - told:
@@ -3361,14 +3372,16 @@ class Places:
     def __init__(self, environment: Mapping[str, str]) -> None:
         state_home = home_path(environment, "XDG_STATE_HOME", ".local/state")
         self._state = os.path.join(state_home, "inputlock")
-        bases = [environment.get("XDG_RUNTIME_DIR"), environment.get("TMPDIR"), "/tmp"]
+        # A script may lack either variable, and must still find the wrappers.
+        bases = [environment.get("XDG_RUNTIME_DIR"), "/tmp", environment.get("TMPDIR")]
+        bases.append(f"/run/user/{os.getuid()}")
         roots = [os.path.join(base, f"inputlock-{os.getuid()}") for base in bases if base]
         roots.append(os.path.join(self._state, "run"))
         if named := environment.get(RUNTIME_VARIABLE):
             roots = [named]
         self._roots = list(dict.fromkeys(roots))
         self.own = ""
-        self.own_descriptor = -1  # It holds the lock on that folder.
+        self._own_descriptor = -1  # It holds the lock on that folder.
         self._texts: BinaryIO | None = None  # A byte of it is locked for each text that we send.
 
     @staticmethod
@@ -3402,10 +3415,10 @@ class Places:
             os.mkdir(draft, PRIVATE_FOLDER)
             descriptor = lock_folder(draft)
             os.rename(draft, folder)
-        if self.own_descriptor >= 0:
-            os.close(self.own_descriptor)
+        if self._own_descriptor >= 0:
+            os.close(self._own_descriptor)
         self.own = folder
-        self.own_descriptor = -1 if descriptor is None else descriptor
+        self._own_descriptor = -1 if descriptor is None else descriptor
 
     def rebuild(self) -> None:
         """Makes the folder again, if a cleaner of temporary files has removed it."""
@@ -3494,6 +3507,8 @@ Check = Callable[[Any], Any]  # gives the value in its plain form, or refuses
 
 def one_of(*choices: object) -> Check:
     def check(value: Any) -> Any:
+        if isinstance(value, str):
+            value = value.strip().lower()
         if not any(value == choice and type(value) is type(choice) for choice in choices):
             raise Refusal(f"must be {' or '.join(map(json.dumps, choices))}")
         return value
@@ -3504,6 +3519,8 @@ def one_of(*choices: object) -> Check:
 def between(low: float, high: float) -> Check:
     def check(value: Any) -> Any:
         whole = isinstance(low, int)
+        if whole and isinstance(value, float) and value.is_integer():
+            value = int(value)
         if type(value) not in (int, type(low)) or not low <= value <= high:
             raise Refusal(f"must be a {'whole ' if whole else ''}number from {low} to {high}")
         return value
@@ -3975,10 +3992,17 @@ PAGING = ("pageup", "pagedown")
 JUMPING = ("ctrl+home", "ctrl+end")
 STOP_KEYS = ("escape", "ctrl+c", "ctrl+d", "ctrl+z", "ctrl+\\")
 REPORT_FLAGS = ("-h", "--help", "-v", "--version")
-# Programs that start the command that follows, and the words of their own that come before it.
-LAUNCHERS = "npx bunx pnpx npm pnpm yarn bun deno node env mise volta corepack".split()
-LAUNCHER_WORDS = ("dlx", "exec", "x", "run", *LAUNCHERS)
-LAUNCHER_FLAGS_WITH_A_VALUE = ("-p", "--package", "--registry", "--prefix", "--cache", "-u")
+PACKAGE_FLAGS = "-p --package --registry --prefix --cache"
+# Programs that only start the command that follows, and their flags that take a word as a value.
+LAUNCHERS = {
+    **dict.fromkeys("npx bunx pnpx npm pnpm yarn bun".split(), PACKAGE_FLAGS),
+    **dict.fromkeys("deno node mise volta corepack".split(), ""),
+    **dict.fromkeys("caffeinate arch nice ionice taskset chrt stdbuf time".split(), ""),
+    "env": "-u --unset",
+    "timeout": "-s --signal",
+    "systemd-inhibit": "--what --who --why --mode",
+}
+LAUNCHER_WORD = r"-.*|\d[\w.,-]*|.*=.*|dlx|exec|x|run"
 REMOTE_SHELLS = ("ssh", "mosh", "et", "docker", "podman", "kubectl")
 LOCAL_SHELLS = ("sh", "bash", "dash", "zsh", "fish", "tmux", "sudo", "su")
 
@@ -4154,7 +4178,7 @@ class AgentCommand(NamedTuple):
 
     @property
     def program(self) -> str:
-        return os.path.basename("".join([*self.launcher, *self.arguments][:1]))
+        return launched_program([*self.launcher, *self.arguments])
 
     @property
     def variables(self) -> dict[str, str]:
@@ -4180,21 +4204,25 @@ class AgentCommand(NamedTuple):
 
 
 def launched_word(argv: Sequence[str]) -> int:
-    """The index of the word that a launcher such as npx starts. With no launcher, it is 0."""
-    if os.path.basename(argv[0]) not in LAUNCHERS:
-        return 0
-    for index, (before, word) in enumerate(zip(argv, argv[1:]), 1):
-        is_launchers = (
-            word.startswith("-") or "=" in word or os.path.basename(word) in LAUNCHER_WORDS
-        )
-        if not is_launchers and before not in LAUNCHER_FLAGS_WITH_A_VALUE:
+    """The index of the word that launchers such as npx start. With no launcher, it is 0."""
+    launcher = ""
+    for index, word in enumerate(argv):
+        is_a_value = launcher and argv[index - 1] in LAUNCHERS[launcher].split()
+        if is_a_value or (launcher and re.fullmatch(LAUNCHER_WORD, word, re.DOTALL)):
+            continue
+        launcher = os.path.basename(word)
+        if launcher not in LAUNCHERS:
             return index
     return 0
 
 
+def launched_program(argv: Sequence[str]) -> str:
+    return os.path.basename(argv[launched_word(argv)]) if argv else ""
+
+
 def find_agent(argv: Sequence[str], told: str, user_rows: Mapping[str, Message]) -> AgentCommand:
     """told is what --agent says, if anything."""
-    if not argv or os.path.basename(argv[0]) in REMOTE_SHELLS:
+    if not argv or launched_program(argv) in REMOTE_SHELLS:
         return AgentCommand(told, [], list(argv), is_out_of_reach=bool(argv))
     candidates = range(len(argv)) if told else [launched_word(argv)]
     for index in [launched_word(argv), *candidates]:
@@ -6742,7 +6770,7 @@ class WrittenFiles:
         """Those that this call would change, relative to cwd."""
         import fnmatch  # Few runs need it.
 
-        targets = written_by_call(tool, arguments, cwd)
+        targets = list(map(folded, written_by_call(tool, arguments, cwd)))
         is_too_long = len(text_in(arguments, "command")) > SCRIPT_LIMIT
         if is_too_long or len(targets) >= WRITTEN_BY_CALL_LIMIT:
             targets = ["*"]  # What we have not read of it may write anything.
@@ -6760,7 +6788,7 @@ class WrittenFiles:
                 folder = folder.rpartition("/")[0]
             return bool(folder or matches_a_glob(f"{path}/"))
 
-        touched = filter(is_touched, self._paths)
+        touched = (path for path in self._paths if is_touched(folded(path)))
         return [os.path.relpath(path, cwd) for path in itertools.islice(touched, TOUCHED_LIMIT)]
 
 
@@ -8155,7 +8183,7 @@ TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
 CLOCK_SLACK_S = 5.0
 CLAUDE_FREE_PROMPT = (
     r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
-    r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  ● main"
+    r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  [●⏺] main"
 )
 # It serves where Claude's title is switched off, since its reports then are too.
 CLAUDE_DIALOG = r"^ ?Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z"
@@ -11571,6 +11599,7 @@ class SideChat:
 ARRIVAL_WAIT_S = 15.0
 LABEL_CELLS = 80
 HERDR_SOURCE = "custom:inputlock"
+SELF_REPORTING = ("pi", "opencode")  # Herdr's integration for these reports the state too.
 SPEAKER_VARIABLE = "INPUTLOCK_PANE"  # names the pane that an ancestor of ours reports on
 PANE_VARIABLES = (
     r"TMUX(_PANE)?|HERDR_(ENV|SOCKET_PATH|AGENT|(PANE|TAB|WORKSPACE)_ID)"
@@ -11632,6 +11661,7 @@ class Report(NamedTuple):
 class Panes(Protocol):
     name: str
     own: str
+    reads_the_screen: bool  # It goes by the pane's last rows, and not by what we report.
 
     async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str: ...
 
@@ -11652,6 +11682,7 @@ class Tmux:
     """Drives tmux through its command."""
 
     name = "tmux"
+    reads_the_screen = False
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -11722,6 +11753,8 @@ class Herdr:
         self._host = host
         self.own = host.environment["HERDR_PANE_ID"]
         self._published: Report | None = None
+        self._is_claimed = False  # by Herdr's own integration for the agent
+        self.reads_the_screen = False
 
     def _send(self, method: str, params: Message) -> Link:
         link = Link(self._host.connect(self._host.environment["HERDR_SOCKET_PATH"]))
@@ -11729,8 +11762,12 @@ class Herdr:
         return link
 
     async def _call(self, method: str, **params: object) -> Message:
-        with contextlib.closing(self._send(method, params)) as link:
-            reply = await link.receive(REPLY_WAIT_S) or {"error": {"message": "no answer"}}
+        for wait_s in RETRY_AFTER_S:
+            with contextlib.closing(self._send(method, params)) as link:
+                reply = await link.receive(REPLY_WAIT_S) or {"error": {"message": "no answer"}}
+            if object_in(reply, "error").get("code") != "worktree_busy":
+                break
+            await pause(wait_s)
         if "error" in reply:
             raise Refusal(f"Herdr, {method}: {text_in(object_in(reply, 'error'), 'message')}")
         return object_in(reply, "result")
@@ -11776,6 +11813,8 @@ class Herdr:
         pane = self._pane_in(result)
         with contextlib.suppress(Refusal):
             await self._call("pane.rename", pane_id=pane, label=one_line(label, LABEL_CELLS))
+            if split.focus:  # A split brings no client from another tab.
+                await self.focus(pane)
         return await self._start_in(pane, argv)
 
     async def open_worktree(self, argv: list[str], path: str, label: str, main: str) -> str:
@@ -11818,6 +11857,16 @@ class Herdr:
             )
         state = {"state": report.state, "message": report.label or None}
         await self._call("pane.report_agent", **self._heading(report), **state)
+        await self._yield_to_a_claim(report)
+
+    async def _yield_to_a_claim(self, report: Report) -> None:
+        """Once the pane is claimed, Herdr drops our reports, but leaves the last one in force."""
+        current = await self._call("pane.current", caller_pane_id=self.own)
+        is_claimed = bool(object_in(current, "pane").get("agent_session"))
+        if is_claimed and not self._is_claimed:
+            await self._call("pane.release_agent", **self._heading(report))
+        self._is_claimed = is_claimed
+        self.reads_the_screen = is_claimed and report.agent not in SELF_REPORTING
 
     async def _withdraw(self, report: Report) -> None:
         if report.label:
@@ -12529,10 +12578,9 @@ GIT_BOOKKEEPING = (
     r"HEAD|commondir|gitdir|index|logs|refs|reftable|info|config\.worktree|ORIG_HEAD|FETCH_HEAD"
     r"|COMMIT_EDITMSG|AUTO_MERGE|REBASE_HEAD|MERGE_RR|sharedindex\..*|fsmonitor--daemon.*"
 )
-# Actions in a reflog. git update-ref names none.
-LEAVING = r"$|reset:|branch: Reset|checkout: moving from [0-9a-f]{40}"
-REBASE_EDGE = r"(?:rebase|pull)[^:]* \((start|abort)\)"
-HANDMADE = r"commit|(?:rebase|pull)[^:]* \(continue\)"
+REMOVED_REF = "refs/inputlock/removed"  # Its reflog holds the commits of removed worktrees.
+INCLUDE_FILE = ".worktreeinclude"
+SHARED_REFS = ("--branches", "--tags", "--remotes", "--")
 GIT_IN_PROGRESS = {
     "rebase-merge": "a rebase is in progress",
     "rebase-apply": "a rebase or git am is in progress",
@@ -12560,7 +12608,9 @@ class Removal(NamedTuple):
     checkout: Checkout
     main: str  # where git can be run afterwards
     head: str
-    commits_only_here: int
+    commits_only_here: int  # on its branch
+    is_listed: bool  # Git lists a branch of exactly this spelling.
+    strays: list[str]  # the newest of each line of commits that no branch or tag holds
     ignored: list[str]
     exports: list[str]
 
@@ -12579,26 +12629,6 @@ def listing_by_kind(paths: Iterable[str]) -> str:
     names = [path for kind in kinds.values() if len(kind) <= NAMED_OF_A_KIND for path in kind]
     names += [f"{len(kind)} {name}" for name, kind in kinds.items() if len(kind) > NAMED_OF_A_KIND]
     return printable(", ".join(names))
-
-
-class ReflogEntry(NamedTuple):
-    commit: str
-    tree: str
-    action: str
-
-
-def left_behind(newest_first: Sequence[ReflogEntry]) -> Iterator[str]:
-    """The commits that HEAD moved away from, and that nothing later rewrote or made again."""
-    later_trees = set()
-    is_in_aborted_rebase = False
-    for entry, before in zip(newest_first, newest_first[1:]):
-        later_trees.add(entry.tree)
-        if edge := re.match(REBASE_EDGE, entry.action):
-            is_in_aborted_rebase = edge[1] == "abort"
-        # A pick is only a copy, but a solved conflict or an edit is work.
-        was_given_up = is_in_aborted_rebase and re.match(HANDMADE, before.action)
-        if (was_given_up or re.match(LEAVING, entry.action)) and before.tree not in later_trees:
-            yield before.commit
 
 
 class Git:
@@ -12637,6 +12667,36 @@ class Git:
             found[0] = found[0]._replace(path=top)
         return found
 
+    async def branches(self) -> dict[str, str]:
+        """Each as git spells it, with the ref that it stands for if it is symbolic."""
+        refs = await self("for-each-ref", "--format=%(refname:lstrip=2) %(symref)", "refs/heads")
+        return dict(first_word(line) for line in refs.split("\n") if line)
+
+    async def keep(self, commits: Sequence[str], reason: str) -> None:
+        """The ref itself moves on, so that git lets them expire as it does any lost commit."""
+        for commit in commits:
+            await self("update-ref", "--create-reflog", "-m", reason, REMOVED_REF, commit)
+        if commits:
+            await self.ask("update-ref", "-m", "(the main checkout)", REMOVED_REF, "HEAD")
+
+    async def copy_included(self, target: str) -> None:
+        """Gives a new worktree the ignored files that this one's .worktreeinclude names."""
+        if not os.path.isfile(os.path.join(self.cwd, INCLUDE_FILE)):
+            return
+        others = ("ls-files", "-z", "--others", "--ignored")
+        named = await self.fields(*others, f"--exclude-from={INCLUDE_FILE}")
+        ignored = set(await self.fields(*others, "--exclude-standard"))
+        wanted = [path for path in named if path in ignored and not path.endswith("/")]
+        missing = [path for path in wanted if not os.path.lexists(os.path.join(target, path))]
+        if missing:
+            names = os.fsencode("".join(f"./{path}\0" for path in missing))
+            copy = ["sh", "-c", 'tar -cf - --null -T - | tar -xpf - -C "$0"', target]
+            done = await run_program(
+                self._host, *copy, stdin=names, cwd=self.cwd, timeout=GIT_WAIT_S
+            )
+            if done.status or done.errors:
+                raise Refusal(f"not all that {INCLUDE_FILE} names was copied: {done.errors}")
+
     async def worktrees_folder(self, main: str) -> str:
         """It lies beside the outermost project, so that no repository sees it as untracked."""
         outer = main
@@ -12647,7 +12707,7 @@ class Git:
 
 
 class RemovalCheck:
-    """Goes through one linked worktree, and refuses at the first thing that no ref holds."""
+    """Goes through one linked worktree, and refuses at the first thing that could not be kept."""
 
     def __init__(self, host: Host, places: Places, top: str) -> None:
         self._host = host
@@ -12661,28 +12721,35 @@ class RemovalCheck:
         here = next((each for each in linked if os.path.realpath(each.path) == self._top), None)
         if here is None:
             raise Refusal("this is the main checkout, not a linked worktree")
-        if here.branch in PROTECTED_BRANCHES:
+        if folded(here.branch) in PROTECTED_BRANCHES:
             raise Refusal(f"this worktree is on {here.branch}")
         await self._check_git_folder()
         await self._check_folders()
         ignored, exports = await self._check_files()
         await self._check_bare_repositories(ignored)
-        await self._check_reflog()
-        others = ["--branches", "--tags", "--remotes"]
-        if here.branch:
-            others[:0] = [f"--exclude={name}" for name in await self._names_of(here.branch)]
-        unique = int(await git("rev-list", "--count", "HEAD", "--not", *others))
-        if unique and not here.branch:
-            raise Refusal(f"the detached HEAD has {unique} commit(s) on no branch; make one first")
-        return Removal(here, main.path, await git("rev-parse", "HEAD"), unique, ignored, exports)
+        head = await git("rev-parse", "--verify", "HEAD")
+        branches = await git.branches()
+        is_listed = here.branch in branches
+        unique = 0
+        if is_listed:
+            # A symbolic ref to the branch holds nothing once the branch has gone.
+            own = f"refs/heads/{here.branch}"
+            aliases = [name for name, target in branches.items() if target == own]
+            excluded = [f"--exclude={name}" for name in [here.branch, *aliases]]
+            unique = int(await git("rev-list", "--count", head, "--not", *excluded, *SHARED_REFS))
+        strays = await self._strays(head, here.branch)
+        return Removal(here, main.path, head, unique, is_listed, strays, ignored, exports)
 
-    async def _names_of(self, branch: str) -> list[str]:
-        """A symbolic ref to the branch holds nothing once the branch has gone."""
-        refs = await self._git(
-            "for-each-ref", "--format=%(refname:lstrip=2) %(symref)", "refs/heads"
-        )
-        pairs = map(first_word, refs.split("\n"))
-        return [branch, *(name for name, target in pairs if target == f"refs/heads/{branch}")]
+    async def _strays(self, head: str, branch: str) -> list[str]:
+        git = self._git
+        known = [head, await git.ask("rev-parse", "--verify", "-q", "ORIG_HEAD")]
+        for ref in ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]:
+            known.append(await git("rev-list", "--walk-reflogs", ref, "--"))
+        tips = "".join(f"{commit}\n" for commit in " ".join(known).split()).encode()
+        unheld = await git("rev-list", "--parents", "--stdin", "--not", *SHARED_REFS, stdin=tips)
+        families = [line.split() for line in unheld.splitlines()]
+        parents = {parent for _, *own in families for parent in own}
+        return [commit for commit, *_ in reversed(families) if commit not in parents]
 
     async def _check_bare_repositories(self, ignored: list[str]) -> None:
         heads = await self._find("-type", "f", "-name", "HEAD")
@@ -12776,26 +12843,6 @@ class RemovalCheck:
         argv = ["git", "cat-file", "--filters", f"HEAD:{path}"]
         result = await run_program(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
         return os.fsencode(result.output)
-
-    async def _check_reflog(self) -> None:
-        """Commits that were left behind, and not rewritten, are known only to HEAD's reflog."""
-        log = await self._git.ask("reflog", "show", "--format=%H %T %gs", "HEAD", "--")
-        entries = [ReflogEntry(*padded(line.split(" ", 2), 3)) for line in log.split("\n") if line]
-        forget = "git reflog expire --expire-unreachable=now HEAD"
-        await self._check_held(list(left_behind(entries)), "reflog", forget)
-        if not entries:  # With reflogs off, only ORIG_HEAD remembers the last reset.
-            last = await self._git.ask("rev-parse", "--verify", "-q", "ORIG_HEAD")
-            await self._check_held(last.split(), "ORIG_HEAD", "git update-ref -d ORIG_HEAD")
-
-    async def _check_held(self, tips: list[str], holder: str, forget: str) -> None:
-        if not tips:
-            return
-        held = ["--not", "HEAD", "--branches", "--tags", "--remotes"]
-        stdin = "\n".join([*tips, ""]).encode()
-        if lost := await self._git("log", "--format=%h %s", "--stdin", *held, stdin=stdin):
-            commits = listing(lost.split("\n"))
-            cure = f"Give them a branch, or forget them: {forget}"
-            raise Refusal(f"only this worktree's {holder} holds these commits: {commits}. {cure}")
 
 
 # ==== Companion ===================================================================================
@@ -12986,11 +13033,14 @@ class Worktrees:
         return text
 
     async def _check_branch(self, branch: str) -> None:
-        if branch in PROTECTED_BRANCHES:
+        if folded(branch) in PROTECTED_BRANCHES:
             raise Refusal(f"a worktree cannot be started on {branch}")
         is_usable = branch.isprintable() and branch not in ("", "@") and not branch.startswith("-")
         if not is_usable or await self._git.ask("check-ref-format", "--branch", branch) != branch:
             raise Refusal(f"{branch!r} is not a valid branch name")
+        for name in await self._git.branches():
+            if name != branch and folded(name) == folded(branch):
+                raise Refusal(f"on some disks {branch} would be the same branch as {name}")
         for checkout in await self._git.checkouts():
             if checkout.branch == branch:
                 raise Refusal(f"{branch} already has a worktree, {checkout.path}")
@@ -13001,17 +13051,30 @@ class Worktrees:
         main = (await git.checkouts())[0].path
         stem = os.path.join(await git.worktrees_folder(main), re.sub(r"[^\w.-]+", "-", branch))
         path = next(path for path in numbered(stem) if not os.path.lexists(path))
-        exists = await git.ask("rev-parse", "--verify", "-q", f"refs/heads/{branch}")
+        exists = branch in await git.branches()
         try:
-            await git("worktree", "add", *([path, branch] if exists else ["-b", branch, path]))
+            await self._check_out(path, [path, branch] if exists else ["-b", branch, path])
             await self._pi_panes.open_worktree(Checkout(path, branch), main, plan, plan_file)
         except Refusal:
             # Left in place, it would make the next try refuse the branch.
             await git.ask("worktree", "remove", path)
-            if not exists:
+            if not exists and branch in await git.branches():
                 await git.ask("branch", "-d", branch)
             raise
         return path
+
+    async def _check_out(self, path: str, arguments: list[str]) -> None:
+        try:
+            await self._git("worktree", "add", "--quiet", *arguments)
+        except Refusal as refusal:
+            if not os.path.exists(os.path.join(path, ".git")):
+                raise
+            self._pi.warn(f"The post-checkout hook failed, and the worktree stays: {refusal}")
+        try:
+            source = Git(self._host, await self._git("rev-parse", "--show-toplevel"))
+            await source.copy_included(path)
+        except Refusal as refusal:
+            self._pi.warn(str(refusal))
 
     # ---- cleanup
 
@@ -13020,17 +13083,18 @@ class Worktrees:
         check = RemovalCheck(self._host, self._places, top)
         removal = await check.run()
         branch = removal.checkout.branch
-        deletes_branch = bool(branch) and not (keep_branch or removal.commits_only_here)
+        deletes_branch = removal.is_listed and not (keep_branch or removal.commits_only_here)
         question = self._question(removal, deletes_branch)
         if not await self._pi.confirm("Remove this worktree?", question):
             return
         await self._processes.end_session()
         if await check.run() != removal:
             raise Refusal("the worktree changed meanwhile, so nothing was removed; try again")
+        git = Git(self._host, removal.main)
+        await git.keep(removal.strays, f"worktree {removal.checkout.path}")
         self._host.leave_directory()
         for path in removal.exports:  # Git removes no worktree that holds untracked files.
             remove_file(os.path.join(top, path))
-        git = Git(self._host, removal.main)
         await git("worktree", "remove", removal.checkout.path)
         if deletes_branch:
             await git("update-ref", "-d", f"refs/heads/{branch}", removal.head)
@@ -13048,6 +13112,9 @@ class Worktrees:
             lines.append(f"Branch {branch} is kept: no other ref holds {count} of its commits.")
         elif branch:
             lines.append(f"Branch {branch} is kept.")
+        if removal.strays:
+            lines.append("Commits that no branch holds are kept until git lets them expire.")
+            lines.append(f"To get one back: git reflog {REMOVED_REF}, then git branch NAME COMMIT")
         if removal.ignored:
             lines += ["These ignored files go with it:", listing_by_kind(removal.ignored)]
         if removal.exports:
@@ -13943,7 +14010,7 @@ class ChatView(View):
         elif conversation is None:
             self._chat.resume()
         elif not self.is_showing and conversation.is_unused:
-            self._chat.resume()  # Nothing was asked, so the fork may as well be fresh.
+            self._chat.begin(StoredChat())  # Nothing was asked, so the fork may as well be fresh.
         self._introduced = session
         self._news = ""
         self._desk.focus.push(self)
@@ -14791,8 +14858,8 @@ class ControlServer:
             signals.sight.agent.name or signals.status.has_reported or signals.hook.has_reported
         ):
             raise Refusal(
-                "this program has no row and has never reported its state, so the keys could answer"
-                " a dialog; --force sends them anyway"
+                "this program has no profile and has never reported its state, so the keys could"
+                " answer a dialog; --force sends them anyway"
             )
 
     def _refuse_a_dialog(self) -> None:
@@ -15469,13 +15536,19 @@ class Wrapper(Relay):
             self._has_covered = True
         row: Row = []
         title = ""
-        if not is_aside and (
-            geometry.reserves_a_row or hands in (Hands.LINE, Hands.LINE_AT_DIALOG)
-        ):
+        wants_a_row = geometry.reserves_a_row and not self._would_hide_a_dialog
+        if not is_aside and (wants_a_row or hands in (Hands.LINE, Hands.LINE_AT_DIALOG)):
             row = self._banner.row(columns, self._views.news)
         if not is_aside and not geometry.reserves_a_row:
             title = self._banner.title(self._views.news)
         display.draw(row, overlay, self._host.now, title)
+
+    @property
+    def _would_hide_a_dialog(self) -> bool:
+        """Herdr knows one by the screen's last text. A sentence that is being typed still shows."""
+        panes = self.services.multiplexer.panes
+        has_the_keys = self.keyboard.hands in (Hands.NEW_DIALOG, Hands.DIALOG)
+        return bool(panes and panes.reads_the_screen and has_the_keys)
 
     def _route(self, event: Event) -> None:
         if event.kind is Kind.REPLY or event.kind is Kind.MOUSE:
@@ -15626,12 +15699,11 @@ SOCKET_CAPACITY = 256 * 1024
 PTY_CAPACITY = 80 * 1024  # bytes, at most
 FINAL_READS = 64  # They take more than a pty holds. A grandchild could write for ever.
 CLIENT_LIMIT = 64  # of those that have not said what they want
-CONNECTION_LIMIT = 256
+CONNECTION_LIMIT = 128  # A Mac gives a process 256 descriptors, and we need some for ourselves.
 DESCRIPTOR_LIMIT = 4096
 SELECT_LIMIT = 1024  # select takes only descriptors below it.
 SETTLE_S = 0.003  # from moving bytes to bringing all else up to date
 PARTING_WAIT_S = 2.0
-MEND_AFTER_S = 0.2  # A cleaner that is still at work would fail on a folder that refills.
 MATCH_BUDGET_S = 0.025  # of CPU time
 REPAINT_NUDGE_S = 0.05
 PR_SET_CHILD_SUBREAPER = 36
@@ -15699,6 +15771,22 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+@functools.cache
+def match_timer() -> tuple[int, int, float]:
+    """A timer, its signal, and how long a match may take by it."""
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 1.0)
+    except OSError:  # WSL1 has no CPU timer, and the clock also runs while we are not scheduled.
+        return signal.ITIMER_REAL, signal.SIGALRM, 10 * MATCH_BUDGET_S
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    return signal.ITIMER_VIRTUAL, signal.SIGVTALRM, MATCH_BUDGET_S
+
+
+def free_descriptors() -> None:
+    """A parent that leaks descriptors could leave us none that select takes."""
+    os.closerange(SELECT_LIMIT // 2, SELECT_LIMIT)
+
+
 def silence_streams() -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
@@ -15720,7 +15808,7 @@ def fork_a_guard(environment: dict[str, str]) -> None:
 
     async def guard() -> None:
         await Until(lambda: process.status is not None or loop.has_caught(*ENDING_SIGNALS))
-        await end_descendants(loop, patience_s=0.0)
+        await end_descendants(loop, patience_s=0.0, leader=os.getpid())
 
     with contextlib.suppress(Refusal):  # There may be no ps.
         loop.run(guard())
@@ -15750,7 +15838,6 @@ class Listener:
     def __init__(self, places: Places) -> None:
         self._places = places
         self.socket = self._bind()
-        self.mend_at: float | None = None
 
     def _bind(self) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX)
@@ -15760,31 +15847,13 @@ class Listener:
         listener.setblocking(False)
         return listener
 
-    def watch(self) -> None:
-        """Linux tells us of a removal, by SIGIO. Elsewhere we see it when we next wake."""
-        with contextlib.suppress(AttributeError, OSError):
-            changes = fcntl.DN_DELETE | fcntl.DN_MULTISHOT
-            fcntl.fcntl(self._places.own_descriptor, fcntl.F_NOTIFY, changes)
-
-    def check(self, now: float, is_urgent: bool) -> None:
-        if os.path.exists(self._places.socket):
-            self.mend_at = None
-        elif is_urgent or has_passed(self.mend_at, now):
-            self._mend()
-        elif self.mend_at is None:
-            self.mend_at = now + MEND_AFTER_S
-
-    def _mend(self) -> None:
-        try:
-            self._places.rebuild()
-            listener = self._bind()
-        except Refusal:
-            self.mend_at = math.inf  # Only an urgent check tries again.
-            return
-        self.socket.close()
-        self.socket = listener
-        self.mend_at = None
-        self.watch()
+    def mend(self) -> None:
+        if not os.path.exists(self._places.socket):
+            with contextlib.suppress(Refusal):
+                self._places.rebuild()
+                listener = self._bind()
+                self.socket.close()
+                self.socket = listener
 
 
 class Loop:
@@ -15832,6 +15901,11 @@ class Loop:
         with contextlib.suppress(OSError):
             os.kill(pid, number)
 
+    def session_of(self, pid: int) -> int | None:
+        with contextlib.suppress(OSError):
+            return os.getsid(pid)
+        return None
+
     def search(self, pattern: str, text: str) -> bool:
         """Python's matcher looks for signals as it works, so a timer can stop it."""
 
@@ -15839,13 +15913,14 @@ class Loop:
             raise Refusal(f"a match took more than {MATCH_BUDGET_S * 1000:g} ms; simplify it")
 
         compiled = re.compile(pattern, re.MULTILINE)
-        signal.signal(signal.SIGVTALRM, give_up)
-        signal.setitimer(signal.ITIMER_VIRTUAL, MATCH_BUDGET_S)
+        timer, alarm, budget_s = match_timer()
+        signal.signal(alarm, give_up)
+        signal.setitimer(timer, budget_s)
         try:
             return compiled.search(text) is not None
         finally:
-            signal.signal(signal.SIGVTALRM, lambda *_: None)
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(alarm, lambda *_: None)
+            signal.setitimer(timer, 0)
 
     # ---- The log
 
@@ -15885,8 +15960,6 @@ class Loop:
     def accept_with(self, accept: Callable[[Pipe], object]) -> None:
         self._accept_with = accept
         if self._listener:
-            self.catch(signal.SIGIO)
-            self._listener.watch()
             self._own = [self._woken.fileno(), self._listener.socket.fileno()]
 
     def connect(self, path: str) -> Pipe:
@@ -16028,8 +16101,6 @@ class Loop:
             deadline = 0.0  # A job may be waiting for the connection that has closed.
         if self.jobs.deadline is not None:
             deadline = earliest(deadline, self.jobs.deadline)
-        if self._listener and self._listener.mend_at not in (None, math.inf):
-            deadline = earliest(deadline, self._listener.mend_at)
         timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
         ready: list[Any] = select.select(readers, writers, [], timeout)[0]
         self.now = time.monotonic()
@@ -16062,8 +16133,8 @@ class Loop:
         if self._listener and self._accept_with:
             if self._listener.socket.fileno() in ready:
                 self._accept(self._listener, self._accept_with)
-            # Pi connects anew after it has said goodbye, so a message makes this urgent.
-            self._listener.check(self.now, is_urgent=bool(connections))
+            # The caller wakes us again soon after a key, so a key mends it too.
+            self._listener.mend()
             self._own[1] = self._listener.socket.fileno()
         self.jobs.run(self.now)
 
@@ -16935,15 +17006,37 @@ OPTIONS = {
 SETTING_OPTIONS = {"--toggle-key": "toggleKey", "--lock-mode": "lockMode"}
 NAME_LIMIT = 40
 INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
-SHEBANG_LIMIT = 127
+APPLES_TOOLS = "/Developer/"  # The Python of Xcode, and that of its command line tools, lies there.
+ADDED_BY_APPLE = {
+    "SDKROOT": r".*/MacOSX\.sdk",
+    "CPATH": "/usr/local/include",
+    "LIBRARY_PATH": "/usr/local/lib",
+}
+
+
+def has_set_its_locale() -> bool:
+    """In the C locale Python sets LC_CTYPE for itself (PEP 538)."""
+    if os.environ.get("LC_CTYPE") not in ("C.UTF-8", "C.utf8", "UTF-8"):
+        return False
+    if sys.version_info < (3, 15):  # Until then, only the C locale turned UTF-8 mode on unasked.
+        return bool(sys.flags.utf8_mode) and "PYTHONUTF8" not in os.environ
+    with contextlib.suppress(ImportError):
+        import ctypes
+
+        was_coerced = ctypes.c_int()
+        ctypes.pythonapi.PyConfig_GetInt(b"coerce_c_locale", ctypes.byref(was_coerced))
+        return bool(was_coerced.value)
+    return False
 
 
 def users_environment() -> dict[str, str]:
     environment = dict(os.environ)
-    # In the C locale Python sets LC_CTYPE for itself, and turns its UTF-8 mode on (PEP 538, 540).
-    coerced = sys.flags.utf8_mode and sys.version_info < (3, 15) and "PYTHONUTF8" not in environment
-    if coerced and environment.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+    if has_set_its_locale():
         del environment["LC_CTYPE"]
+    if APPLES_TOOLS in sys.executable:
+        for name, value in ADDED_BY_APPLE.items():
+            if re.fullmatch(value, environment.get(name, "")):
+                del environment[name]
     return environment
 
 
@@ -17006,22 +17099,25 @@ class Invocation:
         environment = dict(self._given)
         environment.pop("HERDR_AGENT", None)  # Herdr would take each child for an agent.
         self._places = Places(environment)
+        command = self._launch.command
+        self._has_bridge = command.name == "pi" and not command.is_out_of_reach
+        is_headless = self._has_bridge and PiCommand(command).is_headless
+        is_wanted = command.opens_an_interface or (self._launch.watch and not self._has_bridge)
+        self._wraps = os.isatty(0) and os.isatty(1) and is_wanted and not is_headless
+        if self._wraps:
+            free_descriptors()
         self._loop = Loop(environment, options.get("--log"))
         pane = pane_named_by(environment)
         # An inputlock that a wrapped agent runs, as a helper, shares that agent's pane.
         self._is_helper = bool(pane) and environment.get(SPEAKER_VARIABLE) == pane
 
     def run(self) -> int:
-        command = self._launch.command
-        is_pi = command.name == "pi" and not command.is_out_of_reach
-        is_headless = is_pi and PiCommand(command).is_headless
-        is_wanted = command.opens_an_interface or (self._launch.watch and not is_pi)
-        if os.isatty(0) and os.isatty(1) and is_wanted and not is_headless:
-            return self._wrap(is_pi)
+        if self._wraps:
+            return self._wrap()
         argv = self._launch.argv
         environment = self._given
         has_panes = pane_named_by(environment) and self._settings["process.backend"] != "off"
-        if is_pi and command.opens_an_interface and has_panes:
+        if self._has_bridge and self._launch.command.opens_an_interface and has_panes:
             with contextlib.suppress(Refusal, OSError):
                 argv, added = self._start_helper()
                 environment = {**environment, **added}
@@ -17099,7 +17195,7 @@ class Invocation:
                 return True
         return False
 
-    def _wrap(self, is_pi: bool) -> int:
+    def _wrap(self) -> int:
         self._announce_to_herdr()
         speaks_for_pane = self._displace_outer_wrapper() or not self._is_helper
         loop = self._loop
@@ -17113,7 +17209,7 @@ class Invocation:
             try:
                 self._open_socket("wrapper")
                 added[SOCKET_VARIABLE] = self._places.socket
-                if is_pi:
+                if self._has_bridge:
                     argv, for_bridge = self._pi_with_bridge()
                     added.update(for_bridge)
                 elif self._launch.command.program not in REMOTE_SHELLS:
@@ -17122,9 +17218,8 @@ class Invocation:
             except Refusal as refusal:
                 lost = "the bridge to the agent is" if SOCKET_VARIABLE in added else "ctl is"
                 self._settings.note_problem(f"{refusal}; {lost} off")
-            has_bridge = is_pi and BRIDGE_VARIABLE in added
             self._launch = self._launch._replace(
-                has_bridge=has_bridge, speaks_for_pane=speaks_for_pane
+                has_bridge=BRIDGE_VARIABLE in added, speaks_for_pane=speaks_for_pane
             )
             if self._orders:
                 call_back(loop, self._orders)
@@ -17271,7 +17366,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
         patience_s = HANG_UP_WAIT_S if is_hung_up() else TERMINATE_WAIT_S
         with contextlib.suppress(Refusal):
             # The pty's leader goes by itself.
-            loop.run(end_descendants(loop, patience_s, spared=child.leader))
+            loop.run(end_descendants(loop, patience_s, child.leader))
         child.signal(signal.SIGKILL)
         places.release()
         terminal.restore()
@@ -17287,6 +17382,7 @@ def doctor(options: Mapping[str, str], argv: list[str]) -> int:
     import importlib.util
     import shutil
 
+    free_descriptors()
     environment = users_environment()
     settings = read_settings(options, argv, environment)
     loop = Loop(environment)
@@ -17350,7 +17446,18 @@ def show_keys(settings: Settings, decoder: InputDecoder) -> None:
         terminal.restore()
 
 
-def install(environment: Mapping[str, str]) -> int:
+def lasting_python(environment: dict[str, str]) -> str:
+    """An upgrade removes the interpreter that runs now, so it is named only if no other will do."""
+    loop = Loop(environment)
+    loop.catch()
+    try:
+        loop.run(output_of(loop, "python3", "-c", "import sys; assert sys.version_info >= (3, 9)"))
+    except Refusal:
+        return sys.executable
+    return "/usr/bin/env python3"
+
+
+def install(environment: dict[str, str]) -> int:
     """Writes a command that imports this very file, so that Python keeps its bytecode."""
     path = os.path.expanduser("~/.local/bin/inputlock")
     source = absolute(OWN_FILE)
@@ -17358,10 +17465,7 @@ def install(environment: Mapping[str, str]) -> int:
     is_ours = is_ours and f"\n{INSTALLED_MARK}\n".encode() in read_file(path, LINE_LIMIT)[:1000]
     if os.path.lexists(path) and not is_ours:
         raise Refusal(f"{path} exists, and --install did not write it; move it away first")
-    python = sys.executable
-    if " " in python or len(python) > SHEBANG_LIMIT:
-        python = "/usr/bin/env python3"
-    lines = [f"#!{python}", INSTALLED_MARK, *IMPORT_AND_RUN]
+    lines = [f"#!{lasting_python(environment)}", INSTALLED_MARK, *IMPORT_AND_RUN]
     script = "\n".join(lines).replace("sys.argv.pop(1)", ascii(source)) + "\n"
     replace_file(path, os.fsencode(script))
     with refusing(path):
@@ -17386,6 +17490,7 @@ def dispatch(arguments: list[str]) -> int:
         print(USAGE, end="")
         return 0
     if is_ctl:
+        free_descriptors()
         return ControlClient(users_environment(), options).run(operands)
     if "--version" in options:
         print(f"inputlock {__version__}")
@@ -17404,8 +17509,6 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def main() -> int:
-    # A parent that leaks descriptors could leave us none that select takes.
-    os.closerange(SELECT_LIMIT // 2, SELECT_LIMIT)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # An answer may not fit the locale, and a path or half a character may be no Unicode.
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")

@@ -13,7 +13,8 @@ from harness.puppet import Puppet
 
 
 def clean(world):
-    shutil.rmtree(world.sockets)
+    """In one step, since a wrapper that wakes makes its folder again."""
+    shutil.rmtree(world.sockets.rename(world.root / "removed"))
 
 
 def wrapped_puppet(world):
@@ -28,11 +29,12 @@ def listed(world):
     return [wrapper["id"] for wrapper in json.loads(world.ctl("list", "--json").stdout)]
 
 
-def test_ctl_finds_an_idle_wrapper_again_each_time(world):
-    wrapped_puppet(world)
+def test_ctl_finds_an_idle_wrapper_again_after_a_key(world):
+    pane = wrapped_puppet(world)
     before = until(lambda: listed(world))
     for _ in range(2):
         clean(world)
+        pane.press("x")
         until(lambda: listed(world) == before)
     assert world.sockets.stat().st_mode & 0o777 == 0o700
 

@@ -13,7 +13,7 @@ from harness.herdr import Herdr
 from harness.model import Call, Hold, text_of
 from harness.pi import GATE
 from harness.processes import action, drive, pid_of, server, start
-from harness.puppet import DONE, WORKING, Puppet
+from harness.puppet import BLOCKED, DONE, WORKING, Puppet
 from harness.terminals import TOGGLE
 from harness.world import write
 
@@ -156,6 +156,42 @@ def test_what_we_know_outranks_herdrs_guess(world, herdr):
     herdr.own.becomes("working")
     puppet.say(BRAILLE_TITLE + DONE)
     herdr.own.becomes("idle")
+
+
+def claim(herdr):
+    """Does what Herdr's integration for Claude Code does."""
+    session = {"source": "herdr:claude", "agent": "claude", "agent_session_id": "s"}
+    herdr.call("pane.report_agent_session", pane_id=herdr.own.id, **session)
+
+
+def test_a_claim_does_not_freeze_our_last_report(world, herdr):
+    puppet = wrapped_puppet(world, herdr)
+    puppet.say(WORKING)
+    herdr.own.becomes("working")
+    claim(herdr)
+    puppet.say(DONE)
+    herdr.own.becomes("idle")
+    puppet.say(WORKING + BRAILLE_TITLE)
+    herdr.own.becomes("working")
+    until(lambda: herdr.reported()[-1] == "working")
+    assert len(herdr.calls("pane.release_agent")) == 1
+
+
+def test_our_row_hides_no_dialog_from_a_herdr_that_reads_the_screen(world, herdr):
+    puppet = wrapped_puppet(world, herdr)
+    claim(herdr)
+    puppet.say(WORKING)
+    herdr.own.shows("WATCH")
+    puppet.say("\r\nWhich one?\r\nEsc to cancel" + BLOCKED)
+    herdr.own.becomes("blocked")
+    puppet.say(WORKING)
+    herdr.own.shows("WATCH")
+
+
+def test_a_panes_chat_gets_the_focus_from_any_tab(world, herdr):
+    herdr.pi().submit("/btw pane")
+    (focused,) = until(lambda: herdr.calls("pane.focus"))
+    assert [focused["pane_id"]] == [pane.id for pane in herdr.others()]
 
 
 def test_a_report_that_failed_is_sent_again(world, herdr):

@@ -4,7 +4,16 @@ import signal
 
 import pytest
 
-from inputlock import EXPORT_FOLDER, EXPORT_PREFIX, Loop, Places, Refusal, RemovalCheck
+from inputlock import (
+    EXPORT_FOLDER,
+    EXPORT_PREFIX,
+    REMOVED_REF,
+    Git,
+    Loop,
+    Places,
+    Refusal,
+    RemovalCheck,
+)
 
 # Each case is a shell script that runs in the linked worktree, after this one.
 SET_UP = """
@@ -127,43 +136,8 @@ REFUSED = {
     ),
     "a file in the git directory": ('echo x >"$own/notes.txt"', "notes.txt"),
     "a file in its info folder": ('mkdir "$own/info"; echo x >"$own/info/mine"', "info/mine"),
-    # Commits
-    "a detached commit": ("git checkout -q --detach; commit a.txt loose", "on no branch"),
-    "a detached commit that was left": (
-        "git checkout -q --detach; commit a.txt loose; git checkout -q feature",
-        "loose",
-    ),
-    "a commit that was left after a checkout by name": (
-        "git checkout -q main~0; commit a.txt loose; git checkout -q feature",
-        "loose",
-    ),
-    "a commit that was reset away": ("commit a.txt undone; git reset -q --hard HEAD~", "undone"),
-    "a commit that checkout -B left": (
-        "commit a.txt undone; git checkout -qB feature main",
-        "undone",
-    ),
-    "a commit that update-ref left": (
-        "commit a.txt undone; git update-ref HEAD main; git checkout -q HEAD .",
-        "undone",
-    ),
-    "a commit that was reset, and made again with more": (
-        "commit a.txt undone; git reset -q --soft HEAD~; commit b.txt more",
-        "git reflog expire --expire-unreachable=now HEAD",
-    ),
-    "a commit that was reset away with reflogs off": (
-        "without_reflogs; commit a.txt undone; git reset -q --hard HEAD~",
-        "undone. Give them a branch, or forget them: git update-ref -d ORIG_HEAD",
-    ),
-    "a commit that was made in an aborted rebase": (
-        "commit b.txt b; rebase_with s/pick/edit/; commit a.txt inserted; git rebase --abort",
-        "inserted",
-    ),
-    "a conflict that was solved in an aborted rebase": (
-        "diverge; commit a.txt again; git rebase main || echo both >a.txt; git add .;"
-        "GIT_EDITOR=true git rebase --continue || git rebase --abort",
-        "ours",
-    ),
     "a protected branch": ("git checkout -qb master", "on master"),
+    "a protected branch in another case": ("git checkout -qb Master", "on Master"),
     # Other repositories
     "a submodule in use": (
         "add_submodule; git -c protocol.file.allow=always submodule -q update --init",
@@ -179,6 +153,31 @@ REFUSED = {
     "a bare repository in an ignored folder": ("git clone -q --bare . build/dep.git", "dep.git"),
     "a worktree in an ignored folder": ("git worktree add -q build/inner", "build/inner"),
     "a folder called .git": ("mkdir src/.git; echo x >src/.git/notes", "src"),
+}
+
+# In each, no branch holds a commit called "precious".
+STRAYED = {
+    "detached": "git checkout -q --detach; commit a.txt precious",
+    "detached and left": "git checkout -q --detach; commit a.txt precious; git checkout -q feature",
+    "left by a rebase": "git checkout -q --detach; commit a.txt precious; git rebase main feature",
+    "left by --onto": "commit a.txt precious; commit b.txt b; git rebase --onto main HEAD~",
+    "reset away": "commit a.txt precious; git reset -q --hard HEAD~",
+    "reset away, with signatures shown": (
+        "git config log.showSignature true; commit a.txt precious; git reset -q --hard HEAD~"
+    ),
+    "reset away with reflogs off": "without_reflogs; commit a.txt precious; git reset --hard HEAD~",
+    "one of several": (
+        "for name in one precious two; do commit a.txt $name; git reset -q --hard main; done"
+    ),
+    "under another": "commit a.txt precious; commit b.txt b; git checkout -qB feature main",
+    "amended": "commit a.txt precious; git commit -q --amend -m other",
+    "made in an aborted rebase": (
+        "commit b.txt b; rebase_with s/pick/edit/; commit a.txt precious; git rebase --abort"
+    ),
+    "only in the branch's reflog": (
+        "commit a.txt precious; git reset -q --hard main; git reset -q;"
+        "git reflog expire --expire=now HEAD"
+    ),
 }
 
 REMOVABLE = {
@@ -227,9 +226,7 @@ REMOVABLE = {
     "after a look at an old commit": "commit a.txt one; git checkout -q main~0; git checkout -q -",
     "after git gc": "commit a.txt one; git gc -q",
     "with a reset commit on a branch": "commit a.txt one; git branch kept; git reset --hard HEAD~",
-    "with a reset commit that was forgotten as we advise": (
-        "commit a.txt one; git reset --hard HEAD~; git reflog expire --expire-unreachable=now HEAD"
-    ),
+    "with files named as refs are": "commit HEAD one; commit ORIG_HEAD two; commit feature three",
     "detached at a branch": "git checkout -q --detach main",
     "sparse": "git sparse-checkout set src",
     "sparse, with a sparse index": "git sparse-checkout set --sparse-index src",
@@ -286,6 +283,52 @@ def test_an_ordinary_worktree_passes_and_git_agrees(world, check, case):
     removal = check(REMOVABLE[case])
     world.git("worktree", "remove", removal.checkout.path, cwd=removal.main)
     assert not (world.root / "linked").exists()
+
+
+@pytest.mark.parametrize("case", STRAYED)
+def test_a_commit_that_no_branch_holds_is_kept_until_git_lets_it_expire(world, check, case):
+    removal = check(STRAYED[case])
+    loop = Loop(world.env)
+    loop.catch()
+    loop.run(Git(loop, removal.main).keep(removal.strays, "a test"))
+    world.git("worktree", "remove", removal.checkout.path)
+    world.git("branch", "-D", "feature")
+    world.git("gc", "--prune=now")
+    kept = world.git("rev-list", "--walk-reflogs", REMOVED_REF).split()
+    assert "precious" in world.git("log", "--format=%s", *kept)
+    world.git("reflog", "expire", "--expire-unreachable=now", "--all")
+    assert "precious" not in world.git("log", "--format=%s", "--all", "--reflog")
+
+
+def test_nothing_is_kept_of_commits_that_a_branch_holds(check):
+    assert check("commit a.txt one; git branch kept; git reset --hard HEAD~").strays == []
+
+
+def test_a_branch_that_git_lists_in_another_spelling_is_not_the_worktrees_own(world, check):
+    """The link stands for a disk that folds case, where Team/x opens the file team/x."""
+    script = """
+        git branch team/x
+        ln -s team "$shared/refs/heads/Team"
+        git symbolic-ref HEAD refs/heads/Team/x
+        mkdir ../bin
+        printf '#!/bin/sh\n[ "$1" = for-each-ref ] || exec %s "$@"\n%s "$@" | sed /^Team/d\n' \
+            "$(command -v git)" "$(command -v git)" >../bin/git
+        chmod +x ../bin/git
+    """
+    world.env["PATH"] = f"{world.root / 'bin'}:{world.env['PATH']}"
+    removal = check(script)
+    assert removal.checkout.branch == "Team/x" and not removal.is_listed
+
+
+def test_80000_files(world, check):
+    script = """
+        blob=$(git rev-parse HEAD:a.txt)
+        seq 80000 | sed "s|.*|100644 $blob\ta/rather/long/path/to/the/source/file-&.txt|" |
+            git update-index --index-info
+        git commit -qm many
+        git sparse-checkout set src
+    """
+    assert check(script).commits_only_here == 1
 
 
 def test_ignored_files_and_our_exports_are_left_to_the_question(check):

@@ -85,6 +85,11 @@ def test_start_inside_a_submodule_and_after_many_large_reads(repo):
 def test_commands_that_are_refused_at_once(repo):
     pane = repo.pi(rows=40)
     says(pane, "start master", "cannot be started on master")
+    says(pane, "start Main", "cannot be started on Main")
+    repo.git("branch", "fix-login")
+    repo.git("branch", "caf\u00e9")
+    says(pane, "start Fix-login", "would be the same branch as fix-login")
+    says(pane, "start cafe\u0301", "would be the same branch as caf\u00e9")
     says(pane, "start a..b", "'a..b' is not a valid branch name")
     says(pane, "begin", "use start [BRANCH]")
     says(pane, "cleanup", "this is the main checkout")
@@ -111,7 +116,7 @@ def test_the_edited_plan_is_kept_when_git_refuses_the_branch(repo):
     assert len(repo.git("worktree", "list").splitlines()) == 1
 
 
-def test_esc_cancels_the_plan_and_a_failing_hook_leaves_no_worktree(repo):
+def test_esc_cancels_the_plan_and_a_hook_can_write_to_its_stderr(repo):
     hook = "#!/bin/sh\necho the hook says no >/dev/stderr; exit 1"
     write(repo.project / ".git/hooks/post-checkout", hook).chmod(0o755)
     pane = discussed(repo, [Hold()], "Branch: feature\nThe plan.")
@@ -121,8 +126,7 @@ def test_esc_cancels_the_plan_and_a_failing_hook_leaves_no_worktree(repo):
     pane.shows("cancelled")
     says(pane, "start", "Review the plan")
     pane.press("\r")
-    pane.shows("the hook says no")
-    assert repo.git("branch", "--format=%(refname:short)") == "main"
+    pane.shows("the hook says no", "Pi has the plan")
 
 
 def test_start_in_herdr_and_the_way_back_from_a_failure(repo):
@@ -196,3 +200,28 @@ def test_cleanup_deletes_a_branch_whose_commits_are_held_elsewhere(repo, flag, b
     says(pane, f"cleanup {flag}", "Remove this worktree?")
     assert confirm(repo, pane, path) == branches
     assert "pushed" in repo.git("log", "origin/feature")
+
+
+def test_cleanup_says_how_to_get_a_stray_commit_back(repo):
+    path, pane = linked(repo)
+    repo.git("commit", "--allow-empty", "-m", "precious", cwd=path)
+    repo.git("reset", "--hard", "main", cwd=path)
+    says(pane, "cleanup", "git reflog refs/inputlock/removed")
+    assert confirm(repo, pane, path) == ["main"]
+    assert "precious" in repo.git("log", "--walk-reflogs", "refs/inputlock/removed")
+
+
+def test_a_new_worktree_gets_the_included_files_though_its_hook_fails(repo):
+    write(repo.project / ".git/info/exclude", "secrets/\ncache\n")
+    write(repo.project / ".worktreeinclude", "\ufeff.env\r\nsecrets/\r\nnotes\r\n")
+    for name in (".env", "secrets/-a b", "cache", "notes"):
+        write(repo.project / name, name).chmod(0o600)
+    write(repo.project / ".git/hooks/post-checkout", "echo no-lfs >&2; exit 3").chmod(0o755)
+    pane = discussed(repo, "Branch: feature\nThe plan.")
+    says(pane, "start", "Review the plan")
+    pane.press("\r")
+    pane.shows("Pi has the plan", "post-checkout hook failed", "no-lfs")
+    path = repo.root / "project-worktrees/feature"
+    assert {each.name for each in path.iterdir()} == {".git", ".gitignore", ".env", "secrets"}
+    assert (path / "secrets/-a b").read_text() == "secrets/-a b"
+    assert (path / ".env").stat().st_mode & 0o777 == 0o600

@@ -1,4 +1,4 @@
-"""A stand-in for Herdr's server, written from the source of Herdr 0.8.2 (commit 1c76079).
+"""A stand-in for Herdr's server, written from the source of Herdr 0.8.2 and 0.9.5.
 
 It keeps the habits that a client can get wrong. One thread serves every pane, so a slow request
 freezes them all. A report is answered "ok" whether or not it counts. What runs in a pane is
@@ -134,6 +134,7 @@ class Authority:
         self._report = None
         self._exited = None
         self._session_owner = None
+        self.session = None
         self._labels_agent = None
         self._numbers = {}
 
@@ -167,6 +168,7 @@ class Authority:
             self.labels = {}
         self._exited = self.detected
         self._session_owner = None
+        self.session = None
         self.detected = None
         self.guess = "unknown"
 
@@ -179,8 +181,11 @@ class Authority:
         return True
 
     def claim_session(self, params):
-        if params["source"] == PI_SOURCE and params.get("session_start_source"):
-            self._session_owner = PI_SOURCE
+        """Later reports of others are dropped, but an earlier one stays in force."""
+        if params["source"] != PI_SOURCE or params.get("session_start_source"):
+            self._session_owner = params["source"]
+            self.session = {"source": params["source"], "agent": params["agent"], "kind": "id"}
+            self.session["value"] = params["agent_session_id"]
 
     def report(self, params):
         source = params["source"]
@@ -246,6 +251,8 @@ class FakePane:
             return "working"
         if agent == "claude" and "Do you want to proceed?" in screen:
             return "blocked"
+        if agent == "claude" and screen.rstrip().endswith("Esc to cancel"):
+            return "blocked"
         return "idle"
 
     def settle(self):
@@ -284,6 +291,7 @@ class FakePane:
             "revision": 1,
             "agent": self.authority.agent,
             "agent_status": self.status,
+            "agent_session": self.authority.session,
             "state_labels": dict(self.authority.labels),
         }
 
@@ -318,6 +326,7 @@ class FakeServer:
         self._tmux = Tmux(world.root / "herdr-terminals", dict(world.env))
         self._panes = {}
         self._worktrees = {}
+        self._busy_for = set()  # Each worktree is refused once, as while git is at work.
         self._workspace_numbers = itertools.count(1)
         self._pane_numbers = itertools.count(1)
         self._main_thread = threading.Lock()  # whoever holds it is Herdr's one thread
@@ -442,6 +451,9 @@ class FakeServer:
             raise Refused("linked_worktree_source")
         if not Path(path, ".git").exists():
             raise Refused("worktree_not_found")
+        if path not in self._busy_for:
+            self._busy_for.add(path)
+            raise Refused("worktree_busy")
         known = self._worktrees.get(path)
         is_open = known is not None and known["root_pane"]["pane_id"] in self._panes
         if not is_open:

@@ -251,7 +251,8 @@ class Pty:
         return self.process.returncode
 
     def is_restored(self):
-        return termios.tcgetattr(self.slave) == self.modes_before
+        """A Mac revokes the slave when the session's leader ends, so the master is asked."""
+        return termios.tcgetattr(self.master) == self.modes_before
 
     def hang_up(self):
         os.close(self.master)

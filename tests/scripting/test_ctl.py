@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from harness import INPUTLOCK, until
+from harness import INPUTLOCK, PATIENCE_S, until
 from harness.agents import answer_dialog
 from harness.model import Call, Hold, text_of
 from harness.pi import GATE
@@ -216,11 +216,12 @@ def test_past_the_limit_on_clients_the_error_names_that(world):
     (path,) = world.sockets.glob("wrapper-*/socket")
     for _ in range(CONNECTION_LIMIT):
         client = world.enter_context(socket.socket(socket.AF_UNIX))
+        client.settimeout(PATIENCE_S)
         client.connect(str(path))
         client.sendall(json.dumps(as_message(ControlRequest("watch"))).encode() + b"\n")
         assert client.recv(1)
-    assert "256 clients already" in world.ctl("status").stderr
-    assert "256 clients already" in world.ctl("--target", "busy", "status").stderr
+    assert f"{CONNECTION_LIMIT} clients already" in world.ctl("status").stderr
+    assert f"{CONNECTION_LIMIT} clients already" in world.ctl("--target", "busy", "status").stderr
 
 
 @pytest.mark.parametrize(

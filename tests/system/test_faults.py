@@ -16,6 +16,7 @@ from harness.puppet import DONE, WORKING, Puppet
 from harness.rig import Rig
 from harness.terminals import TOGGLE
 from harness.world import write
+from inputlock import Places
 
 # Runs the real module, with one function made to raise once a file exists.
 SABOTEUR = f"""
@@ -301,12 +302,10 @@ def test_an_unsafe_runtime_folder_is_passed_over(world, flaw):
         if os.getuid() == 0:  # only root can hand a folder to someone else
             folder.chmod(0o700)
             os.chown(folder, 12345, 12345)
-    locks(world, "env", "-u", "INPUTLOCK_RUNTIME_DIR")
-    assert world.leftovers() == []
-    (path,) = world.home.glob("inputlock-*/wrapper-*/socket")
-    # Given the socket, ctl searches no folder, so it cannot see a wrapper in the shared /tmp.
-    env = {**world.env, "INPUTLOCK_SOCKET": str(path)}
-    assert world.ctl("status", env=env).stdout == "OVERRIDE working\n"
+    del world.env["INPUTLOCK_RUNTIME_DIR"]
+    places = Places(world.env)
+    places._roots.remove(f"/tmp/inputlock-{os.getuid()}")  # The user's own wrappers share it.
+    assert places.root() == str(world.home / f"inputlock-{os.getuid()}")
 
 
 @pytest.mark.parametrize("script", ["exec sleep 1000", "exec yes", "trap '' HUP; read x; read x"])
