@@ -624,6 +624,12 @@ CODE_KEYS = {
     **dict(enumerate([*"0123456789./*-+", "enter", "=", ",", *KEYPAD], 57399)),
     **dict.fromkeys([*range(57358, 57361), *range(57441, 57455)], "modifier"),
 }
+COMMON_KEYS = {
+    **{name: f"\x1b[{code}~" for code, name in TILDE_KEYS.items()},
+    **{name: f"\x1b[{letter}" for letter, name in zip("ABCDHF", [*ARROWS, "home", "end"])},
+    **{name: chr(code) for code, name in CODE_KEYS.items() if code < 128},
+    "shift+tab": "\x1b[Z",
+}
 KEY_SPELLINGS = {
     **{"control": "ctrl", "option": "alt", "meta": "alt", "cmd": "super"},
     **{"esc": "escape", "return": "enter", "pgup": "pageup", "pgdn": "pagedown"},
@@ -689,6 +695,16 @@ def parse_key(spelling: str) -> str | None:
     if not is_key or not key.isprintable() or not set(held) <= set(MODIFIERS):
         return None
     return key_name(key, sum(MODIFIERS[name] for name in set(held)))
+
+
+def key_bytes(name: str) -> bytes:
+    """What every terminal sends for this key, or nothing if they differ."""
+    if name.startswith("alt+"):
+        plain = key_bytes(name.removeprefix("alt+"))
+        return ESC + plain if len(plain) == 1 else b""
+    if re.fullmatch(r"ctrl\+[a-z]", name):
+        return bytes([ord(name[-1]) - ord("a") + 1])
+    return (name if len(name) == 1 else COMMON_KEYS.get(name, "")).encode()
 
 
 def key_aliases(name: str) -> set[str]:
@@ -2434,6 +2450,7 @@ class Display:
         self._next_frame = 0.0
         self._resized_until = 0.0
         self._line_fed_at = 0.0
+        self._owed_bell = b""
         self._waiting_since: float | None = None
 
     @property
@@ -2445,6 +2462,10 @@ class Display:
 
     def write(self, text: str) -> None:
         self.to_terminal += text.encode(errors="replace")
+
+    def ring(self) -> None:
+        """It waits for the next frame, since a bell would end a string that is under way."""
+        self._owed_bell = b"\x07"
 
     # ---- Taking the terminal, and giving it back
 
@@ -2558,6 +2579,8 @@ class Display:
         self._banner.want(row)
         if not self.filter.cutter.in_long_string:
             self.to_terminal += self._title.show(self._painter.render([("", title)], TITLE_CELLS))
+            self.to_terminal += self._owed_bell
+            self._owed_bell = b""
         if overlay is None:
             self._uncover()
             if self._banner.is_up_to_date:
@@ -3167,6 +3190,17 @@ async def process_table(host: Host) -> dict[int, ProcessRow]:
     return {int(pid): ProcessRow(int(parent), os.path.basename(name)) for pid, parent, name in rows}
 
 
+async def ancestors(host: Host) -> dict[int, str]:
+    """The name of this process and of each above it, by its pid, from the nearest on."""
+    table = await process_table(host)
+    found = {}
+    pid = os.getpid()
+    while pid in table and pid not in found:
+        found[pid] = table[pid].name
+        pid = table[pid].parent
+    return found
+
+
 def with_descendants(pids: Iterable[int], table: Mapping[int, ProcessRow]) -> set[int]:
     family = set(pids) & set(table)
     while children := {pid for pid in table.keys() - family if table[pid].parent in family}:
@@ -3657,6 +3691,7 @@ SETTINGS_BY_TOPIC = {
             "Unlock key", "The key that unlocks, and locks again", "ctrl+alt+i", check_hotkey
         ),
         "lockMode": choice("Keys held back", "All, or only those that stop a run", *LOCK_MODES),
+        "bell": choice("Ring the bell", "At a dialog, and when a long run ends", False, True),
         "relockAfterMs": Setting(
             "Lock again after (ms)",
             "An unlock lapses after this long without a key; 0 is never",
@@ -4240,6 +4275,7 @@ def find_agent(argv: Sequence[str], told: str, user_rows: Mapping[str, Message])
 # and whether a dialog wants the keyboard. Each source has a class, and best_reading ranks them.
 
 RECORD_LIMIT = 64
+REPORT_NAMES = {"0": "title", "2": "title", "9": "progress", "7501": "status report"}
 REPORT_LIMIT = 4096
 DIALOG_DELAY_S = 2.0  # from the report of a dialog until it counts, drawn or not
 SHELL_SILENCE_S = 1.0  # A working agent never stops drawing for this long.
@@ -4640,10 +4676,14 @@ class Signals:
         self.hook = HookSource()
         self.shell = ShellLookout(host, sight)
         self._dialog = ReportedDialog(host, sight, self.title)
+        self._logged: dict[str, str] = {}  # the last report of each kind
 
     def report(self, sequence: bytes) -> None:
         body = sequence[2:].removesuffix(ST).removesuffix(b"\x07").decode(errors="replace")
         code, _, rest = body.partition(";")
+        if code in REPORT_NAMES and rest != self._logged.get(code):
+            self._logged[code] = rest
+            self._host.log(f"{REPORT_NAMES[code]}: {one_line(rest, REPORT_LIMIT)}")
         if sequence == b"\x1bc" or code == "133":
             self.status.clear()
         elif sequence == PASTE_MODE_ON:
@@ -6473,6 +6513,17 @@ def toggle_keys(settings: Settings) -> list[str]:
 NESTED = "nested"  # as a source: another inputlock runs under this one
 ENDED = "ended"
 ABSENT_SOURCES = (NESTED, ENDED)
+RESULTS = {"done": "done", "error": "failed", "interrupted": "stopped"}  # by the outcome
+RESULT_MARKS = {"done": "✓ ", "failed": "✗ "}
+LONG_RUN_S = 10.0
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(max(0, int(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
 class Status(NamedTuple):
@@ -6490,12 +6541,46 @@ class Status(NamedTuple):
     since: float = 0.0  # seconds since the epoch
     outcome: str = ""
     question: str = ""
+    result: str = ""  # of the last run, until the user's next key
+    took: float = 0.0  # that run's seconds
     draft: bool = False  # The bottom row holds text.
     # ctl does not print these.
     label: str = ""  # of the rule by which the pane counts as blocked
     is_guarding: bool = False  # The lock is shut against interrupts alone.
     dialog: str = Dialog.NONE.value
     runs: int = 0
+    pattern: str = ""  # that decided the activity
+    is_named: bool = False  # The name is not just the folder's.
+
+    @property
+    def ending(self) -> str:
+        mark = RESULT_MARKS.get(self.result, "")
+        return self.result and f"{mark}{self.result} {duration(self.took)}"
+
+
+class LastRun:
+    """Owns how long the last run took, until a key shows that the user has seen it end."""
+
+    def __init__(self, clock: Clock, lock: Lock) -> None:
+        self._clock = clock
+        self._lock = lock
+        self._is_under_way = False  # A dialog alone, such as one about trust, is no run.
+        self._took: float | None = None
+
+    def follow(self, reading: Reading) -> None:
+        if reading.running or reading.source in ABSENT_SOURCES:
+            self._took = None
+        elif self._is_under_way:
+            self._took = round(self._clock.now - self._lock.run_began_at, 1)
+        is_working = reading.activity is Activity.WORKING
+        self._is_under_way = is_working or (self._is_under_way and reading.running)
+
+    def note_key(self) -> None:
+        self._took = None
+
+    def facts(self, outcome: str) -> Message:
+        result = "" if self._took is None else RESULTS.get(outcome, ENDED)
+        return {"result": result, "took": self._took or 0.0}
 
 
 class StatusBoard:
@@ -6535,9 +6620,26 @@ class StatusLog:
 
     def follow(self, status: Status) -> None:
         line = f"{status.state.upper()}; {status.activity}, by {status.source}"
+        line += f" ({status.pattern})" if status.pattern else ""
         if line != self._written:
             self._written = line
             self._host.log(line)
+
+
+class Bell:
+    """Rings when a dialog opens, or a long run ends. It owns the Status that it saw last."""
+
+    def __init__(self, settings: Settings, display: Display) -> None:
+        self._settings = settings
+        self._display = display
+        self._before = Status()
+
+    def follow(self, status: Status) -> None:
+        asks = self._before.activity != status.activity == Activity.BLOCKED.value
+        has_ended = status.took > LONG_RUN_S and not self._before.took
+        self._before = status
+        if self._settings["bell"] and (asks or has_ended):
+            self._display.ring()
 
 
 # ==== Lane ========================================================================================
@@ -7476,7 +7578,6 @@ async def telling_refusal(main: MainAgent, what: str, job: Job) -> None:
 # also keep a record in files, which tells what became of a prompt.
 
 INTERRUPT_GAP_S = 1.0  # Sooner, Claude would take two Escs for the key of its history.
-KEY_BYTES = {"escape": ESC, "ctrl+c": b"\x03"}
 ERASE_A_LINE = b"\x15\x7f"  # Ctrl+U, and Backspace for the line's end
 ERASED_LINES_LIMIT = 500
 FILES_PER_TURN = 300
@@ -7771,7 +7872,7 @@ class PtyAgent(MainAgent):
             await Until(lambda: not self.latest.running, SIDE_EXIT_WAIT_S)
         for name in names:
             if self.latest.running:
-                self._input.write(KEY_BYTES.get(name, ESC))
+                self._input.write(key_bytes(name) or ESC)
                 await Until(lambda: not self.latest.running, INTERRUPT_GAP_S)
 
     async def last_answer(self) -> str | None:
@@ -11655,6 +11756,7 @@ class Report(NamedTuple):
     state: str
     label: str
     lock: str
+    result: str
     is_known: bool  # Some source has told us the state.
 
 
@@ -11733,7 +11835,7 @@ class Tmux:
 
     async def publish(self, report: Report | None, again: bool = False) -> None:
         commands = []
-        for field in ("agent", "state", "label", "lock"):
+        for field in ("agent", "state", "label", "lock", "result"):
             option = ["-t", self.own, f"@inputlock_{field}"]
             if report:
                 commands.append(
@@ -11835,7 +11937,9 @@ class Herdr:
 
     async def publish(self, report: Report | None, again: bool = False) -> None:
         # Any report outranks Herdr's own guess, so where we know nothing we say nothing.
-        wanted = report._replace(lock="") if report and report.agent and report.is_known else None
+        wanted = None
+        if report and report.agent and report.is_known:
+            wanted = report._replace(lock="", result="")
         before = self._published
         if before and not wanted:
             await self._withdraw(before)
@@ -11876,17 +11980,15 @@ class Herdr:
         await self._tell("pane.release_agent", **self._heading(report))
 
 
-NO_REPORT = Report("", "", "", "", is_known=False)
+NO_REPORT = Report("", "", "", "", "", is_known=False)
 
 
 async def innermost_multiplexer(host: Host) -> str:
     """Each passes on the other's variables, so only our ancestors can tell."""
-    table = await process_table(host)
-    pid = os.getpid()
-    name = ""
-    while pid in table and not name.startswith(("tmux", "herdr")):
-        pid, name = table.pop(pid)
-    return "tmux" if name.startswith("tmux") else "herdr"
+    for name in (await ancestors(host)).values():
+        if name.startswith(("tmux", "herdr")):
+            return "tmux" if name.startswith("tmux") else "herdr"
+    return "herdr"
 
 
 async def find_panes(host: Host, backend: str) -> Panes | None:
@@ -12056,7 +12158,9 @@ class Reporter(PiListener):
             return
         state = Activity.BLOCKED.value if status.label else status.activity
         is_known = status.source != "none"
-        self._wanted = Report(status.agent, state, status.label, status.state, is_known)
+        self._wanted = Report(
+            status.agent, state, status.label, status.state, status.ending, is_known
+        )
         self._tell_integration(state == Activity.BLOCKED.value, status.label or status.question)
 
     def _tell_integration(self, is_blocked: bool, label: str) -> None:
@@ -13585,7 +13689,8 @@ class Banner:
         """news is what a view has to tell, such as that the side chat has finished."""
         if self._desk.draft:
             return self._draft_row(columns, news)
-        text = self._text(columns - 1, news)
+        ending = "" if self._problems else self._status.ending
+        text = self._text(columns - 1, dotted(ending, news))
         # Padding on the right would drag the cursor to the edge, so there is none.
         return [("", " " * ((columns - width(text)) // 2)), (self._style, text)] if text else []
 
@@ -14706,6 +14811,8 @@ class ControlRequest(NamedTuple):
     action: str = ""
     text: str = ""
     force: bool = False
+    when_idle: bool = False
+    keys: tuple[str, ...] = ()
 
 
 class ControlReply(NamedTuple):
@@ -14783,7 +14890,10 @@ class ControlServer:
         self._look_again = look_again
         self._asking = Turnstile()
         self._sending = Turnstile()
+        self._holding = Turnstile()
         self._unawaited: Receipt | None = None  # No wait or ask has yet told of its run.
+        self._unanswered: Receipt | None = None  # An ask has left before the end of its run.
+        self._told_of = 0.0, ""  # the dialog at which it left
         self._feature = feature
         stop = Command(
             feature,
@@ -14823,18 +14933,20 @@ class ControlServer:
             lock.toggle(lapses=False)
         elif action == "state" and request.text in [activity.value for activity in Activity]:
             self._terminal.signals.take_hook(Activity(request.text))
-        elif action == "send":
-            async with self._asking:
-                return ControlReply(is_unproven=not (await self._send(request.text)).is_accepted)
-        elif action == "ask":
-            # Another script's prompt waits meanwhile, or it could join this one's run.
-            async with self._asking:
-                return await self._result_of(await self._send(request.text))
+        elif action in ("send", "ask") and request.when_idle:
+            async with self._holding:
+                await Until(lambda: self._has_nothing_to_do)
+                return await self._prompt(request)
+        elif action in ("send", "ask"):
+            return await self._prompt(request)
+        elif action == "resume":
+            return await self._resume()
+        elif action == "keys":
+            await self._press(request.keys)
         elif action == "wait":
             await self._wait()
         elif action == "read":
-            answer = await self._main.last_answer()
-            return self._screen() if answer is None else ControlReply(answer=answer)
+            return await self._read()
         elif action == "interrupt":
             await self._interrupt()
         elif action == "focus":
@@ -14852,6 +14964,28 @@ class ControlServer:
         rows = self._terminal.display.mirror.current().texts()
         return ControlReply(answer="\n".join(rows).strip("\n"), is_unproven=True)
 
+    async def _read(self) -> ControlReply:
+        if self._is(Activity.BLOCKED):
+            await pause(REPORT_LAG_S)  # An agent reports a dialog before it draws it.
+            return self._screen()._replace(is_unproven=False)
+        answer = await self._main.last_answer()
+        return self._screen() if answer is None else ControlReply(answer=answer)
+
+    @property
+    def _dialog(self) -> tuple[float, str]:
+        return self._board.current.since, self._board.current.question
+
+    async def _press(self, names: Sequence[str]) -> None:
+        """It returns once the keys have had time to act, so that the next call sees the effect."""
+        async with self._sending:
+            dialog = self._dialog
+            for name in names:
+                self._terminal.desk.agent.insert(key_bytes(name))
+                await pause(REPORT_LAG_S)
+            if self._is(Activity.BLOCKED):
+                await Until(lambda: self._dialog != dialog, INTERRUPT_GAP_S)
+            self._told_of = 0.0, ""
+
     def _refuse_a_stranger(self) -> None:
         signals = self._terminal.signals
         if not (
@@ -14868,6 +15002,27 @@ class ControlServer:
             raise Refusal("a picker or another program has the agent's keyboard; close it first")
         if self._board.current.dialog != Dialog.NONE.value:
             raise Refusal("a dialog is open; answer it first")
+
+    @property
+    def _has_nothing_to_do(self) -> bool:
+        is_pending = self._asking.is_taken or (self._unawaited and not self._unawaited.is_closed)
+        return self._is(Activity.IDLE) and not is_pending
+
+    async def _prompt(self, request: ControlRequest) -> ControlReply:
+        # Another script's prompt waits meanwhile, or it could join the run that ask has caused.
+        async with self._asking:
+            receipt = await self._send(request.text)
+            if request.action == "send":
+                return ControlReply(is_unproven=not receipt.is_accepted)
+            self._unanswered = receipt
+            return await self._result_of(receipt)
+
+    async def _resume(self) -> ControlReply:
+        receipt = self._unanswered
+        if receipt is None:
+            raise Refusal("no ask has left a run to resume")
+        await Until(lambda: self._dialog != self._told_of)
+        return await self._result_of(receipt)
 
     async def _send(self, text: str) -> Receipt:
         if not text.strip():
@@ -14896,7 +15051,9 @@ class ControlServer:
     async def _result_of(self, receipt: Receipt) -> ControlReply:
         await self._await_end(receipt)
         if not receipt.is_closed:
+            self._told_of = self._dialog
             return ControlReply()
+        self._unanswered = None
         if receipt.has_arrived and receipt.outcome:
             return ControlReply(
                 answer=receipt.answer, outcome=receipt.outcome, reason=receipt.reason
@@ -15044,12 +15201,14 @@ def policy_of(settings: Settings, launch: Launch) -> Policy:
 
 
 def first_status(host: Host, places: Places, launch: Launch) -> Status:
+    directory = host.environment.get("PWD", "")
     return Status(
         id=owner_id(places.socket) or str(os.getpid()),
-        name=launch.name,
+        name=launch.name or os.path.basename(directory),
+        is_named=bool(launch.name),
         agent=launch.command.name,
         command=re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(launch.argv)),
-        directory=host.environment.get("PWD", ""),
+        directory=directory,
         pane=pane_named_by(host.environment),
     )
 
@@ -15062,6 +15221,7 @@ def facts_of(reading: Reading) -> Message:
         "source": reading.source,
         "dialog": reading.dialog.value,
         "outcome": reading.outcome,
+        "pattern": reading.pattern,
         "question": one_line(reading.question_text, REPORT_LIMIT) if is_blocked else "",
     }
 
@@ -15144,6 +15304,7 @@ class Observer:
         self.look_at: float | None = None
         self._prompt = Dialog.NONE  # that a command under --watch shows
         self._absence = ""  # one of ABSENT_SOURCES, or none
+        self.last_run = LastRun(self._desk.clock, self._desk.lock)
 
     @property
     def is_aside(self) -> bool:
@@ -15219,8 +15380,11 @@ class Observer:
                 editor.forget()
 
     def publish(self) -> None:
+        reading = self._desk.agent.reading
+        self.last_run.follow(reading)
         self._board.publish(
-            **facts_of(self._desk.agent.reading),
+            **facts_of(reading),
+            **self.last_run.facts(reading.outcome),
             state=self._desk.lock.state.value,
             is_guarding=self._desk.lock.state is State.WATCH and self._keyboard.editor.takes_typing,
             draft=bool(self._desk.draft),
@@ -15559,6 +15723,8 @@ class Wrapper(Relay):
         if event.kind is Kind.REPLY or event.kind is Kind.MOUSE or self._observer.is_aside:
             self._pass_on(event)
         else:
+            if event.kind is not Kind.RELEASE:
+                self._observer.last_run.note_key()
             self.keyboard.take(event)
 
     def _pass_on(self, event: Event) -> None:
@@ -15662,6 +15828,7 @@ def assemble(
     banner = Banner(desk, keyboard, settings, greeting_for(launch, settings, main))
     board.subscribe(banner.follow)
     board.subscribe(StatusLog(host).follow)
+    board.subscribe(Bell(settings, display).follow)
 
     look_again = functools.partial(observer.follow, is_urgent=True)
     ctl = Feature("ctl", host, complain)
@@ -15707,6 +15874,7 @@ PARTING_WAIT_S = 2.0
 MATCH_BUDGET_S = 0.025  # of CPU time
 REPAINT_NUDGE_S = 0.05
 PR_SET_CHILD_SUBREAPER = 36
+ARGUMENT_BOUNDS = slice(-5, -3)  # where the command line lies, among the fields of /proc/self/stat
 WINDOW_SIZE = struct.Struct("HHHH")
 LOCAL_FLAGS = 3  # their index among a terminal's modes
 ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM)
@@ -15785,6 +15953,18 @@ def match_timer() -> tuple[int, int, float]:
 def free_descriptors() -> None:
     """A parent that leaks descriptors could leave us none that select takes."""
     os.closerange(SELECT_LIMIT // 2, SELECT_LIMIT)
+
+
+def rename_process(name: str) -> None:
+    """On Linux, tmux names a window by the first word of this process's command line."""
+    with contextlib.suppress(OSError, ValueError):
+        with open("/proc/self/stat", "rb") as file:
+            start, end = map(int, file.read().split()[ARGUMENT_BOUNDS])
+        room = end - start
+        line = os.fsencode(f"{name}\0(inputlock)")[: room - 1]
+        with open("/proc/self/mem", "wb", buffering=0) as memory:
+            memory.seek(start)
+            memory.write(line.ljust(room, b"\0"))
 
 
 def silence_streams() -> None:
@@ -16579,17 +16759,18 @@ def detach(work: Callable[[], object]) -> None:
 
 CTL_OPTIONS = {
     **dict.fromkeys(["--target", "--timeout"], True),
-    **dict.fromkeys(["--json", "--any", "--force", "--help", "-h"], False),
+    **dict.fromkeys("--json --any --force --resume --when-idle --help -h".split(), False),
 }
 CTL_WITH_TEXT = ("state", "send", "ask")
-CTL_ACTIONS = sorted(
-    [*CTL_WITH_TEXT, *"list status lock unlock toggle wait read interrupt events focus".split()]
+CTL_ACTIONS = (
+    "ask events focus interrupt keys list lock read send state status toggle unlock wait".split()
 )
-CTL_WITHOUT_LIMIT = ("wait", "send", "ask", "events")
+CTL_WITHOUT_LIMIT = ("wait", "send", "ask", "resume", "events")
+ACTIONS_OF_OPTIONS = {"--any": ("wait",), "--resume": ("ask",), "--when-idle": ("send", "ask")}
 PUBLIC_FIELDS = (
-    "id name agent command directory pane state activity source since outcome question".split()
-)
-LIST_COLUMNS = "id state activity for name agent pane directory command".split()
+    "id name agent command directory pane state activity source since outcome question result"
+).split()
+LIST_COLUMNS = "id state activity for result name agent pane directory command".split()
 EVENT_COLUMNS = "id name agent state activity outcome question".split()
 UNPROVEN = {
     "send": "the prompt was typed, but no record of the agent's shows that it has arrived",
@@ -16615,6 +16796,10 @@ class Failure(Refusal):
     def __init__(self, status: Exit, text: str) -> None:
         super().__init__(text)
         self.status = status
+
+
+class Missing(Failure):
+    """No wrapper is the target yet."""
 
 
 class Forbidden(Failure):
@@ -16649,19 +16834,12 @@ def print_text(text: str) -> None:
 
 def public(status: Status) -> Message:
     fields = {field: getattr(status, field) or None for field in PUBLIC_FIELDS}
-    return {**fields, "draft": status.draft}
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(max(0, int(seconds)), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours:
-        return f"{hours}h{minutes:02}m"
-    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+    return {**fields, "took": status.took if status.result else None, "draft": status.draft}
 
 
 def cells_of(status: Status, columns: Sequence[str], room: int = LABEL_CELLS) -> list[str]:
-    fields = {**public(status), "for": status.since and duration(time.time() - status.since)}
+    age = status.since and duration(time.time() - status.since)
+    fields = {**public(status), "for": age, "result": status.ending}
     return [one_line(fields[column] or "-", room) for column in columns]
 
 
@@ -16686,20 +16864,51 @@ def read_operand(operand: str) -> str:
         raise Refusal("the prompt is not UTF-8 text") from error
 
 
+def read_key(spelling: str) -> str:
+    name = spelling if len(spelling) == 1 and spelling.isprintable() else parse_key(spelling)
+    if not (name and key_bytes(name)):
+        raise Failure(Exit.USAGE, f"ctl keys cannot press {spelling!r}; try enter, down or ctrl+c")
+    return name
+
+
 def understand(options: Mapping[str, str], operands: Sequence[str]) -> ControlRequest:
     action, text = padded(operands, 2)
     if action not in CTL_ACTIONS:
         raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(CTL_ACTIONS)}")
+    for option, actions in ACTIONS_OF_OPTIONS.items():
+        if option in options and action not in actions:
+            raise Failure(Exit.USAGE, f"{option} goes with {either(actions)}")
+    if "--any" in options and "--target" in options:
+        raise Failure(Exit.USAGE, "--any goes with no --target")
+    if not re.fullmatch(r"\d{1,8}(\.\d*)?|\.\d+", options.get("--timeout", "0")):
+        raise Failure(Exit.USAGE, "--timeout takes a number of seconds")
+    if action == "keys":
+        if not (options.get("--target") and text):
+            raise Failure(Exit.USAGE, "ctl keys needs --target, and the names of keys")
+        return ControlRequest(action, keys=tuple(map(read_key, operands[1:])))
+    if "--resume" in options:
+        action = "resume"
     takes_text = action in CTL_WITH_TEXT
     if len(operands) != (2 if takes_text else 1):
         raise Failure(Exit.USAGE, f"ctl {action} takes {'one' if takes_text else 'no'} argument")
     if action == "state" and text not in [activity.value for activity in Activity]:
         raise Failure(Exit.USAGE, "ctl state takes working, blocked or idle")
-    if "--any" in options and (action != "wait" or "--target" in options):
-        raise Failure(Exit.USAGE, "--any goes with wait, and with no --target")
-    if not re.fullmatch(r"\d{1,8}(\.\d*)?|\.\d+", options.get("--timeout", "0")):
-        raise Failure(Exit.USAGE, "--timeout takes a number of seconds")
-    return ControlRequest(action, read_operand(text), "--force" in options)
+    prompt = read_operand(text)
+    return ControlRequest(action, prompt, "--force" in options, "--when-idle" in options)
+
+
+def matching(wrappers: Mapping[str, Status], target: str) -> list[str]:
+    """The sockets of those that the target names, in the first sense in which it names any."""
+    senses: list[Callable[[Status], bool]] = [
+        lambda status: status.pane == target,
+        lambda status: status.name == target and status.is_named,
+        lambda status: status.agent == target,
+        lambda status: status.name == target and target not in AGENTS,
+    ]
+    for is_meant in senses if target else []:
+        if paths := [path for path, status in wrappers.items() if is_meant(status)]:
+            return paths
+    return []
 
 
 class Change(NamedTuple):
@@ -16769,6 +16978,7 @@ class ControlClient:
         self._target = options.get("--target")
         self._inherited = environment.get(SOCKET_VARIABLE)
         self._complaints: list[str] = []  # why some wrappers gave no status
+        self._missing: Missing | None = None  # while we wait for the target to appear
 
     def run(self, operands: Sequence[str]) -> int:
         try:
@@ -16788,7 +16998,7 @@ class ControlClient:
             patience = max(float(self._options["--timeout"]), SHORTEST_WAIT_S)
         task = self._loop.jobs.start(self._perform(request))
         if not await Until(lambda: task.is_done, patience):
-            raise Failure(Exit.TIMED_OUT, f"timed out after {patience:g} s")
+            raise self._missing or Failure(Exit.TIMED_OUT, f"timed out after {patience:g} s")
         return int(task.outcome())
 
     def _print(self, value: object, text: str) -> None:
@@ -16812,15 +17022,28 @@ class ControlClient:
         elif action == "state" and not (self._target or self._inherited):
             pass  # A hook that is set for all runs also fires in an agent that has no wrapper.
         else:
-            return self._report(action, await self._ask(await self._find(action), request))
+            path = await self._find(action)
+            if action == "keys":
+                await self._refuse_our_own(path)
+            reply = await self._ask(path, request)
+            return self._report("ask" if action == "resume" else action, reply)
         return 0
+
+    async def _refuse_our_own(self, path: str) -> None:
+        """An agent must not answer its own dialog by accident, whatever its environment."""
+        self._loop.catch()
+        above = []
+        with contextlib.suppress(Refusal):  # There may be no ps.
+            above = list(map(str, await ancestors(self._loop)))
+        if path == self._inherited or owner_id(path) in above:
+            raise Refusal("ctl keys does not press keys in the wrapper that it runs under")
 
     def _report(self, action: str, reply: ControlReply) -> int:
         status = reply.status
         value = public(status._replace(outcome=reply.outcome) if action == "ask" else status)
         if action in ("read", "ask"):
             self._print({**value, "answer": reply.answer}, reply.answer)
-        elif action in ("state", "send", "focus"):
+        elif action in ("state", "send", "focus", "keys"):
             # An agent may show a hook's output to its model.
             self._print(value, "")
         elif action == "wait":
@@ -16891,38 +17114,48 @@ class ControlClient:
 
     async def _find(self, action: str) -> str:
         if self._target is None and action == "focus":
-            return await self._blocked_longest()
+            return await self._waiting_longest()
         if self._target is None and self._inherited:
             return self._inherited
+        while True:
+            try:
+                path = await self._look_for_target()
+            except Missing as missing:
+                if "--timeout" not in self._options:
+                    raise
+                self._missing = missing
+                await pause(LOOK_FOR_PROCESSES_EVERY_S)
+            else:
+                self._missing = None
+                return path
+
+    async def _look_for_target(self) -> str:
+        self._complaints = []
         for path in self._places.sockets("wrapper"):
             if owner_id(path) == self._target:
                 return path
         wrappers = await self._survey()
         if not wrappers:
-            raise Failure(Exit.NO_TARGET, "no wrapper is running")
-        paths = list(wrappers) if self._target is None else []
-        for field in ("pane", "name", "agent"):
-            matching = (
-                path for path, each in wrappers.items() if public(each)[field] == self._target
-            )
-            paths = paths or list(matching)
+            raise Missing(Exit.NO_TARGET, "no wrapper is running")
+        paths = list(wrappers) if self._target is None else matching(wrappers, self._target)
         if len(paths) == 1:
             return paths[0]
-        problem = (
-            "several wrappers match" if paths else f"no wrapper that answers is {self._target}"
-        )
         table = "\n".join([table_of(wrappers.values()), *self._complaints])
-        raise Failure(Exit.NO_TARGET, f"{problem}; choose one with --target ID\n{table}")
+        advice = f"choose one with --target ID\n{table}"
+        if paths:
+            raise Failure(Exit.NO_TARGET, f"several wrappers match; {advice}")
+        raise Missing(Exit.NO_TARGET, f"no wrapper that answers is {self._target}; {advice}")
 
-    async def _blocked_longest(self) -> str:
-        blocked = [
-            (status.since, path)
-            for path, status in (await self._survey()).items()
-            if status.pane and (status.activity == Activity.BLOCKED.value or status.label)
-        ]
-        if not blocked:
+    async def _waiting_longest(self) -> str:
+        """One that is blocked comes before one that has finished."""
+        waiting = []
+        for path, status in (await self._survey()).items():
+            is_blocked = status.activity == Activity.BLOCKED.value or bool(status.label)
+            if status.pane and (is_blocked or status.result):
+                waiting.append((not is_blocked, status.since, path))
+        if not waiting:
             raise Failure(Exit.NO_TARGET, "no agent is waiting for you")
-        return min(blocked)[1]
+        return min(waiting)[-1]
 
     # ---- Watching
 
@@ -16935,9 +17168,11 @@ class ControlClient:
         while True:
             _, before, update = await watcher.next_change(ends_when_alone=bool(self._target))
             # Typing is no event, or each follow-up would repeat the news of a dialog.
-            before = before and before._replace(draft=update.status.draft)
-            if before is None or public(before) != public(update.status):
-                self._print_event(update.status)
+            status = update.status
+            if before:
+                before = before._replace(draft=status.draft, result=status.result, took=status.took)
+            if before is None or public(before) != public(status):
+                self._print_event(status)
 
     async def _wait_for_any(self) -> Status:
         watcher = Watcher(self._loop)
@@ -16974,14 +17209,14 @@ the bottom row. Ctrl+Alt+I or Ctrl+] unlocks, and moves it to the agent. To stop
 press Esc, or type /stop and Enter. Around Pi and Claude Code, Alt+W or /side opens a
 side chat.
 
-  --agent NAME      which agent COMMAND is: pi, claude, codex, opencode, gemini or your own
-  --name NAME       a name by which ctl finds this wrapper
+  --agent NAME      which agent COMMAND is: pi, claude, codex and so on, or your own
+  --name NAME       a name by which ctl finds this wrapper, in place of its folder's
   --lock-mode MODE  all, or interrupts to let typing through
   --toggle-key KEY  another key to unlock with, such as f9
   --watch           stay locked for the whole run, for any command
   --config FILE     settings, in place of ~/.config/inputlock/config.json
   --no-banner       leave the bottom row to COMMAND, and show the lock in the title
-  --log FILE        append states and errors, never keystrokes
+  --log FILE        append states, the agent's titles and reports, and errors; never keystrokes
   --doctor          show the settings in force, what was found, and each key pressed
   --install         write ~/.local/bin/inputlock, a command that runs this file
   --help, --version
@@ -16989,13 +17224,15 @@ side chat.
 Actions of ctl, where WHICH is an id, a name, a pane or an agent:
   list                        the running wrappers
   status, lock, unlock, toggle
-  send TEXT                   submit a prompt past the lock; - reads it from stdin
+  send [--when-idle] TEXT     submit a prompt past the lock; - reads it from stdin
   wait [--any]                return once the agent, or any agent, is idle or blocked
-  read                        print the last answer
+  read                        print the last answer, or the dialog that is open
   ask TEXT                    send, wait, and print that prompt's answer
+  ask --resume                go on waiting, after an ask has left at a dialog or a timeout
+  keys KEY...                 press keys past the lock, such as: down enter
   interrupt                   stop the run
   events                      print a line for each change in any wrapper
-  focus                       go to the target's pane, or to the one blocked longest
+  focus                       go to the target's pane, or to the one that has waited longest
   state working|blocked|idle  report from an agent's hook
 """
 # Whether each option takes a value. --pane is how inputlock starts itself in a new pane.
@@ -17100,9 +17337,11 @@ class Invocation:
         environment.pop("HERDR_AGENT", None)  # Herdr would take each child for an agent.
         self._places = Places(environment)
         command = self._launch.command
-        self._has_bridge = command.name == "pi" and not command.is_out_of_reach
-        is_headless = self._has_bridge and PiCommand(command).is_headless
-        is_wanted = command.opens_an_interface or (self._launch.watch and not self._has_bridge)
+        self._takes_the_bridge = command.name == "pi" and not command.is_out_of_reach
+        is_headless = self._takes_the_bridge and PiCommand(command).is_headless
+        is_wanted = command.opens_an_interface or (
+            self._launch.watch and not self._takes_the_bridge
+        )
         self._wraps = os.isatty(0) and os.isatty(1) and is_wanted and not is_headless
         if self._wraps:
             free_descriptors()
@@ -17117,7 +17356,7 @@ class Invocation:
         argv = self._launch.argv
         environment = self._given
         has_panes = pane_named_by(environment) and self._settings["process.backend"] != "off"
-        if self._has_bridge and self._launch.command.opens_an_interface and has_panes:
+        if self._takes_the_bridge and self._launch.command.opens_an_interface and has_panes:
             with contextlib.suppress(Refusal, OSError):
                 argv, added = self._start_helper()
                 environment = {**environment, **added}
@@ -17209,7 +17448,7 @@ class Invocation:
             try:
                 self._open_socket("wrapper")
                 added[SOCKET_VARIABLE] = self._places.socket
-                if self._has_bridge:
+                if self._takes_the_bridge:
                     argv, for_bridge = self._pi_with_bridge()
                     added.update(for_bridge)
                 elif self._launch.command.program not in REMOTE_SHELLS:
@@ -17218,8 +17457,9 @@ class Invocation:
             except Refusal as refusal:
                 lost = "the bridge to the agent is" if SOCKET_VARIABLE in added else "ctl is"
                 self._settings.note_problem(f"{refusal}; {lost} off")
+            has_bridge = self._takes_the_bridge and BRIDGE_VARIABLE in added
             self._launch = self._launch._replace(
-                has_bridge=BRIDGE_VARIABLE in added, speaks_for_pane=speaks_for_pane
+                has_bridge=has_bridge, speaks_for_pane=speaks_for_pane
             )
             if self._orders:
                 call_back(loop, self._orders)
@@ -17253,6 +17493,8 @@ class Invocation:
         child = Child(loop, terminal, geometry.pty, argv, environment, self._places)
         if child.failure:
             raise child.failure
+        if "TMUX" in environment:
+            rename_process(self._launch.command.name or self._launch.command.program)
         display = Display(size, Painter(environment), self._launch.banner)
         relay = self._assemble(child, display)
         pump = Pump(loop, terminal, child, relay, lambda _: fall_back(loop, display))

@@ -64,7 +64,7 @@ def test_list_describes_a_wrapper(world):
     _, pane = wrapped(world)
     (row,) = json.loads(world.ctl("list", "--json").stdout)
     fields = "id name agent command directory pane state activity source since outcome question"
-    assert set(row) == {*fields.split(), "draft"}
+    assert set(row) == {*fields.split(), "draft", "result", "took"}
     assert row["pane"] == pane.id
     assert row["directory"] == str(world.project)
 

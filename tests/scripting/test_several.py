@@ -40,7 +40,7 @@ def test_a_target_is_a_name_or_the_only_agent_of_its_kind(world):
 
     targets = {"web": "web", "gemini": "docs", "codex": 3, "claude": 3}
     assert {target: found(target) for target in targets} == targets
-    assert re.search(r"(?m)^\d+ +idle +idle +\d+s +api +codex ", world.ctl("list").stdout)
+    assert re.search(r"(?m)^\d+ +idle +idle +\d+s +- +api +codex ", world.ctl("list").stdout)
 
 
 @pytest.mark.parametrize("name", ["12", "%3", "two\nlines"])
