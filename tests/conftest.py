@@ -1,16 +1,42 @@
 import os
+import sys
 
 import pytest
 
 from harness.chat import ChatRig
+from harness.platforms import allow_many_descriptors, is_selected, use_a_long_tmpdir
 from harness.puppet import WORKING
 from harness.rig import Rig
 from harness.world import World
 
 
+def pytest_addoption(parser):
+    parser.addoption("--platform", default=sys.platform, help="select the tests for this system")
+    parser.addoption("--bsd", action="store_true", help="tests/run --bsd gives this option")
+
+
+def pytest_configure():
+    allow_many_descriptors()
+
+
+def pytest_collection_modifyitems(config, items):
+    options = config.option
+    selected = []
+    deselected = []
+    for test in items:
+        if is_selected(test, options.platform, options.bsd, has_paths=bool(options.file_or_dir)):
+            selected.append(test)
+        else:
+            deselected.append(test)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = selected
+
+
 @pytest.fixture
-def world():
+def world(pytestconfig):
     with World() as world:
+        if pytestconfig.option.bsd:
+            use_a_long_tmpdir(world)
         yield world
         # The wrapper survives its own errors, so a test could otherwise pass over one.
         assert not world.error_log.exists(), world.error_log.read_text()

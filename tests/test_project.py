@@ -112,7 +112,7 @@ def test_links_lead_somewhere_and_examples_load(page):
 
 @pytest.mark.parametrize(
     "version",
-    [None, *(pytest.param(f"3.{minor}", marks=pytest.mark.pythons) for minor in range(9, 14))],
+    [None, *(pytest.param(f"3.{minor}", marks=pytest.mark.pythons) for minor in range(9, 16))],
 )
 def test_the_lone_file_runs_with_no_packages_in_a_bare_locale(world, version):
     python = (TOOLS / "pythons" / version if version else Path(sys.executable)).resolve()

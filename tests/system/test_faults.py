@@ -216,6 +216,7 @@ def test_with_no_status_reports_a_dead_bridge_opens_the_lock(world):
     pane.unlocks()
 
 
+@pytest.mark.linux  # With a Mac's small socket buffer, the side Pi waits to write and never asks.
 def test_the_side_pi_is_refused_everything_when_we_do_not_answer(world):
     side = Hold()
     world.model.on("question", [side, Call("ls", {})])
@@ -257,6 +258,7 @@ def locks(world, *prefix, options=()):
     return pane
 
 
+@pytest.mark.linux  # A Mac has no /dev/full.
 def test_a_log_on_a_full_disk_or_in_no_folder(world):
     locks(world, options=["--log", "/dev/full"])
     terminal = world.pty(*INPUTLOCK, "--log", "no/log", "true")

@@ -107,6 +107,7 @@ def fuzz_sockets_and_views(rng, folder):
     rig.loop.abandon_jobs()
 
 
+@pytest.mark.linux  # It relies on Linux's meaning of RLIMIT_DATA to stop a runaway.
 @pytest.mark.parametrize("target", [fuzz_terminal, fuzz_sockets_and_views])
 def test_no_input_breaks_a_parser(world, target):
     script = f"import test_fuzz; test_fuzz.capped(test_fuzz.{target.__name__})"

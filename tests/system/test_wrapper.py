@@ -232,6 +232,7 @@ def test_one_under_another_gives_one_lock(world):
     until(lambda: pane["scroll_region_lower"] == "28")
 
 
+@pytest.mark.linux  # A Mac's small reads would make the child print 95 MB.
 def test_a_5_mb_paste_into_a_flooding_child_completes(world):
     paste = b"\x1b[200~" + b"0123456789 pasted\r" * 300_000 + b"\x1b[201~"
     child = f"""
