@@ -1,11 +1,12 @@
-"""The five agents, each set up to talk to the scripted model, and steps that their tests share."""
+"""The agents, each set up to talk to the scripted model, and steps that their tests share."""
 
+import hashlib
 import json
 from typing import NamedTuple
 
 import pytest
 
-from harness import INPUTLOCK, hands_off, installed, until
+from harness import INPUTLOCK, TOOLS, hands_off, installed, until
 from harness.model import Call, Hold
 from harness.pi import GATE
 from harness.world import write
@@ -65,15 +66,44 @@ def gemini(world):
     return ["-m", "gemini-2.5-flash"]
 
 
+def copilot(world):
+    world.env.update(COPILOT_PROVIDER_BASE_URL=f"{world.model.url}/v1", COPILOT_MODEL="m")
+    world.env.update(COPILOT_PROVIDER_API_KEY="x", COPILOT_OFFLINE="true")
+    world.env["COPILOT_AUTO_UPDATE"] = "false"
+    # Copilot would otherwise unpack 235 MB into each new home.
+    world.env["COPILOT_CACHE_HOME"] = str(TOOLS / "state/copilot")
+    write(world.home / ".copilot/config.json", {"trustedFolders": [str(world.project)]})
+    return []
+
+
+def qwen(world):
+    world.env.update(OPENAI_BASE_URL=f"{world.model.url}/v1", OPENAI_API_KEY="x", OPENAI_MODEL="m")
+    security = {"auth": {"selectedType": "openai"}}
+    quiet = {"privacy": {"usageStatisticsEnabled": False}, "general": {"enableAutoUpdate": False}}
+    tools = {"approvalMode": "default"}
+    write(world.home / ".qwen/settings.json", {"security": security, "tools": tools, **quiet})
+    return []
+
+
+def kimi(world):
+    world.env.update(KIMI_MODEL_BASE_URL=f"{world.model.url}/v1", KIMI_MODEL_API_KEY="x")
+    world.env.update(KIMI_MODEL_NAME="m", KIMI_MODEL_PROVIDER_TYPE="openai")
+    world.env.update(KIMI_DISABLE_TELEMETRY="1", KIMI_CODE_NO_AUTO_UPDATE="1")
+    digest = hashlib.sha256(bytes(world.project)).hexdigest()[:12]
+    trust = {"root": str(world.project), "trustedAt": 1}
+    write(world.home / f".kimi-code/workspace-trust/wd_project_{digest}", trust)
+    return []
+
+
 class Recipe(NamedTuple):
     set_up: object
     ready: str  # on screen once it takes a prompt
     shell_tool: str
     dialog: str
+    folder: str = "agents"  # in which it is installed
 
     def command(self, world):
-        name = self.set_up.__name__
-        return [installed("pi" if name == "pi" else "agents", name), *self.set_up(world)]
+        return [installed(self.folder, self.set_up.__name__), *self.set_up(world)]
 
     def shell(self, command, **more):
         if self.shell_tool == "exec_command":
@@ -88,7 +118,13 @@ RECIPES = {
     "opencode": Recipe(opencode, "Ask anything", "bash", "Permission required"),
     "gemini": Recipe(gemini, "Type your message", "run_shell_command", "Allow execution of"),
 }
-ALL_FIVE = {"pi": Recipe(pi, "0.0%/", "bash", "Allow it?"), **RECIPES}
+ALL_FIVE = {"pi": Recipe(pi, "0.0%/", "bash", "Allow it?", "pi"), **RECIPES}
+THREE_MORE = {
+    "copilot": Recipe(copilot, "commands", "bash", "Do you want to run", "more-agents"),
+    "qwen": Recipe(qwen, "Type your", "run_shell_command", "Allow execution of", "more-agents"),
+    "kimi": Recipe(kimi, "context: ", "Bash", "Approve once", "more-agents"),
+}
+EVERY_RECIPE = {**ALL_FIVE, **THREE_MORE}
 all_five = pytest.mark.parametrize(
     "name", ["pi", *(pytest.param(name, marks=pytest.mark.agents) for name in RECIPES)]
 )
@@ -96,7 +132,7 @@ all_five = pytest.mark.parametrize(
 
 def await_prompt(pane, name):
     """Each agent draws its prompt before it listens."""
-    pane.shows(ALL_FIVE[name].ready)
+    pane.shows(EVERY_RECIPE[name].ready)
 
     def takes_keys():
         pane.press("\x15~")
@@ -112,7 +148,7 @@ def started(world, name, *options, wrapped=True, tells_colours=True, **size):
     if tells_colours:
         world.tmux("set", "-g", "window-style", "fg=#dddddd,bg=#101010")
     wrapper = [*INPUTLOCK, "--log", world.root / "log", *options] if wrapped else []
-    pane = world.pane(*wrapper, *ALL_FIVE[name].command(world), **size)
+    pane = world.pane(*wrapper, *EVERY_RECIPE[name].command(world), **size)
     await_prompt(pane, name)
     return pane
 
@@ -133,7 +169,7 @@ def begin_run(world, pane, prompt, *ending, then=()):
 
 
 def answer_dialog(pane, name):
-    pane.shows(ALL_FIVE[name].dialog)
+    pane.shows(EVERY_RECIPE[name].dialog)
     pane.banner_shows("DIALOG")
     pane.press("\r")
 
