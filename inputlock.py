@@ -102,7 +102,7 @@ from collections.abc import (
 )
 from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol, TypeVar, Union, cast
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 # ==== Text ========================================================================================
@@ -275,14 +275,11 @@ BULLETS = "•◦▪"
 CACHED_TEXTS = 256
 QUOTE_DEPTH_LIMIT = 6
 QUOTE_MARK = r" {0,3}> ?"
-PAIRED_MARKS = ("**", "*", "~~", "`")
-HARD_WRAPPED_LIMIT = 200  # characters. A longer line does not end in the middle of a phrase.
 
 INLINE = (
     r"\\(?P<escaped>[!-/:-@\[-`{-~])"
     r"|(?<!`)(?P<ticks>`{1,3})(?!`)(?P<code>.{1,300}?)(?<!`)(?P=ticks)(?!`)"
     r"|!?\[(?P<label>[^\[\]]*)\]\((?P<target>(?:[^()]|\([^()]*\)){1,500})\)"
-    r"|<(?P<address>(?:https?|mailto):[^<>\s]+)>"
     r"|(?P<bare>https?://[^\s<>*`]+)"
     r"|(?P<stars>\*{1,3})(?=[^\s*])"
     r"(?P<starred>.{1,300}?(?<=[^\s*])(?:\*(?=\*\*))?)(?P=stars)(?!\*)"
@@ -291,9 +288,6 @@ INLINE = (
 )
 EMPHASIS = {1: "italic", 2: "bold", 3: "bold italic"}
 FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"
-CODE_INDENTS = ("    ", "\t")
-LIST_MARK = r"\s*(?:[-*+]|\d{1,9}[.)]) "
-HEADING_UNDERLINE = r" {0,3}={3,} *"
 TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"
 # One rule for all languages. A quote after a letter is an apostrophe, and // in a URL follows ":".
 CODE_TOKEN = (
@@ -330,8 +324,8 @@ def marked_spans(found: re.Match[str], style: str) -> Row:
         return [(style, found["escaped"])]
     if found["code"]:
         return [(f"{style} cyan", found["code"])]
-    if address := found["address"] or found["bare"]:
-        return [(f"{style} blue underline", address)]
+    if found["bare"]:
+        return [(f"{style} blue underline", found["bare"])]
     if found["target"]:
         label = inline_spans(found["label"], f"{style} blue underline")
         is_its_own_label = found["label"] == found["target"]
@@ -345,25 +339,6 @@ def marked_spans(found: re.Match[str], style: str) -> Row:
         return [(style, found[0])]
     emphasis = EMPHASIS[len(found["stars"] or found["bars"])]
     return inline_spans(found["starred"] or found["barred"], f"{style} {emphasis}")
-
-
-def shown_width(text: str) -> int:
-    return width(row_text(inline_spans(text)))
-
-
-def pair_marks_across(above: str, below: str) -> tuple[str, str]:
-    """Where a pair of marks spans the break between two lines, each line gets its own pair."""
-    odd = (mark for mark in PAIRED_MARKS if above.count(mark) % 2 and below.count(mark) % 2)
-    mark = next(odd, "")
-    if not mark or max(len(above), len(below)) > HARD_WRAPPED_LIMIT:
-        return above, below
-    words = below.lstrip(" ")
-    closed = above.rstrip() + mark
-    opened = below.removesuffix(words) + mark + words
-    # A mark that has found its partner is no longer shown.
-    closes = shown_width(closed) < shown_width(above)
-    opens = shown_width(opened) < shown_width(below)
-    return (closed, opened) if closes and opens else (above, below)
 
 
 def split_quotes(text: str, most: int = QUOTE_DEPTH_LIMIT) -> tuple[int, str]:
@@ -380,18 +355,15 @@ def prose(text: str, style: str) -> Paragraph:
     if heading := re.fullmatch(r" {0,3}(#{1,6}) +(.*?)(?: +#+)?", text.rstrip()):
         style = "bold amber underline" if heading[1] == "#" else "bold amber"
         return Paragraph(inline_spans(heading[2], style))
-    item = re.fullmatch(r"([ \t]{0,16})(?:[-*+]|(\d{1,9}[.)])) +(?:\[([ xX])\] +)?(.*)", text)
+    item = re.fullmatch(r"([ \t]{0,16})(?:[-*+]|(\d{1,9}[.)])) +(.*)", text)
     if not item:
         words = text.lstrip(" ")
         margin = " " * min(len(text) - len(words), 16)
         return Paragraph(inline_spans(words, style), margin, margin)
     depth = item[1].expandtabs(TAB_CELLS)
-    marks = [item[2]] if item[2] else []
-    if item[3]:
-        marks.append("☐" if item[3] == " " else "☑")
-    mark = " ".join(marks) or BULLETS[len(depth) // 2 % len(BULLETS)]
+    mark = item[2] or BULLETS[len(depth) // 2 % len(BULLETS)]
     indent = depth + " " * (len(mark) + 1)
-    return Paragraph(inline_spans(item[4], style), f"{depth}{mark} ", indent)
+    return Paragraph(inline_spans(item[3], style), f"{depth}{mark} ", indent)
 
 
 def is_rule(text: str) -> bool:
@@ -448,7 +420,8 @@ class Table:
     def measure(self, line: str) -> None:
         for column, cell in enumerate(self._cells(line)):
             if width(cell) > self._widest[column]:
-                self._widest[column] = max(self._widest[column], shown_width(cell))
+                shown = width(row_text(inline_spans(cell)))
+                self._widest[column] = max(self._widest[column], shown)
 
     def _widths(self, room: int) -> list[int]:
         """The narrow columns keep their width, and the wide ones share the rest."""
@@ -582,8 +555,7 @@ FOCUS_OUT = b"\x1b[O"
 
 # Only silence tells a key from the start of a sequence. The longer the start, the less like a key.
 ESC_WAIT_S = 0.025
-SSH_ESC_WAIT_S = 0.1  # as in Pi
-ALT_WAIT_S = 0.1
+SLOW_ESC_WAIT_S = 0.1
 SEQUENCE_WAIT_S = 0.5
 ONE_PRESS_S = 0.005  # a terminal writes all the bytes of one key at once
 SEQUENCE_OPENERS = b"[O]P_"
@@ -823,7 +795,7 @@ def is_over_ssh(environment: Mapping[str, str]) -> bool:
 
 def escape_wait_s(environment: Mapping[str, str]) -> float:
     """How long a lone ESC may be the start of a sequence. It is never less than in Pi."""
-    wait_s = SSH_ESC_WAIT_S if is_over_ssh(environment) else ESC_WAIT_S
+    wait_s = SLOW_ESC_WAIT_S if is_over_ssh(environment) else ESC_WAIT_S
     return max(wait_s, parameters(environment.get("PI_TUI_ESC_TIMEOUT", ""))[0] / 1000)
 
 
@@ -923,7 +895,7 @@ class InputDecoder:
         if self._unfinished == ESC:
             return self._escape_wait_s
         if len(self._unfinished) == 2:
-            return max(ALT_WAIT_S, self._escape_wait_s)
+            return max(SLOW_ESC_WAIT_S, self._escape_wait_s)
         return SEQUENCE_WAIT_S
 
 
@@ -1649,7 +1621,7 @@ class Painter:
     }
     ASCII = str.maketrans(
         {
-            **dict(zip("─│┼·•◦▪…↑↓→↵▸✓✗⊘–●○‹›☐☑", "-|+-*-+~^v>$>+x#-*o<>ox")),
+            **dict(zip("─│┼·•◦▪…↑↓→↵▸✓✗⊘–●○‹›", "-|+-*-+~^v>$>+x#-*o<>")),
             **{"🔒": "##", "🔓": "  ", "💬": "??", "🚧": "!!"},
         }
     )
@@ -2140,12 +2112,38 @@ class Title:
         return opener + b" | ".join(filter(None, [self._ours.encode(), theirs])) + b"\x07"
 
 
+class Outbox:
+    """Owns the bytes on their way to the agent."""
+
+    def __init__(self) -> None:
+        self.waiting = bytearray()
+        self._send: Callable[[bytearray], object] = lambda waiting: None
+        self._is_urgent = False
+
+    def connect(self, send: Callable[[bytearray], object]) -> None:
+        """send removes from the queue what the pty has taken."""
+        self._send = send
+
+    def hurry(self) -> None:
+        """The next bytes go at once, so that a key's echo does not wait for our bookkeeping."""
+        self._is_urgent = True
+
+    def add(self, data: bytes) -> None:
+        self.waiting += data
+        if self._is_urgent:
+            self.flush()
+
+    def flush(self) -> None:
+        self._is_urgent = False
+        if self.waiting:
+            self._send(self.waiting)
+            del self.waiting[8 * INPUT_QUEUE_LIMIT :]  # An agent may ask, and never read answers.
+
+
 class OutputFilter:
     """Owns the agent's stream. It notes what that switches, and keeps it off the reserved row."""
 
-    def __init__(
-        self, canvas: Canvas, banner: BannerRow, title: Title, to_agent: bytearray
-    ) -> None:
+    def __init__(self, canvas: Canvas, banner: BannerRow, title: Title, to_agent: Outbox) -> None:
         _, self._mirror, self._modes, self._slot = canvas
         self._banner = banner
         self._title = title
@@ -2214,7 +2212,7 @@ class OutputFilter:
             text = sequence.decode()
             return self._replace_control(text, text[2:-1], text[-1]).encode()
         if sequence.startswith(STATUS_QUERY):
-            self._to_agent += sequence
+            self._to_agent.add(sequence)
             return sequence
         self.reports.append(sequence)
         is_title = sequence.startswith((b"\x1b]0;", b"\x1b]2;"))
@@ -2254,7 +2252,7 @@ class OutputFilter:
 
     def _ask_position(self, sequence: str) -> str:
         if self._is_covered:
-            self._to_agent += b"\x1b[%d;%dR" % self._mirror.current().position()
+            self._to_agent.add(b"\x1b[%d;%dR" % self._mirror.current().position())
             return ""
         self._position_queries += 1
         return sequence
@@ -2434,7 +2432,7 @@ class Display:
 
     def __init__(self, size: Size, painter: Painter, wants_banner: bool) -> None:
         self.to_terminal = bytearray()
-        self.to_agent = bytearray()
+        self.to_agent = Outbox()
         self.quirks = painter.quirks
         self._painter = painter
         self._wants_banner = wants_banner
@@ -2632,9 +2630,10 @@ class Display:
 LINE_LIMIT = 64 * 1024 * 1024  # of one JSON line, and of a program's output
 RETRY_AFTER_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 REPLY_WAIT_S = 10.0
+QUICK_REPLY_S = 2.0  # from a process that only has to be awake to answer
 LAST_OUTPUT_WAIT_S = 0.25
-KILL_WAIT_S = 1.0
-LOOK_FOR_PROCESSES_EVERY_S = 0.05
+EXIT_WAIT_S = 1.0  # for a process that has been told to end
+POLL_S = 0.05  # between two looks at something that cannot tell us of a change
 NEVER = -math.inf
 
 Message = dict[str, Any]
@@ -3215,7 +3214,7 @@ async def end_descendants(host: Host, patience_s: float, leader: int) -> None:
     """
     own = os.getpid()
     family = {own}
-    for number, wait_s in (signal.SIGTERM, patience_s), (signal.SIGKILL, KILL_WAIT_S):
+    for number, wait_s in (signal.SIGTERM, patience_s), (signal.SIGKILL, EXIT_WAIT_S):
         give_up = host.now + wait_s
         told: set[int] = set()
         while host.now < give_up:
@@ -3228,7 +3227,7 @@ async def end_descendants(host: Host, patience_s: float, leader: int) -> None:
             for pid in left - told:
                 host.send_signal(pid, number)
             told |= left
-            await pause(min(LOOK_FOR_PROCESSES_EVERY_S, max(0.0, give_up - host.now)))
+            await pause(min(POLL_S, max(0.0, give_up - host.now)))
 
 
 # ==== Files =======================================================================================
@@ -3502,7 +3501,7 @@ class Places:
             with contextlib.suppress(BlockingIOError, PermissionError):
                 lock(fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
                 return lambda: lock(fcntl.LOCK_UN, 1, place)
-            await pause(LOOK_FOR_PROCESSES_EVERY_S)
+            await pause(POLL_S)
 
     def _has_usable_state(self) -> bool:
         """A backup or a manager of dotfiles may have brought it back as a link, or readable."""
@@ -3685,8 +3684,10 @@ def prompt_file(label: str) -> Setting:
 
 
 SETTINGS_BY_TOPIC = {
-    "Lock": {
-        "enabled": choice("Lock", "Lock the keyboard while the agent works", True, False),
+    "Every agent": {
+        "enabled": choice(
+            "Lock during runs", "Lock the keyboard while the agent works", True, False
+        ),
         "toggleKey": Setting(
             "Unlock key", "The key that unlocks, and locks again", "ctrl+alt+i", check_hotkey
         ),
@@ -3699,7 +3700,10 @@ SETTINGS_BY_TOPIC = {
             between(0, 86_400_000),
         ),
         "unlockPolicy": choice(
-            "Unlock", "When the run ends, or only by the key", "agent-settled", "manual"
+            "What unlocks after a run",
+            "When the run ends, or only by the key",
+            "agent-settled",
+            "manual",
         ),
         "allowToolExpandInWatch": choice(
             "Expand tools while locked",
@@ -3707,13 +3711,25 @@ SETTINGS_BY_TOPIC = {
             False,
             True,
         ),
+        "agents": Setting(
+            "Profiles of agents",
+            "Agents to add, and changes to the built-in ones",
+            {},
+            check_agents,
+        ),
+        "process.backend": choice(
+            "Program for panes", "Where panes open", "auto", "herdr", "tmux", "off"
+        ),
     },
-    "Side chat": {
+    "The side chat, around Pi and Claude Code": {
         "sideChatKey": Setting(
             "Chat key", "The key that shows and hides the side chat", "alt+w", check_hotkey
         ),
         "sideChatModel": Setting(
-            "Model", "The chat's model; if empty, it follows the main agent's", "", check_text
+            "Model of the chat",
+            "The chat's model; if empty, it follows the main agent's",
+            "",
+            check_text,
         ),
         ALLOWLIST: Setting(
             "More read-only tools",
@@ -3729,42 +3745,38 @@ SETTINGS_BY_TOPIC = {
         "promptPack.laneReminders.escalated": prompt_file("Prompt for a second one"),
         "promptPack.laneReminders.failedNote": prompt_file("Prompt for a failed call"),
     },
-    "Processes": {
-        "process.backend": choice("Panes", "Where panes open", "auto", "herdr", "tmux", "off"),
+    "Pi only: processes in panes": {
         "runtime.injectSystemPrompt": choice(
             "Guide the model", "Tell the model when to use herdr_process", True, False
         ),
         "process.defaultDirection": choice(
-            "Side", "The side on which a pane opens", "down", "right"
+            "Where a pane opens", "The side on which a pane opens", "down", "right"
         ),
         "process.defaultRatio": Setting(
-            "Share", "A new pane's share of the space", 0.35, between(0.1, 0.9)
+            "Size of a new pane", "A new pane's share of the space", 0.35, between(0.1, 0.9)
         ),
         "process.readyTimeoutMs": Setting(
             "Wait until ready (ms)", "How long a start waits", 60000, between(100, 600000)
         ),
         "process.defaultLifetime": choice(
-            "Lifetime", "How long a process lives", "session", "persistent"
+            "Lifetime of a process", "How long a process lives", "session", "persistent"
         ),
         "process.defaultShell": choice(
-            "Shell", "Run commands in bash, or in your own shell", "bash", "pane"
+            "Shell for processes", "Run commands in bash, or in your own shell", "bash", "pane"
         ),
     },
-    "Blocked reports": {
+    "Pi only: when the pane counts as blocked": {
         "blocked.events": Setting(
-            "Events", "Extension events that mark the pane as blocked", [], check_rules
+            "Events that block", "Extension events that mark the pane as blocked", [], check_rules
         ),
         "blocked.tools": Setting(
-            "Tools",
+            "Tools that block",
             "Tools that mark the pane as blocked while they run",
             [{"name": "ask_user_question", "label": "question"}],
             check_rules,
         ),
     },
-    "Other": {
-        "agents": Setting(
-            "Agents", "Rows to add to the table of agents, or to change in it", {}, check_agents
-        ),
+    "Pi only: the replaced extensions": {
         READ_OLDER: choice(
             "Read the extensions' files", "Those of the three replaced extensions", True, False
         ),
@@ -4188,7 +4200,8 @@ def agent_named(name: str, user_rows: Mapping[str, Message]) -> Agent:
     given = {key: value for key, value in user_rows.get(name, {}).items() if key in AGENT_FIELDS}
     changes = {re.sub("([A-Z])", r"_\1", key).lower(): value for key, value in given.items()}
     patterns = {given[key]: key for key in PATTERN_FIELDS if key in given}
-    row = AGENTS.get(name, Agent(name))._replace(commands=[name], users_patterns=patterns)
+    row = AGENTS.get(name, Agent(name))
+    row = row._replace(commands=row.commands or [name], users_patterns=patterns)
     return row._replace(**changes)
 
 
@@ -5025,7 +5038,7 @@ class Lock:
 CHANGE_GUARD_S = 0.4  # A key this soon after a sudden change of hands was meant for someone else.
 NEXT_SENTENCE_S = 1.5  # For this long after an Enter, another sentence may follow.
 NOTICE_S = 3.0
-DROP_NOTICE_S = 10.0
+LONG_NOTICE_S = 10.0
 COMMAND_NAME_LIMIT = 32
 SLASHES = ("/", "、", "／", "・")  # An input method types one of the others for the same key.
 
@@ -5153,7 +5166,7 @@ class Notices:
 
     def note_drop(self, reason: Drop) -> None:
         self._drop = reason
-        self._drop_until = self._clock.now + DROP_NOTICE_S
+        self._drop_until = self._clock.now + LONG_NOTICE_S
 
     def forget_drop(self) -> None:
         self._drop_until = NEVER
@@ -5221,6 +5234,15 @@ class Commands:
         # An input method may type the name in full-width letters.
         name = unicodedata.normalize("NFKC", name[:COMMAND_NAME_LIMIT])
         return next((command for command in self.at(place) if name in command.names), None)
+
+    def run(self, name: str, operand: str, place: Place) -> str:
+        """Gives a notice for the user, or refuses."""
+        command = self.named(name, place)
+        if command is None:
+            raise Refusal(f"/{name} is no command; see /help")
+        if not command.accepts(operand):
+            raise Refusal(f"use /{name} {command.usage}".strip())
+        return command.run(operand)
 
     def parse(self, text: str, place: Place) -> tuple[Command, str] | None:
         """The command that text is, and its operand. "/lock the door" is none."""
@@ -5581,7 +5603,7 @@ class Presses:
 class AgentInput:
     """Owns the way to the agent: what has been sent, and what must wait before it is."""
 
-    def __init__(self, clock: Clock, outbox: bytearray, takes_pastes: Callable[[], bool]) -> None:
+    def __init__(self, clock: Clock, outbox: Outbox, takes_pastes: Callable[[], bool]) -> None:
         self._clock = clock
         self._outbox = outbox
         self._takes_pastes = takes_pastes
@@ -5597,7 +5619,7 @@ class AgentInput:
 
     @property
     def is_flushed(self) -> bool:
-        return not self._outbox
+        return not self._outbox.waiting
 
     def follow(self, reading: Reading, keys: AgentKeys) -> None:
         if reading.outcome == "interrupted" and self.reading.outcome != reading.outcome:
@@ -5612,7 +5634,7 @@ class AgentInput:
         return self._drawn_at > key_at and self._clock.now >= key_at + DRAWING_LAG_S
 
     def write(self, data: bytes) -> None:
-        self._outbox += data
+        self._outbox.add(data)
 
     def expect(self, key: Event) -> None:
         """Notes a press that the agent does not have, unless send follows."""
@@ -5622,18 +5644,18 @@ class AgentInput:
         self.is_pasting = False
 
     def send(self, key: Event) -> None:
-        self._outbox += key.raw
+        self._outbox.add(key.raw)
         self._has_press[key.base_key] = True
         self.is_pasting = key.kind is Kind.PASTE
 
     def release(self, event: Event, by_default: bool) -> None:
         """A release goes where its press went."""
         if self._has_press.pop(event.base_key, by_default):
-            self._outbox += event.raw
+            self._outbox.add(event.raw)
 
     def insert(self, data: bytes) -> None:
         """Writes what the user is not typing at this moment. Their next key waits for it."""
-        self._outbox += data
+        self._outbox.add(data)
         self._inserted_at = self._clock.now
 
     def paste(self, text: str) -> None:
@@ -6950,12 +6972,10 @@ class Lane:
 # What the rest needs from the wrapped agent, and from whatever answers in the side chat. The
 # sections from Pty to Pi fulfil them, and no later one knows which agent it has.
 
-RUN_START_WAIT_S = 30.0
+ARRIVAL_WAIT_S = 15.0  # for our code in another process to connect to us
+START_WAIT_S = 30.0  # for an agent, or a run, to start
 RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
-RECORD_LOOK_EVERY_S = 0.05
 REPORT_LAG_S = 0.25  # by which an agent's report and its screen can differ
-SIDE_START_WAIT_S = 40.0
-SIDE_EXIT_WAIT_S = 1.0
 STOP_WAIT_S = 3.0
 CATCH_UP_BYTES = 24 * 1024
 RECAP_BYTES = 128 * 1024
@@ -7221,7 +7241,7 @@ class ChatBackend:
     async def _end(self, process: Process) -> None:
         process.stdio.end_input()
         try:
-            await Until(lambda: process.status is not None, SIDE_EXIT_WAIT_S)
+            await Until(lambda: process.status is not None, EXIT_WAIT_S)
         finally:
             self._host.kill(process)
 
@@ -7532,14 +7552,12 @@ class MainAgent:
                     receipt.note_run()
                 if is_running or receipt.has_arrived != had_arrived:
                     busy_at = self._host.now
-                if self._host.now >= sent_at + RUN_START_WAIT_S:
+                if self._host.now >= sent_at + START_WAIT_S:
                     receipt.note_unconfirmed()
                 if not is_running and (receipt.outcome or self._is_overdue(receipt, busy_at)):
                     self._give_up_on(receipt, reading)
                 is_soon = not is_running or self._host.now < sent_at + RECORD_WAIT_S
-                await self._news_of(
-                    receipt, reading, RECORD_LOOK_EVERY_S if is_soon else RECORD_WAIT_S
-                )
+                await self._news_of(receipt, reading, POLL_S if is_soon else RECORD_WAIT_S)
         finally:
             receipt.close()
             self._receipts.remove(receipt)
@@ -7553,7 +7571,7 @@ class MainAgent:
         has_a_sign = (
             receipt.has_run or receipt.has_arrived or receipt.reason or receipt.is_a_command
         )
-        return self._host.now >= busy_at + (RECORD_WAIT_S if has_a_sign else RUN_START_WAIT_S)
+        return self._host.now >= busy_at + (RECORD_WAIT_S if has_a_sign else START_WAIT_S)
 
     def _give_up_on(self, receipt: Receipt, reading: Reading) -> None:
         is_missing = receipt.can_be_shown and not (receipt.is_accepted or receipt.is_a_command)
@@ -7673,7 +7691,7 @@ class PtyAgent(MainAgent):
         self._sight = terminal.signals.sight
         self._environment = {**host.environment, **terminal.command.variables}
         self._is_remote = terminal.command.program in REMOTE_SHELLS
-        self._starts_by = host.now + RUN_START_WAIT_S
+        self._starts_by = host.now + START_WAIT_S
         self._has_started = False
         self._last_run: Receipt | None = None  # while the latest run is that of a sent prompt
 
@@ -7869,7 +7887,7 @@ class PtyAgent(MainAgent):
         if self.latest.dialog.has_the_keys:
             self._input.write(ESC)
             await Until(lambda: not self.latest.dialog.has_the_keys, STOP_WAIT_S)
-            await Until(lambda: not self.latest.running, SIDE_EXIT_WAIT_S)
+            await Until(lambda: not self.latest.running, EXIT_WAIT_S)
         for name in names:
             if self.latest.running:
                 self._input.write(key_bytes(name) or ESC)
@@ -8138,7 +8156,6 @@ async function tui(api) {
 export default { id: "inputlock", tui };
 """
 OPENCODE_CONFIG_VARIABLE = "OPENCODE_TUI_CONFIG"
-OPENCODE_PLUGIN_WAIT_S = 15.0
 
 
 class OpencodeView(NamedTuple):
@@ -8183,7 +8200,7 @@ class OpencodeAgent(PtyAgent):
         has_plugins = {"--pure", "--mini"}.isdisjoint(terminal.command.arguments)
         is_expected = has_plugins and OPENCODE_CONFIG_VARIABLE not in self._environment
         is_expected = is_expected and not self._is_remote
-        self._plugin_due = host.now + OPENCODE_PLUGIN_WAIT_S if is_expected else NEVER
+        self._plugin_due = host.now + ARRIVAL_WAIT_S if is_expected else NEVER
 
     @staticmethod
     def variables_for_launch(places: Places, environment: Mapping[str, str]) -> dict[str, str]:
@@ -8766,7 +8783,7 @@ class ClaudeChat(ChatBackend):
         self._has_started = False
         self._launch(argv, self._cwd, environment)
         self._is_fresh = True
-        await self._control("initialize", SIDE_START_WAIT_S)
+        await self._control("initialize", START_WAIT_S)
         if self._chosen_model:
             await self._control("set_model", model=self._chosen_model)
         self._has_started = True
@@ -9088,7 +9105,7 @@ class ClaudeAgent(PtyAgent):
             if excerpt.settled_at >= began_at or not self.is_at_rest or self._host.now >= give_up:
                 has_no_record = not excerpt.end and self._terminal.desk.lock.runs
                 return None if has_no_record else final_answer(excerpt.turns)
-            await pause(RECORD_LOOK_EVERY_S)
+            await pause(POLL_S)
 
     def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
         parts = self._files, self._terminal.command, self._terminal.places
@@ -9852,8 +9869,211 @@ class PiRun:
         )
 
 
+class PiCalls(Remote):
+    """What can be asked of the main Pi, and told to it."""
+
+    async def history(
+        self, budget: int, limit: int, after: str = "", only_words: bool = False
+    ) -> History:
+        """The newest turns after an entry: about budget characters, each text cut to limit."""
+        wanted = {
+            "after": after,
+            "roles": ["user", "assistant"] if only_words else None,
+            "blocks": ["text"] if only_words else ["text", "toolCall"],
+            "limit": limit,
+            "budget": budget * ENTRY_OVERHEAD,
+        }
+        found = object_in(await self.call("own.entries", wanted), "value")
+        turns = [turn for entry in list_in(found, "entries", dict) for turn in pi_turns(entry)]
+        return History(turns, text_in(found, "leaf"), bool(found.get("complete")))
+
+    async def setup(self) -> PiSetup:
+        return read_setup(object_in(await self.call("own.setup"), "value"))
+
+    async def models(self) -> list[str]:
+        return list(map(model_name, list_in(await self.call("own.models"), "value", dict)))
+
+    async def edit_text(self, title: str, prefill: str = "") -> str | None:
+        reply = await self.call("ctx.ui.editor", title, printable(prefill), timeout=None)
+        return None if reply["value"] is None else text_in(reply, "value")
+
+    async def confirm(self, title: str, text: str) -> bool:
+        reply = await self.call("ctx.ui.confirm", title, printable(text), timeout=None)
+        return reply["value"] is True
+
+    async def complete(self, title: str, instructions: str, text: str, max_tokens: int) -> str:
+        """One answer of the main model, outside the conversation. Esc cancels it."""
+        content = [{"type": "text", "text": text}]
+        message = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
+        request = {"systemPrompt": instructions, "messages": [message]}
+        options = {"maxTokens": max_tokens}
+        reply = await self.call("own.complete", title, request, options, timeout=None)
+        answer = object_in(reply, "value")
+        if answer.get("stopReason") == "aborted":
+            raise Refusal("cancelled")
+        if answer.get("stopReason") == "error":
+            raise Refusal(f"the model failed: {text_in(answer, 'errorMessage')}")
+        return text_of(answer)
+
+    def fill_editor(self, text: str) -> None:
+        self.tell("ctx.ui.setEditorText", text)
+
+    def show_below_editor(self, lines: Sequence[str], columns: int) -> None:
+        # A line that Pi finds too wide crashes it, and no character is wider than its bytes.
+        cut = [line.encode(errors="replace")[:columns].decode(errors="ignore") for line in lines]
+        self.tell("own.showWidget", cut, columns)
+
+    def listen_to(self, event: str) -> None:
+        self.tell("own.listen", event)
+
+    def tell_herdrs_integration(self, is_blocked: bool, label: str) -> None:
+        self.tell("pi.events.emit", "herdr:blocked", {"active": is_blocked, "label": label})
+
+    def quit(self) -> None:
+        self.tell("ctx.shutdown")
+
+    async def active_tools(self) -> list[str]:
+        return list_in(await self.call("pi.getActiveTools"), "value", str)
+
+    async def keep_only_tools(self, names: Iterable[str]) -> None:
+        active = await self.active_tools()
+        self.tell("pi.setActiveTools", [name for name in active if name in names])
+
+    def notify(self, text: str, level: str) -> None:
+        self.tell("ctx.ui.notify", printable(text), level)
+
+
+class PiAdditions:
+    """Owns what we add to the main Pi: tools, typed commands, and notes for its model."""
+
+    def __init__(
+        self, command: PiCommand, commands: Commands, is_running: Callable[[], bool]
+    ) -> None:
+        self._command = command
+        self._commands = commands
+        self._is_running = is_running
+        self._remote = PiCalls()
+        self.tools: dict[str, Tool] = {}  # those of ours that Pi has
+        self._has_screen = False
+        self._command_names: set[str] = set()  # that Pi has, ours included
+        self._foreign_tools: list[str] = []
+        self._aborted_calls: set[str] = set()
+        self._named_extensions: set[str] = set()
+        self._notes: list[str] = []
+
+    def begin(self, remote: PiCalls, hello: Message) -> None:
+        """A new session has none of our tools and commands."""
+        self._remote = remote
+        self.tools = {}
+        self._aborted_calls = set()
+        self._foreign_tools = list_in(hello, "tools", str)
+        self._has_screen = hello.get("mode") == "tui"
+        theirs = list_in(hello, "commands", dict) if self._has_screen else []
+        self._command_names = {text_in(each, "name").partition(":")[0] for each in theirs}
+        self._name_replaced_extensions(theirs)
+
+    async def may_run_commands_by(self, tool: str) -> bool:
+        """A Pi that has no shell must not get one from us, unless the user has named it."""
+        active = await self._remote.active_tools()
+        return not {"bash", "powershell"}.isdisjoint(active) or self._command.asks_for_tool(tool)
+
+    def add_tool(self, tool: Tool) -> None:
+        if tool.definition["name"] not in self._foreign_tools:
+            self.tools[tool.definition["name"]] = tool
+            self._remote.tell("own.addTool", tool.definition)
+
+    def drop_tools(self) -> None:
+        if self.tools:
+            self.tools = {}
+            self._remote.tell("own.dropTools")
+
+    def offer_commands(self) -> None:
+        """Gives Pi those of the table that it lacks."""
+        for command in self._commands.at(Place.EDITOR) if self._has_screen else []:
+            description = ": ".join(filter(None, [command.usage, command.help]))
+            for name in set(command.names) - self._command_names:
+                self._command_names.add(name)
+                self._remote.tell("own.addCommand", name, description)
+
+    def _name_replaced_extensions(self, commands: list[Message]) -> None:
+        for command, name in itertools.product(commands, REPLACED_EXTENSIONS):
+            path = text_in(command, "path")
+            if name in self._named_extensions or not re.search(rf"/{name}([/.@]|$)", path):
+                continue
+            self._named_extensions.add(name)
+            cure = f"delete {path}"
+            if command.get("origin") == "package":
+                scope = " -l" if command.get("scope") == "project" else ""
+                cure = f"run: pi remove{scope} {text_in(command, 'source')}"
+            self._remote.notify(f"inputlock replaces {name}. To remove it, {cure}", "warning")
+
+    async def use_tool(self, link: Link, request: Message) -> None:
+        def is_aborted() -> bool:
+            return text_in(request, "call") in self._aborted_calls or not link.alive
+
+        try:
+            tool = self.tools.get(text_in(request, "name"))
+            if tool is None:
+                raise Refusal("this tool is switched off")
+            link.reply(request, await tool.handler(object_in(request, "params"), is_aborted))
+        except Refusal as refusal:
+            link.refuse(request, refusal)
+
+    def inform_model(self, note: str) -> None:
+        """The model gets it in its next request. It starts no run."""
+        self._notes = [*self._notes[-RECORD_LIMIT:], printable(note)]
+        if not self._is_running():
+            self.send_notes({"triggerTurn": False})
+
+    def send_notes(self, how: Message) -> None:
+        if self._notes and self._remote.alive:
+            note = {"customType": "inputlock", "content": "\n\n".join(self._notes), "display": True}
+            self._remote.tell("pi.sendMessage", note, how)
+            self._notes = []
+
+    def forget_notes(self) -> None:
+        self._notes = []
+
+    def note_abort(self, call: str) -> None:
+        self._aborted_calls.add(call)
+
+    def note_settled(self) -> None:
+        self._aborted_calls.clear()
+        self.send_notes({"triggerTurn": False})
+
+    def run_command(self, name: str, operand: str) -> None:
+        try:
+            if notice := self._commands.run(name, operand, Place.EDITOR):
+                self._remote.notify(notice, "info")
+        except Refusal as refusal:
+            self._remote.notify(f"/{name}: {refusal}", "error")
+
+
+def pi_keys(
+    defaults: AgentKeys, bindings: Message, editor: EditorView, settings: Settings
+) -> AgentKeys:
+    """The keys as the user has bound them in Pi."""
+
+    def bound_to(*actions: str) -> frozenset[str]:
+        spellings = [text_in(bindings, action) for action in actions]
+        spellings += [key for action in actions for key in list_in(bindings, action, str)]
+        names = filter(None, map(parse_key, spellings))
+        return frozenset(alias for name in names for alias in key_aliases(name))
+
+    look = defaults.look
+    if editor.fullscreen and not editor.completing:
+        look |= bound_to(*PI_SCROLL_ACTIONS)
+    if settings["allowToolExpandInWatch"]:
+        look |= bound_to("app.tools.expand")
+    has_own_keys = "stopKeys" in settings["agents"].get("pi", {})
+    stop = defaults.stop if has_own_keys else bound_to(*PI_STOP_ACTIONS) | {"ctrl+\\"}
+    submit = bound_to("tui.input.submit", "app.message.followUp") or defaults.submit
+    interrupt = tuple(sorted(bound_to("app.interrupt"))[:1]) or defaults.interrupt
+    return AgentKeys(stop, look, submit, interrupt)
+
+
 class Pi(MainAgent):
-    """The main Pi, over the bridge. It owns that link, and what we have added to Pi."""
+    """The main Pi, over the bridge. It owns that link, and what Pi has said over it."""
 
     has_our_chat = True
 
@@ -9873,36 +10093,29 @@ class Pi(MainAgent):
         self._settings = settings
         self._places = places
         self.command = command
-        self._commands = commands
+        self.additions = PiAdditions(command, commands, lambda: self.latest.running)
         self._pty = pty
         self._screen = screen
         self.api_key = api_key or ApiKey()
         self._feature = Feature("The bridge to Pi", host, self.notify)
-        self._feature.on_failure(lambda: self._remote.close())
-        self._remote = Remote()
+        self._feature.on_failure(lambda: self.calls.close())
+        self.calls = PiCalls()
         self._run = PiRun(is_running=False, before=Reading())
         self._listeners: list[tuple[Feature, PiListener]] = []
         self._sides: dict[str, Callable[[Link, Message], Job]] = {}
-        self.tools: dict[str, Tool] = {}  # those of ours that Pi has
         self.written = WrittenFiles()
         self._noting_writes = Turnstile()
         self.model = ""
         self.editor = EditorView()
         self.is_ready = False
         self.greetings = 0
-        self._has_screen = False
         self._has_handed_over = False
         self._bindings: Message = {}
         self._keys: tuple[object, AgentKeys] = None, AgentKeys()
-        self._command_names: set[str] = set()  # that Pi has, ours included
-        self._foreign_tools: list[str] = []
-        self._aborted_calls: set[str] = set()
-        self._named_extensions: set[str] = set()
         self._aborts = 0
         self._is_between_turns = False
         self._last_prompt = ""
         self._prompts = 0
-        self._notes: list[str] = []
 
     def add_listener(self, feature: Feature, listener: PiListener) -> None:
         self._listeners.append((feature, listener))
@@ -9911,7 +10124,7 @@ class Pi(MainAgent):
 
     @property
     def alive(self) -> bool:
-        return self._remote.alive
+        return self.calls.alive
 
     def reading(self) -> Reading | None:
         if not self.alive:
@@ -9929,12 +10142,6 @@ class Pi(MainAgent):
     def has_empty_editor(self) -> bool:
         return self.alive and self.editor.empty
 
-    def _bound_to(self, *actions: str) -> frozenset[str]:
-        spellings = [text_in(self._bindings, action) for action in actions]
-        spellings += [key for action in actions for key in list_in(self._bindings, action, str)]
-        names = filter(None, map(parse_key, spellings))
-        return frozenset(alias for name in names for alias in key_aliases(name))
-
     def keys(self) -> AgentKeys:
         assert self._pty
         keys = self._pty.keys()
@@ -9942,16 +10149,7 @@ class Pi(MainAgent):
             return keys
         facts = keys, self.editor, self.greetings, self._settings.version
         if facts != self._keys[0]:
-            look = keys.look
-            if self.editor.fullscreen and not self.editor.completing:
-                look |= self._bound_to(*PI_SCROLL_ACTIONS)
-            if self._settings["allowToolExpandInWatch"]:
-                look |= self._bound_to("app.tools.expand")
-            has_own_row = "stopKeys" in self._settings["agents"].get("pi", {})
-            stop = keys.stop if has_own_row else self._bound_to(*PI_STOP_ACTIONS) | {"ctrl+\\"}
-            submit = self._bound_to("tui.input.submit", "app.message.followUp") or keys.submit
-            interrupt = tuple(sorted(self._bound_to("app.interrupt"))[:1]) or keys.interrupt
-            self._keys = facts, AgentKeys(stop, look, submit, interrupt)
+            self._keys = facts, pi_keys(keys, self._bindings, self.editor, self._settings)
         return self._keys[1]
 
     @property
@@ -9990,7 +10188,7 @@ class Pi(MainAgent):
 
     async def _await_return(self) -> None:
         with contextlib.suppress(Refusal):
-            await self._remote.call("own.nextFrame", timeout=None)
+            await self.calls.call("own.nextFrame", timeout=None)
         self._has_handed_over = False
 
     async def conversation(self) -> Session:
@@ -10002,11 +10200,11 @@ class Pi(MainAgent):
 
     async def started(self) -> None:
         if not self.greetings:
-            await Until(lambda: self.is_ready, RUN_START_WAIT_S)
+            await Until(lambda: self.is_ready, START_WAIT_S)
 
     async def submit(self, text: str) -> Receipt:
         await Until(lambda: not (self.alive and self._run.is_compacting))
-        if not await Until(lambda: self.is_ready and self.alive, RUN_START_WAIT_S):
+        if not await Until(lambda: self.is_ready and self.alive, START_WAIT_S):
             raise Refusal("the agent is not ready for a prompt")
         receipt = Receipt(text, self.latest.running, can_be_shown=True)
         handing_in = self._following.start(self._hand_in(receipt))
@@ -10023,7 +10221,7 @@ class Pi(MainAgent):
         prompts = self._prompts
         try:
             reply = object_in(
-                await self._remote.call("own.submit", receipt.text, timeout=None), "value"
+                await self.calls.call("own.submit", receipt.text, timeout=None), "value"
             )
         except Refusal as refusal:
             receipt.refuse(str(refusal))
@@ -10052,7 +10250,7 @@ class Pi(MainAgent):
             return Delivery.SENT
         message = {"customType": "btw-merge", "content": merge.text, "display": True}
         message["details"] = {"merge": merge.id}
-        reply = await self._remote.call("own.deliver", session.id, message, merge.prompt)
+        reply = await self.calls.call("own.deliver", session.id, message, merge.prompt)
         if reply["value"] is not True:
             return None
         await Until(lambda: not self.is_at_rest, STOP_WAIT_S)
@@ -10065,167 +10263,40 @@ class Pi(MainAgent):
             return self._last_prompt == text
 
         self._last_prompt = ""
-        self._remote.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
+        self.calls.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
         await Until(lambda: has_arrived() or self.is_at_rest or not self.alive)
-        await Until(has_arrived, SIDE_EXIT_WAIT_S)
+        await Until(has_arrived, EXIT_WAIT_S)
         return Delivery.MERGED if has_arrived() else Delivery.KEPT
 
     async def interrupt(self) -> None:
         assert self._pty
         reading = self.reading()
         if reading and not self._run.is_compacting:
-            self._remote.tell("ctx.abort")
+            self.calls.tell("ctx.abort")
         if reading is None or reading.dialog is Dialog.ASKED or self._run.is_compacting:
             await self._pty.interrupt()
 
     async def last_answer(self) -> str | None:
         if not self.alive:
             return None
-        history = await self.history(1, LINE_LIMIT, only_words=True)
+        history = await self.calls.history(1, LINE_LIMIT, only_words=True)
         return "".join(turn.text for turn in history.turns[-1:] if turn.role != "user")
 
     def notify(self, text: str, level: str = "info") -> None:
         if self._pty and not self.alive:
             self._pty.notify(text, level)
-        self._remote.tell("ctx.ui.notify", printable(text), level)
+        self.calls.notify(text, level)
 
     def warn(self, text: str) -> None:
         self.notify(text, "error")
 
     def repaint(self) -> None:
-        self._remote.tell("tui.requestRender", True)
+        self.calls.tell("tui.requestRender", True)
 
     def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
         if not self.alive:
             raise Refusal("The side chat needs Pi's bridge, which is not connected")
         return PiChat(self._host, feature, lane, with_history, self, self._places)
-
-    # ---- What only Pi can do
-
-    async def history(
-        self, budget: int, limit: int, after: str = "", only_words: bool = False
-    ) -> History:
-        """The newest turns after an entry: about budget characters, each text cut to limit."""
-        wanted = {
-            "after": after,
-            "roles": ["user", "assistant"] if only_words else None,
-            "blocks": ["text"] if only_words else ["text", "toolCall"],
-            "limit": limit,
-            "budget": budget * ENTRY_OVERHEAD,
-        }
-        found = object_in(await self._remote.call("own.entries", wanted), "value")
-        turns = [turn for entry in list_in(found, "entries", dict) for turn in pi_turns(entry)]
-        return History(turns, text_in(found, "leaf"), bool(found.get("complete")))
-
-    async def setup(self) -> PiSetup:
-        return read_setup(object_in(await self._remote.call("own.setup"), "value"))
-
-    async def models(self) -> list[str]:
-        return list(map(model_name, list_in(await self._remote.call("own.models"), "value", dict)))
-
-    async def write_fork(self, path: str, prompts: Prompts, with_history: bool) -> Fork:
-        origin = self.session
-        reply = object_in(await self._remote.call("own.fork", path, with_history), "value")
-        setup = read_setup(reply)
-        prompts.learn(cwd=self.cwd, model=setup.model.partition("/")[2])
-        tail = list_in(reply, "tail", dict)
-        messages = [object_in(entry, "message") for entry in tail]
-        for call in itertools.chain.from_iterable(map(tool_calls, messages)):
-            self.written.note_call(text_in(call, "name"), object_in(call, "arguments"), self.cwd)
-        added = stand_in_results(tail)
-        if any(messages):
-            framing = hidden_message("btw-framing", prompts.fill("framing"))
-            added.append({"type": "custom_message", **framing})
-        leaf = text_in(tail[-1], "id") if tail else ""
-        last = leaf
-        stamp = timestamp(time.time())
-        with refusing("cannot write the fork"), open_file(path, "ab") as file:
-            for entry in added:
-                entry.update(id=random_name(), parentId=last, timestamp=stamp)
-                last = entry["id"]
-                file.write(json.dumps(entry).encode() + b"\n")
-        return Fork(setup, origin, leaf, last)
-
-    async def edit_text(self, title: str, prefill: str = "") -> str | None:
-        reply = await self._remote.call("ctx.ui.editor", title, printable(prefill), timeout=None)
-        return None if reply["value"] is None else text_in(reply, "value")
-
-    async def confirm(self, title: str, text: str) -> bool:
-        reply = await self._remote.call("ctx.ui.confirm", title, printable(text), timeout=None)
-        return reply["value"] is True
-
-    async def complete(self, title: str, instructions: str, text: str, max_tokens: int) -> str:
-        """One answer of the main model, outside the conversation. Esc cancels it."""
-        content = [{"type": "text", "text": text}]
-        message = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
-        request = {"systemPrompt": instructions, "messages": [message]}
-        options = {"maxTokens": max_tokens}
-        reply = await self._remote.call("own.complete", title, request, options, timeout=None)
-        answer = object_in(reply, "value")
-        if answer.get("stopReason") == "aborted":
-            raise Refusal("cancelled")
-        if answer.get("stopReason") == "error":
-            raise Refusal(f"the model failed: {text_in(answer, 'errorMessage')}")
-        return text_of(answer)
-
-    def fill_editor(self, text: str) -> None:
-        self._remote.tell("ctx.ui.setEditorText", text)
-
-    def show_below_editor(self, lines: Sequence[str], columns: int) -> None:
-        # A line that Pi finds too wide crashes it, and no character is wider than its bytes.
-        cut = [line.encode(errors="replace")[:columns].decode(errors="ignore") for line in lines]
-        self._remote.tell("own.showWidget", cut, columns)
-
-    def listen_to(self, event: str) -> None:
-        self._remote.tell("own.listen", event)
-
-    def tell_herdrs_integration(self, is_blocked: bool, label: str) -> None:
-        self._remote.tell("pi.events.emit", "herdr:blocked", {"active": is_blocked, "label": label})
-
-    def quit(self) -> None:
-        self._remote.tell("ctx.shutdown")
-
-    async def _active_tools(self) -> list[str]:
-        return list_in(await self._remote.call("pi.getActiveTools"), "value", str)
-
-    async def keep_only_tools(self, names: Iterable[str]) -> None:
-        active = await self._active_tools()
-        self._remote.tell("pi.setActiveTools", [name for name in active if name in names])
-
-    async def may_run_commands_by(self, tool: str) -> bool:
-        """A Pi that has no shell must not get one from us, unless the user has named it."""
-        active = await self._active_tools()
-        return not {"bash", "powershell"}.isdisjoint(active) or self.command.asks_for_tool(tool)
-
-    def add_tool(self, tool: Tool) -> None:
-        if tool.definition["name"] not in self._foreign_tools:
-            self.tools[tool.definition["name"]] = tool
-            self._remote.tell("own.addTool", tool.definition)
-
-    def drop_tools(self) -> None:
-        if self.tools:
-            self.tools = {}
-            self._remote.tell("own.dropTools")
-
-    def offer_commands(self) -> None:
-        """Gives Pi those of the table that it lacks."""
-        for command in self._commands.at(Place.EDITOR) if self._has_screen else []:
-            description = ": ".join(filter(None, [command.usage, command.help]))
-            for name in set(command.names) - self._command_names:
-                self._command_names.add(name)
-                self._remote.tell("own.addCommand", name, description)
-
-    def inform_model(self, note: str) -> None:
-        """The model gets it in its next request. It starts no run."""
-        self._notes = [*self._notes[-RECORD_LIMIT:], printable(note)]
-        if not self._run.reading(is_at_editor=True).running:
-            self._send_notes({"triggerTurn": False})
-
-    def _send_notes(self, how: Message) -> None:
-        if self._notes and self.alive:
-            note = {"customType": "inputlock", "content": "\n\n".join(self._notes), "display": True}
-            self._remote.tell("pi.sendMessage", note, how)
-            self._notes = []
 
     # ---- The bridge's messages
 
@@ -10243,13 +10314,13 @@ class Pi(MainAgent):
             await self._sides[role](link, hello)
 
     async def _serve_main(self, link: Link, hello: Message) -> None:
-        self._remote.close()
-        remote = Remote(link)
-        self._remote = remote
+        self.calls.close()
+        remote = PiCalls(link)
+        self.calls = remote
         self.is_ready = False
         await self._greet(hello)
         link.reply(hello)
-        self.is_ready = self._remote is remote
+        self.is_ready = self.calls is remote
         while (message := await link.receive()) is not None:
             self._take(link, message)
 
@@ -10257,40 +10328,23 @@ class Pi(MainAgent):
         self.session = Session(text_in(hello, "session"), text_in(hello, "sessionFile"))
         self.cwd = text_in(hello, "cwd")
         self.model = model_name(object_in(hello, "model"))
-        self._has_screen = hello.get("mode") == "tui"
         self._run = PiRun(hello.get("idle") is False, self._run.reading(is_at_editor=True))
         self.editor = EditorView()
-        self.tools = {}
-        self._foreign_tools = list_in(hello, "tools", str)
+        self.additions.begin(self.calls, hello)
         if self.command.api_key and not self.api_key.key:
             self.api_key = ApiKey(self.model.partition("/")[0], self.command.api_key)
         elif not self.command.api_key:
-            await telling_refusal(self, "inputlock", self._remote.use_key(self.api_key))
-        if self._has_screen:
-            self._remote.tell("own.watchEditor")
+            await telling_refusal(self, "inputlock", self.calls.use_key(self.api_key))
+        if hello.get("mode") == "tui":
+            self.calls.tell("own.watchEditor")
             self._feature.start(self._learn_bindings())
-            theirs = list_in(hello, "commands", dict)
-            self._command_names = {text_in(each, "name").partition(":")[0] for each in theirs}
-            self._name_replaced_extensions(theirs)
         for feature, listener in self._listeners:
             await feature.start(listener.on_session(hello.get("reason") == "reload")).wait()
-        self.offer_commands()
+        self.additions.offer_commands()
 
     async def _learn_bindings(self) -> None:
-        self._bindings = object_in(await self._remote.call("own.bindings"), "value")
+        self._bindings = object_in(await self.calls.call("own.bindings"), "value")
         self.greetings += 1
-
-    def _name_replaced_extensions(self, commands: list[Message]) -> None:
-        for command, name in itertools.product(commands, REPLACED_EXTENSIONS):
-            path = text_in(command, "path")
-            if name in self._named_extensions or not re.search(rf"/{name}([/.@]|$)", path):
-                continue
-            self._named_extensions.add(name)
-            cure = f"delete {path}"
-            if command.get("origin") == "package":
-                scope = " -l" if command.get("scope") == "project" else ""
-                cure = f"run: pi remove{scope} {text_in(command, 'source')}"
-            self.notify(f"inputlock replaces {name}. To remove it, {cure}", "warning")
 
     def _take(self, link: Link, message: Message) -> None:
         kind = message.get("type")
@@ -10304,11 +10358,11 @@ class Pi(MainAgent):
         elif kind == "said":
             self._take_said(message)
         elif kind == "command":
-            self._run_command(name, text_in(message, "text").strip())
+            self.additions.run_command(name, text_in(message, "text").strip())
         elif kind == "tool":
-            self._feature.start(self.use_tool(link, message))
+            self._feature.start(self.additions.use_tool(link, message))
         elif kind == "abort":
-            self._aborted_calls.add(text_in(message, "call"))
+            self.additions.note_abort(text_in(message, "call"))
         elif kind == "ping":
             link.reply(message)
         elif kind == "turnEnd":
@@ -10329,8 +10383,7 @@ class Pi(MainAgent):
         elif name == "agent_settled":
             if self._run.reading(is_at_editor=True).outcome == "interrupted":
                 self._aborts += 1
-            self._aborted_calls.clear()
-            self._send_notes({"triggerTurn": False})
+            self.additions.note_settled()
             for feature, listener in self._listeners:
                 feature.call(listener.on_settled)
 
@@ -10344,35 +10397,11 @@ class Pi(MainAgent):
         for feature, listener in self._listeners:
             feature.call(listener.on_blocker, blocker)
 
-    def _run_command(self, name: str, operand: str) -> None:
-        command = self._commands.named(name, Place.EDITOR)
-        if command is None:
-            return
-        try:
-            if not command.accepts(operand):
-                raise Refusal(f"use /{name} {command.usage}".strip())
-            if notice := command.run(operand):
-                self.notify(notice)
-        except Refusal as refusal:
-            self.notify(f"/{name}: {refusal}", "error")
-
-    async def use_tool(self, link: Link, request: Message) -> None:
-        def is_aborted() -> bool:
-            return text_in(request, "call") in self._aborted_calls or not link.alive
-
-        try:
-            tool = self.tools.get(text_in(request, "name"))
-            if tool is None:
-                raise Refusal("this tool is switched off")
-            link.reply(request, await tool.handler(object_in(request, "params"), is_aborted))
-        except Refusal as refusal:
-            link.refuse(request, refusal)
-
     async def _pause_between_turns(self, link: Link, turn: Message) -> None:
         """Pi waits for our reply, so what is sent before it joins the next request."""
         if not turn.get("aborted"):
             if turn.get("tools"):
-                self._send_notes({"deliverAs": "steer"})
+                self.additions.send_notes({"deliverAs": "steer"})
             self._is_between_turns = True
             await next_turn()
             self._is_between_turns = False
@@ -10385,8 +10414,60 @@ class Pi(MainAgent):
         for feature, listener in self._listeners:
             await feature.start(listener.on_farewell(is_reload)).wait()
         if not is_reload:
-            self._notes = []
+            self.additions.forget_notes()
         link.reply(goodbye)
+
+
+async def write_fork(pi: Pi, path: str, prompts: Prompts, with_history: bool) -> Fork:
+    origin = pi.session
+    reply = object_in(await pi.calls.call("own.fork", path, with_history), "value")
+    setup = read_setup(reply)
+    prompts.learn(cwd=pi.cwd, model=setup.model.partition("/")[2])
+    tail = list_in(reply, "tail", dict)
+    messages = [object_in(entry, "message") for entry in tail]
+    for call in itertools.chain.from_iterable(map(tool_calls, messages)):
+        pi.written.note_call(text_in(call, "name"), object_in(call, "arguments"), pi.cwd)
+    added = stand_in_results(tail)
+    if any(messages):
+        framing = hidden_message("btw-framing", prompts.fill("framing"))
+        added.append({"type": "custom_message", **framing})
+    leaf = text_in(tail[-1], "id") if tail else ""
+    last = leaf
+    stamp = timestamp(time.time())
+    with refusing("cannot write the fork"), open_file(path, "ab") as file:
+        for entry in added:
+            entry.update(id=random_name(), parentId=last, timestamp=stamp)
+            last = entry["id"]
+            file.write(json.dumps(entry).encode() + b"\n")
+    return Fork(setup, origin, leaf, last)
+
+
+def tools_of(extension: Message, main: PiSetup) -> list[str]:
+    """With those that it adds only at its start, as the main Pi shows."""
+    path = extension.get("path")
+    late = [each for each in main.definitions if object_in(each, "sourceInfo").get("path") == path]
+    return [*list_in(extension, "tools", str), *(text_in(each, "name") for each in late)]
+
+
+def serves_the_chat(extension: Message, main: PiSetup, lane: Lane) -> bool:
+    """Only such an extension gets session_start, at which another could start its own work."""
+    hooks = list_in(extension, "hooks", str)
+    tools = tools_of(extension, main)
+    is_usable = any(tool in PI_TOOLS or lane.is_allowlisted(tool) for tool in tools)
+    # Beside tools that the chat cannot use, such hooks are there for those tools.
+    is_a_filter = not tools and any(hook in FILTER_HOOKS for hook in hooks)
+    return "tool_call" in hooks or bool(extension.get("provides")) or is_usable or is_a_filter
+
+
+async def peek(main: Pi, fork: Fork, params: Message) -> str:
+    """The tool peek_main."""
+    count = params["lines"] if isinstance(params.get("lines"), int) else PEEK_STEPS
+    after = fork.leaf if params.get("since_fork") else ""
+    history = await main.calls.history(CATCH_UP_BYTES, 400, after)
+    turns = history.turns[-max(1, min(count, PEEK_STEPS_LIMIT)) :]
+    steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
+    activity = (main.reading() or Reading()).activity.value
+    return "\n".join([f"The main agent is {activity}.", *steps])
 
 
 class PiChat(ChatBackend):
@@ -10441,7 +10522,7 @@ class PiChat(ChatBackend):
         self._main.expect_side(self._role, lambda *given: self._feature.run(self._serve(*given)))
         self._launch(argv, self._main.cwd, environment)
         self._in_force = setup.model, setup.thinking
-        await Until(lambda: self._side.alive or not self._is_running, SIDE_START_WAIT_S)
+        await Until(lambda: self._side.alive or not self._is_running, START_WAIT_S)
         if not self._side.alive:
             reason = self._start_failure or await self._describe_exit()
             self.suspend()
@@ -10450,7 +10531,7 @@ class PiChat(ChatBackend):
     async def _make_fork(self) -> None:
         remove_file(self._path)
         self._path = self._places.scratch(".jsonl")
-        fork = await self._main.write_fork(self._path, self._lane.prompts, self.with_history)
+        fork = await write_fork(self._main, self._path, self._lane.prompts, self.with_history)
         self._file = open_file(self._path)
         self._fork = fork
         self.origin = fork.origin
@@ -10489,7 +10570,7 @@ class PiChat(ChatBackend):
 
     async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
         assert self._fork
-        setup = await self._main.setup() if self._main.alive else self._fork.setup
+        setup = await self._main.calls.setup() if self._main.alive else self._fork.setup
         self._main_tools = setup.tools
         await self._command("get_state")  # Pi answers once its extensions have added their tools.
         await self._follow_model(setup)
@@ -10517,7 +10598,9 @@ class PiChat(ChatBackend):
             self._in_force = wanted
 
     async def _catch_up(self) -> None:
-        history = await self._main.history(CATCH_UP_BYTES, CATCH_UP_TURN_LIMIT, self._caught_up_to)
+        history = await self._main.calls.history(
+            CATCH_UP_BYTES, CATCH_UP_TURN_LIMIT, self._caught_up_to
+        )
         turns = [turn for turn in history.turns if turn.text != self._unfinished_seen]
         if text := catch_up(turns, history.is_complete):
             await self._side.call("own.append", hidden_message("btw-catch-up", text))
@@ -10545,7 +10628,7 @@ class PiChat(ChatBackend):
         self._link.send(type="abort")
 
     async def models(self) -> list[str]:
-        return await self._main.models()
+        return await self._main.calls.models()
 
     async def use_model(self, name: str) -> None:
         self._chosen_model = pick_model(name, await self.models()) if name else ""
@@ -10577,7 +10660,8 @@ class PiChat(ChatBackend):
             await Until(lambda: not link.alive)  # Awaiting our reply, it fires no more hooks.
             return
         self._main_tools = self._fork.setup.tools
-        started = list(filter(self._serves_the_chat, list_in(hello, "extensions", dict)))
+        loaded = list_in(hello, "extensions", dict)
+        started = [each for each in loaded if serves_the_chat(each, self._fork.setup, self._lane)]
         self._add_missing_tools(side, started, list_in(hello, "tools", str))
         link.reply(hello, [extension.get("path") for extension in started])
         self._side = side
@@ -10587,28 +10671,11 @@ class PiChat(ChatBackend):
             elif "id" in request:
                 link.reply(request, self._hook(text_in(request, "name"), request))
 
-    def _tools_of(self, extension: Message) -> list[str]:
-        """With those that it adds only at its start, as the main Pi shows."""
-        assert self._fork
-        path = extension.get("path")
-        definitions = self._fork.setup.definitions
-        late = [each for each in definitions if object_in(each, "sourceInfo").get("path") == path]
-        return [*list_in(extension, "tools", str), *(text_in(each, "name") for each in late)]
-
-    def _serves_the_chat(self, extension: Message) -> bool:
-        """Only such an extension gets session_start, at which another could start its own work."""
-        hooks = list_in(extension, "hooks", str)
-        tools = self._tools_of(extension)
-        is_usable = any(tool in PI_TOOLS or self._lane.is_allowlisted(tool) for tool in tools)
-        # Beside tools that the chat cannot use, such hooks are there for those tools.
-        is_a_filter = not tools and any(hook in FILTER_HOOKS for hook in hooks)
-        return "tool_call" in hooks or bool(extension.get("provides")) or is_usable or is_a_filter
-
     def _add_missing_tools(self, side: Remote, started: list[Message], present: list[str]) -> None:
         """The list of tools stays the main Pi's, so that the provider's cache can hit."""
         assert self._fork
-        present += [tool for extension in started for tool in self._tools_of(extension)]
-        ours = [*(tool.definition for tool in self._main.tools.values()), PEEK_TOOL]
+        present += [tool for each in started for tool in tools_of(each, self._fork.setup)]
+        ours = [*(tool.definition for tool in self._main.additions.tools.values()), PEEK_TOOL]
         theirs = [each for each in self._fork.setup.definitions if not is_built_in(each)]
         for name, definition in {each["name"]: each for each in [*theirs, *ours]}.items():
             if name not in present:
@@ -10633,7 +10700,7 @@ class PiChat(ChatBackend):
         return tool in PI_READING_TOOLS and not {tool, "read", "bash"}.isdisjoint(self._main_tools)
 
     def _only_reads(self, tool: str, arguments: Message) -> bool:
-        ours = self._main.tools.get(tool)
+        ours = self._main.additions.tools.get(tool)
         if ours and tool in self._main_tools:
             return text_in(arguments, "action") in ours.reading_actions
         # Each call that a script of codemode makes comes here too.
@@ -10667,27 +10734,18 @@ class PiChat(ChatBackend):
         return opening
 
     async def _use_tool(self, link: Link, request: Message) -> None:
+        assert self._fork
         name = text_in(request, "name")
         params = object_in(request, "params")
         try:
             if name == PEEK_TOOL["name"]:
-                link.reply(request, await self._peek(params))
+                link.reply(request, await peek(self._main, self._fork, params))
             elif self._only_reads(name, params):
-                await self._main.use_tool(link, request)
+                await self._main.additions.use_tool(link, request)
             else:
                 raise Refusal("this is not available in a side chat")
         except Refusal as refusal:
             link.refuse(request, refusal)
-
-    async def _peek(self, params: Message) -> str:
-        assert self._fork
-        count = params["lines"] if isinstance(params.get("lines"), int) else PEEK_STEPS
-        after = self._fork.leaf if params.get("since_fork") else ""
-        history = await self._main.history(CATCH_UP_BYTES, 400, after)
-        turns = history.turns[-max(1, min(count, PEEK_STEPS_LIMIT)) :]
-        steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
-        activity = (self._main.reading() or Reading()).activity.value
-        return "\n".join([f"The main agent is {activity}.", *steps])
 
     # ---- The side Pi's events
 
@@ -10822,7 +10880,6 @@ class Transcript:
         self._language = ""
         self._table: Table | None = None
         self._quotes = 0
-        self._is_in_a_list = False
         self.last_code: list[str] = []  # the pieces of the latest block, as written
 
     def growing(self, with_details: bool) -> SourceLine | None:
@@ -10875,7 +10932,6 @@ class Transcript:
         self._quotes = depth
         self._fence = ""
         self._table = None
-        self._is_in_a_list = False
 
     def _cut_down(self, line: str) -> str:
         """Ends all pieces of a line that is too long but the last, and gives that."""
@@ -10936,30 +10992,14 @@ class Transcript:
             self._append("table row", text)
             return
         self._table = None
-        if re.match(LIST_MARK, text) and not (text.startswith(CODE_INDENTS) and not follows_prose):
-            self._is_in_a_list = True
-        elif text[:1].strip():
-            self._is_in_a_list = False
         if follows_prose and "|" in above.text and is_table_rule(text):
             self._table = Table(above.text, text)
-            self._replace_last(above._replace(kind="table heading", table=self._table))
+            heading = above._replace(kind="table heading", table=self._table)
+            self.all[-1] = heading
+            self.brief[-1] = heading
             self._append("table rule", "")
-        elif follows_prose and not above.continues and re.fullmatch(HEADING_UNDERLINE, text):
-            self._replace_last(above._replace(text=f"# {above.text.strip()}"))
-        elif text.startswith(CODE_INDENTS) and not (follows_prose or self._is_in_a_list):
-            self._language = ""
-            self._append("code", text.removeprefix("\t" if text[0] == "\t" else CODE_INDENTS[0]))
-        elif is_rule(text):
-            self._append("rule", text)
         else:
-            if follows_prose and not re.match(LIST_MARK, text):
-                closed, text = pair_marks_across(above.text, text)
-                self._replace_last(above._replace(text=closed))
-            self._append("answer", text)
-
-    def _replace_last(self, line: SourceLine) -> None:
-        self.all[-1] = line
-        self.brief[-1] = line
+            self._append("rule" if is_rule(text) else "answer", text)
 
     def _append(self, kind: str, text: str, continues: bool = False) -> None:
         quotes = 0 if kind == "note" else self._quotes
@@ -11028,16 +11068,21 @@ async def with_changes(host: Host, folder: str, question: str) -> tuple[str, str
         environment = {**host.environment, "GIT_OPTIONAL_LOCKS": "0"}
         return await output_of(host, "git", *arguments, cwd=folder, environment=environment)
 
-    untracked = await git("ls-files", "--others", "--exclude-standard", "--", ":/")
+    try:
+        untracked = await git("ls-files", "--others", "--exclude-standard", "--", ":/")
+    except Refusal as refusal:
+        raise Refusal(f"/diff needs a git repository; {refusal}") from refusal
     base = await git("rev-list", "--max-count=1", "--ignore-missing", "HEAD", "--")
     base = base or await git("hash-object", "-t", "tree", os.devnull)
     changes = await git("diff", "--no-ext-diff", "--no-color", "--stat", "--patch", base, "--")
     whole = f"Untracked files:\n{untracked[: DIFF_LIMIT // 4] or '(none)'}\n\n{changes}"
     note = "the working tree's changes are attached"
-    if len(whole) > DIFF_LIMIT or len(untracked) > DIFF_LIMIT // 4:
+    if not (changes or untracked):
+        note = "nothing has changed"
+    elif len(whole) > DIFF_LIMIT or len(untracked) > DIFF_LIMIT // 4:
         note = f"only the first {DIFF_LIMIT // 1024} KB of {note}"
     attached = f"Since the last commit ({note}):\n<changes>\n{whole[:DIFF_LIMIT]}\n</changes>"
-    return f"{attached}\n\n{question or DIFF_QUESTION}", note
+    return f"{attached}\n\n{question}", note
 
 
 def session_key(session: Session) -> str:
@@ -11697,7 +11742,6 @@ class SideChat:
 # Herdr and tmux behind one interface. A new pane runs inputlock on a private file of orders, so
 # that no command, prompt or secret goes through a shell, tmux's parser or a command line.
 
-ARRIVAL_WAIT_S = 15.0
 LABEL_CELLS = 80
 HERDR_SOURCE = "custom:inputlock"
 SELF_REPORTING = ("pi", "opencode")  # Herdr's integration for these reports the state too.
@@ -12092,7 +12136,6 @@ class Multiplexer:
 
 # Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
 REPEAT_AFTER_S = (1.0, 1.0)
-WITHDRAW_WAIT_S = 1.0
 
 
 class BlockedRules(PiListener):
@@ -12113,7 +12156,7 @@ class BlockedRules(PiListener):
     def listen(self) -> None:
         for name in {rule["name"] for rule in self._settings["blocked.events"]} - self._heard:
             self._heard.add(name)
-            self._pi.listen_to(name)
+            self._pi.calls.listen_to(name)
 
     def _label_of(self, blocker: Blocker) -> str:
         rules = self._settings[f"blocked.{blocker.kind}"]
@@ -12168,7 +12211,9 @@ class Reporter(PiListener):
         is_in_herdr = isinstance(self._multiplexer.panes, Herdr)
         if self._pi and is_in_herdr and is_blocked != self._is_integration_blocked:
             self._is_integration_blocked = is_blocked
-            self._pi.tell_herdrs_integration(is_blocked, one_line(label or "dialog", LABEL_CELLS))
+            self._pi.calls.tell_herdrs_integration(
+                is_blocked, one_line(label or "dialog", LABEL_CELLS)
+            )
 
     async def on_session(self, is_reload: bool) -> None:
         self._is_integration_blocked = False  # It starts to count again.
@@ -12211,7 +12256,7 @@ class Reporter(PiListener):
         self._publishing.cancel()
         if panes := self._told[0]:
             task = self._feature.start(panes.publish(None))
-            await Until(lambda: task.is_done, WITHDRAW_WAIT_S)
+            await Until(lambda: task.is_done, QUICK_REPLY_S)
 
 
 # ==== Processes ===================================================================================
@@ -12606,10 +12651,14 @@ class Processes:
         if process.is_stopping:
             return
         if not process.is_alive:
-            self._pi.inform_model(f"The process {process.name} has ended: its pane was closed.")
+            self._pi.additions.inform_model(
+                f"The process {process.name} has ended: its pane was closed."
+            )
             return
         ending = f"The process {process.name} exited with status {process.state.status}."
-        self._pi.inform_model(f"{ending} Its last lines:\n{await process.logs(LAST_LINES)}")
+        self._pi.additions.inform_model(
+            f"{ending} Its last lines:\n{await process.logs(LAST_LINES)}"
+        )
 
     async def adopt(self) -> None:
         """Finds the persistent processes that other runs left in this directory."""
@@ -12647,14 +12696,14 @@ class Processes:
         try:
             await self._start(plan, is_aborted=lambda: False)
         except Refusal as refusal:
-            self._pi.inform_model(f"The user restarted {plan.label}, but {refusal}")
+            self._pi.additions.inform_model(f"The user restarted {plan.label}, but {refusal}")
         else:
-            self._pi.inform_model(f"The user restarted {self._find(plan.label).name}.")
+            self._pi.additions.inform_model(f"The user restarted {self._find(plan.label).name}.")
 
     async def stop_for_user(self, process: Managed) -> None:
         await self.stop(process)
         if not process.state.has_exited:
-            self._pi.inform_model(f"The user stopped {process.name}.")
+            self._pi.additions.inform_model(f"The user stopped {process.name}.")
 
     async def go_to(self, process: Managed) -> None:
         await self._multiplexer.required().focus(process.state.pane)
@@ -13034,7 +13083,7 @@ class PiPanes:
         place = functools.partial(panes.split, cwd=pi.cwd, label="btw", split=split)
         path = self._places.scratch(".jsonl")
         try:
-            fork = await pi.write_fork(path, prompts, with_history=True)
+            fork = await write_fork(pi, path, prompts, with_history=True)
             second = self._second_pi(fork.setup, question, is_same_folder=True)
             task = PaneChatTask(second, path, fork.origin, fork.last, self._places.socket)
             _, link = await self._multiplexer.launch(task, pi.cwd, place)
@@ -13046,7 +13095,7 @@ class PiPanes:
 
     async def open_worktree(self, checkout: Checkout, main: str, plan: str, plan_file: str) -> None:
         panes = self._multiplexer.required()
-        second = self._second_pi(await self._pi.setup(), plan, is_same_folder=False)
+        second = self._second_pi(await self._pi.calls.setup(), plan, is_same_folder=False)
         place = functools.partial(
             panes.open_worktree, path=checkout.path, label=checkout.branch, main=main
         )
@@ -13099,7 +13148,7 @@ class Worktrees:
             await self._check_branch(branch)
         suggested, plan = split_plan(await self._distil())
         draft = f"Branch: {branch or suggested}\n\n{plan}"
-        edited = await self._pi.edit_text("Review the plan", draft)
+        edited = await self._pi.calls.edit_text("Review the plan", draft)
         if edited is None:
             return
         named, plan = split_plan(edited)
@@ -13121,15 +13170,17 @@ class Worktrees:
             stem = self._places.lasting("plans", time.strftime("%Y%m%d-%H%M%S"))
             return create_numbered(stem, ".md", text.encode(errors="replace"))
         except Refusal as refusal:
-            self._pi.fill_editor(text)
+            self._pi.calls.fill_editor(text)
             raise Refusal(f"{refusal}. Your plan is in the editor") from refusal
 
     async def _distil(self) -> str:
-        history = await self._pi.history(DISCUSSION_LIMIT, DISCUSSION_LIMIT, only_words=True)
+        history = await self._pi.calls.history(DISCUSSION_LIMIT, DISCUSSION_LIMIT, only_words=True)
         discussion = dialogue(history.turns, DISCUSSION_LIMIT)
         if not discussion:
             raise Refusal("there is no discussion to make a plan from")
-        text = await self._pi.complete("Writing the plan…", PLAN_PROMPT, discussion, PLAN_TOKENS)
+        text = await self._pi.calls.complete(
+            "Writing the plan…", PLAN_PROMPT, discussion, PLAN_TOKENS
+        )
         text = text.strip()
         if text.startswith("NOT_READY"):
             reason = text.removeprefix("NOT_READY").lstrip(":").strip()
@@ -13189,7 +13240,7 @@ class Worktrees:
         branch = removal.checkout.branch
         deletes_branch = removal.is_listed and not (keep_branch or removal.commits_only_here)
         question = self._question(removal, deletes_branch)
-        if not await self._pi.confirm("Remove this worktree?", question):
+        if not await self._pi.calls.confirm("Remove this worktree?", question):
             return
         await self._processes.end_session()
         if await check.run() != removal:
@@ -13244,7 +13295,7 @@ class Companion(PiListener):
         self._multiplexer = multiplexer
         self._commands = commands
         self.feature = Feature("The companion", host, pi.warn)
-        self.feature.on_failure(pi.drop_tools)
+        self.feature.on_failure(pi.additions.drop_tools)
         self.processes = Processes(host, self.feature, settings, places, pi, multiplexer)
         self._pi_panes = PiPanes(settings, places, pi, multiplexer, options)
         self.worktrees = Worktrees(host, places, pi, self._pi_panes, self.processes)
@@ -13253,11 +13304,13 @@ class Companion(PiListener):
         """Gives Pi the tool and the command, or takes the tool back."""
         await self._multiplexer.configure()
         if not self._multiplexer.panes:
-            self._pi.drop_tools()
+            self._pi.additions.drop_tools()
             return
         guidance = PROCESS_GUIDANCE if self._settings["runtime.injectSystemPrompt"] else {}
-        if await self._pi.may_run_commands_by(PROCESS_TOOL["name"]):
-            self._pi.add_tool(Tool({**PROCESS_TOOL, **guidance}, self._use_tool, ("list", "logs")))
+        if await self._pi.additions.may_run_commands_by(PROCESS_TOOL["name"]):
+            self._pi.additions.add_tool(
+                Tool({**PROCESS_TOOL, **guidance}, self._use_tool, ("list", "logs"))
+            )
         if not self._commands.named("herdr-worktree", Place.EDITOR):
             usage = "start [BRANCH] | cleanup [--keep-branch]"
             about = "work in a linked git worktree"
@@ -13265,7 +13318,7 @@ class Companion(PiListener):
             self._commands.add(
                 Command(self.feature, names, usage, about, self._worktree, Place.EDITOR, None)
             )
-        self._pi.offer_commands()
+        self._pi.additions.offer_commands()
         self.feature.start(self.processes.adopt())
 
     async def on_farewell(self, is_reload: bool) -> None:
@@ -13322,11 +13375,11 @@ class PaneChild(PiListener):
     async def _begin(self) -> None:
         # An extension may have narrowed the first Pi's tools, which no flag of its shows.
         await Until(lambda: self._pi.is_ready)
-        await self._pi.keep_only_tools(self._task.pi.tools)
+        await self._pi.calls.keep_only_tools(self._task.pi.tools)
         if self._task.pi.prompt:
             await self._pi.submit(self._task.pi.prompt)
         if isinstance(self._task, WorktreeTask):
-            if await Until(lambda: self._pi.has_run, SIDE_START_WAIT_S):
+            if await Until(lambda: self._pi.has_run, START_WAIT_S):
                 remove_file(self._task.plan_file)
 
     def merge(self, prompt: str, steers: bool) -> None:
@@ -13339,10 +13392,10 @@ class PaneChild(PiListener):
         assert chat
         if not pi.is_at_rest:
             raise Refusal("wait until this answer has finished")
-        history = await pi.history(MERGE_LIMIT, MERGE_LIMIT, chat.last, only_words=True)
+        history = await pi.calls.history(MERGE_LIMIT, MERGE_LIMIT, chat.last, only_words=True)
         if all(turn.role != "assistant" for turn in history.turns):
             raise Refusal("there is no new answer to merge")
-        prompt = prompt or (await pi.edit_text(MERGE_QUESTION) or "").strip()
+        prompt = prompt or (await pi.calls.edit_text(MERGE_QUESTION) or "").strip()
         if not prompt:
             return
         path = self._merges.post(chat.origin, history.turns, prompt)
@@ -13353,10 +13406,10 @@ class PaneChild(PiListener):
         )
         if delivery is Delivery.WITHDRAWN:
             self._chat = chat
-        latest = await pi.history(1, 1)
+        latest = await pi.calls.history(1, 1)
         has_gone_on = latest.leaf != history.leaf or not (pi.is_at_rest and pi.editor.empty)
         if delivery is Delivery.MERGED and not has_gone_on:
-            pi.quit()
+            pi.calls.quit()
         else:
             pi.notify(delivery.value)
 
@@ -13623,9 +13676,7 @@ INPUT_ROWS = 5
 SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
 HISTORY_LIMIT = 100
 PROCESS_ROWS = 5
-GREETING_S = 3.0
 COPY_SLICE_ROWS = 40
-COPY_WAIT_S = 2.0
 MID_WORD_S = 1.5
 QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
 STATE_CELLS = 16  # that the state's name takes, beside a notice
@@ -13668,7 +13719,7 @@ class Banner:
         self._settings = settings
         self._status = Status()
         self._greeting = greeting
-        self._greeting_until = desk.clock.now + GREETING_S
+        self._greeting_until = desk.clock.now + NOTICE_S
         self._problems = list(settings.problems)
 
     def follow(self, status: Status) -> None:
@@ -13888,7 +13939,7 @@ async def copy_text(host: Host, display: Display, text: str) -> str:
     # Over SSH those would fill the clipboard of the wrong machine.
     for program in [] if is_over_ssh(host.environment) else programs:
         with contextlib.suppress(Refusal):
-            await output_of(host, *program, stdin=data, timeout=COPY_WAIT_S)
+            await output_of(host, *program, stdin=data, timeout=QUICK_REPLY_S)
             return "copied"
     display.write(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07")
     return "copied, if the terminal allows OSC 52"
@@ -14006,8 +14057,22 @@ class Chooser(View):
         return [("selected", f"› {option}") if index == self._chosen else ("", f"  {option}")]
 
 
+def describe_command(command: Command) -> str:
+    spelling = f"/{command.names[0]} {command.usage}"
+    return f"{spelling:17} {key_label(command.key):7} {command.help}"
+
+
+def chat_title(conversation: Conversation, page: Page) -> Row:
+    mode = ("bold red", "edit") if conversation.lane.is_editing else ("green", "read-only")
+    parts = [[("bold", "btw")], [mode]]
+    if conversation.backend.model:
+        parts.append([("", one_line(conversation.backend.model, 40))])
+    below = page.lines_below
+    return [*joined(parts, ("dim", " · ")), ("amber", f" [↑{below}]" if below else "")]
+
+
 class ChatView(View):
-    """Holds the keyboard for the side chat. It owns the overlay, and carries out its commands."""
+    """Holds the keyboard for the side chat. It owns the overlay."""
 
     rank = Rank.CHAT
     SCROLLS: Mapping[str, Callable[[Page], None]] = {
@@ -14021,24 +14086,20 @@ class ChatView(View):
 
     def __init__(
         self,
-        host: Host,
         desk: Desk,
         feature: Feature,
         settings: Settings,
         chat: SideChat,
         main: MainAgent,
-        display: Display,
         rows_below_editor: Callable[[], int],
     ) -> None:
         super().__init__(desk, feature)
-        self._host = host
         self._settings = settings
         self._chat = chat
         self._main = main
-        self._display = display
         self._rows_below_editor = rows_below_editor
         self._input = ChatInput()
-        self._page = Page(Transcript())
+        self.page = Page(Transcript())
         self._chooser: Chooser | None = None
         self._flash = ""
         self._news = ""
@@ -14048,48 +14109,13 @@ class ChatView(View):
         self._height = 0
         self._introduced = Session()  # the latest for which a chat was begun or chosen
         feature.on_failure(self._keep_unsent_question)
-        desk.commands.add(*self._commands())
-
-    def _commands(self) -> Iterator[Command]:
-        def plain(name: str, key: str, about: str, action: Callable[[], str | None]) -> Command:
-            return Command(
-                self._feature, (name,), "", about, lambda _: action(), Place.CHAT, key=key
-            )
-
-        def taking(name: str, usage: str, about: str, action: Callable[[str], None]) -> Command:
-            return Command(self._feature, (name,), usage, about, action, Place.CHAT, operands=None)
-
-        yield plain("edit", "ctrl+t", "switch between read-only and edit mode", self._switch_mode)
-        yield plain("details", "ctrl+o", "show or hide tool output and thinking", self._details)
-        yield plain("zoom", "alt+z", "use the full height, or not", self._zoom)
-        yield plain("refork", "alt+r", "fork again, from the latest main context", self._refork)
-        yield plain("new", "alt+n", "start blank", self._start_blank)
-        yield plain("back", "", "return to the chat that was replaced last", self._go_back)
-        yield plain("export", "alt+e", f"write this chat to {EXPORT_FOLDER}/", self._export)
-        about = "copy the selection, the last answer, or its last code block"
-        yield Command(self._feature, ("copy",), "[code]", about, self._copy, Place.CHAT, ("code",))
-        about = "ask, with the working tree's changes attached"
-        yield taking(
-            "diff", "[QUESTION]", about, lambda question: self.ask(f"/diff {question}".strip())
-        )
-        yield taking("model", "[NAME]", "list the models, or pick one", self._model)
-        about = "send this chat, then PROMPT, once the main agent is idle"
-        yield taking("merge", "[PROMPT]", about, lambda prompt: self.merge(prompt, steers=False))
-        about = "send it into the run under way"
-        yield taking("steer", "[PROMPT]", about, lambda prompt: self.merge(prompt, steers=True))
-        about = "withdraw a merge that waits"
-        yield Command(
-            self._feature, ("unmerge",), "", about, lambda _: self.unmerge(), Place.ANYWHERE
-        )
-        yield plain("hide", "", "hide the chat", self.hide)
-        yield plain("help", "", "list these", self.help)
 
     @property
     def _key(self) -> str:
         return key_label(self._settings["sideChatKey"])
 
     @property
-    def _conversation(self) -> Conversation:
+    def conversation(self) -> Conversation:
         return self._chat.conversation or self._chat.resume()
 
     @property
@@ -14111,7 +14137,7 @@ class ChatView(View):
         origin = conversation and conversation.backend.origin
         if origin and session not in (Session(), origin, self._introduced):
             note = "The main agent is in another conversation, so this is a new fork."
-            self._introduce(self._chat.resume(), "" if self._main.continues(origin) else note)
+            self.introduce(self._chat.resume(), "" if self._main.continues(origin) else note)
         elif conversation is None:
             self._chat.resume()
         elif not self.is_showing and conversation.is_unused:
@@ -14119,7 +14145,7 @@ class ChatView(View):
         self._introduced = session
         self._news = ""
         self._desk.focus.push(self)
-        self._conversation.follow_view(is_showing=True)
+        self.conversation.follow_view(is_showing=True)
 
     def hide(self) -> None:
         super().hide()
@@ -14172,13 +14198,13 @@ class ChatView(View):
 
     def ask(self, question: str) -> None:
         if question:
-            self._conversation.ask(question)
-            self._page.clear_selection()
-            self._page.follow()
+            self.conversation.ask(question)
+            self.page.clear_selection()
+            self.page.follow()
 
     @property
     def _usable_commands(self) -> list[Command]:
-        can_edit = self._conversation.backend.can_edit
+        can_edit = self.conversation.backend.can_edit
         commands = self._desk.commands.at(Place.CHAT)
         return [command for command in commands if can_edit or "edit" not in command.names]
 
@@ -14190,26 +14216,21 @@ class ChatView(View):
             return []
         return [each for each in self._usable_commands if each.names[0].startswith(typed[1:])]
 
-    @staticmethod
-    def _describe(command: Command) -> str:
-        spelling = f"/{command.names[0]} {command.usage}"
-        return f"{spelling:17} {key_label(command.key):7} {command.help}"
-
     def _offer_rows(self, columns: int, most: int) -> list[Row]:
         """A line for each command if they fit, and otherwise just their names."""
         offered = [] if self._is_choosing else self._offered
         if len(offered) <= min(most, INPUT_ROWS):
-            return [[("dim", f" {self._describe(command)}")] for command in offered]
+            return [[("dim", f" {describe_command(command)}")] for command in offered]
         names = "  ".join(f"/{command.names[0]}" for command in offered)
         return wrap([("dim", names)], columns - 1)[: max(0, most)]
 
     def help(self) -> None:
         lines = [CHAT_HELP.format(key=self._key)]
-        lines += map(self._describe, self._usable_commands)
-        self._conversation.transcript.add("note", "\n".join(lines))
-        self._page.follow()
+        lines += map(describe_command, self._usable_commands)
+        self.conversation.transcript.add("note", "\n".join(lines))
+        self.page.follow()
 
-    def _flash_when_done(self, job: Coroutine[Any, Any, str], if_refused: str = "") -> None:
+    def flash_when_done(self, job: Coroutine[Any, Any, str], if_refused: str = "") -> None:
         async def run() -> None:
             try:
                 self._flash = await job
@@ -14231,67 +14252,15 @@ class ChatView(View):
             raise Refusal("use /steer PROMPT")
         self._flash = "the merge waits for this answer" if self._chat.is_busy else ""
         on_its_way = self.hide if steers else lambda: None
-        self._flash_when_done(self._chat.merge(prompt, steers, on_its_way), "Not merged: ")
+        self.flash_when_done(self._chat.merge(prompt, steers, on_its_way), "Not merged: ")
 
-    def unmerge(self) -> None:
-        self._chat.unmerge()
-
-    def _model(self, name: str) -> None:
-        self._flash_when_done(self._chat.choose_model(self._conversation, name))
-        self._page.follow()
-
-    def _switch_mode(self) -> None:
-        if not self._conversation.backend.can_edit:
-            raise Refusal(f"around {self._conversation.backend.program} the chat is read-only")
-        self._conversation.lane.switch_mode()
-
-    def _details(self) -> None:
-        self._page.switch_details()
-
-    def _zoom(self) -> None:
+    def zoom(self) -> None:
         self._is_zoomed = not self._is_zoomed
 
-    def _refork(self) -> None:
-        self._introduce(self._chat.begin(StoredChat()), "Forked from the latest main context.")
-
-    def _start_blank(self) -> None:
-        self._chat.forget_stored()
-        self._introduce(self._chat.begin(StoredChat(with_history=False)), "A blank chat.")
-
-    def _introduce(self, conversation: Conversation, note: str) -> None:
+    def introduce(self, conversation: Conversation, note: str) -> None:
         if note:
             way_back = " /back returns to the last one." if self._chat.previous else ""
             conversation.transcript.add("note", note + way_back)
-
-    def _go_back(self) -> None:
-        self._chat.go_back()
-
-    def _export(self) -> None:
-        async def export(conversation: Conversation) -> str:
-            return f"exported to {await export_chat(conversation, self._main.cwd)}"
-
-        self._flash_when_done(export(self._conversation))
-
-    def _copy(self, what: str) -> None:
-        conversation = self._conversation
-        if what == "code":
-            text = "".join(conversation.transcript.last_code)
-        elif self._page.has_selection:
-            self._flash_when_done(self._copy_selection())
-            return
-        else:
-            text = printable(conversation.last_answer)
-        if not text:
-            raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
-        self._flash_when_done(copy_text(self._host, self._display, text))
-
-    async def _copy_selection(self) -> str:
-        pieces = []
-        for piece in self._page.selected_pieces():
-            pieces.append(piece)
-            if len(pieces) % COPY_SLICE_ROWS == 0:
-                await next_turn()
-        return await copy_text(self._host, self._display, "".join(pieces))
 
     # ---- Input
 
@@ -14312,7 +14281,7 @@ class ChatView(View):
         bound = (each for each in self._desk.commands.at(Place.CHAT) if each.key == key.name)
         command = next(bound, None) if key.name else None
         if key.name in self.SCROLLS:
-            self.SCROLLS[key.name](self._page)
+            self.SCROLLS[key.name](self.page)
         elif key.name == "tab" and self._offered:
             names = [f"/{command.names[0]} " for command in self._offered]
             self._input.editor.replace(os.path.commonprefix(names))
@@ -14339,8 +14308,8 @@ class ChatView(View):
         self._flash = command.run("") or self._flash
 
     def _copy_or_clear(self) -> None:
-        if self._page.has_selection:
-            self._copy("")
+        if self.page.has_selection:
+            self._desk.commands.run("copy", "", Place.CHAT)
         elif self._input.editor:
             self._input.take()
             self._input.end_sentence(NEVER)
@@ -14354,7 +14323,7 @@ class ChatView(View):
         if is_question_waiting:
             return
         if self._chat.is_busy:
-            self._conversation.stop()
+            self.conversation.stop()
         else:
             self.hide()
 
@@ -14367,18 +14336,15 @@ class ChatView(View):
             self._flash = command.run(operand) or self._flash
         elif re.fullmatch(r"/[\w-]+", word) and not os.path.exists(word):
             self._input.put_back([text])
-            known = self._desk.commands.named(word[1:], Place.CHAT)
-            raise Refusal(
-                f"use {word} {known.usage}" if known else f"{word} is no command; see /help"
-            )
+            self._desk.commands.run(word[1:], first_word(text)[1], Place.CHAT)  # It says why not.
         else:
             self.ask(text)
 
     def _mouse(self, event: Event) -> None:
         if event.name not in ("wheelup", "wheeldown"):
-            self._page.mouse(event.name, event.y - 1, event.x, self._desk.clock.now)
+            self.page.mouse(event.name, event.y - 1, event.x, self._desk.clock.now)
         elif event.y < self._height:
-            self._page.scroll(-WHEEL_ROWS if event.name == "wheelup" else WHEEL_ROWS)
+            self.page.scroll(-WHEEL_ROWS if event.name == "wheelup" else WHEEL_ROWS)
 
     # ---- Drawing
 
@@ -14395,15 +14361,20 @@ class ChatView(View):
 
     def _frame(self, rows: int, columns: int) -> Frame:
         most = self._most_rows(rows)
-        if self._page.transcript is not self._conversation.transcript:
-            self._page = Page(self._conversation.transcript, self._page.with_details)
+        if self.page.transcript is not self.conversation.transcript:
+            self.page = Page(self.conversation.transcript, self.page.with_details)
         if self._chooser and self._is_choosing:
             entry = self._chooser.entry(columns, most - 3)
         else:
             entry = self._input.editor.frame(columns, min(INPUT_ROWS, most - 4))
         offers = self._offer_rows(columns, most - 3 - len(entry.rows))
-        body = self._page.frame(columns, most - 3 - len(entry.rows) - len(offers))
-        above = [rule(self._title(), columns), *body, rule(self._status(), columns), *offers]
+        body = self.page.frame(columns, most - 3 - len(entry.rows) - len(offers))
+        above = [
+            rule(chat_title(self.conversation, self.page), columns),
+            *body,
+            rule(self._status(), columns),
+            *offers,
+        ]
         below = [rule([("dim", self._hint(columns - 6))], columns)]
         frame = stacked(above, entry, below) if most >= 4 else stacked(above[: most - 1], entry, [])
         if self._is_zoomed:
@@ -14411,17 +14382,8 @@ class ChatView(View):
         self._height = len(frame.rows)
         return frame
 
-    def _title(self) -> Row:
-        conversation = self._conversation
-        mode = ("bold red", "edit") if conversation.lane.is_editing else ("green", "read-only")
-        parts = [[("bold", "btw")], [mode]]
-        if conversation.backend.model:
-            parts.append([("", one_line(conversation.backend.model, 40))])
-        below = self._page.lines_below
-        return [*joined(parts, ("dim", " · ")), ("amber", f" [↑{below}]" if below else "")]
-
     def _status(self) -> Row:
-        conversation = self._conversation
+        conversation = self.conversation
         parts = []
         if self._desk.agent.reading.dialog is Dialog.ASKED:
             parts.append(("bold amber", f"main agent has a dialog open ({self._key})"))
@@ -14438,15 +14400,15 @@ class ChatView(View):
         return joined(([part] for part in parts), ("dim", " · "))
 
     def _hint(self, room: int) -> str:
-        if self._page.lines_below:
-            return f"↑{self._page.lines_below} · PgDn/Wheel ↓"
+        if self.page.lines_below:
+            return f"↑{self.page.lines_below} · PgDn/Wheel ↓"
         if self._chooser and self._is_choosing:
             choose = "↑↓ choose" if self._chooser.question.options else ""
             return dotted(choose, "Enter answers", "Esc cancels")
         escape = "Esc stops" if self._chat.is_busy else "Esc closes"
-        mode = "Ctrl+T mode" if self._conversation.backend.can_edit else ""
+        mode = "Ctrl+T mode" if self.conversation.backend.can_edit else ""
         if self._offered:
-            return "Tab completes · Enter runs it"
+            return "Tab completes"
         hides = f"{self._key} hides"
         forms = [
             dotted("Enter sends", escape, hides, mode, "Ctrl+O details", "/steer", "/help"),
@@ -14455,6 +14417,95 @@ class ChatView(View):
             dotted(escape, "/steer", "/help"),
         ]
         return first_that_fits([*forms, "/help"], room)
+
+
+class ChatCommands:
+    """The commands that can be typed in the side chat."""
+
+    def __init__(
+        self, host: Host, display: Display, main: MainAgent, chat: SideChat, view: ChatView
+    ) -> None:
+        self._host = host
+        self._display = display
+        self._main = main
+        self._chat = chat
+        self._view = view
+
+    def table(self, feature: Feature) -> Iterator[Command]:
+        def plain(name: str, key: str, about: str, action: Callable[[], None]) -> Command:
+            return Command(feature, (name,), "", about, lambda _: action(), Place.CHAT, key=key)
+
+        def taking(name: str, usage: str, about: str, action: Callable[[str], None]) -> Command:
+            return Command(feature, (name,), usage, about, action, Place.CHAT, operands=None)
+
+        view = self._view
+        yield plain("edit", "ctrl+t", "switch between read-only and edit mode", self._switch_mode)
+        about = "show or hide tool output and thinking"
+        yield plain("details", "ctrl+o", about, lambda: view.page.switch_details())
+        yield plain("zoom", "alt+z", "use the full height, or not", view.zoom)
+        yield plain("refork", "alt+r", "fork again, from the latest main context", self._refork)
+        yield plain("new", "alt+n", "start blank", self._start_blank)
+        yield plain("back", "", "return to the chat that was replaced last", self._chat.go_back)
+        yield plain("export", "alt+e", f"write this chat to {EXPORT_FOLDER}/", self._export)
+        about = "copy the selection, the last answer, or its last code block"
+        yield Command(feature, ("copy",), "[code]", about, self._copy, Place.CHAT, ("code",))
+        about = "ask, with the working tree's changes attached"
+        yield taking("diff", "[QUESTION]", about, self._diff)
+        yield taking("model", "[NAME]", "list the models, or pick one", self._model)
+        about = "send this chat, then PROMPT, once the main agent is idle"
+        yield taking("merge", "[PROMPT]", about, lambda prompt: view.merge(prompt, steers=False))
+        about = "send it into the run under way"
+        yield taking("steer", "[PROMPT]", about, lambda prompt: view.merge(prompt, steers=True))
+        unmerge = plain("unmerge", "", "withdraw a merge that waits", self._chat.unmerge)
+        yield unmerge._replace(places=Place.ANYWHERE)
+        yield plain("hide", "", "hide the chat", view.hide)
+        yield plain("help", "", "list these", view.help)
+
+    def _diff(self, question: str) -> None:
+        self._view.ask(f"/diff {question or DIFF_QUESTION}")
+
+    def _model(self, name: str) -> None:
+        self._view.flash_when_done(self._chat.choose_model(self._view.conversation, name))
+        self._view.page.follow()
+
+    def _switch_mode(self) -> None:
+        if not self._view.conversation.backend.can_edit:
+            raise Refusal(f"around {self._view.conversation.backend.program} the chat is read-only")
+        self._view.conversation.lane.switch_mode()
+
+    def _refork(self) -> None:
+        self._view.introduce(self._chat.begin(StoredChat()), "Forked from the latest main context.")
+
+    def _start_blank(self) -> None:
+        self._chat.forget_stored()
+        self._view.introduce(self._chat.begin(StoredChat(with_history=False)), "A blank chat.")
+
+    def _export(self) -> None:
+        async def export(conversation: Conversation) -> str:
+            return f"exported to {await export_chat(conversation, self._main.cwd)}"
+
+        self._view.flash_when_done(export(self._view.conversation))
+
+    def _copy(self, what: str) -> None:
+        conversation = self._view.conversation
+        if what == "code":
+            text = "".join(conversation.transcript.last_code)
+        elif self._view.page.has_selection:
+            self._view.flash_when_done(self._copy_selection())
+            return
+        else:
+            text = printable(conversation.last_answer)
+        if not text:
+            raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
+        self._view.flash_when_done(copy_text(self._host, self._display, text))
+
+    async def _copy_selection(self) -> str:
+        pieces = []
+        for piece in self._view.page.selected_pieces():
+            pieces.append(piece)
+            if len(pieces) % COPY_SLICE_ROWS == 0:
+                await next_turn()
+        return await copy_text(self._host, self._display, "".join(pieces))
 
 
 # ---- The list of processes
@@ -14549,7 +14600,7 @@ class ProcessList(View):
         wanted = (self._pi.greetings, columns), lines
         if wanted != self._shown and (lines or self._shown[1]) and self._pi.is_ready:
             self._shown = wanted
-            self._pi.show_below_editor(lines, columns)
+            self._pi.calls.show_below_editor(lines, columns)
 
     def _heading(self) -> str:
         if not (self.is_showing and self._chosen):
@@ -14801,7 +14852,6 @@ class SettingsForm(View):
 # ==== Control =====================================================================================
 # In: requests on our socket. Out: calls on the parts above, and the Status. Main has the client.
 
-FIRST_LINE_WAIT_S = 5.0
 PROMPT_LIMIT = 1024 * 1024  # bytes
 
 Handler = Callable[[Link, Message], Job]
@@ -14858,7 +14908,7 @@ class Switchboard:
     async def _serve(self, link: Link) -> None:
         first: Message = {}
         try:
-            first = await link.receive(FIRST_LINE_WAIT_S) or {}
+            first = await link.receive(REPLY_WAIT_S) or {}
             if text_in(first, "type") not in self._handlers:
                 raise Refusal("not a request that inputlock knows")
             feature, handler = self._handlers[first["type"]]
@@ -15068,13 +15118,13 @@ class ControlServer:
         await self._await_end(receipt)
         if receipt and receipt.is_closed:
             if not (receipt.has_run or receipt.has_arrived or receipt.is_a_command):
-                raise Refusal(f"no run followed the sent prompt within {RUN_START_WAIT_S:g} s")
+                raise Refusal(f"no run followed the sent prompt within {START_WAIT_S:g} s")
 
     async def _interrupt(self) -> None:
         if self._is(Activity.IDLE):
             return
         await self._main.interrupt()
-        if not await Until(lambda: self._is(Activity.IDLE), STOP_WAIT_S + SIDE_EXIT_WAIT_S):
+        if not await Until(lambda: self._is(Activity.IDLE), STOP_WAIT_S + EXIT_WAIT_S):
             raise Refusal("the agent was told to stop, and is still at work")
 
     async def _focus(self) -> None:
@@ -15113,7 +15163,6 @@ def tell_watchers(host: Host, places: Places) -> None:
 # among the sections above. `assemble` is the one place where the parts are put together.
 
 LOOK_AFTER_S = 0.03  # from output to reading the screen
-FAILURE_NOTICE_S = 15.0
 NEW_SIZE_WAIT_S = 0.02
 
 
@@ -15121,17 +15170,17 @@ class Relay:
     """Passes bytes both ways and looks at nothing. System runs one, or a subclass."""
 
     def __init__(
-        self, size: Size, to_terminal: bytearray | None = None, to_agent: bytearray | None = None
+        self, size: Size, to_terminal: bytearray | None = None, to_agent: Outbox | None = None
     ) -> None:
         self.to_terminal = bytearray() if to_terminal is None else to_terminal
-        self.to_agent = bytearray() if to_agent is None else to_agent
+        self.to_agent = to_agent or Outbox()
         self.agent_size = size
 
     def from_agent(self, data: bytes) -> None:
         self.to_terminal += data
 
     def from_terminal(self, data: bytes) -> None:
-        self.to_agent += data
+        self.to_agent.add(data)
 
     @property
     def has_keys_to_judge(self) -> bool:
@@ -15450,7 +15499,7 @@ class Btw:
         elif word in ("merge", "steer"):
             view.merge(rest, steers=word == "steer")
         elif text == "unmerge":
-            view.unmerge()
+            self._desk.commands.run(text, "", Place.CHAT)
         elif text == "help" and is_panes_chat:
             self._main.notify(PANE_CHAT_HELP)
         else:
@@ -15524,8 +15573,10 @@ class Views:
             self._chat_feature.start(self._chat.follow_sessions())
             self._chat_feature.start(main.watch_session())
             rows_below = self._list.rows if self._list else lambda: 0
-            parts = settings, self._chat, main, terminal.display, rows_below
-            self._chat_view = ChatView(host, desk, self._chat_feature, *parts)
+            view = ChatView(desk, self._chat_feature, settings, self._chat, main, rows_below)
+            commands = ChatCommands(host, terminal.display, main, self._chat, view)
+            desk.commands.add(*commands.table(self._chat_feature))
+            self._chat_view = view
         btw = Btw(desk, self._chat_feature, main, self._chat_view, services.companion, child)
         if main.has_our_chat:
             keyboard.bind(Hotkey(self._is_chat_key, lambda: self._switch_chat(btw)))
@@ -15633,6 +15684,8 @@ class Wrapper(Relay):
         events = self._decoder.feed(data, self._host.now)
         if events:
             self._catch_up()
+        if len(events) == 1:  # Keys that came together go on together, as they would bare.
+            self.to_agent.hurry()
         for event in events:
             self._route(event)
 
@@ -15650,7 +15703,7 @@ class Wrapper(Relay):
         display = self._display
         if self._settings.version != self._settings_version:
             self._configure()
-        if len(self.to_agent) >= INPUT_QUEUE_LIMIT // 2:
+        if len(self.to_agent.waiting) >= INPUT_QUEUE_LIMIT // 2:
             self._decoder.postpone(now)
         if self._decoder.deadline is not None:
             self.from_terminal(b"")
@@ -15737,7 +15790,7 @@ class Wrapper(Relay):
             return
         if event.raw in (FOCUS_IN, FOCUS_OUT):
             self.keyboard.pointer.note_focus(event.raw == FOCUS_IN)
-        self.to_agent += event.raw
+        self.to_agent.add(event.raw)
 
     async def step_aside(self, link: Link, request: Message) -> None:
         self._make_way(True)
@@ -15798,7 +15851,7 @@ def assemble(
 ) -> Wrapper:
     """Puts the parts together, each from those before it."""
     notices = Notices(host)
-    complain = functools.partial(notices.say, seconds=FAILURE_NOTICE_S)
+    complain = functools.partial(notices.say, seconds=LONG_NOTICE_S)
     lock = Lock(host, policy_of(settings, launch))
     to_agent = AgentInput(host, display.to_agent, display.takes_pastes)
     desk = Desk(host, Focus(host), lock, notices, Commands(), to_agent, Draft(host))
@@ -15870,7 +15923,6 @@ CONNECTION_LIMIT = 128  # A Mac gives a process 256 descriptors, and we need som
 DESCRIPTOR_LIMIT = 4096
 SELECT_LIMIT = 1024  # select takes only descriptors below it.
 SETTLE_S = 0.003  # from moving bytes to bringing all else up to date
-PARTING_WAIT_S = 2.0
 MATCH_BUDGET_S = 0.025  # of CPU time
 REPAINT_NUDGE_S = 0.05
 PR_SET_CHILD_SUBREAPER = 36
@@ -16545,6 +16597,7 @@ class Pump:
         self.terminal_gone = False
         self._deadline: float | None = 0.0
         self._unrelayed = b""
+        relay.to_agent.connect(functools.partial(self._send, child.master))
 
     def run(self, is_done: Callable[[], object], patience: float | None = None) -> None:
         give_up = None if patience is None else time.monotonic() + patience
@@ -16567,12 +16620,12 @@ class Pump:
         child = self._child
         terminal = self._terminal
         readers: list[Any] = [child.reports] if child.status is None else []
-        writers = [child.master] if relay.to_agent else []
+        writers = [child.master] if relay.to_agent.waiting else []
         is_backed_up = len(relay.to_terminal) >= OUTPUT_QUEUE_LIMIT
         if not (is_backed_up or child.is_silent):
             readers.append(child.master)
         if not self.terminal_gone:
-            if len(relay.to_agent) < INPUT_QUEUE_LIMIT:
+            if len(relay.to_agent.waiting) < INPUT_QUEUE_LIMIT:
                 readers.append(terminal.reader)
             if relay.to_terminal:
                 writers.append(terminal.writer)
@@ -16633,14 +16686,11 @@ class Pump:
 
     def _write(self) -> None:
         to_terminal = self.relay.to_terminal
-        to_agent = self.relay.to_agent
         if to_terminal:
             if self.terminal_gone or not self._send(self._terminal.writer, to_terminal):
                 self.terminal_gone = True
                 to_terminal.clear()
-        if to_agent:
-            self._send(self._child.master, to_agent)
-            del to_agent[8 * INPUT_QUEUE_LIMIT :]  # An agent may ask, and never read the answers.
+        self.relay.to_agent.flush()
 
     @staticmethod
     def _send(descriptor: int, queue: bytearray) -> bool:
@@ -16686,7 +16736,7 @@ class Pump:
             while self.relay.to_terminal and not self.terminal_gone:
                 self._write()
                 is_ending = self.is_ending or self._loop.has_caught(*ENDING_SIGNALS)
-                is_writable = select.select([], [self._terminal.writer], [], PARTING_WAIT_S)[1]
+                is_writable = select.select([], [self._terminal.writer], [], TERMINATE_WAIT_S)[1]
                 if is_ending and not is_writable:
                     break
         finally:
@@ -16777,7 +16827,6 @@ UNPROVEN = {
     "ask": "no record of the agent's shows how this prompt's run ended, so this is only its screen",
     "read": "no record of the agent's holds its last answer, so this is only its screen",
 }
-STATUS_WAIT_S = 2.0
 SHORTEST_WAIT_S = 0.1  # Even a timeout of 0 leaves the wrapper time to answer at once.
 
 
@@ -16890,7 +16939,8 @@ def understand(options: Mapping[str, str], operands: Sequence[str]) -> ControlRe
         action = "resume"
     takes_text = action in CTL_WITH_TEXT
     if len(operands) != (2 if takes_text else 1):
-        raise Failure(Exit.USAGE, f"ctl {action} takes {'one' if takes_text else 'no'} argument")
+        usage = "ask --resume" if action == "resume" else action
+        raise Failure(Exit.USAGE, f"ctl {usage} takes {'one' if takes_text else 'no'} argument")
     if action == "state" and text not in [activity.value for activity in Activity]:
         raise Failure(Exit.USAGE, "ctl state takes working, blocked or idle")
     prompt = read_operand(text)
@@ -16934,7 +16984,7 @@ class Watcher:
             self.follow(path)
 
     async def _greet(self, link: Link) -> None:
-        message = await link.receive(FIRST_LINE_WAIT_S) or {}
+        message = await link.receive(REPLY_WAIT_S) or {}
         link.close()
         self.follow(from_message(WrapperStarted, message).socket)
 
@@ -17054,6 +17104,8 @@ class ControlClient:
             return self._judge_run(reply)
         if reply.is_unproven:
             warn(UNPROVEN[action])
+        if action == "read" and status.outcome in (Step.ERROR.value, Step.INTERRUPTED.value):
+            warn(f"the last run {RESULTS[status.outcome]}, so this is not a whole answer")
         return 0
 
     @staticmethod
@@ -17094,7 +17146,7 @@ class ControlClient:
     async def _status_of(self, path: str) -> Status | None:
         """One that is suspended, or has too many clients, cannot give it."""
         try:
-            return (await self._ask(path, ControlRequest("status"), STATUS_WAIT_S)).status
+            return (await self._ask(path, ControlRequest("status"), QUICK_REPLY_S)).status
         except Forbidden:
             raise
         except Failure:
@@ -17124,7 +17176,7 @@ class ControlClient:
                 if "--timeout" not in self._options:
                     raise
                 self._missing = missing
-                await pause(LOOK_FOR_PROCESSES_EVERY_S)
+                await pause(POLL_S)
             else:
                 self._missing = None
                 return path
@@ -17242,6 +17294,10 @@ OPTIONS = {
 }
 SETTING_OPTIONS = {"--toggle-key": "toggleKey", "--lock-mode": "lockMode"}
 NAME_LIMIT = 40
+LOCK_MODES_HELP = """\
+There are two ways to lock. While the agent works:
+  inputlock AGENT                         holds back all keys; typing waits in the bottom row
+  inputlock --lock-mode interrupts AGENT  lets typing through; holds back keys that stop a run"""
 INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
 APPLES_TOOLS = "/Developer/"  # The Python of Xcode, and that of its command line tools, lies there.
 ADDED_BY_APPLE = {
@@ -17410,6 +17466,7 @@ class Invocation:
     async def _serve_headless(self, lifeline: Pipe) -> None:
         launch = self._launch._replace(speaks_for_pane=not self._is_helper)
         services = assemble_headless(self._loop, self._settings, self._places, launch)
+        self._loop.catch()  # Without SIGCHLD, the end of tmux or git would not wake the loop.
         self._loop.accept_with(services.switchboard.accept)
         await Until(lambda: lifeline.ended)
         await services.finish()
@@ -17430,7 +17487,7 @@ class Invocation:
                 outer = Link(self._loop.connect(self._given[SOCKET_VARIABLE]))
                 outer.pipe.make_lasting()
                 request = as_message(StepAside())
-                self._loop.run(outer.request("the outer inputlock", STATUS_WAIT_S, request))
+                self._loop.run(outer.request("the outer inputlock", QUICK_REPLY_S, request))
                 return True
         return False
 
@@ -17533,10 +17590,10 @@ class Invocation:
         pump.run(is_over)
         if child.status is None:
             child.signal(signal.SIGHUP, signal.SIGCONT)
-            pump.run(lambda: child.status is not None, PARTING_WAIT_S)
+            pump.run(lambda: child.status is not None, TERMINATE_WAIT_S)
         if wrapper and not pump.has_recovered:
             parting = self._loop.jobs.start(wrapper.finish())
-            pump.run(lambda: parting.is_done, PARTING_WAIT_S)
+            pump.run(lambda: parting.is_done, TERMINATE_WAIT_S)
 
 
 def run_pane(path: str) -> int:
@@ -17649,10 +17706,12 @@ def doctor(options: Mapping[str, str], argv: list[str]) -> int:
         "settings": settings.path + ("" if os.path.exists(settings.path) else " (no such file)"),
         **{name: shutil.which(name) or "not found" for name in [*AGENTS, "git", "ps"]},
     }
-    lines = [f"{name:10} {value}" for name, value in found.items()] + [""]
-    for key in SCHEMA:
-        origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
-        lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
+    lines = [f"{name:10} {value}" for name, value in found.items()]
+    for topic, keys in SETTINGS_BY_TOPIC.items():
+        lines += ["", topic]
+        for key in keys:
+            origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
+            lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
     for name, row in settings["agents"].items():
         lines += [
             f"note: agents.{name}.{key} has no effect" for key in row if key in RETIRED_FIELDS
@@ -17718,7 +17777,7 @@ def install(environment: dict[str, str]) -> int:
         said += [f"{folder} is not on your PATH. Add:", '  export PATH="$HOME/.local/bin:$PATH"']
     said.append("To lock your agents whenever you start them, add to your shell's start-up file:")
     said += [f"  alias {agent}='inputlock {agent}'" for agent in AGENTS]
-    print_text("\n".join(said))
+    print_text("\n".join([*said, "", LOCK_MODES_HELP]))
     return 0
 
 

@@ -6,7 +6,7 @@ from statistics import median
 
 from benchmark import pi
 from benchmark.peers import command
-from benchmark.probes import cpu_seconds, drain, drain_until, judged, listed, seconds_until
+from benchmark.probes import cpu_seconds, drain, drain_until, judged, listed, seconds_until, timed
 from harness import TOOLS
 from harness.agents import RECIPES
 from harness.model import Call
@@ -160,4 +160,42 @@ def claude_chat():
         yield judged(figures, QUESTION_MS, ms <= QUESTION_MS)
 
 
-ROWS = [chat_open, chat_question, chat_length, catch_up, answer, fork, claude_chat]
+def diff_question():
+    for count in (100, 1000):
+        with World() as world:
+            paths = [write(world.project / f"file{n}.txt", "old\n" * 20) for n in range(count)]
+            world.git("init")
+            world.git("add", ".")
+            world.git("commit", "-m", "first")
+            for path in paths:
+                write(path, "new\n" * 20)
+            terminal = pi.in_the_chat(world)
+            terminal.send(b"/diff ")
+            ms = {"/diff": ms_to_the_wire(world, terminal)}
+            ms["git diff"] = timed(world.git, "diff", "--stat", "--patch") * 1e3
+        yield f"{count} changed files, until the question is on the wire, ms: {listed(ms)}"
+
+
+def stored_chat():
+    for count in (5, 50):
+        with World() as world:
+            session = "--session", pi.long_session(world, 2)
+            terminal = pi.started(world, *session)
+            seconds_until(terminal, pi.CHAT_TITLE, pi.ALT_W)
+            for _ in range(count):
+                pi.exchange(world, terminal, "a **line** of the answer\n" * 80)
+            ms = seconds_until(pi.started(world, *session), b"from earlier", pi.ALT_W) * 1e3
+        yield judged(f"{count} answers of 2 KB show in {ms:.0f} ms", OPEN_MS, ms <= OPEN_MS)
+
+
+ROWS = [
+    diff_question,
+    stored_chat,
+    chat_open,
+    chat_question,
+    chat_length,
+    catch_up,
+    answer,
+    fork,
+    claude_chat,
+]

@@ -75,6 +75,21 @@ def removal():
         yield f"{count} files, from Enter to the question: {ms:.0f} ms; git status {git_ms:.0f} ms"
 
 
+def removal_with_strays():
+    reset_away = "git commit -q --allow-empty -m $n; git reset -q HEAD~"
+    for count in (20, 200):
+        with World() as world:
+            path = worktree_of(world, 1)
+            script = f"for n in $(seq {count}); do {reset_away}; done"
+            world.run("sh", "-ec", script, cwd=path, check=True)
+            pane = world.pi(cwd=path)
+            pane.submit("/herdr-worktree cleanup")
+            ms = {"question": timed(pane.shows, "Remove this worktree?") * 1e3}
+            pane.press("\r")
+            ms["removal"] = timed(until, lambda path=path: not path.exists()) * 1e3
+        yield f"{count} commits on no branch, ms: {listed(ms)}"
+
+
 def median_ms(world, *argv):
     # With a timeout, subprocess would poll for the end, and so round the time up.
     return median(timed(world.run, *argv, timeout=None, check=True) for _ in range(RUNS)) * 1e3
@@ -147,4 +162,4 @@ def ask_after_a_run():
         yield judged(f"{name}, ms: {listed(ms)}", "300", max(ms.values()) < 300)
 
 
-ROWS = [paste, logs, removal, ctl_status, ctl_ask, ask_after_a_run]
+ROWS = [paste, logs, removal, removal_with_strays, ctl_status, ctl_ask, ask_after_a_run]

@@ -66,7 +66,7 @@ def test_prose_wraps_between_words_and_hangs_from_its_mark():
             "docs",
             "blue underline",
         ),
-        ("<http://x.invalid>", "http://x.invalid", "http://x.invalid", "blue underline"),
+        ("<http://x.invalid>", "<http://x.invalid>", "http://x.invalid", "blue underline"),
         ("**a *b***, c", "a b, c", "b", "bold italic"),
         ("***a*** and *b **c** d*", "a and b c d", "c", "italic bold"),
         ("see __init__.py", "see __init__.py", "see __init__.py", ""),
@@ -78,14 +78,14 @@ def test_marks_inside_a_line_become_styles(text, shown, piece, style):
     assert styles(text)[piece] == style
 
 
-def test_lists_tasks_and_rules_lose_their_marks():
+def test_lists_and_rules_lose_their_marks():
     text = "1. one\n  - two\n    * three\n- [ ] open\n- [x] closed\n\n---"
     assert lines(text, 14) == [
         "1. one",
         "  ◦ two",
         "    ▪ three",
-        "☐ open",
-        "☑ closed",
+        "• [ ] open",
+        "• [x] closed",
         "",
         "─" * 12,
     ]
@@ -137,15 +137,6 @@ def test_a_quote_holds_code_and_tables():
 
 def test_code_ends_with_its_quote_and_keeps_a_prompt_sign_of_its_own():
     assert lines("> ```\n> a\n**b**\n```\n> c\n```") == ["│   a", "b", "  > c"]
-
-
-@pytest.mark.parametrize(
-    ("mark", "style"), [("**", "bold"), ("*", "italic"), ("~~", "struck"), ("`", "cyan")]
-)
-def test_a_pair_of_marks_may_span_a_line_break(mark, style):
-    text = f"- so {mark}one\n  two{mark} then"
-    assert lines(text) == ["• so one", "  two then"]
-    assert [styles(text)[word] for word in ("one", "two", "then")] == [style, style, ""]
 
 
 @pytest.mark.parametrize("text", ["2 * 3\n4 * 5", "use *args\nor *rest", "*one\n\ntwo*"])
@@ -202,15 +193,6 @@ def test_no_word_is_missing_from_an_answer_that_is_still_streaming(seed):
         page.transcript.stream(text[start:end])
         shown = "".join(map(row_text, page.frame(40, 10_000)))
         assert letters_of(shown) == letters_of(text[:end])
-
-
-def test_indented_code_keeps_its_marks_unless_it_belongs_to_a_list():
-    assert lines("so:\n\n    a *b* c\n    - d\n") == ["so:", "", "  a *b* c", "  - d"]
-    assert lines("- so:\n\n    a *b* c\n") == ["• so:", "", "    a b c"]
-
-
-def test_a_line_of_equals_signs_makes_a_heading():
-    assert styles("Title\n=====\nso") == {"": "dim", "Title": "bold amber underline", "so": ""}
 
 
 def test_a_note_in_the_middle_of_a_block_leaves_the_code_whole():

@@ -40,7 +40,7 @@ def opened(world, *arguments, **options):
 
 def pis(pane):
     """The main Pi, then the side one."""
-    commands = pane.processes()
+    commands = {pid: line for pid, line in pane.processes().items() if "(inputlock)" not in line}
     pids = [pid for pid, command in commands.items() if command.split()[0] in ("pi", "pi-rpc")]
     first = pane.pid()
     return sorted(pids, key=lambda pid: (pid < first, pid))  # Pids start again at their limit.

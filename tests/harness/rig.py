@@ -130,8 +130,8 @@ class Rig:
         return json.loads(pipe.outgoing or "null")
 
     def passed(self):
-        data = bytes(self.wrapper.to_agent)
-        self.wrapper.to_agent.clear()
+        data = bytes(self.wrapper.to_agent.waiting)
+        self.wrapper.to_agent.waiting.clear()
         return data
 
     def written(self):

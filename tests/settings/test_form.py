@@ -101,9 +101,9 @@ def test_the_draft_survives_a_file_that_does_not_parse(tmp_path):
 def test_the_form_has_groups_plain_labels_and_the_values_in_force(tmp_path):
     write(tmp_path / "pi-input-lock.json", {"toggleKey": "f2"})
     form = Form(tmp_path, PI_INPUT_LOCK="0")
-    assert {"Lock", "Side chat", "Processes"} <= set(form.rig.screen())
+    assert {"Every agent", "The side chat, around Pi and Claude Code"} <= set(form.rig.screen())
     assert form.row("Unlock key") == "Unlock key f2"
-    assert form.row("Lock") == "› Lock yes in force, by PI_INPUT_LOCK: no"
+    assert form.row("Lock") == "› Lock during runs yes in force, by PI_INPUT_LOCK: no"
     assert form.row("Prompt after the fork") == "Prompt after the fork built-in"
     assert "web_search" in form.row("More read-only tools")
     assert "(toggleKey)" in form.type(DOWN)
@@ -151,7 +151,7 @@ def test_a_reset_lists_what_will_change_and_asks(tmp_path, answer, key):
     form = Form(tmp_path, "reset")
     assert [row.strip() for row in form.rig.screen() if "→" in row] == [
         f"Unlock key: f2 → ctrl+alt+i  (from {older})",
-        f"Share: 0.5 → 0.35  (from {ours})",
+        f"Size of a new pane: 0.5 → 0.35  (from {ours})",
     ]
     assert "Put the defaults in force?" in form.type("y")
     form.type(answer)

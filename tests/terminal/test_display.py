@@ -247,7 +247,7 @@ def test_queries_under_an_overlay_are_sent_once_and_at_once():
         b"\x1b[16t",
     ]
     display.feed(b"\x1b[4;2Hab".join(queries) + b"\x1b[6n", 1.0)
-    assert display.to_agent == b"\x1b[4;4R"
+    assert display.to_agent.waiting == b"\x1b[4;4R"
     assert display.to_terminal.endswith(b"".join(queries))
     display.draw([], None, 2.0)
     assert [display.to_terminal.count(query) for query in [*queries, b"\x1b[6n"]] == [1] * 6 + [0]
