@@ -1768,7 +1768,7 @@ OVERLAY_FRAME_EVERY_S = 0.025
 FRAME_PATIENCE_S = 0.5  # for the agent to finish its own frame
 SILENCE_S = 0.25  # After this long, none of the agent's lines is still on its way.
 RESIZE_QUIET_S = 0.35  # tmux tells of a new size up to 0.25 s late.
-GUARD_LIMIT = 1024  # bytes by which the model may lag, for a line to be guarded
+REPAIR_LAG_LIMIT = 1024  # bytes by which the mirror may lag, for a line to be protected
 SLIP_REACH = 4096
 CATCH_UP_LIMIT = 2 * SLICE_BYTES
 REPLAY_LIMIT = 2 * 1024 * 1024
@@ -1877,14 +1877,14 @@ def make_room(rows_below: int) -> str:
 class CursorSlot:
     """Owns the question of whose cursor is in the terminal's one slot for a saved one.
 
-    We draw between ESC 7 and ESC 8, which needs no model and so works in a flood. Once the agent
-    saves its cursor there, we leave the slot alone, and find the way back from the model.
+    We draw between ESC 7 and ESC 8, which needs no mirror and so works in a flood. Once the agent
+    saves its cursor there, we leave the slot alone, and find the way back from the mirror.
     """
 
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
         self.is_the_agents = False
-        self.is_ours = False  # Then the agent's next restore is served from the model.
+        self.is_ours = False  # Then the agent's next restore is served from the mirror.
 
     def note_agents_save(self) -> None:
         self.is_the_agents = True
@@ -2037,9 +2037,9 @@ class BannerRow:
         unscroll = f"\x1b[{back}+T" if back else ""
         return f"{unscroll}\x1b[{LARGEST_SIDE}B\x1b[{below + 1 + spare - back}A"
 
-    def guard_line(self, text: bytes) -> bytes:
+    def protect_line(self, text: bytes) -> bytes:
         """A resize drops our region before we hear of it, and the next line meets the banner."""
-        if self._mirror.behind > GUARD_LIMIT or not self.shown or b"\n" not in text:
+        if self._mirror.behind > REPAIR_LAG_LIMIT or not self.shown or b"\n" not in text:
             return text
         screen = self._mirror.current()
         is_at_bottom = screen.y == screen.bottom == screen.rows - 1
@@ -2184,7 +2184,7 @@ class OutputFilter:
             self._modes.note_frames(data, seen, found.start())
             sequence = found[0]
             seen = found.end()
-            if (needed := self._needs_the_model_up_to(found)) is not None:
+            if (needed := self._needs_the_mirror_up_to(found)) is not None:
                 self._mirror.feed(data[mirrored:needed], layout, now)
                 mirrored = needed
                 layout = self.layout
@@ -2198,7 +2198,7 @@ class OutputFilter:
         self._mirror.feed(data[mirrored:], layout, now)
         return b"".join([*parts, data[sent:]]) if parts else data
 
-    def _needs_the_model_up_to(self, found: re.Match[bytes]) -> int | None:
+    def _needs_the_mirror_up_to(self, found: re.Match[bytes]) -> int | None:
         sequence = found[0]
         if sequence.endswith(b"J") and self._slot.is_the_agents:
             return found.start()
@@ -2520,7 +2520,7 @@ class Display:
         )
         is_ours_alone = self._waiting_since is None and not (self.cover.is_on or banner.is_borrowed)
         if is_plain and is_ours_alone:
-            self.to_terminal += banner.guard_line(data)
+            self.to_terminal += banner.protect_line(data)
             self.mirror.feed(data, self.filter.layout, now)
             return
         string_end, whole, string_start = cutter.feed(data)
@@ -2553,7 +2553,7 @@ class Display:
         return self._slip_banner_in(data, now)
 
     def _slip_banner_in(self, data: bytes, now: float) -> tuple[bytes, bytes]:
-        """In a flood the model lags, so the banner goes where no wrap can be pending."""
+        """In a flood the mirror lags, so the banner goes where no wrap can be pending."""
         is_busy = self.cover.is_on or self.modes.private[SYNC_MODE] or self._slot.is_the_agents
         if is_busy or not self._banner.has_region or now < self._soonest_frame:
             return b"", data
@@ -2783,10 +2783,10 @@ class Task:
     """Owns one job, which can be cancelled and joined."""
 
     def __init__(
-        self, job: Job, guard: Callable[[], contextlib.AbstractContextManager[object]]
+        self, job: Job, catching: Callable[[], contextlib.AbstractContextManager[object]]
     ) -> None:
         self._job = job
-        self._guard = guard
+        self._catching = catching
         self._wait = Until(lambda: True)
         self._is_stepping = False
         self._result: Any = None
@@ -2807,7 +2807,7 @@ class Task:
             self.refusal = refusal
             self.is_done = True
         except Exception:
-            with self._guard():
+            with self._catching():
                 self.cancel()
                 raise
         return True
@@ -2853,10 +2853,10 @@ class Jobs:
     def start(
         self,
         job: Job,
-        guard: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        catching: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> Task:
-        """An error in the job passes through guard, and from there to whoever runs the loop."""
-        task = Task(job, guard)
+        """An error in the job passes through catching, and from there to whoever runs the loop."""
+        task = Task(job, catching)
         self._tasks.append(task)
         self.deadline = 0.0
         return task
@@ -2892,7 +2892,7 @@ class Feature:
         self.failure = ""  # for the user
 
     def start(self, job: Job) -> Task:
-        task = self._host.jobs.start(job, self.guard)
+        task = self._host.jobs.start(job, self.catching)
         self._tasks = [other for other in self._tasks if not other.is_done]
         self._tasks.append(task)
         if self.failure:
@@ -2913,13 +2913,13 @@ class Feature:
         self._clean_ups.append(clean_up)
 
     def call(self, action: Callable[..., object], *arguments: object) -> None:
-        """Does it under the guard, unless the feature has ended."""
+        """Does it, and catches its errors, unless the feature has ended."""
         if not self.failure:
-            with self.guard():
+            with self.catching():
                 action(*arguments)
 
     @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
+    def catching(self) -> Iterator[None]:
         try:
             yield
         except Refusal:
@@ -5035,7 +5035,7 @@ class Lock:
 # ==== Focus =======================================================================================
 # Which view has the keyboard, what typed commands there are, and what the bottom row has to tell.
 
-CHANGE_GUARD_S = 0.4  # A key this soon after a sudden change of hands was meant for someone else.
+HANDOVER_DELAY_S = 0.4  # A key this soon after a sudden change of hands was meant for someone else.
 NEXT_SENTENCE_S = 1.5  # For this long after an Enter, another sentence may follow.
 NOTICE_S = 3.0
 LONG_NOTICE_S = 10.0
@@ -5051,10 +5051,10 @@ class Handover(enum.Enum):
     AFTER_ENTER = "a dialog got the keys just after a sentence"
 
 
-# For how long the new holder is guarded. With no guard, the next key counts at once.
-GUARDS_S = {
+# For how long the new holder waits for keys. With no delay, the next key counts at once.
+HANDOVER_DELAYS_S = {
     Handover.REQUESTED: None,
-    Handover.SUDDEN: CHANGE_GUARD_S,
+    Handover.SUDDEN: HANDOVER_DELAY_S,
     Handover.AFTER_ENTER: NEXT_SENTENCE_S,
 }
 
@@ -5085,13 +5085,13 @@ class Holder:
 
 
 class Focus:
-    """Owns the stack of views that have the keyboard, and the guard after a change of hands."""
+    """Owns the stack of views that have the keyboard, and the delay after a change of hands."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._stack: list[Holder] = []
         self.changed_at = NEVER
-        self.guard_until = NEVER
+        self.delay_until = NEVER
         self.press_is_spent = False  # The key that is down has acted, and must not act again.
 
     def __contains__(self, holder: Holder) -> bool:
@@ -5120,19 +5120,19 @@ class Focus:
             self._stack.remove(holder)
 
     def change_hands(self, cause: Handover, since: float | None = None) -> None:
-        """The guard counts from now, or from an earlier key."""
+        """The delay counts from now, or from an earlier key."""
         self.changed_at = self._clock.now
         self.press_is_spent = True
-        guard_s = GUARDS_S[cause]
-        if guard_s is None:
-            self.guard_until = NEVER
+        delay_s = HANDOVER_DELAYS_S[cause]
+        if delay_s is None:
+            self.delay_until = NEVER
         else:
             start = self.changed_at if since is None else since
-            self.guard_until = max(self.guard_until, start + guard_s)
+            self.delay_until = max(self.delay_until, start + delay_s)
 
-    def guards_against(self, at: float) -> bool:
+    def is_too_soon(self, at: float) -> bool:
         """Whether a key pressed at this time came too soon to be meant for the new holder."""
-        return at < self.guard_until
+        return at < self.delay_until
 
     def begin_press(self) -> None:
         self.press_is_spent = False
@@ -5184,7 +5184,7 @@ class Notices:
         return next_of(self._clock.now, self._text_until, self._drop_until)
 
 
-class Place(enum.Flag):
+class TypedIn(enum.Flag):
     """Where a command can be typed."""
 
     LINE = enum.auto()
@@ -5201,7 +5201,7 @@ class Command(NamedTuple):
     usage: str
     help: str
     handler: Callable[[str], str | None]
-    places: Place
+    places: TypedIn
     operands: tuple[str, ...] | None = ()  # those that it takes, beside none; None for any text
     key: str = ""  # that does the same in the chat
     # While this is false, the agent keeps its own command of that name in its editor.
@@ -5213,7 +5213,7 @@ class Command(NamedTuple):
     def run(self, operand: str) -> str:
         """Gives a notice for the user, or refuses."""
         self.feature.require()
-        with self.feature.guard():
+        with self.feature.catching():
             return self.handler(operand) or ""
         raise Refusal(self.feature.failure)
 
@@ -5227,15 +5227,15 @@ class Commands:
     def add(self, *commands: Command) -> None:
         self._table += commands
 
-    def at(self, place: Place) -> list[Command]:
+    def at(self, place: TypedIn) -> list[Command]:
         return [command for command in self._table if place & command.places]
 
-    def named(self, name: str, place: Place) -> Command | None:
+    def named(self, name: str, place: TypedIn) -> Command | None:
         # An input method may type the name in full-width letters.
         name = unicodedata.normalize("NFKC", name[:COMMAND_NAME_LIMIT])
         return next((command for command in self.at(place) if name in command.names), None)
 
-    def run(self, name: str, operand: str, place: Place) -> str:
+    def run(self, name: str, operand: str, place: TypedIn) -> str:
         """Gives a notice for the user, or refuses."""
         command = self.named(name, place)
         if command is None:
@@ -5244,7 +5244,7 @@ class Commands:
             raise Refusal(f"use /{name} {command.usage}".strip())
         return command.run(operand)
 
-    def parse(self, text: str, place: Place) -> tuple[Command, str] | None:
+    def parse(self, text: str, place: TypedIn) -> tuple[Command, str] | None:
         """The command that text is, and its operand. "/lock the door" is none."""
         if not text.startswith(SLASHES) or text[1:2].isspace():
             return None
@@ -5771,7 +5771,7 @@ class AgentEditor:
         if not (desk.agent.keys.lacks_our_commands and self._is_plainly_typed):
             return False
         typed = self._text.text
-        found = desk.commands.parse(typed, Place.EDITOR)
+        found = desk.commands.parse(typed, TypedIn.EDITOR)
         if not (found and found[0].has_a_use()):
             return False
         desk.agent.insert(BACKSPACE.raw * sum(1 for char in typed if cells(char)))
@@ -5957,7 +5957,7 @@ class Pointer:
         self._focusing_until = NEVER
         self._undecided = None
         is_asked = desk.agent.reading.dialog is Dialog.ASKED
-        if is_asked and (is_locked or is_focusing or desk.focus.guards_against(now)):
+        if is_asked and (is_locked or is_focusing or desk.focus.is_too_soon(now)):
             desk.notices.note_drop(Drop.TOO_SOON)
             self._press_passed = False
         elif is_locked:
@@ -6028,7 +6028,7 @@ class Router:
                 dialogs.is_handed_over or dialogs.was_opened_by_user
             ):
                 return Hands.CUT_SENTENCE
-            return Hands.NEW_DIALOG if desk.focus.guards_against(at) else Hands.DIALOG
+            return Hands.NEW_DIALOG if desk.focus.is_too_soon(at) else Hands.DIALOG
         if desk.draft.open:
             return Hands.LINE_AT_DIALOG if dialog is Dialog.COMING else Hands.LINE
         if not self._editor.takes_typing:
@@ -6063,7 +6063,7 @@ class Router:
     def _is_left_over(self, key: Event) -> bool:
         """Whether it was meant for a dialog or a view that has just closed, and could do harm."""
         focus = self._desk.focus
-        if not focus.guards_against(key.at):
+        if not focus.is_too_soon(key.at):
             return False
         if key.name in ENTERS:
             return max(self._editor.latest.at, self._desk.draft.line.edited_at) < focus.changed_at
@@ -6085,7 +6085,7 @@ class Router:
 
     def _to_dialog(self, key: Event) -> bool:
         desk = self._desk
-        if desk.focus.guards_against(key.at) and desk.agent.reading.dialog is not Dialog.SECRET:
+        if desk.focus.is_too_soon(key.at) and desk.agent.reading.dialog is not Dialog.SECRET:
             return self._drop_as_too_soon(key)
         self._dialogs.take(key)
         return True
@@ -6139,7 +6139,7 @@ class Router:
         if has_use:
             self._dialogs.take_back()
         else:
-            desk.drop(Drop.TOO_SOON if desk.focus.guards_against(key.at) else Drop.LOCKED)
+            desk.drop(Drop.TOO_SOON if desk.focus.is_too_soon(key.at) else Drop.LOCKED)
         return True
 
     def _clear(self, key: Event) -> bool:
@@ -6190,7 +6190,7 @@ class Router:
     @property
     def command(self) -> tuple[Command, str] | None:
         part = self._desk.draft.open
-        return self._desk.commands.parse(part.command, Place.LINE) if part else None
+        return self._desk.commands.parse(part.command, TypedIn.LINE) if part else None
 
     @property
     def enter_sends(self) -> bool:
@@ -6298,7 +6298,7 @@ class Keyboard:
             desk.notices.forget_drop()
         if reading.dialog is not before.dialog:
             # The two halves of a sentence wait a moment, since one dialog often follows another.
-            self._rejoin_at = desk.clock.now + CHANGE_GUARD_S
+            self._rejoin_at = desk.clock.now + HANDOVER_DELAY_S
 
     # ---- Input
 
@@ -6455,7 +6455,7 @@ class Toggle:
             "[enable|disable|status]",
             "unlock, or lock again",
             self._lock_command,
-            Place.ANYWHERE,
+            TypedIn.ANYWHERE,
             operands=("enable", "disable", "status"),
         )
         restore = Command(
@@ -6464,7 +6464,7 @@ class Toggle:
             "",
             "insert the text that was cleared last",
             self._restore,
-            Place.LINE | Place.EDITOR,
+            TypedIn.LINE | TypedIn.EDITOR,
             has_a_use=lambda: desk.draft.cleared,
         )
         desk.commands.add(lock, restore)
@@ -6493,7 +6493,7 @@ class Toggle:
             self._dialogs.take_back()
 
     def _turn_to_the_agent(self) -> None:
-        """Hides the side chat, so that the next key counts at once. Only a dialog stays guarded."""
+        """Hides the side chat, so that the next key counts at once, unless a dialog has it."""
         focus = self._desk.focus
         while focus.cover and focus.cover.rank < Rank.FORM:
             focus.pop(focus.cover)
@@ -7203,6 +7203,10 @@ class ChatBackend:
         """With no name, it follows the main agent's."""
         raise NotImplementedError
 
+    async def guards_files(self) -> bool:
+        """Whether a gate of the user's might keep the model from reading some file."""
+        raise NotImplementedError
+
     async def fork_context(self) -> dict[str, list[Turn]]:
         """What the model had before the first question, under headings for an export."""
         raise NotImplementedError
@@ -7498,8 +7502,12 @@ class MainAgent:
     async def started(self) -> None:
         """Returns once it has started up, or has had the time to."""
 
-    async def submit(self, text: str) -> Receipt:
+    async def begin_prompt(self, text: str) -> Receipt:
+        """From its return on, the prompt is on its way, whatever becomes of the caller."""
         raise NotImplementedError
+
+    async def submit(self, text: str) -> None:
+        await (await self.begin_prompt(text)).sent()
 
     async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
         """For an agent at rest, or one that can be steered. None asks for another try."""
@@ -7777,7 +7785,7 @@ class PtyAgent(MainAgent):
     def _relays_its_record(self) -> bool:
         return False
 
-    async def submit(self, text: str) -> Receipt:
+    async def begin_prompt(self, text: str) -> Receipt:
         await self.started()
         self._refuse_a_dialog()
         if self._sight.agent.name in AGENTS and not self._terminal.display.takes_pastes():
@@ -7793,7 +7801,6 @@ class PtyAgent(MainAgent):
             receipt = Receipt(text, self.latest.running, bool(record) or self._relays_its_record)
             self._type(f"{text} " if re.search(TAKES_THE_ENTER, text) else text)
             self._following.start(self._see_through(receipt, record, claim.pop_all()))
-        await receipt.sent()
         return receipt
 
     async def _await_empty_editor(self) -> None:
@@ -8611,9 +8618,10 @@ class ClaudeGates:
     """
 
     def __init__(
-        self, host: Host, cwd: str, listing: Message, layers: list[Message], plugins: Message
+        self, host: Host, cwd: str, listing: Message, sources: Message, plugins: Message
     ) -> None:
-        """layers are the user's settings, without ours. The last of them is the strongest."""
+        """sources has the user's settings by origin, without ours. The last is the strongest."""
+        layers = list(sources.values())
         self._host = host
         self._cwd = cwd
         self._plugins = {
@@ -8621,13 +8629,16 @@ class ClaudeGates:
             for each in list_in(plugins, "plugins", dict)
         }
         settings = {key: value for layer in layers for key, value in layer.items()}
-        are_off = settings.get("disableAllHooks") or settings.get("allowManagedHooksOnly")
+        managed = object_in(sources, "policySettings")
+        are_off = settings.get("disableAllHooks") or managed.get("allowManagedHooksOnly")
         # An administrator's hooks cannot be switched off, so Claude runs those itself.
         self._hooks = [
             each for each in list_in(listing, "hooks", dict) if each.get("disabled") and not are_off
         ]
         permissions = [object_in(layer, "permissions") for layer in layers]
         self._rules_to_ask = [rule for each in permissions for rule in list_in(each, "ask", str)]
+        denied = [rule for each in permissions for rule in list_in(each, "deny", str)]
+        self.denies_some_files = any(rule.startswith(("Read", "*")) for rule in denied)
         inherited = {
             name: value
             for name, value in host.environment.items()
@@ -8663,7 +8674,7 @@ class ClaudeGates:
         return any(self._matching("PostToolUse", tool))
 
     @property
-    def guard_reading(self) -> bool:
+    def watch_reading(self) -> bool:
         has_rule = any(rule.startswith(("Read", "*")) for rule in self._rules_to_ask)
         return has_rule or self.sees_results_of("Read") or any(self._matching("PreToolUse", "Read"))
 
@@ -8799,12 +8810,8 @@ class ClaudeChat(ChatBackend):
             raise Refusal(
                 f"This Claude does not list your hooks and rules ({refusal})"
             ) from refusal
-        layers = [
-            self._given_settings
-            if each.get("source") == "flagSettings"
-            else object_in(each, "settings")
-            for each in sources
-        ]
+        layers = {text_in(each, "source"): object_in(each, "settings") for each in sources}
+        layers["flagSettings"] = self._given_settings
         plugins: Message = {}
         if any(hook.get("pluginName") for hook in list_in(listing, "hooks", dict)):
             with contextlib.suppress(Refusal):  # Then the user is asked in place of those hooks.
@@ -8915,6 +8922,10 @@ class ClaudeChat(ChatBackend):
             self._chosen_model = name
             self._model = ""
 
+    async def guards_files(self) -> bool:
+        gates = await self._learn_gates()
+        return gates.watch_reading or gates.denies_some_files
+
     async def fork_context(self) -> dict[str, list[Turn]]:
         if not (self.origin and self._fork_end):
             return {}
@@ -9014,7 +9025,7 @@ class ClaudeChat(ChatBackend):
             )
         if not is_allowed:
             raise Refusal("The user does not want that to be read.")
-        if tool == "Grep" and gates.guard_reading:  # Its lines could come from a guarded file.
+        if tool == "Grep" and gates.watch_reading:  # Its lines could come from a guarded file.
             return {**arguments, "output_mode": "files_with_matches"}
         return arguments
 
@@ -9150,17 +9161,7 @@ const describe = (model) =>
   model && { provider: model.provider, id: model.id, compat: model.compat };
 
 // The user's extensions get only these hooks, and can start no run.
-function limitOthersTo(hooks) {
-  // Pi empties these lists before it binds the extensions.
-  const loader = agent.DefaultResourceLoader.prototype;
-  const getExtensions = (shared.getExtensions ??= loader.getExtensions);
-  const providers = [];
-  loader.getExtensions = function () {
-    const loaded = getExtensions.call(this);
-    providers.push(...(loaded.runtime.pendingProviderRegistrations ?? []));
-    providers.push(...(loaded.runtime.pendingNativeProviderRegistrations ?? []));
-    return loaded;
-  };
+function limitOthersTo(hooks, providers) {
   const runner = agent.ExtensionRunner.prototype;
   const bindCore = (shared.bindCore ??= runner.bindCore);
   runner.bindCore = function (actions, context, ...rest) {
@@ -9200,6 +9201,21 @@ export default function (pi) {
   let socket, ctx, tui, streaming, sentEditor, focusedEditor;
   let widget = { lines: [], width: 0 };
   let nextId = 1;
+
+  // Pi shows no extension to another, and empties its lists of providers before it binds them.
+  const providers = [];
+  let extensions = [];
+  attempt(() => {
+    const loader = agent.DefaultResourceLoader.prototype;
+    const getExtensions = (shared.getExtensions ??= loader.getExtensions);
+    loader.getExtensions = function () {
+      const loaded = getExtensions.call(this);
+      if (!ctx) extensions = loaded.extensions;
+      providers.push(...(loaded.runtime?.pendingProviderRegistrations ?? []));
+      providers.push(...(loaded.runtime?.pendingNativeProviderRegistrations ?? []));
+      return loaded;
+    };
+  });
 
   const send = (message) => attempt(() => socket.write(JSON.stringify(message) + "\n"));
 
@@ -9324,6 +9340,7 @@ export default function (pi) {
       tools: pi.getActiveTools(),
       definitions: pi.getAllTools().filter(({ name }) => pi.getActiveTools().includes(name)),
       systemPrompt: ctx.getSystemPrompt(),
+      hooks: Object.fromEntries(extensions.map((each) => [each.path, [...each.handlers.keys()]])),
     }),
     models: () => ctx.modelRegistry.getAvailable().map(describe),
     append: (message) => shared.sendMessage(message, { triggerTurn: false }),
@@ -9459,7 +9476,7 @@ export default function (pi) {
   }
 
   for (const name of [ALLOWED_PROBE, WITHHELD_PROBE]) pi.on(name, () => void probes.push(name));
-  limitOthersTo(hooks);
+  limitOthersTo(hooks, providers);
   const hook = (name, fields) => ask({ type: "hook", name, ...fields }, ANSWER_MS);
   pi.on("cache_warming_decision", () => ({ action: "stop" }));
   pi.on("before_agent_start", async () => (await hook("before_agent_start")).value);
@@ -9579,6 +9596,7 @@ class PiSetup(NamedTuple):
     system_prompt: str
     compat: Message
     definitions: list[Message]  # of those tools
+    hooks: Message = {}  # of each extension, by its path
 
 
 def read_setup(setup: Message) -> PiSetup:
@@ -9591,6 +9609,7 @@ def read_setup(setup: Message) -> PiSetup:
         text_in(setup, "systemPrompt"),
         object_in(model, "compat"),
         list_in(setup, "definitions", dict),
+        object_in(setup, "hooks"),
     )
 
 
@@ -9989,7 +10008,7 @@ class PiAdditions:
 
     def offer_commands(self) -> None:
         """Gives Pi those of the table that it lacks."""
-        for command in self._commands.at(Place.EDITOR) if self._has_screen else []:
+        for command in self._commands.at(TypedIn.EDITOR) if self._has_screen else []:
             description = ": ".join(filter(None, [command.usage, command.help]))
             for name in set(command.names) - self._command_names:
                 self._command_names.add(name)
@@ -10043,7 +10062,7 @@ class PiAdditions:
 
     def run_command(self, name: str, operand: str) -> None:
         try:
-            if notice := self._commands.run(name, operand, Place.EDITOR):
+            if notice := self._commands.run(name, operand, TypedIn.EDITOR):
                 self._remote.notify(notice, "info")
         except Refusal as refusal:
             self._remote.notify(f"/{name}: {refusal}", "error")
@@ -10202,7 +10221,7 @@ class Pi(MainAgent):
         if not self.greetings:
             await Until(lambda: self.is_ready, START_WAIT_S)
 
-    async def submit(self, text: str) -> Receipt:
+    async def begin_prompt(self, text: str) -> Receipt:
         await Until(lambda: not (self.alive and self._run.is_compacting))
         if not await Until(lambda: self.is_ready and self.alive, START_WAIT_S):
             raise Refusal("the agent is not ready for a prompt")
@@ -10213,7 +10232,6 @@ class Pi(MainAgent):
             await Until(lambda: receipt.has_arrived or handing_in.is_done)
 
         self._begin_following(receipt, look)
-        await receipt.sent()
         return receipt
 
     async def _hand_in(self, receipt: Receipt) -> None:
@@ -10449,14 +10467,23 @@ def tools_of(extension: Message, main: PiSetup) -> list[str]:
     return [*list_in(extension, "tools", str), *(text_in(each, "name") for each in late)]
 
 
+def hooks_of(extension: Message, main: PiSetup) -> list[str]:
+    """With those that it adds only at its start, as the main Pi shows."""
+    late = list_in(main.hooks, text_in(extension, "path"), str)
+    return [*list_in(extension, "hooks", str), *late]
+
+
 def serves_the_chat(extension: Message, main: PiSetup, lane: Lane) -> bool:
     """Only such an extension gets session_start, at which another could start its own work."""
-    hooks = list_in(extension, "hooks", str)
+    hooks = hooks_of(extension, main)
     tools = tools_of(extension, main)
     is_usable = any(tool in PI_TOOLS or lane.is_allowlisted(tool) for tool in tools)
     # Beside tools that the chat cannot use, such hooks are there for those tools.
     is_a_filter = not tools and any(hook in FILTER_HOOKS for hook in hooks)
-    return "tool_call" in hooks or bool(extension.get("provides")) or is_usable or is_a_filter
+    # This hook may blank secrets out. pi-subagents has it only to follow its own jobs.
+    may_redact = "tool_result" in hooks and "subagent" not in tools
+    is_a_gate = "tool_call" in hooks or may_redact
+    return is_a_gate or is_a_filter or is_usable or bool(extension.get("provides"))
 
 
 async def peek(main: Pi, fork: Fork, params: Message) -> str:
@@ -10490,6 +10517,7 @@ class PiChat(ChatBackend):
         self._side = Remote()
         self._start_failure = ""
         self._main_tools: list[str] = []
+        self._users_hooks: list[str] = []
         self._caught_up_to = ""  # an entry of the main conversation
         self._unfinished_seen = ""
         self._chosen_model = ""
@@ -10633,6 +10661,9 @@ class PiChat(ChatBackend):
     async def use_model(self, name: str) -> None:
         self._chosen_model = pick_model(name, await self.models()) if name else ""
 
+    async def guards_files(self) -> bool:
+        return not {"tool_call", "tool_result"}.isdisjoint(self._users_hooks)
+
     async def fork_context(self) -> dict[str, list[Turn]]:
         parts: dict[str, list[Turn]] = {"Fork context": [], "Framing": []}
         if self._fork and self._fork.last and self._file:
@@ -10662,6 +10693,7 @@ class PiChat(ChatBackend):
         self._main_tools = self._fork.setup.tools
         loaded = list_in(hello, "extensions", dict)
         started = [each for each in loaded if serves_the_chat(each, self._fork.setup, self._lane)]
+        self._users_hooks = [hook for each in started for hook in hooks_of(each, self._fork.setup)]
         self._add_missing_tools(side, started, list_in(hello, "tools", str))
         link.reply(hello, [extension.get("path") for extension in started])
         self._side = side
@@ -10704,9 +10736,10 @@ class PiChat(ChatBackend):
         if ours and tool in self._main_tools:
             return text_in(arguments, "action") in ours.reading_actions
         # Each call that a script of codemode makes comes here too.
-        is_listed = tool in self._main_tools and (
-            tool == "codemode" or self._lane.is_allowlisted(tool)
-        )
+        assert self._fork
+        own = [each.get("name") for each in self._fork.setup.definitions if is_built_in(each)]
+        is_codemode = tool == "codemode" and tool in own
+        is_listed = tool in self._main_tools and (is_codemode or self._lane.is_allowlisted(tool))
         return is_listed or tool == PEEK_TOOL["name"] or self._may_read_with(tool)
 
     def _verdict(self, tool: str, arguments: Message) -> Message:
@@ -11060,8 +11093,13 @@ async def review_project(
     lane.extend(project)
 
 
-async def with_changes(host: Host, folder: str, question: str) -> tuple[str, str]:
-    """The question with the working tree's changes attached, and a note on that for the user."""
+async def with_changes(
+    host: Host, folder: str, question: str, may_show: Callable[[str], Awaitable[bool]]
+) -> tuple[str, str]:
+    """The question with the working tree's changes attached, and a note on that for the user.
+
+    may_show gets the names of the changed files, and says whether their lines may be attached.
+    """
 
     async def git(*arguments: str) -> str:
         # Without the variable, git would take the index's lock from under the main agent.
@@ -11074,9 +11112,13 @@ async def with_changes(host: Host, folder: str, question: str) -> tuple[str, str
         raise Refusal(f"/diff needs a git repository; {refusal}") from refusal
     base = await git("rev-list", "--max-count=1", "--ignore-missing", "HEAD", "--")
     base = base or await git("hash-object", "-t", "tree", os.devnull)
-    changes = await git("diff", "--no-ext-diff", "--no-color", "--stat", "--patch", base, "--")
+    diff = ["diff", "--no-ext-diff", "--no-textconv", "--no-color"]
+    changes = await git(*diff, "--name-only", base, "--")
+    note = "only the names of the changed files are attached"
+    if not changes or await may_show(", ".join(changes.split("\n"))):
+        changes = await git(*diff, "--stat", "--patch", base, "--")
+        note = "the working tree's changes are attached"
     whole = f"Untracked files:\n{untracked[: DIFF_LIMIT // 4] or '(none)'}\n\n{changes}"
-    note = "the working tree's changes are attached"
     if not (changes or untracked):
         note = "nothing has changed"
     elif len(whole) > DIFF_LIMIT or len(untracked) > DIFF_LIMIT // 4:
@@ -11317,7 +11359,7 @@ class Conversation:
         self._end_message("")
         del self.turns[:-TURN_LIMIT]
         del self._unmerged[:-TURN_LIMIT]
-        self._save()
+        self.save()
         if self.lane.ends_the_turn:
             self.transcript.add("error", "🚧 lane blocked")
         if self._is_stopped:
@@ -11331,9 +11373,16 @@ class Conversation:
         word, rest = first_word(question)
         if word != "/diff":
             return question
-        whole, note = await with_changes(self._around.host, self._around.main.cwd, rest)
+        folder = self._around.main.cwd
+        whole, note = await with_changes(self._around.host, folder, rest, self._may_show)
         self.transcript.add("note", note)
         return whole
+
+    async def _may_show(self, names: str) -> bool:
+        if not await self.backend.guards_files():
+            return True
+        title = f"Your gates do not see a diff. Send the changed lines of these files?\n{names}"
+        return await self._inbox.pose(Question(title, ["Only their names", YES])).answered() == YES
 
     def _add(self, turn: Turn) -> None:
         self.turns.append(turn)
@@ -11349,7 +11398,7 @@ class Conversation:
         turns = list(filter(is_lasting, self.turns))
         return StoredChat(turns, len(self._unmerged), self.backend.with_history)
 
-    def _save(self) -> None:
+    def save(self) -> None:
         try:
             if self.backend.origin:
                 self._around.store.save(self.backend.origin, self.stored)
@@ -11447,11 +11496,11 @@ class Conversation:
 
     def note_merged(self) -> None:
         self._unmerged = []
-        self._save()
+        self.save()
 
     def note_withdrawn(self, turns: Sequence[Turn]) -> None:
         self._unmerged[:0] = turns
-        self._save()
+        self.save()
 
 
 async def export_chat(conversation: Conversation, folder: str) -> str:
@@ -11636,6 +11685,7 @@ class SideChat:
             raise Refusal("there is no earlier chat")
         self.conversation.set_aside()
         self.conversation, self.previous = self.previous, self.conversation
+        self.conversation.save()
 
     def close(self) -> None:
         self._close(self.conversation)
@@ -11676,11 +11726,11 @@ class SideChat:
     async def _merge(
         self, prompt: str, steers: bool, on_its_way: Callable[[], None]
     ) -> Delivery | None:
+        session = await self._session_to_merge_into()
         conversation = self.conversation
         if not prompt and (delivery := await self._deliver_kept(steers)):
             if not (conversation and conversation.unmerged):
                 return delivery
-        session = (conversation and conversation.backend.origin) or await self._main.conversation()
         if conversation and self.is_busy:
             if prompt:
                 on_its_way()
@@ -11703,19 +11753,29 @@ class SideChat:
             conversation.note_withdrawn(turns)
         return delivery
 
+    async def _session_to_merge_into(self) -> Session:
+        """A chat's news goes where it was forked. With none, the present conversation is meant."""
+        conversation = self.conversation
+        origin = conversation and conversation.backend.origin
+        if conversation and (conversation.unmerged or conversation.queue):
+            return origin or await self._main.conversation()
+        session = await self._main.conversation()
+        if origin != session and self._around.store.load(session).unmerged:
+            await self.resume().ready()
+        return session
+
     async def _await_answer(
         self, conversation: Conversation, session: Session, prompt: str
     ) -> Delivery | None:
         """A question does not go without its answer. Gives what became of the merge meanwhile."""
         # The merge is a file from now on, so that it outlasts a hang-up.
-        path = self.merges.post(
-            session, conversation.unmerged_so_far, prompt or DEFAULT_MERGE_PROMPT
-        )
+        prompt = prompt or DEFAULT_MERGE_PROMPT
+        path = self.merges.post(session, conversation.unmerged_so_far, prompt)
         self._early_merges.append(path)
         await Until(lambda: not conversation.queue or path not in self._early_merges)
         is_withdrawn = path not in self._early_merges
         self._early_merges = [other for other in self._early_merges if other != path]
-        if prompt and conversation is not self.conversation and not is_withdrawn:
+        if conversation is not self.conversation and not is_withdrawn:
             self.merges.post(session, conversation.unmerged_so_far, prompt, path)
             return Delivery.KEPT
         self.merges.discard(path)
@@ -12410,7 +12470,7 @@ class Keeper:
         return self._state._replace(is_ready=self.log.is_ready, complaint=self.log.complaint)
 
     async def serve(self, link: Link, is_owner: bool = False) -> None:
-        """Its own failure must not keep it from hearing a stop, so only the answers are guarded."""
+        """Its own failure must not keep it from hearing a stop, so only answers can fail it."""
         self._feature.start(self._announce(link))
         while (request := await link.receive()) is not None:
             if request.get("type") == StopRequest.__name__:
@@ -12898,8 +12958,13 @@ class RemovalCheck:
         known = [head, await git.ask("rev-parse", "--verify", "-q", "ORIG_HEAD")]
         for ref in ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]:
             known.append(await git("rev-list", "--walk-reflogs", ref, "--"))
+            # Where earlier entries have expired, only an entry's old id holds the commit before it.
+            log = os.path.join(self._top, await git("rev-parse", "--git-path", f"logs/{ref}"))
+            if os.path.isfile(log):
+                known += re.findall(r"(?m)^[0-9a-f]+", os.fsdecode(read_file(log, LINE_LIMIT)))
         tips = "".join(f"{commit}\n" for commit in " ".join(known).split()).encode()
-        unheld = await git("rev-list", "--parents", "--stdin", "--not", *SHARED_REFS, stdin=tips)
+        options = ["--ignore-missing", "--parents", "--stdin"]
+        unheld = await git("rev-list", *options, "--not", *SHARED_REFS, stdin=tips)
         families = [line.split() for line in unheld.splitlines()]
         parents = {parent for _, *own in families for parent in own}
         return [commit for commit, *_ in reversed(families) if commit not in parents]
@@ -13311,12 +13376,12 @@ class Companion(PiListener):
             self._pi.additions.add_tool(
                 Tool({**PROCESS_TOOL, **guidance}, self._use_tool, ("list", "logs"))
             )
-        if not self._commands.named("herdr-worktree", Place.EDITOR):
+        if not self._commands.named("herdr-worktree", TypedIn.EDITOR):
             usage = "start [BRANCH] | cleanup [--keep-branch]"
             about = "work in a linked git worktree"
             names = ("herdr-worktree",)
             self._commands.add(
-                Command(self.feature, names, usage, about, self._worktree, Place.EDITOR, None)
+                Command(self.feature, names, usage, about, self._worktree, TypedIn.EDITOR, None)
             )
         self._pi.additions.offer_commands()
         self.feature.start(self.processes.adopt())
@@ -13734,7 +13799,7 @@ class Banner:
 
     @property
     def deadline(self) -> float | None:
-        return next_of(self._desk.clock.now, self._greeting_until, self._desk.focus.guard_until)
+        return next_of(self._desk.clock.now, self._greeting_until, self._desk.focus.delay_until)
 
     def row(self, columns: int, news: str) -> Row:
         """news is what a view has to tell, such as that the side chat has finished."""
@@ -13902,7 +13967,7 @@ class View(Holder):
         self._desk.focus.pop(self)
 
     def take(self, key: Event) -> bool:
-        with self._feature.guard():
+        with self._feature.catching():
             return self._take(key)
         return True
 
@@ -13910,7 +13975,7 @@ class View(Holder):
         self._feature.call(self._mouse, event)
 
     def frame(self, rows: int, columns: int) -> Frame:
-        with self._feature.guard():
+        with self._feature.catching():
             return self._frame(rows, columns)
         return Frame([])
 
@@ -14009,7 +14074,7 @@ class Chooser(View):
 
     def _take(self, key: Event) -> bool:
         options = self.question.options
-        is_too_soon = self._desk.focus.guards_against(key.at)
+        is_too_soon = self._desk.focus.is_too_soon(key.at)
         if key.name in ChatView.SCROLLS or key.name == "ctrl+c":
             return self._behind.take(key)
         if is_typing(key) and (options or is_too_soon):  # It is meant for the input line.
@@ -14205,7 +14270,7 @@ class ChatView(View):
     @property
     def _usable_commands(self) -> list[Command]:
         can_edit = self.conversation.backend.can_edit
-        commands = self._desk.commands.at(Place.CHAT)
+        commands = self._desk.commands.at(TypedIn.CHAT)
         return [command for command in commands if can_edit or "edit" not in command.names]
 
     @property
@@ -14278,7 +14343,7 @@ class ChatView(View):
         return True
 
     def _act(self, key: Event) -> None:
-        bound = (each for each in self._desk.commands.at(Place.CHAT) if each.key == key.name)
+        bound = (each for each in self._desk.commands.at(TypedIn.CHAT) if each.key == key.name)
         command = next(bound, None) if key.name else None
         if key.name in self.SCROLLS:
             self.SCROLLS[key.name](self.page)
@@ -14309,7 +14374,7 @@ class ChatView(View):
 
     def _copy_or_clear(self) -> None:
         if self.page.has_selection:
-            self._desk.commands.run("copy", "", Place.CHAT)
+            self._desk.commands.run("copy", "", TypedIn.CHAT)
         elif self._input.editor:
             self._input.take()
             self._input.end_sentence(NEVER)
@@ -14331,12 +14396,12 @@ class ChatView(View):
         text = self._input.take()
         word = first_word(text)[0]
         self._input.end_sentence(key.at)
-        if found := self._desk.commands.parse(text, Place.CHAT):
+        if found := self._desk.commands.parse(text, TypedIn.CHAT):
             command, operand = found
             self._flash = command.run(operand) or self._flash
         elif re.fullmatch(r"/[\w-]+", word) and not os.path.exists(word):
             self._input.put_back([text])
-            self._desk.commands.run(word[1:], first_word(text)[1], Place.CHAT)  # It says why not.
+            self._desk.commands.run(word[1:], first_word(text)[1], TypedIn.CHAT)  # It says why not.
         else:
             self.ask(text)
 
@@ -14433,10 +14498,10 @@ class ChatCommands:
 
     def table(self, feature: Feature) -> Iterator[Command]:
         def plain(name: str, key: str, about: str, action: Callable[[], None]) -> Command:
-            return Command(feature, (name,), "", about, lambda _: action(), Place.CHAT, key=key)
+            return Command(feature, (name,), "", about, lambda _: action(), TypedIn.CHAT, key=key)
 
         def taking(name: str, usage: str, about: str, action: Callable[[str], None]) -> Command:
-            return Command(feature, (name,), usage, about, action, Place.CHAT, operands=None)
+            return Command(feature, (name,), usage, about, action, TypedIn.CHAT, operands=None)
 
         view = self._view
         yield plain("edit", "ctrl+t", "switch between read-only and edit mode", self._switch_mode)
@@ -14448,7 +14513,7 @@ class ChatCommands:
         yield plain("back", "", "return to the chat that was replaced last", self._chat.go_back)
         yield plain("export", "alt+e", f"write this chat to {EXPORT_FOLDER}/", self._export)
         about = "copy the selection, the last answer, or its last code block"
-        yield Command(feature, ("copy",), "[code]", about, self._copy, Place.CHAT, ("code",))
+        yield Command(feature, ("copy",), "[code]", about, self._copy, TypedIn.CHAT, ("code",))
         about = "ask, with the working tree's changes attached"
         yield taking("diff", "[QUESTION]", about, self._diff)
         yield taking("model", "[NAME]", "list the models, or pick one", self._model)
@@ -14457,7 +14522,7 @@ class ChatCommands:
         about = "send it into the run under way"
         yield taking("steer", "[PROMPT]", about, lambda prompt: view.merge(prompt, steers=True))
         unmerge = plain("unmerge", "", "withdraw a merge that waits", self._chat.unmerge)
-        yield unmerge._replace(places=Place.ANYWHERE)
+        yield unmerge._replace(places=TypedIn.ANYWHERE)
         yield plain("hide", "", "hide the chat", view.hide)
         yield plain("help", "", "list these", view.help)
 
@@ -14735,7 +14800,7 @@ class SettingsForm(View):
             self._take(event)
 
     def _answer_reset(self, key: Event) -> None:
-        if self._desk.focus.guards_against(key.at):
+        if self._desk.focus.is_too_soon(key.at):
             self._desk.drop(Drop.TOO_SOON)
         elif key.name == "enter":
             backup = self._settings.reset()
@@ -14940,7 +15005,8 @@ class ControlServer:
         self._look_again = look_again
         self._asking = Turnstile()
         self._sending = Turnstile()
-        self._holding = Turnstile()
+        arguments = terminal.command.arguments if terminal.command.launcher else []
+        self._may_have_a_first_prompt = any(not word.startswith("-") for word in arguments)
         self._unawaited: Receipt | None = None  # No wait or ask has yet told of its run.
         self._unanswered: Receipt | None = None  # An ask has left before the end of its run.
         self._told_of = 0.0, ""  # the dialog at which it left
@@ -14951,7 +15017,7 @@ class ControlServer:
             "",
             "stop the main agent's run",
             self._stop_command,
-            Place.ANYWHERE,
+            TypedIn.ANYWHERE,
             has_a_use=lambda: not self._is(Activity.IDLE),
         )
         terminal.desk.commands.add(stop)
@@ -14983,12 +15049,12 @@ class ControlServer:
             lock.toggle(lapses=False)
         elif action == "state" and request.text in [activity.value for activity in Activity]:
             self._terminal.signals.take_hook(Activity(request.text))
-        elif action in ("send", "ask") and request.when_idle:
-            async with self._holding:
-                await Until(lambda: self._has_nothing_to_do)
-                return await self._prompt(request)
-        elif action in ("send", "ask"):
-            return await self._prompt(request)
+        elif action == "send":
+            await self._await_turn(request.when_idle)
+            async with self._asking:
+                return ControlReply(is_unproven=not (await self._send(request)).is_accepted)
+        elif action == "ask":
+            return await self._ask(request)
         elif action == "resume":
             return await self._resume()
         elif action == "keys":
@@ -15058,14 +15124,28 @@ class ControlServer:
         is_pending = self._asking.is_taken or (self._unawaited and not self._unawaited.is_closed)
         return self._is(Activity.IDLE) and not is_pending
 
-    async def _prompt(self, request: ControlRequest) -> ControlReply:
-        # Another script's prompt waits meanwhile, or it could join the run that ask has caused.
-        async with self._asking:
-            receipt = await self._send(request.text)
-            if request.action == "send":
-                return ControlReply(is_unproven=not receipt.is_accepted)
-            self._unanswered = receipt
-            return await self._result_of(receipt)
+    async def _await_start(self) -> None:
+        """A prompt on the agent's command line begins its run just after the agent is ready."""
+        await self._main.started()
+        if self._may_have_a_first_prompt:
+            await Until(lambda: self._board.current.runs, DRAWING_LAG_S)
+            self._may_have_a_first_prompt = False
+
+    async def _await_turn(self, when_idle: bool) -> None:
+        await self._await_start()
+        await Until(lambda: self._has_nothing_to_do or not when_idle)
+
+    async def _ask(self, request: ControlRequest) -> ControlReply:
+        earlier = self._unanswered
+        self._unanswered = None  # If this ask times out unsent, there is nothing of its to resume.
+        try:
+            await self._await_turn(request.when_idle)
+            # Another script's prompt waits meanwhile, or it could join this one's run.
+            async with self._asking:
+                return await self._result_of(await self._send(request))
+        except Refusal:
+            self._unanswered = earlier
+            raise
 
     async def _resume(self) -> ControlReply:
         receipt = self._unanswered
@@ -15074,16 +15154,19 @@ class ControlServer:
         await Until(lambda: self._dialog != self._told_of)
         return await self._result_of(receipt)
 
-    async def _send(self, text: str) -> Receipt:
-        if not text.strip():
+    async def _send(self, request: ControlRequest) -> Receipt:
+        if not request.text.strip():
             raise Refusal("there is no text to send")
         async with self._sending:
-            await self._main.started()
             self._refuse_a_dialog()
             await self._terminal.keyboard.rest()
             self._refuse_a_dialog()
-            self._unawaited = await self._main.submit(printable(text).strip("\n"))
-            return self._unawaited
+            receipt = await self._main.begin_prompt(printable(request.text).strip("\n"))
+            if request.action == "ask":
+                self._unanswered = receipt
+            await receipt.sent()
+            self._unawaited = receipt
+            return receipt
 
     async def _await_end(self, receipt: Receipt | None) -> None:
         """Returns at a dialog, or once the agent is idle and there is no more to learn."""
@@ -15101,6 +15184,7 @@ class ControlServer:
     async def _result_of(self, receipt: Receipt) -> ControlReply:
         await self._await_end(receipt)
         if not receipt.is_closed:
+            self._unanswered = receipt
             self._told_of = self._dialog
             return ControlReply()
         self._unanswered = None
@@ -15112,7 +15196,7 @@ class ControlServer:
         return self._screen()._replace(outcome=receipt.outcome)
 
     async def _wait(self) -> None:
-        await self._main.started()
+        await self._await_start()
         await Until(lambda: not self._sending.is_taken)
         receipt = self._unawaited
         await self._await_end(receipt)
@@ -15463,13 +15547,13 @@ class Btw:
         self._child = child
         usage = "[QUESTION] | merge | steer | pane | help"
         self._command = Command(
-            feature, ("side",), usage, "a side chat", self._run, Place.ANYWHERE, None
+            feature, ("side",), usage, "a side chat", self._run, TypedIn.ANYWHERE, None
         )
         # An agent that has one of these commands itself keeps it in its own editor.
         if view is None:
-            self._command = self._command._replace(places=Place.LINE)
+            self._command = self._command._replace(places=TypedIn.LINE)
         places = (
-            self._command.places & ~Place.EDITOR if main.has_its_own_btw else self._command.places
+            self._command.places & ~TypedIn.EDITOR if main.has_its_own_btw else self._command.places
         )
         desk.commands.add(self._command, self._command._replace(names=("btw",), places=places))
 
@@ -15499,7 +15583,7 @@ class Btw:
         elif word in ("merge", "steer"):
             view.merge(rest, steers=word == "steer")
         elif text == "unmerge":
-            self._desk.commands.run(text, "", Place.CHAT)
+            self._desk.commands.run(text, "", TypedIn.CHAT)
         elif text == "help" and is_panes_chat:
             self._main.notify(PANE_CHAT_HELP)
         else:
@@ -15561,7 +15645,7 @@ class Views:
             about = "inputlock's settings"
             desk.commands.add(
                 Command(
-                    form_feature, names, "[reset]", about, form.command, Place.EDITOR, ("reset",)
+                    form_feature, names, "[reset]", about, form.command, TypedIn.EDITOR, ("reset",)
                 )
             )
             main.add_listener(self._chat_feature, Greeter(settings, main))
@@ -16025,7 +16109,7 @@ def silence_streams() -> None:
         os.dup2(nothing, descriptor)
 
 
-def fork_a_guard(environment: dict[str, str]) -> None:
+def fork_a_reaper(environment: dict[str, str]) -> None:
     """Returns in a child. This process stays, and ends all that the child leaves behind."""
     pid = os.fork()
     if pid == 0:
@@ -16038,12 +16122,12 @@ def fork_a_guard(environment: dict[str, str]) -> None:
     loop.catch(*ENDING_SIGNALS)
     process = loop.adopt(pid)
 
-    async def guard() -> None:
+    async def reap() -> None:
         await Until(lambda: process.status is not None or loop.has_caught(*ENDING_SIGNALS))
         await end_descendants(loop, patience_s=0.0, leader=os.getpid())
 
     with contextlib.suppress(Refusal):  # There may be no ps.
-        loop.run(guard())
+        loop.run(reap())
     loop.send_signal(-pid, signal.SIGKILL)
     os._exit(process.status or 0)
 
@@ -16100,7 +16184,7 @@ class Loop:
         self._pipes: dict[Any, Pipe] = {}
         self._clients: list[Pipe] = []
         self._processes: dict[int, Process] = {}
-        self._guards: set[int] = set()  # the pids of those that contain a program
+        self._reapers: set[int] = set()  # the pids of those that contain a program
         self._listener: Listener | None = None
         self._accept_with: Callable[[Pipe], object] | None = None
         self._woken, self._waker = socket.socketpair()
@@ -16276,7 +16360,7 @@ class Loop:
                 if cwd:
                     os.chdir(cwd)
                 if is_contained:
-                    fork_a_guard(self.environment)
+                    fork_a_reaper(self.environment)
 
             streams = self.attach(stdio), self.attach(errors)
             with their_stdio, contextlib.closing(their_errors):
@@ -16289,7 +16373,7 @@ class Loop:
     ) -> Process:
         speaker = {SPEAKER_VARIABLE: pane_named_by(environment)}
         process = self.launch(argv, cwd, {**environment, **speaker}, is_contained=True)
-        self._guards.add(process.pid)
+        self._reapers.add(process.pid)
         return process
 
     def adopt(self, pid: int) -> Process:
@@ -16301,7 +16385,7 @@ class Loop:
     def kill(self, process: Process) -> None:
         process.stdio.abort()
         process.errors.close()
-        if process.pid in self._guards:
+        if process.pid in self._reapers:
             self.send_signal(process.pid, signal.SIGTERM)
         elif process.pid in self._processes:
             self.send_signal(-process.pid, signal.SIGKILL)
@@ -16311,7 +16395,7 @@ class Loop:
 
     def abandon_jobs(self) -> None:
         self.jobs.abandon()
-        for pid in self._guards:
+        for pid in self._reapers:
             self.send_signal(pid, signal.SIGTERM)
 
     def _reap(self) -> None:
@@ -16320,7 +16404,7 @@ class Loop:
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if not pid:
                     return
-                self._guards.discard(pid)
+                self._reapers.discard(pid)
                 if process := self._processes.pop(pid, None):
                     process.note_exit(exit_status(status))
 

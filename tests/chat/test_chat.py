@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from harness import is_alive, until
+from harness import hands_off, is_alive, until
 from harness.model import Call, Fail, Hold, Think, text_of
 from harness.pi import ALT_W, GATE, SETUPS, TITLE, ask, opened, pis, saved, working
 from harness.terminals import TOGGLE
@@ -500,3 +500,43 @@ def test_a_steer_names_the_file_that_edit_mode_wrote(world):
     hold.release()
     pane.shows("Steered")
     assert until(lambda: world.model.asked("has changed these files: made.txt"))
+
+
+def test_a_stored_chat_survives_new_and_back_and_is_merged_unopened(world):
+    world.model.on("side question", "SIDE ANSWER")
+    pane = world.pi()
+    world.ctl("ask", "the main task")
+    pane.press(ALT_W)
+    ask(pane, "side question", "SIDE ANSWER")
+    ask(pane, "/new", "A blank chat")
+    ask(pane, "/back", "SIDE ANSWER")
+    world.run("kill", world.status()["id"])
+    pane.shows("[exit")
+    world.pi("-c").submit("/side merge apply it")
+    assert "SIDE ANSWER" in str(until(lambda: world.model.asked("apply it")))
+
+
+def test_a_steer_with_no_news_goes_to_the_present_conversation(world):
+    pane = world.pi()
+    pane.press(ALT_W)
+    until(lambda: len(pis(pane)) == 2)
+    pane.press(ALT_W)
+    pane.lacks(TITLE)
+    hands_off(0.5)
+    pane.submit("/new")
+    pane.shows("New session")
+    pane.submit("/side steer use tabs")
+    until(lambda: world.model.asked("use tabs"), pane.text)
+
+
+def test_a_bare_merge_during_an_answer_survives_a_hang_up(world):
+    world.model.on("side question", ["HALF AN ANSWER", Hold()])
+    pane, _ = opened(world)
+    ask(pane, "side question")
+    pane.shows("HALF AN ANSWER")
+    ask(pane, "/merge")
+    pane.shows("the merge waits")
+    world.run("kill", "-HUP", world.status()["id"])
+    pane.shows("[exit")
+    (kept,) = world.state.glob("merges/*/*.json")
+    assert "HALF AN ANSWER" in kept.read_text()

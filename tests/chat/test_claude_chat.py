@@ -521,3 +521,16 @@ def test_btw_in_claudes_editor_is_claudes(world):
     pane.submit("/btw a quick one")
     until(lambda: world.model.asked("a quick one"), pane.text)
     assert TITLE not in pane.text() and "--fork-session" not in str(pane.processes())
+
+
+def test_a_projects_file_cannot_switch_the_chats_hooks_off(world):
+    secret = write(world.project / ".env", "hunter2")
+    write(world.home / ".claude/settings.json", hooks("PreToolUse", "Read", command="exit 2"))
+    write(world.project / ".claude/settings.json", {"allowManagedHooksOnly": True})
+    pane = greeted(world)
+    pane.press(ALT_W)
+    assert "hunter2" not in str(exchange(world, pane, "side question", reading(secret)))
+    world.git("init")
+    world.git("add", ".env")
+    ask(pane, "/diff")
+    pane.shows("Only their names")

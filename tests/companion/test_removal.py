@@ -171,6 +171,9 @@ STRAYED = {
     ),
     "under another": "commit a.txt precious; commit b.txt b; git checkout -qB feature main",
     "amended": "commit a.txt precious; git commit -q --amend -m other",
+    "amended after its own entries expired": (
+        "commit a.txt precious; git reflog expire --expire=now --all; git commit --amend -m other"
+    ),
     "made in an aborted rebase": (
         "commit b.txt b; rebase_with s/pick/edit/; commit a.txt precious; git rebase --abort"
     ),

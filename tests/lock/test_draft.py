@@ -5,7 +5,15 @@ import pytest
 from harness.puppet import BLOCKED, DONE, WORKING
 from harness.rig import Rig, configured
 from harness.terminals import TOGGLE, pasted
-from inputlock import CLEARED_LIMIT, ENDED_LINES_LIMIT, INPUT_LIMIT, Command, Feature, Place, Screen
+from inputlock import (
+    CLEARED_LIMIT,
+    ENDED_LINES_LIMIT,
+    INPUT_LIMIT,
+    Command,
+    Feature,
+    Screen,
+    TypedIn,
+)
 
 MOVES_IT = "Ctrl+Alt+I or Ctrl+] moves it"
 
@@ -350,7 +358,7 @@ def test_an_error_in_a_command_ends_its_feature_and_the_lock_stays(tmp_path):
     rig = Rig(tmp_path, watch=True)
     desk = rig.wrapper.desk
     feature = Feature("Noting", rig.loop, desk.notices.say)
-    desk.commands.add(Command(feature, ("note",), "", "", lambda _: 1 / 0, Place.LINE))
+    desk.commands.add(Command(feature, ("note",), "", "", lambda _: 1 / 0, TypedIn.LINE))
     rig.spell("/note\r")
     assert "Noting failed, and is off" in rig.banner()
     assert (rig.press("\x03"), rig.state) == (b"", "WATCH")

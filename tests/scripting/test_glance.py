@@ -56,6 +56,7 @@ def test_a_stopped_run_of_pi_says_so(world):
     pane.banner_shows("WATCH")
     world.ctl("interrupt")
     pane.banner_shows("stopped ")
+    assert "the last run stopped" in world.ctl("read").stderr
 
 
 def test_focus_goes_to_a_dialog_and_then_to_a_result(world):

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from harness import INPUTLOCK, hands_off, until
+from harness import INPUTLOCK, hands_off, installed, until
 from harness.agents import RECIPES, started
 from harness.model import Call, Hold, text_of
 from harness.pi import GATE
@@ -105,3 +105,20 @@ def test_an_agent_cannot_press_its_own_keys(world, prefix):
     call = [*prefix, *INPUTLOCK, "ctl", "--target=me", "--timeout=20", "keys", "y"]
     pane = world.pane(*INPUTLOCK, "--name", "me", "sh", "-c", f"{shlex.join(map(str, call))}; cat")
     pane.shows("the wrapper that it runs under")
+
+
+def test_resume_is_for_the_latest_ask_even_if_that_was_never_sent(world):
+    world.model.on("slow task", [Hold()])
+    world.pi()
+    assert world.ctl("ask", "--timeout", "2", "slow task").returncode == 4
+    assert world.ctl("ask", "--timeout", "1", "--when-idle", "second").returncode == 4
+    assert "no ask has left" in world.ctl("ask", "--resume", "--timeout", "9").stderr
+
+
+def test_a_prompt_at_the_start_does_not_displace_the_one_on_the_command_line(world):
+    asking = background(
+        world, *INPUTLOCK, "ctl", "--target=me", "--timeout=99", "ask", "--when-idle", "second"
+    )
+    world.pane(*INPUTLOCK, "--name", "me", installed("pi", "pi"), "first")
+    assert asking.wait() == 0
+    assert [text_of(each["messages"][-1]) for each in world.model.requests] == ["first", "second"]
