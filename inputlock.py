@@ -33,6 +33,8 @@ Read each section as a file. It has one job, and uses only the sections above it
     Pty        an agent that we reach through its pty, and the files of its record
     Codex      Codex's record, and its own side chat
     Gemini     Gemini CLI's record, and what its title omits
+    Copilot    GitHub Copilot CLI's record
+    Kimi       Kimi Code's record
     Opencode   the plugin, and opencode as seen through it
     Claude     Claude Code's conversation, and a side chat on it
     Pi         the bridge, Pi as seen through it, and a side chat on it
@@ -4192,7 +4194,76 @@ GEMINI_ROW = Agent(
         "-y --yolo -d --debug",
     ),
 )
-AGENTS = {row.name: row for row in (PI_ROW, CLAUDE_ROW, CODEX_ROW, OPENCODE_ROW, GEMINI_ROW)}
+# Copilot shades its editor in true colour, and otherwise rules it. Its sidebar may lie to the left.
+COPILOT_EDITOR_END = r"(?:─{8,}|╹▀+)\n.*\Z"
+COPILOT_ROW = Agent(
+    "copilot",
+    # A background shell keeps the hint in the footer for as long as the shell runs.
+    working_screen=(
+        r"^(?!.*for background shells).*\besc (?:again to )?(?:interrupt|edit|stop).*\Z"
+        r"|^ \S Cancelling\b.*\Z|^\S Compacting conversation"
+    ),
+    blocked_screen=r"╰─+╯\Z|\bctrl\+d decline\b.*(?:\n.*)?\n.*─{8,}\Z",
+    screen_rows=8,
+    editor_screen=COPILOT_EDITOR_END,
+    empty_screen=rf"(?:^|│)(?:─{{8,}}|╻▄+)\n(?:.*│)?[❯┃]\n(?:.*│)?{COPILOT_EDITOR_END}",
+    menu_screen=r"^┃ [❯ ] /.*\n[─╻].*\n[❯┃] /",
+    pass_keys=(*PAGING, *JUMPING),
+    packages=("@github/copilot",),
+    plain_uses=PlainUses(
+        "app login help init config update version workflow sessions memories plugin mcp skill"
+        " instruction lsp sandbox completion",
+        "-p --prompt --acp",
+    ),
+)
+QWEN_ROW = Agent(
+    "qwen",
+    working_title="^◐",
+    blocked_title="^✳",
+    editor_screen=r"^─{8,}.*\n[>!*](?: .*)?(?:\n  .*)*\n─{8,}(?:\n  .*)*\Z",
+    # An empty editor may show a suggested prompt. Only a draft ends in a space of no width.
+    empty_screen=r"^─{8,}.*\n[>*] [^\n\u200b]*\n─{8,}(?:\n  .*)*\Z",
+    menu_screen=r"^─{8,}(?:\n  .*)*\n  > \S.*(?:\n  .*)*\Z",
+    pass_keys=(*PAGING, *JUMPING),
+    packages=("@qwen-code/qwen-code",),
+    plain_uses=PlainUses(
+        "auth board channel extensions hooks mcp review sandbox serve sessions update",
+        "-p --prompt --acp -l --list-extensions",
+        "-y --yolo -d --debug",
+    ),
+)
+KIMI_ROW = Agent(
+    "kimi",
+    # Panels of any height can follow the spinner, so all rows count. An answer is indented further.
+    working_screen=r"^  [🌑-🌘\u2800-\u28ff](?: |$)|^ [● ] Compacting context….*\n [─╭]",
+    blocked_screen=r"^   (?:↑/?↓ select|[Tt]ype (?:feedback|answer)) .*\n ─{8,}(?:\n.*){0,3}\Z",
+    screen_rows=LARGEST_SIDE,
+    progress=True,
+    editor_screen=r"^ │ [>!] .*(?:\n │.*)*\n ╰─",
+    empty_screen=r"^ ╭.*\n │ > +│\n ╰─",
+    menu_screen=r"^ ╰─+╯\n │ ",
+    pass_keys=(),
+    packages=("@moonshot-ai/kimi-code",),
+    interrupt_keys=("escape",),
+    plain_uses=PlainUses(
+        "export fork provider session acp web server rc remote login doctor vis install-desktop"
+        " upgrade update",
+        "-V -p --prompt",
+    ),
+)
+AGENTS = {
+    row.name: row
+    for row in (
+        PI_ROW,
+        CLAUDE_ROW,
+        CODEX_ROW,
+        OPENCODE_ROW,
+        GEMINI_ROW,
+        COPILOT_ROW,
+        QWEN_ROW,
+        KIMI_ROW,
+    )
+}
 
 
 def agent_named(name: str, user_rows: Mapping[str, Message]) -> Agent:
@@ -4653,10 +4724,13 @@ class ShellLookout:
         self.has_shell = False
 
     def note_output(self, data: bytes, is_running: bool) -> None:
-        if b"\x1b[?2026h" in data:  # Agents draw in frames, and shells do not.
+        # Agents draw in frames or open the alternate screen, and shells do neither.
+        if b"\x1b[?2026h" in data or b"\x1b[?1049h" in data:
             self.note_agent()
         if is_running:
             self.deadline = self._clock.now + SHELL_SILENCE_S
+        else:
+            self._saw_line_editor = False  # An agent also switches pastes on, when it starts.
 
     def note_agent(self) -> None:
         self._saw_line_editor = False
@@ -8088,6 +8162,70 @@ class GeminiAgent(PtyAgent):
         if reading.running and reading.dialog is Dialog.NONE and sight.shows(GEMINI_SHELL_HAS_KEYS):
             reading = reading._replace(dialog=Dialog.OPENED)
         return super().follow(reading)
+
+
+# ==== Copilot =====================================================================================
+# GitHub Copilot CLI writes each conversation to a file of events.
+
+
+def copilot_entries(line: Message) -> Iterator[Entry]:
+    kind = "" if "agentId" in line else line.get("type")  # Only a subagent's events have that id.
+    data = object_in(line, "data")
+    if kind == "user.message":
+        yield Entry(Step.PROMPT, text_in(data, "content"))
+    elif kind == "assistant.message" and data.get("toolRequests"):
+        yield Entry(Step.WORK)
+    elif kind == "assistant.message":
+        yield Entry(Step.ANSWER, text_in(data, "content"))
+        yield Entry(Step.DONE)
+    elif kind == "session.error":
+        yield Entry(Step.ERROR, text_in(data, "message"))
+    elif kind == "abort":
+        yield Entry(Step.INTERRUPTED)
+
+
+class CopilotAgent(PtyAgent):
+    """GitHub Copilot CLI on its pty."""
+
+    shares_its_records = True
+
+    async def _record(self) -> RecordFiles:
+        pattern = "session-state/*/events.jsonl"
+        return RecordFiles(
+            lambda: self._files_under("COPILOT_HOME", "~/.copilot", pattern), copilot_entries
+        )
+
+
+# ==== Kimi ========================================================================================
+# Kimi Code writes each conversation to a file of events, apart from those of its subagents.
+
+KIMI_ENDINGS = {"completed": Step.DONE, "cancelled": Step.INTERRUPTED}
+
+
+def kimi_entries(line: Message) -> Iterator[Entry]:
+    event = object_in(line, "event")
+    part = object_in(event, "part")
+    if line.get("type") in ("turn.prompt", "turn.steer"):
+        yield Entry(Step.PROMPT, text_of({"content": line.get("input")}))
+    elif event.get("type") == "step.begin":
+        yield Entry(Step.WORK)
+    elif part.get("type") == "text":
+        yield Entry(Step.ANSWER, text_in(part, "text"))
+    elif line.get("type") == "turn.ended":
+        ending = KIMI_ENDINGS.get(text_in(line, "reason"), Step.ERROR)
+        yield Entry(ending, text_in(object_in(line, "error"), "message"))
+
+
+class KimiAgent(PtyAgent):
+    """Kimi Code on its pty."""
+
+    shares_its_records = True
+
+    async def _record(self) -> RecordFiles:
+        pattern = "sessions/*/*/agents/main/wire.jsonl"
+        return RecordFiles(
+            lambda: self._files_under("KIMI_CODE_HOME", "~/.kimi-code", pattern), kimi_entries
+        )
 
 
 # ==== Opencode ====================================================================================
@@ -15906,7 +16044,9 @@ def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
 OWN_WAYS: Mapping[str, type[PtyAgent]] = {
     "claude": ClaudeAgent,
     "codex": CodexAgent,
+    "copilot": CopilotAgent,
     "gemini": GeminiAgent,
+    "kimi": KimiAgent,
     "opencode": OpencodeAgent,
 }
 
