@@ -3026,10 +3026,14 @@ class Process:
 class Link:
     """Owns the JSON lines on a Pipe. A line that is no object, or is too long, is skipped."""
 
-    def __init__(self, pipe: Pipe) -> None:
+    def __init__(
+        self, pipe: Pipe, answered: Callable[[Message], object] = lambda line: line.get("re")
+    ) -> None:
+        """answered gives the id of the request to which a line is the reply, or None."""
         self.pipe = pipe
+        self._answered = answered
         self._inbox: deque[Message] = deque()
-        self._replies: dict[int, Message | None] = {}
+        self._replies: dict[str, Message | None] = {}
         self._numbers = itertools.count(1)
         self._line = bytearray()
         self._skipping = False
@@ -3060,14 +3064,22 @@ class Link:
         await self._until(lambda: self._inbox, timeout)
         return self._inbox.popleft() if self._inbox else None
 
-    async def request(self, peer: str, timeout: float | None, message: Message) -> Any:
-        number = next(self._numbers)
-        self._replies[number] = None
-        self.send(**message, id=number)
+    async def exchange(
+        self, request: Message, timeout: float | None, id_field: str = "id"
+    ) -> Message | None:
+        """The reply as it came, or None at the end or the timeout."""
+        name = str(next(self._numbers))
+        self._replies[name] = None
+        self.send(**request, **{id_field: name})
         try:
-            await self._until(lambda: self._replies[number], timeout)
+            await self._until(lambda: self._replies[name], timeout)
+            return self._replies[name]
         finally:
-            reply = self._replies.pop(number)
+            del self._replies[name]
+
+    async def request(self, peer: str, timeout: float | None, message: Message) -> Any:
+        """For a peer that runs our own code."""
+        reply = await self.exchange(message, timeout)
         if reply is None:
             raise Silence(f"{peer} did not answer" if self.alive else f"{peer} has gone")
         if "error" in reply:
@@ -3095,10 +3107,11 @@ class Link:
             self._skipping = True
 
     def _file(self, message: Message) -> None:
-        if message and "re" not in message:
+        name = self._answered(message)
+        if message and name is None:
             self._inbox.append(message)
-        elif isinstance(message.get("re"), int) and message["re"] in self._replies:
-            self._replies[message["re"]] = message
+        elif str(name) in self._replies:
+            self._replies[str(name)] = message
 
 
 class Host(Protocol):
@@ -3640,32 +3653,34 @@ AGENT_FIELDS: dict[str, Check] = {
 
 
 def sift_agents(value: Any) -> tuple[dict[str, Message], list[str]]:
-    """The rows with each field that is right, and a complaint for each that is not."""
+    """The profiles with each field that is right, and a complaint for each that is not."""
     if not isinstance(value, dict):
         raise Refusal("must be an object with an object for each agent")
-    rows: dict[str, Message] = {}
+    profiles: dict[str, Message] = {}
     complaints = []
-    for name, row in value.items():
-        if not isinstance(row, dict):
+    for name, profile in value.items():
+        if not isinstance(profile, dict):
             complaints.append(f"has {name}, which must be an object")
             continue
-        rows[name] = {}
-        for field, given in row.items():
+        profiles[name] = {}
+        for field, given in profile.items():
             if field not in AGENT_FIELDS and field not in RETIRED_FIELDS:
                 complaints.append(f"has an unknown key, {name}.{field}")
                 continue
             try:
-                rows[name][field] = AGENT_FIELDS[field](given) if field in AGENT_FIELDS else given
+                profiles[name][field] = (
+                    AGENT_FIELDS[field](given) if field in AGENT_FIELDS else given
+                )
             except Refusal as refusal:
                 complaints.append(f"has {name}.{field}, which {refusal}")
-    return rows, complaints
+    return profiles, complaints
 
 
 def check_agents(value: Any) -> dict[str, Message]:
-    rows, complaints = sift_agents(value)
+    profiles, complaints = sift_agents(value)
     if complaints:
         raise Refusal(complaints[0])
-    return rows
+    return profiles
 
 
 class Setting(NamedTuple):
@@ -4067,7 +4082,7 @@ class PlainUses(NamedTuple):
 
 
 class Agent(NamedTuple):
-    """One row of the table. docs/agents.md explains each field that a user can set."""
+    """An agent's profile. docs/agents.md explains each field that a user can set."""
 
     name: str = ""
     commands: Sequence[str] = ()
@@ -4091,7 +4106,7 @@ class Agent(NamedTuple):
     users_patterns: Mapping[str, str] = {}  # and the field of each
 
 
-PI_ROW = Agent(
+PI_PROFILE = Agent(
     "pi",
     pass_keys=(),
     packages=("@earendil-works/pi-coding-agent", "@mariozechner/pi-coding-agent"),
@@ -4102,7 +4117,7 @@ PI_ROW = Agent(
         only_after="--agent-dir",
     ),
 )
-CLAUDE_ROW = Agent(
+CLAUDE_PROFILE = Agent(
     "claude",
     working_title="^[◐◑] ",
     working_screen=r"\besc to interrupt",
@@ -4132,7 +4147,7 @@ CODEX_SHADED_EDITOR = (
     r"^[›!](?! \d+\. )(?![\s\S]*\benter (?:to )?(?:select|confirm|submit|continue|save))"
     r"(?: .*)?(?:\n  .*)*\Z"
 )
-CODEX_ROW = Agent(
+CODEX_PROFILE = Agent(
     "codex",
     working_title="^[\u2800-\u28ff]",
     blocked_title=r"^\[ [!.] \] Action Required",
@@ -4156,7 +4171,7 @@ CODEX_ROW = Agent(
     ),
 )
 # These patterns serve where its plugin cannot run.
-OPENCODE_ROW = Agent(
+OPENCODE_PROFILE = Agent(
     "opencode",
     working_screen=r"^ +[■⬝]{4}| esc (again to )?interrupt",
     blocked_screen=r"(^ +┃.*|  )\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow ",
@@ -4174,7 +4189,7 @@ OPENCODE_ROW = Agent(
 )
 # Gemini's editor has edges only in true colour, and no footer in a short pane.
 GEMINI_EDITOR_END = r"(?:\n[▀─]{8,})?(?:\n(?! ?[╭│╰▄✦ℹ✕]).*){0,3}\Z"
-GEMINI_ROW = Agent(
+GEMINI_PROFILE = Agent(
     "gemini",
     working_title="^[✦⏲]",
     blocked_title="^✋",
@@ -4196,7 +4211,7 @@ GEMINI_ROW = Agent(
 )
 # Copilot shades its editor in true colour, and otherwise rules it. Its sidebar may lie to the left.
 COPILOT_EDITOR_END = r"(?:─{8,}|╹▀+)\n.*\Z"
-COPILOT_ROW = Agent(
+COPILOT_PROFILE = Agent(
     "copilot",
     # A background shell keeps the hint in the footer for as long as the shell runs.
     working_screen=(
@@ -4216,7 +4231,7 @@ COPILOT_ROW = Agent(
         "-p --prompt --acp",
     ),
 )
-QWEN_ROW = Agent(
+QWEN_PROFILE = Agent(
     "qwen",
     working_title="^◐",
     blocked_title="^✳",
@@ -4232,7 +4247,7 @@ QWEN_ROW = Agent(
         "-y --yolo -d --debug",
     ),
 )
-KIMI_ROW = Agent(
+KIMI_PROFILE = Agent(
     "kimi",
     # Panels of any height can follow the spinner, so all rows count. An answer is indented further.
     working_screen=r"^  [🌑-🌘\u2800-\u28ff](?: |$)|^ [● ] Compacting context….*\n [─╭]",
@@ -4252,39 +4267,59 @@ KIMI_ROW = Agent(
     ),
 )
 AGENTS = {
-    row.name: row
-    for row in (
-        PI_ROW,
-        CLAUDE_ROW,
-        CODEX_ROW,
-        OPENCODE_ROW,
-        GEMINI_ROW,
-        COPILOT_ROW,
-        QWEN_ROW,
-        KIMI_ROW,
+    profile.name: profile
+    for profile in (
+        PI_PROFILE,
+        CLAUDE_PROFILE,
+        CODEX_PROFILE,
+        OPENCODE_PROFILE,
+        GEMINI_PROFILE,
+        COPILOT_PROFILE,
+        QWEN_PROFILE,
+        KIMI_PROFILE,
     )
 }
 
 
-def agent_named(name: str, user_rows: Mapping[str, Message]) -> Agent:
-    """The row of that name with the user's changes. A name that has no row gets the defaults."""
-    given = {key: value for key, value in user_rows.get(name, {}).items() if key in AGENT_FIELDS}
+def agent_named(name: str, user_profiles: Mapping[str, Message]) -> Agent:
+    """The profile of that name with the user's changes. An unknown name gets the defaults."""
+    given = {
+        key: value for key, value in user_profiles.get(name, {}).items() if key in AGENT_FIELDS
+    }
     changes = {re.sub("([A-Z])", r"_\1", key).lower(): value for key, value in given.items()}
     patterns = {given[key]: key for key in PATTERN_FIELDS if key in given}
-    row = AGENTS.get(name, Agent(name))
-    row = row._replace(commands=row.commands or [name], users_patterns=patterns)
-    return row._replace(**changes)
+    profile = AGENTS.get(name, Agent(name))
+    profile = profile._replace(commands=profile.commands or [name], users_patterns=patterns)
+    return profile._replace(**changes)
 
 
-def agent_for(word: str, user_rows: Mapping[str, Message]) -> str:
-    """The row that a program, a package or a path inside a package picks, or ""."""
+def agent_for(word: str, user_profiles: Mapping[str, Message]) -> str:
+    """The profile that a program, a package or a path inside a package picks, or ""."""
     bare = re.sub(r"(?<=.)@[^/@]*$", "", word.removeprefix("npm:"))
-    for name in [*user_rows, *AGENTS]:
-        row = agent_named(name, user_rows)
-        is_package = any(each == bare or f"/node_modules/{each}/" in word for each in row.packages)
-        if is_package or os.path.basename(bare) in row.commands:
+    for name in [*user_profiles, *AGENTS]:
+        profile = agent_named(name, user_profiles)
+        is_package = any(
+            each == bare or f"/node_modules/{each}/" in word for each in profile.packages
+        )
+        if is_package or os.path.basename(bare) in profile.commands:
             return name
     return ""
+
+
+def with_values(
+    arguments: Sequence[str], needs_one: Container[str], may_take: Callable[[str], float]
+) -> Iterator[tuple[str, list[str]]]:
+    """Each word of an agent's command line before "--". A flag comes with its values.
+
+    may_take says how many values a flag has at most, of words that look like no flag or file.
+    """
+    words = deque(arguments)
+    while words and (word := words.popleft()) != "--":
+        values = [words.popleft()] if words and word in needs_one else []
+        most = may_take(word) if re.fullmatch("-[^=]+", word) else 0
+        while words and len(values) < most and not words[0].startswith(("-", "@")):
+            values.append(words.popleft())
+        yield word, values
 
 
 class AgentCommand(NamedTuple):
@@ -4310,14 +4345,14 @@ class AgentCommand(NamedTuple):
         uses = AGENTS.get(self.name, Agent()).plain_uses
         if not (self.launcher and uses):
             return True
-        words = list(itertools.takewhile("--".__ne__, self.arguments))
+        parts = with_values(self.arguments, (), lambda flag: flag not in uses.switches.split())
+        words = [word for word, _ in parts]
         if any(word.partition("=")[0] in (*REPORT_FLAGS, *uses.flags.split()) for word in words):
             return False
-        for before, word in zip(["", *words], words):
-            is_a_value = re.fullmatch("-[^=]+", before) and before not in uses.switches.split()
-            if not word.startswith("-") and not is_a_value:
+        for word in words:
+            if not word.startswith("-"):
                 return word not in uses.subcommands.split()
-            if word.startswith("-") and uses.only_after not in ("", word):
+            if uses.only_after not in ("", word):
                 break
         return True
 
@@ -4339,13 +4374,15 @@ def launched_program(argv: Sequence[str]) -> str:
     return os.path.basename(argv[launched_word(argv)]) if argv else ""
 
 
-def find_agent(argv: Sequence[str], told: str, user_rows: Mapping[str, Message]) -> AgentCommand:
+def find_agent(
+    argv: Sequence[str], told: str, user_profiles: Mapping[str, Message]
+) -> AgentCommand:
     """told is what --agent says, if anything."""
     if not argv or launched_program(argv) in REMOTE_SHELLS:
         return AgentCommand(told, [], list(argv), is_out_of_reach=bool(argv))
     candidates = range(len(argv)) if told else [launched_word(argv)]
     for index in [launched_word(argv), *candidates]:
-        name = agent_for(argv[index], user_rows)
+        name = agent_for(argv[index], user_profiles)
         if name and told in ("", name):
             # A second agent may start in another directory.
             program = absolute(argv[0]) if "/" in argv[0] else argv[0]
@@ -7252,7 +7289,6 @@ class ChatBackend:
         self._endings: list[Task] = []
         self._is_answering = False
         self._was_interrupted = False
-        self._replies: dict[str, Message] = {}
         self._titles: dict[str, str] = {}  # of the tool calls under way
 
     # ---- For each back end to give
@@ -7286,6 +7322,10 @@ class ChatBackend:
         raise NotImplementedError
 
     def _interrupt(self) -> None:
+        raise NotImplementedError
+
+    def _answered(self, line: Message) -> object:
+        """The id of the request to which this line is the reply, or None."""
         raise NotImplementedError
 
     def _take(self, line: Message) -> None:
@@ -7338,7 +7378,7 @@ class ChatBackend:
     def _launch(self, argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> None:
         self.suspend()
         self._process = self._host.launch_contained(argv, cwd, environment)
-        self._link = Link(self._process.stdio)
+        self._link = Link(self._process.stdio, self._answered)
         self._feature.start(self._listen(self._process, self._link))
 
     async def _listen(self, process: Process, link: Link) -> None:
@@ -7348,12 +7388,10 @@ class ChatBackend:
         if process is self._process and self._is_answering:
             self._finish(Failed(await self._describe_exit()))
 
-    async def _reply_to(self, name: str, timeout: float | None = None) -> Message:
-        """For a request that was sent under this name. _take files each reply."""
-        await Until(lambda: name in self._replies or not self._is_running, timeout)
-        if name not in self._replies:
-            raise Refusal(await self._describe_exit())
-        return self._replies.pop(name)
+    async def _exchange(self, request: Message, timeout: float | None, id_field: str) -> Message:
+        if reply := await self._link.exchange(request, timeout, id_field):
+            return reply
+        raise Refusal(await self._describe_exit())
 
     async def _describe_exit(self) -> str:
         process = self._process
@@ -8485,17 +8523,12 @@ UNSEEN_RESULT = "Your PostToolUse hook cannot see its result."
 
 def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Each flag that matters to a side Claude, with its values."""
-    words = deque(arguments)
-    while words and (word := words.popleft()) != "--":
+    valued = {*CLAUDE_SHARED_VALUES, *CLAUDE_SHARED_LISTS, "--settings", "--model"}
+    most = dict.fromkeys(CLAUDE_SHARED_LISTS, math.inf)
+    for word, values in with_values(arguments, valued, lambda flag: most.get(flag, 0)):
         flag, equals, value = word.partition("=")
-        values = [value] if equals else []
-        if flag in CLAUDE_SHARED_SWITCHES:
-            yield flag, []
-        elif flag in (*CLAUDE_SHARED_VALUES, *CLAUDE_SHARED_LISTS, "--settings", "--model"):
-            if words and not values:
-                values.append(words.popleft())
-            while flag in CLAUDE_SHARED_LISTS and not equals and words and words[0][:1] != "-":
-                values.append(words.popleft())
+        values = [value] if equals else values
+        if flag in valued | CLAUDE_SHARED_SWITCHES:
             # The side Claude may start in another directory, as under --worktree.
             yield flag, as_absolute_paths(values) if flag in CLAUDE_PATH_VALUES else values
 
@@ -8973,10 +9006,8 @@ class ClaudeChat(ChatBackend):
         remove_file(self._settings_path)
 
     async def _control(self, subtype: str, timeout: float = REPLY_WAIT_S, **more: str) -> Message:
-        name = random_name()
-        request = {"subtype": subtype, **more}
-        self._link.send(type="control_request", request_id=name, request=request)
-        reply = await self._reply_to(name, timeout)
+        request = {"type": "control_request", "request": {"subtype": subtype, **more}}
+        reply = object_in(await self._exchange(request, timeout, "request_id"), "response")
         if reply.get("subtype") != "success":
             raise Refusal(text_in(reply, "error") or f"Claude refused {subtype}")
         return object_in(reply, "response")
@@ -9073,6 +9104,9 @@ class ClaudeChat(ChatBackend):
 
     # ---- The side Claude's lines
 
+    def _answered(self, line: Message) -> object:
+        return object_in(line, "response").get("request_id")
+
     def _take(self, line: Message) -> None:
         kind = line.get("type")
         if kind == "stream_event":
@@ -9082,9 +9116,6 @@ class ClaudeChat(ChatBackend):
                 self._take_block(block, is_answer=kind == "assistant" and not line.get("error"))
         elif kind == "control_request":
             self._feature.start(self._serve(self._link, line))
-        elif kind == "control_response":
-            response = object_in(line, "response")
-            self._replies[text_in(response, "request_id")] = response
         elif kind == "system" and line.get("subtype") == "init":
             self._model = text_in(line, "model")
             self._can_read = "Read" in list_in(line, "tools", str)
@@ -9760,15 +9791,13 @@ class PiCommand:
         self._flags: dict[str, str] = {}
         self._shared: list[str] = []
         self._access: list[str] = []
-        words = deque(self._arguments)
-        while words and (flag := words.popleft()) != "--":
-            if flag.startswith("-"):
-                self._take_flag(flag, words)
+        parts = with_values(self._arguments, PI_VALUES, lambda flag: flag not in PI_SWITCHES)
+        for word, values in parts:
+            if word.startswith("-"):
+                self._take_flag(word, values)
 
-    def _take_flag(self, flag: str, words: deque[str]) -> None:
+    def _take_flag(self, flag: str, values: list[str]) -> None:
         is_foreign = flag not in PI_VALUES | PI_SWITCHES
-        seems_to_have_value = is_foreign and "=" not in flag and words and words[0][:1] not in "-@"
-        values = [words.popleft()] if words and (flag in PI_VALUES or seems_to_have_value) else []
         self._flags[flag] = "".join(values)
         if flag in PI_PATH_VALUES:  # A Pi in a worktree has another directory.
             values = as_absolute_paths(values)
@@ -10624,6 +10653,12 @@ def serves_the_chat(extension: Message, main: PiSetup, lane: Lane) -> bool:
     return is_a_gate or is_a_filter or is_usable or bool(extension.get("provides"))
 
 
+def dialog_reply(is_yes_or_no: bool, answer: str | None) -> Message:
+    if answer is None:
+        return {"cancelled": True}
+    return {"confirmed": answer == "Yes"} if is_yes_or_no else {"value": answer}
+
+
 async def peek(main: Pi, fork: Fork, params: Message) -> str:
     """The tool peek_main."""
     count = params["lines"] if isinstance(params.get("lines"), int) else PEEK_STEPS
@@ -10725,9 +10760,7 @@ class PiChat(ChatBackend):
             self._file.close()
 
     async def _command(self, kind: str, **fields: str) -> Message:
-        name = random_name()
-        self._link.send(type=kind, id=name, **fields)
-        reply = await self._reply_to(name)
+        reply = await self._exchange({"type": kind, **fields}, None, "id")
         if not reply.get("success"):
             raise Refusal(text_in(reply, "error") or f"Pi refused {kind}")
         return object_in(reply, "data")
@@ -10920,6 +10953,9 @@ class PiChat(ChatBackend):
 
     # ---- The side Pi's events
 
+    def _answered(self, line: Message) -> object:
+        return line.get("id") if line.get("type") == "response" else None
+
     def _take(self, line: Message) -> None:
         kind = line.get("type")
         message = object_in(line, "message")
@@ -10942,8 +10978,6 @@ class PiChat(ChatBackend):
             self._emit(Busy(f"retrying: {self._failure}"))
         elif kind == "extension_ui_request":
             self._feature.start(self._relay_dialog(self._link, line))
-        elif kind == "response" and "id" in line:
-            self._replies[text_in(line, "id")] = line
         elif kind == "agent_start":
             self._has_begun = True
         elif kind == "agent_settled":
@@ -10983,11 +11017,7 @@ class PiChat(ChatBackend):
         answer = await question.answered(
             is_moot=lambda: not link.alive or (was_answering and not self._is_answering)
         )
-        given: Message = {"value": answer}
-        if answer is None:
-            given = {"cancelled": True}
-        elif method == "confirm":
-            given = {"confirmed": answer == "Yes"}
+        given = dialog_reply(method == "confirm", answer)
         link.send(type="extension_ui_response", id=request.get("id"), **given)
 
 
