@@ -6994,10 +6994,10 @@ class WrittenFiles:
     """Owns the paths that the main agent has written."""
 
     def __init__(self) -> None:
-        self._paths: dict[str, None] = {}
+        self._paths: dict[str, str] = {}  # by their folded form
 
     def note_call(self, tool: str, arguments: Message, cwd: str) -> None:
-        self._paths.update(dict.fromkeys(written_by_call(tool, arguments, cwd)))
+        self._paths.update({folded(path): path for path in written_by_call(tool, arguments, cwd)})
         while len(self._paths) > WRITTEN_FILES_LIMIT:
             del self._paths[next(iter(self._paths))]
 
@@ -7023,7 +7023,7 @@ class WrittenFiles:
                 folder = folder.rpartition("/")[0]
             return bool(folder or matches_a_glob(f"{path}/"))
 
-        touched = (path for path in self._paths if is_touched(folded(path)))
+        touched = (path for name, path in self._paths.items() if is_touched(name))
         return [os.path.relpath(path, cwd) for path in itertools.islice(touched, TOUCHED_LIMIT)]
 
 
@@ -9721,6 +9721,10 @@ MID_CONVERSATION_TOOLS = (
     " supportsToolSearch"
 ).split()
 ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
+PI_DELTAS: Mapping[str, Callable[[str], ChatEvent]] = {
+    "text_delta": Said,
+    "thinking_delta": Thought,
+}
 PEEK_STEPS = 20
 PEEK_STEPS_LIMIT = 50
 STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
@@ -9766,6 +9770,9 @@ class PiSetup(NamedTuple):
     compat: Message
     definitions: list[Message]  # of those tools
     hooks: Message = {}  # of each extension, by its path
+
+    def has_built_in(self, tool: str) -> bool:
+        return any(each.get("name") == tool and is_built_in(each) for each in self.definitions)
 
 
 def read_setup(setup: Message) -> PiSetup:
@@ -10696,7 +10703,7 @@ class PiChat(ChatBackend):
         self._chosen_model = ""
         self._in_force = ("", "")  # the side Pi's model and thinking level
         self._has_been_asked = False
-        self._writes: dict[str, list[str]] = {}  # by each call that edit mode lets through
+        self._inputs: dict[str, Message] = {}  # of each call under way
         self._if_error: dict[str, ToolResult] = {}  # what an error of each call would mean
         self._failure = ""
         self._has_begun = False
@@ -10890,7 +10897,7 @@ class PiChat(ChatBackend):
         if name == "tool_call":
             verdict = self._verdict(tool, object_in(request, "input"))
             is_blocked = verdict and "unless" not in verdict
-            self._writes[call] = written_by_call(tool, object_in(request, "input"), self._main.cwd)
+            self._inputs[call] = object_in(request, "input")
             self._if_error[call] = ToolResult.BLOCKED if is_blocked else ToolResult.DECLINED
             return verdict
         if name == "tool_result":
@@ -10908,8 +10915,7 @@ class PiChat(ChatBackend):
             return text_in(arguments, "action") in ours.reading_actions
         # Each call that a script of codemode makes comes here too.
         assert self._fork
-        own = [each.get("name") for each in self._fork.setup.definitions if is_built_in(each)]
-        is_codemode = tool == "codemode" and tool in own
+        is_codemode = tool == "codemode" and self._fork.setup.has_built_in(tool)
         is_listed = tool in self._main_tools and (is_codemode or self._lane.is_allowlisted(tool))
         return is_listed or tool == PEEK_TOOL["name"] or self._may_read_with(tool)
 
@@ -10985,22 +10991,22 @@ class PiChat(ChatBackend):
             self._finish(Failed(self._failure) if has_failed else Done())
 
     def _take_delta(self, update: Message) -> None:
-        if update.get("type") == "text_delta":
-            self._emit(Said(text_in(update, "delta")))
-        elif update.get("type") == "thinking_delta":
-            self._emit(Thought(text_in(update, "delta")))
+        if piece := PI_DELTAS.get(text_in(update, "type")):
+            self._emit(piece(text_in(update, "delta")))
 
     def _take_tool_end(self, event: Message) -> None:
         call = text_in(event, "toolCallId")
         if_error = self._if_error.pop(call, ToolResult.FAILED)
-        written = self._writes.pop(call, [])
+        arguments = self._inputs.pop(call, {})
         result = object_in(event, "result")
         diff = text_in(object_in(result, "details"), "diff")
         if call in self._titles:
             outcome = if_error if event.get("isError") else ToolResult.DONE
             output = diff or text_of(result)
             has_run = outcome in (ToolResult.DONE, ToolResult.FAILED)
-            changed = [os.path.relpath(path, self._main.cwd) for path in written if has_run]
+            tool = text_in(event, "toolName") if has_run else ""
+            written = written_by_call(tool, arguments, self._main.cwd)
+            changed = [os.path.relpath(path, self._main.cwd) for path in written]
             self._emit(ToolEnded(self._titles.pop(call), outcome, output, bool(diff), changed))
 
     async def _relay_dialog(self, link: Link, request: Message) -> None:

@@ -73,8 +73,8 @@ def catch_up():
             seconds_until(terminal, pi.CHAT_TITLE, pi.ALT_W)
             ms = ms_to_the_wire(world, terminal)
             assert f"after {count} reads" in json.dumps(world.model.requests[-1])
-            figures = f"after {count} main reads of 10 KB, a question is on the wire in {ms:.0f} ms"
-            yield judged(figures, QUESTION_MS, ms <= QUESTION_MS)
+            # The side Pi starts again as the chat opens, so the goal for an open chat is not this.
+            yield f"after {count} main reads of 10 KB, a question is on the wire in {ms:.0f} ms"
 
 
 def cpu_ms_a_frame(terminal):

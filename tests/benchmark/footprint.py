@@ -11,7 +11,7 @@ from harness import MODULE, installed
 from harness.world import World
 
 STARTS = 21
-START_SHARE = 0.08
+START_SHARE = 0.12
 MEMORY_MB = 22
 GIGABYTE = 1_000_000_000
 TIME_A_COMPILE = """

@@ -307,7 +307,7 @@ def test_doctor_shows_settings_problems_and_keys(world):
     assert terminal.is_restored()
 
 
-@pytest.mark.parametrize("kilobytes", [1, 12])
+@pytest.mark.parametrize("kilobytes", [1, 10])  # A pty holds 11 KB at least.
 def test_after_a_stall_all_that_the_agent_has_said_is_read_before_any_key(world, kilobytes):
     puppet = Puppet(world)
     terminal = world.pty(*INPUTLOCK, "--lock-mode", "interrupts", *puppet.argv)
