@@ -9,6 +9,7 @@ import pytest
 from harness import INPUTLOCK, TOOLS, hands_off, installed, until
 from harness.model import Call, Hold
 from harness.pi import GATE
+from harness.terminals import TOGGLE
 from harness.world import write
 
 KEY = "sk-ant-scripted-0123456789abcdefghij"
@@ -139,8 +140,15 @@ def await_prompt(pane, name):
         hands_off()
         return "~" in pane.lines()[pane.cursor()[0]]
 
+    def is_cleared():
+        if "DRAFT" in pane.banner():
+            pane.press(TOGGLE)
+        return "› ~" not in pane.text()
+
     until(takes_keys, pane.text)
     pane.send("\x15")
+    if name == "codex":  # It reports work for a moment as it starts, and the lock may hold a key.
+        until(is_cleared, pane.text)
 
 
 def started(world, name, *options, wrapped=True, tells_colours=True, **size):
