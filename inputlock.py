@@ -4488,7 +4488,7 @@ def prompt_on(screen: Screen, echoes: bool, reads_lines: bool) -> Dialog:
 
 
 class Sight:
-    """Owns the agent's row and the latest look at its screen, and matches patterns."""
+    """Owns the agent's profile and the latest look at its screen, and matches patterns."""
 
     def __init__(
         self, host: Host, agent: Agent, mirror: Mirror, complain: Callable[[str], None]
@@ -6768,7 +6768,8 @@ class Bell:
         self._before = Status()
 
     def follow(self, status: Status) -> None:
-        asks = self._before.activity != status.activity == Activity.BLOCKED.value
+        is_blocked = status.activity == Activity.BLOCKED.value
+        asks = is_blocked and self._before.activity != status.activity
         has_ended = status.took > LONG_RUN_S and not self._before.took
         self._before = status
         if self._settings["bell"] and (asks or has_ended):
@@ -7783,6 +7784,22 @@ class RecordFiles:
                 receipt.take(entry)
 
 
+class SharedRecord(NamedTuple):
+    """Files that all agents of one kind write, so only a prompt's text tells which is whose."""
+
+    variable: str  # that names their folder
+    default_folder: str
+    pattern: str
+    entries_of: Callable[[Message], Iterable[Entry]]
+
+    def files(self, environment: Mapping[str, str]) -> RecordFiles:
+        import glob  # Few runs need it.
+
+        folder = os.path.expanduser(environment.get(self.variable) or self.default_folder)
+        pattern = os.path.join(glob.escape(folder), self.pattern)
+        return RecordFiles(lambda: glob.iglob(pattern), self.entries_of)
+
+
 class AgentTerminal(NamedTuple):
     """The ways to an agent on a pty."""
 
@@ -7802,7 +7819,7 @@ class PtyAgent(MainAgent):
 
     idle_message = ""  # of a report of work that does not count as a run
     expand_keys: Sequence[str] = ()  # that show more of a tool's output
-    shares_its_records = False  # Then only a prompt's text tells which file is this agent's.
+    shared_record: SharedRecord | None = None
 
     def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
         super().__init__(host, cwd)
@@ -7891,7 +7908,7 @@ class PtyAgent(MainAgent):
 
     async def _record(self) -> RecordFiles | None:
         """The files in which a prompt will turn up, if there are any that we can read."""
-        return None
+        return self.shared_record.files(self._environment) if self.shared_record else None
 
     @property
     def _relays_its_record(self) -> bool:
@@ -7905,7 +7922,7 @@ class PtyAgent(MainAgent):
         record = None if self._is_remote else await self._record()
         claim = contextlib.ExitStack()
         with claim:
-            if record and self.shares_its_records:
+            if record and self.shared_record:
                 claim.callback(await self._terminal.places.claim_text(text))
             await self._await_empty_editor()
             if record:
@@ -8025,13 +8042,6 @@ class PtyAgent(MainAgent):
     def repaint(self) -> None:
         self._terminal.repaint()
 
-    def _files_under(self, variable: str, default: str, pattern: str) -> Iterator[str]:
-        """The files of a record, in the folder that the variable names."""
-        import glob  # Few runs need it.
-
-        folder = os.path.expanduser(self._environment.get(variable) or default)
-        return glob.iglob(os.path.join(glob.escape(folder), pattern))
-
 
 # ==== Codex =======================================================================================
 # Codex writes each conversation to a rollout file. It has a side chat of its own.
@@ -8062,19 +8072,13 @@ def codex_entries(line: Message) -> Iterator[Entry]:
 class CodexAgent(PtyAgent):
     """Codex on its pty. It owns the state of the main run while Codex's side chat hides that."""
 
-    shares_its_records = True
+    shared_record = SharedRecord("CODEX_HOME", "~/.codex", "sessions/*/*/*/*.jsonl", codex_entries)
 
     def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
         super().__init__(host, terminal, cwd)
         self._main_run = Reading()
         self._runs_in_side_views = 0
         self._grace_until: float | None = None
-
-    async def _record(self) -> RecordFiles:
-        rollouts = functools.partial(
-            self._files_under, "CODEX_HOME", "~/.codex", "sessions/*/*/*/*.jsonl"
-        )
-        return RecordFiles(rollouts, codex_entries)
 
     def _give_up_on(self, receipt: Receipt, reading: Reading) -> None:
         """A hook's refusal is in no record, so its reason comes from the screen."""
@@ -8173,13 +8177,9 @@ def gemini_entries(line: Message) -> Iterator[Entry]:
 class GeminiAgent(PtyAgent):
     """Gemini CLI on its pty."""
 
-    shares_its_records = True
-
-    async def _record(self) -> RecordFiles:
-        pattern = ".gemini/tmp/*/chats/*.jsonl"
-        return RecordFiles(
-            lambda: self._files_under("GEMINI_CLI_HOME", "~", pattern), gemini_entries
-        )
+    shared_record = SharedRecord(
+        "GEMINI_CLI_HOME", "~", ".gemini/tmp/*/chats/*.jsonl", gemini_entries
+    )
 
     def keys(self) -> AgentKeys:
         keys = super().keys()
@@ -8225,13 +8225,9 @@ def copilot_entries(line: Message) -> Iterator[Entry]:
 class CopilotAgent(PtyAgent):
     """GitHub Copilot CLI on its pty."""
 
-    shares_its_records = True
-
-    async def _record(self) -> RecordFiles:
-        pattern = "session-state/*/events.jsonl"
-        return RecordFiles(
-            lambda: self._files_under("COPILOT_HOME", "~/.copilot", pattern), copilot_entries
-        )
+    shared_record = SharedRecord(
+        "COPILOT_HOME", "~/.copilot", "session-state/*/events.jsonl", copilot_entries
+    )
 
 
 # ==== Kimi ========================================================================================
@@ -8257,13 +8253,9 @@ def kimi_entries(line: Message) -> Iterator[Entry]:
 class KimiAgent(PtyAgent):
     """Kimi Code on its pty."""
 
-    shares_its_records = True
-
-    async def _record(self) -> RecordFiles:
-        pattern = "sessions/*/*/agents/main/wire.jsonl"
-        return RecordFiles(
-            lambda: self._files_under("KIMI_CODE_HOME", "~/.kimi-code", pattern), kimi_entries
-        )
+    shared_record = SharedRecord(
+        "KIMI_CODE_HOME", "~/.kimi-code", "sessions/*/*/agents/main/wire.jsonl", kimi_entries
+    )
 
 
 # ==== Opencode ====================================================================================
@@ -8782,6 +8774,10 @@ def read_verdict(result: Result) -> Verdict:
     return Verdict(arguments=object_in(specific, "updatedInput"))
 
 
+def covers_reading(rules: Iterable[str]) -> bool:
+    return any(rule.startswith(("Read", "*")) for rule in rules)
+
+
 class ClaudeGates:
     """Owns the user's hooks and rules, as the side Claude lists them, and runs the hooks.
 
@@ -8809,7 +8805,7 @@ class ClaudeGates:
         permissions = [object_in(layer, "permissions") for layer in layers]
         self._rules_to_ask = [rule for each in permissions for rule in list_in(each, "ask", str)]
         denied = [rule for each in permissions for rule in list_in(each, "deny", str)]
-        self.denies_some_files = any(rule.startswith(("Read", "*")) for rule in denied)
+        self.denies_some_files = covers_reading(denied)
         inherited = {
             name: value
             for name, value in host.environment.items()
@@ -8846,7 +8842,7 @@ class ClaudeGates:
 
     @property
     def watch_reading(self) -> bool:
-        has_rule = any(rule.startswith(("Read", "*")) for rule in self._rules_to_ask)
+        has_rule = covers_reading(self._rules_to_ask)
         return has_rule or self.sees_results_of("Read") or any(self._matching("PreToolUse", "Read"))
 
     async def judge(self, event: str, tool: str, facts: Message) -> Verdict:
@@ -15273,7 +15269,7 @@ class ControlServer:
                 self._terminal.desk.agent.insert(key_bytes(name))
                 await pause(REPORT_LAG_S)
             if self._is(Activity.BLOCKED):
-                await Until(lambda: self._dialog != dialog, INTERRUPT_GAP_S)
+                await Until(lambda: self._dialog != dialog, DRAWING_LAG_S)
             self._told_of = 0.0, ""
 
     def _refuse_a_stranger(self) -> None:
