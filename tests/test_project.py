@@ -119,6 +119,9 @@ def test_the_lone_file_runs_with_no_packages_in_a_bare_locale(world, version):
     assert python.exists(), f"Python {version} is missing; tests/run --pythons sets it up"
     world.env.update(LANG="C", TERM="unheard-of")
     copy = shutil.copy(MODULE, world.home)
+    assert "LC_CTYPE" not in world.run(python, "-S", copy, "env", check=True).stdout
+    users_own = {**world.env, "LC_CTYPE": "C.UTF-8"}
+    assert "LC_CTYPE=C.UTF-8" in world.run(python, "-S", copy, "env", env=users_own).stdout
     script = "echo '\U0001fae8 é'; read x; exit $x"
     terminal = world.pty(python, "-S", "-W", "error", copy, "--watch", "sh", "-c", script)
     terminal.expect("## WATCH")

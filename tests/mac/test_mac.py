@@ -10,7 +10,8 @@ from harness import INPUTLOCK, MODULE, is_alive, until
 from harness.agents import ALL_FIVE, await_prompt
 from harness.model import Hold
 from harness.processes import action, drive, pid_of, start
-from harness.puppet import Puppet
+from harness.puppet import WORKING, Puppet
+from harness.rig import Rig
 from harness.world import write
 from inputlock import SCHEMA, Places, Refusal, WrittenFiles, find_agent
 
@@ -149,3 +150,15 @@ def test_gemini_behind_a_launcher_and_without_true_colour(world):
     hold.release()
     pane.shows("FINISHED")
     pane.unlocks()
+
+
+@pytest.mark.parametrize(("bullet", "passed"), [("●", b"x"), ("⏺", b"x"), ("o", b"")])
+def test_claudes_bullet_on_a_mac_shows_a_free_prompt_too(tmp_path, bullet, passed):
+    rig = Rig(tmp_path, "claude")
+    rule = "─" * 40
+    rig.say(f"{WORKING}{rule}\r\n❯\r\n{rule}\r\n  manual mode\r\n  {bullet} main")
+    assert rig.press("x") == passed
+
+
+def test_the_first_notice_names_a_way_to_the_chat_that_needs_no_alt(world):
+    world.pane(*INPUTLOCK, "--agent", "claude", "cat").banner_shows("Alt+W or /side")
