@@ -17,9 +17,10 @@ Read each section as a file. It has one job, and uses only the sections above it
     Screen     what the agent's screen holds, and the bytes that redraw it
     Painting   this terminal's codes and quirks, and the modes that the agent switches
     Display    what reaches the terminal: the output filter, the banner row, the cover
-    Jobs       tasks, features that fail alone, and JSON lines between processes
+    Jobs       tasks, and JSON lines between processes
     Files      where our files live, and how they are written
     Settings   one schema, its layers, its errors
+    Host       what System lends to the others; features that fail alone; running a program
     Agents     the table of agents, and which of them a command line starts
     Signals    from reports, titles and the screen to working, blocked or idle
     Editor     a text and its cursor
@@ -84,7 +85,6 @@ import struct
 import sys
 import termios
 import time
-import types
 import unicodedata
 import warnings
 import zlib
@@ -162,11 +162,6 @@ def clip(text: str, room: int) -> str:
         if room < 0:
             return text[:index]
     return text
-
-
-def clip_start(text: str, room: int) -> str:
-    """The longest end of text that fits in room cells."""
-    return clip(text[::-1], room)[::-1]
 
 
 def first_that_fits(texts: Sequence[str], room: int) -> str:
@@ -276,7 +271,7 @@ COLUMN_GAP = " │ "
 BULLETS = "•◦▪"
 CACHED_TEXTS = 256
 QUOTE_DEPTH_LIMIT = 6
-QUOTE_MARK = r" {0,3}> ?"
+QUOTE_BAR = "│ "
 
 INLINE = (
     r"\\(?P<escaped>[!-/:-@\[-`{-~])"
@@ -291,11 +286,6 @@ INLINE = (
 EMPHASIS = {1: "italic", 2: "bold", 3: "bold italic"}
 FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"
 TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"
-# One rule for all languages. A quote after a letter is an apostrophe, and // in a URL follows ":".
-CODE_TOKEN = (
-    r"""(?P<green>"(?:[^"\\]|\\.){0,300}"|(?<![\w&<])'(?:[^'\\]|\\.){0,300}'|`[^`]{0,300}`)"""
-    r"|(?P<comment>(?<!\S)(?:#(?!\w|\[)|//|--(?= )).*|/\*.*?(?:\*/|$)|<!--.*?(?:-->|$))"
-)
 DIFF_LANGUAGES = ("diff", "patch", "udiff")
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -343,17 +333,12 @@ def marked_spans(found: re.Match[str], style: str) -> Row:
     return inline_spans(found["starred"] or found["barred"], f"{style} {emphasis}")
 
 
-def split_quotes(text: str, most: int = QUOTE_DEPTH_LIMIT) -> tuple[int, str]:
-    """How deeply a line is quoted, and the line without those marks."""
-    depth = 0
-    while depth < most and (mark := re.match(QUOTE_MARK, text)):
-        text = text[mark.end() :]
-        depth += 1
-    return depth, text
-
-
-def prose(text: str, style: str) -> Paragraph:
+def prose(text: str, style: str = "") -> Paragraph:
     """A line outside code and tables."""
+    if quote := re.match(r"(?: {0,3}> ?)+", text):
+        bars = QUOTE_BAR * min(quote[0].count(">"), QUOTE_DEPTH_LIMIT)
+        spans, mark, indent = prose(text[quote.end() :], "italic")
+        return Paragraph(spans, bars + mark, bars + indent)
     if heading := re.fullmatch(r" {0,3}(#{1,6}) +(.*?)(?: +#+)?", text.rstrip()):
         style = "bold amber underline" if heading[1] == "#" else "bold amber"
         return Paragraph(inline_spans(heading[2], style))
@@ -373,18 +358,6 @@ def is_rule(text: str) -> bool:
     return len(marks) >= 3 and marks[0] in "-*_" and not marks.strip(marks[0])
 
 
-def code_spans(text: str, language: str) -> Row:
-    if language in DIFF_LANGUAGES:
-        return [(DIFF_STYLES.get(text[:1], ""), text)]
-    row: Row = []
-    start = 0
-    for found in re.finditer(CODE_TOKEN, text):
-        row.append(("", text[start : found.start()]))
-        row.append(("green" if found["green"] else "dim italic", found[0]))
-        start = found.end()
-    return [*row, ("", text[start:])]
-
-
 # ---- Tables
 
 
@@ -399,10 +372,6 @@ def table_cells(line: str) -> list[str]:
     if len(cells) > 1 and not cells[-1].strip():
         cells.pop()
     return [cell.strip().replace("\t", " ") for cell in cells]
-
-
-def is_table_rule(line: str) -> bool:
-    return "|" in line and re.fullmatch(TABLE_RULE, " ".join(line.split())) is not None
 
 
 class Table:
@@ -903,7 +872,7 @@ class InputDecoder:
 
 # ==== Screen ======================================================================================
 # In: the agent's output, in whole sequences. Out: its cells and cursor, and text that redraws them.
-# Where terminals differ, this follows tmux. A pen is SGR parameters, then the open link, if any.
+# Where terminals differ, this follows tmux. Tab stops are fixed, since no agent moves them.
 
 TOKEN = re.compile(rf"({SEQUENCE}|\r\n|[\x00-\x1f\x7f-\x9f])")
 NARROW_TEXT = re.compile("[ -\u02ff\u2010-\u2027\u2190-\u2319\u2500-\u25fc\u2800-\u28ff]*")
@@ -911,7 +880,6 @@ LINE_DRAWING = str.maketrans("`afgjklmnopqrstuvwxyz{|}~", "◆▒°±┘┐┌�
 ALTERNATE_MODES = (47, 1047, 1049)
 SAVING_ALTERNATE_MODE = 1049
 COLUMN_MODE = 3
-INSERT_MODE = 4
 ORIGIN_MODE = 6
 AUTOWRAP_MODE = 7
 TAB_STOP_EVERY = 8
@@ -976,7 +944,8 @@ class SavedCursor(NamedTuple):
 class Screen:
     """Owns a grid of cells and a cursor.
 
-    A wide character's second cell is empty. With x equal to columns, a wrap is pending.
+    A wide character's second cell is empty. With x equal to columns, a wrap is pending. A pen is
+    SGR parameters, then the open link, if any.
     """
 
     def __init__(self, rows: int, columns: int) -> None:
@@ -998,11 +967,7 @@ class Screen:
         self._soft_reset()
         self._main: tuple[list[list[str]], list[list[str]], bool] | None = None
         self._saved_for_alternate = SavedCursor()
-        self._reset_tabs()
         self._clear()
-
-    def _reset_tabs(self) -> None:
-        self._tabs = set(range(TAB_STOP_EVERY, self.columns, TAB_STOP_EVERY))
 
     def _soft_reset(self) -> None:
         self.top = 0
@@ -1039,7 +1004,6 @@ class Screen:
         self.columns = columns
         self.top = 0
         self.bottom = rows - 1
-        self._reset_tabs()
         self.place(self.y, self.x)
         if is_wrapping:
             self.x = columns
@@ -1187,8 +1151,8 @@ class Screen:
             first, second = parameters(fields, 2)[:2]
             if final in self.COUNTED:
                 return bind(self.COUNTED[final], self, first or 1)
-            if final in self.SELECTED:
-                return bind(self.SELECTED[final], self, first)
+            if final in "JK":
+                return bind(self._erase_in_line if final == "K" else self._erase_in_display, first)
             if final in "Hfr":
                 return bind(self._set_region if final == "r" else self._move, first, second)
         return lambda: None
@@ -1323,19 +1287,11 @@ class Screen:
 
     def _tab(self) -> None:
         if self.x < self.columns:
-            self.x = min((stop for stop in self._tabs if stop > self.x), default=self.columns - 1)
+            self._right(TAB_STOP_EVERY - self.x % TAB_STOP_EVERY)
 
     def _back_tab(self, count: int) -> None:
-        self.x = sorted({0, *(stop for stop in self._tabs if stop < self.x)})[-count:][0]
-
-    def _set_tab(self) -> None:
-        self._tabs.add(min(self.x, self.columns - 1))
-
-    def _clear_tabs(self, which: int) -> None:
-        if which == 0:
-            self._tabs.discard(self.x)
-        elif which == 3:
-            self._tabs.clear()
+        stops_before = math.ceil(self.x / TAB_STOP_EVERY)
+        self.x = max(0, stops_before - count) * TAB_STOP_EVERY
 
     def _snapshot(self) -> SavedCursor:
         return SavedCursor(self.y, self.x, self._style, self._charsets, self._shift, self.origin)
@@ -1440,9 +1396,8 @@ class Screen:
             self.top, self.bottom = region
             self._move(1, 1)
 
-    def _set_mode(self, mode: int, on: bool) -> None:
-        if mode == INSERT_MODE:
-            self.insert = on
+    def _set_insert_mode(self, on: bool) -> None:
+        self.insert = on
 
     def _set_private_modes(self, modes: list[int], on: bool) -> None:
         for mode in modes:
@@ -1480,24 +1435,18 @@ class Screen:
         "\t": _tab,
         "\x0e": functools.partial(_shift_to, index=1),
         "\x0f": functools.partial(_shift_to, index=0),
-        "\x1bH": _set_tab,
+        "\x1b[4h": functools.partial(_set_insert_mode, on=True),
+        "\x1b[4l": functools.partial(_set_insert_mode, on=False),
         "\x1bM": _reverse_feed,
         "\x1bc": _reset,
         "\x1b[!p": _soft_reset,
     }
-    # By the last letter of a CSI sequence: those whose number defaults to 1, then to 0.
+    # The CSI sequences whose number defaults to 1, by their last letter.
     COUNTED: Mapping[str, Callable[[Screen, int], None]] = {
         **{"A": _up, "B": _down, "C": _right, "D": _left, "E": _next_line, "F": _previous_line},
         **{"G": _to_column, "`": _to_column, "d": _to_row, "e": _down, "Z": _back_tab},
         **{"L": _insert_rows, "M": _delete_rows, "S": _scroll_up, "T": _scroll_down},
         **{"@": _insert_cells, "P": _delete_cells, "X": _erase_cells, "b": _repeat},
-    }
-    SELECTED: Mapping[str, Callable[[Screen, int], None]] = {
-        "J": _erase_in_display,
-        "K": _erase_in_line,
-        "g": _clear_tabs,
-        "h": functools.partial(_set_mode, on=True),
-        "l": functools.partial(_set_mode, on=False),
     }
 
 
@@ -1637,9 +1586,7 @@ class Painter:
         self._styles["selected"] = self._string("rev")
         self._plain = self._string("sgr0")
         self._erase = self._string("el")
-        self.has_alternate = (
-            bool(self._string("smcup")) and not self.quirks.ignores_alternate_screen
-        )
+        self.has_alternate = self._string("smcup") and not self.quirks.ignores_alternate_screen
 
     def _set_up(self, term: str) -> bool:
         try:
@@ -2006,7 +1953,6 @@ class BannerRow:
     def _erase_after_resize(self, screen: Screen, old: Geometry, is_silent: bool) -> str:
         below = self._rows_below(screen)
         rewrapped = max(0, below - (screen.used_rows() - 1 - screen.y))
-        is_as_tall = self.geometry.terminal.rows == old.terminal.rows
         shown_width = width(without_sequences(self.shown))
         self.shown = ""
         if not old.reserves_a_row and screen.used_rows() == screen.rows:
@@ -2014,16 +1960,15 @@ class BannerRow:
             return self._slot.aside(f"\x1b[{LARGEST_SIDE}B\r\x1b[m\x1b[K")
         text = ""
         quirks = self._painter.quirks
-        wrapped = (
-            0 if self._modes.alternate else (shown_width - 1) // self.geometry.terminal.columns
-        )
-        if wrapped and quirks.is_vs_code and self.geometry.terminal.rows >= old.terminal.rows:
+        rows, columns = self.geometry.terminal[:2]
+        wrapped = 0 if self._modes.alternate else (shown_width - 1) // columns
+        if wrapped and quirks.is_vs_code and rows >= old.terminal.rows:
             # It moves the cursor down for each row that wraps, even for one below the cursor.
             text += f"\x1b[{wrapped}A" if is_silent else "\x1b[K"
         if is_silent and quirks.is_kitty and not self._modes.alternate:
-            scrolled = old.terminal.rows - self.geometry.terminal.rows + wrapped + rewrapped
+            scrolled = old.terminal.rows - rows + wrapped + rewrapped
             text += self._undo_kittys_scroll(screen, scrolled, wrapped, below)
-        if is_silent and rewrapped and is_as_tall:
+        if is_silent and rewrapped and rows == old.terminal.rows:
             # Some terminals move the cursor as text below it wraps, but the banner stays last.
             upwards = f"\x1b[{wrapped}A" if wrapped and quirks.is_vs_code else ""
             text += self._slot.aside(f"\x1b[{LARGEST_SIDE}B{upwards}\r\x1b[m\x1b[J")
@@ -2435,10 +2380,9 @@ class Display:
     def __init__(self, size: Size, painter: Painter, wants_banner: bool) -> None:
         self.to_terminal = bytearray()
         self.to_agent = Outbox()
-        self.quirks = painter.quirks
         self._painter = painter
         self._wants_banner = wants_banner
-        geometry = share_out(size, self._wants_banner, self.quirks)
+        geometry = share_out(size, wants_banner, painter.quirks)
         self.mirror = Mirror(geometry.agent.rows, geometry.agent.columns)
         self.modes = Modes()
         self._slot = CursorSlot(self.mirror)
@@ -2474,15 +2418,12 @@ class Display:
         self.mirror.current().forget_place()
         self.write(self._banner.reserve(0))
 
-    def resize(self, size: Size, now: float) -> None:
+    def resize(self, size: Size, now: float, is_aside: bool = False) -> None:
+        """While we stand aside, the agent gets every row."""
         self._uncover()
-        is_silent = now > self._line_fed_at + SILENCE_S
-        self.write(self._banner.resize(share_out(size, self._wants_banner, self.quirks), is_silent))
+        geometry = share_out(size, self._wants_banner and not is_aside, self._painter.quirks)
+        self.write(self._banner.resize(geometry, is_silent=now > self._line_fed_at + SILENCE_S))
         self._resized_until = now + RESIZE_QUIET_S
-
-    def want_banner(self, wants_banner: bool, now: float) -> None:
-        self._wants_banner = wants_banner
-        self.resize(self.geometry.reported, now)
 
     def release(self) -> None:
         """Gives up all that is ours, and leaves the agent's modes as they are."""
@@ -2517,9 +2458,8 @@ class Display:
         cutter = self.filter.cutter
         if b"\n" in data:
             self._line_fed_at = now
-        is_plain = data.isascii() and not (
-            ESC in data or cutter.unfinished or cutter.in_long_string
-        )
+        is_mid_sequence = cutter.unfinished or cutter.in_long_string
+        is_plain = data.isascii() and not (ESC in data or is_mid_sequence)
         is_ours_alone = self._waiting_since is None and not (self.cover.is_on or banner.is_borrowed)
         if is_plain and is_ours_alone:
             self.to_terminal += banner.protect_line(data)
@@ -2530,9 +2470,8 @@ class Display:
             self.cover.note_images()
         was_borrowed = banner.is_borrowed
         before, whole = self._prepare_for(whole, now)
-        data = (
-            string_end + before + self.filter.rewrite(whole, self.cover.is_on, now) + string_start
-        )
+        whole = self.filter.rewrite(whole, self.cover.is_on, now)
+        data = string_end + before + whole + string_start
         self.to_terminal += self.cover.hold_back(data) if self.cover.is_on else data
         if self.cover.is_full:
             self._uncover()  # The next frame covers it again.
@@ -2647,16 +2586,13 @@ class Refusal(Exception):
     """An expected failure. Its text is for the user, and names the cause."""
 
 
-class Silence(Refusal):
-    """The other process gave no answer."""
-
-
 @contextlib.contextmanager
 def refusing(what: str) -> Iterator[None]:
+    """Turns an error of the system, or another refusal, into one that begins with what."""
     try:
         yield
-    except OSError as error:
-        raise Refusal(f"{what}: {error.strerror or error}") from error
+    except (OSError, Refusal) as error:
+        raise Refusal(f"{what}: {getattr(error, 'strerror', None) or error}") from error
 
 
 # ---- Messages
@@ -2738,9 +2674,6 @@ class Until:
         self.condition = condition
         self.timeout = timeout
 
-    def or_once(self, other: Callable[[], object]) -> Until:
-        return Until(lambda: self.condition() or other(), self.timeout)
-
     def __await__(self) -> Generator[Until, None, bool]:
         if not self.condition():
             yield self
@@ -2759,23 +2692,6 @@ def next_turn() -> Until:
 def change_in(observe: Callable[[], object]) -> Until:
     before = observe()
     return Until(lambda: observe() != before)
-
-
-def unless(is_moot: Callable[[], object], job: Job) -> Awaitable[Any]:
-    """Runs the job as part of the caller's. Once it is moot, it is cancelled, and gives None."""
-
-    @types.coroutine
-    def steps() -> Generator[Until, None, Any]:
-        with contextlib.closing(job):
-            while not is_moot():
-                try:
-                    wait: Until = job.send(None)
-                except StopIteration as end:
-                    return end.value
-                yield wait.or_once(is_moot)
-        return None
-
-    return steps()
 
 
 # ---- Tasks
@@ -2882,64 +2798,6 @@ class Jobs:
         self.deadline = None
 
 
-class Feature:
-    """Owns the tasks of one part of the product. An error ends that part, and no other."""
-
-    def __init__(self, name: str, host: Host, notify: Callable[[str], None]) -> None:
-        self.name = name
-        self._host = host
-        self._notify = notify
-        self._tasks: list[Task] = []
-        self._clean_ups: list[Callable[[], object]] = []
-        self.failure = ""  # for the user
-
-    def start(self, job: Job) -> Task:
-        task = self._host.jobs.start(job, self.catching)
-        self._tasks = [other for other in self._tasks if not other.is_done]
-        self._tasks.append(task)
-        if self.failure:
-            task.cancel()
-        return task
-
-    async def run(self, job: Job) -> Any:
-        """Runs a job as ours, for a caller that belongs to another feature."""
-        result = await self.start(job).join()
-        self.require()
-        return result
-
-    def require(self) -> None:
-        if self.failure:
-            raise Refusal(self.failure)
-
-    def on_failure(self, clean_up: Callable[[], object]) -> None:
-        self._clean_ups.append(clean_up)
-
-    def call(self, action: Callable[..., object], *arguments: object) -> None:
-        """Does it, and catches its errors, unless the feature has ended."""
-        if not self.failure:
-            with self.catching():
-                action(*arguments)
-
-    @contextlib.contextmanager
-    def catching(self) -> Iterator[None]:
-        try:
-            yield
-        except Refusal:
-            raise
-        except Exception:
-            self._fail()
-
-    def _fail(self) -> None:
-        if self.failure:
-            return
-        self.failure = f"{self.name} failed, and is off. See {self._host.log_error()}"
-        for step in [*(task.cancel for task in self._tasks), *self._clean_ups]:
-            # What has just failed may fail again, and the rest must still be cleared away.
-            with contextlib.suppress(Exception):
-                step()
-        self._notify(self.failure)
-
-
 class Turnstile:
     """Lets one job at a time through `async with`."""
 
@@ -2966,7 +2824,6 @@ class Pipe:
         self.ended = False  # nothing more will come
         self.owes_end_of_input = False  # to the peer, once outgoing is sent
         self.closing = False  # close, once outgoing is sent
-        self.has_spoken = False  # a whole line
         self.overflowed = False  # the start of incoming was dropped
         self.lasting = False  # stays open if we fall back to a plain relay
 
@@ -2992,22 +2849,13 @@ class Pipe:
     def make_lasting(self) -> None:
         self.lasting = True
 
-    # ---- What System calls
-
     def note_received(self, data: bytes) -> None:
         """No data is the end."""
         self.incoming += data
-        self.has_spoken = self.has_spoken or b"\n" in data
         self.ended = self.ended or not data
         if len(self.incoming) > LINE_LIMIT:  # Nobody reads it, and the end is what matters.
             del self.incoming[: LINE_LIMIT // 2]
             self.overflowed = True
-
-    def note_sent(self, count: int) -> None:
-        del self.outgoing[:count]
-
-    def note_input_ended(self) -> None:
-        self.owes_end_of_input = False
 
 
 class Process:
@@ -3081,7 +2929,7 @@ class Link:
         """For a peer that runs our own code."""
         reply = await self.exchange(message, timeout)
         if reply is None:
-            raise Silence(f"{peer} did not answer" if self.alive else f"{peer} has gone")
+            raise Refusal(f"{peer} did not answer" if self.alive else f"{peer} has gone")
         if "error" in reply:
             raise Refusal(str(reply["error"]))
         return reply.get("value")
@@ -3112,137 +2960,6 @@ class Link:
             self._inbox.append(message)
         elif str(name) in self._replies:
             self._replies[str(name)] = message
-
-
-class Host(Protocol):
-    """What System lends to the sections above it."""
-
-    now: float
-    jobs: Jobs
-    environment: dict[str, str]
-
-    def launch(
-        self,
-        argv: Sequence[str],
-        cwd: str | None = None,
-        environment: Mapping[str, str] | None = None,
-    ) -> Process: ...
-
-    def launch_contained(
-        self, argv: Sequence[str], cwd: str, environment: Mapping[str, str]
-    ) -> Process:
-        """Nothing that this program starts outlives it."""
-
-    def kill(self, process: Process) -> None: ...
-
-    def send_signal(self, pid: int, number: int) -> None: ...
-
-    def session_of(self, pid: int) -> int | None: ...
-
-    def leave_directory(self) -> None: ...
-
-    def connect(self, path: str) -> Pipe: ...
-
-    def search(self, pattern: str, text: str) -> bool:
-        """For a pattern that a user or a model wrote. It refuses a match that runs too long."""
-
-    def log(self, text: str) -> None: ...
-
-    def log_error(self) -> str:
-        """Logs the traceback of the exception being handled, and gives the log's path."""
-
-
-class Result(NamedTuple):
-    status: int
-    output: str
-    errors: str
-
-
-async def run_program(
-    host: Host,
-    *argv: str,
-    stdin: bytes = b"",
-    cwd: str | None = None,
-    timeout: float = REPLY_WAIT_S,
-    environment: Mapping[str, str] | None = None,
-) -> Result:
-    process = host.launch(argv, cwd, environment)
-    process.stdio.write(stdin)
-    process.stdio.end_input()
-    # A cancelled job leaves the program running, since git must not die halfway through.
-    has_ended = await Until(lambda: process.status is not None, timeout)
-    if has_ended:
-        # xclip, for one, leaves a child that holds its output open.
-        await Until(lambda: process.stdio.ended and process.errors.ended, LAST_OUTPUT_WAIT_S)
-    host.kill(process)
-    if not has_ended:
-        raise Refusal(f"{argv[0]} did not finish in {timeout:g} s")
-    if process.stdio.overflowed:
-        raise Refusal(f"{argv[0]} printed more than {LINE_LIMIT >> 20} MB")
-    output = os.fsdecode(process.stdio.read())
-    errors = os.fsdecode(process.errors.read())
-    return Result(process.status or 0, output, errors.strip())
-
-
-async def output_of(host: Host, *argv: str, **options: Any) -> str:
-    result = await run_program(host, *argv, **options)
-    if result.status:
-        raise Refusal(f"{argv[0]}: {result.errors or f'exit status {result.status}'}")
-    return result.output.removesuffix("\n")
-
-
-class ProcessRow(NamedTuple):
-    parent: int
-    name: str
-
-
-async def process_table(host: Host) -> dict[int, ProcessRow]:
-    """Each process that has not ended, by its pid."""
-    columns = ["-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "comm="]
-    listing = await output_of(host, "ps", "-A", *columns, cwd="/")
-    rows = re.findall(r"(?m)^ *(\d+) +(\d+) +[^Z ]\S* +(.*)$", listing)
-    return {int(pid): ProcessRow(int(parent), os.path.basename(name)) for pid, parent, name in rows}
-
-
-async def ancestors(host: Host) -> dict[int, str]:
-    """The name of this process and of each above it, by its pid, from the nearest on."""
-    table = await process_table(host)
-    found = {}
-    pid = os.getpid()
-    while pid in table and pid not in found:
-        found[pid] = table[pid].name
-        pid = table[pid].parent
-    return found
-
-
-def with_descendants(pids: Iterable[int], table: Mapping[int, ProcessRow]) -> set[int]:
-    family = set(pids) & set(table)
-    while children := {pid for pid in table.keys() - family if table[pid].parent in family}:
-        family |= children
-    return family
-
-
-async def end_descendants(host: Host, patience_s: float, leader: int) -> None:
-    """Ends every descendant of this process: with SIGTERM, and after patience_s with SIGKILL.
-
-    With no subreaper an orphan leaves the tree, but it stays in the leader's session.
-    """
-    own = os.getpid()
-    family = {own}
-    for number, wait_s in (signal.SIGTERM, patience_s), (signal.SIGKILL, EXIT_WAIT_S):
-        give_up = host.now + wait_s
-        told: set[int] = set()
-        while host.now < give_up:
-            table = await process_table(host)
-            family.update(pid for pid in table if host.session_of(pid) == leader)
-            family = with_descendants(family, table)
-            left = {pid for pid in family - {own, leader} if table[pid] != (own, "ps")}
-            if not left:
-                return
-            for pid in left - told:
-                host.send_signal(pid, number)
-            told |= left
-            await pause(min(POLL_S, max(0.0, give_up - host.now)))
 
 
 # ==== Files =======================================================================================
@@ -3291,10 +3008,6 @@ def open_file(path: str, mode: str = "rb") -> BinaryIO:
     """For a file too large to take in one step. The caller closes it."""
     with refusing(path):
         return cast(BinaryIO, open(path, mode))
-
-
-def is_unlinked(file: BinaryIO) -> bool:
-    return os.fstat(file.fileno()).st_nlink == 0
 
 
 async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tuple[Message, int]]:
@@ -3664,13 +3377,13 @@ def sift_agents(value: Any) -> tuple[dict[str, Message], list[str]]:
             continue
         profiles[name] = {}
         for field, given in profile.items():
-            if field not in AGENT_FIELDS and field not in RETIRED_FIELDS:
-                complaints.append(f"has an unknown key, {name}.{field}")
-                continue
             try:
-                profiles[name][field] = (
-                    AGENT_FIELDS[field](given) if field in AGENT_FIELDS else given
-                )
+                if field in AGENT_FIELDS:
+                    profiles[name][field] = AGENT_FIELDS[field](given)
+                elif field in RETIRED_FIELDS:
+                    profiles[name][field] = given
+                else:
+                    complaints.append(f"has an unknown key, {name}.{field}")
             except Refusal as refusal:
                 complaints.append(f"has {name}.{field}, which {refusal}")
     return profiles, complaints
@@ -3803,11 +3516,6 @@ SCHEMA = {key: setting for topic in SETTINGS_BY_TOPIC.values() for key, setting 
 PROMPT_KEYS = [key for key in SCHEMA if key.startswith("promptPack.")]
 ADDING_KEYS = (ALLOWLIST, EXCLUDED)  # Their layers add up.
 GROUPS = {key.rpartition(".")[0] for key in SCHEMA} - {""}
-
-
-def default_draft() -> Message:
-    """The defaults as a file would hold them: its allowlist only adds to the built-in one."""
-    return {**{key: setting.default for key, setting in SCHEMA.items()}, ALLOWLIST: []}
 
 
 def blank_out(pattern: str, text: str) -> str:
@@ -3963,13 +3671,6 @@ class Settings:
     def note_problem(self, problem: str) -> None:
         self.problems.append(problem)
 
-    def prompt_files(self) -> dict[str, str]:
-        return {
-            key: os.path.join(os.path.dirname(self.origins[key]), os.path.expanduser(self[key]))
-            for key in PROMPT_KEYS
-            if self[key]
-        }
-
     @property
     def has_comments(self) -> bool:
         try:
@@ -4049,6 +3750,165 @@ class ProjectLayer:
         return hashlib.sha256(content.encode()).hexdigest()
 
 
+# ==== Host ========================================================================================
+# What System lends to the sections above it, the features that fail alone, and other programs.
+
+
+class Host(Protocol):
+    """The clock, the files and the settings of this run, and all that must wait or act."""
+
+    now: float
+    jobs: Jobs
+    environment: dict[str, str]
+    places: Places
+    settings: Settings
+
+    def launch(
+        self, argv: Sequence[str], cwd: str, variables: Mapping[str, str], contained: bool = False
+    ) -> Process:
+        """variables are its environment. Nothing that a contained program starts outlives it."""
+
+    def kill(self, process: Process) -> None: ...
+
+    def connect(self, path: str) -> Link: ...
+
+    def search(self, pattern: str, text: str) -> bool:
+        """For a pattern that a user or a model wrote. It refuses a match that runs too long."""
+
+    def log(self, text: str) -> None: ...
+
+    def log_error(self) -> str:
+        """Logs the traceback of the exception being handled, and gives the log's path."""
+
+
+class Feature:
+    """Owns the tasks of one part of the product. An error ends that part, and no other."""
+
+    def __init__(self, name: str, host: Host, notify: Callable[[str], None]) -> None:
+        self.name = name
+        self._host = host
+        self._notify = notify
+        self._tasks: list[Task] = []
+        self._clean_ups: list[Callable[[], object]] = []
+        self.failure = ""  # for the user
+
+    def start(self, job: Job) -> Task:
+        task = self._host.jobs.start(job, self.catching)
+        self._tasks = [other for other in self._tasks if not other.is_done]
+        self._tasks.append(task)
+        if self.failure:
+            task.cancel()
+        return task
+
+    async def run(self, job: Job) -> Any:
+        """Runs a job as ours, for a caller that belongs to another feature."""
+        result = await self.start(job).join()
+        self.require()
+        return result
+
+    def require(self) -> None:
+        if self.failure:
+            raise Refusal(self.failure)
+
+    def on_failure(self, clean_up: Callable[[], object]) -> None:
+        self._clean_ups.append(clean_up)
+
+    def call(self, action: Callable[..., object], *arguments: object) -> None:
+        """Does it, and catches its errors, unless the feature has ended."""
+        if not self.failure:
+            with self.catching():
+                action(*arguments)
+
+    @contextlib.contextmanager
+    def catching(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal:
+            raise
+        except Exception:
+            self._fail()
+
+    def _fail(self) -> None:
+        if self.failure:
+            return
+        self.failure = f"{self.name} failed, and is off. See {self._host.log_error()}"
+        for step in [*(task.cancel for task in self._tasks), *self._clean_ups]:
+            # What has just failed may fail again, and the rest must still be cleared away.
+            with contextlib.suppress(Exception):
+                step()
+        self._notify(self.failure)
+
+
+class Result(NamedTuple):
+    status: int
+    output: str
+    errors: str
+
+
+async def run_program(
+    host: Host,
+    *argv: str,
+    stdin: bytes = b"",
+    cwd: str = "/",
+    timeout: float = REPLY_WAIT_S,
+    environment: Mapping[str, str] | None = None,
+) -> Result:
+    process = host.launch(argv, cwd, environment or host.environment)
+    process.stdio.write(stdin)
+    process.stdio.end_input()
+    # A cancelled job leaves the program running, since git must not die halfway through.
+    has_ended = await Until(lambda: process.status is not None, timeout)
+    if has_ended:
+        # xclip, for one, leaves a child that holds its output open.
+        await Until(lambda: process.stdio.ended and process.errors.ended, LAST_OUTPUT_WAIT_S)
+    host.kill(process)
+    if not has_ended:
+        raise Refusal(f"{argv[0]} did not finish in {timeout:g} s")
+    if process.stdio.overflowed:
+        raise Refusal(f"{argv[0]} printed more than {LINE_LIMIT >> 20} MB")
+    output = os.fsdecode(process.stdio.read())
+    errors = os.fsdecode(process.errors.read())
+    return Result(process.status or 0, output, errors.strip())
+
+
+async def output_of(host: Host, *argv: str, **options: Any) -> str:
+    result = await run_program(host, *argv, **options)
+    if result.status:
+        raise Refusal(f"{argv[0]}: {result.errors or f'exit status {result.status}'}")
+    return result.output.removesuffix("\n")
+
+
+class ProcessRow(NamedTuple):
+    parent: int
+    name: str
+
+
+async def process_table(host: Host) -> dict[int, ProcessRow]:
+    """Each process that has not ended, by its pid."""
+    columns = ["-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "comm="]
+    listing = await output_of(host, "ps", "-A", *columns)
+    rows = re.findall(r"(?m)^ *(\d+) +(\d+) +[^Z ]\S* +(.*)$", listing)
+    return {int(pid): ProcessRow(int(parent), os.path.basename(name)) for pid, parent, name in rows}
+
+
+async def ancestors(host: Host) -> dict[int, str]:
+    """The name of this process and of each above it, by its pid, from the nearest on."""
+    table = await process_table(host)
+    found = {}
+    pid = os.getpid()
+    while pid in table and pid not in found:
+        found[pid] = table[pid].name
+        pid = table[pid].parent
+    return found
+
+
+def with_descendants(pids: Iterable[int], table: Mapping[int, ProcessRow]) -> set[int]:
+    family = set(pids) & set(table)
+    while children := {pid for pid in table.keys() - family if table[pid].parent in family}:
+        family |= children
+    return family
+
+
 # ==== Agents ======================================================================================
 # The table of agents, and which of them a command line starts.
 
@@ -4106,8 +3966,8 @@ class Agent(NamedTuple):
     users_patterns: Mapping[str, str] = {}  # and the field of each
 
 
-PI_PROFILE = Agent(
-    "pi",
+AGENTS: dict[str, Agent] = {}
+AGENTS["pi"] = Agent(
     pass_keys=(),
     packages=("@earendil-works/pi-coding-agent", "@mariozechner/pi-coding-agent"),
     interrupt_keys=("escape",),
@@ -4117,8 +3977,7 @@ PI_PROFILE = Agent(
         only_after="--agent-dir",
     ),
 )
-CLAUDE_PROFILE = Agent(
-    "claude",
+AGENTS["claude"] = Agent(
     working_title="^[◐◑] ",
     working_screen=r"\besc to interrupt",
     blocked_screen=r"(?i)\besc to cancel",
@@ -4147,8 +4006,7 @@ CODEX_SHADED_EDITOR = (
     r"^[›!](?! \d+\. )(?![\s\S]*\benter (?:to )?(?:select|confirm|submit|continue|save))"
     r"(?: .*)?(?:\n  .*)*\Z"
 )
-CODEX_PROFILE = Agent(
-    "codex",
+AGENTS["codex"] = Agent(
     working_title="^[\u2800-\u28ff]",
     blocked_title=r"^\[ [!.] \] Action Required",
     blocked_screen=r"(?i)\benter (to )?(confirm|submit|continue)",
@@ -4171,8 +4029,7 @@ CODEX_PROFILE = Agent(
     ),
 )
 # These patterns serve where its plugin cannot run.
-OPENCODE_PROFILE = Agent(
-    "opencode",
+AGENTS["opencode"] = Agent(
     working_screen=r"^ +[■⬝]{4}| esc (again to )?interrupt",
     blocked_screen=r"(^ +┃.*|  )\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow ",
     screen_rows=4,
@@ -4189,8 +4046,7 @@ OPENCODE_PROFILE = Agent(
 )
 # Gemini's editor has edges only in true colour, and no footer in a short pane.
 GEMINI_EDITOR_END = r"(?:\n[▀─]{8,})?(?:\n(?! ?[╭│╰▄✦ℹ✕]).*){0,3}\Z"
-GEMINI_PROFILE = Agent(
-    "gemini",
+AGENTS["gemini"] = Agent(
     working_title="^[✦⏲]",
     blocked_title="^✋",
     # A scroll bar may follow a dialog's box. For a screen reader there is no box.
@@ -4211,8 +4067,7 @@ GEMINI_PROFILE = Agent(
 )
 # Copilot shades its editor in true colour, and otherwise rules it. Its sidebar may lie to the left.
 COPILOT_EDITOR_END = r"(?:─{8,}|╹▀+)\n.*\Z"
-COPILOT_PROFILE = Agent(
-    "copilot",
+AGENTS["copilot"] = Agent(
     # A background shell keeps the hint in the footer for as long as the shell runs.
     working_screen=(
         r"^(?!.*for background shells).*\besc (?:again to )?(?:interrupt|edit|stop).*\Z"
@@ -4231,8 +4086,7 @@ COPILOT_PROFILE = Agent(
         "-p --prompt --acp",
     ),
 )
-QWEN_PROFILE = Agent(
-    "qwen",
+AGENTS["qwen"] = Agent(
     working_title="^◐",
     blocked_title="^✳",
     editor_screen=r"^─{8,}.*\n[>!*](?: .*)?(?:\n  .*)*\n─{8,}(?:\n  .*)*\Z",
@@ -4247,8 +4101,7 @@ QWEN_PROFILE = Agent(
         "-y --yolo -d --debug",
     ),
 )
-KIMI_PROFILE = Agent(
-    "kimi",
+AGENTS["kimi"] = Agent(
     # Panels of any height can follow the spinner, so all rows count. An answer is indented further.
     working_screen=r"^  [🌑-🌘\u2800-\u28ff](?: |$)|^ [● ] Compacting context….*\n [─╭]",
     blocked_screen=r"^   (?:↑/?↓ select|[Tt]ype (?:feedback|answer)) .*\n ─{8,}(?:\n.*){0,3}\Z",
@@ -4266,31 +4119,17 @@ KIMI_PROFILE = Agent(
         "-V -p --prompt",
     ),
 )
-AGENTS = {
-    profile.name: profile
-    for profile in (
-        PI_PROFILE,
-        CLAUDE_PROFILE,
-        CODEX_PROFILE,
-        OPENCODE_PROFILE,
-        GEMINI_PROFILE,
-        COPILOT_PROFILE,
-        QWEN_PROFILE,
-        KIMI_PROFILE,
-    )
-}
 
 
 def agent_named(name: str, user_profiles: Mapping[str, Message]) -> Agent:
     """The profile of that name with the user's changes. An unknown name gets the defaults."""
-    given = {
-        key: value for key, value in user_profiles.get(name, {}).items() if key in AGENT_FIELDS
-    }
-    changes = {re.sub("([A-Z])", r"_\1", key).lower(): value for key, value in given.items()}
+    given = user_profiles.get(name, {})
+    keys = given.keys() & AGENT_FIELDS
+    changes = {re.sub("([A-Z])", r"_\1", key).lower(): given[key] for key in keys}
     patterns = {given[key]: key for key in PATTERN_FIELDS if key in given}
-    profile = AGENTS.get(name, Agent(name))
-    profile = profile._replace(commands=profile.commands or [name], users_patterns=patterns)
-    return profile._replace(**changes)
+    profile = AGENTS.get(name, Agent())
+    profile = profile._replace(name=name, commands=profile.commands or [name])
+    return profile._replace(users_patterns=patterns, **changes)
 
 
 def agent_for(word: str, user_profiles: Mapping[str, Message]) -> str:
@@ -4298,10 +4137,8 @@ def agent_for(word: str, user_profiles: Mapping[str, Message]) -> str:
     bare = re.sub(r"(?<=.)@[^/@]*$", "", word.removeprefix("npm:"))
     for name in [*user_profiles, *AGENTS]:
         profile = agent_named(name, user_profiles)
-        is_package = any(
-            each == bare or f"/node_modules/{each}/" in word for each in profile.packages
-        )
-        if is_package or os.path.basename(bare) in profile.commands:
+        is_inside = any(f"/node_modules/{package}/" in word for package in profile.packages)
+        if is_inside or bare in profile.packages or os.path.basename(bare) in profile.commands:
             return name
     return ""
 
@@ -4374,21 +4211,19 @@ def launched_program(argv: Sequence[str]) -> str:
     return os.path.basename(argv[launched_word(argv)]) if argv else ""
 
 
-def find_agent(
-    argv: Sequence[str], told: str, user_profiles: Mapping[str, Message]
-) -> AgentCommand:
+def find_agent(argv: list[str], told: str, user_profiles: Mapping[str, Message]) -> AgentCommand:
     """told is what --agent says, if anything."""
     if not argv or launched_program(argv) in REMOTE_SHELLS:
-        return AgentCommand(told, [], list(argv), is_out_of_reach=bool(argv))
+        return AgentCommand(told, [], argv, is_out_of_reach=bool(argv))
     candidates = range(len(argv)) if told else [launched_word(argv)]
     for index in [launched_word(argv), *candidates]:
         name = agent_for(argv[index], user_profiles)
         if name and told in ("", name):
             # A second agent may start in another directory.
             program = absolute(argv[0]) if "/" in argv[0] else argv[0]
-            return AgentCommand(name, [program, *argv[1 : index + 1]], list(argv[index + 1 :]))
+            return AgentCommand(name, [program, *argv[1 : index + 1]], argv[index + 1 :])
     is_out_of_reach = os.path.basename(argv[0]) in (*LOCAL_SHELLS, *LAUNCHERS)
-    return AgentCommand(told, [], list(argv), is_out_of_reach)
+    return AgentCommand(told, [], argv, is_out_of_reach)
 
 
 # ==== Signals =====================================================================================
@@ -5011,7 +4846,7 @@ class LineEditor:
         room -= width(at_cursor + after)
         before = self.part(self.cursor - max(0, room) - 1, self.cursor).rpartition("\n")[2]
         if width(before) > room:
-            before = "…" + clip_start(before, room - 1)
+            before = "…" + clip(before[::-1], room - 1)[::-1]
         return [("", before), ("selected", at_cursor), ("", after)]
 
 
@@ -6851,7 +6686,9 @@ class Prompts:
         self._texts = dict(PROMPTS)
         self._facts: dict[str, object] = {}
         self.problems: list[str] = []
-        for key, path in settings.prompt_files().items():
+        for key in (key for key in PROMPT_KEYS if settings[key]):
+            folder = os.path.dirname(settings.origins[key])
+            path = os.path.join(folder, os.path.expanduser(settings[key]))
             try:
                 self._texts[key] = read_prompt(path)
             except Refusal as refusal:
@@ -7378,7 +7215,7 @@ class ChatBackend:
 
     def _launch(self, argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> None:
         self.suspend()
-        self._process = self._host.launch_contained(argv, cwd, environment)
+        self._process = self._host.launch(argv, cwd, environment, contained=True)
         self._link = Link(self._process.stdio, self._answered)
         self._feature.start(self._listen(self._process, self._link))
 
@@ -10744,7 +10581,7 @@ class PiChat(ChatBackend):
     def _restore_fork(self) -> bool:
         """Says whether the fork's file had been removed."""
         assert self._file
-        if not is_unlinked(self._file):
+        if os.fstat(self._file.fileno()).st_nlink:
             return False
         remove_file(self._path)
         self._path = self._places.scratch(".jsonl")
@@ -11062,9 +10899,8 @@ class SourceLine(NamedTuple):
     kind: str
     text: str
     continues: bool = False  # the line before it, which was too long
-    language: str = ""
+    is_diff: bool = False
     table: Table | None = None
-    quotes: int = 0  # how deeply it is quoted
 
 
 class Transcript:
@@ -11080,9 +10916,8 @@ class Transcript:
         self._ended_in_cr = False
         self._fence = ""
         self._fence_indent = 0
-        self._language = ""
+        self._is_diff = False
         self._table: Table | None = None
-        self._quotes = 0
         self.last_code: list[str] = []  # the pieces of the latest block, as written
 
     def growing(self, with_details: bool) -> SourceLine | None:
@@ -11090,14 +10925,8 @@ class Transcript:
         if not self._growing or is_hidden:
             return None
         kind = "code" if self._fence else self._growing_kind
-        continues = self._growing_continues
-        quotes, text = self._unquoted(self._growing, continues)
-        return SourceLine(self._count, kind, text, continues, self._language, quotes=quotes)
-
-    def _unquoted(self, text: str, continues: bool) -> tuple[int, str]:
-        if continues or self._growing_kind != "answer":
-            return self._quotes, text
-        return split_quotes(text, self._quotes if self._fence else QUOTE_DEPTH_LIMIT)
+        is_diff = kind == "code" and self._is_diff
+        return SourceLine(self._count, kind, self._growing, self._growing_continues, is_diff)
 
     def add(self, kind: str, text: str) -> None:
         if kind != "note":  # One can come in the middle of an answer, which then goes on.
@@ -11128,11 +10957,6 @@ class Transcript:
         if self._growing:
             self._end_line(self._growing)
         self._ended_in_cr = False
-        self._begin_quote(0)
-
-    def _begin_quote(self, depth: int) -> None:
-        """No block reaches across the edge of a quote."""
-        self._quotes = depth
         self._fence = ""
         self._table = None
 
@@ -11150,25 +10974,31 @@ class Transcript:
         continues = self._growing_continues
         self._growing = ""
         self._growing_continues = False
-        quotes, text = self._unquoted(text, continues)
-        if quotes != self._quotes:
-            self._begin_quote(quotes)
-        if self._growing_kind != "answer":
-            self._append(self._growing_kind, text, continues)
-        elif self._fence:
+        above = self.all[-1] if self.all else SourceLine(0, "", "")
+        may_be_a_heading = above.kind == "answer" and "|" in above.text
+        if "|" not in text:
+            self._table = None
+        if self._fence:
             self._end_code_line(text, continues)
-        elif continues:
-            self._append("answer", text, continues)
+        elif continues or self._growing_kind != "answer":
+            self._append(self._growing_kind, text, continues)
         elif fence := re.fullmatch(FENCE, text):
             self._open_block(fence)
+        elif self._table:
+            self._table.measure(text)
+            self._append("table row", text)
+        elif may_be_a_heading and "|" in text and re.fullmatch(TABLE_RULE, " ".join(text.split())):
+            self._table = Table(above.text, text)
+            self.all[-1] = above._replace(kind="table heading", table=self._table)
+            self.brief[-1] = self.all[-1]
+            self._append("table rule", "")
         else:
-            self._end_prose_line(text)
+            self._append("rule" if is_rule(text) else "answer", text)
 
     def _open_block(self, fence: re.Match[str]) -> None:
         self._fence = fence[2]
         self._fence_indent = len(fence[1])
-        self._language = first_word(fence[3])[0].lower()
-        self._table = None
+        self._is_diff = first_word(fence[3])[0].lower() in DIFF_LANGUAGES
         self.last_code = []
         if self.all and self.all[-1].kind == "code":
             self._append("note", "")
@@ -11186,27 +11016,9 @@ class Transcript:
         self.last_code.append(text if continues or not self.last_code else f"\n{text}")
         self._append("code", text, continues)
 
-    def _end_prose_line(self, text: str) -> None:
-        above = self.all[-1] if self.all else SourceLine(0, "", "")
-        is_in_same_quote = above.quotes == self._quotes
-        follows_prose = above.kind == "answer" and bool(above.text.strip()) and is_in_same_quote
-        if self._table and "|" in text:
-            self._table.measure(text)
-            self._append("table row", text)
-            return
-        self._table = None
-        if follows_prose and "|" in above.text and is_table_rule(text):
-            self._table = Table(above.text, text)
-            heading = above._replace(kind="table heading", table=self._table)
-            self.all[-1] = heading
-            self.brief[-1] = heading
-            self._append("table rule", "")
-        else:
-            self._append("rule" if is_rule(text) else "answer", text)
-
     def _append(self, kind: str, text: str, continues: bool = False) -> None:
-        quotes = 0 if kind == "note" else self._quotes
-        line = SourceLine(self._count, kind, text, continues, self._language, self._table, quotes)
+        is_diff = kind == "diff" or (kind == "code" and self._is_diff)
+        line = SourceLine(self._count, kind, text, continues, is_diff, self._table)
         self._count += 1
         for lines in [self.all] if kind in DETAIL_KINDS else [self.all, self.brief]:
             lines.append(line)
@@ -12068,7 +11880,7 @@ class Tmux:
         words: list[str] = []
         for command in commands:
             words += [*(re.sub(r";\Z", r"\\;", word) for word in command), ";"]
-        return await output_of(self._host, "tmux", *words[:-1], cwd="/")
+        return await output_of(self._host, "tmux", *words[:-1])
 
     @staticmethod
     def _literal(text: str) -> str:
@@ -12133,7 +11945,7 @@ class Herdr:
         self.reads_the_screen = False
 
     def _send(self, method: str, params: Message) -> Link:
-        link = Link(self._host.connect(self._host.environment["HERDR_SOCKET_PATH"]))
+        link = self._host.connect(self._host.environment["HERDR_SOCKET_PATH"])
         link.send(id=random_name(), method=method, params=params)
         return link
 
@@ -12896,7 +12708,7 @@ class Processes:
             for path in self._places.sockets("process"):
                 with contextlib.suppress(Refusal):
                     if all(process.state.socket != path for process in self.all):
-                        await self._consider(Link(self._host.connect(path)))
+                        await self._consider(self._host.connect(path))
 
     async def _consider(self, link: Link) -> None:
         state = from_message(ProcessState, await link.receive(ADOPTION_WAIT_S) or {})
@@ -13482,7 +13294,6 @@ class Worktrees:
             raise Refusal("the worktree changed meanwhile, so nothing was removed; try again")
         git = Git(self._host, removal.main)
         await git.keep(removal.strays, f"worktree {removal.checkout.path}")
-        self._host.leave_directory()
         for path in removal.exports:  # Git removes no worktree that holds untracked files.
             remove_file(os.path.join(top, path))
         await git("worktree", "remove", removal.checkout.path)
@@ -13650,7 +13461,7 @@ class PaneChild(PiListener):
 
     async def _ask_owner(self, chat: PaneChatTask, request: MergeRequest) -> Delivery:
         try:
-            owner = Link(self._host.connect(chat.owner))
+            owner = self._host.connect(chat.owner)
             return Delivery[await owner.request("the main Pi", None, as_message(request))]
         except Refusal:
             return Delivery.KEPT
@@ -13661,12 +13472,11 @@ class PaneChild(PiListener):
 # rows are ever wrapped, so a frame costs the same however long the chat is.
 
 DOUBLE_CLICK_S = 0.4
-QUOTE_BAR = "│ "
-COLUMNS_PER_BAR = 8  # A narrow page shows fewer bars, and keeps its room for the words.
 TAB_FILLER = "\0"  # It widens a tab on screen, and is left out of a copy.
 TAB_AS_SPACES = str.maketrans({"\t": " ", TAB_FILLER: " "})
 LINE_STYLES = {
     "user": "bold",
+    "code": "",
     "error": "red",
     "thought": "dim italic",
     "tool failed": "red",
@@ -13689,22 +13499,16 @@ class PageRow(NamedTuple):
 
 
 def paragraph_of(line: SourceLine) -> Paragraph:
-    mark = LINE_MARKS.get(line.kind, "")
     if line.kind == "answer":
-        style = "italic" if line.quotes else ""
-        if line.continues:
-            return Paragraph(inline_spans(line.text, style))
-        return prose(line.text, style)
-    if line.kind in ("code", "diff"):
-        spans = code_spans(line.text, "diff" if line.kind == "diff" else line.language)
-    else:
-        spans = [(LINE_STYLES.get(line.kind, "dim"), line.text)]
-    return Paragraph(spans, mark, " " * len(mark))
+        return Paragraph(inline_spans(line.text)) if line.continues else prose(line.text)
+    style = LINE_STYLES.get(line.kind, "dim")
+    if line.is_diff:
+        style = DIFF_STYLES.get(line.text[:1], "")
+    mark = LINE_MARKS.get(line.kind, "")
+    return Paragraph([(style, line.text)], mark, " " * len(mark))
 
 
 def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
-    bars = QUOTE_BAR * min(line.quotes, columns // COLUMNS_PER_BAR)
-    columns -= len(bars)
     room = max(1, columns - 2)
     mark = ""
     indent = ""
@@ -13724,15 +13528,12 @@ def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
         tab = "\t" + TAB_FILLER * (TAB_CELLS - 1)
         spans = [(style, text.replace("\t", tab)) for style, text in spans]
         rows = wrap(spans, max(1, room - len(mark)))
-    return [
-        PageRow(
-            Position(line.number, index),
-            f" {bars}{indent if index else mark}",
-            spans,
-            continues=is_prose and (index > 0 or line.continues),
-        )
-        for index, spans in enumerate(rows)
-    ]
+    page_rows = []
+    for index, spans in enumerate(rows):
+        margin = f" {indent if index else mark}"
+        continues = is_prose and (index > 0 or line.continues)
+        page_rows.append(PageRow(Position(line.number, index), margin, spans, continues))
+    return page_rows
 
 
 def part_between(ends: Iterable[tuple[Position, int]], at: Position) -> tuple[int, int]:
@@ -15004,7 +14805,8 @@ class SettingsForm(View):
         elif name in INTERRUPTS or pressed == self.DISCARD:
             self.hide()
         elif pressed == self.RESET:
-            self._draft = default_draft()
+            self._draft = {key: setting.default for key, setting in SCHEMA.items()}
+            self._draft[ALLOWLIST] = []  # A file's list only adds to the built-in one.
         elif choices and (name in ("enter", "left", "right") or key.text == " "):
             step = -1 if name == "left" else 1
             self._draft[item] = choices[(choices.index(self._draft[item]) + step) % len(choices)]
@@ -15135,8 +14937,7 @@ class Switchboard:
     def add(self, kind: str, handler: Handler, feature: Feature | None = None) -> None:
         self._handlers[kind] = feature or self._feature, handler
 
-    def accept(self, pipe: Pipe) -> None:
-        link = Link(pipe)
+    def accept(self, link: Link) -> None:
         if self._feature.start(self._serve(link)).is_done:
             link.close()
 
@@ -15200,8 +15001,11 @@ class ControlServer:
     async def serve(self, link: Link, message: Message) -> None:
         """A caller that gives up takes its request with it."""
         self._look_again()
-        job = self._perform(link, from_message(ControlRequest, message))
-        reply = await unless(lambda: not link.alive, job) or ControlReply()
+        request = from_message(ControlRequest, message)
+        task = self._feature.start(self._perform(link, request))
+        await Until(lambda: task.is_done or not link.alive)
+        task.cancel()
+        reply = task.outcome() or ControlReply()
         self._look_again()
         if self._board.current.source != ENDED:  # Then the closed connection says so.
             link.reply(message, as_message(reply._replace(status=self._board.current)))
@@ -15407,7 +15211,7 @@ class ControlServer:
 def tell_watchers(host: Host, places: Places) -> None:
     for path in places.sockets("watcher"):
         with contextlib.suppress(Refusal):
-            link = Link(host.connect(path))
+            link = host.connect(path)
             link.post(WrapperStarted(places.socket))
             link.close()
 
@@ -15418,10 +15222,14 @@ def tell_watchers(host: Host, places: Places) -> None:
 
 LOOK_AFTER_S = 0.03  # from output to reading the screen
 NEW_SIZE_WAIT_S = 0.02
+ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM)
+FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 
 
 class Relay:
     """Passes bytes both ways and looks at nothing. System runs one, or a subclass."""
+
+    forwarded: Sequence[int] = FORWARDED_SIGNALS  # They go on to the command.
 
     def __init__(
         self, size: Size, to_terminal: bytearray | None = None, to_agent: Outbox | None = None
@@ -15456,6 +15264,8 @@ class Relay:
 
 class Tee(Relay):
     """A Keeper's relay, which also feeds its log."""
+
+    forwarded = ()
 
     def __init__(self, size: Size, log: Callable[[bytes], None]) -> None:
         super().__init__(size)
@@ -15915,7 +15725,7 @@ class Wrapper(Relay):
         self._display.leave()
 
     def resize(self, size: Size) -> None:
-        self._display.resize(size, self._host.now)
+        self._display.resize(size, self._host.now, self._observer.is_aside)
         self.agent_size = self._display.geometry.pty
 
     @property
@@ -16058,8 +15868,7 @@ class Wrapper(Relay):
 
     def _make_way(self, is_aside: bool) -> None:
         self._observer.set_aside(NESTED if is_aside else "")
-        self._display.want_banner(self._launch.banner and not is_aside, self._host.now)
-        self.agent_size = self._display.geometry.pty
+        self.resize(self._display.geometry.reported)
 
 
 def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
@@ -16174,7 +15983,6 @@ PTY_FULL_READ = 512  # bytes. After a read this long, more is likely to be waiti
 SOCKET_CAPACITY = 256 * 1024
 PTY_CAPACITY = 80 * 1024  # bytes, at most
 FINAL_READS = 64  # They take more than a pty holds. A grandchild could write for ever.
-CLIENT_LIMIT = 64  # of those that have not said what they want
 CONNECTION_LIMIT = 128  # A Mac gives a process 256 descriptors, and we need some for ourselves.
 DESCRIPTOR_LIMIT = 4096
 SELECT_LIMIT = 1024  # select takes only descriptors below it.
@@ -16185,8 +15993,6 @@ PR_SET_CHILD_SUBREAPER = 36
 ARGUMENT_BOUNDS = slice(-5, -3)  # where the command line lies, among the fields of /proc/self/stat
 WINDOW_SIZE = struct.Struct("HHHH")
 LOCAL_FLAGS = 3  # their index among a terminal's modes
-ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM)
-FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 SOCKET_VARIABLE = "INPUTLOCK_SOCKET"
 TTY_VARIABLE = "INPUTLOCK_TTY"
 NOT_FOUND_STATUS = 127
@@ -16205,6 +16011,33 @@ class CannotStart(Refusal):
 def exit_status(wait_status: int) -> int:
     code = os.waitstatus_to_exitcode(wait_status)
     return code if code >= 0 else SIGNAL_STATUS_BASE - code
+
+
+def send_signal(pid: int, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(pid, number)
+
+
+def read_some(descriptor: int, size: int = READ_SIZE) -> bytes | None:
+    """Gives None if nothing is waiting, and no bytes at the end."""
+    try:
+        return os.read(descriptor, size)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
+
+
+def write_some(descriptor: int, queue: bytearray) -> bool:
+    """Removes from the queue what was taken. Says whether anyone still reads."""
+    try:
+        del queue[: os.write(descriptor, queue)]
+    except BlockingIOError:
+        pass
+    except OSError:
+        queue.clear()
+        return False
+    return True
 
 
 def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
@@ -16281,7 +16114,33 @@ def silence_streams() -> None:
         os.dup2(nothing, descriptor)
 
 
-def fork_a_reaper(environment: dict[str, str]) -> None:
+async def end_descendants(host: Host, patience_s: float, leader: int) -> None:
+    """Ends every descendant of this process: with SIGTERM, and after patience_s with SIGKILL.
+
+    With no subreaper an orphan leaves the tree, but it stays in the leader's session.
+    """
+    own = os.getpid()
+    family = {own}
+    for number, wait_s in (signal.SIGTERM, patience_s), (signal.SIGKILL, EXIT_WAIT_S):
+        give_up = host.now + wait_s
+        told: set[int] = set()
+        while host.now < give_up:
+            table = await process_table(host)
+            for pid in table:
+                with contextlib.suppress(OSError):
+                    if os.getsid(pid) == leader:
+                        family.add(pid)
+            family = with_descendants(family, table)
+            left = {pid for pid in family - {own, leader} if table[pid] != (own, "ps")}
+            if not left:
+                return
+            for pid in left - told:
+                send_signal(pid, number)
+            told |= left
+            await pause(min(POLL_S, max(0.0, give_up - host.now)))
+
+
+def fork_a_reaper(host: Host) -> None:
     """Returns in a child. This process stays, and ends all that the child leaves behind."""
     pid = os.fork()
     if pid == 0:
@@ -16290,7 +16149,7 @@ def fork_a_reaper(environment: dict[str, str]) -> None:
     silence_streams()
     os.closerange(3, DESCRIPTOR_LIMIT)
     adopt_orphans()
-    loop = Loop(environment)
+    loop = Loop(host.environment, host.settings)
     loop.catch(*ENDING_SIGNALS)
     process = loop.adopt(pid)
 
@@ -16300,68 +16159,56 @@ def fork_a_reaper(environment: dict[str, str]) -> None:
 
     with contextlib.suppress(Refusal):  # There may be no ps.
         loop.run(reap())
-    loop.send_signal(-pid, signal.SIGKILL)
+    send_signal(-pid, signal.SIGKILL)
     os._exit(process.status or 0)
 
 
-class ErrorStream:
-    """A real pipe, with a socket's manners. A git hook cannot open /dev/stderr on a socket."""
+class Connection(Pipe):
+    """A Pipe, and the descriptor that fills and empties it."""
 
     def __init__(self, descriptor: int) -> None:
+        super().__init__()
         self._descriptor = descriptor
+        self.has_spoken = False  # a whole line
+        os.set_blocking(descriptor, False)
 
-    def fileno(self) -> int:
-        return self._descriptor
+    def receive(self) -> None:
+        # A key is judged next, so all that a socket can hold is read at once.
+        if (data := read_some(self._descriptor, SOCKET_CAPACITY)) is not None:
+            self.note_received(data)
+            self.has_spoken = self.has_spoken or b"\n" in data
 
-    def recv(self, size: int) -> bytes:
-        return os.read(self._descriptor, size)
-
-    def close(self) -> None:
-        os.close(self._descriptor)
-
-
-class Listener:
-    """Owns our socket. It makes that again if a cleaner of temporary files removes it."""
-
-    def __init__(self, places: Places) -> None:
-        self._places = places
-        self.socket = self._bind()
-
-    def _bind(self) -> socket.socket:
-        listener = socket.socket(socket.AF_UNIX)
-        with refusing(f"cannot listen at {self._places.socket}"):
-            listener.bind(self._places.socket)
-            listener.listen(CONNECTION_LIMIT)
-        listener.setblocking(False)
-        return listener
-
-    def mend(self) -> None:
-        if not os.path.exists(self._places.socket):
-            with contextlib.suppress(Refusal):
-                self._places.rebuild()
-                listener = self._bind()
-                self.socket.close()
-                self.socket = listener
+    def send(self) -> None:
+        if self.outgoing:
+            write_some(self._descriptor, self.outgoing)
+        if self.owes_end_of_input and not self.outgoing:
+            self.owes_end_of_input = False
+            twin = socket.socket(fileno=os.dup(self._descriptor))
+            with twin, contextlib.suppress(OSError):
+                twin.shutdown(socket.SHUT_WR)
 
 
 class Loop:
     """The Host. It owns every connection and started program, and does all the waiting."""
 
-    def __init__(self, environment: dict[str, str], log_path: str | None = None) -> None:
+    def __init__(
+        self, environment: dict[str, str], settings: Settings | None = None, log_path: str = ""
+    ) -> None:
         self.environment = environment
+        self.settings = settings or Settings(environment)
+        self.places = Places(environment)
         self.now = time.monotonic()
         self.jobs = Jobs(self.log)
         self.caught: list[int] = []  # signals that nobody has acted on yet
         self._log_path = log_path and absolute(log_path)
-        self._pipes: dict[Any, Pipe] = {}
-        self._clients: list[Pipe] = []
+        self._pipes: dict[int, Connection] = {}
+        self._clients: list[Connection] = []
         self._processes: dict[int, Process] = {}
         self._reapers: set[int] = set()  # the pids of those that contain a program
-        self._listener: Listener | None = None
-        self._accept_with: Callable[[Pipe], object] | None = None
+        self._listener: socket.socket | None = None
+        self._accept_with: Callable[[Link], object] | None = None
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
-        self._own = [self._woken.fileno()]  # select takes a number sooner than a socket.
 
     def tick(self) -> None:
         self.now = time.monotonic()
@@ -16384,15 +16231,6 @@ class Loop:
         caught = set(self.caught[:count])
         del self.caught[:count]
         return caught
-
-    def send_signal(self, pid: int, number: int) -> None:
-        with contextlib.suppress(OSError):
-            os.kill(pid, number)
-
-    def session_of(self, pid: int) -> int | None:
-        with contextlib.suppress(OSError):
-            return os.getsid(pid)
-        return None
 
     def search(self, pattern: str, text: str) -> bool:
         """Python's matcher looks for signals as it works, so a timer can stop it."""
@@ -16424,129 +16262,109 @@ class Loop:
 
         path = self._log_path
         with contextlib.suppress(Refusal):
-            path = path or Places(self.environment).lasting("error.log")
+            path = path or self.places.lasting("error.log")
         self._append(path, traceback.format_exc())
         return path or "--log FILE"
 
     @staticmethod
-    def _append(path: str | None, text: str) -> None:
+    def _append(path: str, text: str) -> None:
         if path:
             with contextlib.suppress(OSError), open(path, "ab") as file:
                 file.write(f"{time.strftime('%F %T')} {printable(text)}\n".encode(errors="replace"))
 
     # ---- Connections
 
-    def attach(self, connection: socket.socket | ErrorStream) -> Pipe:
-        os.set_blocking(connection.fileno(), False)
-        self._pipes[connection] = Pipe()
-        return self._pipes[connection]
+    def attach(self, descriptor: int) -> Connection:
+        self._pipes[descriptor] = Connection(descriptor)
+        return self._pipes[descriptor]
 
-    def listen(self, places: Places) -> None:
+    def listen(self, kind: str) -> None:
         """Callers wait until accept_with has said what to do with them."""
-        self._listener = Listener(places)
+        self.places.claim(kind)
+        self._bind()
 
-    def accept_with(self, accept: Callable[[Pipe], object]) -> None:
-        self._accept_with = accept
+    def _bind(self) -> None:
+        self._stop_listening()
+        listener = socket.socket(socket.AF_UNIX)
+        with refusing(f"cannot listen at {self.places.socket}"):
+            self.places.rebuild()
+            listener.bind(self.places.socket)
+            listener.listen(CONNECTION_LIMIT)
+        listener.setblocking(False)
+        self._listener = listener
+
+    def _stop_listening(self) -> None:
         if self._listener:
-            self._own = [self._woken.fileno(), self._listener.socket.fileno()]
+            self._listener.close()
+            self._listener = None
 
-    def connect(self, path: str) -> Pipe:
+    def accept_with(self, accept: Callable[[Link], object]) -> None:
+        self._accept_with = accept
+
+    def connect(self, path: str) -> Link:
         with refusing(f"cannot reach {path}"), socket.socket(socket.AF_UNIX) as connection:
             connection.setblocking(False)
             connection.connect(path)
-            return self.attach(connection.dup())
+            return Link(self.attach(connection.detach()))
 
-    def _accept(self, listener: Listener, accept: Callable[[Pipe], object]) -> None:
+    def _accept(self, listener: socket.socket, accept: Callable[[Link], object]) -> None:
         try:
-            connection, _ = listener.socket.accept()
+            pipe = self.attach(listener.accept()[0].detach())
         except OSError:
             return
         self._clients = [client for client in self._clients if not (client.closing or client.ended)]
         silent = [client for client in self._clients if not client.has_spoken]
-        if len(silent) >= CLIENT_LIMIT:  # They must not crowd out one that will speak.
+        if len(silent) >= CONNECTION_LIMIT // 2:  # They must not crowd out one that will speak.
             silent[0].close()
-        pipe = self.attach(connection)
         if len(self._clients) < CONNECTION_LIMIT:
             self._clients.append(pipe)
-            accept(pipe)
+            accept(Link(pipe))
         else:
             refusal = Refusal(f"the wrapper has {CONNECTION_LIMIT} clients already; end some")
             Link(pipe).refuse({"id": 1}, refusal)
             pipe.close()
 
     def drop_connections(self, lasting_too: bool) -> None:
-        for connection, pipe in list(self._pipes.items()):
+        for descriptor, pipe in list(self._pipes.items()):
             if lasting_too or not pipe.lasting:
-                self._close(connection)
-        if self._listener:
-            self._listener.socket.close()
-            self._listener = None
-            self._own = [self._woken.fileno()]
+                self._close(descriptor)
+        self._stop_listening()
+        self._accept_with = None
 
-    def _close(self, connection: socket.socket) -> None:
-        self._pipes.pop(connection).note_received(b"")
-        connection.close()
-
-    def _send(self, connection: socket.socket, pipe: Pipe) -> None:
-        try:
-            if pipe.outgoing:
-                pipe.note_sent(connection.send(pipe.outgoing))
-            if pipe.owes_end_of_input and not pipe.outgoing:
-                pipe.note_input_ended()
-                connection.shutdown(socket.SHUT_WR)
-        except BlockingIOError:
-            pass
-        except OSError:
-            pipe.note_sent(len(pipe.outgoing))
-        if (pipe.closing or pipe.ended) and not pipe.outgoing:
-            self._close(connection)
-
-    def _receive(self, connection: socket.socket, pipe: Pipe) -> None:
-        try:
-            # A key is judged next, so all that a socket can hold is read at once.
-            pipe.note_received(connection.recv(SOCKET_CAPACITY))
-        except BlockingIOError:
-            pass
-        except OSError:
-            pipe.note_received(b"")
+    def _close(self, descriptor: int) -> None:
+        self._pipes.pop(descriptor).note_received(b"")
+        os.close(descriptor)
 
     # ---- Processes
 
     def launch(
-        self,
-        argv: Sequence[str],
-        cwd: str | None = None,
-        environment: Mapping[str, str] | None = None,
-        is_contained: bool = False,
+        self, argv: Sequence[str], cwd: str, variables: Mapping[str, str], contained: bool = False
     ) -> Process:
-        if cwd and not os.path.isdir(cwd):
+        if not os.path.isdir(cwd):
             raise Refusal(f"the directory {cwd} no longer exists")
+        self.catch()  # Without SIGCHLD, the program's end would not wake the loop.
+        if contained:
+            variables = {**variables, SPEAKER_VARIABLE: pane_named_by(variables)}
         with refusing(f"cannot start {argv[0]}"):
             stdio, their_stdio = socket.socketpair()
-            errors, their_errors = map(ErrorStream, os.pipe())
+            errors, their_errors = os.pipe()  # A git hook cannot open /dev/stderr on a socket.
+        streams = self.attach(stdio.detach()), self.attach(errors)
 
-            def prepare() -> None:
-                os.setsid()
-                for source, target in (their_stdio, 0), (their_stdio, 1), (their_errors, 2):
-                    os.dup2(source.fileno(), target)
-                if cwd:
-                    os.chdir(cwd)
-                if is_contained:
-                    fork_a_reaper(self.environment)
+        def prepare() -> None:
+            os.setsid()
+            os.dup2(their_stdio.fileno(), 0)
+            os.dup2(their_stdio.fileno(), 1)
+            os.dup2(their_errors, 2)
+            os.chdir(cwd)
+            if contained:
+                fork_a_reaper(self)
 
-            streams = self.attach(stdio), self.attach(errors)
-            with their_stdio, contextlib.closing(their_errors):
-                pid = spawn(argv, environment or self.environment, prepare)
+        with their_stdio, open(their_errors, "wb"), refusing("cannot start"):
+            pid = spawn(argv, variables, prepare)
+        if contained:
+            self._reapers.add(pid)
         self._processes[pid] = Process(pid, *streams)
         return self._processes[pid]
-
-    def launch_contained(
-        self, argv: Sequence[str], cwd: str, environment: Mapping[str, str]
-    ) -> Process:
-        speaker = {SPEAKER_VARIABLE: pane_named_by(environment)}
-        process = self.launch(argv, cwd, {**environment, **speaker}, is_contained=True)
-        self._reapers.add(process.pid)
-        return process
 
     def adopt(self, pid: int) -> Process:
         process = Process(pid, Pipe(), Pipe())
@@ -16558,17 +16376,14 @@ class Loop:
         process.stdio.abort()
         process.errors.close()
         if process.pid in self._reapers:
-            self.send_signal(process.pid, signal.SIGTERM)
+            send_signal(process.pid, signal.SIGTERM)
         elif process.pid in self._processes:
-            self.send_signal(-process.pid, signal.SIGKILL)
-
-    def leave_directory(self) -> None:
-        os.chdir("/")
+            send_signal(-process.pid, signal.SIGKILL)
 
     def abandon_jobs(self) -> None:
         self.jobs.abandon()
         for pid in self._reapers:
-            self.send_signal(pid, signal.SIGTERM)
+            send_signal(pid, signal.SIGTERM)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -16582,48 +16397,47 @@ class Loop:
 
     # ---- Waiting
 
-    def turn(self, readers: list[Any], writers: list[Any], deadline: float | None) -> list[Any]:
+    def turn(self, readers: list[int], writers: list[int], deadline: float | None) -> list[int]:
         """Waits once, moves bytes for every Pipe, and resumes the jobs. Gives the ready readers."""
-        readers += self._own
-        if self._pipes and self._flush(readers, writers):
+        own = [self._woken.fileno()]
+        if self._listener and self._accept_with:
+            own.append(self._listener.fileno())
+        if self._pipes and self._flush(own, writers):
             deadline = 0.0  # A job may be waiting for the connection that has closed.
         if self.jobs.deadline is not None:
             deadline = earliest(deadline, self.jobs.deadline)
         timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
-        ready: list[Any] = select.select(readers, writers, [], timeout)[0]
+        ready: list[int] = select.select(readers + own, writers, [], timeout)[0]
         self.now = time.monotonic()
-        is_only_the_callers = len(ready) == 1 and ready[0] not in self._own
-        if is_only_the_callers and ready[0] not in self._pipes:
-            if self.jobs.deadline is None or self.now < self.jobs.deadline:
-                return ready
-        self._serve(ready)
+        if len(ready) != 1 or ready[0] in own or has_passed(self.jobs.deadline, self.now):
+            self._serve(ready)
         return ready
 
-    def _flush(self, readers: list[Any], writers: list[Any]) -> bool:
+    def _flush(self, readers: list[int], writers: list[int]) -> bool:
         """Adds the connections to wait on, and says whether any was closed."""
         count = len(self._pipes)
-        for connection, pipe in tuple(self._pipes.items()):
-            if pipe.outgoing or pipe.closing or pipe.ended or pipe.owes_end_of_input:
-                self._send(connection, pipe)
-                if pipe.outgoing:
-                    writers.append(connection)
+        for descriptor, pipe in tuple(self._pipes.items()):
+            pipe.send()
+            if pipe.outgoing:
+                writers.append(descriptor)
+            elif pipe.closing or pipe.ended:
+                self._close(descriptor)
             if not pipe.ended:
-                readers.append(connection)
+                readers.append(descriptor)
         return len(self._pipes) != count
 
-    def _serve(self, ready: list[Any]) -> None:
-        connections = [source for source in ready if source in self._pipes]
-        for connection in connections:
-            self._receive(connection, self._pipes[connection])
+    def _serve(self, ready: list[int]) -> None:
+        for descriptor in self._pipes.keys() & ready:
+            self._pipes[descriptor].receive()
         if self._woken.fileno() in ready:
             self._woken.recv(READ_SIZE)
             self._reap()
-        if self._listener and self._accept_with:
-            if self._listener.socket.fileno() in ready:
-                self._accept(self._listener, self._accept_with)
-            # The caller wakes us again soon after a key, so a key mends it too.
-            self._listener.mend()
-            self._own[1] = self._listener.socket.fileno()
+        if self._listener and self._accept_with and self._listener.fileno() in ready:
+            self._accept(self._listener, self._accept_with)
+        # A cleaner may have removed our socket. The caller wakes us soon after a key, too.
+        if self._accept_with and self.places.own and not os.path.exists(self.places.socket):
+            with contextlib.suppress(Refusal):
+                self._bind()
         self.jobs.run(self.now)
 
     def run(self, job: Job) -> Any:
@@ -16695,27 +16509,19 @@ class Child:
     EXITED = b"x"
 
     def __init__(
-        self,
-        loop: Loop,
-        terminal: Terminal,
-        size: Size,
-        argv: Sequence[str],
-        environment: Mapping[str, str],
-        places: Places,
+        self, loop: Loop, modes: list[Any], size: Size, argv: list[str], variables: dict[str, str]
     ) -> None:
         """If the command cannot start, `failure` says why."""
         self._loop = loop
         with refusing("cannot open a pty"):
             self.master, slave = os.openpty()
-        termios.tcsetattr(slave, termios.TCSANOW, terminal.modes)
+        termios.tcsetattr(slave, termios.TCSANOW, modes)
         os.set_blocking(self.master, False)
-        self.size = size
         self.resize(size)
-        if SOCKET_VARIABLE in environment:
-            environment = {**environment, TTY_VARIABLE: os.ttyname(slave)}
+        if SOCKET_VARIABLE in variables:
+            variables = {**variables, TTY_VARIABLE: os.ttyname(slave)}
         self.pid = 0
         self.status: int | None = None
-        self._stopped_by = 0
         self.is_silent = False  # Nothing holds the pty open any more.
         self._reports, theirs = socket.socketpair()
         self.reports = self._reports.fileno()
@@ -16723,8 +16529,8 @@ class Child:
         if self.leader == 0:
             try:
                 self._reports.close()
-                self._lead(slave, argv, environment, theirs)
-                places.release()  # The wrapper may have been killed.
+                self._lead(slave, argv, variables, theirs)
+                loop.places.release()  # The wrapper may have been killed.
             finally:
                 os._exit(0)
         theirs.close()
@@ -16733,11 +16539,7 @@ class Child:
         self.failure = None if self.pid else CannotStart(argv[0], self.status or errno.EINVAL)
 
     def _lead(
-        self,
-        slave: int,
-        argv: Sequence[str],
-        environment: Mapping[str, str],
-        reports: socket.socket,
+        self, slave: int, argv: list[str], variables: dict[str, str], reports: socket.socket
     ) -> None:
         def take_the_foreground() -> None:
             os.setpgid(0, 0)
@@ -16757,7 +16559,7 @@ class Child:
         for descriptor in filter(os.isatty, (0, 1, 2)):  # A redirected stderr stays so.
             os.dup2(slave, descriptor)
         try:
-            self.pid = spawn(argv, environment, take_the_foreground)
+            self.pid = spawn(argv, variables, take_the_foreground)
         except CannotStart as failure:
             tell(self.EXITED, failure.number)
         else:
@@ -16771,26 +16573,20 @@ class Child:
         with contextlib.suppress(OSError):
             reports.recv(1)
 
-    def read_report(self) -> None:
+    def read_report(self) -> int:
+        """Gives the signal that has stopped it, or 0."""
         data = self._reports.recv(self.REPORT.size, socket.MSG_WAITALL)
         hung_up = self.EXITED, SIGNAL_STATUS_BASE + signal.SIGHUP
         kind, number = self.REPORT.unpack(data) if data else hung_up
         if kind == self.STARTED:
             self.pid = number
-        elif kind == self.STOPPED:
-            self._stopped_by = number
-        else:
+        elif kind == self.EXITED:
             self.status = number
-
-    def take_stop(self) -> int:
-        """The signal that has stopped it, once, or 0."""
-        number = self._stopped_by
-        self._stopped_by = 0
-        return number
+        return number if kind == self.STOPPED else 0
 
     def signal(self, *numbers: int) -> None:
         for number in numbers if self.status is None else ():
-            self._loop.send_signal(-self.pid, number)
+            send_signal(-self.pid, number)
 
     def resize(self, size: Size) -> None:
         self.size = size
@@ -16816,30 +16612,21 @@ class Child:
 
     def read(self) -> bytes:
         """A pty gives 4 KB at a time. Two reads halve the turns; more would starve the terminal."""
-        data = b""
-        try:
-            data = os.read(self.master, READ_SIZE)
-            self.is_silent = not data
-            if len(data) >= PTY_FULL_READ:
-                data += os.read(self.master, READ_SIZE)
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.is_silent = True
-        return data
+        data = read_some(self.master)
+        self.is_silent = data == b""
+        if data and len(data) >= PTY_FULL_READ:
+            data += read_some(self.master) or b""
+        return data or b""
+
+
+Recovery = Callable[[], Relay]
 
 
 class Pump:
     """Moves bytes among the terminal, a Relay and a Child. It owns the time of the next refresh."""
 
     def __init__(
-        self,
-        loop: Loop,
-        terminal: Terminal,
-        child: Child,
-        relay: Relay,
-        recover: Callable[[Relay], Relay],
-        forwarded: Sequence[int] = FORWARDED_SIGNALS,
+        self, loop: Loop, terminal: Terminal, child: Child, relay: Relay, recover: Recovery
     ) -> None:
         """After an error in the relay, recover gives the one to go on with. It is used once."""
         self._loop = loop
@@ -16847,13 +16634,13 @@ class Pump:
         self._child = child
         self.relay = relay
         self._recover = recover
-        self._forwarded = forwarded
+        self._forwarded = relay.forwarded
         self.has_recovered = False
         self.is_ending = False  # A signal has told us to end.
         self.terminal_gone = False
         self._deadline: float | None = 0.0
         self._unrelayed = b""
-        relay.to_agent.connect(functools.partial(self._send, child.master))
+        relay.to_agent.connect(functools.partial(write_some, child.master))
 
     def run(self, is_done: Callable[[], object], patience: float | None = None) -> None:
         give_up = None if patience is None else time.monotonic() + patience
@@ -16867,7 +16654,7 @@ class Pump:
         if self.has_recovered:
             raise
         self.has_recovered = True
-        self.relay = self._recover(self.relay)
+        self.relay = self._recover()
         self.relay.from_agent(self._unrelayed)
         self._deadline = None
 
@@ -16875,7 +16662,7 @@ class Pump:
         relay = self.relay
         child = self._child
         terminal = self._terminal
-        readers: list[Any] = [child.reports] if child.status is None else []
+        readers = [child.reports] if child.status is None else []
         writers = [child.master] if relay.to_agent.waiting else []
         is_backed_up = len(relay.to_terminal) >= OUTPUT_QUEUE_LIMIT
         if not (is_backed_up or child.is_silent):
@@ -16895,7 +16682,10 @@ class Pump:
         elif child.master in ready:
             self._read_agent()
         if terminal.reader in ready:
-            self._read_terminal()
+            keys = read_some(terminal.reader)
+            self.terminal_gone = keys == b""
+            if keys:
+                relay.from_terminal(keys)
         self._write()
         if child.reports in ready:
             self._take_report()
@@ -16928,36 +16718,13 @@ class Pump:
             if not self._read_agent() or len(self.relay.to_terminal) > enough:
                 return
 
-    def _read_terminal(self) -> None:
-        try:
-            data = os.read(self._terminal.reader, READ_SIZE)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if data:
-            self.relay.from_terminal(data)
-        else:
-            self.terminal_gone = True
-
     def _write(self) -> None:
         to_terminal = self.relay.to_terminal
         if to_terminal:
-            if self.terminal_gone or not self._send(self._terminal.writer, to_terminal):
+            if self.terminal_gone or not write_some(self._terminal.writer, to_terminal):
                 self.terminal_gone = True
                 to_terminal.clear()
         self.relay.to_agent.flush()
-
-    @staticmethod
-    def _send(descriptor: int, queue: bytearray) -> bool:
-        try:
-            del queue[: os.write(descriptor, queue)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            queue.clear()
-            return False
-        return True
 
     def _take_signals(self) -> None:
         caught = self._loop.take_caught()
@@ -16970,12 +16737,12 @@ class Pump:
             self.relay.resize(self._terminal.size())
 
     def _take_report(self) -> None:
-        self._child.read_report()
+        stopped_by = self._child.read_report()
         for _ in range(FINAL_READS):
             if not self._read_agent():
                 break
-        if cause := self._child.take_stop():
-            self._suspend(cause)
+        if stopped_by:
+            self._suspend(stopped_by)
 
     def take_terminal(self) -> None:
         self._terminal.make_raw()
@@ -17017,11 +16784,14 @@ class Pump:
 
 
 class Fallback(Relay):
-    """What is left after an error of ours. It cannot know the agent's modes, so it resets all."""
+    """What is left after an error in the keys, the lock or the display."""
 
-    def __init__(self, display: Display, notice: str) -> None:
+    def __init__(self, loop: Loop, display: Display) -> None:
         # The notice has the last row until the next resize.
         super().__init__(display.geometry.pty, display.to_terminal, display.to_agent)
+        notice = f"inputlock failed; the lock is off. See {loop.log_error()}"
+        loop.abandon_jobs()
+        loop.drop_connections(lasting_too=False)
         with contextlib.suppress(Exception):
             display.release()
         rows, columns = display.geometry.terminal[:2]
@@ -17030,20 +16800,13 @@ class Fallback(Relay):
         self.to_terminal += display.filter.cutter.unfinished
 
     def leave(self) -> None:
+        """It cannot know the agent's modes, so it resets all."""
         modes = "".join(set_mode(mode, on) for mode, on in RESTING_MODES.items())
         pop_key_flags = f"\x1b[<{KEY_FLAGS_DEPTH}u"
         # Unlike 1049, 1047 leaves the cursor alone where the agent is on the main screen already.
         screens = pop_key_flags + set_mode(1047, False) + pop_key_flags
         self.to_terminal += f"{screens}{SAVE}{modes}\x1b[r{RESTORE}{RESTING_PEN}".encode()
         self.to_terminal += b"".join(SWITCHES.values())
-
-
-def fall_back(loop: Loop, display: Display) -> Relay:
-    """For an error in the keys, the lock or the display."""
-    log = loop.log_error()
-    loop.abandon_jobs()
-    loop.drop_connections(lasting_too=False)
-    return Fallback(display, f"inputlock failed; the lock is off. See {log}")
 
 
 def detach(work: Callable[[], object]) -> None:
@@ -17231,12 +16994,11 @@ class Watcher:
         self._followed: set[str] = set()
         self._changes: deque[Change] = deque()
 
-    def follow_all(self, places: Places) -> None:
+    def follow_all(self) -> None:
         """It listens before it looks, so that no wrapper starts unseen in between."""
-        places.claim("watcher")
-        self._loop.listen(places)
-        self._loop.accept_with(lambda pipe: self._loop.jobs.start(self._greet(Link(pipe))))
-        for path in places.sockets("wrapper"):
+        self._loop.listen("watcher")
+        self._loop.accept_with(lambda link: self._loop.jobs.start(self._greet(link)))
+        for path in self._loop.places.sockets("wrapper"):
             self.follow(path)
 
     async def _greet(self, link: Link) -> None:
@@ -17247,7 +17009,7 @@ class Watcher:
     def follow(self, path: str) -> None:
         if path and path not in self._followed:
             with contextlib.suppress(Refusal):
-                self._loop.jobs.start(self._listen(path, Link(self._loop.connect(path))))
+                self._loop.jobs.start(self._listen(path, self._loop.connect(path)))
                 self._followed.add(path)
 
     async def _listen(self, path: str, link: Link) -> None:
@@ -17279,7 +17041,6 @@ class ControlClient:
 
     def __init__(self, environment: dict[str, str], options: Mapping[str, str]) -> None:
         self._loop = Loop(environment)
-        self._places = Places(environment)
         self._options = options
         self._target = options.get("--target")
         self._inherited = environment.get(SOCKET_VARIABLE)
@@ -17296,7 +17057,7 @@ class ControlClient:
             raise
         finally:
             self._loop.abandon_jobs()
-            self._places.release()
+            self._loop.places.release()
 
     async def _in_time(self, request: ControlRequest) -> int:
         patience = None if request.action in CTL_WITHOUT_LIMIT else REPLY_WAIT_S
@@ -17337,7 +17098,6 @@ class ControlClient:
 
     async def _refuse_our_own(self, path: str) -> None:
         """An agent must not answer its own dialog by accident, whatever its environment."""
-        self._loop.catch()
         above = []
         with contextlib.suppress(Refusal):  # There may be no ps.
             above = list(map(str, await ancestors(self._loop)))
@@ -17384,18 +17144,17 @@ class ControlClient:
         self, path: str, request: ControlRequest, timeout: float | None = None
     ) -> ControlReply:
         try:
-            link = Link(self._loop.connect(path))
+            link = self._loop.connect(path)
         except Refusal as refusal:
             if isinstance(refusal.__cause__, PermissionError):
                 raise Forbidden(Exit.NO_TARGET, f"{refusal}. A sandbox may forbid it") from refusal
             raise Failure(Exit.NO_TARGET, str(refusal)) from refusal
-        try:
-            reply = await link.request("the wrapper", timeout, as_message(request))
-        except Silence as silence:
-            if link.alive:
-                raise
-            raise Failure(Exit.ENDED, "the wrapper has ended") from silence
-        return from_message(ControlReply, reply if isinstance(reply, dict) else {})
+        reply = await link.exchange(as_message(request), timeout)
+        if reply is None and not link.alive:
+            raise Failure(Exit.ENDED, "the wrapper has ended")
+        if reply is None or "error" in reply:
+            raise Refusal(reply["error"] if reply else "the wrapper did not answer")
+        return from_message(ControlReply, object_in(reply, "value"))
 
     # ---- Finding the target
 
@@ -17413,7 +17172,7 @@ class ControlClient:
 
     async def _survey(self) -> dict[str, Status]:
         """The status of each wrapper, by its socket."""
-        paths = self._places.sockets("wrapper")
+        paths = self._loop.places.sockets("wrapper")
         tasks = [self._loop.jobs.start(self._status_of(path)) for path in paths]
         found = {path: await task.join() for path, task in zip(paths, tasks)}
         return {
@@ -17439,7 +17198,7 @@ class ControlClient:
 
     async def _look_for_target(self) -> str:
         self._complaints = []
-        for path in self._places.sockets("wrapper"):
+        for path in self._loop.places.sockets("wrapper"):
             if owner_id(path) == self._target:
                 return path
         wrappers = await self._survey()
@@ -17472,7 +17231,7 @@ class ControlClient:
         if self._target:
             watcher.follow(await self._find("events"))
         else:
-            watcher.follow_all(self._places)
+            watcher.follow_all()
         while True:
             _, before, update = await watcher.next_change(ends_when_alone=bool(self._target))
             # Typing is no event, or each follow-up would repeat the news of a dialog.
@@ -17484,7 +17243,7 @@ class ControlClient:
 
     async def _wait_for_any(self) -> Status:
         watcher = Watcher(self._loop)
-        watcher.follow_all(self._places)
+        watcher.follow_all()
         if watcher.is_alone:
             await self._survey()  # It says so if there are wrappers that cannot be reached.
             raise Failure(Exit.NO_TARGET, "no wrapper is running")
@@ -17624,7 +17383,7 @@ def read_launch(options: Mapping[str, str], argv: list[str], settings: Settings)
 
 
 def call_back(loop: Loop, orders: PaneOrders) -> Link:
-    owner = Link(loop.connect(orders.owner))
+    owner = loop.connect(orders.owner)
     owner.post(PaneArrival(orders.path))
     return owner
 
@@ -17647,7 +17406,6 @@ class Invocation:
         self._given.pop("PI_INPUT_LOCK", None)
         environment = dict(self._given)
         environment.pop("HERDR_AGENT", None)  # Herdr would take each child for an agent.
-        self._places = Places(environment)
         command = self._launch.command
         self._takes_the_bridge = command.name == "pi" and not command.is_out_of_reach
         is_headless = self._takes_the_bridge and PiCommand(command).is_headless
@@ -17657,7 +17415,7 @@ class Invocation:
         self._wraps = os.isatty(0) and os.isatty(1) and is_wanted and not is_headless
         if self._wraps:
             free_descriptors()
-        self._loop = Loop(environment, options.get("--log"))
+        self._loop = Loop(environment, self._settings, options.get("--log", ""))
         pane = pane_named_by(environment)
         # An inputlock that a wrapped agent runs, as a helper, shares that agent's pane.
         self._is_helper = bool(pane) and environment.get(SPEAKER_VARIABLE) == pane
@@ -17677,10 +17435,6 @@ class Invocation:
         except OSError as error:
             raise CannotStart(argv[0], error.errno or errno.EINVAL) from error
 
-    def _open_socket(self, kind: str) -> None:
-        self._places.claim(kind)
-        self._loop.listen(self._places)
-
     def _pi_with_bridge(self) -> tuple[list[str], dict[str, str]]:
         """Gives the command, and the variable with which its bridge reaches us."""
         session = ""
@@ -17688,11 +17442,13 @@ class Invocation:
             import shutil  # It is slow to import.
 
             # The wrapper that wrote the fork may end before we do.
-            session = self._places.scratch(".jsonl")
+            session = self._loop.places.scratch(".jsonl")
             with refusing(f"cannot move {self._launch.task.fork}"):
                 shutil.move(self._launch.task.fork, session)
-        argv = PiCommand(self._launch.command).with_bridge(install_bridge(self._places), session)
-        return argv, bridge_orders(self._places)
+        argv = PiCommand(self._launch.command).with_bridge(
+            install_bridge(self._loop.places), session
+        )
+        return argv, bridge_orders(self._loop.places)
 
     def _claim_on_pane(self) -> dict[str, str]:
         pane = pane_named_by(self._given)
@@ -17702,18 +17458,18 @@ class Invocation:
 
     def _start_helper(self) -> tuple[list[str], dict[str, str]]:
         """We become Pi, so that its streams, signals and status are its own. A copy serves it."""
-        self._open_socket("headless")
+        self._loop.listen("headless")
         argv, added = self._pi_with_bridge()
         watched, lifeline = socket.socketpair()
 
         def serve() -> None:
             lifeline.close()
             try:
-                self._loop.run(self._serve_headless(self._loop.attach(watched)))
+                self._loop.run(self._serve_headless(self._loop.attach(watched.detach())))
             except Exception:
                 self._loop.log_error()
             finally:
-                self._places.release()
+                self._loop.places.release()
 
         detach(serve)
         os.set_inheritable(lifeline.detach(), True)
@@ -17721,8 +17477,7 @@ class Invocation:
 
     async def _serve_headless(self, lifeline: Pipe) -> None:
         launch = self._launch._replace(speaks_for_pane=not self._is_helper)
-        services = assemble_headless(self._loop, self._settings, self._places, launch)
-        self._loop.catch()  # Without SIGCHLD, the end of tmux or git would not wake the loop.
+        services = assemble_headless(self._loop, self._settings, self._loop.places, launch)
         self._loop.accept_with(services.switchboard.accept)
         await Until(lambda: lifeline.ended)
         await services.finish()
@@ -17740,7 +17495,7 @@ class Invocation:
         """It stands aside for as long as this connection lasts. Says whether there was one."""
         with contextlib.suppress(Refusal, OSError, KeyError):
             if self._given[TTY_VARIABLE] == os.ttyname(0):
-                outer = Link(self._loop.connect(self._given[SOCKET_VARIABLE]))
+                outer = self._loop.connect(self._given[SOCKET_VARIABLE])
                 outer.pipe.make_lasting()
                 request = as_message(StepAside())
                 self._loop.run(outer.request("the outer inputlock", QUICK_REPLY_S, request))
@@ -17759,14 +17514,14 @@ class Invocation:
         added = self._claim_on_pane()
         try:
             try:
-                self._open_socket("wrapper")
-                added[SOCKET_VARIABLE] = self._places.socket
+                self._loop.listen("wrapper")
+                added[SOCKET_VARIABLE] = self._loop.places.socket
                 if self._takes_the_bridge:
                     argv, for_bridge = self._pi_with_bridge()
                     added.update(for_bridge)
                 elif self._launch.command.program not in REMOTE_SHELLS:
                     kind = OWN_WAYS.get(self._launch.command.name, PtyAgent)
-                    added.update(kind.variables_for_launch(self._places, self._given))
+                    added.update(kind.variables_for_launch(self._loop.places, self._given))
             except Refusal as refusal:
                 lost = "the bridge to the agent is" if SOCKET_VARIABLE in added else "ctl is"
                 self._settings.note_problem(f"{refusal}; {lost} off")
@@ -17783,7 +17538,7 @@ class Invocation:
     def _let_go(self) -> None:
         self._loop.abandon_jobs()
         self._loop.drop_connections(lasting_too=False)
-        self._places.release()
+        self._loop.places.release()
 
     def _tell_of_problems(self) -> None:
         try:
@@ -17803,14 +17558,14 @@ class Invocation:
         loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH, signal.SIGCONT)
         size = terminal.size()
         geometry = share_out(size, self._launch.banner, quirks_of(environment))
-        child = Child(loop, terminal, geometry.pty, argv, environment, self._places)
+        child = Child(loop, terminal.modes, geometry.pty, argv, environment)
         if child.failure:
             raise child.failure
         if "TMUX" in environment:
             rename_process(self._launch.command.name or self._launch.command.program)
         display = Display(size, Painter(environment), self._launch.banner)
         relay = self._assemble(child, display)
-        pump = Pump(loop, terminal, child, relay, lambda _: fall_back(loop, display))
+        pump = Pump(loop, terminal, child, relay, lambda: Fallback(loop, display))
         try:
             pump.take_terminal()
             self._supervise(pump, child)
@@ -17828,11 +17583,13 @@ class Invocation:
         loop = self._loop
         try:
             loop.tick()
-            wrapper = assemble(loop, self._settings, self._places, self._launch, display, child)
+            wrapper = assemble(
+                loop, self._settings, self._loop.places, self._launch, display, child
+            )
             loop.accept_with(wrapper.services.switchboard.accept)
-            tell_watchers(loop, self._places)
+            tell_watchers(loop, self._loop.places)
         except Exception:
-            return fall_back(loop, display)
+            return Fallback(loop, display)
         return wrapper
 
     def _supervise(self, pump: Pump, child: Child) -> None:
@@ -17868,48 +17625,39 @@ def run_pane(path: str) -> int:
     return Invocation(options, argv, environment, orders, task).run()
 
 
-def start_plan(
-    plan: ProcessPlan, loop: Loop, terminal: Terminal, places: Places
-) -> tuple[Child, str]:
-    """Gives the child, and why it could not start, if so."""
-    script = places.scratch(".sh")
-    with refusing("cannot write the command"):
-        create_file(script, f"{plan.command}\n".encode(errors="replace"))
-    shell = ["bash"] if plan.shell == "bash" else [loop.environment.get("SHELL") or "sh", "-i"]
-    child = Child(loop, terminal, terminal.size(), [*shell, script], loop.environment, places)
-    return child, str(child.failure or "")
-
-
 def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, str]) -> int:
     """Runs a Keeper in this pane, until its process is stopped."""
     loop = Loop(environment)
-    places = Places(environment)
+    places = loop.places
     terminal = Terminal()
-    places.claim("process")
     loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH)
-    loop.listen(places)
+    loop.listen("process")
     adopt_orphans()
-    child, problem = start_plan(plan, loop, terminal, places)
+    script = places.scratch(".sh")
+    with refusing("cannot write the command"):
+        create_file(script, f"{plan.command}\n".encode(errors="replace"))
+    shell = ["bash"] if plan.shell == "bash" else [environment.get("SHELL") or "sh", "-i"]
+    child = Child(loop, terminal.modes, terminal.size(), [*shell, script], environment)
     relay = Tee(terminal.size(), lambda data: feature.call(keeper.log.feed, data))
     feature = Feature("This process's log", loop, relay.say)
     pane = environment.get("TMUX_PANE" if orders.backend == "tmux" else "HERDR_PANE_ID", "")
     keeper = Keeper(loop, feature, ProcessState(plan, pane, places.socket))
 
-    def recover(_: Relay) -> Relay:
+    def recover() -> Relay:
         relay.say(f"inputlock failed, and the process runs on. See {loop.log_error()}")
         return Relay(relay.agent_size, relay.to_terminal, relay.to_agent)
 
-    pump = Pump(loop, terminal, child, relay, recover, forwarded=())
+    pump = Pump(loop, terminal, child, relay, recover)
 
     def is_hung_up() -> bool:
         return pump.is_ending or pump.terminal_gone
 
     try:
-        loop.accept_with(lambda pipe: loop.jobs.start(keeper.serve(Link(pipe))))
+        loop.accept_with(lambda link: loop.jobs.start(keeper.serve(link)))
         loop.jobs.start(keeper.serve(call_back(loop, orders), is_owner=True))
         pump.take_terminal()
-        if problem:
-            relay.from_agent(f"{one_line(problem)}\r\n".encode(errors="replace"))
+        if child.failure:
+            relay.from_agent(f"{one_line(str(child.failure))}\r\n".encode(errors="replace"))
         pump.run(lambda: child.status is not None or keeper.is_stopping or is_hung_up())
         if child.status is not None:
             status = child.failure.status if child.failure else child.status
@@ -17940,12 +17688,11 @@ def doctor(options: Mapping[str, str], argv: list[str]) -> int:
     free_descriptors()
     environment = users_environment()
     settings = read_settings(options, argv, environment)
-    loop = Loop(environment)
-    loop.catch()
+    loop = Loop(environment, settings)
     panes = loop.run(find_panes(loop, settings["process.backend"]))
     problems = settings.problems + Prompts(settings).problems
     try:
-        sockets = Places(environment).root()
+        sockets = loop.places.root()
     except Refusal as refusal:
         sockets = str(refusal)
     try:
@@ -18006,7 +17753,6 @@ def show_keys(settings: Settings, decoder: InputDecoder) -> None:
 def lasting_python(environment: dict[str, str]) -> str:
     """An upgrade removes the interpreter that runs now, so it is named only if no other will do."""
     loop = Loop(environment)
-    loop.catch()
     try:
         loop.run(output_of(loop, "python3", "-c", "import sys; assert sys.version_info >= (3, 9)"))
     except Refusal:

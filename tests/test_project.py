@@ -48,8 +48,8 @@ def test_each_section_uses_only_those_above_it():
     assert SECTIONS == re.findall(r"(?m)^    ([A-Z]\w+)  ", inputlock.__doc__)
     defined = {}
     for statement in TREE.body:
-        targets = getattr(statement, "targets", [])
-        names = [n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)]
+        targets = getattr(statement, "targets", [getattr(statement, "target", None)])
+        names = [target.id for target in targets if isinstance(target, ast.Name)]
         for name in [*names, *filter(None, [getattr(statement, "name", "")])]:
             assert name not in defined, f"{name} is defined twice"
             defined[name] = section(statement)

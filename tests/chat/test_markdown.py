@@ -110,11 +110,9 @@ def test_a_narrow_table_wraps_inside_its_cells():
     ]
 
 
-def test_code_has_no_fences_and_tells_comments_from_strings():
-    text = '```python\nurl = "http://a # b"  # it\'s here\n```'
-    assert lines(text) == ["python", '  url = "http://a # b"  # it\'s here']
-    assert styles(text)['"http://a # b"'] == "green"
-    assert styles(text)["# it's here"] == "dim italic"
+def test_code_has_no_fences_and_keeps_its_marks():
+    text = "```python\nproduct = a *b* c  # it's `here`\n```"
+    assert lines(text) == ["python", "  product = a *b* c  # it's `here`"]
 
 
 def test_a_longer_fence_holds_a_shorter_one():
@@ -130,13 +128,13 @@ def test_a_diff_is_red_and_green():
     assert [found[line] for line in ("-old", "+new", "same")] == ["red", "green", ""]
 
 
-def test_a_quote_holds_code_and_tables():
-    text = "> ```\n> > a *b*\n> ```\n> a | b\n> --|--\n> 1 | 22\n\nafter"
-    assert lines(text) == ["│   > a *b*", "│ a │ b", "│ ──┼───", "│ 1 │ 22", "", "after"]
+def test_a_quote_holds_lists_and_quotes_and_its_bar_goes_down_each_row():
+    text = "> - one two three\n> > *b*\n\nafter"
+    assert lines(text, 16) == ["│ • one two", "│   three", "│ │ b", "", "after"]
 
 
-def test_code_ends_with_its_quote_and_keeps_a_prompt_sign_of_its_own():
-    assert lines("> ```\n> a\n**b**\n```\n> c\n```") == ["│   a", "b", "  > c"]
+def test_code_keeps_a_prompt_sign_of_its_own():
+    assert lines("```\n> c\n```") == ["  > c"]
 
 
 @pytest.mark.parametrize("text", ["2 * 3\n4 * 5", "use *args\nor *rest", "*one\n\ntwo*"])

@@ -50,15 +50,15 @@ class Rig:
             env[name] = str(folder)
         env["INPUTLOCK_RUNTIME_DIR"] = os.path.join(folder, "run")
         self.error_log = os.path.join(folder, "inputlock/error.log")
-        self.loop = host(env)
+        self.settings = inputlock.Settings(env)
+        self.loop = host(env, self.settings)
         self.loop.now = 1000.0
         size = inputlock.Size(rows, columns)
         self.display = inputlock.Display(size, inputlock.Painter(env), banner)
-        self.settings = inputlock.Settings(env)
         argv = [agent or program]
         command = inputlock.find_agent(argv, agent, self.settings["agents"])
         launch = inputlock.Launch(argv, command, "", watch, banner, has_bridge=with_bridge)
-        self.places = inputlock.Places(env)
+        self.places = self.loop.places
         self.places.own = str(folder)
         self.pty = StillPty()
         parts = self.loop, self.settings, self.places, launch, self.display, self.pty
@@ -120,7 +120,7 @@ class Rig:
         """Gives the wrapper's end of a new connection to its socket."""
         pipe = inputlock.Pipe()
         pipe.note_received(json.dumps(first_line).encode() + b"\n")
-        self.wrapper.services.switchboard.accept(pipe)
+        self.wrapper.services.switchboard.accept(inputlock.Link(pipe))
         self.wait(0.001)
         return pipe
 

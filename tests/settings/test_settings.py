@@ -45,7 +45,8 @@ def test_later_layers_win_and_allowlists_add_up(folder):
     keys += " process.defaultShell enabled"
     assert [settings[key] for key in keys.split()] == ["f3", "manual", False, 0.2, "pane", False]
     assert settings[ALLOWLIST] == [*SCHEMA[ALLOWLIST].default, "theirs", "ours"]
-    assert settings.prompt_files() == {"promptPack.framing": str(folder / "pi/pi-better-btw/f.md")}
+    write(folder / "pi/pi-better-btw/f.md", "Their framing.")
+    assert Prompts(settings).fill("framing") == "Their framing."
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

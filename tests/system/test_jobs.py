@@ -16,13 +16,13 @@ from inputlock import (
     next_turn,
     output_of,
     pause,
-    unless,
 )
 
 
 class FakeHost:
     def __init__(self):
         self.now = 100.0
+        self.environment = {}
         self.logged = []
         self.jobs = Jobs(self.logged.append)
         self.process = Process(1, Pipe(), Pipe())
@@ -101,14 +101,6 @@ def test_sliced_work_takes_one_slice_in_each_turn(host):
     host.jobs.start(work())
     host.wait(0.001)
     assert slices == [0, 1]
-
-
-def test_a_job_that_becomes_moot_is_cancelled(host):
-    trail = []
-    task = host.jobs.start(result_of(unless(lambda: host.now > 101, forever(trail))))
-    host.wait(2)
-    assert task.is_done
-    assert trail == ["cleared up"]
 
 
 def test_a_turnstile_admits_the_next_job_when_the_first_is_cancelled(host):

@@ -70,7 +70,7 @@ def test_recorded_agents_and_their_redraw(world, name):
         ("abc\r\x1b[4hXY\x1b[4lZ", ["XYZbc"]),
         ("\x1b(0lqk\x1b(Bq", ["┌─┐q"]),
         ("\x1b)0\x0eq\x0fq", ["─q"]),
-        ("\x1b[3g\x1b[3G\x1bH\r\tx", ["  x"]),
+        ("a\tb\x1b[Zc", ["c    b"]),
         ("main\x1b[?1049hother\x1b[?1049l!", ["main!"]),
         ("a\x1bP1;2qignored\x1b\\b\x1b]0;title\x07c", ["abc"]),
         ("a\xe9\x1b[99999999999999999999Cb", ["aé   b"]),
