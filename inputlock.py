@@ -30,6 +30,7 @@ Read each section as a file. It has one job, and uses only the sections above it
     Keyboard   the five rules: who gets each key, dialogs, held keys, the mouse
     Status     what this wrapper is doing, as one published value
     Lane       what the side chat may do, and its prompts
+    Turns      what is said in a side chat: its log, its transcript, its dialogs
     Contracts  MainAgent and ChatBackend: what the rest needs from any agent
     Pty        an agent that we reach through its pty, and the files of its record
     Codex      Codex's record, and its own side chat
@@ -39,15 +40,15 @@ Read each section as a file. It has one job, and uses only the sections above it
     Opencode   the plugin, and opencode as seen through it
     Claude     Claude Code's conversation, and a side chat on it
     Pi         the bridge, Pi as seen through it, and a side chat on it
-    Chat       the side chat's transcript, queue, merges and export
+    Git        checkouts, and whether removing one would lose anything
+    Chat       the side chat's queue, merges, store and export
     Panes      Herdr and tmux, behind one small interface
     Reports    what the multiplexer is told about our pane
     Processes  commands that the model runs in panes of their own
-    Git        checkouts, and whether removing one would lose anything
     Companion  worktrees, and a second Pi in a pane
     Page       the part of a transcript that is on screen
     Views      the banner, the chat, the process list, the settings form
-    Control    the server behind `inputlock ctl`
+    Control    reading the agent's state, and the server behind `inputlock ctl`
     Wrapper    puts the parts together, and routes bytes among them
     System     the loop, ptys, signals, sockets and other processes
     Ctl        the client, `inputlock ctl`
@@ -92,7 +93,6 @@ from binascii import a2b_base64, b2a_base64
 from collections import deque
 from collections.abc import (
     AsyncIterator,
-    Awaitable,
     Callable,
     Container,
     Coroutine,
@@ -2512,7 +2512,7 @@ class Display:
     # ---- Our frames
 
     def draw(
-        self, row: Row, overlay: Callable[[], Frame] | None, now: float, title: str = ""
+        self, row: Row, overlay: Callable[[], Frame | None] | None, now: float, title: str = ""
     ) -> None:
         """Brings the terminal up to date, or sets the deadline at which to try again."""
         self._banner.want(row)
@@ -2532,7 +2532,7 @@ class Display:
             return
         self.write(self._banner.reserve())
         if overlay:
-            frame = overlay()
+            frame = overlay() or Frame([])  # A view that fails gives none.
             self.force_paste_mode(False)
             self.write(self.cover.paint(frame))
         else:
@@ -2586,6 +2586,10 @@ class Refusal(Exception):
     """An expected failure. Its text is for the user, and names the cause."""
 
 
+Notice = Union[str, Refusal]  # for the user
+Show = Callable[[Notice], None]
+
+
 @contextlib.contextmanager
 def refusing(what: str) -> Iterator[None]:
     """Turns an error of the system, or another refusal, into one that begins with what."""
@@ -2630,6 +2634,8 @@ def from_message(kind: type[Shape], message: Message) -> Shape:
         value = message.get(name)
         if hasattr(default, "_fields"):
             fields[name] = from_message(type(default), object_in(message, name))
+        elif isinstance(default, list):
+            fields[name] = list_in(message, name, dict)
         elif isinstance(default, tuple):
             fields[name] = tuple(list_in(message, name, str))
         elif type(value) is type(default):
@@ -2680,8 +2686,12 @@ class Until:
         return bool(self.condition())
 
 
+def never() -> bool:
+    return False
+
+
 def pause(seconds: float) -> Until:
-    return Until(lambda: False, seconds)
+    return Until(never, seconds)
 
 
 def next_turn() -> Until:
@@ -2692,6 +2702,13 @@ def next_turn() -> Until:
 def change_in(observe: Callable[[], object]) -> Until:
     before = observe()
     return Until(lambda: observe() != before)
+
+
+async def at_each_change(observe: Callable[[], object], react: Callable[[], Job | None]) -> None:
+    while True:
+        await change_in(observe)
+        if job := react():
+            await job
 
 
 # ---- Tasks
@@ -2818,12 +2835,12 @@ class Turnstile:
 class Pipe:
     """Owns the buffers at our end of a connection."""
 
-    def __init__(self) -> None:
+    def __init__(self, closing: bool = False) -> None:
         self.incoming = bytearray()
         self.outgoing = bytearray()
         self.ended = False  # nothing more will come
         self.owes_end_of_input = False  # to the peer, once outgoing is sent
-        self.closing = False  # close, once outgoing is sent
+        self.closing = closing  # close, once outgoing is sent
         self.overflowed = False  # the start of incoming was dropped
         self.lasting = False  # stays open if we fall back to a plain relay
 
@@ -2962,6 +2979,10 @@ class Link:
             self._replies[str(name)] = message
 
 
+def closed_link() -> Link:
+    return Link(Pipe(closing=True))
+
+
 # ==== Files =======================================================================================
 # Where our files live, and how they are read and written. They belong on a local disk.
 
@@ -3081,11 +3102,6 @@ def remove_folder(folder: str) -> None:
         import shutil  # It is slow to import, and a start seldom has a folder to clear.
 
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def remove_if_empty(folder: str) -> None:
-    with contextlib.suppress(OSError):
-        os.rmdir(folder)
 
 
 def is_private(folder: str, create: bool = False) -> bool:
@@ -3686,10 +3702,6 @@ class Settings:
         self._write(document, changes)
         return backup
 
-    def changed_by_reset(self) -> list[str]:
-        keys = [key for key in SCHEMA if key != READ_OLDER and not self.is_overridden(key)]
-        return [key for key in keys if self[key] != SCHEMA[key].default]
-
     def reset(self) -> str:
         """Puts the defaults in force. Gives the path of a copy, if there was a file."""
         backup = self._back_up() if os.path.exists(self.path) else ""
@@ -3786,14 +3798,14 @@ class Feature:
 
     def __init__(self, name: str, host: Host, notify: Callable[[str], None]) -> None:
         self.name = name
-        self._host = host
+        self.host = host
         self._notify = notify
         self._tasks: list[Task] = []
         self._clean_ups: list[Callable[[], object]] = []
         self.failure = ""  # for the user
 
     def start(self, job: Job) -> Task:
-        task = self._host.jobs.start(job, self.catching)
+        task = self.host.jobs.start(job, self.catching)
         self._tasks = [other for other in self._tasks if not other.is_done]
         self._tasks.append(task)
         if self.failure:
@@ -3806,6 +3818,18 @@ class Feature:
         self.require()
         return result
 
+    def attempt(self, job: Job, show: Show) -> None:
+        """Starts a job that nobody waits for. It shows the notice that it gives, or its refusal."""
+
+        async def run() -> None:
+            try:
+                if notice := await job:
+                    show(notice)
+            except Refusal as refusal:
+                show(refusal)
+
+        self.start(run())
+
     def require(self) -> None:
         if self.failure:
             raise Refusal(self.failure)
@@ -3813,11 +3837,10 @@ class Feature:
     def on_failure(self, clean_up: Callable[[], object]) -> None:
         self._clean_ups.append(clean_up)
 
-    def call(self, action: Callable[..., object], *arguments: object) -> None:
-        """Does it, and catches its errors, unless the feature has ended."""
-        if not self.failure:
-            with self.catching():
-                action(*arguments)
+    def call(self, action: Callable[..., object], *arguments: object) -> Any:
+        """Gives the action's result, or None if the feature has ended, or ends by its error."""
+        with self.catching():
+            return None if self.failure else action(*arguments)
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
@@ -3831,7 +3854,7 @@ class Feature:
     def _fail(self) -> None:
         if self.failure:
             return
-        self.failure = f"{self.name} failed, and is off. See {self._host.log_error()}"
+        self.failure = f"{self.name} failed, and is off. See {self.host.log_error()}"
         for step in [*(task.cancel for task in self._tasks), *self._clean_ups]:
             # What has just failed may fail again, and the rest must still be cleared away.
             with contextlib.suppress(Exception):
@@ -3921,8 +3944,10 @@ PACKAGE_FLAGS = "-p --package --registry --prefix --cache"
 LAUNCHERS = {
     **dict.fromkeys("npx bunx pnpx npm pnpm yarn bun".split(), PACKAGE_FLAGS),
     **dict.fromkeys("deno node mise volta corepack".split(), ""),
-    **dict.fromkeys("caffeinate arch nice ionice taskset chrt stdbuf time".split(), ""),
-    "env": "-u --unset",
+    **dict.fromkeys("caffeinate arch nice ionice taskset chrt".split(), ""),
+    "env": "-u --unset -C --chdir",
+    "stdbuf": "-i -o -e",
+    "time": "-f -o",
     "timeout": "-s --signal",
     "systemd-inhibit": "--what --who --why --mode",
 }
@@ -4194,15 +4219,15 @@ class AgentCommand(NamedTuple):
         return True
 
 
-def launched_word(argv: Sequence[str]) -> int:
+def launched_word(argv: Sequence[str], launchers: Mapping[str, str] = LAUNCHERS) -> int:
     """The index of the word that launchers such as npx start. With no launcher, it is 0."""
     launcher = ""
     for index, word in enumerate(argv):
-        is_a_value = launcher and argv[index - 1] in LAUNCHERS[launcher].split()
+        is_a_value = launcher and argv[index - 1] in launchers[launcher].split()
         if is_a_value or (launcher and re.fullmatch(LAUNCHER_WORD, word, re.DOTALL)):
             continue
         launcher = os.path.basename(word)
-        if launcher not in LAUNCHERS:
+        if launcher not in launchers:
             return index
     return 0
 
@@ -4291,6 +4316,7 @@ class Reading(NamedTuple):
     runs: int = 0  # that this source has seen begin, so that none slips between two readings
     reports: int = 0  # that it has given, so that one which changes nothing still counts as new
     pattern: str = ""  # the name of the one that decided, for the log
+    label: str = ""  # of the user's rule by which the pane counts as blocked
 
     @property
     def activity(self) -> Activity:
@@ -4325,11 +4351,9 @@ def prompt_on(screen: Screen, echoes: bool, reads_lines: bool) -> Dialog:
 class Sight:
     """Owns the agent's profile and the latest look at its screen, and matches patterns."""
 
-    def __init__(
-        self, host: Host, agent: Agent, mirror: Mirror, complain: Callable[[str], None]
-    ) -> None:
+    def __init__(self, host: Host, name: str, mirror: Mirror, complain: Show) -> None:
         self._host = host
-        self.agent = agent
+        self.agent = agent_named(name, host.settings["agents"])
         self._mirror = mirror
         self._complain = complain
         self._rows: list[str] = []
@@ -4337,8 +4361,8 @@ class Sight:
         self._matches: dict[tuple[str, int], bool] = {}
         self._given_up: set[str] = set()
 
-    def configure(self, agent: Agent) -> None:
-        self.agent = agent
+    def read_profile(self) -> None:
+        self.agent = agent_named(self.agent.name, self._host.settings["agents"])
 
     def look(self) -> None:
         screen = self._mirror.current()
@@ -4879,22 +4903,15 @@ TRANSITIONS = {
 }
 
 
-class Policy(NamedTuple):
-    """The settings that steer the lock."""
-
-    enabled: bool = True
-    stays_shut: bool = False  # after a run
-    interrupts_only: bool = False
-    relock_after_s: float = 60.0  # 0 is never
-
-
 class Lock:
     """Owns the state, and the time at which an unlock lapses."""
 
-    def __init__(self, clock: Clock, policy: Policy) -> None:
-        self._clock = clock
-        self.policy = policy
-        self.enabled = policy.enabled
+    def __init__(self, host: Host, is_forced: bool) -> None:
+        """With is_forced it starts switched on, whatever the settings say."""
+        self._clock = host
+        self._settings = host.settings
+        self._is_set_on: bool = host.settings["enabled"]
+        self.enabled = self._is_set_on or is_forced
         self.state = State.IDLE
         self.running = False
         self.runs = 0
@@ -4912,11 +4929,6 @@ class Lock:
         if self.state is State.IDLE and before is not State.IDLE:
             self.opened_at = self._clock.now
 
-    def configure(self, policy: Policy) -> None:
-        if policy.enabled != self.policy.enabled:
-            self.enable(policy.enabled)
-        self.policy = policy
-
     def enable(self, enabled: bool) -> None:
         if enabled != self.enabled:
             self.enabled = enabled
@@ -4927,13 +4939,13 @@ class Lock:
         if running == self.running:
             return
         self.running = running
-        stays_shut = self.state is State.WATCH and (self.policy.stays_shut or self._is_pinned)
+        is_manual = self._is_pinned or self._settings["unlockPolicy"] == "manual"
         if running:
             self.runs += 1
             self.run_began_at = self._clock.now
         if running and self.enabled:
             self._advance(Cause.STARTED)
-        elif not running and not stays_shut:
+        elif not running and not (is_manual and self.state is State.WATCH):
             self._advance(Cause.SETTLED)
 
     def toggle(self, lapses: bool) -> None:
@@ -4968,12 +4980,15 @@ class Lock:
 
     @property
     def deadline(self) -> float | None:
-        quiet_s = self.policy.relock_after_s
+        quiet_s: float = self._settings["relockAfterMs"] / 1000
         if self.state is not State.OVERRIDE or self._in_dialog or not (self._lapses and quiet_s):
             return None
         return self._quiet_since + (RELOCK_AFTER_ENTER_S if self.has_submitted else quiet_s)
 
     def tick(self) -> None:
+        if self._is_set_on != self._settings["enabled"]:
+            self._is_set_on = self._settings["enabled"]
+            self.enable(self._is_set_on)
         if has_passed(self.deadline, self._clock.now):
             self._advance(Cause.QUIET)
 
@@ -5006,28 +5021,47 @@ HANDOVER_DELAYS_S = {
 
 
 class Rank(enum.IntEnum):
-    """A holder's place in the stack. From CHAT up, its frame covers the agent."""
+    """A view's place in the stack. From CHAT up, its frame covers the agent."""
 
     LIST = enum.auto()
     CHAT = enum.auto()
-    CHAT_QUESTION = enum.auto()
     FORM = enum.auto()
 
 
-class Holder:
-    """A view of ours that can have the keyboard."""
+class View:
+    """Something of ours that can have the keyboard. An error ends its feature, and it leaves."""
 
     rank: Rank
+    news = ""  # for the bottom row
+    deadline: float | None = None  # when to call follow again
 
-    def take(self, key: Event) -> bool:
-        """False if it has given the keyboard up, and this key should be routed again."""
+    def __init__(self, focus: Focus, feature: Feature) -> None:
+        self._focus = focus
+        self.feature = feature
+        feature.on_failure(self.hide)
+
+    @property
+    def is_showing(self) -> bool:
+        return self in self._focus.stack
+
+    def hide(self) -> None:
+        self._focus.pop(self)
+
+    async def finish(self) -> None:
+        """The agent has ended."""
+        self.hide()
+
+    def follow(self, columns: int) -> None:
+        """Catches up with what has happened by itself."""
+
+    def take(self, key: Event) -> None:
         raise NotImplementedError
 
     def mouse(self, event: Event) -> None:
-        raise NotImplementedError
+        """Only a view that covers the agent gets the mouse, and gives a frame."""
 
     def frame(self, rows: int, columns: int) -> Frame:
-        raise NotImplementedError
+        return Frame([])
 
 
 class Focus:
@@ -5035,35 +5069,32 @@ class Focus:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._stack: list[Holder] = []
+        self.stack: list[View] = []
         self.changed_at = NEVER
         self.delay_until = NEVER
         self.press_is_spent = False  # The key that is down has acted, and must not act again.
 
-    def __contains__(self, holder: Holder) -> bool:
-        return holder in self._stack
+    @property
+    def top(self) -> View | None:
+        return self.stack[-1] if self.stack else None
 
     @property
-    def top(self) -> Holder | None:
-        return self._stack[-1] if self._stack else None
-
-    @property
-    def cover(self) -> Holder | None:
+    def cover(self) -> View | None:
         """The view that is drawn over the agent."""
         return self.top if self.top and self.top.rank >= Rank.CHAT else None
 
-    def push(self, holder: Holder, cause: Handover = Handover.REQUESTED) -> None:
-        if holder not in self._stack:
-            self._stack.append(holder)
-            self._stack.sort(key=lambda each: each.rank)
-            if holder is self.top:
+    def push(self, view: View, cause: Handover = Handover.REQUESTED) -> None:
+        if view not in self.stack:
+            self.stack.append(view)
+            self.stack.sort(key=lambda each: each.rank)
+            if view is self.top:
                 self.change_hands(cause)
 
-    def pop(self, holder: Holder, cause: Handover = Handover.SUDDEN) -> None:
-        if holder is self.top:
+    def pop(self, view: View, cause: Handover = Handover.SUDDEN) -> None:
+        if view is self.top:
             self.change_hands(cause)
-        if holder in self._stack:
-            self._stack.remove(holder)
+        if view in self.stack:
+            self.stack.remove(view)
 
     def change_hands(self, cause: Handover, since: float | None = None) -> None:
         """The delay counts from now, or from an earlier key."""
@@ -5077,7 +5108,7 @@ class Focus:
             self.delay_until = max(self.delay_until, start + delay_s)
 
     def is_too_soon(self, at: float) -> bool:
-        """Whether a key pressed at this time came too soon to be meant for the new holder."""
+        """Whether a key pressed at this time came too soon to be meant for the new view."""
         return at < self.delay_until
 
     def begin_press(self) -> None:
@@ -5105,8 +5136,8 @@ class Notices:
         self._drop = Drop.LOCKED
         self._drop_until = NEVER
 
-    def say(self, text: str, seconds: float = NOTICE_S) -> None:
-        self._text = one_line(text)
+    def say(self, text: Notice, seconds: float = NOTICE_S) -> None:
+        self._text = one_line(str(text))
         self._text_until = self._clock.now + seconds
         self.forget_drop()
 
@@ -5139,29 +5170,44 @@ class TypedIn(enum.Flag):
     ANYWHERE = LINE | EDITOR | CHAT
 
 
+Handler = Callable[[str], Union[str, Job, None]]
+
+
 class Command(NamedTuple):
-    """The handler gets what follows the name. It gives a notice for the user, or refuses."""
+    """The handler gets what follows the name. It may refuse, or give a notice or a job."""
 
     feature: Feature  # An error in the handler ends it.
-    names: tuple[str, ...]
-    usage: str
+    names: str  # separated by spaces
+    usage: str  # the words that may follow; one in capitals stands for any text
     help: str
-    handler: Callable[[str], str | None]
-    places: TypedIn
-    operands: tuple[str, ...] | None = ()  # those that it takes, beside none; None for any text
+    handler: Handler
+    places: TypedIn = TypedIn.ANYWHERE
     key: str = ""  # that does the same in the chat
     # While this is false, the agent keeps its own command of that name in its editor.
     has_a_use: Callable[[], object] = lambda: True
 
-    def accepts(self, operand: str) -> bool:
-        return self.operands is None or operand in ("", *self.operands)
+    @property
+    def spelling(self) -> str:
+        return f"/{self.names.split()[0]} {self.usage}".strip()
 
-    def run(self, operand: str) -> str:
-        """Gives a notice for the user, or refuses."""
-        self.feature.require()
-        with self.feature.catching():
-            return self.handler(operand) or ""
-        raise Refusal(self.feature.failure)
+    def accepts(self, operand: str) -> bool:
+        return self.usage != self.usage.lower() or operand in ["", *re.findall(r"\w+", self.usage)]
+
+    def run(self, operand: str, show: Show) -> bool:
+        """Shows what the handler has to say, or why it refused. Says whether it went ahead."""
+        try:
+            self.feature.require()
+            if not self.accepts(operand):
+                raise Refusal(f"use {self.spelling}")
+            result = self.feature.call(self.handler, operand)
+        except Refusal as refusal:
+            show(refusal)
+            return False
+        if isinstance(result, str):
+            show(result)
+        elif result:
+            self.feature.attempt(result, show)
+        return not self.feature.failure
 
 
 class Commands:
@@ -5179,16 +5225,7 @@ class Commands:
     def named(self, name: str, place: TypedIn) -> Command | None:
         # An input method may type the name in full-width letters.
         name = unicodedata.normalize("NFKC", name[:COMMAND_NAME_LIMIT])
-        return next((command for command in self.at(place) if name in command.names), None)
-
-    def run(self, name: str, operand: str, place: TypedIn) -> str:
-        """Gives a notice for the user, or refuses."""
-        command = self.named(name, place)
-        if command is None:
-            raise Refusal(f"/{name} is no command; see /help")
-        if not command.accepts(operand):
-            raise Refusal(f"use /{name} {command.usage}".strip())
-        return command.run(operand)
+        return next((each for each in self.at(place) if name in each.names.split()), None)
 
     def parse(self, text: str, place: TypedIn) -> tuple[Command, str] | None:
         """The command that text is, and its operand. "/lock the door" is none."""
@@ -5290,9 +5327,6 @@ class Line:
                 yield Event(Kind.KEY, b"", text=typed)
                 yield Event(Kind.PASTE, b"", text=paste)
         yield Event(Kind.KEY, b"", text=text)
-
-    def row(self, room: int) -> Row:
-        return self.editor.row(room)
 
 
 class Rest:
@@ -5433,16 +5467,9 @@ class Draft:
         self._may_be_passwords = {}
         return lines
 
-    # ---- On the way to the agent's editor, all of it becomes the rest
-
-    def gather(self, follows_text: bool) -> None:
-        self._add_to_rest(self._take_lines(), follows_text)
-
-    def restore(self, follows_text: bool) -> None:
-        self._add_to_rest(self.cleared.pop(), follows_text)
-
-    def _add_to_rest(self, lines: Iterable[Line], follows_text: bool) -> None:
-        for line in lines:
+    def gather(self, follows_text: bool, is_restoring: bool = False) -> None:
+        """On its way to the agent's editor, the draft or the last cleared text becomes the rest."""
+        for line in self.cleared.pop() if is_restoring else self._take_lines():
             if self.rest or follows_text:
                 self.rest.add(NEW_LINE)
             for piece in line.pieces():
@@ -5459,12 +5486,9 @@ class Draft:
         if kept := list(filter(None, lines)):
             self.cleared.append(kept)
         if len(self.cleared) > CLEARED_LIMIT:
-            words = filter(self._is_one_word, self.cleared)
-            self.cleared.remove(next(words, self.cleared[0]))
-
-    @staticmethod
-    def _is_one_word(lines: list[Line]) -> bool:
-        return len(lines) == 1 and re.fullmatch(ONE_WORD, lines[0].editor.text) is not None
+            single = [lines for lines in self.cleared if len(lines) == 1]
+            words = [lines for lines in single if re.fullmatch(ONE_WORD, lines[0].editor.text)]
+            self.cleared.remove((words or self.cleared)[0])
 
     @property
     def _stray_times(self) -> dict[Line, float]:
@@ -5628,7 +5652,7 @@ class AgentInput:
 class Desk(NamedTuple):
     """What everyone who takes keys works with."""
 
-    clock: Clock
+    host: Host
     focus: Focus
     lock: Lock
     notices: Notices
@@ -5640,15 +5664,8 @@ class Desk(NamedTuple):
         self.focus.spend_press()
         self.notices.note_drop(reason)
 
-    def run(self, command: Command, operand: str) -> bool:
-        """Runs a command, shows what it has to say, and tells whether it was carried out."""
-        try:
-            if notice := command.run(operand):
-                self.notices.say(notice)
-        except Refusal as refusal:
-            self.notices.say(str(refusal))
-            return False
-        return True
+    def complain(self, notice: Notice) -> None:
+        self.notices.say(notice, LONG_NOTICE_S)
 
 
 class AgentEditor:
@@ -5678,9 +5695,9 @@ class AgentEditor:
     @property
     def takes_typing(self) -> bool:
         """Whether the lock lets typing through."""
-        lock = self._desk.lock
-        reading = self._desk.agent.reading
-        if lock.state is not State.WATCH or lock.policy.interrupts_only:
+        desk = self._desk
+        reading = desk.agent.reading
+        if desk.lock.state is not State.WATCH or desk.host.settings["lockMode"] == "interrupts":
             return True
         return reading.prompt_is_free or reading.dialog is Dialog.DEFERRED
 
@@ -5692,7 +5709,7 @@ class AgentEditor:
     def _follow(self, key: Event) -> None:
         adds_a_line = key.name == "enter" and self.latest.text.endswith("\\")
         submits = key.name in self._desk.agent.keys.submit and not adds_a_line
-        self.latest = key._replace(at=self._desk.clock.now)
+        self.latest = key._replace(at=self._desk.host.now)
         if submits:
             self.submitted_at = self.latest.at
         if submits or key.name == "ctrl+c":
@@ -5723,7 +5740,7 @@ class AgentEditor:
         desk.agent.insert(BACKSPACE.raw * sum(1 for char in typed if cells(char)))
         self.forget()
         command, operand = found
-        if not desk.run(command, operand) and operand:
+        if not command.run(operand, desk.notices.say) and operand:
             self._insert(Event(Kind.PASTE, b"", text=typed))
         return True
 
@@ -5738,11 +5755,6 @@ class AgentEditor:
         if draft.line or not draft.rest:
             draft.gather(follows_text=self.holds_text)
         self.receive_rest()
-
-    @property
-    def next_piece_at(self) -> float | None:
-        rest = self._desk.draft.rest
-        return self._desk.agent.due(rest.first) if self.is_receiving else None
 
     def receive_next_piece(self) -> None:
         """If a dialog or the lock comes between two pieces, the others stay in the row."""
@@ -5786,7 +5798,7 @@ class Dialogs:
     def follow(self, before: Reading, reading: Reading) -> None:
         if (before.dialog, before.question) == (reading.dialog, reading.question):
             return
-        now = self._desk.clock.now
+        now = self._desk.host.now
         if before.dialog is not Dialog.NONE:
             self.closed_at = now
         elif now > self.closed_at + NEXT_SENTENCE_S:
@@ -5804,7 +5816,7 @@ class Dialogs:
     def _open(self, reading: Reading) -> None:
         desk = self._desk
         is_asked = reading.dialog is Dialog.ASKED
-        is_soon = desk.clock.now < self.closed_at + ANSWER_HOLD_S
+        is_soon = desk.host.now < self.closed_at + ANSWER_HOLD_S
         is_same = bool(reading.question) and reading.question == self._question
         is_next_step = is_asked and is_same and is_soon
         if not is_next_step:
@@ -5819,7 +5831,7 @@ class Dialogs:
             desk.focus.change_hands(Handover.AFTER_ENTER, since=self._entered_at)
 
     def _close(self, before: Reading, is_replaced: bool) -> None:
-        now = self._desk.clock.now
+        now = self._desk.host.now
         was_asked = before.dialog is not Dialog.OPENED and before.running
         self._change_hands(is_sudden=was_asked)
         is_unfinished = self._answer and now >= self._chosen_at + ANSWER_EFFECT_S
@@ -5839,12 +5851,12 @@ class Dialogs:
         self.is_handed_over = False
 
     def note_enter_in_line(self) -> None:
-        self._entered_at = self._desk.clock.now
+        self._entered_at = self._desk.host.now
         if self._desk.agent.reading.dialog.has_the_keys:
             self._desk.focus.change_hands(Handover.AFTER_ENTER)
 
     def discard_more(self, is_unfinished: bool) -> None:
-        self.discards_until = self._desk.clock.now + STRAY_S if is_unfinished else NEVER
+        self.discards_until = self._desk.host.now + STRAY_S if is_unfinished else NEVER
 
     def end_answer(self) -> None:
         self._answer = Line()
@@ -5861,7 +5873,7 @@ class Dialogs:
             with contextlib.suppress(Refusal):
                 self._answer.edit(key._replace(text="*") if is_secret and key.text else key)
         may_choose = len(self._answer.editor) <= 1 or key.text.isdecimal()
-        self._chosen_at = desk.clock.now if may_choose and not is_secret else NEVER
+        self._chosen_at = desk.host.now if may_choose and not is_secret else NEVER
         if desk.lock.state is not State.IDLE and key.name not in EDITING_KEYS:
             desk.agent.note_answer(key)
 
@@ -5876,7 +5888,7 @@ class Pointer:
         self._focusing_until = NEVER  # A click before then is the one that focuses the window.
 
     def note_focus(self, has_focus: bool) -> None:
-        self._focusing_until = self._desk.clock.now + FOCUS_CLICK_S if has_focus else math.inf
+        self._focusing_until = self._desk.host.now + FOCUS_CLICK_S if has_focus else math.inf
 
     def note_key(self) -> None:
         self._focusing_until = NEVER
@@ -5898,7 +5910,7 @@ class Pointer:
 
     def _press(self, event: Event, is_locked: bool, is_harmless: bool) -> bool:
         desk = self._desk
-        now = desk.clock.now
+        now = desk.host.now
         is_focusing = now < self._focusing_until
         self._focusing_until = NEVER
         self._undecided = None
@@ -5947,8 +5959,12 @@ class Hands(enum.Enum):
         return self in (Hands.LOCK, Hands.LINE, Hands.LINE_AT_DIALOG, Hands.NOBODY)
 
 
+LINES_HANDS = (Hands.LINE, Hands.LINE_AT_DIALOG)
+DIALOGS_HANDS = (Hands.NEW_DIALOG, Hands.DIALOG)
+
+
 class Router:
-    """Gives each key to whoever has the keyboard. A step gives False to route its key again."""
+    """Gives each key to whoever has the keyboard. A step gives True to route its key again."""
 
     def __init__(self, desk: Desk, editor: AgentEditor, dialogs: Dialogs) -> None:
         self._desk = desk
@@ -5970,9 +5986,8 @@ class Router:
         if dialog.has_the_keys:
             if not dialogs.is_handed_over and desk.draft.open:
                 return Hands.LINE_AT_DIALOG
-            if self._editor.holds_text and not (
-                dialogs.is_handed_over or dialogs.was_opened_by_user
-            ):
+            is_at_dialog = dialogs.is_handed_over or dialogs.was_opened_by_user
+            if self._editor.holds_text and not is_at_dialog:
                 return Hands.CUT_SENTENCE
             return Hands.NEW_DIALOG if desk.focus.is_too_soon(at) else Hands.DIALOG
         if desk.draft.open:
@@ -5985,6 +6000,8 @@ class Router:
         keys = self._desk.agent.keys
         if kind == "text":
             return is_typing(key)
+        if kind == "new prompt":
+            return self.typing_passes and self._desk.draft.line.would_run_into(key)
         if kind == "slash after a drop":
             return self._follows_a_drop and is_typed_text(key) and key.text.startswith(SLASHES)
         names: dict[str, Container[str]] = {
@@ -5996,12 +6013,13 @@ class Router:
         }
         return key.name in names[kind]
 
-    def route(self, key: Event, hands: Hands) -> bool:
+    def route(self, key: Event, hands: Hands) -> object:
         desk = self._desk
         self._follows_a_drop = desk.notices.drop is not None
         desk.notices.forget_drop()
         if hands in (Hands.EDITOR, Hands.GUARD, Hands.LINE) and self._is_left_over(key):
-            return self._drop_as_too_soon(key)
+            desk.drop(Drop.TOO_SOON)
+            return False
         steps = self.ROUTES[hands].items()
         step = next(step for kind, step in steps if kind == "any" or self._is_of_kind(key, kind))
         return step(self, key)
@@ -6017,100 +6035,94 @@ class Router:
 
     # ---- The steps
 
-    def _to_view(self, key: Event) -> bool:
-        view = self._desk.focus.top
-        return view is not None and view.take(key)
+    def _to_view(self, key: Event) -> None:
+        if view := self._desk.focus.top:
+            view.feature.call(view.take, key)
 
-    def _to_editor(self, key: Event) -> bool:
-        desk = self._desk
-        if key.name == "escape" and desk.lock.state is State.IDLE:
+    def _to_editor(self, key: Event) -> None:
+        if key.name == "escape" and self._desk.lock.state is State.IDLE:
             self._clear(key)
         self._dialogs.take_back()
         self._editor.take(key)
-        return True
 
-    def _to_dialog(self, key: Event) -> bool:
+    def _to_dialog(self, key: Event) -> None:
         desk = self._desk
         if desk.focus.is_too_soon(key.at) and desk.agent.reading.dialog is not Dialog.SECRET:
-            return self._drop_as_too_soon(key)
-        self._dialogs.take(key)
-        return True
+            desk.drop(Drop.TOO_SOON)
+        else:
+            self._dialogs.take(key)
 
-    def _pass(self, key: Event) -> bool:
+    def _pass(self, key: Event) -> None:
         self._desk.agent.send(key)
-        return True
 
-    def _drop_as_too_soon(self, key: Event) -> bool:
+    def _drop_as_too_soon(self, key: Event) -> None:
         self._desk.drop(Drop.TOO_SOON)
-        return True
 
-    def _drop_at_lock(self, key: Event) -> bool:
+    def _drop_at_lock(self, key: Event) -> None:
         if key.name == "escape" and self._desk.draft:
-            return self._clear(key)
-        self._desk.drop(Drop.WOULD_STOP if key.name in INTERRUPTS else Drop.LOCKED)
-        return True
+            self._clear(key)
+        else:
+            self._desk.drop(Drop.WOULD_STOP if key.name in INTERRUPTS else Drop.LOCKED)
 
-    def _drop_unless_at_menu(self, key: Event) -> bool:
-        agent = self._desk.agent
-        is_for_a_menu = key.name == "escape" and agent.reading.menu is not Menu.NONE
-        if is_for_a_menu and (
-            self._escaped_at == NEVER or agent.shows_the_effect_of(self._escaped_at)
-        ):
-            self._escaped_at = self._desk.clock.now
-            self._desk.focus.spend_press()
-            return self._pass(key)
-        self._desk.drop(Drop.WOULD_STOP if key.name in INTERRUPTS else Drop.LOCKED)
-        return True
+    def _drop_unless_at_menu(self, key: Event) -> None:
+        desk = self._desk
+        is_drawn = self._escaped_at == NEVER or desk.agent.shows_the_effect_of(self._escaped_at)
+        if key.name == "escape" and desk.agent.reading.menu is not Menu.NONE and is_drawn:
+            self._escaped_at = desk.host.now
+            desk.focus.spend_press()
+            desk.agent.send(key)
+        else:
+            desk.drop(Drop.WOULD_STOP if key.name in INTERRUPTS else Drop.LOCKED)
 
     def note_menu_closed(self) -> None:
         self._escaped_at = NEVER
 
-    def _discard(self, key: Event) -> bool:
+    def _discard(self, key: Event) -> None:
         self._dialogs.discard_more(key.name not in ANSWERING_KEYS)
         self._desk.focus.spend_press()
-        return True
 
-    def _to_line(self, key: Event) -> bool:
+    def _to_line(self, key: Event) -> None:
         desk = self._desk
-        if self.typing_passes and desk.draft.line.would_run_into(key):
-            desk.draft.end()
-            return False
         if self._is_of_kind(key, "slash after a drop"):
             desk.draft.rest.allow_a_command()
         try:
-            has_use = desk.draft.edit(key, continues_a_sentence=self._editor.holds_text)
+            if desk.draft.edit(key, continues_a_sentence=self._editor.holds_text):
+                self._dialogs.take_back()
+            else:
+                desk.drop(Drop.TOO_SOON if desk.focus.is_too_soon(key.at) else Drop.LOCKED)
         except Refusal as refusal:
             desk.notices.say(str(refusal))
-            return True
-        if has_use:
-            self._dialogs.take_back()
-        else:
-            desk.drop(Drop.TOO_SOON if desk.focus.is_too_soon(key.at) else Drop.LOCKED)
+
+    def _end_old_letters(self, key: Event) -> bool:
+        self._desk.draft.end()
         return True
 
-    def _clear(self, key: Event) -> bool:
+    def _clear(self, key: Event) -> None:
         if self._desk.draft:
             self._desk.draft.clear()
             self._desk.focus.spend_press()
             self._desk.notices.say("cleared · /restore brings it back")
-        return True
 
-    def _hand_over(self, key: Event) -> bool:
+    def _hand_over(self, key: Event) -> None:
         self._dialogs.hand_over()
-        return True
 
     def _enter(self, key: Event) -> bool:
         desk = self._desk
         draft = desk.draft
         if key.name == "enter" and draft.open and draft.open.before_cursor == "\\":
             self._to_line(BACKSPACE._replace(at=key.at))
-            return self._to_line(NEW_LINE._replace(at=key.at))
+            self._to_line(NEW_LINE._replace(at=key.at))
+            return False
         self._dialogs.note_enter_in_line()
         if found := self.command:
-            self._run_command(*found)
+            command, operand = found
+            line = draft.line
+            draft.remove_command()
+            if not command.run(operand, desk.notices.say) and operand:
+                draft.go_on_with(line)
         elif self.enter_sends:
             self._editor.receive_draft()
-            return False  # The Enter follows it.
+            return True  # The Enter follows it.
         elif desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED):
             self._dialogs.hand_over()
         elif draft.line:
@@ -6118,14 +6130,7 @@ class Router:
             desk.focus.spend_press()
         else:
             desk.drop(Drop.LOCKED)  # A rest can only go on, or join its first half.
-        return True
-
-    def _run_command(self, command: Command, operand: str) -> None:
-        draft = self._desk.draft
-        line = draft.line
-        draft.remove_command()
-        if not self._desk.run(command, operand) and operand:
-            draft.go_on_with(line)
+        return False
 
     # ---- What the line would do, which the banner asks too
 
@@ -6145,7 +6150,7 @@ class Router:
         return self.typing_passes and all(line.may_be_sent for line in lines)
 
     # For each holder, the step that each kind of key takes. The first kind that fits decides.
-    ROUTES: Mapping[Hands, Mapping[str, Callable[[Router, Event], bool]]] = {
+    ROUTES: Mapping[Hands, Mapping[str, Callable[[Router, Event], object]]] = {
         Hands.VIEW: {"any": _to_view},
         Hands.EDITOR: {"any": _to_editor},
         Hands.GUARD: {
@@ -6163,6 +6168,7 @@ class Router:
         Hands.LINE: {
             "interrupt": _clear,
             "enter": _enter,
+            "new prompt": _end_old_letters,
             "edit": _to_line,
             "look": _pass,
             "any": _to_line,
@@ -6175,13 +6181,6 @@ class Router:
     }
 
 
-class Hotkey(NamedTuple):
-    """A key of ours that is looked for before any key is routed."""
-
-    matches: Callable[[Event], bool]
-    action: Callable[[], None]
-
-
 class Keyboard:
     """Owns the keys on their way, and keeps the lock and the dialogs in step with the agent."""
 
@@ -6192,18 +6191,19 @@ class Keyboard:
         self.router = Router(desk, self.editor, self.dialogs)
         self.pointer = Pointer(desk)
         self._presses = Presses()
-        self._hotkeys: list[Hotkey] = []
+        self._hotkeys: dict[Callable[[Event], bool], Callable[[], object]] = {}
         self._waiting: deque[Event] = deque()
         self._pressed_in = Hands.EDITOR  # who had the keys when the latest one went down
         self._runs: dict[str, int] = {}  # as each source last counted them
         self._rejoin_at: float | None = None
 
-    def bind(self, hotkey: Hotkey) -> None:
-        self._hotkeys.append(hotkey)
+    def bind(self, matches: Callable[[Event], bool], action: Callable[[], object]) -> None:
+        """Adds a key of ours, which is looked for before any key is routed."""
+        self._hotkeys[matches] = action
 
     @property
     def hands(self) -> Hands:
-        return self.router.hands(self._desk.clock.now)
+        return self.router.hands(self._desk.host.now)
 
     @property
     def has_waiting_keys(self) -> bool:
@@ -6215,12 +6215,12 @@ class Keyboard:
 
     @property
     def is_resting(self) -> bool:
-        return self._desk.clock.now >= self._rests_from
+        return self._desk.host.now >= self._rests_from
 
     async def rest(self) -> None:
         """Returns once no key has come for a while."""
         while not self.is_resting:
-            await pause(self._rests_from - self._desk.clock.now)
+            await pause(self._rests_from - self._desk.host.now)
 
     # ---- The agent's state
 
@@ -6244,7 +6244,7 @@ class Keyboard:
             desk.notices.forget_drop()
         if reading.dialog is not before.dialog:
             # The two halves of a sentence wait a moment, since one dialog often follows another.
-            self._rejoin_at = desk.clock.now + HANDOVER_DELAY_S
+            self._rejoin_at = desk.host.now + HANDOVER_DELAY_S
 
     # ---- Input
 
@@ -6253,7 +6253,7 @@ class Keyboard:
         if event.kind is Kind.RELEASE:
             self._presses.release(event)
         else:
-            event = self._presses.mark(event, self._desk.clock.now)
+            event = self._presses.mark(event, self._desk.host.now)
         self._waiting.append(event)
         self._drain()
         self.pointer.note_key()
@@ -6264,17 +6264,16 @@ class Keyboard:
 
     def take_mouse(self, event: Event, is_harmless: bool) -> None:
         if view := self._desk.focus.cover:
-            view.mouse(event)
+            view.feature.call(view.mouse, event)
             return
         if event.name == "press":
             self.dialogs.end_answer()
-        is_locked = self.hands.is_locked or (
-            self.hands is Hands.VIEW and not self.editor.takes_typing
-        )
-        self.pointer.take(event, is_locked, is_harmless)
+        is_behind_a_view = self.hands is Hands.VIEW and not self.editor.takes_typing
+        self.pointer.take(event, self.hands.is_locked or is_behind_a_view, is_harmless)
 
-    def _hotkey_for(self, key: Event) -> Hotkey | None:
-        return next((hotkey for hotkey in self._hotkeys if hotkey.matches(key)), None)
+    def _hotkey_for(self, key: Event) -> Callable[[], object] | None:
+        hotkeys = self._hotkeys.items() if key.name else ()
+        return next((action for matches, action in hotkeys if matches(key)), None)
 
     def _could_act_twice(self, key: Event) -> bool:
         """Whether this key would do harm if it were only the repeat of a press that has acted."""
@@ -6291,7 +6290,7 @@ class Keyboard:
     @property
     def _next_key_at(self) -> float | None:
         if self.editor.is_receiving:
-            return self.editor.next_piece_at
+            return self._desk.agent.due(self._desk.draft.rest.first)
         if not self._waiting:
             return None
         key = self._waiting[0]
@@ -6302,7 +6301,7 @@ class Keyboard:
         return max(due, key.at + SECOND_REPEAT_S) if is_in_doubt else due
 
     def _drain(self) -> None:
-        while has_passed(self._next_key_at, self._desk.clock.now):
+        while has_passed(self._next_key_at, self._desk.host.now):
             if self.editor.is_receiving:
                 self.editor.receive_next_piece()
             else:
@@ -6311,29 +6310,27 @@ class Keyboard:
     def _give(self, key: Event) -> None:
         desk = self._desk
         hands = self.router.hands(key.at)
+        follower = self._waiting[0] if self._waiting else key
+        is_held = key.repeat or (follower.repeat and follower.name == key.name)
         if key.kind is Kind.RELEASE:
             desk.agent.release(key, by_default=not (hands.is_locked or hands is Hands.VIEW))
         elif key.continues:
             self._continue_paste(key)
-        elif self._could_act_twice(key) and self._is_held(key):
+        elif is_held and self._could_act_twice(key):
             desk.agent.expect(key)
             if not (desk.notices.drop or desk.notices.text or self._hotkey_for(key)):
                 desk.notices.note_drop(Drop.TOO_SOON)
         else:
             self._press(key, hands)
 
-    def _is_held(self, key: Event) -> bool:
-        follower = self._waiting[0] if self._waiting else key
-        return key.repeat or (follower.repeat and follower.name == key.name)
-
     def _press(self, key: Event, hands: Hands) -> None:
         desk = self._desk
         desk.agent.expect(key)
         desk.focus.begin_press()
         self._pressed_in = hands
-        if hotkey := self._hotkey_for(key):
+        if action := self._hotkey_for(key):
             desk.notices.forget_drop()
-            hotkey.action()
+            action()
             desk.focus.spend_press()
             return
         if key.name in ENTERS or key.name in desk.agent.keys.submit:
@@ -6341,7 +6338,7 @@ class Keyboard:
         elif is_typing(key) or key.name not in (*PAGING, *desk.agent.keys.look):
             is_editing = is_typing(key) or key.name in EDITING_KEYS
             desk.lock.note_key(has_submitted=desk.lock.has_submitted and not is_editing)
-        if not self.router.route(key, hands):
+        if self.router.route(key, hands):
             is_foreign_enter = key.name == "alt+enter" and key.name not in desk.agent.keys.submit
             self.offer_again(key._replace(raw=b"\r", name="enter") if is_foreign_enter else key)
 
@@ -6352,8 +6349,7 @@ class Keyboard:
         elif self._desk.agent.is_pasting:
             self.editor.take(piece)
         elif self._pressed_in is Hands.VIEW:
-            if view := self._desk.focus.top:
-                view.take(piece)
+            self.router.route(piece, Hands.VIEW)
         elif self._pressed_in is not Hands.NOBODY:
             self.router.route(piece, Hands.LINE)
 
@@ -6361,7 +6357,7 @@ class Keyboard:
 
     def tick(self) -> None:
         desk = self._desk
-        if has_passed(self._rejoin_at, desk.clock.now):
+        if has_passed(self._rejoin_at, desk.host.now):
             self._rejoin_at = None
             latest = self._presses.latest
             is_mid_paste = latest.kind is Kind.PASTE and not latest.raw.endswith(PASTE_END)
@@ -6377,7 +6373,7 @@ class Keyboard:
         return earliest(
             self._next_key_at,
             self._rejoin_at,
-            next_of(desk.clock.now, self.dialogs.discards_until),
+            next_of(desk.host.now, self.dialogs.discards_until),
             desk.lock.deadline,
             desk.draft.deadline,
             desk.notices.deadline,
@@ -6387,38 +6383,22 @@ class Keyboard:
 class Toggle:
     """The keys and the commands that open and shut the lock, and move the draft."""
 
-    def __init__(
-        self, desk: Desk, keyboard: Keyboard, settings: Settings, feature: Feature
-    ) -> None:
+    def __init__(self, desk: Desk, keyboard: Keyboard, feature: Feature) -> None:
         self._desk = desk
         self._editor = keyboard.editor
         self._dialogs = keyboard.dialogs
-        self._settings = settings
-        keyboard.bind(Hotkey(self._matches, self._press))
-        lock = Command(
-            feature,
-            ("lock", "input-lock"),
-            "[enable|disable|status]",
-            "unlock, or lock again",
-            self._lock_command,
-            TypedIn.ANYWHERE,
-            operands=("enable", "disable", "status"),
-        )
-        restore = Command(
-            feature,
-            ("restore",),
-            "",
-            "insert the text that was cleared last",
-            self._restore,
-            TypedIn.LINE | TypedIn.EDITOR,
-            has_a_use=lambda: desk.draft.cleared,
-        )
-        desk.commands.add(lock, restore)
+        self._settings = desk.host.settings
+        keyboard.bind(self._matches, self._press)
+        usage = "[enable|disable|status]"
+        lock = Command(feature, "lock input-lock", usage, "unlock, or lock again", self._lock)
+        about = "insert the text that was cleared last"
+        restore = Command(feature, "restore", "", about, self._restore, ~TypedIn.CHAT)
+        desk.commands.add(lock, restore._replace(has_a_use=lambda: desk.draft.cleared))
 
     def _matches(self, key: Event) -> bool:
         desk = self._desk
         if key.name != SECOND_TOGGLE or key.name not in toggle_keys(self._settings):
-            return bool(key.name) and key.name in key_aliases(self._settings["toggleKey"])
+            return key.name in key_aliases(self._settings["toggleKey"])
         is_soon_after_a_run = key.at < desk.lock.opened_at + TOGGLE_AFTER_RUN_S
         is_needed = desk.lock.state is not State.IDLE or desk.draft or is_soon_after_a_run
         return bool(is_needed) or key.name == self._settings["toggleKey"]
@@ -6441,13 +6421,13 @@ class Toggle:
     def _turn_to_the_agent(self) -> None:
         """Hides the side chat, so that the next key counts at once, unless a dialog has it."""
         focus = self._desk.focus
-        while focus.cover and focus.cover.rank < Rank.FORM:
-            focus.pop(focus.cover)
+        if focus.cover and focus.cover.rank is Rank.CHAT:
+            focus.cover.hide()
         self._dialogs.discard_more(False)
         if not self._desk.agent.reading.dialog.has_the_keys:
             focus.change_hands(Handover.REQUESTED)
 
-    def _lock_command(self, operand: str) -> str | None:
+    def _lock(self, operand: str) -> str | None:
         lock = self._desk.lock
         if not operand and (lock.state is not State.IDLE or self._desk.draft):
             self._press()
@@ -6463,7 +6443,7 @@ class Toggle:
         if not self._editor.is_reachable:
             raise Refusal("Close the agent's dialog first")
         desk.lock.unlock(lapses=True)
-        desk.draft.restore(follows_text=self._editor.holds_text)
+        desk.draft.gather(follows_text=self._editor.holds_text, is_restoring=True)
         self._editor.receive_rest()
 
 
@@ -6514,7 +6494,6 @@ class Status(NamedTuple):
     draft: bool = False  # The bottom row holds text.
     # ctl does not print these.
     label: str = ""  # of the rule by which the pane counts as blocked
-    is_guarding: bool = False  # The lock is shut against interrupts alone.
     dialog: str = Dialog.NONE.value
     runs: int = 0
     pattern: str = ""  # that decided the activity
@@ -6525,44 +6504,23 @@ class Status(NamedTuple):
         mark = RESULT_MARKS.get(self.result, "")
         return self.result and f"{mark}{self.result} {duration(self.took)}"
 
-
-class LastRun:
-    """Owns how long the last run took, until a key shows that the user has seen it end."""
-
-    def __init__(self, clock: Clock, lock: Lock) -> None:
-        self._clock = clock
-        self._lock = lock
-        self._is_under_way = False  # A dialog alone, such as one about trust, is no run.
-        self._took: float | None = None
-
-    def follow(self, reading: Reading) -> None:
-        if reading.running or reading.source in ABSENT_SOURCES:
-            self._took = None
-        elif self._is_under_way:
-            self._took = round(self._clock.now - self._lock.run_began_at, 1)
-        is_working = reading.activity is Activity.WORKING
-        self._is_under_way = is_working or (self._is_under_way and reading.running)
-
-    def note_key(self) -> None:
-        self._took = None
-
-    def facts(self, outcome: str) -> Message:
-        result = "" if self._took is None else RESULTS.get(outcome, ENDED)
-        return {"result": result, "took": self._took or 0.0}
+    @property
+    def summary(self) -> str:
+        pattern = self.pattern and f" ({self.pattern})"
+        return f"{self.state.upper()}; {self.activity}, by {self.source}{pattern}"
 
 
 class StatusBoard:
-    """Owns the current Status, and tells its subscribers when that changes."""
+    """Owns the current Status. Each subscriber gets the old one and the new at each change."""
 
     def __init__(self, status: Status) -> None:
         self.current = status._replace(since=time.time())
-        self._subscribers: list[Callable[[Status], None]] = []
+        self._subscribers: list[Callable[[Status, Status], None]] = []
 
-    def subscribe(self, subscriber: Callable[[Status], None]) -> None:
+    def subscribe(self, subscriber: Callable[[Status, Status], None]) -> None:
         self._subscribers.append(subscriber)
-        subscriber(self.current)
 
-    def unsubscribe(self, subscriber: Callable[[Status], None]) -> None:
+    def unsubscribe(self, subscriber: Callable[[Status, Status], None]) -> None:
         self._subscribers.remove(subscriber)
 
     def publish(self, **fields: Any) -> None:
@@ -6576,39 +6534,19 @@ class StatusBoard:
             status = status._replace(since=time.time())
         self.current = status
         for subscriber in list(self._subscribers):
-            subscriber(status)
+            subscriber(before, status)
 
 
-class StatusLog:
-    """Writes each change of state to the log. It owns the line that it wrote last."""
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._written = ""
-
-    def follow(self, status: Status) -> None:
-        line = f"{status.state.upper()}; {status.activity}, by {status.source}"
-        line += f" ({status.pattern})" if status.pattern else ""
-        if line != self._written:
-            self._written = line
-            self._host.log(line)
+def log_change(host: Host, before: Status, status: Status) -> None:
+    if status.summary != before.summary:
+        host.log(status.summary)
 
 
-class Bell:
-    """Rings when a dialog opens, or a long run ends. It owns the Status that it saw last."""
-
-    def __init__(self, settings: Settings, display: Display) -> None:
-        self._settings = settings
-        self._display = display
-        self._before = Status()
-
-    def follow(self, status: Status) -> None:
-        is_blocked = status.activity == Activity.BLOCKED.value
-        asks = is_blocked and self._before.activity != status.activity
-        has_ended = status.took > LONG_RUN_S and not self._before.took
-        self._before = status
-        if self._settings["bell"] and (asks or has_ended):
-            self._display.ring()
+def ring_for_news(settings: Settings, display: Display, before: Status, status: Status) -> None:
+    asks = status.activity == Activity.BLOCKED.value and before.activity != status.activity
+    has_ended = status.took > LONG_RUN_S and not before.took
+    if settings["bell"] and (asks or has_ended):
+        display.ring()
 
 
 # ==== Lane ========================================================================================
@@ -6654,16 +6592,11 @@ NEVER_READ_ONLY = {"bash", "edit", "write", "powershell", "herdr_process"}
 
 # Programs that run their operands, each with its options that take a value.
 COMMAND_PREFIXES = {
-    **dict.fromkeys("command nohup if then else elif do while until { !".split(), ()),
-    "sudo": ("-u", "-g", "-h", "-p", "-C", "-D", "-R", "-T", "-U", "--user", "--group"),
-    "doas": ("-u", "-C"),
-    "env": ("-u", "-C", "--unset", "--chdir"),
-    "time": ("-f", "-o"),
-    "nice": ("-n",),
-    "exec": ("-a",),
-    "stdbuf": ("-i", "-o", "-e"),
-    "timeout": ("-s", "-k", "--signal", "--kill-after"),
-    "xargs": ("-I", "-n", "-P", "-d", "-L", "-E", "-s", "-a"),
+    **LAUNCHERS,
+    **dict.fromkeys("command nohup if then else elif do while until { !".split(), ""),
+    "sudo": "-u -g -h -p -C -D -R -T -U --user --group",
+    "doas": "-u -C",
+    "xargs": "-I -d -E -a",
 }
 WRITES_EACH_OPERAND = "tee rm rmdir mv touch truncate unlink shred patch chmod".split()
 WRITES_IN_PLACE = "sed perl ruby awk prettier eslint ruff".split()
@@ -6677,33 +6610,6 @@ SHELL_TOKEN = (
     r"""|(?P<word>(?:[^\s;&|()<>'"\\`$]+|\$(?!\()|\\.|'[^']*'|"(?:[^"\\]|\\.)*"|['"])+)"""
 )
 SHELL_QUOTING = r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\""""
-
-
-class Prompts:
-    """Owns the texts with which the side chat's model is steered."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._texts = dict(PROMPTS)
-        self._facts: dict[str, object] = {}
-        self.problems: list[str] = []
-        for key in (key for key in PROMPT_KEYS if settings[key]):
-            folder = os.path.dirname(settings.origins[key])
-            path = os.path.join(folder, os.path.expanduser(settings[key]))
-            try:
-                self._texts[key] = read_prompt(path)
-            except Refusal as refusal:
-                self.problems.append(f"{key} uses the default: {refusal}")
-
-    def replace(self, texts: Mapping[str, str]) -> None:
-        self._texts.update(texts)
-
-    def learn(self, **facts: object) -> None:
-        self._facts.update(facts)
-
-    def fill(self, name: str, **facts: object) -> str:
-        known = {**self._facts, **facts}
-        template = self._texts[f"promptPack.{name}"]
-        return re.sub(r"\{\{(\w+)\}\}", lambda found: str(known.get(found[1], found[0])), template)
 
 
 # ---- What a shell command writes
@@ -6732,19 +6638,6 @@ def unquoted(word: str) -> str:
     if "\\" not in word and "'" not in word and '"' not in word:
         return word
     return re.sub(SHELL_QUOTING, lambda found: "".join(found.groups("")), word)
-
-
-def without_prefixes(words: Sequence[str]) -> list[str]:
-    """What is left of a command once sudo, env, assignments and the like are taken off."""
-    rest = deque(words)
-    while rest and (os.path.basename(rest[0]) in COMMAND_PREFIXES or "=" in rest[0]):
-        prefix = os.path.basename(rest.popleft())
-        while rest and rest[0].startswith("-"):
-            if rest.popleft() in COMMAND_PREFIXES.get(prefix, ()) and rest:
-                rest.popleft()
-        if prefix == "timeout" and rest:
-            rest.popleft()
-    return list(rest)
 
 
 def written_by_git(arguments: Sequence[str]) -> list[str]:
@@ -6794,7 +6687,7 @@ def written_by_script(script: str, depth: int = 0) -> list[str]:
     """The paths that a shell script writes to in one of the common ways."""
     folders = [""]  # A subshell has its own, which ends with it.
     paths = []
-    words: list[str] = []
+    words = ["env"]  # As after that launcher, assignments may come before the program.
     previous_kind = ""
     for kind, text in shell_tokens(script[:SCRIPT_LIMIT].replace("\\\n", " ") + "\n"):
         if kind == "word" and previous_kind == "output":
@@ -6802,8 +6695,8 @@ def written_by_script(script: str, depth: int = 0) -> list[str]:
         elif kind == "word" and previous_kind != "input":
             words.append(unquoted(text))
         elif kind == "separator":
-            command = without_prefixes(words)
-            words = []
+            command = words[launched_word(words, COMMAND_PREFIXES) :]
+            words = ["env"]
             if command[:1] in (["cd"], ["pushd"]) and command[1:]:
                 folders[-1] = os.path.join(folders[-1], command[-1])
             written = written_by_command(command, depth)
@@ -6866,26 +6759,42 @@ class WrittenFiles:
 
 
 class Lane:
-    """Owns what one chat may do, and the count of its blocked calls in this turn."""
+    """Owns what one chat may do, its prompts, and the count of its blocked calls in this turn."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.prompts = Prompts(settings)
         self.is_editing = False
         self._strikes = 0
         self._project_allows: list[str] = []
         self._project_excludes: list[str] = []
+        self._prompts = dict(PROMPTS)
+        self._facts: dict[str, object] = {}  # that a prompt can name
+        self.problems: list[str] = []
+        for key in (key for key in PROMPT_KEYS if settings[key]):
+            folder = os.path.dirname(settings.origins[key])
+            path = os.path.join(folder, os.path.expanduser(settings[key]))
+            try:
+                self._prompts[key] = read_prompt(path)
+            except Refusal as refusal:
+                self.problems.append(f"{key} uses the default: {refusal}")
+
+    def learn(self, **facts: object) -> None:
+        self._facts.update(facts)
+
+    def fill(self, name: str, **facts: object) -> str:
+        known = {**self._facts, **facts}
+        template = self._prompts[f"promptPack.{name}"]
+        return re.sub(r"\{\{(\w+)\}\}", lambda found: str(known.get(found[1], found[0])), template)
 
     def switch_mode(self) -> None:
         self.is_editing = not self.is_editing
 
-    def restrict(self, project: ProjectLayer) -> None:
+    def apply(self, project: ProjectLayer, is_agreed: bool) -> None:
         """What a project takes away needs nobody's agreement."""
         self._project_excludes = project.excluded
-
-    def extend(self, project: ProjectLayer) -> None:
-        self._project_allows = project.allowed
-        self.prompts.replace(project.prompts)
+        if is_agreed:
+            self._project_allows = project.allowed
+            self._prompts.update(project.prompts)
 
     def is_allowlisted(self, tool: str) -> bool:
         if tool in self._settings[EXCLUDED] or tool in self._project_excludes:
@@ -6904,17 +6813,327 @@ class Lane:
         """Counts a blocked call, and gives the reason for the model."""
         self._strikes += 1
         name = "laneReminders.escalated" if self.ends_the_turn else "laneReminders.base"
-        return self.prompts.fill(name, tool=tool, count=self._strikes)
+        return self.fill(name, tool=tool, count=self._strikes)
 
     def failure_note(self, tool: str) -> str:
         if self.is_editing:
             return ""
-        return self.prompts.fill("laneReminders.failedNote", tool=tool, count=self._strikes)
+        return self.fill("laneReminders.failedNote", tool=tool, count=self._strikes)
 
     def reminder(self) -> str:
         """What goes with each question."""
-        mode = EDIT_MODE_NOTE if self.is_editing else self.prompts.fill("laneReminders.preamble")
-        return f"{self.prompts.fill('focusAnchor')}\n\n{mode}"
+        mode = EDIT_MODE_NOTE if self.is_editing else self.fill("laneReminders.preamble")
+        return f"{self.fill('focusAnchor')}\n\n{mode}"
+
+
+# ==== Turns =======================================================================================
+# In: what is asked, answered and done in a side chat. Out: its turns, and its lines for the page.
+
+TRANSCRIPT_LINES = 100_000
+STREAM_SLICE = 1024  # characters that join the transcript in one turn of the loop
+SHOWN_LIMIT = 20_000  # characters of a question or of a tool's output
+SHOWN_LINES_LIMIT = 400
+KEPT_OUTPUT_LIMIT = 50_000  # characters of a tool's output, for the export
+TURN_LIMIT = 4000
+RECAP_BYTES = 128 * 1024
+DETAIL_KINDS = ("thought", "output", "diff")  # Ctrl+O shows and hides them.
+NO = "No"
+YES = "Yes"
+
+
+class ToolResult(enum.Enum):
+    """The value marks the call's title."""
+
+    DONE = "✓ {}"
+    FAILED = "✗ {} · failed"
+    BLOCKED = "⊘ {} · blocked"  # by the lane
+    DECLINED = "– {} · declined"  # by the user, or by a permission gate of theirs
+
+
+class Turn(NamedTuple):
+    role: str = ""  # user, assistant, tool, result, error, or what the agent calls the entry
+    text: str = ""
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it is stored, and goes into a merge. What a tool gave is not."""
+        return self.role in ("user", "assistant", "changed")
+
+
+def describe_call(name: str, arguments: Message) -> str:
+    keys = ("action", "command", "pattern", "query", "url", "path", "file_path")
+    given = " ".join(filter(None, (text_in(arguments, key) for key in keys)))
+    if arguments and not given:
+        given = json.dumps(arguments)
+    return one_line(f"{name} {given}")
+
+
+class SourceLine(NamedTuple):
+    """One line of the transcript, before it is wrapped."""
+
+    number: int
+    kind: str
+    text: str
+    continues: bool = False  # the line before it, which was too long
+    is_diff: bool = False
+    table: Table | None = None
+
+
+class Transcript:
+    """Owns the chat's lines. They are only ever added, and the last may still be growing."""
+
+    def __init__(self) -> None:
+        self.all: list[SourceLine] = []
+        self.brief: list[SourceLine] = []  # without the details
+        self._count = 0
+        self._growing = ""
+        self._growing_kind = "answer"
+        self._growing_continues = False
+        self._ended_in_cr = False
+        self._fence = ""
+        self._fence_indent = 0
+        self._is_diff = False
+        self._table: Table | None = None
+        self.last_code: list[str] = []  # the pieces of the latest block, as written
+
+    def growing(self, with_details: bool) -> SourceLine | None:
+        is_hidden = self._growing_kind in DETAIL_KINDS and not with_details
+        if not self._growing or is_hidden:
+            return None
+        kind = "code" if self._fence else self._growing_kind
+        is_diff = kind == "code" and self._is_diff
+        return SourceLine(self._count, kind, self._growing, self._growing_continues, is_diff)
+
+    def add(self, kind: str, text: str) -> None:
+        if kind != "note":  # One can come in the middle of an answer, which then goes on.
+            self.finish()
+        if kind == "user" and self.all:
+            self._append("note", "")
+        shown = "\n".join(text[:SHOWN_LIMIT].split("\n")[:SHOWN_LINES_LIMIT])
+        for line in printable(shown).split("\n"):
+            for start, end in breaks(line, SOURCE_LINE_LIMIT):
+                self._append(kind, line[start:end], continues=start > 0)
+        if len(shown) < len(text):
+            self._append(kind, f"… and {len(text) - len(shown)} more characters")
+
+    def stream(self, delta: str, kind: str = "answer") -> None:
+        if kind != self._growing_kind:
+            self.finish()
+            self._growing_kind = kind
+        ends_a_cut_pair = self._ended_in_cr and delta.startswith("\n")
+        if delta:
+            self._ended_in_cr = delta.endswith("\r")
+        text = printable(delta[1:] if ends_a_cut_pair else delta)
+        *ended, rest = (self._growing + text).split("\n")
+        for line in ended:
+            self._end_line(self._cut_down(line))
+        self._growing = self._cut_down(rest)
+
+    def finish(self) -> None:
+        if self._growing:
+            self._end_line(self._growing)
+        self._ended_in_cr = False
+        self._fence = ""
+        self._table = None
+
+    def _cut_down(self, line: str) -> str:
+        """Ends all pieces of a line that is too long but the last, and gives that."""
+        if len(line) <= SOURCE_LINE_LIMIT:
+            return line
+        *pieces, last = (line[start:end] for start, end in breaks(line, SOURCE_LINE_LIMIT))
+        for piece in pieces:
+            self._end_line(piece)
+            self._growing_continues = True
+        return last
+
+    def _end_line(self, text: str) -> None:
+        continues = self._growing_continues
+        self._growing = ""
+        self._growing_continues = False
+        above = self.all[-1] if self.all else SourceLine(0, "", "")
+        may_be_a_heading = above.kind == "answer" and "|" in above.text
+        if "|" not in text:
+            self._table = None
+        if self._fence:
+            self._end_code_line(text, continues)
+        elif continues or self._growing_kind != "answer":
+            self._append(self._growing_kind, text, continues)
+        elif fence := re.fullmatch(FENCE, text):
+            self._open_block(fence)
+        elif self._table:
+            self._table.measure(text)
+            self._append("table row", text)
+        elif may_be_a_heading and "|" in text and re.fullmatch(TABLE_RULE, " ".join(text.split())):
+            self._table = Table(above.text, text)
+            self.all[-1] = above._replace(kind="table heading", table=self._table)
+            self.brief[-1] = self.all[-1]
+            self._append("table rule", "")
+        else:
+            self._append("rule" if is_rule(text) else "answer", text)
+
+    def _open_block(self, fence: re.Match[str]) -> None:
+        self._fence = fence[2]
+        self._fence_indent = len(fence[1])
+        self._is_diff = first_word(fence[3])[0].lower() in DIFF_LANGUAGES
+        self.last_code = []
+        if self.all and self.all[-1].kind == "code":
+            self._append("note", "")
+        if fence[3].strip():
+            self._append("label", fence[3].strip())
+
+    def _end_code_line(self, text: str, continues: bool) -> None:
+        marks = text.strip()
+        if marks.startswith(self._fence) and not marks.strip(self._fence[0]):
+            self._fence = ""
+            return
+        if not continues:
+            indent = len(text) - len(text.lstrip(" "))
+            text = text[min(indent, self._fence_indent) :]
+        self.last_code.append(text if continues or not self.last_code else f"\n{text}")
+        self._append("code", text, continues)
+
+    def _append(self, kind: str, text: str, continues: bool = False) -> None:
+        is_diff = kind == "diff" or (kind == "code" and self._is_diff)
+        line = SourceLine(self._count, kind, text, continues, is_diff, self._table)
+        self._count += 1
+        for lines in [self.all] if kind in DETAIL_KINDS else [self.all, self.brief]:
+            lines.append(line)
+            if len(lines) > TRANSCRIPT_LINES:
+                del lines[: TRANSCRIPT_LINES // 4]
+
+
+class Question:
+    """A dialog in the chat. It owns the answer under way, which is text if there are no options."""
+
+    def __init__(self, title: str, options: Sequence[str] = (), prefill: str = "") -> None:
+        self.title = title
+        self.options = options
+        self.editor = LineEditor(prefill)
+        self.chosen = 0
+        self.answer: str | None = None
+        self.is_closed = False
+
+    def take(self, key: Event) -> None:
+        if key.name == "enter":
+            self.answer = self.options[self.chosen] if self.options else self.editor.text
+        if key.name in ("enter", "escape"):
+            self.is_closed = True
+        elif not self.options:
+            self.editor.key(key)
+        elif key.name in (*ARROWS, "tab"):
+            step = -1 if key.name in ("up", "left") else 1
+            self.chosen = (self.chosen + step) % len(self.options)
+
+
+class StoredChat(NamedTuple):
+    turns: Sequence[Turn] = ()
+    unmerged: int = 0  # how many of the last turns
+    with_history: bool = True
+
+
+class ChatLog:
+    """Owns what has been said in one chat, as turns and on its transcript, and its dialogs."""
+
+    def __init__(self, earlier: StoredChat) -> None:
+        self.with_history = earlier.with_history
+        self.transcript = Transcript()
+        self.turns = list(earlier.turns)
+        self.unmerged = self.turns[max(0, len(self.turns) - earlier.unmerged) :]
+        self.doing = ""  # what the model is busy with
+        self.streamed: list[str] = []  # the pieces of the message under way
+        self._titles: dict[str, str] = {}  # of the tool calls under way
+        self._questions: list[Question] = []
+        shown = self.turns
+        while sum(len(turn.text) for turn in shown) > RECAP_BYTES and len(shown) > 2:
+            shown = shown[len(shown) // 4 + 1 :]
+        for role, text in shown:
+            if role == "user":
+                self.transcript.add("user", text)
+            elif role == "assistant":
+                self.transcript.stream(text[-RECAP_BYTES:])
+                self.transcript.finish()
+        if shown:
+            self.transcript.add("note", "This chat is from earlier. /new forgets it.")
+
+    def add(self, turn: Turn) -> None:
+        self.turns = [*self.turns[-TURN_LIMIT:], turn]
+        if turn.is_lasting:
+            self.unmerged = [*self.unmerged[-TURN_LIMIT:], turn]
+
+    def note_doing(self, doing: str) -> None:
+        self.doing = doing
+
+    async def stream(self, text: str, is_thought: bool = False) -> None:
+        if is_thought and self.doing != "thinking":
+            self.transcript.add("tool", "▸ thinking")
+        self.doing = "thinking" if is_thought else ""
+        if not is_thought:
+            self.streamed.append(text)
+        for start in range(0, len(text), STREAM_SLICE):
+            if start:
+                await next_turn()
+            piece = text[start : start + STREAM_SLICE]
+            self.transcript.stream(piece, "thought" if is_thought else "answer")
+
+    async def end_message(self, whole: str) -> None:
+        if not self.streamed:  # Some models do not stream.
+            await self.stream(whole)
+        self.finish(whole)
+
+    def finish(self, whole: str = "") -> None:
+        self.transcript.finish()
+        if text := whole or "".join(self.streamed):
+            self.add(Turn("assistant", text))
+        self.streamed = []
+        self.doing = ""
+
+    def begin_call(self, call: str, tool: str, arguments: Message) -> None:
+        self.doing = describe_call(tool, arguments)
+        self._titles[call] = self.doing
+
+    def end_call(self, call: str, result: ToolResult, output: str, is_diff: bool = False) -> None:
+        self.doing = ""
+        title = result.value.format(self._titles.pop(call, "a tool"))
+        self.add(Turn("tool", title))
+        self.transcript.add(f"tool {result.name.lower()}", title)
+        if output := output.strip("\n"):
+            self.add(Turn("result", output[:KEPT_OUTPUT_LIMIT]))
+            self.transcript.add("diff" if is_diff else "output", output)
+
+    @property
+    def question(self) -> Question | None:
+        return next((each for each in self._questions if not each.is_closed), None)
+
+    async def pose(self, question: Question, is_moot: Callable[[], object] = never) -> str | None:
+        self._questions.append(question)
+        try:
+            await Until(lambda: question.is_closed or is_moot())
+        finally:
+            self._questions.remove(question)
+        return question.answer
+
+    @property
+    def turns_so_far(self) -> list[Turn]:
+        unfinished = [Turn("assistant, unfinished", "".join(self.streamed))]
+        return self.turns + unfinished if self.streamed else self.turns
+
+    @property
+    def has_news(self) -> bool:
+        return any(turn.role == "assistant" for turn in self.unmerged)
+
+    def take_news(self) -> list[Turn]:
+        """The turns that a merge sends. There are none unless an answer is among them."""
+        news = self.unmerged if self.has_news else []
+        self.unmerged = self.unmerged[len(news) :]
+        return news
+
+    def give_back(self, news: list[Turn]) -> None:
+        self.unmerged = news + self.unmerged
+
+    @property
+    def stored(self) -> StoredChat:
+        turns = [turn for turn in self.turns if turn.is_lasting]
+        return StoredChat(turns, len(self.unmerged), self.with_history)
 
 
 # ==== Contracts ===================================================================================
@@ -6927,14 +7146,8 @@ RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written t
 REPORT_LAG_S = 0.25  # by which an agent's report and its screen can differ
 STOP_WAIT_S = 3.0
 CATCH_UP_BYTES = 24 * 1024
-RECAP_BYTES = 128 * 1024
 CATCH_UP_TURN_LIMIT = 3000  # characters
 LAST_WORDS_BYTES = 600
-
-
-class Turn(NamedTuple):
-    role: str  # user, assistant, tool, result, error, or what the agent calls the entry
-    text: str
 
 
 class Session(NamedTuple):
@@ -6943,9 +7156,9 @@ class Session(NamedTuple):
 
 
 class Merge(NamedTuple):
-    id: str
-    text: str
-    prompt: str
+    id: str = ""
+    text: str = ""
+    prompt: str = ""
 
     @property
     def as_one_prompt(self) -> str:
@@ -7008,14 +7221,6 @@ def text_of(message: Message) -> str:
     return text_in(message, "content") or "\n".join(texts)
 
 
-def describe_call(name: str, arguments: Message) -> str:
-    keys = ("action", "command", "pattern", "query", "url", "path", "file_path")
-    given = " ".join(filter(None, (text_in(arguments, key) for key in keys)))
-    if arguments and not given:
-        given = json.dumps(arguments)
-    return one_line(f"{name} {given}")
-
-
 def pick_model(wanted: str, models: Sequence[str]) -> str:
     """The model of that name, or the only one whose name holds it."""
     exact = [model for model in models if wanted in (model, model.partition("/")[2])]
@@ -7027,107 +7232,32 @@ def pick_model(wanted: str, models: Sequence[str]) -> str:
     raise Refusal(f"there is no model {wanted}; /model lists them")
 
 
-# ---- What a back end gives
-
-
-class Said(NamedTuple):
-    """A piece of an answer."""
-
-    text: str
-
-
-class Thought(NamedTuple):
-    text: str
-
-
-class MessageEnded(NamedTuple):
-    text: str  # all of it, for a model that did not stream
-
-
-class Remark(NamedTuple):
-    """Something for the user to read, that is no part of the conversation."""
-
-    text: str
-
-
-class Busy(NamedTuple):
-    """What the model waits for, such as a tool or a retry."""
-
-    doing: str
-
-
-class ToolResult(enum.Enum):
-    DONE = "done"
-    FAILED = "failed"
-    BLOCKED = "blocked"  # by the lane
-    DECLINED = "declined"  # by the user, or by a permission gate of theirs
-
-
-class ToolEnded(NamedTuple):
-    title: str
-    result: ToolResult
-    output: str
-    is_diff: bool = False
-    changed: Sequence[str] = ()  # the files that it may have written
-
-
-class Done(NamedTuple):
-    """The question has had its answer, or was stopped."""
-
-
-class Failed(NamedTuple):
-    reason: str
-
-
-class Question:
-    """A dialog in the chat. It owns its answer, which is text if there are no options."""
-
-    def __init__(self, title: str, options: Sequence[str] = (), prefill: str = "") -> None:
-        self.title = title
-        self.options = options
-        self.prefill = prefill
-        self.answer: str | None = None
-        self.is_closed = False
-
-    def close(self, answer: str | None = None) -> None:
-        if not self.is_closed:
-            self.answer = answer
-            self.is_closed = True
-
-    async def answered(self, is_moot: Callable[[], object] = lambda: False) -> str | None:
-        try:
-            await Until(lambda: self.is_closed or is_moot())
-        finally:
-            self.close()
-        return self.answer
-
-
-ChatEvent = Union[Said, Thought, MessageEnded, Remark, Busy, ToolEnded, Question, Done, Failed]
+# ---- The side chat's back end
 
 
 class ChatBackend:
     """Owns one fork, and the process that answers on it. That is started again if it has died.
 
-    A subclass launches its process, writes questions to it, and turns its lines into events.
+    A subclass launches its process, writes questions to it, and enters its lines in the log.
     """
 
     program = ""  # as the user knows it
     can_edit = False
     keeps_its_fork = False  # So its process can end and start again, and lose nothing.
 
-    def __init__(self, host: Host, feature: Feature, lane: Lane, with_history: bool) -> None:
-        self._host = host
+    def __init__(self, feature: Feature, lane: Lane, log: ChatLog) -> None:
+        self._host = feature.host
         self._feature = feature
         self._lane = lane
-        self.with_history = with_history
+        self._log = log
         self.origin: Session | None = None  # once the fork is made
-        self._events: deque[ChatEvent] = deque()
         self._process: Process | None = None
-        self._link = Link(Pipe())
-        self._endings: list[Task] = []
-        self._is_answering = False
-        self._was_interrupted = False
-        self._titles: dict[str, str] = {}  # of the tool calls under way
+        self._link = closed_link()
+        self._listening: Task | None = None
+        self.endings: list[Task] = []  # of processes that were told to end
+        self.is_answering = False
+        self.is_stopped = False  # by the user
+        self.failure = ""  # of the last answer
 
     # ---- For each back end to give
 
@@ -7141,7 +7271,7 @@ class ChatBackend:
         raise NotImplementedError
 
     async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
-        """Sends it, after what the main conversation has gained, and sets _is_answering."""
+        """Sends it, after what the main conversation has gained, and calls _begin."""
         raise NotImplementedError
 
     async def models(self) -> list[str]:
@@ -7166,33 +7296,29 @@ class ChatBackend:
         """The id of the request to which this line is the reply, or None."""
         raise NotImplementedError
 
-    def _take(self, line: Message) -> None:
-        """Calls _emit, and _finish at an answer's end. It must refuse what the lane does."""
+    async def _take(self, line: Message) -> None:
+        """Writes to the log, calls _finish at an answer's end, and refuses what the lane does."""
         raise NotImplementedError
 
     # ---- The same for all
 
-    async def next_event(self) -> ChatEvent:
-        await Until(lambda: self._events)
-        return self._events.popleft()
-
     async def stop(self) -> None:
+        self.is_stopped = True
         self._interrupt()
-        if not await Until(lambda: not self._is_answering, STOP_WAIT_S):
+        if not await Until(lambda: not self.is_answering, STOP_WAIT_S):
             self.suspend()
 
     def suspend(self) -> None:
         """Ends the process, and keeps the fork."""
-        if self._process:
-            self._endings.append(self._host.jobs.start(self._end(self._process)))
+        if self._process and self._listening:
+            self._listening.cancel()
+            self.endings.append(self._host.jobs.start(self._end(self._process)))
         self._process = None
-        self._finish(Done())
+        self._link = closed_link()
+        self._finish()
 
     def close(self) -> None:
         self.suspend()
-
-    async def ended(self) -> None:
-        await Until(lambda: all(task.is_done for task in self._endings))
 
     async def _end(self, process: Process) -> None:
         process.stdio.end_input()
@@ -7201,35 +7327,35 @@ class ChatBackend:
         finally:
             self._host.kill(process)
 
-    def _emit(self, event: ChatEvent) -> None:
-        self._events.append(event)
+    def _begin(self) -> None:
+        self.is_answering = True
+        self.is_stopped = False
 
-    def _finish(self, ending: Done | Failed) -> None:
-        if self._is_answering:
-            self._is_answering = False
-            self._emit(ending)
+    def _finish(self, failure: str = "") -> None:
+        if self.is_answering:
+            self.is_answering = False
+            self.failure = "" if self.is_stopped or self._lane.ends_the_turn else failure
 
-    @property
-    def _is_running(self) -> bool:
-        return self._process is not None and self._link.alive
+    async def _ask_user(self, question: Question) -> str | None:
+        """The question lapses with the process, and with the answer that it came up in."""
+        link = self._link
+        was_answering = self.is_answering
+
+        def is_moot() -> bool:
+            return not link.alive or (was_answering and not self.is_answering)
+
+        return await self._log.pose(question, is_moot)
 
     def _launch(self, argv: Sequence[str], cwd: str, environment: Mapping[str, str]) -> None:
         self.suspend()
         self._process = self._host.launch(argv, cwd, environment, contained=True)
         self._link = Link(self._process.stdio, self._answered)
-        self._feature.start(self._listen(self._process, self._link))
+        self._listening = self._feature.start(self._listen())
 
-    async def _listen(self, process: Process, link: Link) -> None:
-        while (line := await link.receive()) is not None:
-            if process is self._process:
-                self._take(line)
-        if process is self._process and self._is_answering:
-            self._finish(Failed(await self._describe_exit()))
-
-    async def _exchange(self, request: Message, timeout: float | None, id_field: str) -> Message:
-        if reply := await self._link.exchange(request, timeout, id_field):
-            return reply
-        raise Refusal(await self._describe_exit())
+    async def _listen(self) -> None:
+        while (line := await self._link.receive()) is not None:
+            await self._take(line)
+        self._finish(await self._describe_exit())
 
     async def _describe_exit(self) -> str:
         process = self._process
@@ -7419,6 +7545,10 @@ class MainAgent:
         """Whether another program, such as an external editor, has the terminal."""
         return False
 
+    @property
+    def rows_below_editor(self) -> int:
+        return 0
+
     def is_output_row(self, y: int) -> bool:
         """Whether a click on this row of the screen is sure to change nothing."""
         return False
@@ -7470,13 +7600,13 @@ class MainAgent:
         """None where no record tells."""
         raise NotImplementedError
 
-    def notify(self, text: str, level: str = "info") -> None:
+    def notify(self, text: Notice, level: str = "info") -> None:
         raise NotImplementedError
 
     def repaint(self) -> None:
         raise NotImplementedError
 
-    def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
+    def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
         raise Refusal("this agent has no side chat")
 
     def open_own_chat(self, question: str) -> Job:
@@ -7539,14 +7669,6 @@ class MainAgent:
             receipt.refuse("the prompt did not arrive")
         else:
             receipt.close(reading.outcome if receipt.has_run else "")
-
-
-async def telling_refusal(main: MainAgent, what: str, job: Job) -> None:
-    """Runs the work of a typed command, which nobody else waits for."""
-    try:
-        await job
-    except Refusal as refusal:
-        main.notify(f"{what}: {refusal}", "error")
 
 
 # ==== Pty =========================================================================================
@@ -7637,6 +7759,17 @@ class SharedRecord(NamedTuple):
         return RecordFiles(lambda: glob.iglob(pattern), self.entries_of)
 
 
+class Pty(Protocol):
+    """What the wrapper needs of the agent's pty."""
+
+    pid: int
+
+    def line_discipline(self) -> tuple[bool, bool]:
+        """Whether it echoes, and whether it reads whole lines."""
+
+    def ask_for_repaint(self) -> None: ...
+
+
 class AgentTerminal(NamedTuple):
     """The ways to an agent on a pty."""
 
@@ -7644,11 +7777,8 @@ class AgentTerminal(NamedTuple):
     keyboard: Keyboard
     display: Display
     signals: Signals
-    settings: Settings
-    places: Places
     command: AgentCommand
-    pid: int
-    repaint: Callable[[], None]
+    pty: Pty
 
 
 class PtyAgent(MainAgent):
@@ -7703,7 +7833,7 @@ class PtyAgent(MainAgent):
             interrupt=agent.interrupt_keys,
             lacks_our_commands=bool(agent.name),
         )
-        may_expand = self._terminal.settings["allowToolExpandInWatch"]
+        may_expand = self._host.settings["allowToolExpandInWatch"]
         return keys.also_looking(*self.expand_keys) if may_expand else keys
 
     def _editor_state(self) -> EditorState:
@@ -7760,7 +7890,7 @@ class PtyAgent(MainAgent):
         claim = contextlib.ExitStack()
         with claim:
             if record and self.shared_record:
-                claim.callback(await self._terminal.places.claim_text(text))
+                claim.callback(await self._host.places.claim_text(text))
             await self._await_empty_editor()
             if record:
                 await record.skip_to_their_ends()
@@ -7873,11 +8003,11 @@ class PtyAgent(MainAgent):
         is_whole = last_run and last_run.is_closed and last_run.has_arrived and last_run.outcome
         return last_run.answer if last_run and is_whole else None
 
-    def notify(self, text: str, level: str = "info") -> None:
+    def notify(self, text: Notice, level: str = "info") -> None:
         self._terminal.desk.notices.say(text, 2 * NOTICE_S)
 
     def repaint(self) -> None:
-        self._terminal.repaint()
+        self._terminal.pty.ask_for_repaint()
 
 
 # ==== Codex =======================================================================================
@@ -8343,9 +8473,7 @@ CLAUDE_PATH_VALUES = set(
 HOOK_WAIT_S = 60.0
 HOOK_REFUSES = 2  # as an exit status
 # A hook that reports on the agent's pane must not take the side chat's work for the main agent's.
-HIDDEN_FROM_HOOKS = r"INPUTLOCK_SOCKET|TMUX_PANE|HERDR_(ENV|PANE_ID)"
-NO = "No"
-YES = "Yes"
+HIDDEN_FROM_HOOKS = ("INPUTLOCK_SOCKET", "TMUX_PANE", "HERDR_ENV", "HERDR_PANE_ID")
 ALWAYS = "Yes, for the rest of this chat"
 UNSEEN_RESULT = "Your PostToolUse hook cannot see its result."
 
@@ -8432,30 +8560,21 @@ def is_asked_only_by_us(request: Message) -> bool:
     return is_ours and "matched_ask_rule" not in request and not leaves_its_folder
 
 
-class Excerpt(NamedTuple):
-    """A part of Claude's transcript."""
-
-    turns: list[Turn]
-    model: str  # the last that it names
-    leaf: str  # the id of its last line
-    is_rewound: bool  # It undoes turns from before its start.
-    end: int  # the offset at which the next part starts
-    is_complete: bool  # Nothing was skipped at its start.
-    settled_at: str  # when its last run ended, once that has been written to the end
-
-
-class ClaudeBranch:
+class Excerpt:
     """Owns the turns that some lines of a transcript leave standing. /rewind deletes no line."""
 
-    def __init__(self, leaf: str) -> None:
+    def __init__(self, start: int = 0, leaf: str = "", is_complete: bool = True) -> None:
         self.turns: list[Turn] = []
-        self.model = ""
-        self.leaf = leaf
-        self.is_rewound = False
-        self.settled_at = ""
+        self.model = ""  # the last that it names
+        self.leaf = leaf  # the id of its last line
+        self.end = start  # the offset at which the next part starts
+        self.is_complete = is_complete  # Nothing was skipped at its start.
+        self.is_rewound = False  # It undoes turns from before its start.
+        self.settled_at = ""  # when its last run ended, once that has been written to the end
         self._turns_up_to = {leaf: 0}  # each line, by its id
 
-    def take(self, entry: Message) -> None:
+    def take(self, entry: Message, end: int) -> None:
+        self.end = end
         said = list(claude_turns(entry))
         if said and object_in(entry, "origin").get("kind") == "human" and self.leaf:
             parent = text_in(entry, "parentUuid")
@@ -8556,59 +8675,38 @@ class ClaudeFiles:
             raise Refusal("the conversation cannot be told for certain: it has several files")
         return "".join(found)
 
-    async def read(
-        self, session: Session, start: int, end: int | None = None, leaf: str = ""
-    ) -> Excerpt:
-        """With no end, it reads only the newest part. leaf is the id of the line before start."""
+    async def read(self, session: Session, after: Excerpt, end: int = 0) -> Excerpt:
+        """What follows an earlier excerpt. With no end, it reads only the newest part of that."""
         path = self.transcript(session)
         if not path:
-            return Excerpt([], "", "", is_rewound=False, end=0, is_complete=True, settled_at="")
-        first = start if end is not None else max(start, size_of(path) - TRANSCRIPT_TAIL_BYTES)
-        branch = ClaudeBranch(leaf if first == start else "")
-        position = first
+            return Excerpt()
+        start = after.end if end else max(after.end, size_of(path) - TRANSCRIPT_TAIL_BYTES)
+        is_complete = start == after.end
+        excerpt = Excerpt(start, after.leaf if is_complete else "", is_complete)
         with open_file(path) as file:
-            async for entry, position in read_objects(file, first, end or size_of(path)):  # noqa: B007
-                branch.take(entry)
-        return Excerpt(
-            branch.turns,
-            branch.model,
-            branch.leaf,
-            branch.is_rewound,
-            position,
-            first == start,
-            branch.settled_at,
-        )
+            async for entry, position in read_objects(file, start, end or size_of(path)):
+                excerpt.take(entry, position)
+        return excerpt
 
 
-class Verdict(NamedTuple):
-    """What the user's hooks say of a question or a tool call."""
+def read_verdict(result: Result) -> tuple[str, Message]:
+    """A hook answers by its exit status, or by JSON. This refuses if the hook does.
 
-    refusal: str = ""
-    doubt: str = ""  # why the user must decide
-    arguments: Message = {}  # in place of the call's own
-
-
-def read_verdict(result: Result) -> Verdict:
-    """A hook answers by its exit status, or by JSON."""
+    It gives why the user must decide, if so, and the arguments that replace the call's own.
+    """
     if result.status == HOOK_REFUSES:
-        return Verdict(refusal=result.errors or "no reason given")
+        raise Refusal(result.errors or "no reason given")
     if result.status:
-        return Verdict(doubt=f"it ended with status {result.status}")
+        return f"it ended with status {result.status}", {}
     said = parse_object(result.output)
     specific = object_in(said, "hookSpecificOutput")
     decision = object_in(specific, "decision")
     words = {said.get("decision"), specific.get("permissionDecision"), decision.get("behavior")}
-    reasons = [
-        text_in(specific, "permissionDecisionReason"),
-        text_in(decision, "message"),
-        text_in(said, "reason") or text_in(said, "stopReason"),
-    ]
-    reason = next(filter(None, reasons), "no reason given")
+    reason = text_in(specific, "permissionDecisionReason") or text_in(decision, "message")
+    reason = reason or text_in(said, "reason") or text_in(said, "stopReason") or "no reason given"
     if words & {"block", "deny"} or said.get("continue") is False:
-        return Verdict(refusal=reason)
-    if words & {"ask", "defer"}:
-        return Verdict(doubt=reason)
-    return Verdict(arguments=object_in(specific, "updatedInput"))
+        raise Refusal(reason)
+    return (reason, {}) if words & {"ask", "defer"} else ("", object_in(specific, "updatedInput"))
 
 
 def covers_reading(rules: Iterable[str]) -> bool:
@@ -8622,12 +8720,12 @@ class ClaudeGates:
     """
 
     def __init__(
-        self, host: Host, cwd: str, listing: Message, sources: Message, plugins: Message
+        self, host: Host, facts: Message, hooks: list[Message], sources: Message, plugins: Message
     ) -> None:
-        """sources has the user's settings by origin, without ours. The last is the strongest."""
+        """facts go to every hook. sources has the user's settings by origin, the strongest last."""
         layers = list(sources.values())
         self._host = host
-        self._cwd = cwd
+        self._facts = facts
         self._plugins = {
             text_in(each, "source"): text_in(each, "path")
             for each in list_in(plugins, "plugins", dict)
@@ -8636,22 +8734,16 @@ class ClaudeGates:
         managed = object_in(sources, "policySettings")
         are_off = settings.get("disableAllHooks") or managed.get("allowManagedHooksOnly")
         # An administrator's hooks cannot be switched off, so Claude runs those itself.
-        self._hooks = [
-            each for each in list_in(listing, "hooks", dict) if each.get("disabled") and not are_off
-        ]
+        self._hooks = [hook for hook in hooks if hook.get("disabled") and not are_off]
         permissions = [object_in(layer, "permissions") for layer in layers]
-        self._rules_to_ask = [rule for each in permissions for rule in list_in(each, "ask", str)]
+        self.rules_to_ask = [rule for each in permissions for rule in list_in(each, "ask", str)]
         denied = [rule for each in permissions for rule in list_in(each, "deny", str)]
         self.denies_some_files = covers_reading(denied)
-        inherited = {
-            name: value
-            for name, value in host.environment.items()
-            if not re.fullmatch(HIDDEN_FROM_HOOKS, name)
-        }
-        given = {
-            name: str(value) for layer in layers for name, value in object_in(layer, "env").items()
-        }
-        self._environment = {**inherited, **given, "CLAUDE_PROJECT_DIR": cwd}
+        self._environment = dict(host.environment)
+        for name in HIDDEN_FROM_HOOKS:
+            self._environment.pop(name, None)
+        for given in (object_in(layer, "env") for layer in layers):
+            self._environment.update({name: str(value) for name, value in given.items()})
 
     def _matching(self, event: str, tool: str) -> Iterator[Message]:
         for hook in self._hooks:
@@ -8669,52 +8761,51 @@ class ClaudeGates:
         except Refusal:
             return True
 
-    def always_asks_about(self, tool: str) -> bool:
-        """Claude would name our own rule in place of one that also covers a whole tool."""
-        return tool in self._rules_to_ask or "*" in self._rules_to_ask
-
     def sees_results_of(self, tool: str) -> bool:
         """Such a hook may blank secrets out, and we never get a result before the model does."""
         return any(self._matching("PostToolUse", tool))
 
     @property
     def watch_reading(self) -> bool:
-        has_rule = covers_reading(self._rules_to_ask)
+        has_rule = covers_reading(self.rules_to_ask)
         return has_rule or self.sees_results_of("Read") or any(self._matching("PreToolUse", "Read"))
 
-    async def judge(self, event: str, tool: str, facts: Message) -> Verdict:
-        whole = Verdict()
+    async def judge(self, event: str, tool: str, facts: Message) -> tuple[str, Message]:
+        """Gives what read_verdict does, for all the hooks of this event together."""
+        doubts = ""
+        arguments: Message = {}
         for hook in self._matching(event, tool):
-            verdict = await self._run(hook, {**facts, "hook_event_name": event, "cwd": self._cwd})
-            name = one_line(text_in(hook, "displayText"), 60)
-            # We cannot tell whether a hook's condition holds, so its refusal is only a doubt.
-            if verdict.refusal and not hook.get("condition"):
-                return verdict
-            if doubt := verdict.doubt or verdict.refusal:
-                whole = whole._replace(doubt=f"Your hook {name}: {one_line(doubt)}")
-            whole = whole._replace(arguments=verdict.arguments or whole.arguments)
-        return whole
+            try:
+                doubt, given = await self._run(hook, {**facts, "hook_event_name": event})
+            except Refusal as refusal:
+                # We cannot tell whether a hook's condition holds, so its refusal is only a doubt.
+                if not hook.get("condition"):
+                    raise
+                doubt, given = str(refusal), {}
+            if doubt:
+                name = one_line(text_in(hook, "displayText"), 60)
+                doubts = f"Your hook {name}: {one_line(doubt)}"
+            arguments = given or arguments
+        return doubts, arguments
 
-    async def _run(self, hook: Message, facts: Message) -> Verdict:
+    async def _run(self, hook: Message, facts: Message) -> tuple[str, Message]:
+        cwd = self._facts["cwd"]
         config = object_in(object_in(hook, "editable"), "config")
         root = self._plugins.get(text_in(hook, "pluginName"), "")
         if hook.get("type") != "command" or (hook.get("pluginName") and not root):
-            return Verdict(doubt="the side chat cannot run it")
+            return "the side chat cannot run it", {}
         argv = ["bash", "-c", text_in(hook, "commandText")]
         if "args" in config:
             words = [text_in(config, "command"), *list_in(config, "args", str)]
-            argv = [word.replace("${CLAUDE_PROJECT_DIR}", self._cwd) for word in words]
-        environment = {**self._environment, "CLAUDE_PLUGIN_ROOT": root}
-        stdin = json.dumps(facts).encode()
+            argv = [word.replace("${CLAUDE_PROJECT_DIR}", cwd) for word in words]
+        environment = {**self._environment, "CLAUDE_PROJECT_DIR": cwd, "CLAUDE_PLUGIN_ROOT": root}
+        stdin = json.dumps({**self._facts, **facts}).encode()
+        options = {"cwd": cwd, "timeout": HOOK_WAIT_S, "environment": environment}
         try:
-            options: Message = {
-                "cwd": self._cwd,
-                "timeout": HOOK_WAIT_S,
-                "environment": environment,
-            }
-            return read_verdict(await run_program(self._host, *argv, stdin=stdin, **options))
+            result = await run_program(self._host, *argv, stdin=stdin, **options)
         except Refusal as refusal:
-            return Verdict(doubt=str(refusal))
+            return str(refusal), {}
+        return read_verdict(result)
 
 
 class ClaudeChat(ChatBackend):
@@ -8723,28 +8814,19 @@ class ClaudeChat(ChatBackend):
     program = "Claude"
 
     def __init__(
-        self,
-        host: Host,
-        feature: Feature,
-        lane: Lane,
-        with_history: bool,
-        files: ClaudeFiles,
-        command: AgentCommand,
-        places: Places,
+        self, feature: Feature, lane: Lane, log: ChatLog, files: ClaudeFiles, command: AgentCommand
     ) -> None:
-        super().__init__(host, feature, lane, with_history)
+        super().__init__(feature, lane, log)
         self._files = files
         self._command = command
-        self._places = places
         self._cwd = ""
-        self._settings_path = ""
+        self._settings_path = self._host.places.scratch(".json")
         self._given_settings: Message = {}
         self._gates: ClaudeGates | None = None
         self._is_trusted_with: set[str] = set()  # doubts that the user has settled for this chat
         self._can_read = True
-        self._fork_end = 0  # offsets in the transcript
-        self._caught_up_to = 0
-        self._leaf = ""
+        self._fork_end = 0  # an offset in the transcript
+        self._seen = Excerpt()  # the last part of it that the model knows of
         self._is_fresh = True  # This process has had no question.
         self._has_started = False
         self._model = ""
@@ -8758,13 +8840,10 @@ class ClaudeChat(ChatBackend):
 
     # ---- Starting
 
-    def _write_settings(self, given: str) -> str:
+    def _write_settings(self, given: str) -> None:
         """A later --settings replaces an earlier one, so ours takes the user's in."""
-        settings: Message = {}
-        if given.lstrip().startswith("{"):
-            settings = parse_object(given)
-        elif given:
-            settings = read_document(given)
+        is_a_path = given and not given.lstrip().startswith("{")
+        settings = read_document(given) if is_a_path else parse_object(given)
         self._given_settings = dict(settings)
         layers = [*self._files.settings_for(self._cwd), settings]
         disabled = list_in(settings, "disabledMcpjsonServers", str)
@@ -8772,26 +8851,28 @@ class ClaudeChat(ChatBackend):
         permissions = object_in(settings, "permissions")
         settings["permissions"] = {**permissions, "ask": [*list_in(permissions, "ask", str), "*"]}
         settings.update(disableAllHooks=True, crossSessionInbound="refuse")
-        remove_file(self._settings_path)
-        self._settings_path = self._places.scratch(".json")
-        with refusing("cannot write the side chat's settings"):
-            create_file(self._settings_path, json.dumps(settings).encode())
-        return self._settings_path
+        replace_file(self._settings_path, json.dumps(settings).encode())
 
     async def start(self) -> None:
-        if self._is_running and self._has_started:
+        if self._link.alive and self._has_started:
             return
         if not self._command.launcher:
             raise Refusal("inputlock cannot tell from this command how to start a second Claude")
         if self.origin is None:
             self.origin, self._cwd = await self._files.identify()
-        excerpt = await self._files.read(self.origin, 0)
-        self._main_model = excerpt.model
-        self._caught_up_to = excerpt.end if self.with_history else 0
-        self._fork_end = self._fork_end or self._caught_up_to
-        self._leaf = excerpt.leaf if self.with_history else ""
-        model = ["--model", excerpt.model] if excerpt.model else []
-        argv = [*self._command.launcher, *self._flags(keeps_model=not excerpt.model), *model]
+        self._seen = await self._files.read(self.origin, Excerpt())
+        self._main_model = self._seen.model
+        given = list(claude_flags(self._command.arguments))
+        self._write_settings("".join(dict(given).get("--settings", [])))
+        # Of a flag that is given twice, the later one counts.
+        argv = [*self._command.launcher]
+        argv += [word for flag, values in given if flag != "--settings" for word in (flag, *values)]
+        argv += [*CLAUDE_SIDE_FLAGS, "--settings", self._settings_path]
+        if self._main_model:
+            argv += ["--model", self._main_model]
+        if self._log.with_history and self._seen.end:
+            self._fork_end = self._fork_end or self._seen.end
+            argv += ["--resume", self.origin.id, "--fork-session"]
         # With attachments, an @path in a question would read that file past the lane.
         environment = {**self._host.environment, "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
         environment.pop("CLAUDE_CODE_RESUME_INTERRUPTED_TURN", None)
@@ -8805,34 +8886,22 @@ class ClaudeChat(ChatBackend):
 
     async def _learn_gates(self) -> ClaudeGates:
         """They are asked for at each question, since the user may have changed them."""
-        try:
+        assert self.origin
+        with refusing("This Claude does not list your hooks and rules"):
             listing = await self._control("get_hooks_listing")
             sources = list_in(await self._control("get_settings"), "sources", dict)
             if "hooks" not in listing or not sources:
                 raise Refusal("its answer is of an unknown form")
-        except Refusal as refusal:
-            raise Refusal(
-                f"This Claude does not list your hooks and rules ({refusal})"
-            ) from refusal
+        hooks = list_in(listing, "hooks", dict)
         layers = {text_in(each, "source"): object_in(each, "settings") for each in sources}
         layers["flagSettings"] = self._given_settings
         plugins: Message = {}
-        if any(hook.get("pluginName") for hook in list_in(listing, "hooks", dict)):
+        if any(hook.get("pluginName") for hook in hooks):
             with contextlib.suppress(Refusal):  # Then the user is asked in place of those hooks.
                 plugins = await self._control("reload_plugins")
-        return ClaudeGates(self._host, self._cwd, listing, layers, plugins)
-
-    def _flags(self, keeps_model: bool) -> list[str]:
-        assert self.origin
-        given = list(claude_flags(self._command.arguments))
-        resumes = self._caught_up_to > 0
-        left_out = ("--settings",) if keeps_model else ("--settings", "--model")
-        words = [word for flag, values in given if flag not in left_out for word in (flag, *values)]
-        words += CLAUDE_SIDE_FLAGS
-        if resumes:
-            words += ["--resume", self.origin.id, "--fork-session"]
-        settings = "".join(dict(given).get("--settings", []))
-        return [*words, "--settings", self._write_settings(settings)]
+        facts = {"session_id": self.origin.id, "cwd": self._cwd, "permission_mode": "default"}
+        facts["transcript_path"] = self._files.transcript(self.origin)
+        return ClaudeGates(self._host, facts, hooks, layers, plugins)
 
     def close(self) -> None:
         super().close()
@@ -8840,78 +8909,58 @@ class ClaudeChat(ChatBackend):
 
     async def _control(self, subtype: str, timeout: float = REPLY_WAIT_S, **more: str) -> Message:
         request = {"type": "control_request", "request": {"subtype": subtype, **more}}
-        reply = object_in(await self._exchange(request, timeout, "request_id"), "response")
+        line = await self._link.exchange(request, timeout, "request_id")
+        reply = object_in(line or {}, "response")
         if reply.get("subtype") != "success":
-            raise Refusal(text_in(reply, "error") or f"Claude refused {subtype}")
+            raise Refusal(text_in(reply, "error") or await self._describe_exit())
         return object_in(reply, "response")
 
     # ---- Asking
 
     async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
         assert self.origin
+        with_history = self._log.with_history
         self._gates = await self._learn_gates()
-        await self._screen_question(self._gates, question)
-        excerpt = await self._files.read(self.origin, self._caught_up_to, leaf=self._leaf)
-        if excerpt.is_rewound and self.with_history:  # Only a new fork forgets what was undone.
+        with refusing("A hook of yours refused this question"):
+            doubt, _ = await self._gates.judge("UserPromptSubmit", "", {"prompt": question})
+        if doubt and not await self._user_allows("Send this question?", doubt):
+            raise Refusal("The question was not sent")
+        news = await self._files.read(self.origin, self._seen)
+        if news.is_rewound and with_history:  # Only a new fork forgets what was undone.
             self.suspend()
             self._fork_end = 0
             await self.start()
-            excerpt = await self._files.read(self.origin, self._caught_up_to, leaf=self._leaf)
-        before = []
-        self._lane.prompts.learn(cwd=self._cwd, model=self.model)
-        if self._is_fresh:
-            before += [self._lane.prompts.fill("framing") * self.with_history, recap(earlier)]
-        if excerpt.model not in ("", self._main_model):
-            if self._main_model and not self._chosen_model:
-                await self._follow_model(excerpt.model)
-            self._main_model = excerpt.model
-        if self.with_history:
-            before.append(catch_up(excerpt.turns, excerpt.is_complete))
-        self._caught_up_to = excerpt.end
-        self._leaf = excerpt.leaf
-        # Claude would take a leading slash for one of its commands.
-        parts = [*before, self._lane.reminder(), f"The user asks:\n{question}"]
-        content = " " + "\n\n".join(filter(None, parts))
+            news = await self._files.read(self.origin, self._seen)
+        if news.model not in ("", self._main_model):
+            try:
+                if self._main_model and not self._chosen_model:
+                    await self._control("set_model", model=news.model)
+            except Refusal as refusal:
+                self._log.transcript.add("note", f"The chat keeps its model: {refusal}")
+            self._main_model = news.model
+        self._lane.learn(cwd=self._cwd, model=self.model)
+        framing = self._lane.fill("framing") if with_history else ""
+        parts = [framing, recap(earlier)] if self._is_fresh else []
+        if with_history:
+            parts.append(catch_up(news.turns, news.is_complete))
+        parts += [self._lane.reminder(), f"The user asks:\n{question}"]
+        self._seen = news
         self._is_fresh = False
-        self._is_answering = True
-        self._was_interrupted = False
+        self._begin()
+        # Claude would take a leading slash for one of its commands.
+        content = " " + "\n\n".join(filter(None, parts))
         self._link.send(type="user", message={"role": "user", "content": content})
-
-    @property
-    def _facts(self) -> Message:
-        """What every hook is told."""
-        assert self.origin
-        path = self._files.transcript(self.origin)
-        return {"session_id": self.origin.id, "transcript_path": path, "permission_mode": "default"}
-
-    async def _screen_question(self, gates: ClaudeGates, question: str) -> None:
-        verdict = await gates.judge("UserPromptSubmit", "", {**self._facts, "prompt": question})
-        if verdict.refusal:
-            raise Refusal(f"A hook of yours refused this question: {verdict.refusal}")
-        if verdict.doubt and not await self._user_allows("Send this question?", verdict.doubt):
-            raise Refusal("The question was not sent")
 
     async def _user_allows(self, title: str, doubt: str, can_last: bool = True) -> bool:
         if can_last and doubt in self._is_trusted_with:
             return True
-        question = Question(
-            f"{title}\n{doubt}".strip(), [NO, YES, ALWAYS] if can_last else [NO, YES]
-        )
-        was_answering = self._is_answering
-        self._emit(question)
-        answer = await question.answered(lambda: was_answering and not self._is_answering)
+        options = [NO, YES, ALWAYS] if can_last else [NO, YES]
+        answer = await self._ask_user(Question(f"{title}\n{doubt}".strip(), options))
         if answer == ALWAYS:
             self._is_trusted_with.add(doubt)
         return answer in (YES, ALWAYS)
 
-    async def _follow_model(self, name: str) -> None:
-        try:
-            await self._control("set_model", model=name)
-        except Refusal as refusal:
-            self._emit(Remark(f"The chat keeps its model: {refusal}"))
-
     def _interrupt(self) -> None:
-        self._was_interrupted = True
         self._link.send(type="control_request", request_id="", request={"subtype": "interrupt"})
 
     async def models(self) -> list[str]:
@@ -8931,8 +8980,8 @@ class ClaudeChat(ChatBackend):
     async def fork_context(self) -> dict[str, list[Turn]]:
         if not (self.origin and self._fork_end):
             return {}
-        excerpt = await self._files.read(self.origin, 0, self._fork_end)
-        framing = Turn("user", self._lane.prompts.fill("framing"))
+        excerpt = await self._files.read(self.origin, Excerpt(), self._fork_end)
+        framing = Turn("user", self._lane.fill("framing"))
         return {"Fork context": excerpt.turns, "Framing": [framing]}
 
     # ---- The side Claude's lines
@@ -8940,41 +8989,38 @@ class ClaudeChat(ChatBackend):
     def _answered(self, line: Message) -> object:
         return object_in(line, "response").get("request_id")
 
-    def _take(self, line: Message) -> None:
+    async def _take(self, line: Message) -> None:
         kind = line.get("type")
-        if kind == "stream_event":
-            self._take_delta(object_in(object_in(line, "event"), "delta"))
-        elif kind in ("assistant", "user") and self._is_answering:
+        delta = object_in(object_in(line, "event"), "delta")
+        if delta.get("type") == "text_delta":
+            await self._log.stream(text_in(delta, "text"))
+        elif delta.get("type") == "thinking_delta":
+            await self._log.stream(text_in(delta, "thinking"), is_thought=True)
+        elif kind in ("assistant", "user") and self.is_answering:
+            is_answer = kind == "assistant" and not line.get("error")
             for block in list_in(object_in(line, "message"), "content", dict):
-                self._take_block(block, is_answer=kind == "assistant" and not line.get("error"))
+                await self._take_block(block, is_answer)
         elif kind == "control_request":
             self._feature.start(self._serve(self._link, line))
         elif kind == "system" and line.get("subtype") == "init":
             self._model = text_in(line, "model")
             self._can_read = "Read" in list_in(line, "tools", str)
         elif kind == "system" and line.get("subtype") == "api_retry":
-            self._emit(Busy("retrying"))
+            self._log.note_doing("retrying")
         elif kind == "result":
-            self._take_result(line)
+            reason = text_in(line, "result") or " ".join(list_in(line, "errors", str))
+            self._finish(reason or "The model failed" if line.get("is_error") else "")
 
-    def _take_delta(self, delta: Message) -> None:
-        if delta.get("type") == "text_delta":
-            self._emit(Said(text_in(delta, "text")))
-        elif delta.get("type") == "thinking_delta":
-            self._emit(Thought(text_in(delta, "thinking")))
-
-    def _take_block(self, block: Message, is_answer: bool) -> None:
-        call = text_in(block, "tool_use_id")
+    async def _take_block(self, block: Message, is_answer: bool) -> None:
         if block.get("type") == "text" and is_answer:
-            self._emit(MessageEnded(text_in(block, "text")))
+            await self._log.end_message(text_in(block, "text"))
         elif block.get("type") == "tool_use":
-            title = describe_call(text_in(block, "name"), object_in(block, "input"))
-            self._titles[text_in(block, "id")] = title
-            self._emit(Busy(title))
-        elif block.get("type") == "tool_result" and call in self._titles:
+            arguments = object_in(block, "input")
+            self._log.begin_call(text_in(block, "id"), text_in(block, "name"), arguments)
+        elif block.get("type") == "tool_result":
+            call = text_in(block, "tool_use_id")
             result = ToolResult.FAILED if block.get("is_error") else ToolResult.DONE
-            result = self._refused.pop(call, result)
-            self._emit(ToolEnded(self._titles.pop(call), result, text_of(block)))
+            self._log.end_call(call, self._refused.pop(call, result), text_of(block))
 
     async def _serve(self, link: Link, line: Message) -> None:
         request = object_in(line, "request")
@@ -8995,48 +9041,31 @@ class ClaudeChat(ChatBackend):
             reason = self._lane.block(tool)
             return {"behavior": "deny", "message": reason, "interrupt": self._lane.ends_the_turn}
         try:
-            return {
-                "behavior": "allow",
-                "updatedInput": await self._pass_gates(self._gates, request),
-            }
+            arguments = await self._pass_gates(self._gates, tool, request)
         except Refusal as refusal:
             self._refused[call] = ToolResult.DECLINED
             return {"behavior": "deny", "message": str(refusal)}
+        return {"behavior": "allow", "updatedInput": arguments}
 
-    async def _pass_gates(self, gates: ClaudeGates, request: Message) -> Message:
+    async def _pass_gates(self, gates: ClaudeGates, tool: str, request: Message) -> Message:
         """Gives the arguments that the call may run with, or refuses."""
-        tool = text_in(request, "tool_name")
         arguments = object_in(request, "input")
-        facts = {**self._facts, "tool_name": tool, "tool_input": arguments}
-        facts["tool_use_id"] = request.get("tool_use_id")
-        verdict = await gates.judge("PreToolUse", tool, facts)
-        would_ask = not is_asked_only_by_us(request) or gates.always_asks_about(tool)
-        if not verdict.refusal and (would_ask or verdict.doubt):
-            verdict = verdict._replace(
-                refusal=(await gates.judge("PermissionRequest", tool, facts)).refusal
-            )
-        if verdict.refusal:
-            raise Refusal(f"A hook of the user's refused that: {verdict.refusal}")
-        arguments = verdict.arguments or arguments
+        facts = {"tool_name": tool, "tool_input": arguments}
+        facts["tool_use_id"] = text_in(request, "tool_use_id")
+        # Claude would name our own rule in place of one that also covers a whole tool.
+        would_ask = bool({tool, "*"} & set(gates.rules_to_ask)) or not is_asked_only_by_us(request)
+        with refusing("A hook of the user's refused that"):
+            doubt, replacement = await gates.judge("PreToolUse", tool, facts)
+            if would_ask or doubt:
+                await gates.judge("PermissionRequest", tool, facts)
+        arguments = replacement or arguments
+        doubt = doubt or (UNSEEN_RESULT if gates.sees_results_of(tool) else "")
         title = f"Let the side chat run {describe_call(tool, arguments)}?"
-        if would_ask or verdict.doubt:
-            is_allowed = await self._user_allows(title, verdict.doubt, can_last=not would_ask)
-        else:
-            is_allowed = not gates.sees_results_of(tool) or await self._user_allows(
-                title, UNSEEN_RESULT
-            )
-        if not is_allowed:
+        if (would_ask or doubt) and not await self._user_allows(title, doubt, not would_ask):
             raise Refusal("The user does not want that to be read.")
         if tool == "Grep" and gates.watch_reading:  # Its lines could come from a guarded file.
             return {**arguments, "output_mode": "files_with_matches"}
         return arguments
-
-    def _take_result(self, result: Message) -> None:
-        if result.get("is_error") and not (self._was_interrupted or self._lane.ends_the_turn):
-            reason = text_in(result, "result") or " ".join(list_in(result, "errors", str))
-            self._finish(Failed(reason or "The model failed"))
-        else:
-            self._finish(Done())
 
 
 class ClaudeAgent(PtyAgent):
@@ -9049,7 +9078,7 @@ class ClaudeAgent(PtyAgent):
     def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
         super().__init__(host, terminal, cwd)
         self.has_our_chat = not terminal.command.is_out_of_reach
-        self._files = ClaudeFiles(host, terminal.pid, self._environment)
+        self._files = ClaudeFiles(host, terminal.pty.pid, self._environment)
 
     def follow(self, reading: Reading) -> Reading:
         has_shell = self._terminal.signals.shell.has_shell
@@ -9114,15 +9143,14 @@ class ClaudeAgent(PtyAgent):
         age_s = self._host.now - self._terminal.desk.lock.run_began_at + REPORT_LAG_S
         began_at = timestamp(max(0.0, time.time() - age_s))
         while True:
-            excerpt = await self._files.read(self.session, 0)
+            excerpt = await self._files.read(self.session, Excerpt())
             if excerpt.settled_at >= began_at or not self.is_at_rest or self._host.now >= give_up:
                 has_no_record = not excerpt.end and self._terminal.desk.lock.runs
                 return None if has_no_record else final_answer(excerpt.turns)
             await pause(POLL_S)
 
-    def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
-        parts = self._files, self._terminal.command, self._terminal.places
-        return ClaudeChat(self._host, feature, lane, with_history, *parts)
+    def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
+        return ClaudeChat(feature, lane, log, self._files, self._terminal.command)
 
 
 # ==== Pi ==========================================================================================
@@ -9159,8 +9187,8 @@ const attempt = (action) => {
 };
 const brief = (value, limit = 4000) =>
   JSON.parse(JSON.stringify(value, (_, v) => (typeof v === "string" ? v.slice(0, limit) : v)));
-const describe = (model) =>
-  model && { provider: model.provider, id: model.id, compat: model.compat };
+const describe = (model) => model && `${model.provider}/${model.id}`;
+const essence = (input) => ({ path: input?.path, command: input?.command, action: input?.action });
 
 // The user's extensions get only these hooks, and can start no run.
 function limitOthersTo(hooks, providers) {
@@ -9338,10 +9366,11 @@ export default function (pi) {
     setup: () => ({
       model: describe(ctx.model),
       thinking: pi.getThinkingLevel(),
-      trusted: ctx.isProjectTrusted(),
+      compat: ctx.model?.compat,
+      is_trusted: ctx.isProjectTrusted(),
       tools: pi.getActiveTools(),
       definitions: pi.getAllTools().filter(({ name }) => pi.getActiveTools().includes(name)),
-      systemPrompt: ctx.getSystemPrompt(),
+      system_prompt: ctx.getSystemPrompt(),
       hooks: Object.fromEntries(extensions.map((each) => [each.path, [...each.handlers.keys()]])),
     }),
     models: () => ctx.modelRegistry.getAvailable().map(describe),
@@ -9466,7 +9495,7 @@ export default function (pi) {
         const typedInto = focusedEditor;
         report({
           type: "event", name, toolName, toolCallId,
-          ...brief({ title, input: { path: args?.path, command: args?.command } }),
+          ...brief({ title, input: essence(args) }),
           model: describe(model),
           aborted: aborted ?? signal?.aborted,
           stopReason: messages?.findLast(({ role }) => role === "assistant")?.stopReason,
@@ -9482,16 +9511,14 @@ export default function (pi) {
   const hook = (name, fields) => ask({ type: "hook", name, ...fields }, ANSWER_MS);
   pi.on("cache_warming_decision", () => ({ action: "stop" }));
   pi.on("before_agent_start", async () => (await hook("before_agent_start")).value);
-  pi.on("tool_result", async ({ toolName, toolCallId, isError, content }) => {
-    const note = (await hook("tool_result", { toolName, toolCallId, isError })).value;
+  pi.on("tool_result", async ({ toolName, toolCallId, input, isError, content }) => {
+    const call = { toolName, toolCallId, input: essence(input), isError };
+    const note = (await hook("tool_result", call)).value;
     if (note) return { content: [...content, { type: "text", text: note }] };
   });
   pi.on("tool_call", async ({ toolName, toolCallId, input }, context) => {
-    const { value, error } = await hook("tool_call", {
-      toolName,
-      toolCallId,
-      input: { path: input?.path, command: input?.command, action: input?.action },
-    });
+    const call = { toolName, toolCallId, input: essence(input) };
+    const { value, error } = await hook("tool_call", call);
     if (error) return { block: true, reason: error };
     if (value.unless && (await context.ui.confirm(...value.unless))) return;
     return value.block ? value : undefined;
@@ -9554,10 +9581,6 @@ MID_CONVERSATION_TOOLS = (
     " supportsToolSearch"
 ).split()
 ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
-PI_DELTAS: Mapping[str, Callable[[str], ChatEvent]] = {
-    "text_delta": Said,
-    "thinking_delta": Thought,
-}
 PEEK_STEPS = 20
 PEEK_STEPS_LIMIT = 50
 STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
@@ -9588,38 +9611,17 @@ def bridge_orders(places: Places, role: str = "main") -> dict[str, str]:
     return {BRIDGE_VARIABLE: json.dumps({"role": role, "socket": places.socket, "hooks": hooks})}
 
 
-def model_name(model: Message) -> str:
-    return f"{text_in(model, 'provider')}/{text_in(model, 'id')}" if model else ""
-
-
 class PiSetup(NamedTuple):
     """What a second Pi needs to be like the first."""
 
-    model: str
-    thinking: str
-    is_trusted: bool
-    tools: list[str]
-    system_prompt: str
-    compat: Message
-    definitions: list[Message]  # of those tools
+    model: str = ""
+    thinking: str = "off"
+    is_trusted: bool = False
+    tools: tuple[str, ...] = ()
+    system_prompt: str = ""
+    compat: Message = {}
+    definitions: list[Message] = []  # of those tools
     hooks: Message = {}  # of each extension, by its path
-
-    def has_built_in(self, tool: str) -> bool:
-        return any(each.get("name") == tool and is_built_in(each) for each in self.definitions)
-
-
-def read_setup(setup: Message) -> PiSetup:
-    model = object_in(setup, "model")
-    return PiSetup(
-        model_name(model),
-        text_in(setup, "thinking") or "off",
-        bool(setup.get("trusted")),
-        list_in(setup, "tools", str),
-        text_in(setup, "systemPrompt"),
-        object_in(model, "compat"),
-        list_in(setup, "definitions", dict),
-        object_in(setup, "hooks"),
-    )
 
 
 class PiCommand:
@@ -9654,9 +9656,9 @@ class PiCommand:
     def agent_folder(self) -> str | None:
         return self._flags.get("--agent-dir")
 
-    def asks_for_tool(self, name: str) -> bool:
-        listed = self._flags.get("--tools") or self._flags.get("-t", "")
-        return name in re.split(r"[,+\s]+", listed)
+    @property
+    def listed_tools(self) -> list[str]:
+        return re.split(r"[,+\s]+", self._flags.get("--tools") or self._flags.get("-t", ""))
 
     @property
     def is_headless(self) -> bool:
@@ -9696,34 +9698,21 @@ class ApiKey(NamedTuple):
 class Remote:
     """Makes calls inside one Pi. A path starts at pi, ctx, tui, or own for the bridge's helpers."""
 
-    def __init__(self, link: Link | None = None) -> None:
-        self._link = link
-
-    @property
-    def alive(self) -> bool:
-        return self._link is not None and self._link.alive
-
-    def close(self) -> None:
-        if self._link:
-            self._link.close()
+    def __init__(self, link: Link) -> None:
+        self.link = link
 
     def tell(self, path: str, *args: object) -> None:
-        if self._link:
-            self._link.send(path=path, args=args)
+        self.link.send(path=path, args=args)
 
     async def call(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Message:
         """The result is under "value", so that the tolerant readers can take it apart."""
-        if not self._link:
-            raise Refusal("the bridge to Pi is not connected")
-        return {"value": await self._link.request("Pi", timeout, {"path": path, "args": args})}
+        return {"value": await self.link.request("Pi", timeout, {"path": path, "args": args})}
 
     async def use_key(self, key: ApiKey) -> None:
         """Does what --api-key does, but not on a command line."""
-        try:
-            if key.key:
+        if key.key:
+            with refusing("This Pi cannot be given your --api-key"):
                 await self.call("ctx.modelRegistry.runtime.setRuntimeApiKey", *key)
-        except Refusal as refusal:
-            raise Refusal(f"This Pi cannot be given your --api-key: {refusal}") from refusal
 
 
 def tool_calls(message: Message) -> list[Message]:
@@ -9808,37 +9797,13 @@ class EditorView(NamedTuple):
     fullscreen: bool = False
 
 
-class Blocker(NamedTuple):
-    """A tool call or an extension's event that has begun or ended."""
-
-    kind: str  # "tools" or "events"
-    name: str
-    id: str
-    is_active: bool
-
-
 class Tool(NamedTuple):
     """A tool of ours. Its handler gets the parameters, and a way to see that it was aborted."""
 
+    feature: Feature
     definition: Message
     handler: Callable[[Message, Callable[[], bool]], Coroutine[Any, Any, str]]
     reading_actions: tuple[str, ...] = ()  # that the read-only chat may use
-
-
-class PiListener:
-    """Whoever wants to hear of Pi's life overrides some of these."""
-
-    async def on_session(self, is_reload: bool) -> None:
-        """Pi waits for this before the session begins."""
-
-    async def on_farewell(self, is_reload: bool) -> None:
-        """Pi waits for this before the session ends."""
-
-    def on_blocker(self, blocker: Blocker) -> None:
-        pass
-
-    def on_settled(self) -> None:
-        pass
 
 
 class PiRun:
@@ -9854,6 +9819,15 @@ class PiRun:
         self._reports = before.reports + 1
         self._tool_events = before.question + 1
         self._question = before.question
+        self._causes: list[tuple[str, str]] = []  # for which the pane is blocked: an id, a label
+
+    def note_cause(self, rules: list[Message], name: str, cause: str, is_active: bool) -> None:
+        """For a tool call or an extension's event, which one of the user's rules may name."""
+        for label in (one_line(rule["label"]) for rule in rules if rule["name"] == name):
+            if is_active and len(self._causes) < RECORD_LIMIT:
+                self._causes.append((cause, label))
+            elif not is_active and (cause, label) in self._causes:
+                self._causes.remove((cause, label))
 
     def follow(self, name: str, event: Message) -> None:
         self._reports += 1
@@ -9867,6 +9841,7 @@ class PiRun:
             self._outcome = "error" if has_failed else "done"
         elif name == "agent_settled":
             self._is_running = False
+            self._causes = []
             self.is_compacting = False
         elif name.startswith("session_"):
             self.is_compacting = name == "session_before_compact"
@@ -9892,11 +9867,14 @@ class PiRun:
             outcome="" if is_running else self._outcome,
             runs=self._runs,
             reports=self._reports,
+            label=self._causes[-1][1] if self._causes else "",
         )
 
 
 class PiCalls(Remote):
     """What can be asked of the main Pi, and told to it."""
+
+    rows_below_editor = 0  # that we have had it show
 
     async def history(
         self, budget: int, limit: int, after: str = "", only_words: bool = False
@@ -9914,10 +9892,10 @@ class PiCalls(Remote):
         return History(turns, text_in(found, "leaf"), bool(found.get("complete")))
 
     async def setup(self) -> PiSetup:
-        return read_setup(object_in(await self.call("own.setup"), "value"))
+        return from_message(PiSetup, object_in(await self.call("own.setup"), "value"))
 
     async def models(self) -> list[str]:
-        return list(map(model_name, list_in(await self.call("own.models"), "value", dict)))
+        return list_in(await self.call("own.models"), "value", str)
 
     async def edit_text(self, title: str, prefill: str = "") -> str | None:
         reply = await self.call("ctx.ui.editor", title, printable(prefill), timeout=None)
@@ -9948,9 +9926,7 @@ class PiCalls(Remote):
         # A line that Pi finds too wide crashes it, and no character is wider than its bytes.
         cut = [line.encode(errors="replace")[:columns].decode(errors="ignore") for line in lines]
         self.tell("own.showWidget", cut, columns)
-
-    def listen_to(self, event: str) -> None:
-        self.tell("own.listen", event)
+        self.rows_below_editor = len(lines)
 
     def tell_herdrs_integration(self, is_blocked: bool, label: str) -> None:
         self.tell("pi.events.emit", "herdr:blocked", {"active": is_blocked, "label": label})
@@ -9965,23 +9941,23 @@ class PiCalls(Remote):
         active = await self.active_tools()
         self.tell("pi.setActiveTools", [name for name in active if name in names])
 
-    def notify(self, text: str, level: str) -> None:
-        self.tell("ctx.ui.notify", printable(text), level)
+    def notify(self, notice: Notice, level: str = "info") -> None:
+        level = "error" if isinstance(notice, Refusal) else level
+        self.tell("ctx.ui.notify", printable(str(notice)), level)
 
 
 class PiAdditions:
     """Owns what we add to the main Pi: tools, typed commands, and notes for its model."""
 
-    def __init__(
-        self, command: PiCommand, commands: Commands, is_running: Callable[[], bool]
-    ) -> None:
-        self._command = command
-        self._commands = commands
+    def __init__(self, host: Host, commands: Commands, is_running: Callable[[], bool]) -> None:
+        self._settings = host.settings
+        self.commands = commands
         self._is_running = is_running
-        self._remote = PiCalls()
+        self._remote = PiCalls(closed_link())
         self.tools: dict[str, Tool] = {}  # those of ours that Pi has
         self._has_screen = False
         self._command_names: set[str] = set()  # that Pi has, ours included
+        self._heard_events: set[str] = set()  # that the bridge relays
         self._foreign_tools: list[str] = []
         self._aborted_calls: set[str] = set()
         self._named_extensions: set[str] = set()
@@ -9991,17 +9967,17 @@ class PiAdditions:
         """A new session has none of our tools and commands."""
         self._remote = remote
         self.tools = {}
-        self._aborted_calls = set()
+        self._heard_events = set()
+        if hello.get("reason") != "reload":
+            self._notes = []
         self._foreign_tools = list_in(hello, "tools", str)
         self._has_screen = hello.get("mode") == "tui"
         theirs = list_in(hello, "commands", dict) if self._has_screen else []
         self._command_names = {text_in(each, "name").partition(":")[0] for each in theirs}
         self._name_replaced_extensions(theirs)
-
-    async def may_run_commands_by(self, tool: str) -> bool:
-        """A Pi that has no shell must not get one from us, unless the user has named it."""
-        active = await self._remote.active_tools()
-        return not {"bash", "powershell"}.isdisjoint(active) or self._command.asks_for_tool(tool)
+        if self._has_screen and self._settings.problems:
+            problems = (f"inputlock: {problem}" for problem in self._settings.problems)
+            remote.notify("\n".join(problems), "warning")
 
     def add_tool(self, tool: Tool) -> None:
         if tool.definition["name"] not in self._foreign_tools:
@@ -10013,11 +9989,15 @@ class PiAdditions:
             self.tools = {}
             self._remote.tell("own.dropTools")
 
-    def offer_commands(self) -> None:
-        """Gives Pi those of the table that it lacks."""
-        for command in self._commands.at(TypedIn.EDITOR) if self._has_screen else []:
+    def offer(self) -> None:
+        """Gives Pi the commands that it lacks, and asks for the events that the settings name."""
+        for name in {rule["name"] for rule in self._settings["blocked.events"]}:
+            if name not in self._heard_events:
+                self._heard_events.add(name)
+                self._remote.tell("own.listen", name)
+        for command in self.commands.at(TypedIn.EDITOR) if self._has_screen else []:
             description = ": ".join(filter(None, [command.usage, command.help]))
-            for name in set(command.names) - self._command_names:
+            for name in set(command.names.split()) - self._command_names:
                 self._command_names.add(name)
                 self._remote.tell("own.addCommand", name, description)
 
@@ -10041,7 +10021,8 @@ class PiAdditions:
             tool = self.tools.get(text_in(request, "name"))
             if tool is None:
                 raise Refusal("this tool is switched off")
-            link.reply(request, await tool.handler(object_in(request, "params"), is_aborted))
+            job = tool.handler(object_in(request, "params"), is_aborted)
+            link.reply(request, await tool.feature.run(job))
         except Refusal as refusal:
             link.refuse(request, refusal)
 
@@ -10052,13 +10033,10 @@ class PiAdditions:
             self.send_notes({"triggerTurn": False})
 
     def send_notes(self, how: Message) -> None:
-        if self._notes and self._remote.alive:
+        if self._notes and self._remote.link.alive:
             note = {"customType": "inputlock", "content": "\n\n".join(self._notes), "display": True}
             self._remote.tell("pi.sendMessage", note, how)
             self._notes = []
-
-    def forget_notes(self) -> None:
-        self._notes = []
 
     def note_abort(self, call: str) -> None:
         self._aborted_calls.add(call)
@@ -10068,11 +10046,8 @@ class PiAdditions:
         self.send_notes({"triggerTurn": False})
 
     def run_command(self, name: str, operand: str) -> None:
-        try:
-            if notice := self._commands.run(name, operand, TypedIn.EDITOR):
-                self._remote.notify(notice, "info")
-        except Refusal as refusal:
-            self._remote.notify(f"/{name}: {refusal}", "error")
+        if command := self.commands.named(name, TypedIn.EDITOR):
+            command.run(operand, self._remote.notify)
 
 
 def pi_keys(
@@ -10104,30 +10079,21 @@ class Pi(MainAgent):
     has_our_chat = True
 
     def __init__(
-        self,
-        host: Host,
-        settings: Settings,
-        places: Places,
-        command: PiCommand,
-        commands: Commands,
-        pty: PtyAgent | None,
-        screen: Callable[[], Screen] | None = None,
-        api_key: ApiKey | None = None,
+        self, host: Host, command: PiCommand, commands: Commands, pty: PtyAgent | None, key: ApiKey
     ) -> None:
-        """pty serves while the bridge is down. A Pi with no terminal has neither it nor screen."""
+        """pty serves while the bridge is down. A Pi with no terminal has none."""
         super().__init__(host, pty.cwd if pty else "")
-        self._settings = settings
-        self._places = places
+        self._settings = host.settings
+        self._places = host.places
         self.command = command
-        self.additions = PiAdditions(command, commands, lambda: self.latest.running)
+        self.additions = PiAdditions(host, commands, lambda: self.latest.running)
         self._pty = pty
-        self._screen = screen
-        self.api_key = api_key or ApiKey()
+        self.api_key = key
         self._feature = Feature("The bridge to Pi", host, self.notify)
-        self._feature.on_failure(lambda: self.calls.close())
-        self.calls = PiCalls()
+        self._feature.on_failure(lambda: self.calls.link.close())
+        self.calls = PiCalls(closed_link())
         self._run = PiRun(is_running=False, before=Reading())
-        self._listeners: list[tuple[Feature, PiListener]] = []
+        self._duties: dict[str, Callable[[], Until]] = {}
         self._sides: dict[str, Callable[[Link, Message], Job]] = {}
         self.written = WrittenFiles()
         self._noting_writes = Turnstile()
@@ -10143,14 +10109,15 @@ class Pi(MainAgent):
         self._last_prompt = ""
         self._prompts = 0
 
-    def add_listener(self, feature: Feature, listener: PiListener) -> None:
-        self._listeners.append((feature, listener))
+    def before(self, moment: str, feature: Feature, duty: Callable[[], Job]) -> None:
+        """Pi waits for the duty before the "start" or the "end" of each session."""
+        self._duties[moment] = lambda: feature.start(duty()).wait()
 
     # ---- As a MainAgent
 
     @property
     def alive(self) -> bool:
-        return self.calls.alive
+        return self.calls.link.alive
 
     def reading(self) -> Reading | None:
         if not self.alive:
@@ -10196,13 +10163,13 @@ class Pi(MainAgent):
         return self._has_handed_over
 
     @property
-    def has_run(self) -> bool:
-        return self._run.reading(is_at_editor=True).runs > 0
+    def rows_below_editor(self) -> int:
+        return self.calls.rows_below_editor
 
     def is_output_row(self, y: int) -> bool:
         """Pi's editor lies between the last two rules on the screen."""
-        assert self._screen
-        screen = self._screen()
+        assert self._pty
+        screen = self._pty._terminal.display.mirror.current()
         rules = [row for row in range(screen.rows) if screen.line(row, 2) == "──"]
         return len(rules) >= 2 and y < rules[-2] and not self.editor.completing
 
@@ -10307,21 +10274,18 @@ class Pi(MainAgent):
         history = await self.calls.history(1, LINE_LIMIT, only_words=True)
         return "".join(turn.text for turn in history.turns[-1:] if turn.role != "user")
 
-    def notify(self, text: str, level: str = "info") -> None:
+    def notify(self, text: Notice, level: str = "info") -> None:
         if self._pty and not self.alive:
             self._pty.notify(text, level)
         self.calls.notify(text, level)
 
-    def warn(self, text: str) -> None:
-        self.notify(text, "error")
-
     def repaint(self) -> None:
         self.calls.tell("tui.requestRender", True)
 
-    def open_chat(self, feature: Feature, lane: Lane, with_history: bool) -> ChatBackend:
+    def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
         if not self.alive:
             raise Refusal("The side chat needs Pi's bridge, which is not connected")
-        return PiChat(self._host, feature, lane, with_history, self, self._places)
+        return PiChat(feature, lane, log, self)
 
     # ---- The bridge's messages
 
@@ -10339,7 +10303,7 @@ class Pi(MainAgent):
             await self._sides[role](link, hello)
 
     async def _serve_main(self, link: Link, hello: Message) -> None:
-        self.calls.close()
+        self.calls.link.close()
         remote = PiCalls(link)
         self.calls = remote
         self.is_ready = False
@@ -10352,20 +10316,19 @@ class Pi(MainAgent):
     async def _greet(self, hello: Message) -> None:
         self.session = Session(text_in(hello, "session"), text_in(hello, "sessionFile"))
         self.cwd = text_in(hello, "cwd")
-        self.model = model_name(object_in(hello, "model"))
+        self.model = text_in(hello, "model")
         self._run = PiRun(hello.get("idle") is False, self._run.reading(is_at_editor=True))
         self.editor = EditorView()
         self.additions.begin(self.calls, hello)
         if self.command.api_key and not self.api_key.key:
             self.api_key = ApiKey(self.model.partition("/")[0], self.command.api_key)
         elif not self.command.api_key:
-            await telling_refusal(self, "inputlock", self.calls.use_key(self.api_key))
+            self._feature.attempt(self.calls.use_key(self.api_key), self.notify)
         if hello.get("mode") == "tui":
             self.calls.tell("own.watchEditor")
             self._feature.start(self._learn_bindings())
-        for feature, listener in self._listeners:
-            await feature.start(listener.on_session(hello.get("reason") == "reload")).wait()
-        self.additions.offer_commands()
+        await self._duties["start"]()
+        self.additions.offer()
 
     async def _learn_bindings(self) -> None:
         self._bindings = object_in(await self.calls.call("own.bindings"), "value")
@@ -10379,7 +10342,7 @@ class Pi(MainAgent):
         if kind == "event":
             self._take_event(name, message)
         elif kind == "bus" and isinstance(message.get("active"), bool):
-            self._tell_of(Blocker("events", name, name, message["active"]))
+            self._run.note_cause(self._settings["blocked.events"], name, name, message["active"])
         elif kind == "said":
             self._take_said(message)
         elif kind == "command":
@@ -10401,26 +10364,20 @@ class Pi(MainAgent):
         if name == "tool_execution_start":
             self._feature.start(self._note_writes(tool, object_in(event, "input")))
         if name.startswith("tool_execution_"):
-            is_active = name == "tool_execution_start"
-            self._tell_of(Blocker("tools", tool, text_in(event, "toolCallId"), is_active))
+            rules = self._settings["blocked.tools"]
+            self._run.note_cause(rules, tool, text_in(event, "toolCallId"), name.endswith("start"))
         elif name == "model_select":
-            self.model = model_name(object_in(event, "model"))
+            self.model = text_in(event, "model")
         elif name == "agent_settled":
             if self._run.reading(is_at_editor=True).outcome == "interrupted":
                 self._aborts += 1
             self.additions.note_settled()
-            for feature, listener in self._listeners:
-                feature.call(listener.on_settled)
 
     async def _note_writes(self, tool: str, arguments: Message) -> None:
         """Many calls can come at once, and the report of a dialog must not wait behind them."""
         async with self._noting_writes:
             self.written.note_call(tool, arguments, self.cwd)
             await next_turn()
-
-    def _tell_of(self, blocker: Blocker) -> None:
-        for feature, listener in self._listeners:
-            feature.call(listener.on_blocker, blocker)
 
     async def _pause_between_turns(self, link: Link, turn: Message) -> None:
         """Pi waits for our reply, so what is sent before it joins the next request."""
@@ -10433,28 +10390,26 @@ class Pi(MainAgent):
         link.reply(turn)
 
     async def _take_leave(self, link: Link, goodbye: Message) -> None:
-        is_reload = goodbye.get("reason") == "reload"
         with contextlib.suppress(Refusal):
             install_bridge(self._places)  # A cleaner may have removed it, and Pi loads it again.
-        for feature, listener in self._listeners:
-            await feature.start(listener.on_farewell(is_reload)).wait()
-        if not is_reload:
-            self.additions.forget_notes()
+        if goodbye.get("reason") != "reload":
+            await self._duties["end"]()
         link.reply(goodbye)
 
 
-async def write_fork(pi: Pi, path: str, prompts: Prompts, with_history: bool) -> Fork:
+async def write_fork(pi: Pi, path: str, lane: Lane, with_history: bool) -> Fork:
     origin = pi.session
+    remove_file(path)  # An earlier try may have left it.
     reply = object_in(await pi.calls.call("own.fork", path, with_history), "value")
-    setup = read_setup(reply)
-    prompts.learn(cwd=pi.cwd, model=setup.model.partition("/")[2])
+    setup = from_message(PiSetup, reply)
+    lane.learn(cwd=pi.cwd, model=setup.model.partition("/")[2])
     tail = list_in(reply, "tail", dict)
     messages = [object_in(entry, "message") for entry in tail]
     for call in itertools.chain.from_iterable(map(tool_calls, messages)):
         pi.written.note_call(text_in(call, "name"), object_in(call, "arguments"), pi.cwd)
     added = stand_in_results(tail)
     if any(messages):
-        framing = hidden_message("btw-framing", prompts.fill("framing"))
+        framing = hidden_message("btw-framing", lane.fill("framing"))
         added.append({"type": "custom_message", **framing})
     leaf = text_in(tail[-1], "id") if tail else ""
     last = leaf
@@ -10493,12 +10448,6 @@ def serves_the_chat(extension: Message, main: PiSetup, lane: Lane) -> bool:
     return is_a_gate or is_a_filter or is_usable or bool(extension.get("provides"))
 
 
-def dialog_reply(is_yes_or_no: bool, answer: str | None) -> Message:
-    if answer is None:
-        return {"cancelled": True}
-    return {"confirmed": answer == "Yes"} if is_yes_or_no else {"value": answer}
-
-
 async def peek(main: Pi, fork: Fork, params: Message) -> str:
     """The tool peek_main."""
     count = params["lines"] if isinstance(params.get("lines"), int) else PEEK_STEPS
@@ -10517,28 +10466,24 @@ class PiChat(ChatBackend):
     can_edit = True
     keeps_its_fork = True
 
-    def __init__(
-        self, host: Host, feature: Feature, lane: Lane, with_history: bool, main: Pi, places: Places
-    ) -> None:
-        super().__init__(host, feature, lane, with_history)
+    def __init__(self, feature: Feature, lane: Lane, log: ChatLog, main: Pi) -> None:
+        super().__init__(feature, lane, log)
         self._main = main
-        self._places = places
         self._role = f"side-{random_name()}"
-        self._path = ""
-        self._file: BinaryIO | None = None  # Through it, the fork outlives a cleaner's visit.
-        self._fork: Fork | None = None
-        self._side = Remote()
+        self._path = self._host.places.scratch(".jsonl")
+        self._file: BinaryIO = io.BytesIO()  # Through it, the fork outlives a cleaner's visit.
+        self._fork = Fork(PiSetup(), Session(), "", "")
+        self._side = Remote(closed_link())
         self._start_failure = ""
-        self._main_tools: list[str] = []
+        self._main_tools: Sequence[str] = ()
         self._users_hooks: list[str] = []
         self._caught_up_to = ""  # an entry of the main conversation
         self._unfinished_seen = ""
         self._chosen_model = ""
         self._in_force = ("", "")  # the side Pi's model and thinking level
         self._has_been_asked = False
-        self._inputs: dict[str, Message] = {}  # of each call under way
         self._if_error: dict[str, ToolResult] = {}  # what an error of each call would mean
-        self._failure = ""
+        self._last_error = ""
         self._has_begun = False
 
     @property
@@ -10548,67 +10493,49 @@ class PiChat(ChatBackend):
     # ---- Starting
 
     async def start(self) -> None:
-        if self._fork is None:
-            await self._make_fork()
-        assert self._fork
-        if self._restore_fork():
+        if self.origin is None:
+            with_history = self._log.with_history
+            self._fork = await write_fork(self._main, self._path, self._lane, with_history)
+            self._file = open_file(self._path)
+            self.origin = self._fork.origin
+            self._caught_up_to = self._fork.leaf
+        elif os.fstat(self._file.fileno()).st_nlink == 0:
             self.suspend()
-        if self._is_running and self._side.alive:
+            self._file.seek(0)
+            with self._file:
+                replace_file(self._path, self._file.read())
+            self._file = open_file(self._path)
+        if self._link.alive and self._side.link.alive:
             return
         setup = self._fork.setup
-        argv = self._main.command.side(setup, install_bridge(self._places), self._path)
-        environment = {**self._host.environment, **bridge_orders(self._places, self._role)}
-        self._side = Remote()
+        argv = self._main.command.side(setup, install_bridge(self._host.places), self._path)
+        environment = {**self._host.environment, **bridge_orders(self._host.places, self._role)}
+        self._side = Remote(closed_link())
         self._start_failure = ""
         self._main.expect_side(self._role, lambda *given: self._feature.run(self._serve(*given)))
         self._launch(argv, self._main.cwd, environment)
         self._in_force = setup.model, setup.thinking
-        await Until(lambda: self._side.alive or not self._is_running, START_WAIT_S)
-        if not self._side.alive:
+        await Until(lambda: self._side.link.alive or not self._link.alive, START_WAIT_S)
+        if not self._side.link.alive:
             reason = self._start_failure or await self._describe_exit()
             self.suspend()
             raise Refusal(reason)
-
-    async def _make_fork(self) -> None:
-        remove_file(self._path)
-        self._path = self._places.scratch(".jsonl")
-        fork = await write_fork(self._main, self._path, self._lane.prompts, self.with_history)
-        self._file = open_file(self._path)
-        self._fork = fork
-        self.origin = fork.origin
-        self._caught_up_to = fork.leaf
-
-    def _restore_fork(self) -> bool:
-        """Says whether the fork's file had been removed."""
-        assert self._file
-        if os.fstat(self._file.fileno()).st_nlink:
-            return False
-        remove_file(self._path)
-        self._path = self._places.scratch(".jsonl")
-        self._file.seek(0)
-        with refusing("cannot write the fork"):
-            create_file(self._path, self._file.read())
-        self._file.close()
-        self._file = open_file(self._path)
-        return True
 
     def close(self) -> None:
         super().close()
         self._main.expect_side(self._role, None)
         remove_file(self._path)
-        if self._file:
-            self._file.close()
+        self._file.close()
 
     async def _command(self, kind: str, **fields: str) -> Message:
-        reply = await self._exchange({"type": kind, **fields}, None, "id")
+        reply = await self._link.exchange({"type": kind, **fields}, timeout=None) or {}
         if not reply.get("success"):
-            raise Refusal(text_in(reply, "error") or f"Pi refused {kind}")
+            raise Refusal(text_in(reply, "error") or await self._describe_exit())
         return object_in(reply, "data")
 
     # ---- Asking
 
     async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
-        assert self._fork
         setup = await self._main.calls.setup() if self._main.alive else self._fork.setup
         self._main_tools = setup.tools
         await self._command("get_state")  # Pi answers once its extensions have added their tools.
@@ -10620,12 +10547,11 @@ class PiChat(ChatBackend):
         if not self._has_been_asked and (so_far := recap(earlier)):
             await self._side.call("own.append", hidden_message("btw-recap", so_far))
         self._has_been_asked = True
-        if self.with_history and self._main.alive and self._main.session == self.origin:
+        if self._log.with_history and self._main.alive and self._main.session == self.origin:
             await self._catch_up()
-        self._failure = ""
+        self._last_error = ""
         self._has_begun = False
-        self._was_interrupted = False
-        self._is_answering = True
+        self._begin()
         self._feature.start(self._prompt(question))
 
     async def _follow_model(self, main: PiSetup) -> None:
@@ -10637,9 +10563,8 @@ class PiChat(ChatBackend):
             self._in_force = wanted
 
     async def _catch_up(self) -> None:
-        history = await self._main.calls.history(
-            CATCH_UP_BYTES, CATCH_UP_TURN_LIMIT, self._caught_up_to
-        )
+        calls = self._main.calls
+        history = await calls.history(CATCH_UP_BYTES, CATCH_UP_TURN_LIMIT, self._caught_up_to)
         turns = [turn for turn in history.turns if turn.text != self._unfinished_seen]
         if text := catch_up(turns, history.is_complete):
             await self._side.call("own.append", hidden_message("btw-catch-up", text))
@@ -10648,22 +10573,22 @@ class PiChat(ChatBackend):
         self._unfinished_seen = "".join(unfinished)
 
     async def _prompt(self, question: str) -> None:
-        process = self._process
+        link = self._link
         try:
             # Pi would take a leading slash for one of its commands.
             await self._command("prompt", message=re.sub("^/", " /", question))
             # No event follows a question that an extension's input handler has consumed.
             is_streaming = self._has_begun or (await self._command("get_state")).get("isStreaming")
         except Refusal as refusal:
-            if process is self._process:
-                self._finish(Failed(str(refusal)))
+            if link is self._link:
+                self._finish(str(refusal))
             return
         if not (is_streaming or self._has_begun):
-            self._emit(Remark("An extension of yours took this question, so no model saw it."))
-            self._finish(Done())
+            note = "An extension of yours took this question, so no model saw it."
+            self._log.transcript.add("note", note)
+            self._finish()
 
     def _interrupt(self) -> None:
-        self._was_interrupted = True
         self._link.send(type="abort")
 
     async def models(self) -> list[str]:
@@ -10677,7 +10602,7 @@ class PiChat(ChatBackend):
 
     async def fork_context(self) -> dict[str, list[Turn]]:
         parts: dict[str, list[Turn]] = {"Fork context": [], "Framing": []}
-        if self._fork and self._fork.last and self._file:
+        if self._fork.last:
             async for entry, _ in read_objects(self._file, 0, sys.maxsize):
                 is_framing = entry.get("customType") == "btw-framing"
                 parts["Framing" if is_framing else "Fork context"] += pi_turns(entry)
@@ -10688,7 +10613,6 @@ class PiChat(ChatBackend):
     # ---- The side Pi's bridge
 
     async def _serve(self, link: Link, hello: Message) -> None:
-        assert self._fork
         side = Remote(link)
         try:
             # The bridge has sent itself two events, and withheld one as it does an end hook.
@@ -10716,7 +10640,6 @@ class PiChat(ChatBackend):
 
     def _add_missing_tools(self, side: Remote, started: list[Message], present: list[str]) -> None:
         """The list of tools stays the main Pi's, so that the provider's cache can hit."""
-        assert self._fork
         present += [tool for each in started for tool in tools_of(each, self._fork.setup)]
         ours = [*(tool.definition for tool in self._main.additions.tools.values()), PEEK_TOOL]
         theirs = [each for each in self._fork.setup.definitions if not is_built_in(each)]
@@ -10727,14 +10650,16 @@ class PiChat(ChatBackend):
     def _hook(self, name: str, request: Message) -> object:
         tool = text_in(request, "toolName")
         call = text_in(request, "toolCallId")
+        arguments = object_in(request, "input")
         if name == "tool_call":
-            verdict = self._verdict(tool, object_in(request, "input"))
+            verdict = self._verdict(tool, arguments)
             is_blocked = verdict and "unless" not in verdict
-            self._inputs[call] = object_in(request, "input")
             self._if_error[call] = ToolResult.BLOCKED if is_blocked else ToolResult.DECLINED
             return verdict
         if name == "tool_result":
             self._if_error[call] = ToolResult.FAILED  # This hook is only for a call that ran.
+            for path in written_by_call(tool, arguments, self._main.cwd):
+                self._log.add(Turn("changed", os.path.relpath(path, self._main.cwd)))
             return self._lane.failure_note(tool) if request.get("isError") else None
         return self._turn_opening() if name == "before_agent_start" else None
 
@@ -10747,8 +10672,8 @@ class PiChat(ChatBackend):
         if ours and tool in self._main_tools:
             return text_in(arguments, "action") in ours.reading_actions
         # Each call that a script of codemode makes comes here too.
-        assert self._fork
-        is_codemode = tool == "codemode" and self._fork.setup.has_built_in(tool)
+        built_in = [each.get("name") for each in self._fork.setup.definitions if is_built_in(each)]
+        is_codemode = tool == "codemode" and tool in built_in
         is_listed = tool in self._main_tools and (is_codemode or self._lane.is_allowlisted(tool))
         return is_listed or tool == PEEK_TOOL["name"] or self._may_read_with(tool)
 
@@ -10767,7 +10692,6 @@ class PiChat(ChatBackend):
         return {"block": True, "reason": reason, "unless": question}
 
     def _turn_opening(self) -> Message:
-        assert self._fork
         opening: Message = {"message": hidden_message("btw-focus", self._lane.reminder())}
         # Where tools can be added mid-conversation, Pi keeps the prefix itself.
         compat = self._fork.setup.compat
@@ -10777,7 +10701,6 @@ class PiChat(ChatBackend):
         return opening
 
     async def _use_tool(self, link: Link, request: Message) -> None:
-        assert self._fork
         name = text_in(request, "name")
         params = object_in(request, "params")
         try:
@@ -10795,318 +10718,415 @@ class PiChat(ChatBackend):
     def _answered(self, line: Message) -> object:
         return line.get("id") if line.get("type") == "response" else None
 
-    def _take(self, line: Message) -> None:
+    async def _take(self, line: Message) -> None:
         kind = line.get("type")
         message = object_in(line, "message")
-        if kind == "message_update":
-            self._take_delta(object_in(line, "assistantMessageEvent"))
+        update = object_in(line, "assistantMessageEvent")
+        call = text_in(line, "toolCallId")
+        if update.get("type") in ("text_delta", "thinking_delta"):
+            await self._log.stream(text_in(update, "delta"), update["type"] == "thinking_delta")
         elif kind == "message_end" and message.get("role") == "assistant":
-            self._emit(MessageEnded(text_of(message)))
-            has_failed = message.get("stopReason") == "error"
+            await self._log.end_message(text_of(message))
             reason = text_in(message, "errorMessage") or "The model failed"
-            self._failure = reason if has_failed else ""
+            self._last_error = reason if message.get("stopReason") == "error" else ""
         elif kind == "tool_execution_start":
-            title = describe_call(text_in(line, "toolName"), object_in(line, "args"))
-            self._titles[text_in(line, "toolCallId")] = title
-            self._emit(Busy(title))
+            self._log.begin_call(call, text_in(line, "toolName"), object_in(line, "args"))
         elif kind == "tool_execution_end":
-            self._take_tool_end(line)
+            if_error = self._if_error.pop(call, ToolResult.FAILED)
+            outcome = if_error if line.get("isError") else ToolResult.DONE
+            result = object_in(line, "result")
+            diff = text_in(object_in(result, "details"), "diff")
+            self._log.end_call(call, outcome, diff or text_of(result), is_diff=bool(diff))
         elif kind == "turn_end" and self._lane.ends_the_turn:
             self._interrupt()  # Pi ignores `terminate` if a permitted call ran beside that one.
         elif kind == "auto_retry_start":
-            self._emit(Busy(f"retrying: {self._failure}"))
+            self._log.note_doing(f"retrying: {self._last_error}")
         elif kind == "extension_ui_request":
             self._feature.start(self._relay_dialog(self._link, line))
         elif kind == "agent_start":
             self._has_begun = True
         elif kind == "agent_settled":
-            has_failed = bool(self._failure) and not self._was_interrupted
-            self._finish(Failed(self._failure) if has_failed else Done())
-
-    def _take_delta(self, update: Message) -> None:
-        if piece := PI_DELTAS.get(text_in(update, "type")):
-            self._emit(piece(text_in(update, "delta")))
-
-    def _take_tool_end(self, event: Message) -> None:
-        call = text_in(event, "toolCallId")
-        if_error = self._if_error.pop(call, ToolResult.FAILED)
-        arguments = self._inputs.pop(call, {})
-        result = object_in(event, "result")
-        diff = text_in(object_in(result, "details"), "diff")
-        if call in self._titles:
-            outcome = if_error if event.get("isError") else ToolResult.DONE
-            output = diff or text_of(result)
-            has_run = outcome in (ToolResult.DONE, ToolResult.FAILED)
-            tool = text_in(event, "toolName") if has_run else ""
-            written = written_by_call(tool, arguments, self._main.cwd)
-            changed = [os.path.relpath(path, self._main.cwd) for path in written]
-            self._emit(ToolEnded(self._titles.pop(call), outcome, output, bool(diff), changed))
+            self._finish(self._last_error)
 
     async def _relay_dialog(self, link: Link, request: Message) -> None:
         method = request.get("method")
         if method == "notify" and request.get("notifyType") in ("warning", "error"):
-            self._emit(Remark(text_in(request, "message")))
+            self._log.transcript.add("note", text_in(request, "message"))
         if method not in ("select", "confirm", "input", "editor"):
             return
         title = f"{text_in(request, 'title')}\n{text_in(request, 'message')}".strip()
-        options = ["No", "Yes"] if method == "confirm" else list_in(request, "options", str)
-        question = Question(title, options, text_in(request, "prefill"))
-        was_answering = self._is_answering
-        self._emit(question)
-        answer = await question.answered(
-            is_moot=lambda: not link.alive or (was_answering and not self._is_answering)
-        )
-        given = dialog_reply(method == "confirm", answer)
+        options = [NO, YES] if method == "confirm" else list_in(request, "options", str)
+        answer = await self._ask_user(Question(title, options, text_in(request, "prefill")))
+        given: Message = {"confirmed": answer == YES} if method == "confirm" else {"value": answer}
+        if answer is None:
+            given = {"cancelled": True}
         link.send(type="extension_ui_response", id=request.get("id"), **given)
 
 
-# ==== Chat ========================================================================================
-# The side chat, around any back end. In: questions, and the back end's events. Out: a transcript,
-# merges and exports.
+# ==== Git =========================================================================================
+# In: a directory. Out: its checkouts, and whether removing a linked one would lose anything.
+# Nothing counts as safe because git is silent about it. Each thing must be shown to be held.
 
-TRANSCRIPT_LINES = 100_000
-STREAM_SLICE = 1024  # characters that join the transcript in one turn of the loop
-SHOWN_LIMIT = 20_000  # characters of a question or of a tool's output
-SHOWN_LINES_LIMIT = 400
-KEPT_OUTPUT_LIMIT = 50_000  # characters of a tool's output, for the export
-MERGE_LIMIT = 48 * 1024
-MERGE_PROMPT_LIMIT = 16 * 1024
-TURN_LIMIT = 4000
-QUEUE_LIMIT = 20
+GIT_WAIT_S = 600.0
+PROTECTED_BRANCHES = ("main", "master")
+SUBMODULE_MODE = "160000"
+FILTERED_FILES_LIMIT = 500
+NAMED_OF_A_KIND = 5
+SHORTCUTS = "fsmonitor untrackedCache ignoreStat ignoreCase sparseCheckout splitIndex".split()
+# These make git look at every file, whatever the user's configuration lets it skip.
+THOROUGH = [word for setting in SHORTCUTS for word in ("-c", f"core.{setting}=false")]
+STATUS = "status --porcelain -z --untracked-files=all --ignore-submodules=none --no-renames".split()
+# What a worktree's git directory may hold that is bookkeeping, or is checked in another way.
+GIT_BOOKKEEPING = (
+    r"HEAD|commondir|gitdir|index|logs|refs|reftable|info|config\.worktree|ORIG_HEAD|FETCH_HEAD"
+    r"|COMMIT_EDITMSG|AUTO_MERGE|REBASE_HEAD|MERGE_RR|sharedindex\..*|fsmonitor--daemon.*"
+)
+REMOVED_REF = "refs/inputlock/removed"  # Its reflog holds the commits of removed worktrees.
+INCLUDE_FILE = ".worktreeinclude"
 EXPORT_FOLDER = ".agents/eval"
 EXPORT_PREFIX = "pi-better-btw-"
+SHARED_REFS = ("--branches", "--tags", "--remotes", "--")
+GIT_IN_PROGRESS = {
+    "rebase-merge": "a rebase is in progress",
+    "rebase-apply": "a rebase or git am is in progress",
+    "MERGE_HEAD": "a merge is in progress",
+    "MERGE_AUTOSTASH": "a merge has stashed changes",
+    "CHERRY_PICK_HEAD": "a cherry-pick is in progress",
+    "REVERT_HEAD": "a revert is in progress",
+    "sequencer": "a cherry-pick or revert is in progress",
+    "BISECT_START": "a bisection is in progress",
+    "NOTES_MERGE_REF": "a merge of notes is in progress",
+    "index.lock": "another git command is at work here",
+    "modules": "this worktree holds the repository of a submodule",
+    "locked": "this worktree is locked; see git worktree unlock",
+}
+
+
+class Checkout(NamedTuple):
+    path: str
+    branch: str  # empty when detached
+
+
+class Removal(NamedTuple):
+    """What removing a worktree would take with it."""
+
+    checkout: Checkout
+    main: str  # where git can be run afterwards
+    head: str
+    commits_only_here: int  # on its branch
+    is_listed: bool  # Git lists a branch of exactly this spelling.
+    strays: list[str]  # the newest of each line of commits that no branch or tag holds
+    ignored: list[str]
+    exports: list[str]
+
+
+def listing(names: Iterable[str]) -> str:
+    return one_line(", ".join(names))
+
+
+def listing_by_kind(paths: Iterable[str]) -> str:
+    """Counts the many of a kind, so that a lone .env is not lost among them."""
+    kinds: dict[str, list[str]] = {}
+    for path in paths:
+        name = re.sub(r".*/(?=.)", "", path)
+        suffix = os.path.splitext(name)[1]
+        kinds.setdefault(f"*{suffix}" if suffix else name, []).append(path)
+    names = [path for kind in kinds.values() if len(kind) <= NAMED_OF_A_KIND for path in kind]
+    names += [f"{len(kind)} {name}" for name, kind in kinds.items() if len(kind) > NAMED_OF_A_KIND]
+    return printable(", ".join(names))
+
+
+class Git:
+    """Runs git in one directory."""
+
+    def __init__(self, host: Host, cwd: str, variables: Mapping[str, str] | None = None) -> None:
+        self._host = host
+        self.cwd = cwd
+        self._environment = {**host.environment, **(variables or {})}
+
+    async def __call__(self, *arguments: str, stdin: bytes = b"") -> str:
+        options = {"cwd": self.cwd, "timeout": GIT_WAIT_S, "environment": self._environment}
+        return await output_of(self._host, "git", *arguments, stdin=stdin, **options)
+
+    async def fields(self, *arguments: str, stdin: bytes = b"") -> list[str]:
+        """For a command that ends each with a NUL."""
+        return (await self(*arguments, stdin=stdin)).split("\0")[:-1]
+
+    async def ask(self, *arguments: str) -> str:
+        """For a question to which failing means no."""
+        try:
+            return await self(*arguments)
+        except Refusal:
+            return ""
+
+    async def checkouts(self) -> list[Checkout]:
+        """The main one is first."""
+        found = []
+        for block in (await self("worktree", "list", "--porcelain")).split("\n\n"):
+            fields = dict(line.partition(" ")[::2] for line in block.split("\n"))
+            if "worktree" in fields:
+                branch = fields.get("branch", "").removeprefix("refs/heads/")
+                found.append(Checkout(fields["worktree"], branch))
+        # For a submodule git names its repository, under .git/modules, in place of its folder.
+        if top := await Git(self._host, found[0].path).ask("rev-parse", "--show-toplevel"):
+            found[0] = found[0]._replace(path=top)
+        return found
+
+    async def branches(self) -> dict[str, str]:
+        """Each as git spells it, with the ref that it stands for if it is symbolic."""
+        refs = await self("for-each-ref", "--format=%(refname:lstrip=2) %(symref)", "refs/heads")
+        return dict(first_word(line) for line in refs.split("\n") if line)
+
+    async def changes(self, *form: str) -> str:
+        """The diff from the last commit, or from nothing if there is none yet."""
+        base = await self("rev-list", "--max-count=1", "--ignore-missing", "HEAD", "--")
+        base = base or await self("hash-object", "-t", "tree", os.devnull)
+        return await self("diff", "--no-ext-diff", "--no-textconv", "--no-color", *form, base, "--")
+
+    async def keep(self, commits: Sequence[str], reason: str) -> None:
+        """The ref itself moves on, so that git lets them expire as it does any lost commit."""
+        for commit in commits:
+            await self("update-ref", "--create-reflog", "-m", reason, REMOVED_REF, commit)
+        if commits:
+            await self.ask("update-ref", "-m", "(the main checkout)", REMOVED_REF, "HEAD")
+
+    async def copy_included(self, target: str) -> None:
+        """Gives a new worktree the ignored files that this one's .worktreeinclude names."""
+        if not os.path.isfile(os.path.join(self.cwd, INCLUDE_FILE)):
+            return
+        others = ("ls-files", "-z", "--others", "--ignored")
+        named = await self.fields(*others, f"--exclude-from={INCLUDE_FILE}")
+        ignored = set(await self.fields(*others, "--exclude-standard"))
+        wanted = [path for path in named if path in ignored and not path.endswith("/")]
+        missing = [path for path in wanted if not os.path.lexists(os.path.join(target, path))]
+        if missing:
+            names = os.fsencode("".join(f"./{path}\0" for path in missing))
+            copy = ["sh", "-c", 'tar -cf - --null -T - | tar -xpf - -C "$0"', target]
+            done = await run_program(
+                self._host, *copy, stdin=names, cwd=self.cwd, timeout=GIT_WAIT_S
+            )
+            if done.status or done.errors:
+                raise Refusal(f"not all that {INCLUDE_FILE} names was copied: {done.errors}")
+
+    async def worktrees_folder(self, main: str) -> str:
+        """It lies beside the outermost project, so that no repository sees it as untracked."""
+        outer = main
+        question = ("rev-parse", "--show-superproject-working-tree")
+        while parent := await Git(self._host, outer).ask(*question):
+            outer = parent
+        return os.path.normpath(os.path.join(f"{outer}-worktrees", os.path.relpath(main, outer)))
+
+
+class RemovalCheck:
+    """Goes through one linked worktree, and refuses at the first thing that could not be kept."""
+
+    def __init__(self, host: Host, top: str) -> None:
+        self._host = host
+        self._top = top
+        self._git = Git(host, top, {"GIT_OPTIONAL_LOCKS": "0"})
+
+    async def run(self) -> Removal:
+        git = self._git
+        main, *linked = await git.checkouts()
+        here = next((each for each in linked if os.path.realpath(each.path) == self._top), None)
+        if here is None:
+            raise Refusal("this is the main checkout, not a linked worktree")
+        if folded(here.branch) in PROTECTED_BRANCHES:
+            raise Refusal(f"this worktree is on {here.branch}")
+        await self._check_git_folder()
+        await self._check_folders()
+        ignored, exports = await self._check_files()
+        await self._check_bare_repositories(ignored)
+        head = await git("rev-parse", "--verify", "HEAD")
+        branches = await git.branches()
+        is_listed = here.branch in branches
+        unique = 0
+        if is_listed:
+            # A symbolic ref to the branch holds nothing once the branch has gone.
+            own = f"refs/heads/{here.branch}"
+            aliases = [name for name, target in branches.items() if target == own]
+            excluded = [f"--exclude={name}" for name in [here.branch, *aliases]]
+            unique = int(await git("rev-list", "--count", head, "--not", *excluded, *SHARED_REFS))
+        strays = await self._strays(head, here.branch)
+        return Removal(here, main.path, head, unique, is_listed, strays, ignored, exports)
+
+    async def _strays(self, head: str, branch: str) -> list[str]:
+        git = self._git
+        known = [head, await git.ask("rev-parse", "--verify", "-q", "ORIG_HEAD")]
+        for ref in ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]:
+            known.append(await git("rev-list", "--walk-reflogs", ref, "--"))
+            # Where earlier entries have expired, only an entry's old id holds the commit before it.
+            log = os.path.join(self._top, await git("rev-parse", "--git-path", f"logs/{ref}"))
+            if os.path.isfile(log):
+                known += re.findall(r"(?m)^[0-9a-f]+", os.fsdecode(read_file(log, LINE_LIMIT)))
+        tips = "".join(f"{commit}\n" for commit in " ".join(known).split()).encode()
+        options = ["--ignore-missing", "--parents", "--stdin"]
+        unheld = await git("rev-list", *options, "--not", *SHARED_REFS, stdin=tips)
+        families = [line.split() for line in unheld.splitlines()]
+        parents = {parent for _, *own in families for parent in own}
+        return [commit for commit, *_ in reversed(families) if commit not in parents]
+
+    async def _check_bare_repositories(self, ignored: list[str]) -> None:
+        heads = await self._find("-type", "f", "-name", "HEAD")
+        folders = [os.path.dirname(path) for path in heads if path.startswith(tuple(ignored))]
+        if bare := [each for each in folders if os.path.isdir(f"{self._top}/{each}/objects")]:
+            raise Refusal(f"it holds a repository: {listing(bare)}")
+
+    async def _check_git_folder(self) -> None:
+        git = self._git
+        folder = await git("rev-parse", "--absolute-git-dir")
+        names = names_in(folder)
+        for name in names:
+            if name in GIT_IN_PROGRESS:
+                raise Refusal(f"{GIT_IN_PROGRESS[name]} ({os.path.join(folder, name)})")
+        unknown = [name for name in names if not re.fullmatch(GIT_BOOKKEEPING, name)]
+        unknown += [f"info/{name}" for name in names_in(f"{folder}/info") if "sparse" not in name]
+        if unknown:
+            raise Refusal(f"its git directory, {folder}, also holds {listing(unknown)}")
+        own_refs = ("refs/worktree", "refs/bisect", "refs/rewritten")
+        if refs := await git("for-each-ref", "--format=%(refname)", *own_refs):
+            raise Refusal(f"these refs belong to this worktree alone: {listing(refs.split())}")
+        keys = await git.ask("config", "--file", f"{folder}/config.worktree", "--name-only", "-l")
+        if own := [key for key in keys.split() if "sparse" not in key]:
+            raise Refusal(f"this worktree has git settings of its own: {listing(own)}")
+
+    async def _find(self, *tests: str) -> list[str]:
+        argv = ["find", ".", *tests, "-prune", "-print0"]
+        found = await output_of(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
+        return [path.removeprefix("./") for path in found.split("\0")[:-1]]
+
+    async def _check_folders(self) -> None:
+        # Git would stop halfway through these, with the rest already gone.
+        if stuck := await self._find("-type", "d", "!", "-perm", "-u+rwx"):
+            raise Refusal(f"these folders are read-only: {listing(stuck)}")
+        # Git never looks into a folder of this name, even where it does not ignore it.
+        if inner := await self._find("-name", ".git", "!", "-path", "./.git", "!", "-empty"):
+            folders = listing(map(os.path.dirname, inner))
+            raise Refusal(f"it holds a submodule, another worktree or a repository: {folders}")
+
+    async def _check_files(self) -> tuple[list[str], list[str]]:
+        """Gives the ignored files and our exports."""
+        # A file system that keeps no modes shows each file as executable, even this one.
+        keeps_modes = not os.access(f"{self._top}/.git", os.X_OK)
+        thorough = [*THOROUGH, "-c", "core.fileMode=true"] if keeps_modes else THOROUGH
+        # The real index can hide an edit, by skip-worktree or assume-unchanged. A new one cannot.
+        index = self._host.places.scratch(".index")
+        fresh = Git(self._host, self._top, {"GIT_INDEX_FILE": index})
+        try:
+            await fresh(*thorough, "read-tree", "HEAD")
+            seen = await fresh.fields(*thorough, *STATUS, "--ignored=matching")
+            tracked = await fresh.fields("ls-files", "-z", "--stage")
+        finally:
+            remove_file(index)
+        # A sparse checkout lacks files, which loses nothing. The real index knows what is meant.
+        seen = [entry for entry in seen if not entry.startswith(" D")]
+        seen += await self._git.fields(*STATUS)
+        export = re.escape(f"{EXPORT_FOLDER}/{EXPORT_PREFIX}") + r"[\d-]+\.md"
+        exports = {entry[3:] for entry in seen if re.fullmatch(rf"\?\? (.*/)?{export}", entry)}
+        ignored = {entry[3:] for entry in seen if entry.startswith("!!")}
+        harmless = {f"!! {path}" for path in ignored} | {f"?? {path}" for path in exports}
+        dirty = {entry[3:] for entry in seen if entry not in harmless}
+        dirty.update(await self._hidden_by_filters(tracked))
+        for entry in tracked:  # Git does not look into the folder of an unused submodule.
+            if entry.startswith(SUBMODULE_MODE):
+                path = entry.partition("\t")[2]
+                dirty.update(f"{path}/{name}" for name in names_in(f"{self._top}/{path}"))
+        if dirty:
+            raise Refusal(f"there are uncommitted or untracked files: {listing(sorted(dirty))}")
+        return sorted(ignored), sorted(exports)
+
+    async def _hidden_by_filters(self, tracked: list[str]) -> list[str]:
+        """A clean filter, such as one that strips a notebook's output, hides what it removes."""
+        paths = os.fsencode("".join(entry.partition("\t")[2] + "\0" for entry in tracked))
+        found = await self._git.fields("check-attr", "-z", "--stdin", "filter", stdin=paths)
+        filtered = [
+            path
+            for path, name in zip(found[::3], found[2::3])
+            if name not in ("unspecified", "unset", "lfs")
+            if os.path.isfile(f"{self._top}/{path}") and not os.path.islink(f"{self._top}/{path}")
+        ]
+        if len(filtered) > FILTERED_FILES_LIMIT:
+            raise Refusal(f"more than {FILTERED_FILES_LIMIT} files pass through a git filter")
+        changed = []
+        for path in filtered:
+            checked_out = await self._checked_out(path)
+            if checked_out != read_file(f"{self._top}/{path}", LINE_LIMIT):
+                changed.append(path)
+        return changed
+
+    async def _checked_out(self, path: str) -> bytes:
+        argv = ["git", "cat-file", "--filters", f"HEAD:{path}"]
+        result = await run_program(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
+        return os.fsencode(result.output)
+
+
+# ==== Chat ========================================================================================
+# The side chat, around any back end. In: questions. Out: answers, merges, stored chats and exports.
+
+MERGE_LIMIT = 48 * 1024
+MERGE_PROMPT_LIMIT = 16 * 1024
+QUEUE_LIMIT = 20
 MERGE_QUESTION = "What should the main agent do with this chat?"
 DEFAULT_MERGE_PROMPT = "Take note of this."  # for one that is kept before its prompt is asked for
 FOLLOW_MAIN = "main"
+KEPT_MERGE_NOTE = "A side chat was kept for this conversation. /side merge delivers it."
 CHAT_FORMAT = 1
 STORED_CHAT_LIMIT = 1024 * 1024  # characters
 STORED_CHAT_DAYS = 30
 DIFF_LIMIT = 64 * 1024  # characters
 DIFF_QUESTION = "What has been changed so far?"
-TOOL_MARKS = {
-    ToolResult.DONE: "✓ {}",
-    ToolResult.FAILED: "✗ {} · failed",
-    ToolResult.BLOCKED: "⊘ {} · blocked",
-    ToolResult.DECLINED: "– {} · declined",
-}
-DETAIL_KINDS = ("thought", "output", "diff")  # Ctrl+O shows and hides them.
+HISTORY_LIMIT = 100
+MID_WORD_S = 1.5
 
 
-class SourceLine(NamedTuple):
-    """One line of the transcript, before it is wrapped."""
-
-    number: int
-    kind: str
-    text: str
-    continues: bool = False  # the line before it, which was too long
-    is_diff: bool = False
-    table: Table | None = None
-
-
-class Transcript:
-    """Owns the chat's lines. They are only ever added, and the last may still be growing."""
+class ChatInput:
+    """Owns the chat's input line, and the earlier questions that Up brings back."""
 
     def __init__(self) -> None:
-        self.all: list[SourceLine] = []
-        self.brief: list[SourceLine] = []  # without the details
-        self._count = 0
-        self._growing = ""
-        self._growing_kind = "answer"
-        self._growing_continues = False
-        self._ended_in_cr = False
-        self._fence = ""
-        self._fence_indent = 0
-        self._is_diff = False
-        self._table: Table | None = None
-        self.last_code: list[str] = []  # the pieces of the latest block, as written
+        self.editor = LineEditor()
+        self._history: deque[str] = deque(maxlen=HISTORY_LIMIT)
+        self._recalled = 0
+        self._draft = ""
+        self.typed_at = NEVER  # while a sentence is under way
+        self.entered_at = NEVER
 
-    def growing(self, with_details: bool) -> SourceLine | None:
-        is_hidden = self._growing_kind in DETAIL_KINDS and not with_details
-        if not self._growing or is_hidden:
-            return None
-        kind = "code" if self._fence else self._growing_kind
-        is_diff = kind == "code" and self._is_diff
-        return SourceLine(self._count, kind, self._growing, self._growing_continues, is_diff)
+    def edit(self, key: Event) -> None:
+        self.typed_at = key.at
+        if not self.editor.key(key) and key.name in ("up", "down"):
+            self._recall(1 if key.name == "up" else -1)
 
-    def add(self, kind: str, text: str) -> None:
-        if kind != "note":  # One can come in the middle of an answer, which then goes on.
-            self.finish()
-        if kind == "user" and self.all:
-            self._append("note", "")
-        shown = "\n".join(text[:SHOWN_LIMIT].split("\n")[:SHOWN_LINES_LIMIT])
-        for line in printable(shown).split("\n"):
-            for start, end in breaks(line, SOURCE_LINE_LIMIT):
-                self._append(kind, line[start:end], continues=start > 0)
-        if len(shown) < len(text):
-            self._append(kind, f"… and {len(text) - len(shown)} more characters")
-
-    def stream(self, delta: str, kind: str = "answer") -> None:
-        if kind != self._growing_kind:
-            self.finish()
-            self._growing_kind = kind
-        ends_a_cut_pair = self._ended_in_cr and delta.startswith("\n")
-        if delta:
-            self._ended_in_cr = delta.endswith("\r")
-        text = printable(delta[1:] if ends_a_cut_pair else delta)
-        *ended, rest = (self._growing + text).split("\n")
-        for line in ended:
-            self._end_line(self._cut_down(line))
-        self._growing = self._cut_down(rest)
-
-    def finish(self) -> None:
-        if self._growing:
-            self._end_line(self._growing)
-        self._ended_in_cr = False
-        self._fence = ""
-        self._table = None
-
-    def _cut_down(self, line: str) -> str:
-        """Ends all pieces of a line that is too long but the last, and gives that."""
-        if len(line) <= SOURCE_LINE_LIMIT:
-            return line
-        *pieces, last = (line[start:end] for start, end in breaks(line, SOURCE_LINE_LIMIT))
-        for piece in pieces:
-            self._end_line(piece)
-            self._growing_continues = True
-        return last
-
-    def _end_line(self, text: str) -> None:
-        continues = self._growing_continues
-        self._growing = ""
-        self._growing_continues = False
-        above = self.all[-1] if self.all else SourceLine(0, "", "")
-        may_be_a_heading = above.kind == "answer" and "|" in above.text
-        if "|" not in text:
-            self._table = None
-        if self._fence:
-            self._end_code_line(text, continues)
-        elif continues or self._growing_kind != "answer":
-            self._append(self._growing_kind, text, continues)
-        elif fence := re.fullmatch(FENCE, text):
-            self._open_block(fence)
-        elif self._table:
-            self._table.measure(text)
-            self._append("table row", text)
-        elif may_be_a_heading and "|" in text and re.fullmatch(TABLE_RULE, " ".join(text.split())):
-            self._table = Table(above.text, text)
-            self.all[-1] = above._replace(kind="table heading", table=self._table)
-            self.brief[-1] = self.all[-1]
-            self._append("table rule", "")
-        else:
-            self._append("rule" if is_rule(text) else "answer", text)
-
-    def _open_block(self, fence: re.Match[str]) -> None:
-        self._fence = fence[2]
-        self._fence_indent = len(fence[1])
-        self._is_diff = first_word(fence[3])[0].lower() in DIFF_LANGUAGES
-        self.last_code = []
-        if self.all and self.all[-1].kind == "code":
-            self._append("note", "")
-        if fence[3].strip():
-            self._append("label", fence[3].strip())
-
-    def _end_code_line(self, text: str, continues: bool) -> None:
-        marks = text.strip()
-        if marks.startswith(self._fence) and not marks.strip(self._fence[0]):
-            self._fence = ""
+    def _recall(self, step: int) -> None:
+        if not 0 <= self._recalled + step <= len(self._history):
             return
-        if not continues:
-            indent = len(text) - len(text.lstrip(" "))
-            text = text[min(indent, self._fence_indent) :]
-        self.last_code.append(text if continues or not self.last_code else f"\n{text}")
-        self._append("code", text, continues)
+        if not self._recalled:
+            self._draft = self.editor.text
+        self._recalled += step
+        self.editor.replace(self._history[-self._recalled] if self._recalled else self._draft)
 
-    def _append(self, kind: str, text: str, continues: bool = False) -> None:
-        is_diff = kind == "diff" or (kind == "code" and self._is_diff)
-        line = SourceLine(self._count, kind, text, continues, is_diff, self._table)
-        self._count += 1
-        for lines in [self.all] if kind in DETAIL_KINDS else [self.all, self.brief]:
-            lines.append(line)
-            if len(lines) > TRANSCRIPT_LINES:
-                del lines[: TRANSCRIPT_LINES // 4]
+    def is_mid_word(self, key: Event) -> bool:
+        cursor = self.editor.cursor
+        follows_a_letter = self.editor.part(cursor - 1, cursor).isalpha()
+        return follows_a_letter or (bool(self.editor) and key.at - self.typed_at < MID_WORD_S)
 
+    def remember(self, text: str) -> None:
+        if text and text not in list(self._history)[-1:]:
+            self._history.append(text)
 
-class Inbox:
-    """Owns what the chat has for the user: open dialogs, and text for the input line."""
+    def end_sentence(self, at: float) -> None:
+        self.typed_at = NEVER
+        self.entered_at = at
 
-    def __init__(self) -> None:
-        self._questions: list[Question] = []
-        self._handed_back: list[str] = []
+    def take(self, entered_at: float) -> str:
+        text = self.editor.text.strip()
+        self.editor.replace("")
+        self._recalled = 0
+        self.remember(text)
+        self.end_sentence(entered_at)
+        return text
 
-    @property
-    def question(self) -> Question | None:
-        self._questions = [question for question in self._questions if not question.is_closed]
-        return self._questions[0] if self._questions else None
-
-    def pose(self, question: Question) -> Question:
-        self._questions.append(question)
-        return question
-
-    def hand_back(self, texts: Iterable[str]) -> None:
-        self._handed_back += texts
-
-    def take_texts(self) -> list[str]:
-        texts = self._handed_back
-        self._handed_back = []
-        return texts
-
-
-async def review_project(
-    project: ProjectLayer, lane: Lane, places: Places, transcript: Transcript, inbox: Inbox
-) -> None:
-    """Lets the project's file count, if the user has agreed to it or does so now."""
-    for problem in lane.prompts.problems + project.problems:
-        transcript.add("error", problem)
-    lane.restrict(project)
-    wants = [f"allow {name}" for name in project.allowed if name not in NEVER_READ_ONLY]
-    # Padding must not push any of a prompt out of sight.
-    wants += [f"set {key} to: {' '.join(text.split())}" for key, text in project.prompts.items()]
-    if not wants:
-        return
-    agreement = places.lasting("agreed", project.digest())
-    if not os.path.exists(agreement):
-        for want in wants:
-            transcript.add("note", f"{PROJECT_FILE} would {want}")
-        question = inbox.pose(Question(f"Use this project's {PROJECT_FILE}?", ["No", "Yes"]))
-        if await question.answered() != "Yes":
-            return
-        with contextlib.suppress(Refusal):  # Then it is asked again next time.
-            replace_file(agreement, b"")
-    lane.extend(project)
-
-
-async def with_changes(
-    host: Host, folder: str, question: str, may_show: Callable[[str], Awaitable[bool]]
-) -> tuple[str, str]:
-    """The question with the working tree's changes attached, and a note on that for the user.
-
-    may_show gets the names of the changed files, and says whether their lines may be attached.
-    """
-
-    async def git(*arguments: str) -> str:
-        # Without the variable, git would take the index's lock from under the main agent.
-        environment = {**host.environment, "GIT_OPTIONAL_LOCKS": "0"}
-        return await output_of(host, "git", *arguments, cwd=folder, environment=environment)
-
-    try:
-        untracked = await git("ls-files", "--others", "--exclude-standard", "--", ":/")
-    except Refusal as refusal:
-        raise Refusal(f"/diff needs a git repository; {refusal}") from refusal
-    base = await git("rev-list", "--max-count=1", "--ignore-missing", "HEAD", "--")
-    base = base or await git("hash-object", "-t", "tree", os.devnull)
-    diff = ["diff", "--no-ext-diff", "--no-textconv", "--no-color"]
-    changes = await git(*diff, "--name-only", base, "--")
-    note = "only the names of the changed files are attached"
-    if not changes or await may_show(", ".join(changes.split("\n"))):
-        changes = await git(*diff, "--stat", "--patch", base, "--")
-        note = "the working tree's changes are attached"
-    whole = f"Untracked files:\n{untracked[: DIFF_LIMIT // 4] or '(none)'}\n\n{changes}"
-    if not (changes or untracked):
-        note = "nothing has changed"
-    elif len(whole) > DIFF_LIMIT or len(untracked) > DIFF_LIMIT // 4:
-        note = f"only the first {DIFF_LIMIT // 1024} KB of {note}"
-    attached = f"Since the last commit ({note}):\n<changes>\n{whole[:DIFF_LIMIT]}\n</changes>"
-    return f"{attached}\n\n{question}", note
+    def put_back(self, texts: Iterable[str]) -> None:
+        if given := "\n".join(texts):
+            self.editor.replace(f"{given}\n{self.editor.text}" if self.editor else given)
 
 
 def session_key(session: Session) -> str:
@@ -11114,149 +11134,105 @@ def session_key(session: Session) -> str:
     return f"{zlib.crc32(json.dumps(session).encode()):08x}"
 
 
-class StoredChat(NamedTuple):
-    turns: Sequence[Turn] = ()
-    unmerged: int = 0  # how many of the last turns
-    with_history: bool = True
+def chat_path(places: Places, session: Session) -> str:
+    return places.lasting("chats", f"{session_key(session)}.json")
 
 
-class ChatStore:
-    """Owns the file that keeps each main conversation's last chat."""
-
-    def __init__(self, places: Places, main: MainAgent) -> None:
-        self._places = places
-        self._main = main
-
-    def _path(self, session: Session) -> str:
-        return self._places.lasting("chats", f"{session_key(session)}.json")
-
-    def drop_old(self) -> None:
-        folder = self._places.lasting("chats")
-        oldest = time.time() - STORED_CHAT_DAYS * 24 * 3600
-        for path in (os.path.join(folder, name) for name in names_in(folder)):
-            with contextlib.suppress(OSError):
-                if os.path.getmtime(path) < oldest:
-                    remove_file(path)
-
-    def load(self, session: Session) -> StoredChat:
-        try:
-            self.drop_old()
-            stored = parse_object(read_file(self._path(session), LINE_LIMIT))
-        except Refusal:
-            return StoredChat()
-        if stored.get("format") != CHAT_FORMAT or stored.get("session") != list(session):
-            return StoredChat()
-        turns = [
-            Turn(text_in(each, "role"), text_in(each, "text"))
-            for each in list_in(stored, "turns", dict)
-        ]
-        return from_message(StoredChat, stored)._replace(turns=turns)
-
-    def save(self, session: Session, chat: StoredChat) -> None:
-        if not self._main.is_saved(session):
-            return
-        newest: list[Turn] = []
-        room = STORED_CHAT_LIMIT
-        for turn in reversed(chat.turns):
-            if room > 0:
-                newest.append(turn)
-            room -= len(turn.text)
-        turns = [turn._asdict() for turn in reversed(newest)]
-        stored = {"format": CHAT_FORMAT, "session": session, **chat._asdict(), "turns": turns}
-        replace_file(self._path(session), json.dumps(stored).encode())
-
-    def forget(self, session: Session) -> None:
-        remove_file(self._path(session))
+def drop_old_chats(places: Places) -> None:
+    with contextlib.suppress(Refusal, OSError):
+        for entry in list(os.scandir(places.lasting("chats"))):
+            if time.time() - entry.stat().st_mtime > STORED_CHAT_DAYS * 24 * 3600:
+                remove_file(entry.path)
 
 
-class Surroundings(NamedTuple):
-    """What every conversation of the side chat works with."""
+def load_chat(places: Places, session: Session) -> StoredChat:
+    drop_old_chats(places)
+    stored = {}
+    with contextlib.suppress(Refusal):
+        stored = parse_object(read_file(chat_path(places, session), LINE_LIMIT))
+    if stored.get("format") != CHAT_FORMAT or stored.get("session") != list(session):
+        return StoredChat()
+    turns = [from_message(Turn, turn) for turn in list_in(stored, "turns", dict)]
+    return from_message(StoredChat, stored)._replace(turns=turns)
 
-    host: Host
-    feature: Feature
-    places: Places
-    main: MainAgent
-    inbox: Inbox
-    store: ChatStore
 
-
-def is_lasting(turn: Turn) -> bool:
-    """Whether a turn is stored, and goes into a merge. What a tool gave is not."""
-    return turn.role in ("user", "assistant", "changed")
+def save_chat(places: Places, session: Session, chat: StoredChat) -> None:
+    newest: deque[Message] = deque()
+    room = STORED_CHAT_LIMIT
+    for turn in reversed(chat.turns):
+        if room > 0:
+            newest.appendleft(turn._asdict())
+        room -= len(turn.text)
+    stored = {"format": CHAT_FORMAT, "session": session, **chat._asdict(), "turns": list(newest)}
+    replace_file(chat_path(places, session), json.dumps(stored).encode())
 
 
 class Conversation:
-    """Owns one chat's queue of questions and its turns."""
+    """Owns one chat's queue of questions, and the back end that answers them."""
 
-    def __init__(self, around: Surroundings, lane: Lane, earlier: StoredChat, model: str) -> None:
-        """With no model, it has the main agent's."""
-        self._around = around
-        self._feature = around.feature
-        self._inbox = around.inbox
-        self.backend = around.main.open_chat(around.feature, lane, earlier.with_history)
-        self.lane = lane
-        self.transcript = Transcript()
-        self.turns = list(earlier.turns)
-        self._unmerged = self.turns[max(0, len(self.turns) - earlier.unmerged) :]
+    def __init__(
+        self, feature: Feature, main: MainAgent, line: ChatInput, earlier: StoredChat, model: str
+    ) -> None:
+        """With no model, it has the main agent's. Questions that are not sent go back to line."""
+        self._feature = feature
+        self._host = feature.host
+        self._main = main
+        self._line = line
+        self.lane = Lane(self._host.settings)
+        self.log = ChatLog(earlier)
+        self.transcript = self.log.transcript
+        self.backend = main.open_chat(feature, self.lane, self.log)
         self.queue: deque[str] = deque()  # The first is being answered.
-        self.doing = "starting"
-        self._streamed: list[str] = []
-        self._is_thinking = False
-        self._ending: Done | Failed | None = None
-        self._is_sent = False
-        self._is_stopped = False
         self._model_to_pick: str | None = model
         self._is_asleep = False
-        self._show_earlier()
-        self._preparing = self._feature.start(self._prepare(is_first=True))
+        self._preparing = feature.start(self._prepare(ProjectLayer(main.cwd)))
         self._answering: Task | None = None
-        self._listening = self._feature.start(self._listen())
 
-    def _show_earlier(self) -> None:
-        shown = self.turns
-        while sum(len(turn.text) for turn in shown) > RECAP_BYTES and len(shown) > 2:
-            shown = shown[len(shown) // 4 + 1 :]
-        for role, text in shown:
-            if role == "user":
-                self.transcript.add("user", text)
-            elif role == "assistant":
-                self.transcript.stream(text[-RECAP_BYTES:])
-                self.transcript.finish()
-        if shown:
-            self.transcript.add("note", "This chat is from earlier. /new forgets it.")
+    @property
+    def doing(self) -> str:
+        if self.backend.is_answering:
+            return "stopping" if self.backend.is_stopped else self.log.doing or "working"
+        return "starting" if self.queue or not self._preparing.is_done else ""
 
-    async def _prepare(self, is_first: bool) -> None:
+    @property
+    def is_unused(self) -> bool:
+        return self.log.with_history and not (self.log.turns or self.queue)
+
+    # ---- Starting and ending
+
+    async def _prepare(self, project: ProjectLayer | None = None) -> None:
         """Nothing starts before the user has seen what the project's file wants."""
-        around = self._around
         try:
-            if is_first:
-                project = ProjectLayer(around.main.cwd)
-                await review_project(
-                    project, self.lane, around.places, self.transcript, self._inbox
-                )
+            if project:
+                self.lane.apply(project, is_agreed=await self._agrees_to(project))
             await self._start()
         except Refusal as refusal:
             if not self.queue:  # A question makes its own try, and shows its own error.
                 self.transcript.add("error", f"{str(refusal).rstrip('.')}.")
-        if not self.queue:
-            self.doing = ""
 
-    def follow_view(self, is_showing: bool) -> None:
-        """Nothing of a closed chat runs, since an extension could do work of its own there."""
-        if is_showing and self._is_asleep:
-            self._is_asleep = False
-            self._preparing = self._feature.start(self._prepare(is_first=False))
-        is_at_rest = self._preparing.is_done and not self.queue
-        if is_at_rest and self.backend.keeps_its_fork and not (is_showing or self._is_asleep):
-            self._is_asleep = True
-            self.backend.suspend()
+    async def _agrees_to(self, project: ProjectLayer) -> bool:
+        for problem in self.lane.problems + project.problems:
+            self.transcript.add("error", problem)
+        wants = [f"allow {name}" for name in project.allowed if name not in NEVER_READ_ONLY]
+        for key, text in project.prompts.items():
+            # Padding must not push any of a prompt out of sight.
+            wants.append(f"set {key} to: {' '.join(text.split())}")
+        agreement = self._host.places.lasting("agreed", project.digest()) if wants else ""
+        if not wants or os.path.exists(agreement):
+            return True
+        for want in wants:
+            self.transcript.add("note", f"{PROJECT_FILE} would {want}")
+        if await self.log.pose(Question(f"Use this project's {PROJECT_FILE}?", [NO, YES])) != YES:
+            return False
+        with contextlib.suppress(Refusal):  # Then it is asked again next time.
+            replace_file(agreement, b"")
+        return True
 
     async def _start(self) -> None:
         await self.backend.start()
-        if self._model_to_pick is None:
-            return
         try:
-            await self.backend.use_model(self._model_to_pick)
+            if self._model_to_pick is not None:
+                await self.backend.use_model(self._model_to_pick)
         except Refusal as refusal:
             self.transcript.add("error", f"The chat uses the main model: {refusal}")
         self._model_to_pick = None
@@ -11264,6 +11240,27 @@ class Conversation:
     async def ready(self) -> None:
         await self._preparing.wait()
         await self._start()
+
+    def follow_view(self, is_showing: bool) -> None:
+        """Nothing of a closed chat runs, since an extension could do work of its own there."""
+        if is_showing and self._is_asleep:
+            self._is_asleep = False
+            self._preparing = self._feature.start(self._prepare())
+        if not (is_showing or self._is_asleep or self.doing) and self.backend.keeps_its_fork:
+            self._is_asleep = True
+            self.backend.suspend()
+
+    def set_aside(self) -> None:
+        """Keeps the chat, with no process."""
+        self._give_up()
+        self.backend.suspend()
+
+    def close(self) -> None:
+        self._give_up()
+        self._preparing.cancel()
+        self.backend.close()
+
+    # ---- Asking
 
     def ask(self, question: str) -> None:
         if len(self.queue) >= QUEUE_LIMIT:
@@ -11274,234 +11271,119 @@ class Conversation:
             self._answering = self._feature.start(self._answer_all())
 
     def stop(self) -> None:
-        if self._is_sent:
-            self._is_stopped = True
-            self.doing = "stopping"
+        if self.backend.is_answering:
             self._feature.start(self.backend.stop())
-        elif self.queue:
-            self._give_up()
-            if self._preparing.is_done:  # The process has not taken the question, so it may hang.
-                self.backend.suspend()
-            self.transcript.add("note", "stopped")
-
-    def set_aside(self) -> None:
-        """Keeps the chat, with no process."""
+            return
         self._give_up()
-        self.backend.suspend()
-
-    def close(self) -> None:
-        self._give_up()
-        self._preparing.cancel()
-        self._listening.cancel()
-        self.backend.close()
+        if self._preparing.is_done:  # The process has not taken the question, so it may hang.
+            self.backend.suspend()
+        self.transcript.add("note", "stopped")
 
     def _give_up(self) -> None:
         if self._answering:
             self._answering.cancel()
-        if self._is_sent:
+        if self.backend.is_answering:
             self.queue.popleft()
-        self._end_message("")
-        self._inbox.hand_back(self.queue)
+        self.log.finish()
+        self._line.put_back(self.queue)
         self.queue.clear()
-        self._is_sent = False
-        self.doing = ""
-
-    # ---- Asking
 
     async def _answer_all(self) -> None:
         try:
-            while self.queue:
+            await self._answer(self.queue[0])
+            while self.queue and not self.backend.is_stopped:
+                self.transcript.add("user", self.queue[0])
                 await self._answer(self.queue[0])
         except Refusal as refusal:
-            self._is_sent = False
-            self._end_message("")
             self.transcript.add("error", f"{str(refusal).rstrip('.')}. Press Enter to try again.")
-        self._answering = None
         self._give_up()
 
     async def _answer(self, question: str) -> None:
-        self.doing = "starting"
+        log = self.log
         await self.ready()
-        self.doing = "working"
         self.lane.begin_turn()
-        is_retry = self.turns[-1:] == [Turn("user", question)]
-        await self.backend.ask(
-            await self._expand(question), self.turns[:-1] if is_retry else self.turns
-        )
+        is_retry = log.turns[-1:] == [Turn("user", question)]
+        word, rest = first_word(question)
+        whole = await self._with_changes(rest) if word == "/diff" else question
+        await self.backend.ask(whole, log.turns[:-1] if is_retry else log.turns)
         if not is_retry:
-            self._add(Turn("user", question))
-        self._ending = None
-        self._is_sent = True
-        self._is_stopped = False
-        await Until(lambda: self._ending is not None)
-        if isinstance(self._ending, Failed) and not self._is_stopped:
-            raise Refusal(self._ending.reason)
-        self._is_sent = False
+            log.add(Turn("user", question))
+        await Until(lambda: not self.backend.is_answering)
+        if self.backend.failure:
+            raise Refusal(self.backend.failure)
         self.queue.popleft()
-        self._end_message("")
-        del self.turns[:-TURN_LIMIT]
-        del self._unmerged[:-TURN_LIMIT]
+        log.finish()
         self.save()
         if self.lane.ends_the_turn:
             self.transcript.add("error", "🚧 lane blocked")
-        if self._is_stopped:
+        if self.backend.is_stopped:
             self.transcript.add("note", "stopped")
-            self._inbox.hand_back(self.queue)
-            self.queue.clear()
-        elif self.queue:
-            self.transcript.add("user", self.queue[0])
 
-    async def _expand(self, question: str) -> str:
-        word, rest = first_word(question)
-        if word != "/diff":
-            return question
-        folder = self._around.main.cwd
-        whole, note = await with_changes(self._around.host, folder, rest, self._may_show)
+    async def _with_changes(self, question: str) -> str:
+        # Without the variable, git would take the index's lock from under the main agent.
+        git = Git(self._host, self._main.cwd, {"GIT_OPTIONAL_LOCKS": "0"})
+        with refusing("/diff needs a git repository"):
+            untracked = await git("ls-files", "--others", "--exclude-standard", "--", ":/")
+        changes = await git.changes("--name-only")
+        note = "only the names of the changed files are attached"
+        if not (changes and await self.backend.guards_files()) or await self._may_show(changes):
+            changes = await git.changes("--stat", "--patch")
+            note = "the working tree's changes are attached"
+        whole = f"Untracked files:\n{untracked[: DIFF_LIMIT // 4] or '(none)'}\n\n{changes}"
+        if not (changes or untracked):
+            note = "nothing has changed"
+        elif len(whole) > DIFF_LIMIT or len(untracked) > DIFF_LIMIT // 4:
+            note = f"only the first {DIFF_LIMIT // 1024} KB of {note}"
         self.transcript.add("note", note)
-        return whole
+        attached = f"Since the last commit ({note}):\n<changes>\n{whole[:DIFF_LIMIT]}\n</changes>"
+        return f"{attached}\n\n{question}"
 
-    async def _may_show(self, names: str) -> bool:
-        if not await self.backend.guards_files():
-            return True
+    async def _may_show(self, files: str) -> bool:
+        names = ", ".join(files.split("\n"))
         title = f"Your gates do not see a diff. Send the changed lines of these files?\n{names}"
-        return await self._inbox.pose(Question(title, ["Only their names", YES])).answered() == YES
-
-    def _add(self, turn: Turn) -> None:
-        self.turns.append(turn)
-        if is_lasting(turn):
-            self._unmerged.append(turn)
-
-    @property
-    def is_unused(self) -> bool:
-        return self.backend.with_history and not (self.turns or self.queue)
-
-    @property
-    def stored(self) -> StoredChat:
-        turns = list(filter(is_lasting, self.turns))
-        return StoredChat(turns, len(self._unmerged), self.backend.with_history)
-
-    def save(self) -> None:
-        try:
-            if self.backend.origin:
-                self._around.store.save(self.backend.origin, self.stored)
-        except Refusal as refusal:
-            self.transcript.add("error", f"This chat is not stored: {refusal}")
-
-    # ---- The back end's events
-
-    async def _listen(self) -> None:
-        while True:
-            event = await self.backend.next_event()
-            if isinstance(event, MessageEnded) and not self._streamed:
-                await self._stream(Said(event.text))
-            if isinstance(event, (Said, Thought)):
-                await self._stream(event)
-            else:
-                self._take(event)
-
-    async def _stream(self, piece: Said | Thought) -> None:
-        is_thought = isinstance(piece, Thought)
-        if is_thought and not self._is_thinking:
-            self.transcript.add("tool", "▸ thinking")
-        self._is_thinking = is_thought
-        self._show_doing("thinking" if is_thought else "working")
-        if not is_thought:
-            self._streamed.append(piece.text)
-        for start in range(0, len(piece.text), STREAM_SLICE):
-            if start:
-                await next_turn()
-            text = piece.text[start : start + STREAM_SLICE]
-            self.transcript.stream(text, "thought" if is_thought else "answer")
-
-    def _take(self, event: ChatEvent) -> None:
-        if isinstance(event, MessageEnded):
-            self._end_message(event.text)
-        elif isinstance(event, Busy):
-            self._show_doing(event.doing)
-        elif isinstance(event, ToolEnded):
-            self._take_tool(event)
-        elif isinstance(event, Remark):
-            self.transcript.add("note", event.text)
-        elif isinstance(event, Question):
-            self._inbox.pose(event)
-        elif isinstance(event, (Done, Failed)):
-            self._ending = event
-
-    def _show_doing(self, doing: str) -> None:
-        if self._is_sent and not self._is_stopped:
-            self.doing = doing
-
-    def _take_tool(self, call: ToolEnded) -> None:
-        self._show_doing("working")
-        title = TOOL_MARKS[call.result].format(call.title)
-        self._add(Turn("tool", title))
-        for path in call.changed:
-            self._add(Turn("changed", path))
-        self.transcript.add(f"tool {call.result.value}", title)
-        if output := call.output.strip("\n"):
-            self._add(Turn("result", output[:KEPT_OUTPUT_LIMIT]))
-            self.transcript.add("diff" if call.is_diff else "output", output)
-
-    def _end_message(self, whole: str) -> None:
-        self.transcript.finish()
-        if text := whole or "".join(self._streamed):
-            self._add(Turn("assistant", text))
-        self._streamed = []
-        self._is_thinking = False
+        return await self.log.pose(Question(title, ["Only their names", YES])) == YES
 
     # ---- What leaves the chat
 
-    @property
-    def turns_so_far(self) -> list[Turn]:
-        unfinished = "".join(self._streamed)
-        return (
-            [*self.turns, Turn("assistant, unfinished", unfinished)] if unfinished else self.turns
-        )
-
-    @property
-    def last_answer(self) -> str:
-        answers = (turn.text for turn in reversed(self.turns_so_far) if "assistant" in turn.role)
-        return next(answers, "")
-
-    @property
-    def unmerged(self) -> list[Turn]:
-        """Empty unless there is a new answer among them."""
-        has_answer = any(turn.role == "assistant" for turn in self._unmerged)
-        return list(self._unmerged) if has_answer else []
+    def save(self) -> None:
+        origin = self.backend.origin
+        try:
+            if origin and self._main.is_saved(origin):
+                save_chat(self._host.places, origin, self.log.stored)
+        except Refusal as refusal:
+            self.transcript.add("error", f"This chat is not stored: {refusal}")
 
     @property
     def unmerged_so_far(self) -> list[Turn]:
-        """The same, with the question under way and what has come of its answer."""
-        unsent = [] if self._is_sent else list(self.queue)[:1]
-        said = [Turn("assistant", "".join(self._streamed))] if self._streamed else []
-        return [*self._unmerged, *(Turn("user", text) for text in unsent), *said]
+        """With the question under way, and what has come of its answer."""
+        unsent = [] if self.backend.is_answering else list(self.queue)[:1]
+        said = [Turn("assistant", "".join(self.log.streamed))] if self.log.streamed else []
+        return [*self.log.unmerged, *(Turn("user", text) for text in unsent), *said]
 
-    def note_merged(self) -> None:
-        self._unmerged = []
-        self.save()
+    async def export(self) -> str:
+        folder = self._main.cwd
+        parts = {**await self.backend.fork_context(), "Conversation": self.log.turns_so_far}
+        page = bytearray(b"# Side chat\n")
+        sliced_at = 0
+        for heading, turns in parts.items():
+            page += f"\n## {heading}\n".encode()
+            for role, text in turns:
+                page += printable(f"\n### {role}\n\n{text}\n").encode(errors="replace")
+                if len(page) - sliced_at > SLICE_LINES_BYTES:
+                    sliced_at = len(page)
+                    await next_turn()
+        if not os.path.isdir(folder):
+            raise Refusal(f"the directory {folder} no longer exists")
+        stem = os.path.join(folder, EXPORT_FOLDER, EXPORT_PREFIX + time.strftime("%Y%m%d-%H%M%S"))
+        return f"exported to {os.path.relpath(create_numbered(stem, '.md', bytes(page)), folder)}"
 
-    def note_withdrawn(self, turns: Sequence[Turn]) -> None:
-        self._unmerged[:0] = turns
-        self.save()
 
+class MergeRequest(NamedTuple):
+    """From a pane's chat, to the wrapper that opened it."""
 
-async def export_chat(conversation: Conversation, folder: str) -> str:
-    """Gives the path of the new file, relative to folder."""
-    said = list(conversation.turns_so_far)
-    parts = {**await conversation.backend.fork_context(), "Conversation": said}
-    page = bytearray(b"# Side chat\n")
-    sliced_at = 0
-    for heading, turns in parts.items():
-        page += f"\n## {heading}\n".encode()
-        for role, text in turns:
-            page += printable(f"\n### {role}\n\n{text}\n").encode(errors="replace")
-            if len(page) - sliced_at > SLICE_LINES_BYTES:
-                sliced_at = len(page)
-                await next_turn()
-    if not os.path.isdir(folder):
-        raise Refusal(f"the directory {folder} no longer exists")
-    stem = os.path.join(folder, EXPORT_FOLDER, EXPORT_PREFIX + time.strftime("%Y%m%d-%H%M%S"))
-    return os.path.relpath(create_numbered(stem, ".md", bytes(page)), folder)
+    session: Session = Session()
+    path: str = ""  # of the merge's file
+    steers: bool = False
 
 
 class Merges:
@@ -11511,21 +11393,14 @@ class Merges:
         self._places = places
         self._main = main
         self._keyboard = keyboard
-        self._waiting: list[str] = []  # paths
+        self.waiting: list[str] = []  # paths
         self._handing_over = Turnstile()
-
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._waiting)
-
-    def _folder(self, session: Session) -> str:
-        return self._places.lasting("merges", session_key(session))
 
     def kept_for(self, session: Session) -> list[str]:
         """Those that wait for the user, and not for the agent."""
-        folder = self._folder(session)
+        folder = self._places.lasting("merges", session_key(session))
         paths = [os.path.join(folder, name) for name in names_in(folder)]
-        return [path for path in paths if path.endswith(".json") and path not in self._waiting]
+        return [path for path in paths if path.endswith(".json") and path not in self.waiting]
 
     def post(self, session: Session, turns: Sequence[Turn], prompt: str, path: str = "") -> str:
         """Writes a new file, or the one that is named. Gives its path."""
@@ -11535,40 +11410,45 @@ class Merges:
         if changed := {turn.text for turn in turns if turn.role == "changed"}:
             parts.append(f"The side chat has changed these files: {', '.join(sorted(changed))}")
         text = printable("\n\n".join(parts)) if turns else ""
-        path = path or os.path.join(self._folder(session), f"{time.time_ns()}-{random_name()}.json")
+        name = f"{time.time_ns()}-{random_name()}.json"
+        path = path or self._places.lasting("merges", session_key(session), name)
         replace_file(path, json.dumps({"text": text, "prompt": prompt}).encode())
         return path
 
-    async def serve(self, session: Session, name: str, steers: bool) -> Delivery:
-        """Delivers one that the chat in a pane has posted."""
-        paths = [path for path in self.kept_for(session) if os.path.basename(path) == name]
-        return await self.deliver(session, paths[0], steers) if paths else Delivery.KEPT
+    @contextlib.contextmanager
+    def holding(self, path: str) -> Iterator[None]:
+        """Meanwhile the merge counts as waiting, unless it is withdrawn."""
+        self.waiting.append(path)
+        try:
+            yield
+        finally:
+            self.waiting = [other for other in self.waiting if other != path]
 
     def withdraw(self) -> None:
-        if not self._waiting:
+        if self._handing_over.is_taken or not self.waiting:
             raise Refusal("no merge is waiting")
-        self.discard(self._waiting.pop())
+        self.discard(self.waiting.pop())
 
-    def discard(self, path: str) -> None:
+    @staticmethod
+    def discard(path: str) -> None:
         remove_file(path)
-        remove_if_empty(os.path.dirname(path))
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.dirname(path))
 
-    async def deliver(self, session: Session, path: str, steers: bool) -> Delivery:
-        """It stays kept if the agent leaves that conversation, or the user stops the run."""
+    async def deliver(self, session: Session, path: str, steers: bool, aborts: int) -> Delivery:
+        """It stays kept if the agent leaves that conversation, or its count of aborts goes up."""
         main = self._main
-        aborts = main.aborts
 
         def is_moot() -> bool:
-            return path not in self._waiting or main.session != session or main.aborts != aborts
+            return path not in self.waiting or main.session != session or main.aborts != aborts
 
         def is_due() -> bool:
-            is_next = main.is_at_rest and (steers or self._waiting[:1] == [path])
+            is_next = main.is_at_rest and (steers or self.waiting[:1] == [path])
             has_opening = is_next or (steers and main.can_be_steered)
             return is_moot() or (has_opening and not self._handing_over.is_taken)
 
         await main.conversation()
-        self._waiting.append(path)
-        try:
+        with self.holding(path):
             while not is_moot():
                 if not is_due():
                     await Until(is_due)
@@ -11578,23 +11458,16 @@ class Merges:
                     return delivery
                 else:
                     await pause(DELIVERY_QUIET_S)
-            return Delivery.KEPT if path in self._waiting else Delivery.WITHDRAWN
-        finally:
-            self._waiting = [other for other in self._waiting if other != path]
+            return Delivery.KEPT if path in self.waiting else Delivery.WITHDRAWN
 
     async def _hand_over(self, session: Session, path: str) -> Delivery | None:
-        stored = read_document(path)
-        merge = Merge(os.path.basename(path), text_in(stored, "text"), text_in(stored, "prompt"))
-        place = self._waiting.index(path)
-        self._waiting.remove(path)  # From here on it cannot be withdrawn.
+        merge = from_message(Merge, {**read_document(path), "id": os.path.basename(path)})
         try:
             async with self._handing_over:
                 delivery = await self._main.deliver(session, merge)
         except Refusal as refusal:
             raise Refusal(f"{refusal}. {Delivery.KEPT.value}") from refusal
-        if delivery is None:
-            self._waiting.insert(place, path)
-        elif delivery is not Delivery.KEPT:
+        if delivery and delivery is not Delivery.KEPT:
             self.discard(path)
         return delivery
 
@@ -11602,86 +11475,108 @@ class Merges:
 class SideChat:
     """Owns the conversation on show and the one before it, and what the user chose for both."""
 
-    def __init__(self, around: Surroundings, settings: Settings, merges: Merges) -> None:
-        self._around = around
-        self._settings = settings
-        self._main = around.main
-        self.merges = merges
-        self.inbox = around.inbox
+    def __init__(self, feature: Feature, main: MainAgent, keyboard: Keyboard) -> None:
+        self.feature = feature
+        self._places = feature.host.places
+        self.main = main
+        self.merges = Merges(self._places, main, keyboard)
+        self.input = ChatInput()
         self.conversation: Conversation | None = None
-        self.previous: Conversation | None = None  # so that one wrong key loses nothing
+        self._previous: Conversation | None = None  # so that one wrong key loses nothing
+        self._introduced = Session()  # the latest for which a chat was begun or chosen
         self._chosen_model: str | None = None
-        self._early_merges: list[str] = []  # the files of those that wait for the answer under way
-        self._closed: list[ChatBackend] = []  # whose processes may still be ending
-        around.feature.on_failure(self.close)
+        self._endings: list[Task] = []  # of processes that may still run
+        feature.on_failure(self.close)
+        feature.start(self._follow_sessions())
+        feature.start(main.watch_session())
 
     @property
     def is_busy(self) -> bool:
         return bool(self.conversation and self.conversation.queue)
 
-    async def follow_sessions(self) -> None:
+    @property
+    def has_news(self) -> bool:
+        return self.is_busy or bool(self.conversation and self.conversation.log.has_news)
+
+    @property
+    def _origin(self) -> Session | None:
+        return self.conversation.backend.origin if self.conversation else None
+
+    async def _follow_sessions(self) -> None:
         """Finds what was kept for each conversation that the main agent enters."""
-        with contextlib.suppress(Refusal):
-            self._around.store.drop_old()
+        drop_old_chats(self._places)
         while True:
-            await change_in(lambda: self._main.session)
-            if self.conversation and self.conversation.is_unused:
-                if not self.conversation.backend.origin:  # It was opened before there was a name.
-                    self.resume()
-            if self.merges.kept_for(self._main.session):
-                self._main.notify(
-                    "A side chat was kept for this conversation. /side merge delivers it."
-                )
+            await change_in(lambda: self.main.session)
+            if self.conversation and self.conversation.is_unused and not self._origin:
+                self.resume()  # It was opened before there was a name.
+            if self.merges.kept_for(self.main.session):
+                self.main.notify(KEPT_MERGE_NOTE)
 
-    def resume(self) -> Conversation:
+    def open(self) -> None:
+        """Chooses the chat to show."""
+        self.main.look_up_session()
+        session = self.main.session
+        if self._origin and session not in (Session(), self._origin, self._introduced):
+            self.resume("The main agent is in another conversation, so this is a new fork.")
+        elif self.conversation is None:
+            self.resume()
+        elif self.conversation.is_unused:
+            self.begin(StoredChat())  # Nothing was asked, so the fork may as well be fresh.
+        self._introduced = session
+
+    def resume(self, note: str = "") -> Conversation:
         """Begins with the last chat of the main agent's conversation, if it has one."""
-        current = self.conversation
-        if current and current.backend.origin and self._main.continues(current.backend.origin):
-            return self.begin(current.stored)
-        return self.begin(self._around.store.load(self._main.session))
+        if self.conversation and self._origin and self.main.continues(self._origin):
+            return self.begin(self.conversation.log.stored)
+        return self.begin(load_chat(self._places, self.main.session), note)
 
-    def forget_stored(self) -> None:
-        self._around.store.forget(self._main.session)
+    def start_blank(self) -> None:
+        remove_file(chat_path(self._places, self.main.session))
+        self.begin(StoredChat(with_history=False), "A blank chat.")
 
-    def begin(self, earlier: StoredChat) -> Conversation:
-        model = (
-            self._settings["sideChatModel"] if self._chosen_model is None else self._chosen_model
-        )
+    def refork(self) -> None:
+        self.begin(StoredChat(), "Forked from the latest main context.")
+
+    def begin(self, earlier: StoredChat, note: str = "") -> Conversation:
+        default = self.feature.host.settings["sideChatModel"]
+        model = default if self._chosen_model is None else self._chosen_model
         replaced = self.conversation
-        self.conversation = Conversation(self._around, Lane(self._settings), earlier, model)
-        if replaced and replaced.turns:
+        self.conversation = Conversation(self.feature, self.main, self.input, earlier, model)
+        if replaced and replaced.log.turns:
             replaced.set_aside()
-            self._close(self.previous)
-            self.previous = replaced
+            self._close(self._previous)
+            self._previous = replaced
         else:
             self._close(replaced)
+        if note:
+            way_back = " /back returns to the last one." if self._previous else ""
+            self.conversation.transcript.add("note", note + way_back)
         return self.conversation
+
+    def go_back(self) -> None:
+        if not (self._previous and self.conversation):
+            raise Refusal("there is no earlier chat")
+        self.conversation.set_aside()
+        self.conversation, self._previous = self._previous, self.conversation
+        self.conversation.save()
 
     def _close(self, conversation: Conversation | None) -> None:
         if conversation:
             conversation.close()
-            self._closed = [*self._closed[-QUEUE_LIMIT:], conversation.backend]
+            endings = self._endings + conversation.backend.endings
+            self._endings = [task for task in endings if not task.is_done]
 
-    def go_back(self) -> None:
-        if not (self.previous and self.conversation):
-            raise Refusal("there is no earlier chat")
-        self.conversation.set_aside()
-        self.conversation, self.previous = self.previous, self.conversation
-        self.conversation.save()
-
-    def close(self) -> None:
+    def close(self) -> Until:
+        """Awaiting the result waits for the processes to end."""
         self._close(self.conversation)
-        self._close(self.previous)
+        self._close(self._previous)
         self.conversation = None
-        self.previous = None
+        self._previous = None
+        return Until(lambda: all(task.is_done for task in self._endings))
 
-    async def end(self) -> None:
-        self.close()
-        for backend in self._closed:
-            await backend.ended()
-
-    async def choose_model(self, conversation: Conversation, name: str) -> str:
+    async def choose_model(self, name: str) -> str:
         """With no name, it lists them. It gives a notice for the user."""
+        conversation = self.conversation or self.resume()
         await conversation.ready()
         if not name:
             listing = [f"  {model}" for model in await conversation.backend.models()]
@@ -11693,14 +11588,12 @@ class SideChat:
         self._chosen_model = name
         return f"the next question goes to {conversation.backend.model or 'the main model'}"
 
+    # ---- Merging
+
     async def merge(self, prompt: str, steers: bool, on_its_way: Callable[[], None]) -> str:
         """Gives a notice for the user, once the merge is delivered, kept or withdrawn."""
-        try:
+        with refusing("Not merged"):
             delivery = await self._merge(prompt, steers, on_its_way)
-        except Refusal as refusal:
-            if prompt and Delivery.KEPT.value not in str(refusal):
-                self.inbox.hand_back([f"/{'steer' if steers else 'merge'} {prompt}"])
-            raise
         if steers and delivery in (Delivery.MERGED, Delivery.SENT):
             delivery = Delivery.STEERED
         return delivery.value if delivery else "Nothing was merged."
@@ -11708,76 +11601,86 @@ class SideChat:
     async def _merge(
         self, prompt: str, steers: bool, on_its_way: Callable[[], None]
     ) -> Delivery | None:
-        session = await self._session_to_merge_into()
-        conversation = self.conversation
-        if not prompt and (delivery := await self._deliver_kept(steers)):
-            if not (conversation and conversation.unmerged):
-                return delivery
-        if conversation and self.is_busy:
-            if prompt:
-                on_its_way()
-            if delivery := await self._await_answer(conversation, session, prompt):
-                return delivery
-        turns = conversation.unmerged if conversation else []
-        if not (turns or steers):
-            raise Refusal("the side chat has no new answer to merge")
-        if not prompt:
-            question = self.inbox.pose(Question(MERGE_QUESTION))
-            prompt = await question.answered(lambda: self.conversation is not conversation) or ""
-        if not prompt.strip():
-            return None
-        path = self.merges.post(session, turns, prompt)
+        command = prompt and f"/{'steer' if steers else 'merge'} {prompt}"
+        self.input.remember(command)
+        aborts = self.main.aborts
+
+        def is_replaced() -> bool:
+            return self.conversation is not conversation
+
+        try:
+            session = await self._session_to_merge_into()
+            conversation = self.conversation
+            log = conversation.log if conversation else ChatLog(StoredChat())
+            kept = None if prompt else await self._deliver_kept(steers)
+            if kept and not log.has_news:
+                return kept
+            if conversation and conversation.queue:
+                if prompt:
+                    on_its_way()
+                if delivery := await self._await_answer(conversation, session, prompt):
+                    return delivery
+            if not (log.has_news or (steers and (prompt or conversation))):
+                raise Refusal("the side chat has no new answer to merge")
+            if not prompt:
+                prompt = await log.pose(Question(MERGE_QUESTION), is_replaced) or ""
+            if not prompt.strip():
+                return None
+            path = self.merges.post(session, log.unmerged if log.has_news else [], prompt)
+        except Refusal:
+            self.input.put_back([command])
+            raise
         on_its_way()
-        if conversation and turns:
-            conversation.note_merged()
-        delivery = await self.merges.deliver(session, path, steers)
+        news = log.take_news()
+        if conversation:
+            conversation.save()
+        delivery = await self.merges.deliver(session, path, steers, aborts)
         if conversation and delivery is Delivery.WITHDRAWN:
-            conversation.note_withdrawn(turns)
+            log.give_back(news)
+            conversation.save()
         return delivery
 
     async def _session_to_merge_into(self) -> Session:
         """A chat's news goes where it was forked. With none, the present conversation is meant."""
-        conversation = self.conversation
-        origin = conversation and conversation.backend.origin
-        if conversation and (conversation.unmerged or conversation.queue):
-            return origin or await self._main.conversation()
-        session = await self._main.conversation()
-        if origin != session and self._around.store.load(session).unmerged:
+        if self.has_news:
+            return self._origin or await self.main.conversation()
+        session = await self.main.conversation()
+        if self._origin != session and load_chat(self._places, session).unmerged:
             await self.resume().ready()
         return session
 
     async def _await_answer(
-        self, conversation: Conversation, session: Session, prompt: str
+        self, asked: Conversation, session: Session, prompt: str
     ) -> Delivery | None:
         """A question does not go without its answer. Gives what became of the merge meanwhile."""
         # The merge is a file from now on, so that it outlasts a hang-up.
         prompt = prompt or DEFAULT_MERGE_PROMPT
-        path = self.merges.post(session, conversation.unmerged_so_far, prompt)
-        self._early_merges.append(path)
-        await Until(lambda: not conversation.queue or path not in self._early_merges)
-        is_withdrawn = path not in self._early_merges
-        self._early_merges = [other for other in self._early_merges if other != path]
-        if conversation is not self.conversation and not is_withdrawn:
-            self.merges.post(session, conversation.unmerged_so_far, prompt, path)
+        path = self.merges.post(session, asked.unmerged_so_far, prompt)
+        with self.merges.holding(path):
+            await Until(lambda: not asked.queue or path not in self.merges.waiting)
+            if path not in self.merges.waiting:
+                return Delivery.WITHDRAWN
+        if asked is not self.conversation:
+            self.merges.post(session, asked.unmerged_so_far, prompt, path)
             return Delivery.KEPT
         self.merges.discard(path)
-        return Delivery.WITHDRAWN if is_withdrawn else None
-
-    def unmerge(self) -> None:
-        if self._early_merges:
-            self._early_merges.pop()
-        else:
-            self.merges.withdraw()
+        return None
 
     async def _deliver_kept(self, steers: bool) -> Delivery | None:
-        session = await self._main.conversation()
+        session = await self.main.conversation()
         delivery = None
         for path in self.merges.kept_for(session):
-            if path not in self._early_merges:
-                delivery = await self.merges.deliver(session, path, steers)
-            if delivery is Delivery.KEPT:
-                break
+            if delivery is not Delivery.KEPT:
+                delivery = await self.merges.deliver(session, path, steers, self.main.aborts)
         return delivery
+
+    async def take_merge(self, link: Link, message: Message) -> None:
+        """Delivers one that the chat in a pane has posted."""
+        session, path, steers = from_message(MergeRequest, message)
+        delivery = Delivery.KEPT
+        if path in self.merges.kept_for(session):
+            delivery = await self.merges.deliver(session, path, steers, self.main.aborts)
+        link.reply(message, delivery.name)
 
 
 # ==== Panes =======================================================================================
@@ -12099,11 +12002,11 @@ async def find_panes(host: Host, backend: str) -> Panes | None:
 class PaneOrders(NamedTuple):
     """What a new pane finds in its file. The task is a message that names its own type."""
 
-    path: str = ""  # of that file
     owner: str = ""  # the socket of the wrapper that opened the pane
     backend: str = ""
     cwd: str = ""
     environment: Message = {}
+    path: str = ""  # of that file
     task: Message = {}
 
 
@@ -12116,10 +12019,10 @@ class PaneArrival(NamedTuple):
 class Multiplexer:
     """Owns the choice between Herdr, tmux and neither, and starts inputlock in new panes."""
 
-    def __init__(self, host: Host, settings: Settings, places: Places) -> None:
+    def __init__(self, host: Host) -> None:
         self._host = host
-        self._settings = settings
-        self._places = places
+        self._places = host.places
+        self.is_leaving = False  # Then the agent is hung up, and our own pane closes.
         self._backend = ""
         self._choosing = Turnstile()
         self._arrivals: dict[str, Link | None] = {}
@@ -12127,7 +12030,7 @@ class Multiplexer:
 
     async def configure(self) -> None:
         async with self._choosing:
-            backend = self._settings["process.backend"]
+            backend = self._host.settings["process.backend"]
             if backend != self._backend:
                 self.panes = await find_panes(self._host, backend)
                 self._backend = backend
@@ -12141,16 +12044,15 @@ class Multiplexer:
             raise Refusal("this needs Herdr or tmux, and process.backend must not be off")
         return self.panes
 
-    async def launch(
-        self, task: NamedTuple, cwd: str, place: Callable[[list[str]], Job]
-    ) -> tuple[str, Link]:
-        """Gives the pane's id and the link to what runs there. `place` opens the pane."""
+    def leave(self) -> None:
+        self.is_leaving = True
+
+    async def launch(self, task: NamedTuple, cwd: str, place: Callable[[list[str]], Job]) -> Link:
+        """Gives the link to what runs in the new pane. `place` opens that, and gives its id."""
         panes = self.required()
         path = self._places.scratch(".json")
-        environment = self._host.environment
-        orders = PaneOrders(
-            path, self._places.socket, panes.name, cwd, environment, as_message(task)
-        )
+        orders = PaneOrders(self._places.socket, panes.name, cwd, self._host.environment)
+        orders = orders._replace(path=path, task=as_message(task))
         self._arrivals[path] = None
         try:
             with refusing("cannot write the pane's orders"):
@@ -12164,7 +12066,7 @@ class Multiplexer:
             with contextlib.suppress(Refusal):
                 await panes.close(pane)
             raise Refusal(f"nothing started in the new pane within {ARRIVAL_WAIT_S:g} s")
-        return pane, link
+        return link
 
     async def receive(self, link: Link, message: Message) -> None:
         path = from_message(PaneArrival, message).path
@@ -12174,120 +12076,65 @@ class Multiplexer:
 
 
 # ==== Reports =====================================================================================
-# In: the Status, and Pi's tools and events. Out: what the multiplexer shows for our pane.
+# In: the Status. Out: what the multiplexer shows for our pane.
 
 # Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
 REPEAT_AFTER_S = (1.0, 1.0)
 
 
-class BlockedRules(PiListener):
-    """Owns the causes for which the user's rules count the pane as blocked."""
-
-    def __init__(self, settings: Settings, pi: Pi, board: StatusBoard) -> None:
-        self._settings = settings
-        self._pi = pi
-        self._board = board
-        self._causes: list[Blocker] = []
-        self._heard: set[str] = set()  # the events that the bridge relays
-
-    async def on_session(self, is_reload: bool) -> None:
-        self._heard = set()
-        self.on_settled()
-        self.listen()
-
-    def listen(self) -> None:
-        for name in {rule["name"] for rule in self._settings["blocked.events"]} - self._heard:
-            self._heard.add(name)
-            self._pi.calls.listen_to(name)
-
-    def _label_of(self, blocker: Blocker) -> str:
-        rules = self._settings[f"blocked.{blocker.kind}"]
-        labels = (rule["label"] for rule in rules if rule["name"] == blocker.name)
-        return one_line(next(labels, ""), LABEL_CELLS)
-
-    def on_blocker(self, blocker: Blocker) -> None:
-        begun = blocker._replace(is_active=True)
-        if blocker.is_active and self._label_of(blocker) and len(self._causes) < RECORD_LIMIT:
-            self._causes.append(blocker)
-        elif not blocker.is_active and begun in self._causes:
-            self._causes.remove(begun)
-        self._board.publish(label=self._label_of(self._causes[-1]) if self._causes else "")
-
-    def on_settled(self) -> None:
-        self._causes = []
-        self._board.publish(label="")
-
-
-class Reporter(PiListener):
+class Reporter:
     """Owns what the multiplexer has been told, and tells it again where that may not have held."""
 
     def __init__(
-        self, feature: Feature, multiplexer: Multiplexer, board: StatusBoard, pi: Pi | None
+        self, feature: Feature, multiplexer: Multiplexer, board: StatusBoard, speaks: bool
     ) -> None:
+        """speaks is false in a pane that is another wrapper's to report on."""
         self._feature = feature
         self._multiplexer = multiplexer
         self._board = board
-        self._pi = pi
-        self._wanted: Report | None = None
         self._told: tuple[Panes | None, Report | None] = None, None
         self._repeats = deque(REPEAT_AFTER_S)
-        self._is_integration_blocked = False
         self._publishing = feature.start(self._keep_publishing())
-        board.subscribe(lambda status: feature.call(self._follow, status))
+        if not speaks:
+            self._publishing.cancel()
 
-    def _follow(self, status: Status) -> None:
-        if status.source in ABSENT_SOURCES:  # An inner wrapper speaks for the pane, or nobody.
-            self._wanted = None
-            self._told = self._told[0], None
-            self.repeat(times=0)
-            return
+    @property
+    def _wanted(self) -> Report:
+        status = self._board.current
         state = Activity.BLOCKED.value if status.label else status.activity
         is_known = status.source != "none"
-        self._wanted = Report(
-            status.agent, state, status.label, status.state, status.ending, is_known
-        )
-        self._tell_integration(state == Activity.BLOCKED.value, status.label or status.question)
+        return Report(status.agent, state, status.label, status.state, status.ending, is_known)
 
-    def _tell_integration(self, is_blocked: bool, label: str) -> None:
-        """Where Herdr's own Pi integration runs, Herdr ignores us. That counts these events."""
-        is_in_herdr = isinstance(self._multiplexer.panes, Herdr)
-        if self._pi and is_in_herdr and is_blocked != self._is_integration_blocked:
-            self._is_integration_blocked = is_blocked
-            self._pi.calls.tell_herdrs_integration(
-                is_blocked, one_line(label or "dialog", LABEL_CELLS)
-            )
-
-    async def on_session(self, is_reload: bool) -> None:
-        self._is_integration_blocked = False  # It starts to count again.
-        self._follow(self._board.current)
-
-    def repeat(self, times: int = len(REPEAT_AFTER_S)) -> None:
-        self._repeats = deque(REPEAT_AFTER_S[:times])
+    def repeat(self) -> None:
+        self._repeats = deque(REPEAT_AFTER_S)
 
     def _is_outdated(self) -> bool:
         return self._told != (self._multiplexer.panes, self._wanted)
 
+    def _is_to_repeat(self) -> bool:
+        return bool(self._repeats) and isinstance(self._told[0], Herdr)
+
     async def _keep_publishing(self) -> None:
         while True:
-            await Until(lambda: self._is_outdated() or (self._repeats and self._told[0]))
-            is_repeat = not self._is_outdated()
-            if is_repeat and await Until(self._is_outdated, self._repeats[0]):
-                continue
-            if is_repeat and self._repeats:
+            await Until(lambda: self._is_outdated() or self._is_to_repeat())
+            if not await Until(self._is_outdated, self._repeats[0] if self._repeats else 0.0):
                 self._repeats.popleft()
-            await self._publish(again=is_repeat)
+            if self._board.current.source in ABSENT_SOURCES:  # An inner wrapper speaks, or nobody.
+                await Until(lambda: self._board.current.source not in ABSENT_SOURCES)
+                self.repeat()
+            await self._publish()
 
-    async def _publish(self, again: bool) -> None:
+    async def _publish(self) -> None:
+        again = not self._is_outdated()
         old_panes = self._told[0]
         panes = self._multiplexer.panes
         self._told = panes, self._wanted
         if old_panes and old_panes is not panes:
             with contextlib.suppress(Refusal):
                 await old_panes.publish(None)
-        if not isinstance(panes, Herdr):
-            self._repeats.clear()
-        for wait_s in RETRY_AFTER_S if panes else ():
-            assert panes
+        if panes is None:
+            return
+        for wait_s in RETRY_AFTER_S:
             with contextlib.suppress(Refusal):
                 await panes.publish(self._told[1], again)
                 return
@@ -12567,26 +12414,30 @@ def plan_process(params: Message, settings: Settings, project: str, taken: set[s
 class Processes:
     """Owns the list of managed processes."""
 
-    def __init__(
-        self,
-        host: Host,
-        feature: Feature,
-        settings: Settings,
-        places: Places,
-        pi: Pi,
-        multiplexer: Multiplexer,
-    ) -> None:
-        self._host = host
+    def __init__(self, feature: Feature, pi: Pi, multiplexer: Multiplexer) -> None:
+        self._host = feature.host
         self._feature = feature
-        self._settings = settings
-        self._places = places
+        self._settings = feature.host.settings
         self._pi = pi
         self._multiplexer = multiplexer
         self._placing = Turnstile()
         self._adopting = Turnstile()
         self.all: list[Managed] = []
 
-    async def use(self, params: Message, is_aborted: Callable[[], bool]) -> str:
+    async def offer_tool(self) -> None:
+        """A Pi that has no shell must not get one from us, unless the user has named the tool."""
+        pi = self._pi
+        if not self._multiplexer.panes:
+            pi.additions.drop_tools()
+            return
+        has_shell = {"bash", "powershell"} & set(await pi.calls.active_tools())
+        if has_shell or PROCESS_TOOL["name"] in pi.command.listed_tools:
+            guidance = PROCESS_GUIDANCE if self._settings["runtime.injectSystemPrompt"] else {}
+            definition = {**PROCESS_TOOL, **guidance}
+            pi.additions.add_tool(Tool(self._feature, definition, self._use, ("list", "logs")))
+        self._feature.start(self.adopt())
+
+    async def _use(self, params: Message, is_aborted: Callable[[], bool]) -> str:
         """Carries out one call of the tool."""
         await self.adopt()
         action = params.get("action")
@@ -12626,7 +12477,7 @@ class Processes:
         self.all.append(process)
         try:
             place = functools.partial(self._place, process)
-            _, link = await self._multiplexer.launch(plan, plan.cwd, place)
+            link = await self._multiplexer.launch(plan, plan.cwd, place)
         except Refusal:
             self.all.remove(process)
             raise
@@ -12705,7 +12556,7 @@ class Processes:
     async def adopt(self) -> None:
         """Finds the persistent processes that other runs left in this directory."""
         async with self._adopting:
-            for path in self._places.sockets("process"):
+            for path in self._host.places.sockets("process"):
                 with contextlib.suppress(Refusal):
                     if all(process.state.socket != path for process in self.all):
                         await self._consider(self._host.connect(path))
@@ -12736,7 +12587,7 @@ class Processes:
         await self.stop(process)
         plan = process.plan._replace(started=time.time())
         try:
-            await self._start(plan, is_aborted=lambda: False)
+            await self._start(plan, is_aborted=never)
         except Refusal as refusal:
             self._pi.additions.inform_model(f"The user restarted {plan.label}, but {refusal}")
         else:
@@ -12753,296 +12604,6 @@ class Processes:
     async def end_session(self) -> None:
         with contextlib.suppress(Refusal):
             await self.stop(*(each for each in self.all if each.plan.lifetime == "session"))
-
-
-# ==== Git =========================================================================================
-# In: a directory. Out: its checkouts, and whether removing a linked one would lose anything.
-# Nothing counts as safe because git is silent about it. Each thing must be shown to be held.
-
-GIT_WAIT_S = 600.0
-PROTECTED_BRANCHES = ("main", "master")
-SUBMODULE_MODE = "160000"
-FILTERED_FILES_LIMIT = 500
-NAMED_OF_A_KIND = 5
-SHORTCUTS = "fsmonitor untrackedCache ignoreStat ignoreCase sparseCheckout splitIndex".split()
-# These make git look at every file, whatever the user's configuration lets it skip.
-THOROUGH = [word for setting in SHORTCUTS for word in ("-c", f"core.{setting}=false")]
-STATUS = "status --porcelain -z --untracked-files=all --ignore-submodules=none --no-renames".split()
-# What a worktree's git directory may hold that is bookkeeping, or is checked in another way.
-GIT_BOOKKEEPING = (
-    r"HEAD|commondir|gitdir|index|logs|refs|reftable|info|config\.worktree|ORIG_HEAD|FETCH_HEAD"
-    r"|COMMIT_EDITMSG|AUTO_MERGE|REBASE_HEAD|MERGE_RR|sharedindex\..*|fsmonitor--daemon.*"
-)
-REMOVED_REF = "refs/inputlock/removed"  # Its reflog holds the commits of removed worktrees.
-INCLUDE_FILE = ".worktreeinclude"
-SHARED_REFS = ("--branches", "--tags", "--remotes", "--")
-GIT_IN_PROGRESS = {
-    "rebase-merge": "a rebase is in progress",
-    "rebase-apply": "a rebase or git am is in progress",
-    "MERGE_HEAD": "a merge is in progress",
-    "MERGE_AUTOSTASH": "a merge has stashed changes",
-    "CHERRY_PICK_HEAD": "a cherry-pick is in progress",
-    "REVERT_HEAD": "a revert is in progress",
-    "sequencer": "a cherry-pick or revert is in progress",
-    "BISECT_START": "a bisection is in progress",
-    "NOTES_MERGE_REF": "a merge of notes is in progress",
-    "index.lock": "another git command is at work here",
-    "modules": "this worktree holds the repository of a submodule",
-    "locked": "this worktree is locked; see git worktree unlock",
-}
-
-
-class Checkout(NamedTuple):
-    path: str
-    branch: str  # empty when detached
-
-
-class Removal(NamedTuple):
-    """What removing a worktree would take with it."""
-
-    checkout: Checkout
-    main: str  # where git can be run afterwards
-    head: str
-    commits_only_here: int  # on its branch
-    is_listed: bool  # Git lists a branch of exactly this spelling.
-    strays: list[str]  # the newest of each line of commits that no branch or tag holds
-    ignored: list[str]
-    exports: list[str]
-
-
-def listing(names: Iterable[str]) -> str:
-    return one_line(", ".join(names))
-
-
-def listing_by_kind(paths: Iterable[str]) -> str:
-    """Counts the many of a kind, so that a lone .env is not lost among them."""
-    kinds: dict[str, list[str]] = {}
-    for path in paths:
-        name = re.sub(r".*/(?=.)", "", path)
-        suffix = os.path.splitext(name)[1]
-        kinds.setdefault(f"*{suffix}" if suffix else name, []).append(path)
-    names = [path for kind in kinds.values() if len(kind) <= NAMED_OF_A_KIND for path in kind]
-    names += [f"{len(kind)} {name}" for name, kind in kinds.items() if len(kind) > NAMED_OF_A_KIND]
-    return printable(", ".join(names))
-
-
-class Git:
-    """Runs git in one directory."""
-
-    def __init__(self, host: Host, cwd: str, variables: Mapping[str, str] | None = None) -> None:
-        self._host = host
-        self.cwd = cwd
-        self._environment = {**host.environment, **(variables or {})}
-
-    async def __call__(self, *arguments: str, stdin: bytes = b"") -> str:
-        options = {"cwd": self.cwd, "timeout": GIT_WAIT_S, "environment": self._environment}
-        return await output_of(self._host, "git", *arguments, stdin=stdin, **options)
-
-    async def fields(self, *arguments: str, stdin: bytes = b"") -> list[str]:
-        """For a command that ends each with a NUL."""
-        return (await self(*arguments, stdin=stdin)).split("\0")[:-1]
-
-    async def ask(self, *arguments: str) -> str:
-        """For a question to which failing means no."""
-        try:
-            return await self(*arguments)
-        except Refusal:
-            return ""
-
-    async def checkouts(self) -> list[Checkout]:
-        """The main one is first."""
-        found = []
-        for block in (await self("worktree", "list", "--porcelain")).split("\n\n"):
-            fields = dict(line.partition(" ")[::2] for line in block.split("\n"))
-            if "worktree" in fields:
-                branch = fields.get("branch", "").removeprefix("refs/heads/")
-                found.append(Checkout(fields["worktree"], branch))
-        # For a submodule git names its repository, under .git/modules, in place of its folder.
-        if top := await Git(self._host, found[0].path).ask("rev-parse", "--show-toplevel"):
-            found[0] = found[0]._replace(path=top)
-        return found
-
-    async def branches(self) -> dict[str, str]:
-        """Each as git spells it, with the ref that it stands for if it is symbolic."""
-        refs = await self("for-each-ref", "--format=%(refname:lstrip=2) %(symref)", "refs/heads")
-        return dict(first_word(line) for line in refs.split("\n") if line)
-
-    async def keep(self, commits: Sequence[str], reason: str) -> None:
-        """The ref itself moves on, so that git lets them expire as it does any lost commit."""
-        for commit in commits:
-            await self("update-ref", "--create-reflog", "-m", reason, REMOVED_REF, commit)
-        if commits:
-            await self.ask("update-ref", "-m", "(the main checkout)", REMOVED_REF, "HEAD")
-
-    async def copy_included(self, target: str) -> None:
-        """Gives a new worktree the ignored files that this one's .worktreeinclude names."""
-        if not os.path.isfile(os.path.join(self.cwd, INCLUDE_FILE)):
-            return
-        others = ("ls-files", "-z", "--others", "--ignored")
-        named = await self.fields(*others, f"--exclude-from={INCLUDE_FILE}")
-        ignored = set(await self.fields(*others, "--exclude-standard"))
-        wanted = [path for path in named if path in ignored and not path.endswith("/")]
-        missing = [path for path in wanted if not os.path.lexists(os.path.join(target, path))]
-        if missing:
-            names = os.fsencode("".join(f"./{path}\0" for path in missing))
-            copy = ["sh", "-c", 'tar -cf - --null -T - | tar -xpf - -C "$0"', target]
-            done = await run_program(
-                self._host, *copy, stdin=names, cwd=self.cwd, timeout=GIT_WAIT_S
-            )
-            if done.status or done.errors:
-                raise Refusal(f"not all that {INCLUDE_FILE} names was copied: {done.errors}")
-
-    async def worktrees_folder(self, main: str) -> str:
-        """It lies beside the outermost project, so that no repository sees it as untracked."""
-        outer = main
-        question = ("rev-parse", "--show-superproject-working-tree")
-        while parent := await Git(self._host, outer).ask(*question):
-            outer = parent
-        return os.path.normpath(os.path.join(f"{outer}-worktrees", os.path.relpath(main, outer)))
-
-
-class RemovalCheck:
-    """Goes through one linked worktree, and refuses at the first thing that could not be kept."""
-
-    def __init__(self, host: Host, places: Places, top: str) -> None:
-        self._host = host
-        self._places = places
-        self._top = top
-        self._git = Git(host, top, {"GIT_OPTIONAL_LOCKS": "0"})
-
-    async def run(self) -> Removal:
-        git = self._git
-        main, *linked = await git.checkouts()
-        here = next((each for each in linked if os.path.realpath(each.path) == self._top), None)
-        if here is None:
-            raise Refusal("this is the main checkout, not a linked worktree")
-        if folded(here.branch) in PROTECTED_BRANCHES:
-            raise Refusal(f"this worktree is on {here.branch}")
-        await self._check_git_folder()
-        await self._check_folders()
-        ignored, exports = await self._check_files()
-        await self._check_bare_repositories(ignored)
-        head = await git("rev-parse", "--verify", "HEAD")
-        branches = await git.branches()
-        is_listed = here.branch in branches
-        unique = 0
-        if is_listed:
-            # A symbolic ref to the branch holds nothing once the branch has gone.
-            own = f"refs/heads/{here.branch}"
-            aliases = [name for name, target in branches.items() if target == own]
-            excluded = [f"--exclude={name}" for name in [here.branch, *aliases]]
-            unique = int(await git("rev-list", "--count", head, "--not", *excluded, *SHARED_REFS))
-        strays = await self._strays(head, here.branch)
-        return Removal(here, main.path, head, unique, is_listed, strays, ignored, exports)
-
-    async def _strays(self, head: str, branch: str) -> list[str]:
-        git = self._git
-        known = [head, await git.ask("rev-parse", "--verify", "-q", "ORIG_HEAD")]
-        for ref in ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]:
-            known.append(await git("rev-list", "--walk-reflogs", ref, "--"))
-            # Where earlier entries have expired, only an entry's old id holds the commit before it.
-            log = os.path.join(self._top, await git("rev-parse", "--git-path", f"logs/{ref}"))
-            if os.path.isfile(log):
-                known += re.findall(r"(?m)^[0-9a-f]+", os.fsdecode(read_file(log, LINE_LIMIT)))
-        tips = "".join(f"{commit}\n" for commit in " ".join(known).split()).encode()
-        options = ["--ignore-missing", "--parents", "--stdin"]
-        unheld = await git("rev-list", *options, "--not", *SHARED_REFS, stdin=tips)
-        families = [line.split() for line in unheld.splitlines()]
-        parents = {parent for _, *own in families for parent in own}
-        return [commit for commit, *_ in reversed(families) if commit not in parents]
-
-    async def _check_bare_repositories(self, ignored: list[str]) -> None:
-        heads = await self._find("-type", "f", "-name", "HEAD")
-        folders = [os.path.dirname(path) for path in heads if path.startswith(tuple(ignored))]
-        if bare := [each for each in folders if os.path.isdir(f"{self._top}/{each}/objects")]:
-            raise Refusal(f"it holds a repository: {listing(bare)}")
-
-    async def _check_git_folder(self) -> None:
-        git = self._git
-        folder = await git("rev-parse", "--absolute-git-dir")
-        names = names_in(folder)
-        for name in names:
-            if name in GIT_IN_PROGRESS:
-                raise Refusal(f"{GIT_IN_PROGRESS[name]} ({os.path.join(folder, name)})")
-        unknown = [name for name in names if not re.fullmatch(GIT_BOOKKEEPING, name)]
-        unknown += [f"info/{name}" for name in names_in(f"{folder}/info") if "sparse" not in name]
-        if unknown:
-            raise Refusal(f"its git directory, {folder}, also holds {listing(unknown)}")
-        own_refs = ("refs/worktree", "refs/bisect", "refs/rewritten")
-        if refs := await git("for-each-ref", "--format=%(refname)", *own_refs):
-            raise Refusal(f"these refs belong to this worktree alone: {listing(refs.split())}")
-        keys = await git.ask("config", "--file", f"{folder}/config.worktree", "--name-only", "-l")
-        if own := [key for key in keys.split() if "sparse" not in key]:
-            raise Refusal(f"this worktree has git settings of its own: {listing(own)}")
-
-    async def _find(self, *tests: str) -> list[str]:
-        argv = ["find", ".", *tests, "-prune", "-print0"]
-        found = await output_of(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
-        return [path.removeprefix("./") for path in found.split("\0")[:-1]]
-
-    async def _check_folders(self) -> None:
-        # Git would stop halfway through these, with the rest already gone.
-        if stuck := await self._find("-type", "d", "!", "-perm", "-u+rwx"):
-            raise Refusal(f"these folders are read-only: {listing(stuck)}")
-        # Git never looks into a folder of this name, even where it does not ignore it.
-        if inner := await self._find("-name", ".git", "!", "-path", "./.git", "!", "-empty"):
-            folders = listing(map(os.path.dirname, inner))
-            raise Refusal(f"it holds a submodule, another worktree or a repository: {folders}")
-
-    async def _check_files(self) -> tuple[list[str], list[str]]:
-        """Gives the ignored files and our exports."""
-        # A file system that keeps no modes shows each file as executable, even this one.
-        keeps_modes = not os.access(f"{self._top}/.git", os.X_OK)
-        thorough = [*THOROUGH, "-c", "core.fileMode=true"] if keeps_modes else THOROUGH
-        # The real index can hide an edit, by skip-worktree or assume-unchanged. A new one cannot.
-        index = self._places.scratch(".index")
-        fresh = Git(self._host, self._top, {"GIT_INDEX_FILE": index})
-        try:
-            await fresh(*thorough, "read-tree", "HEAD")
-            seen = await fresh.fields(*thorough, *STATUS, "--ignored=matching")
-            tracked = await fresh.fields("ls-files", "-z", "--stage")
-        finally:
-            remove_file(index)
-        # A sparse checkout lacks files, which loses nothing. The real index knows what is meant.
-        seen = [entry for entry in seen if not entry.startswith(" D")]
-        seen += await self._git.fields(*STATUS)
-        export = re.escape(f"{EXPORT_FOLDER}/{EXPORT_PREFIX}") + r"[\d-]+\.md"
-        exports = {entry[3:] for entry in seen if re.fullmatch(rf"\?\? (.*/)?{export}", entry)}
-        ignored = {entry[3:] for entry in seen if entry.startswith("!!")}
-        harmless = {f"!! {path}" for path in ignored} | {f"?? {path}" for path in exports}
-        dirty = {entry[3:] for entry in seen if entry not in harmless}
-        dirty.update(await self._hidden_by_filters(tracked))
-        for entry in tracked:  # Git does not look into the folder of an unused submodule.
-            if entry.startswith(SUBMODULE_MODE):
-                path = entry.partition("\t")[2]
-                dirty.update(f"{path}/{name}" for name in names_in(f"{self._top}/{path}"))
-        if dirty:
-            raise Refusal(f"there are uncommitted or untracked files: {listing(sorted(dirty))}")
-        return sorted(ignored), sorted(exports)
-
-    async def _hidden_by_filters(self, tracked: list[str]) -> list[str]:
-        """A clean filter, such as one that strips a notebook's output, hides what it removes."""
-        paths = os.fsencode("".join(entry.partition("\t")[2] + "\0" for entry in tracked))
-        found = await self._git.fields("check-attr", "-z", "--stdin", "filter", stdin=paths)
-        filtered = [
-            path
-            for path, name in zip(found[::3], found[2::3])
-            if name not in ("unspecified", "unset", "lfs")
-            if os.path.isfile(f"{self._top}/{path}") and not os.path.islink(f"{self._top}/{path}")
-        ]
-        if len(filtered) > FILTERED_FILES_LIMIT:
-            raise Refusal(f"more than {FILTERED_FILES_LIMIT} files pass through a git filter")
-        changed = []
-        for path in filtered:
-            checked_out = await self._checked_out(path)
-            if checked_out != read_file(f"{self._top}/{path}", LINE_LIMIT):
-                changed.append(path)
-        return changed
-
-    async def _checked_out(self, path: str) -> bytes:
-        argv = ["git", "cat-file", "--filters", f"HEAD:{path}"]
-        result = await run_program(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
-        return os.fsencode(result.output)
 
 
 # ==== Companion ===================================================================================
@@ -13069,86 +12630,56 @@ PANE_CHAT_HELP = (
 )
 
 
-class SecondPi(NamedTuple):
-    """How a Pi in a new pane is started."""
+class PiTask(NamedTuple):
+    """The task of a pane that runs a second Pi, in a worktree or as a side chat."""
 
     arguments: tuple[str, ...] = ()  # of inputlock
     prompt: str = ""
     tools: tuple[str, ...] = ()
     api_key: ApiKey = ApiKey()
-
-
-class WorktreeTask(NamedTuple):
-    pi: SecondPi = SecondPi()
     plan_file: str = ""  # to remove once that Pi has the plan
-
-
-class PaneChatTask(NamedTuple):
-    pi: SecondPi = SecondPi()
-    fork: str = ""
+    fork: str = ""  # the chat's file
     origin: Session = Session()
     last: str = ""  # the fork's last entry
     owner: str = ""  # the socket of the wrapper that takes its merges
 
 
-class MergeRequest(NamedTuple):
-    """From a pane's chat, to the wrapper that opened it."""
-
-    session: Session = Session()
-    name: str = ""  # of the merge's file
-    steers: bool = False
-
-
 class PiPanes:
     """Starts a second Pi in a pane, with no more access than the first."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        places: Places,
-        pi: Pi,
-        multiplexer: Multiplexer,
-        options: Sequence[str],
-    ) -> None:
+    def __init__(self, host: Host, pi: Pi, multiplexer: Multiplexer, options: list[str]) -> None:
         """options are those of inputlock's own that such a Pi's wrapper takes over."""
-        self._settings = settings
-        self._places = places
+        self._host = host
         self._pi = pi
-        self._multiplexer = multiplexer
+        self.multiplexer = multiplexer
         self._options = options
 
-    def _second_pi(self, setup: PiSetup, prompt: str, is_same_folder: bool) -> SecondPi:
-        command = self._pi.command.in_a_pane(setup, is_same_folder)
+    async def _open(self, task: PiTask, cwd: str, place: Callable[[list[str]], Job]) -> None:
+        setup = await self._pi.calls.setup()
+        command = self._pi.command.in_a_pane(setup, is_same_folder=cwd == self._pi.cwd)
         arguments = (*self._options, "--agent", "pi", "--", *command)
-        return SecondPi(arguments, prompt, tuple(setup.tools), self._pi.api_key)
+        task = task._replace(arguments=arguments, tools=setup.tools, api_key=self._pi.api_key)
+        (await self.multiplexer.launch(task, cwd, place)).close()
 
     async def open_chat(self, question: str) -> None:
         pi = self._pi
-        panes = self._multiplexer.required()
-        prompts = Prompts(self._settings)
-        split = Split(self._settings["process.defaultDirection"], 0.5, focus=True)
-        place = functools.partial(panes.split, cwd=pi.cwd, label="btw", split=split)
-        path = self._places.scratch(".jsonl")
+        panes = self.multiplexer.required()
+        lane = Lane(self._host.settings)
+        split = Split(self._host.settings["process.defaultDirection"], 0.5, focus=True)
+        path = self._host.places.scratch(".jsonl")
         try:
-            fork = await write_fork(pi, path, prompts, with_history=True)
-            second = self._second_pi(fork.setup, question, is_same_folder=True)
-            task = PaneChatTask(second, path, fork.origin, fork.last, self._places.socket)
-            _, link = await self._multiplexer.launch(task, pi.cwd, place)
-            link.close()
+            fork = await write_fork(pi, path, lane, with_history=True)
+            task = PiTask(prompt=question, fork=path, origin=fork.origin, last=fork.last)
+            task = task._replace(owner=self._host.places.socket)
+            await self._open(task, pi.cwd, lambda argv: panes.split(argv, pi.cwd, "btw", split))
         finally:
             remove_file(path)
-        for problem in prompts.problems:
+        for problem in lane.problems:
             pi.notify(problem, "warning")
 
-    async def open_worktree(self, checkout: Checkout, main: str, plan: str, plan_file: str) -> None:
-        panes = self._multiplexer.required()
-        second = self._second_pi(await self._pi.calls.setup(), plan, is_same_folder=False)
-        place = functools.partial(
-            panes.open_worktree, path=checkout.path, label=checkout.branch, main=main
-        )
-        task = WorktreeTask(second, plan_file)
-        _, link = await self._multiplexer.launch(task, checkout.path, place)
-        link.close()
+    async def open_worktree(self, task: PiTask, path: str, branch: str, main: str) -> None:
+        panes = self.multiplexer.required()
+        await self._open(task, path, lambda argv: panes.open_worktree(argv, path, branch, main))
 
 
 def split_plan(text: str) -> tuple[str, str]:
@@ -13160,24 +12691,30 @@ def split_plan(text: str) -> tuple[str, str]:
 
 
 class Worktrees:
-    """/herdr-worktree. It owns the fact that this pane's worktree has been removed."""
+    """/herdr-worktree."""
 
-    def __init__(
-        self, host: Host, places: Places, pi: Pi, pi_panes: PiPanes, processes: Processes
-    ) -> None:
-        self._host = host
-        self._places = places
+    def __init__(self, feature: Feature, pi: Pi, pi_panes: PiPanes, processes: Processes) -> None:
+        self._feature = feature
+        self._host = feature.host
         self._pi = pi
-        self._pi_panes = pi_panes
-        self._processes = processes
-        self.is_removed = False  # Then the agent ends, and the pane closes.
+        self.pi_panes = pi_panes
+        self.processes = processes
+
+    def offer_command(self) -> None:
+        commands = self._pi.additions.commands
+        if self.pi_panes.multiplexer.panes and not commands.named("herdr-worktree", TypedIn.EDITOR):
+            usage = "start [BRANCH] | cleanup [--keep-branch]"
+            about = "work in a linked git worktree"
+            command = Command(self._feature, "herdr-worktree", usage, about, self._command)
+            commands.add(command._replace(places=TypedIn.EDITOR))
 
     @property
     def _git(self) -> Git:
         return Git(self._host, self._pi.cwd)
 
-    async def command(self, text: str) -> None:
+    async def _command(self, text: str) -> None:
         words = text.split()
+        self.pi_panes.multiplexer.required()
         if not self._pi.is_at_rest:
             raise Refusal("wait until the agent is idle")
         if words[:1] == ["start"] and len(words) <= 2:
@@ -13214,7 +12751,7 @@ class Worktrees:
 
     def _keep_plan(self, text: str) -> str:
         try:
-            stem = self._places.lasting("plans", time.strftime("%Y%m%d-%H%M%S"))
+            stem = self._host.places.lasting("plans", time.strftime("%Y%m%d-%H%M%S"))
             return create_numbered(stem, ".md", text.encode(errors="replace"))
         except Refusal as refusal:
             self._pi.calls.fill_editor(text)
@@ -13256,7 +12793,8 @@ class Worktrees:
         exists = branch in await git.branches()
         try:
             await self._check_out(path, [path, branch] if exists else ["-b", branch, path])
-            await self._pi_panes.open_worktree(Checkout(path, branch), main, plan, plan_file)
+            task = PiTask(prompt=plan, plan_file=plan_file)
+            await self.pi_panes.open_worktree(task, path, branch, main)
         except Refusal:
             # Left in place, it would make the next try refuse the branch.
             await git.ask("worktree", "remove", path)
@@ -13271,25 +12809,27 @@ class Worktrees:
         except Refusal as refusal:
             if not os.path.exists(os.path.join(path, ".git")):
                 raise
-            self._pi.warn(f"The post-checkout hook failed, and the worktree stays: {refusal}")
+            self._pi.notify(
+                f"The post-checkout hook failed, and the worktree stays: {refusal}", "warning"
+            )
         try:
             source = Git(self._host, await self._git("rev-parse", "--show-toplevel"))
             await source.copy_included(path)
         except Refusal as refusal:
-            self._pi.warn(str(refusal))
+            self._pi.notify(str(refusal), "warning")
 
     # ---- cleanup
 
     async def _clean_up(self, keep_branch: bool) -> None:
         top = os.path.realpath(await self._git("rev-parse", "--show-toplevel"))
-        check = RemovalCheck(self._host, self._places, top)
+        check = RemovalCheck(self._host, top)
         removal = await check.run()
         branch = removal.checkout.branch
         deletes_branch = removal.is_listed and not (keep_branch or removal.commits_only_here)
         question = self._question(removal, deletes_branch)
         if not await self._pi.calls.confirm("Remove this worktree?", question):
             return
-        await self._processes.end_session()
+        await self.processes.end_session()
         if await check.run() != removal:
             raise Refusal("the worktree changed meanwhile, so nothing was removed; try again")
         git = Git(self._host, removal.main)
@@ -13300,7 +12840,7 @@ class Worktrees:
         if deletes_branch:
             await git("update-ref", "-d", f"refs/heads/{branch}", removal.head)
             await git.ask("config", "--remove-section", f"branch.{branch}")
-        self.is_removed = True
+        self.pi_panes.multiplexer.leave()
 
     @staticmethod
     def _question(removal: Removal, deletes_branch: bool) -> str:
@@ -13323,148 +12863,84 @@ class Worktrees:
         return "\n".join(lines)
 
 
-class Companion(PiListener):
-    """Joins processes and worktrees to the main Pi. Without a multiplexer it adds nothing."""
-
-    def __init__(
-        self,
-        host: Host,
-        settings: Settings,
-        places: Places,
-        pi: Pi,
-        multiplexer: Multiplexer,
-        commands: Commands,
-        options: Sequence[str],
-    ) -> None:
-        self._settings = settings
-        self._pi = pi
-        self._multiplexer = multiplexer
-        self._commands = commands
-        self.feature = Feature("The companion", host, pi.warn)
-        self.feature.on_failure(pi.additions.drop_tools)
-        self.processes = Processes(host, self.feature, settings, places, pi, multiplexer)
-        self._pi_panes = PiPanes(settings, places, pi, multiplexer, options)
-        self.worktrees = Worktrees(host, places, pi, self._pi_panes, self.processes)
-
-    async def on_session(self, is_reload: bool) -> None:
-        """Gives Pi the tool and the command, or takes the tool back."""
-        await self._multiplexer.configure()
-        if not self._multiplexer.panes:
-            self._pi.additions.drop_tools()
-            return
-        guidance = PROCESS_GUIDANCE if self._settings["runtime.injectSystemPrompt"] else {}
-        if await self._pi.additions.may_run_commands_by(PROCESS_TOOL["name"]):
-            self._pi.additions.add_tool(
-                Tool({**PROCESS_TOOL, **guidance}, self._use_tool, ("list", "logs"))
-            )
-        if not self._commands.named("herdr-worktree", TypedIn.EDITOR):
-            usage = "start [BRANCH] | cleanup [--keep-branch]"
-            about = "work in a linked git worktree"
-            names = ("herdr-worktree",)
-            self._commands.add(
-                Command(self.feature, names, usage, about, self._worktree, TypedIn.EDITOR, None)
-            )
-        self._pi.additions.offer_commands()
-        self.feature.start(self.processes.adopt())
-
-    async def on_farewell(self, is_reload: bool) -> None:
-        if not is_reload:
-            await self.processes.end_session()
-
-    async def _use_tool(self, params: Message, is_aborted: Callable[[], bool]) -> str:
-        return str(await self.feature.run(self.processes.use(params, is_aborted)))
-
-    def _start(self, what: str, work: Callable[[], Job]) -> None:
-        self.feature.require()
-        self._multiplexer.required()
-        self.feature.start(telling_refusal(self._pi, what, work()))
-
-    def _worktree(self, text: str) -> None:
-        self._start("/herdr-worktree", lambda: self.worktrees.command(text))
-
-    def open_pane_chat(self, question: str) -> None:
-        self._start("/btw pane", lambda: self._pi_panes.open_chat(question))
+async def begin_task(pi: Pi, task: PiTask) -> None:
+    """What a wrapper does first when another has started it in a pane."""
+    await Until(lambda: pi.is_ready)
+    if task.fork:
+        pi.notify(PANE_CHAT_GREETING)
+    # An extension may have narrowed the first Pi's tools, which no flag of its shows.
+    await pi.calls.keep_only_tools(task.tools)
+    if task.prompt:
+        await pi.submit(task.prompt)
+    if task.plan_file and await Until(lambda: pi.latest.runs, START_WAIT_S):
+        remove_file(task.plan_file)
 
 
-class PaneChild(PiListener):
-    """This wrapper's part when another has started it, for a worktree or a side chat."""
+class PaneChat:
+    """The words of /btw that concern a chat in a pane. It owns how far that has been merged."""
 
-    def __init__(
-        self,
-        host: Host,
-        feature: Feature,
-        pi: Pi,
-        merges: Merges,
-        task: WorktreeTask | PaneChatTask,
-    ) -> None:
+    def __init__(self, host: Host, pi: Pi, pi_panes: PiPanes, merges: Merges, task: PiTask) -> None:
         self._host = host
-        self._feature = feature
         self._pi = pi
+        self._pi_panes = pi_panes
         self._merges = merges
         self._task = task
-        self._has_begun = False
-        self._chat = task if isinstance(task, PaneChatTask) else None
+        self._merged_up_to = task.last
 
-    @property
-    def is_side_chat(self) -> bool:
-        return self._chat is not None
+    def take(self, word: str, rest: str, is_in_overlay: bool) -> str | Job | None:
+        """Gives None for a word that it leaves to the overlay."""
+        if word == "pane":
+            return self._pi_panes.open_chat(rest)
+        session = self._pi.session
+        is_on_fork = session.id == self._task.origin.id and session != self._task.origin
+        if is_in_overlay or not (self._task.fork and is_on_fork):
+            return None
+        if word in ("merge", "steer"):
+            return self._merge(rest, steers=word == "steer")
+        return PANE_CHAT_HELP if word == "help" and not rest else None
 
-    async def on_session(self, is_reload: bool) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            self._feature.start(self._begin())
-            if self._chat:
-                self._pi.notify(PANE_CHAT_GREETING)
-        elif not is_reload:
-            self._chat = None
-
-    async def _begin(self) -> None:
-        # An extension may have narrowed the first Pi's tools, which no flag of its shows.
-        await Until(lambda: self._pi.is_ready)
-        await self._pi.calls.keep_only_tools(self._task.pi.tools)
-        if self._task.pi.prompt:
-            await self._pi.submit(self._task.pi.prompt)
-        if isinstance(self._task, WorktreeTask):
-            if await Until(lambda: self._pi.has_run, START_WAIT_S):
-                remove_file(self._task.plan_file)
-
-    def merge(self, prompt: str, steers: bool) -> None:
-        self._feature.require()
-        self._feature.start(telling_refusal(self._pi, "/btw", self._merge(prompt, steers)))
-
-    async def _merge(self, prompt: str, steers: bool) -> None:
+    async def _merge(self, prompt: str, steers: bool) -> str:
         pi = self._pi
-        chat = self._chat
-        assert chat
+        origin = self._task.origin
+        after = self._merged_up_to
         if not pi.is_at_rest:
             raise Refusal("wait until this answer has finished")
-        history = await pi.calls.history(MERGE_LIMIT, MERGE_LIMIT, chat.last, only_words=True)
+        history = await pi.calls.history(MERGE_LIMIT, MERGE_LIMIT, after, only_words=True)
         if all(turn.role != "assistant" for turn in history.turns):
             raise Refusal("there is no new answer to merge")
         prompt = prompt or (await pi.calls.edit_text(MERGE_QUESTION) or "").strip()
         if not prompt:
-            return
-        path = self._merges.post(chat.origin, history.turns, prompt)
-        self._chat = chat._replace(last=history.leaf)
+            return ""
+        request = MergeRequest(origin, self._merges.post(origin, history.turns, prompt), steers)
+        self._merged_up_to = history.leaf
         pi.notify("The merge waits for the main agent.")
-        delivery = await self._ask_owner(
-            chat, MergeRequest(chat.origin, os.path.basename(path), steers)
-        )
+        delivery = Delivery.KEPT
+        with contextlib.suppress(Refusal):
+            owner = self._host.connect(self._task.owner)
+            delivery = Delivery[await owner.request("the main Pi", None, as_message(request))]
         if delivery is Delivery.WITHDRAWN:
-            self._chat = chat
+            self._merged_up_to = after
         latest = await pi.calls.history(1, 1)
         has_gone_on = latest.leaf != history.leaf or not (pi.is_at_rest and pi.editor.empty)
         if delivery is Delivery.MERGED and not has_gone_on:
             pi.calls.quit()
-        else:
-            pi.notify(delivery.value)
+        return delivery.value
 
-    async def _ask_owner(self, chat: PaneChatTask, request: MergeRequest) -> Delivery:
-        try:
-            owner = self._host.connect(chat.owner)
-            return Delivery[await owner.request("the main Pi", None, as_message(request))]
-        except Refusal:
-            return Delivery.KEPT
+
+async def tell_herdrs_integration(pi: Pi, multiplexer: Multiplexer) -> None:
+    """Where Herdr's own Pi integration runs, Herdr ignores us. That counts these events."""
+
+    def cause() -> str:
+        reading = pi.latest
+        question = reading.question_text or "dialog"
+        return reading.label or (question if reading.activity is Activity.BLOCKED else "")
+
+    while True:
+        await Until(lambda: pi.is_ready and isinstance(multiplexer.panes, Herdr) and cause())
+        calls = pi.calls  # With a new session, the count starts again.
+        calls.tell_herdrs_integration(True, one_line(cause(), LABEL_CELLS))
+        await change_in(lambda: (pi.calls, bool(cause())))
+        calls.tell_herdrs_integration(False, "")
 
 
 # ==== Page ========================================================================================
@@ -13637,9 +13113,8 @@ class Page:
         self._pinned = Position(0)
 
     def follow(self) -> None:
+        """Goes to the newest line. A selection that was left off screen would capture Ctrl+C."""
         self._pinned = None
-
-    def clear_selection(self) -> None:
         self._reach = self._anchor
 
     def switch_details(self) -> None:
@@ -13710,10 +13185,8 @@ class Page:
 WHEEL_ROWS = 3
 INPUT_ROWS = 5
 SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
-HISTORY_LIMIT = 100
 PROCESS_ROWS = 5
 COPY_SLICE_ROWS = 40
-MID_WORD_S = 1.5
 QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
 STATE_CELLS = 16  # that the state's name takes, beside a notice
 LINE_CELLS = 60  # The line stays short.
@@ -13742,6 +13215,10 @@ def dotted(*parts: str) -> str:
     return " · ".join(filter(None, parts))
 
 
+def dotted_row(*spans: Span) -> Row:
+    return joined(([span] for span in spans if span[1]), ("dim", " · "))
+
+
 def either(ways: Sequence[str]) -> str:
     return " or ".join(filter(None, [", ".join(ways[:-1]), ways[-1]]))
 
@@ -13749,34 +13226,33 @@ def either(ways: Sequence[str]) -> str:
 class Banner:
     """Owns what the bottom row says. It offers only what works at that moment."""
 
-    def __init__(self, desk: Desk, keyboard: Keyboard, settings: Settings, greeting: str) -> None:
+    def __init__(self, desk: Desk, keyboard: Keyboard, board: StatusBoard, greeting: str) -> None:
         self._desk = desk
         self._keyboard = keyboard
-        self._settings = settings
-        self._status = Status()
+        self._settings = desk.host.settings
+        self._board = board
         self._greeting = greeting
-        self._greeting_until = desk.clock.now + NOTICE_S
-        self._problems = list(settings.problems)
+        self._greeting_until = desk.host.now + NOTICE_S
+        self._runs_at_load: dict[int, int] = {}  # by the version of the settings
 
-    def follow(self, status: Status) -> None:
-        if status.runs != self._status.runs:
-            self._problems = []
-        if status.state != State.IDLE.value:
-            self._greeting_until = NEVER
-        self._status = status
-
-    def show_problems(self) -> None:
-        self._problems = list(self._settings.problems)
+    @property
+    def _problem(self) -> str:
+        """What is wrong with the settings shows until the next run."""
+        settings = self._settings
+        runs = self._desk.lock.runs
+        is_new = self._runs_at_load.setdefault(settings.version, runs) == runs
+        problem = settings.problems[0] if is_new and settings.problems else ""
+        return problem.replace(f"{os.path.dirname(settings.path)}/", "")
 
     @property
     def deadline(self) -> float | None:
-        return next_of(self._desk.clock.now, self._greeting_until, self._desk.focus.delay_until)
+        return next_of(self._desk.host.now, self._greeting_until, self._desk.focus.delay_until)
 
     def row(self, columns: int, news: str) -> Row:
         """news is what a view has to tell, such as that the side chat has finished."""
         if self._desk.draft:
             return self._draft_row(columns, news)
-        ending = "" if self._problems else self._status.ending
+        ending = "" if self._problem else self._board.current.ending
         text = self._text(columns - 1, dotted(ending, news))
         # Padding on the right would drag the cursor to the edge, so there is none.
         return [("", " " * ((columns - width(text)) // 2)), (self._style, text)] if text else []
@@ -13789,14 +13265,12 @@ class Banner:
 
     @property
     def _name(self) -> str:
-        status = self._status
-        if status.state == State.OVERRIDE.value:
-            return "🔓 OVERRIDE"
-        if status.state == State.IDLE.value:
-            return ""
-        if Dialog(status.dialog).has_the_keys:
+        state = self._desk.lock.state
+        if state is not State.WATCH:
+            return "🔓 OVERRIDE" if state is State.OVERRIDE else ""
+        if self._desk.agent.reading.dialog.has_the_keys:
             return "💬 DIALOG"
-        return "🔒 GUARD" if status.is_guarding else "🔒 WATCH"
+        return "🔒 GUARD" if self._keyboard.editor.takes_typing else "🔒 WATCH"
 
     @property
     def _style(self) -> str:
@@ -13807,10 +13281,9 @@ class Banner:
     def _text(self, room: int, news: str) -> str:
         name = self._name
         hints = self._drop_hints() or self._state_hints()
-        if not (name or hints or news) and self._problems:
-            folder = os.path.dirname(self._settings.path)
-            news = f"inputlock: {self._problems[0].replace(f'{folder}/', '')}"
-        elif not (name or hints or news) and self._desk.clock.now < self._greeting_until:
+        if not (name or hints or news) and self._problem:
+            news = f"inputlock: {self._problem}"
+        elif not (name or hints or news) and self._desk.host.now < self._greeting_until:
             news = self._greeting
         news = "" if self._desk.notices.drop else self._desk.notices.text or news
         news = one_line(news, max(STATE_CELLS, room - STATE_CELLS if name else room))
@@ -13836,7 +13309,7 @@ class Banner:
         if drop is None:
             return []
         hands = self._keyboard.hands
-        is_shut = self._status.state == State.WATCH.value
+        is_shut = self._desk.lock.state is State.WATCH
         if is_shut and hands in (Hands.LOCK, Hands.GUARD, Hands.LINE):
             # In an open line a slash is text, unless that line is the rest of a sentence.
             ways = self._ways(with_command=not self._desk.draft.line)
@@ -13861,22 +13334,22 @@ class Banner:
             return ["keys pass in a moment"]
         if hands is not Hands.DIALOG:
             return []
-        is_asked = self._status.dialog == Dialog.ASKED.value
+        is_asked = self._desk.agent.reading.dialog is Dialog.ASKED
         if is_asked and "escape" in self._desk.agent.keys.interrupt:
             return ["keys pass · the next Esc declines", "keys pass"]
         return ["keys pass"]
 
     def _state_hints(self) -> list[str]:
         hands = self._keyboard.hands
-        if self._status.state == State.IDLE.value:
+        if self._desk.lock.state is State.IDLE:
             return self._dialog_hints() if hands in (Hands.CUT_SENTENCE, Hands.NOBODY) else []
         if hints := self._dialog_hints():
             return hints
-        if hands is Hands.VIEW and Dialog(self._status.dialog).has_the_keys:
+        if hands is Hands.VIEW and self._desk.agent.reading.dialog.has_the_keys:
             return []
-        if self._status.dialog == Dialog.DEFERRED.value:
+        if self._desk.agent.reading.dialog is Dialog.DEFERRED:
             return ["a dialog waits until you send or clear your message", "a dialog waits"]
-        if self._status.state == State.WATCH.value:
+        if self._desk.lock.state is State.WATCH:
             return [f"{way} unlocks" for way in self._ways()]
         locks = [f"{way} locks" for way in self._ways()]
         if hands is Hands.EDITOR and self._desk.agent.reading.menu is Menu.NONE:
@@ -13894,8 +13367,9 @@ class Banner:
         room = columns - 1 - width(f"{margin}› {count}")
         hints = [f" · {hint}" for hint in self._draft_hints(news)]
         hint = first_that_fits([*hints, ""], room - max(LEAST_DRAFT_CELLS, room // 4))
-        text = (draft.open or draft.lines[-1]).row(min(LINE_CELLS, room - width(hint)))
-        if self._keyboard.hands not in (Hands.LINE, Hands.LINE_AT_DIALOG):
+        room = min(LINE_CELLS, room - width(hint))
+        text = (draft.rest if draft.open is draft.rest else draft.lines[-1].editor).row(room)
+        if self._keyboard.hands not in LINES_HANDS:
             text = [("", row_text(text).rstrip())]  # It has no cursor while typing goes elsewhere.
         return [(self._style, margin), ("", "› "), *text, ("dim", count + hint)]
 
@@ -13906,7 +13380,7 @@ class Banner:
             return hints
         if news := self._desk.notices.text or (news if not hands.is_locked else ""):
             return [news, one_line(news, 30)]
-        if hands in (Hands.LINE, Hands.LINE_AT_DIALOG) and router.command:
+        if hands in LINES_HANDS and router.command:
             return ["Enter runs it"]
         if hints := self._dialog_hints():
             return hints
@@ -13917,47 +13391,10 @@ class Banner:
         moves = [f"{way} moves it" for way in self._ways()]
         if self._desk.draft.open:
             return [f"{moves[0]} to the agent", *moves]
-        takes_commands = hands is Hands.LOCK or (hands.is_the_editors and bool(self._status.agent))
+        has_profile = bool(self._board.current.agent)
+        takes_commands = hands is Hands.LOCK or (hands.is_the_editors and has_profile)
         moves[:0] = [f"{self._ways(with_command=takes_commands)[0]} moves it"]
         return [*(f"not sent · {hint}" for hint in moves), moves[-1]]
-
-
-class View(Holder):
-    """A holder that belongs to a feature. An error in it ends that feature, and it leaves."""
-
-    def __init__(self, desk: Desk, feature: Feature) -> None:
-        self._desk = desk
-        self._feature = feature
-        feature.on_failure(self.hide)
-
-    @property
-    def is_showing(self) -> bool:
-        return self in self._desk.focus
-
-    def hide(self) -> None:
-        self._desk.focus.pop(self)
-
-    def take(self, key: Event) -> bool:
-        with self._feature.catching():
-            return self._take(key)
-        return True
-
-    def mouse(self, event: Event) -> None:
-        self._feature.call(self._mouse, event)
-
-    def frame(self, rows: int, columns: int) -> Frame:
-        with self._feature.catching():
-            return self._frame(rows, columns)
-        return Frame([])
-
-    def _take(self, key: Event) -> bool:
-        raise NotImplementedError
-
-    def _mouse(self, event: Event) -> None:
-        pass
-
-    def _frame(self, rows: int, columns: int) -> Frame:
-        return Frame([])
 
 
 # ---- The side chat
@@ -13981,130 +13418,21 @@ async def copy_text(host: Host, display: Display, text: str) -> str:
     return "copied, if the terminal allows OSC 52"
 
 
-class ChatInput:
-    """Owns the chat's input line, and the earlier questions that Up brings back."""
-
-    def __init__(self) -> None:
-        self.editor = LineEditor()
-        self._history: deque[str] = deque(maxlen=HISTORY_LIMIT)
-        self._recalled = 0
-        self._draft = ""
-        self.typed_at = NEVER  # while a sentence is under way
-        self.entered_at = NEVER
-
-    def edit(self, key: Event) -> None:
-        self.typed_at = key.at
-        if not self.editor.key(key) and key.name in ("up", "down"):
-            self._recall(1 if key.name == "up" else -1)
-
-    def _recall(self, step: int) -> None:
-        if not 0 <= self._recalled + step <= len(self._history):
-            return
-        if not self._recalled:
-            self._draft = self.editor.text
-        self._recalled += step
-        self.editor.replace(self._history[-self._recalled] if self._recalled else self._draft)
-
-    def is_mid_word(self, key: Event) -> bool:
-        cursor = self.editor.cursor
-        follows_a_letter = self.editor.part(cursor - 1, cursor).isalpha()
-        return follows_a_letter or (bool(self.editor) and key.at - self.typed_at < MID_WORD_S)
-
-    def remember(self, text: str) -> None:
-        if text and text not in list(self._history)[-1:]:
-            self._history.append(text)
-
-    def end_sentence(self, at: float) -> None:
-        self.typed_at = NEVER
-        self.entered_at = at
-
-    def take(self) -> str:
-        text = self.editor.text.strip()
-        self.editor.replace("")
-        self._recalled = 0
-        self.remember(text)
-        return text
-
-    def put_back(self, texts: Sequence[str]) -> None:
-        self.editor.replace("\n".join(filter(None, [*texts, self.editor.text])))
-
-
-class Chooser(View):
-    """Holds the keyboard for one Question in the chat, and owns the answer under way."""
-
-    rank = Rank.CHAT_QUESTION
-
-    def __init__(self, desk: Desk, feature: Feature, question: Question, behind: View) -> None:
-        """The view behind it draws them both, and has the keys that only scroll."""
-        self._desk = desk
-        self._feature = feature
-        self.question = question
-        self._behind = behind
-        self._editor = LineEditor(question.prefill)
-        self._chosen = 0
-
-    def _take(self, key: Event) -> bool:
-        options = self.question.options
-        is_too_soon = self._desk.focus.is_too_soon(key.at)
-        if key.name in ChatView.SCROLLS or key.name == "ctrl+c":
-            return self._behind.take(key)
-        if is_typing(key) and (options or is_too_soon):  # It is meant for the input line.
-            self.hide()
-            return False
-        if is_too_soon:
-            self._desk.drop(Drop.TOO_SOON)
-        elif key.name in ("escape", "enter"):
-            answer = options[self._chosen] if options else self._editor.text
-            self.question.close(answer if key.name == "enter" else None)
-            self.hide()
-        elif not options:
-            self._edit(key)
-        elif key.name in (*ARROWS, "tab"):
-            step = -1 if key.name in ("up", "left") else 1
-            self._chosen = (self._chosen + step) % len(options)
-        return True
-
-    def _edit(self, key: Event) -> None:
-        try:
-            self._editor.key(key)
-        except Refusal as refusal:
-            self._desk.notices.say(str(refusal))
-
-    def _mouse(self, event: Event) -> None:
-        self._behind.mouse(event)
-
-    def _frame(self, rows: int, columns: int) -> Frame:
-        return self._behind.frame(rows, columns)
-
-    def entry(self, columns: int, most: int) -> Frame:
-        """What takes the place of the input line."""
-        options = self.question.options
-        if options:
-            shown = window(len(options), self._chosen, max(1, most // 2 + 1))
-            answers = Frame([self._option_row(index) for index in shown])
-        else:
-            answers = self._editor.frame(columns, min(INPUT_ROWS, most - 1))
-        lines = printable(self.question.title[:SOURCE_LINE_LIMIT]).split("\n")
-        title = [row for line in lines for row in wrap([("bold amber", line)], columns)]
-        return stacked(title[: max(0, most - len(answers.rows))], answers, [])
-
-    def _option_row(self, index: int) -> Row:
-        option = one_line(self.question.options[index])
-        return [("selected", f"› {option}") if index == self._chosen else ("", f"  {option}")]
+def question_frame(question: Question, columns: int, most: int) -> Frame:
+    """What takes the place of the input line."""
+    answers = question.editor.frame(columns, min(INPUT_ROWS, most - 1))
+    if question.options:
+        rows: list[Row] = [[("", f"  {one_line(option)}")] for option in question.options]
+        rows[question.chosen] = [("selected", f"› {one_line(question.options[question.chosen])}")]
+        shown = window(len(rows), question.chosen, max(1, most // 2 + 1))
+        answers = Frame(rows[shown.start : shown.stop])
+    lines = printable(question.title[:SOURCE_LINE_LIMIT]).split("\n")
+    title = [row for line in lines for row in wrap([("bold amber", line)], columns)]
+    return stacked(title[: max(0, most - len(answers.rows))], answers, [])
 
 
 def describe_command(command: Command) -> str:
-    spelling = f"/{command.names[0]} {command.usage}"
-    return f"{spelling:17} {key_label(command.key):7} {command.help}"
-
-
-def chat_title(conversation: Conversation, page: Page) -> Row:
-    mode = ("bold red", "edit") if conversation.lane.is_editing else ("green", "read-only")
-    parts = [[("bold", "btw")], [mode]]
-    if conversation.backend.model:
-        parts.append([("", one_line(conversation.backend.model, 40))])
-    below = page.lines_below
-    return [*joined(parts, ("dim", " · ")), ("amber", f" [↑{below}]" if below else "")]
+    return f"{command.spelling:17} {key_label(command.key):7} {command.help}"
 
 
 class ChatView(View):
@@ -14120,189 +13448,122 @@ class ChatView(View):
         "ctrl+end": Page.follow,
     }
 
-    def __init__(
-        self,
-        desk: Desk,
-        feature: Feature,
-        settings: Settings,
-        chat: SideChat,
-        main: MainAgent,
-        rows_below_editor: Callable[[], int],
-    ) -> None:
-        super().__init__(desk, feature)
-        self._settings = settings
-        self._chat = chat
-        self._main = main
-        self._rows_below_editor = rows_below_editor
-        self._input = ChatInput()
+    def __init__(self, desk: Desk, chat: SideChat) -> None:
+        super().__init__(desk.focus, chat.feature)
+        self._desk = desk
+        self.chat = chat
+        self._input = chat.input
         self.page = Page(Transcript())
-        self._chooser: Chooser | None = None
+        self._question: Question | None = None  # the one that has the keys
         self._flash = ""
-        self._news = ""
-        self._was_busy = False
+        self._was_busy_unseen = False
         self._is_refusing_a_paste = False
         self._is_zoomed = False
         self._height = 0
-        self._introduced = Session()  # the latest for which a chat was begun or chosen
-        feature.on_failure(self._keep_unsent_question)
+        chat.feature.on_failure(self._keep_unsent_question)
 
     @property
     def _key(self) -> str:
-        return key_label(self._settings["sideChatKey"])
+        return key_label(self._desk.host.settings["sideChatKey"])
 
     @property
     def conversation(self) -> Conversation:
-        return self._chat.conversation or self._chat.resume()
-
-    @property
-    def news(self) -> str:
-        """For the banner."""
-        if self._feature.failure:
-            return ""
-        return dotted(
-            self._news, "merge waits for the agent" if self._chat.merges.is_waiting else ""
-        )
+        return self.chat.conversation or self.chat.resume()
 
     # ---- Showing and hiding
 
     def show(self) -> None:
-        self._feature.require()
-        self._main.look_up_session()
-        session = self._main.session
-        conversation = self._chat.conversation
-        origin = conversation and conversation.backend.origin
-        if origin and session not in (Session(), origin, self._introduced):
-            note = "The main agent is in another conversation, so this is a new fork."
-            self.introduce(self._chat.resume(), "" if self._main.continues(origin) else note)
-        elif conversation is None:
-            self._chat.resume()
-        elif not self.is_showing and conversation.is_unused:
-            self._chat.begin(StoredChat())  # Nothing was asked, so the fork may as well be fresh.
-        self._introduced = session
-        self._news = ""
-        self._desk.focus.push(self)
+        if not self.is_showing:
+            self.chat.open()
+        self._focus.push(self)
         self.conversation.follow_view(is_showing=True)
 
-    def hide(self) -> None:
-        super().hide()
-        if self._chooser:
-            self._chooser.hide()
+    async def finish(self) -> None:
+        self.hide()
+        await self.chat.close()
 
     def _keep_unsent_question(self) -> None:
+        self.news = ""
+        self.deadline = None
         line = Line()
         line.edit(Event(Kind.KEY, b"", text=self._input.editor.text))
         self._desk.draft.keep([line])
 
-    def follow(self) -> None:
-        """Catches up with what the chat did by itself."""
-        chat = self._chat
-        if texts := chat.inbox.take_texts():
-            self._input.put_back(texts)
-        question = chat.inbox.question
-        if self._chooser and self._chooser.question is not question:
-            self._chooser.hide()
-            self._chooser = None
-        if question and not self._chooser:
-            self._chooser = Chooser(self._desk, self._feature, question, behind=self)
-        if self._chooser and self.is_showing and self.deadline is None:
-            self._show_question(self._chooser)
-        if not self.is_showing and question:
-            self._news = f"side chat has a question · {self._key}"
-        elif not self.is_showing and self._was_busy and not chat.is_busy:
-            self._news = f"side chat finished · {self._key}"
-        self._was_busy = chat.is_busy
+    def follow(self, columns: int = 0) -> None:
+        chat = self.chat
+        question = chat.conversation.log.question if chat.conversation else None
+        # A question waits for the sentence that is being typed.
+        patient_until = self._input.typed_at + QUESTION_PATIENCE_S
+        self.deadline = next_of(self._desk.host.now, patient_until) if question else None
+        self._turn_to(question if self.is_showing and self.deadline is None else None)
+        self._was_busy_unseen = not self.is_showing and (self._was_busy_unseen or chat.is_busy)
+        news = ""
+        if question and not self.is_showing:
+            news = f"side chat has a question · {self._key}"
+        elif self._was_busy_unseen and not chat.is_busy:
+            news = f"side chat finished · {self._key}"
+        self.news = dotted(news, "merge waits for the agent" if chat.merges.waiting else "")
         if chat.conversation:
             chat.conversation.follow_view(self.is_showing)
 
-    def _show_question(self, chooser: Chooser) -> None:
-        focus = self._desk.focus
-        if chooser.question.title == MERGE_QUESTION:
-            focus.push(chooser, Handover.REQUESTED)
-        elif not chooser.is_showing:
-            focus.push(chooser, Handover.SUDDEN)
-            if not chooser.question.options:
-                focus.change_hands(Handover.AFTER_ENTER, since=self._input.entered_at)
+    def _turn_to(self, question: Question | None) -> None:
+        """With None, the input line gets the keys back."""
+        if question is not self._question and self._focus.top is self:
+            is_expected = question and question.title == MERGE_QUESTION
+            self._focus.change_hands(Handover.REQUESTED if is_expected else Handover.SUDDEN)
+            if question and not (question.options or is_expected):
+                self._focus.change_hands(Handover.AFTER_ENTER, since=self._input.entered_at)
+        self._question = question
 
-    @property
-    def deadline(self) -> float | None:
-        """A question waits until then for the sentence that is being typed."""
-        if self._chooser is None or self._feature.failure:
-            return None
-        return next_of(self._desk.clock.now, self._input.typed_at + QUESTION_PATIENCE_S)
+    def flash(self, notice: Notice) -> None:
+        self._flash = str(notice)
+        if not self.is_showing:
+            self.chat.main.notify(notice)
 
     # ---- Commands
 
     def ask(self, question: str) -> None:
         if question:
             self.conversation.ask(question)
-            self.page.clear_selection()
             self.page.follow()
 
     @property
     def _usable_commands(self) -> list[Command]:
         can_edit = self.conversation.backend.can_edit
         commands = self._desk.commands.at(TypedIn.CHAT)
-        return [command for command in commands if can_edit or "edit" not in command.names]
+        return [command for command in commands if can_edit or command.names != "edit"]
 
     @property
     def _offered(self) -> list[Command]:
         """The commands whose name is being typed."""
         typed = self._input.editor.part(0, COMMAND_NAME_LIMIT)
-        if not typed.startswith(SLASHES):
+        if self._question or not typed.startswith(SLASHES) or " " in typed:
             return []
-        return [each for each in self._usable_commands if each.names[0].startswith(typed[1:])]
-
-    def _offer_rows(self, columns: int, most: int) -> list[Row]:
-        """A line for each command if they fit, and otherwise just their names."""
-        offered = [] if self._is_choosing else self._offered
-        if len(offered) <= min(most, INPUT_ROWS):
-            return [[("dim", f" {describe_command(command)}")] for command in offered]
-        names = "  ".join(f"/{command.names[0]}" for command in offered)
-        return wrap([("dim", names)], columns - 1)[: max(0, most)]
+        return [each for each in self._usable_commands if each.names.startswith(typed[1:])]
 
     def help(self) -> None:
-        lines = [CHAT_HELP.format(key=self._key)]
-        lines += map(describe_command, self._usable_commands)
+        lines = [CHAT_HELP.format(key=self._key), *map(describe_command, self._usable_commands)]
         self.conversation.transcript.add("note", "\n".join(lines))
         self.page.follow()
 
-    def flash_when_done(self, job: Coroutine[Any, Any, str], if_refused: str = "") -> None:
-        async def run() -> None:
-            try:
-                self._flash = await job
-            except Refusal as refusal:
-                self._flash = f"{if_refused}{refusal}"
-            if self._flash and not self.is_showing:
-                self._main.notify(self._flash)
-
-        self._feature.start(run())
-
-    def merge(self, prompt: str, steers: bool) -> None:
-        self._feature.require()
-        conversation = self._chat.conversation
-        if prompt:
-            self._input.remember(f"/{'steer' if steers else 'merge'} {prompt}")
-        elif conversation and (conversation.unmerged or conversation.queue or steers):
-            self._desk.focus.push(self)  # It will ask for the prompt.
-        elif steers and not self._chat.merges.kept_for(self._main.session):
+    def merge(self, prompt: str, steers: bool = False) -> None:
+        chat = self.chat
+        if not prompt and (chat.has_news or (steers and chat.conversation)):
+            self._focus.push(self)  # It will ask for the prompt.
+        elif steers and not (prompt or chat.merges.kept_for(chat.main.session)):
             raise Refusal("use /steer PROMPT")
-        self._flash = "the merge waits for this answer" if self._chat.is_busy else ""
+        self._flash = "the merge waits for this answer" if chat.is_busy else ""
         on_its_way = self.hide if steers else lambda: None
-        self.flash_when_done(self._chat.merge(prompt, steers, on_its_way), "Not merged: ")
+        self.feature.attempt(chat.merge(prompt, steers, on_its_way), self.flash)
 
     def zoom(self) -> None:
         self._is_zoomed = not self._is_zoomed
 
-    def introduce(self, conversation: Conversation, note: str) -> None:
-        if note:
-            way_back = " /back returns to the last one." if self._chat.previous else ""
-            conversation.transcript.add("note", note + way_back)
-
     # ---- Input
 
-    def _take(self, key: Event) -> bool:
+    def take(self, key: Event) -> None:
         if key.continues and self._is_refusing_a_paste:
-            return True
+            return
         self._is_refusing_a_paste = False
         self._flash = ""
         try:
@@ -14311,106 +13572,104 @@ class ChatView(View):
             self._flash = str(refusal)
             self._is_refusing_a_paste = True
         self.follow()
-        return True
 
     def _act(self, key: Event) -> None:
-        bound = (each for each in self._desk.commands.at(TypedIn.CHAT) if each.key == key.name)
-        command = next(bound, None) if key.name else None
+        question = self._question
+        is_too_soon = self._focus.is_too_soon(key.at)
+        is_for_the_line = question and is_typing(key) and (question.options or is_too_soon)
+        commands = self._desk.commands.at(TypedIn.CHAT)
+        bound = [each for each in commands if key.name and each.key == key.name]
         if key.name in self.SCROLLS:
             self.SCROLLS[key.name](self.page)
+        elif key.name in ("ctrl+c", "ctrl+shift+c"):
+            self._copy_or_clear()
+        elif question and is_too_soon and not is_for_the_line:
+            self._desk.drop(Drop.TOO_SOON)
+        elif question and not is_for_the_line:
+            question.take(key)
         elif key.name == "tab" and self._offered:
-            names = [f"/{command.names[0]} " for command in self._offered]
+            names = [f"/{command.names.split()[0]} " for command in self._offered]
             self._input.editor.replace(os.path.commonprefix(names))
-        elif not (command or key.name in (*ANSWERING_KEYS, "ctrl+shift+c")):
-            self._input.edit(key)
-        else:
-            self._desk.focus.spend_press()
-            self._press(key, command)
-
-    def _press(self, key: Event, command: Command | None) -> None:
-        if command:
-            self._press_key_of(command, key)
+        elif bound:
+            self._focus.spend_press()
+            # Some terminals send an AltGr letter as Alt and that letter.
+            if key.name.startswith("alt+") and self._input.is_mid_word(key):
+                raise Refusal(f"{key_label(key.name)} does nothing in the middle of a word")
+            bound[0].run("", self.flash)
         elif key.name == "enter":
             self._submit(key)
         elif key.name == "escape":
-            self._escape(key)
+            self._escape()
         else:
-            self._copy_or_clear()
-
-    def _press_key_of(self, command: Command, key: Event) -> None:
-        # Some terminals send an AltGr letter as Alt and that letter.
-        if key.name.startswith("alt+") and self._input.is_mid_word(key):
-            raise Refusal(f"{key_label(key.name)} does nothing in the middle of a word")
-        self._flash = command.run("") or self._flash
+            self._input.edit(key)
 
     def _copy_or_clear(self) -> None:
-        if self.page.has_selection:
-            self._desk.commands.run("copy", "", TypedIn.CHAT)
-        elif self._input.editor:
-            self._input.take()
-            self._input.end_sentence(NEVER)
+        self._focus.spend_press()
+        copy = self._desk.commands.named("copy", TypedIn.CHAT)
+        if copy and self.page.has_selection:
+            copy.run("", self.flash)
+        elif self._input.take(NEVER):
             self._flash = "cleared; Up brings it back"
         else:
             self._flash = "nothing is selected; Esc stops or closes"
 
-    def _escape(self, key: Event) -> None:
-        is_question_waiting = self.deadline is not None
+    def _escape(self) -> None:
+        self._focus.spend_press()
         self._input.end_sentence(NEVER)
-        if is_question_waiting:
-            return
-        if self._chat.is_busy:
+        if self.deadline is not None:
+            return  # It has only turned to the question that waits.
+        if self.chat.is_busy:
             self.conversation.stop()
         else:
             self.hide()
 
     def _submit(self, key: Event) -> None:
-        text = self._input.take()
+        self._focus.spend_press()
+        text = self._input.take(key.at)
         word = first_word(text)[0]
-        self._input.end_sentence(key.at)
         if found := self._desk.commands.parse(text, TypedIn.CHAT):
-            command, operand = found
-            self._flash = command.run(operand) or self._flash
+            found[0].run(found[1], self.flash)
         elif re.fullmatch(r"/[\w-]+", word) and not os.path.exists(word):
             self._input.put_back([text])
-            self._desk.commands.run(word[1:], first_word(text)[1], TypedIn.CHAT)  # It says why not.
+            meant = self._desk.commands.named(word[1:], TypedIn.CHAT)
+            raise Refusal(f"use {meant.spelling}" if meant else f"{word} is no command; see /help")
         else:
             self.ask(text)
 
-    def _mouse(self, event: Event) -> None:
+    def mouse(self, event: Event) -> None:
         if event.name not in ("wheelup", "wheeldown"):
-            self.page.mouse(event.name, event.y - 1, event.x, self._desk.clock.now)
+            self.page.mouse(event.name, event.y - 1, event.x, self._desk.host.now)
         elif event.y < self._height:
             self.page.scroll(-WHEEL_ROWS if event.name == "wheelup" else WHEEL_ROWS)
 
     # ---- Drawing
 
+    def _offer_rows(self, columns: int, most: int) -> list[Row]:
+        """A line for each command if they fit, and otherwise just their names."""
+        offered = self._offered
+        if len(offered) <= min(most, INPUT_ROWS):
+            return [[("dim", f" {describe_command(command)}")] for command in offered]
+        names = "  ".join(f"/{command.names.split()[0]}" for command in offered)
+        return wrap([("dim", names)], columns - 1)[: max(0, most)]
+
     def _most_rows(self, rows: int) -> int:
         """All but those that the agent's editor, and what lies below it, need."""
         if self._is_zoomed or rows <= SHORT_PANE_ROWS:
             return rows
-        spared = (8 if rows >= 20 else 6) + self._rows_below_editor()
+        spared = (8 if rows >= 20 else 6) + self.chat.main.rows_below_editor
         return max(min(rows, 5), rows - spared)
 
-    @property
-    def _is_choosing(self) -> bool:
-        return self._chooser is not None and self._chooser.is_showing
-
-    def _frame(self, rows: int, columns: int) -> Frame:
+    def frame(self, rows: int, columns: int) -> Frame:
         most = self._most_rows(rows)
         if self.page.transcript is not self.conversation.transcript:
             self.page = Page(self.conversation.transcript, self.page.with_details)
-        if self._chooser and self._is_choosing:
-            entry = self._chooser.entry(columns, most - 3)
+        if self._question:
+            entry = question_frame(self._question, columns, most - 3)
         else:
             entry = self._input.editor.frame(columns, min(INPUT_ROWS, most - 4))
         offers = self._offer_rows(columns, most - 3 - len(entry.rows))
         body = self.page.frame(columns, most - 3 - len(entry.rows) - len(offers))
-        above = [
-            rule(chat_title(self.conversation, self.page), columns),
-            *body,
-            rule(self._status(), columns),
-            *offers,
-        ]
+        above = [rule(self._title(), columns), *body, rule(self._status(), columns), *offers]
         below = [rule([("dim", self._hint(columns - 6))], columns)]
         frame = stacked(above, entry, below) if most >= 4 else stacked(above[: most - 1], entry, [])
         if self._is_zoomed:
@@ -14418,30 +13677,36 @@ class ChatView(View):
         self._height = len(frame.rows)
         return frame
 
+    def _title(self) -> Row:
+        conversation = self.conversation
+        mode = ("bold red", "edit") if conversation.lane.is_editing else ("green", "read-only")
+        title = dotted_row(("bold", "btw"), mode, ("", one_line(conversation.backend.model, 40)))
+        below = self.page.lines_below
+        return [*title, ("amber", f" [↑{below}]" if below else "")]
+
     def _status(self) -> Row:
         conversation = self.conversation
         parts = []
         if self._desk.agent.reading.dialog is Dialog.ASKED:
             parts.append(("bold amber", f"main agent has a dialog open ({self._key})"))
-        if self._chooser and not self._is_choosing:
+        if self.deadline is not None:
             parts.append(("bold amber", "a question waits for your Enter or Esc"))
-        if self._flash:
-            parts.append(("amber", self._flash))
-        if self._chat.merges.is_waiting:
+        parts.append(("amber", self._flash))
+        if self.chat.merges.waiting:
             parts.append(("amber", "merge waits for the main agent (/unmerge)"))
         if conversation.doing:
             parts.append(("cyan", f"{one_line(conversation.doing, 60)}…"))
         if len(conversation.queue) > 1:
             parts.append(("cyan", f"{len(conversation.queue) - 1} queued"))
-        return joined(([part] for part in parts), ("dim", " · "))
+        return dotted_row(*parts)
 
     def _hint(self, room: int) -> str:
         if self.page.lines_below:
             return f"↑{self.page.lines_below} · PgDn/Wheel ↓"
-        if self._chooser and self._is_choosing:
-            choose = "↑↓ choose" if self._chooser.question.options else ""
+        if self._question:
+            choose = "↑↓ choose" if self._question.options else ""
             return dotted(choose, "Enter answers", "Esc cancels")
-        escape = "Esc stops" if self._chat.is_busy else "Esc closes"
+        escape = "Esc stops" if self.chat.is_busy else "Esc closes"
         mode = "Ctrl+T mode" if self.conversation.backend.can_edit else ""
         if self._offered:
             return "Tab completes"
@@ -14458,90 +13723,104 @@ class ChatView(View):
 class ChatCommands:
     """The commands that can be typed in the side chat."""
 
-    def __init__(
-        self, host: Host, display: Display, main: MainAgent, chat: SideChat, view: ChatView
-    ) -> None:
-        self._host = host
+    def __init__(self, desk: Desk, display: Display, view: ChatView) -> None:
+        self._host = desk.host
         self._display = display
-        self._main = main
-        self._chat = chat
         self._view = view
+        chat = view.chat
 
-    def table(self, feature: Feature) -> Iterator[Command]:
-        def plain(name: str, key: str, about: str, action: Callable[[], None]) -> Command:
-            return Command(feature, (name,), "", about, lambda _: action(), TypedIn.CHAT, key=key)
+        def add(name: str, usage: str, about: str, handler: Handler, key: str = "") -> None:
+            places = TypedIn.ANYWHERE if name == "unmerge" else TypedIn.CHAT
+            desk.commands.add(Command(chat.feature, name, usage, about, handler, places, key))
 
-        def taking(name: str, usage: str, about: str, action: Callable[[str], None]) -> Command:
-            return Command(feature, (name,), usage, about, action, TypedIn.CHAT, operands=None)
-
-        view = self._view
-        yield plain("edit", "ctrl+t", "switch between read-only and edit mode", self._switch_mode)
+        add("edit", "", "switch between read-only and edit mode", self._switch_mode, "ctrl+t")
         about = "show or hide tool output and thinking"
-        yield plain("details", "ctrl+o", about, lambda: view.page.switch_details())
-        yield plain("zoom", "alt+z", "use the full height, or not", view.zoom)
-        yield plain("refork", "alt+r", "fork again, from the latest main context", self._refork)
-        yield plain("new", "alt+n", "start blank", self._start_blank)
-        yield plain("back", "", "return to the chat that was replaced last", self._chat.go_back)
-        yield plain("export", "alt+e", f"write this chat to {EXPORT_FOLDER}/", self._export)
+        add("details", "", about, lambda _: view.page.switch_details(), "ctrl+o")
+        add("zoom", "", "use the full height, or not", lambda _: view.zoom(), "alt+z")
+        about = "fork again, from the latest main context"
+        add("refork", "", about, lambda _: chat.refork(), "alt+r")
+        add("new", "", "start blank", lambda _: chat.start_blank(), "alt+n")
+        add("back", "", "return to the chat that was replaced last", lambda _: chat.go_back())
+        about = f"write this chat to {EXPORT_FOLDER}/"
+        add("export", "", about, lambda _: view.conversation.export(), "alt+e")
         about = "copy the selection, the last answer, or its last code block"
-        yield Command(feature, ("copy",), "[code]", about, self._copy, TypedIn.CHAT, ("code",))
+        add("copy", "[code]", about, self._copy)
         about = "ask, with the working tree's changes attached"
-        yield taking("diff", "[QUESTION]", about, self._diff)
-        yield taking("model", "[NAME]", "list the models, or pick one", self._model)
+        add("diff", "[QUESTION]", about, lambda text: view.ask(f"/diff {text or DIFF_QUESTION}"))
+        add("model", "[NAME]", "list the models, or pick one", self._model)
         about = "send this chat, then PROMPT, once the main agent is idle"
-        yield taking("merge", "[PROMPT]", about, lambda prompt: view.merge(prompt, steers=False))
+        add("merge", "[PROMPT]", about, view.merge)
         about = "send it into the run under way"
-        yield taking("steer", "[PROMPT]", about, lambda prompt: view.merge(prompt, steers=True))
-        unmerge = plain("unmerge", "", "withdraw a merge that waits", self._chat.unmerge)
-        yield unmerge._replace(places=TypedIn.ANYWHERE)
-        yield plain("hide", "", "hide the chat", view.hide)
-        yield plain("help", "", "list these", view.help)
+        add("steer", "[PROMPT]", about, functools.partial(view.merge, steers=True))
+        add("unmerge", "", "withdraw a merge that waits", lambda _: chat.merges.withdraw())
+        add("hide", "", "hide the chat", lambda _: view.hide())
+        add("help", "", "list these", lambda _: view.help())
 
-    def _diff(self, question: str) -> None:
-        self._view.ask(f"/diff {question or DIFF_QUESTION}")
-
-    def _model(self, name: str) -> None:
-        self._view.flash_when_done(self._chat.choose_model(self._view.conversation, name))
+    def _model(self, name: str) -> Job:
         self._view.page.follow()
+        return self._view.chat.choose_model(name)
 
-    def _switch_mode(self) -> None:
-        if not self._view.conversation.backend.can_edit:
-            raise Refusal(f"around {self._view.conversation.backend.program} the chat is read-only")
-        self._view.conversation.lane.switch_mode()
-
-    def _refork(self) -> None:
-        self._view.introduce(self._chat.begin(StoredChat()), "Forked from the latest main context.")
-
-    def _start_blank(self) -> None:
-        self._chat.forget_stored()
-        self._view.introduce(self._chat.begin(StoredChat(with_history=False)), "A blank chat.")
-
-    def _export(self) -> None:
-        async def export(conversation: Conversation) -> str:
-            return f"exported to {await export_chat(conversation, self._main.cwd)}"
-
-        self._view.flash_when_done(export(self._view.conversation))
-
-    def _copy(self, what: str) -> None:
+    def _switch_mode(self, _: str) -> None:
         conversation = self._view.conversation
-        if what == "code":
-            text = "".join(conversation.transcript.last_code)
-        elif self._view.page.has_selection:
-            self._view.flash_when_done(self._copy_selection())
-            return
-        else:
-            text = printable(conversation.last_answer)
-        if not text:
-            raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
-        self._view.flash_when_done(copy_text(self._host, self._display, text))
+        if not conversation.backend.can_edit:
+            raise Refusal(f"around {conversation.backend.program} the chat is read-only")
+        conversation.lane.switch_mode()
 
-    async def _copy_selection(self) -> str:
+    async def _copy(self, what: str) -> str:
+        log = self._view.conversation.log
         pieces = []
-        for piece in self._view.page.selected_pieces():
+        for piece in log.transcript.last_code if what else self._view.page.selected_pieces():
             pieces.append(piece)
             if len(pieces) % COPY_SLICE_ROWS == 0:
                 await next_turn()
-        return await copy_text(self._host, self._display, "".join(pieces))
+        answers = [turn.text for turn in log.turns_so_far if "assistant" in turn.role]
+        text = "".join(pieces if what or pieces else answers[-1:])
+        if not text:
+            raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
+        return await copy_text(self._host, self._display, printable(text))
+
+
+class Btw:
+    """/side, /btw and the chat's key."""
+
+    def __init__(self, desk: Desk, view: ChatView, panes: PaneChat | None) -> None:
+        self._desk = desk
+        self._view = view
+        self._panes = panes
+        usage = "[QUESTION] | merge | steer | pane | help"
+        self._command = Command(view.feature, "side", usage, "a side chat", self._run)
+        # An agent that has a /btw itself keeps it in its own editor.
+        places = ~TypedIn.EDITOR if view.chat.main.has_its_own_btw else TypedIn.ANYWHERE
+        desk.commands.add(self._command, self._command._replace(names="btw", places=places))
+
+    def is_its_key(self, key: Event) -> bool:
+        if key.name not in key_aliases(self._desk.host.settings["sideChatKey"]):
+            return False
+        top = self._desk.focus.top
+        return not (top and top.rank is Rank.FORM) and not self._view.chat.main.has_handed_over
+
+    def switch(self) -> None:
+        if top := self._desk.focus.top:
+            top.hide()
+        if top is not self._view:
+            self._command.run("", self._desk.notices.say)
+
+    def _run(self, text: str) -> str | Job | None:
+        view = self._view
+        word, rest = first_word(text)
+        if self._panes and (result := self._panes.take(word, rest, view.is_showing)):
+            return result
+        if word in ("merge", "steer"):
+            view.merge(rest, steers=word == "steer")
+        elif text == "unmerge":
+            view.chat.merges.withdraw()
+        elif text == "help":
+            view.show()
+            view.help()
+        else:
+            view.show()
+            view.ask(rest if word == "ask" else text)
+        return None
 
 
 # ---- The list of processes
@@ -14553,11 +13832,12 @@ class ProcessList(View):
     rank = Rank.LIST
     ICONS = {"starting": "○", "running": "●"}
     VERBS = {"s": "Stop", "r": "Restart"}
+    STEPS = {"up": -1, "down": 1, "right": 0}
 
-    def __init__(
-        self, desk: Desk, feature: Feature, keyboard: Keyboard, pi: Pi, processes: Processes
-    ) -> None:
-        super().__init__(desk, feature)
+    def __init__(self, desk: Desk, keyboard: Keyboard, pi: Pi, processes: Processes) -> None:
+        super().__init__(desk.focus, Feature("The process list", desk.host, desk.complain))
+        self._desk = desk
+        keyboard.bind(self._is_entered_by, self._enter)
         self._keyboard = keyboard
         self._pi = pi
         self._processes = processes
@@ -14565,11 +13845,8 @@ class ProcessList(View):
         self._request: Event | None = None  # the key that asked to stop or restart it
         self._shown: tuple[object, list[str]] = None, []
 
-    def rows(self) -> int:
-        return len(self._shown[1])
-
-    def is_entered_by(self, key: Event) -> bool:
-        if key.name != "right" or self._feature.failure:
+    def _is_entered_by(self, key: Event) -> bool:
+        if key.name != "right" or self.feature.failure:
             return False
         if self._keyboard.hands not in (Hands.EDITOR, Hands.GUARD, Hands.LOCK):
             return False
@@ -14577,50 +13854,44 @@ class ProcessList(View):
         is_settled = key.pause >= WORD_PAUSE_S or not self._keyboard.editor.holds_text
         return bool(self._processes.all) and self._pi.editor.empty and is_settled
 
-    def enter(self) -> None:
+    def _enter(self) -> None:
         self._chosen = self._processes.all[0]
         self._request = None
-        self._desk.focus.push(self)
+        self._focus.push(self)
 
-    def _take(self, key: Event) -> bool:
+    def take(self, key: Event) -> None:
         self._keep_choice_valid()
+        processes = self._processes.all
         request = self._request
         self._request = None
         if not (self._chosen and self.is_showing):
-            return False
-        if request:
+            self._keyboard.offer_again(key)
+        elif request:
             self._confirm(self._chosen, request, key)
-        elif key.name in ("up", "down", "right"):
-            self._move(self._chosen, {"up": -1, "down": 1, "right": 0}[key.name])
+        elif key.name in self.STEPS:
+            index = processes.index(self._chosen) + self.STEPS[key.name]
+            self._chosen = processes[max(0, min(index, len(processes) - 1))]
         elif key.text in self.VERBS and key.kind is Kind.KEY:
             self._request = key
         elif key.name == "enter":
-            self._start(self._processes.go_to(self._chosen))
+            self.feature.attempt(self._processes.go_to(self._chosen), self._pi.notify)
             self.hide()
         elif key.name in ("escape", "left"):
             self.hide()
         else:
-            self._desk.focus.pop(self, Handover.REQUESTED)
-            return False
-        return True
-
-    def _move(self, chosen: Managed, step: int) -> None:
-        processes = self._processes.all
-        self._chosen = processes[max(0, min(processes.index(chosen) + step, len(processes) - 1))]
+            self._focus.pop(self, Handover.REQUESTED)
+            self._keyboard.offer_again(key)
 
     def _confirm(self, process: Managed, request: Event, key: Event) -> None:
         is_yes = key.text in ("y", "Y") and key.pause >= WORD_PAUSE_S
         if key.name == "enter" or is_yes:
             processes = self._processes
             action = processes.stop_for_user if request.text == "s" else processes.restart
-            self._start(action(process))
-            self._desk.focus.spend_press()
+            self.feature.attempt(action(process), self._pi.notify)
+            self._focus.spend_press()
         elif key.text:  # It was a word that begins with that letter.
-            self._desk.focus.pop(self, Handover.REQUESTED)
+            self._focus.pop(self, Handover.REQUESTED)
             self._keyboard.offer_again(request, key)
-
-    def _start(self, job: Job) -> None:
-        self._feature.start(telling_refusal(self._pi, "Processes", job))
 
     def _keep_choice_valid(self) -> None:
         processes = self._processes.all
@@ -14713,37 +13984,31 @@ class SettingsForm(View):
     STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1, "wheelup": -1, "wheeldown": 1}
     JUMPS = {"pageup": -10, "pagedown": 10, "home": -len(ITEMS), "end": len(ITEMS)}
 
-    def __init__(
-        self, desk: Desk, feature: Feature, settings: Settings, notify: Callable[[str], None]
-    ) -> None:
-        super().__init__(desk, feature)
-        self._settings = settings
+    def __init__(self, desk: Desk, notify: Callable[[str], None]) -> None:
+        super().__init__(desk.focus, Feature("The form", desk.host, desk.complain))
+        self._desk = desk
+        self._settings = desk.host.settings
         self._notify = notify
         self._draft: Message = {}
         self._chosen = 0
         self._editor: LineEditor | None = None
         self._problem = ""
-        self._reset_question: list[str] | None = None  # while the user is asked about a reset
+        self._is_resetting = False  # The user is asked about that, in place of the form.
+        names = "inputlock-config herdr-config"
+        command = Command(self.feature, names, "[reset]", "inputlock's settings", self.open)
+        desk.commands.add(command._replace(places=TypedIn.EDITOR))
 
-    def command(self, operand: str) -> None:
-        to_reset = operand == "reset"
+    def open(self, operand: str) -> None:
         settings = self._settings
         settings.load()
+        self._is_resetting = operand == "reset"
         self._draft = dict(settings.saved)
         self._chosen = 0
         self._editor = None
         self._problem = "".join(settings.problems[:1])
-        if settings.has_comments and not (self._problem or to_reset):
+        if settings.has_comments and not (self._problem or self._is_resetting):
             self._problem = "Saving drops this file's comments. A copy with them is kept beside it."
-        self._reset_question = None
-        if to_reset:
-            self._reset_question = list(map(self._describe_reset, settings.changed_by_reset()))
-        self._desk.focus.push(self, Handover.SUDDEN if to_reset else Handover.REQUESTED)
-
-    def _describe_reset(self, key: str) -> str:
-        now = as_shown(key, self._settings[key])
-        then = as_shown(key, SCHEMA[key].default)
-        return f"{SCHEMA[key].label}: {now} → {then}  (from {self._settings.origins[key]})"
+        self._focus.push(self, Handover.SUDDEN if self._is_resetting else Handover.REQUESTED)
 
     def _changes(self) -> Message:
         saved = self._settings.saved
@@ -14751,11 +14016,11 @@ class SettingsForm(View):
 
     # ---- Input
 
-    def _take(self, key: Event) -> bool:
+    def take(self, key: Event) -> None:
         item = self.ITEMS[self._chosen]
         self._problem = ""
         try:
-            if self._reset_question is not None:
+            if self._is_resetting:
                 self._answer_reset(key)
             elif self._editor is not None:
                 self._edit(item, self._editor, key)
@@ -14764,14 +14029,13 @@ class SettingsForm(View):
         except Refusal as refusal:
             is_editing = self._editor is not None
             self._problem = f"{item} {refusal}" if is_editing else f"Not saved: {refusal}"
-        return True
 
-    def _mouse(self, event: Event) -> None:
-        if event.name in self.STEPS and self._editor is None and self._reset_question is None:
-            self._take(event)
+    def mouse(self, event: Event) -> None:
+        if event.name in self.STEPS and self._editor is None and not self._is_resetting:
+            self.take(event)
 
     def _answer_reset(self, key: Event) -> None:
-        if self._desk.focus.is_too_soon(key.at):
+        if self._focus.is_too_soon(key.at):
             self._desk.drop(Drop.TOO_SOON)
         elif key.name == "enter":
             backup = self._settings.reset()
@@ -14849,12 +14113,11 @@ class SettingsForm(View):
                 rows.append(self._setting_row(key))
         return [rows[index] for index in window(len(rows), chosen or len(rows), room)]
 
-    def _frame(self, rows: int, columns: int) -> Frame:
-        title = rule(
-            [("bold", "inputlock settings"), ("dim", f" · {self._settings.path}")], columns
-        )
-        if self._reset_question is not None:
-            return Frame([title, *self._reset_rows(self._reset_question, rows, columns)])
+    def frame(self, rows: int, columns: int) -> Frame:
+        name = dotted_row(("bold", "inputlock settings"), ("dim", self._settings.path))
+        title = rule(name, columns)
+        if self._is_resetting:
+            return Frame([title, *self._reset_rows(rows, columns)])
         item = self.ITEMS[self._chosen]
         about = ("dim", f"{SCHEMA[item].summary} ({item})" if item in SCHEMA else "")
         hint = "↑↓ choose · Enter changes · Ctrl+S saves · Esc closes"
@@ -14870,28 +14133,30 @@ class SettingsForm(View):
         buttons = [self._label(each, f"{each} ", "bold") for each in self.ITEMS[len(SCHEMA) :]]
         return stacked([title, *settings, buttons, rule([], columns)], entry, below)
 
-    def _reset_rows(self, changes: list[str], rows: int, columns: int) -> list[Row]:
-        lines = changes or ["No value changes."]
-        body = [row for line in lines for row in wrap([("", f"  {line}")], columns)]
+    def _reset_rows(self, rows: int, columns: int) -> list[Row]:
+        settings = self._settings
+        body: list[Row] = []
+        for key, setting in SCHEMA.items():
+            stays = key == READ_OLDER or settings.is_overridden(key)
+            if settings[key] != setting.default and not stays:
+                change = f"{as_shown(key, settings[key])} → {as_shown(key, setting.default)}"
+                line = f"  {setting.label}: {change}  (from {settings.origins[key]})"
+                body += wrap([("", line)], columns)
         room = max(1, rows - 4)
         if len(body) > room:
             body = [*body[: room - 1], [("dim", "  … and more; inputlock --doctor lists them")]]
+        body = body or [[("", "  No value changes.")]]
         heading = [("bold amber", "Put the defaults in force?")]
-        note = ("red", self._problem or "")
-        if not self._problem:
-            note = (
-                "dim",
-                "The file is copied first. The old extensions' files are no longer read.",
-            )
+        about = "The file is copied first. The old extensions' files are no longer read."
+        note = ("red", self._problem) if self._problem else ("dim", about)
         return [heading, *body, [note], rule([("dim", "Enter resets · Esc cancels")], columns)]
 
 
 # ==== Control =====================================================================================
-# In: requests on our socket. Out: calls on the parts above, and the Status. Main has the client.
+# In: the agent's signals, and requests on our socket. Out: the Status, and calls on other parts.
 
 PROMPT_LIMIT = 1024 * 1024  # bytes
-
-Handler = Callable[[Link, Message], Job]
+LOOK_AFTER_S = 0.03  # from output to reading the screen
 
 
 class ControlRequest(NamedTuple):
@@ -14932,9 +14197,11 @@ class Switchboard:
 
     def __init__(self, feature: Feature) -> None:
         self._feature = feature
-        self._handlers: dict[str, tuple[Feature, Handler]] = {}
+        self._handlers: dict[str, tuple[Feature, Callable[[Link, Message], Job]]] = {}
 
-    def add(self, kind: str, handler: Handler, feature: Feature | None = None) -> None:
+    def add(
+        self, kind: str, handler: Callable[[Link, Message], Job], feature: Feature | None = None
+    ) -> None:
         self._handlers[kind] = feature or self._feature, handler
 
     def accept(self, link: Link) -> None:
@@ -14955,25 +14222,155 @@ class Switchboard:
             link.close()
 
 
+class Services(NamedTuple):
+    """What works without a terminal."""
+
+    board: StatusBoard
+    multiplexer: Multiplexer
+    switchboard: Switchboard
+    reporter: Reporter
+
+
+def facts_of(reading: Reading) -> Message:
+    """The fields of the Status that a reading decides."""
+    is_blocked = reading.activity is Activity.BLOCKED
+    return {
+        "activity": reading.activity.value,
+        "source": reading.source,
+        "dialog": reading.dialog.value,
+        "outcome": reading.outcome,
+        "pattern": reading.pattern,
+        "label": reading.label,
+        "question": one_line(reading.question_text, REPORT_LIMIT) if is_blocked else "",
+    }
+
+
+class Observer:
+    """Owns the latest reading of the agent. It hands that to the keyboard, and to the Status."""
+
+    def __init__(
+        self, terminal: AgentTerminal, main: MainAgent, services: Services, is_watching: bool
+    ) -> None:
+        self._is_watching = is_watching
+        self._may_meet_a_shell = terminal.command.program in (*REMOTE_SHELLS, *LOCAL_SHELLS)
+        self._desk = terminal.desk
+        self._keyboard = terminal.keyboard
+        self._display = terminal.display
+        self._signals = terminal.signals
+        self._main = main
+        self._pty = terminal.pty
+        self.board = services.board
+        self._multiplexer = services.multiplexer
+        self._needs_the_screen = True
+        self.look_at: float | None = None
+        self._prompt = Dialog.NONE  # that a command under --watch shows
+        self.absence = ""  # one of ABSENT_SOURCES, or none
+        self._is_under_way = False  # A dialog alone, such as one about trust, is no run.
+        self._took: float | None = None  # the last run, until a key shows that it was seen to end
+
+    def note_key(self) -> None:
+        self._took = None
+
+    def set_aside(self, absence: str) -> None:
+        self.absence = absence
+
+    def note_output(self, data: bytes) -> None:
+        self._desk.agent.note_drawing()
+        reports = self._display.filter.take_reports() if self._display.filter.reports else ()
+        for sequence in reports:
+            self._signals.report(sequence)
+            self._main.note_report(sequence)
+        if self._may_meet_a_shell:
+            self._signals.shell.note_output(data, self._desk.agent.reading.running)
+        if self.look_at is None and (self._needs_the_screen or reports):
+            self.look_at = self._desk.host.now + LOOK_AFTER_S
+
+    @property
+    def deadline(self) -> float | None:
+        looks = [] if self.look_at is None else [self.look_at, self.look_at + FRAME_PATIENCE_S]
+        if self._keyboard.editor.holds_text:
+            looks.append(self._keyboard.editor.latest.at + DRAWING_LAG_S)
+        return earliest(
+            next_of(self._desk.host.now, *looks), self._signals.deadline, self._main.deadline
+        )
+
+    def _look_if_due(self, is_urgent: bool) -> None:
+        if self.look_at is None:
+            return
+        now = self._desk.host.now
+        if self._display.modes.private[SYNC_MODE]:  # Half a frame could lack a marker.
+            is_due = now >= self.look_at + FRAME_PATIENCE_S
+        else:
+            is_due = is_urgent or now >= self.look_at
+        if is_due:
+            self.look_at = None
+            if self._needs_the_screen or self._signals.sight.agent.editor_screen:
+                self._signals.sight.look()
+
+    def _watched(self, reading: Reading) -> Reading:
+        if self.look_at is None:
+            self._prompt = prompt_on(self._display.mirror.current(), *self._pty.line_discipline())
+        if self._prompt is not Dialog.NONE:
+            screen = self._display.mirror.current()
+            question = screen.line(screen.y, screen.x) if self._prompt is Dialog.ASKED else ""
+            reading = reading._replace(dialog=self._prompt, question_text=question)
+        return reading._replace(source="watch", running=True, runs=0, outcome="")
+
+    def follow(self, is_urgent: bool = False) -> None:
+        self._look_if_due(is_urgent)
+        signals = self._signals
+        was_running = self._desk.agent.reading.running
+        signals.update(was_running)
+        reading = self._main.follow(signals.reading(was_running))
+        signals.hook.follow(reading)
+        reading = signals.hook.reading or reading
+        self._needs_the_screen = self._is_watching or signals.needs_the_screen(reading)
+        if self._is_watching:
+            reading = self._watched(reading)
+        if self.absence:
+            reading = Reading(self.absence, running=self._is_watching)
+        self._keyboard.follow(reading, self._main.keys())
+        self._check_editor()
+        self.publish()
+
+    def _check_editor(self) -> None:
+        """A key that we do not know can send or clear the text that we saw typed."""
+        editor = self._keyboard.editor
+        if editor.holds_text and self._desk.agent.shows_the_effect_of(editor.latest.at):
+            if self.look_at is None and self._main.has_empty_editor():
+                editor.forget()
+
+    def publish(self) -> None:
+        reading = self._desk.agent.reading
+        if reading.running or self.absence:
+            self._took = None
+        elif self._is_under_way:
+            self._took = round(self._desk.host.now - self._desk.lock.run_began_at, 1)
+        is_working = reading.activity is Activity.WORKING
+        self._is_under_way = is_working or (self._is_under_way and reading.running)
+        self.board.publish(
+            **facts_of(reading),
+            result="" if self._took is None else RESULTS.get(reading.outcome, ENDED),
+            took=self._took or 0.0,
+            state=self._desk.lock.state.value,
+            draft=bool(self._desk.draft),
+            runs=self._desk.lock.runs,
+            directory=self._main.cwd or self.board.current.directory,
+            pane=self._multiplexer.pane,
+        )
+
+
 class ControlServer:
     """Serves `inputlock ctl`. It owns the receipt of the last prompt that was sent."""
 
     def __init__(
-        self,
-        host: Host,
-        feature: Feature,
-        board: StatusBoard,
-        terminal: AgentTerminal,
-        main: MainAgent,
-        multiplexer: Multiplexer,
-        look_again: Callable[[], None],
+        self, feature: Feature, terminal: AgentTerminal, main: MainAgent, observer: Observer
     ) -> None:
-        self._host = host
-        self._board = board
+        self._host = feature.host
+        self._board = observer.board
         self._terminal = terminal
         self._main = main
-        self._multiplexer = multiplexer
-        self._look_again = look_again
+        self._look_again = functools.partial(observer.follow, is_urgent=True)
         self._asking = Turnstile()
         self._sending = Turnstile()
         arguments = terminal.command.arguments if terminal.command.launcher else []
@@ -14982,21 +14379,13 @@ class ControlServer:
         self._unanswered: Receipt | None = None  # An ask has left before the end of its run.
         self._told_of = 0.0, ""  # the dialog at which it left
         self._feature = feature
-        stop = Command(
-            feature,
-            ("stop",),
-            "",
-            "stop the main agent's run",
-            self._stop_command,
-            TypedIn.ANYWHERE,
-            has_a_use=lambda: not self._is(Activity.IDLE),
-        )
-        terminal.desk.commands.add(stop)
+        stop = Command(feature, "stop", "", "stop the main agent's run", self._stop)
+        terminal.desk.commands.add(stop._replace(has_a_use=lambda: not self._is(Activity.IDLE)))
 
-    def _stop_command(self, _: str) -> None:
+    def _stop(self, _: str) -> Job:
         if self._is(Activity.IDLE):
             raise Refusal("The agent is not at work")
-        self._feature.start(telling_refusal(self._main, "/stop", self._interrupt()))
+        return self._interrupt()
 
     async def serve(self, link: Link, message: Message) -> None:
         """A caller that gives up takes its request with it."""
@@ -15186,7 +14575,7 @@ class ControlServer:
             raise Refusal("the agent was told to stop, and is still at work")
 
     async def _focus(self) -> None:
-        panes = self._multiplexer.panes or await find_panes(self._host, "auto")
+        panes = await find_panes(self._host, "auto")
         if panes is None:
             raise Refusal("that wrapper runs in no pane of tmux or Herdr")
         await panes.focus(panes.own)
@@ -15196,31 +14585,28 @@ class ControlServer:
         return bool(self._unawaited and self._unawaited.is_closed and self._is(Activity.IDLE))
 
     async def _watch(self, link: Link) -> None:
-        def post(status: Status) -> None:
-            link.post(StatusUpdate(status, self._has_result))
+        def post(*_: Status) -> None:
+            link.post(StatusUpdate(self._board.current, self._has_result))
 
         self._board.subscribe(post)
         try:
             while True:  # The record can end a run that the status never showed.
+                post()
                 await change_in(lambda: self._has_result)
-                post(self._board.current)
         finally:
             self._board.unsubscribe(post)
 
 
-def tell_watchers(host: Host, places: Places) -> None:
-    for path in places.sockets("watcher"):
-        with contextlib.suppress(Refusal):
-            link = host.connect(path)
-            link.post(WrapperStarted(places.socket))
-            link.close()
+def tell_watchers(host: Host) -> None:
+    for path in host.places.sockets("watcher"):
+        with contextlib.suppress(Refusal), contextlib.closing(host.connect(path)) as link:
+            link.post(WrapperStarted(host.places.socket))
 
 
 # ==== Wrapper =====================================================================================
 # In: bytes from the agent and the terminal, and the time. Out: bytes for each side. It routes
 # among the sections above. `assemble` is the one place where the parts are put together.
 
-LOOK_AFTER_S = 0.03  # from output to reading the screen
 NEW_SIZE_WAIT_S = 0.02
 ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM)
 FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
@@ -15287,36 +14673,16 @@ class Launch(NamedTuple):
     name: str = ""
     watch: bool = False
     banner: bool = True
-    inherited_options: Sequence[str] = ()  # for the wrapper of a Pi that we start
-    task: WorktreeTask | PaneChatTask | None = None  # if another wrapper started this one
+    inherited_options: list[str] = []  # for the wrapper of a Pi that we start
+    task: PiTask = PiTask()  # if another wrapper started this one
     has_bridge: bool = False
     speaks_for_pane: bool = True
 
 
-class Pty(Protocol):
-    """What the wrapper needs of the agent's pty."""
-
-    pid: int
-
-    def line_discipline(self) -> tuple[bool, bool]:
-        """Whether it echoes, and whether it reads whole lines."""
-
-    def ask_for_repaint(self) -> None: ...
-
-
-def policy_of(settings: Settings, launch: Launch) -> Policy:
-    return Policy(
-        enabled=settings["enabled"] or launch.watch,
-        stays_shut=settings["unlockPolicy"] == "manual",
-        interrupts_only=settings["lockMode"] == "interrupts",
-        relock_after_s=settings["relockAfterMs"] / 1000,
-    )
-
-
-def first_status(host: Host, places: Places, launch: Launch) -> Status:
+def first_status(host: Host, launch: Launch) -> Status:
     directory = host.environment.get("PWD", "")
     return Status(
-        id=owner_id(places.socket) or str(os.getpid()),
+        id=owner_id(host.places.socket) or str(os.getpid()),
         name=launch.name or os.path.basename(directory),
         is_named=bool(launch.name),
         agent=launch.command.name,
@@ -15326,392 +14692,30 @@ def first_status(host: Host, places: Places, launch: Launch) -> Status:
     )
 
 
-def facts_of(reading: Reading) -> Message:
-    """The fields of the Status that a reading decides."""
-    is_blocked = reading.activity is Activity.BLOCKED
-    return {
-        "activity": reading.activity.value,
-        "source": reading.source,
-        "dialog": reading.dialog.value,
-        "outcome": reading.outcome,
-        "pattern": reading.pattern,
-        "question": one_line(reading.question_text, REPORT_LIMIT) if is_blocked else "",
-    }
-
-
-class Services:
-    """Owns what works without a terminal: the socket, the companion and the reports."""
-
-    def __init__(
-        self,
-        host: Host,
-        settings: Settings,
-        places: Places,
-        launch: Launch,
-        board: StatusBoard,
-        commands: Commands,
-        pi: Pi | None,
-        complain: Callable[[str], None],
-    ) -> None:
-        self._pi = pi
-        self.multiplexer = Multiplexer(host, settings, places)
-        self.switchboard = Switchboard(Feature("inputlock's socket", host, complain))
-        self.switchboard.add(PaneArrival.__name__, self.multiplexer.receive)
-        self._reports = Feature("Reporting to the multiplexer", host, complain)
-        self._reporter = None
-        self._rules = None
-        self.companion = None
-        if launch.speaks_for_pane:
-            self._reporter = Reporter(self._reports, self.multiplexer, board, pi)
-        if pi:
-            options = launch.inherited_options
-            self.companion = Companion(
-                host, settings, places, pi, self.multiplexer, commands, options
-            )
-            self._rules = BlockedRules(settings, pi, board)
-            pi.add_listener(self.companion.feature, self.companion)
-            pi.add_listener(self._reports, self._rules)
-        if pi and self._reporter:
-            pi.add_listener(self._reports, self._reporter)
-        self._reports.start(self.multiplexer.configure())
-
-    def configure(self) -> None:
-        """The settings have changed."""
-        self._reports.start(self.multiplexer.configure())
-        if self._pi and self._pi.alive and self.companion and self._rules:
-            self._reports.call(self._rules.listen)
-            self.companion.feature.start(self.companion.on_session(is_reload=True))
-
-    def report_again(self) -> None:
-        if self._reporter:
-            self._reporter.repeat()
-
-    async def finish(self) -> None:
-        if self._reporter:
-            await self._reporter.withdraw()
-
-
-class Observer:
-    """Owns the latest reading of the agent. It hands that to the keyboard, and to the Status."""
-
-    def __init__(
-        self,
-        launch: Launch,
-        terminal: AgentTerminal,
-        main: MainAgent,
-        pty: Pty,
-        board: StatusBoard,
-        multiplexer: Multiplexer,
-    ) -> None:
-        self._is_watching = launch.watch
-        self._may_meet_a_shell = launch.command.program in (*REMOTE_SHELLS, *LOCAL_SHELLS)
-        self._desk = terminal.desk
-        self._keyboard = terminal.keyboard
-        self._display = terminal.display
-        self._signals = terminal.signals
-        self._main = main
-        self._pty = pty
-        self._board = board
-        self._multiplexer = multiplexer
-        self._needs_the_screen = True
-        self.look_at: float | None = None
-        self._prompt = Dialog.NONE  # that a command under --watch shows
-        self._absence = ""  # one of ABSENT_SOURCES, or none
-        self.last_run = LastRun(self._desk.clock, self._desk.lock)
-
-    @property
-    def is_aside(self) -> bool:
-        return bool(self._absence)
-
-    def set_aside(self, absence: str) -> None:
-        self._absence = absence
-
-    def note_output(self, data: bytes) -> None:
-        self._desk.agent.note_drawing()
-        reports = self._display.filter.take_reports() if self._display.filter.reports else ()
-        for sequence in reports:
-            self._signals.report(sequence)
-            self._main.note_report(sequence)
-        if self._may_meet_a_shell:
-            self._signals.shell.note_output(data, self._desk.agent.reading.running)
-        if self.look_at is None and (self._needs_the_screen or reports):
-            self.look_at = self._desk.clock.now + LOOK_AFTER_S
-
-    @property
-    def deadline(self) -> float | None:
-        looks = [] if self.look_at is None else [self.look_at, self.look_at + FRAME_PATIENCE_S]
-        if self._keyboard.editor.holds_text:
-            looks.append(self._keyboard.editor.latest.at + DRAWING_LAG_S)
-        return earliest(
-            next_of(self._desk.clock.now, *looks), self._signals.deadline, self._main.deadline
-        )
-
-    def _look_if_due(self, is_urgent: bool) -> None:
-        if self.look_at is None:
-            return
-        now = self._desk.clock.now
-        if self._display.modes.private[SYNC_MODE]:  # Half a frame could lack a marker.
-            is_due = now >= self.look_at + FRAME_PATIENCE_S
-        else:
-            is_due = is_urgent or now >= self.look_at
-        if is_due:
-            self.look_at = None
-            if self._needs_the_screen or self._signals.sight.agent.editor_screen:
-                self._signals.sight.look()
-
-    def _watched(self, reading: Reading) -> Reading:
-        if self.look_at is None:
-            self._prompt = prompt_on(self._display.mirror.current(), *self._pty.line_discipline())
-        if self._prompt is not Dialog.NONE:
-            screen = self._display.mirror.current()
-            question = screen.line(screen.y, screen.x) if self._prompt is Dialog.ASKED else ""
-            reading = reading._replace(dialog=self._prompt, question_text=question)
-        return reading._replace(source="watch", running=True, runs=0, outcome="")
-
-    def follow(self, is_urgent: bool = False) -> None:
-        self._look_if_due(is_urgent)
-        signals = self._signals
-        was_running = self._desk.agent.reading.running
-        signals.update(was_running)
-        reading = self._main.follow(signals.reading(was_running))
-        signals.hook.follow(reading)
-        reading = signals.hook.reading or reading
-        self._needs_the_screen = self._is_watching or signals.needs_the_screen(reading)
-        if self._is_watching:
-            reading = self._watched(reading)
-        if self.is_aside:
-            reading = Reading(self._absence, running=self._is_watching)
-        self._keyboard.follow(reading, self._main.keys())
-        self._check_editor()
-        self.publish()
-
-    def _check_editor(self) -> None:
-        """A key that we do not know can send or clear the text that we saw typed."""
-        editor = self._keyboard.editor
-        if editor.holds_text and self._desk.agent.shows_the_effect_of(editor.latest.at):
-            if self.look_at is None and self._main.has_empty_editor():
-                editor.forget()
-
-    def publish(self) -> None:
-        reading = self._desk.agent.reading
-        self.last_run.follow(reading)
-        self._board.publish(
-            **facts_of(reading),
-            **self.last_run.facts(reading.outcome),
-            state=self._desk.lock.state.value,
-            is_guarding=self._desk.lock.state is State.WATCH and self._keyboard.editor.takes_typing,
-            draft=bool(self._desk.draft),
-            runs=self._desk.lock.runs,
-            directory=self._main.cwd or self._board.current.directory,
-            pane=self._multiplexer.pane,
-        )
-
-
-class Btw:
-    """/btw and the chat's key. It decides which side chat the user means."""
-
-    def __init__(
-        self,
-        desk: Desk,
-        feature: Feature,
-        main: MainAgent,
-        view: ChatView | None,
-        companion: Companion | None,
-        child: PaneChild | None,
-    ) -> None:
-        self._desk = desk
-        self._feature = feature
-        self._main = main
-        self._view = view
-        self._companion = companion
-        self._child = child
-        usage = "[QUESTION] | merge | steer | pane | help"
-        self._command = Command(
-            feature, ("side",), usage, "a side chat", self._run, TypedIn.ANYWHERE, None
-        )
-        # An agent that has one of these commands itself keeps it in its own editor.
-        if view is None:
-            self._command = self._command._replace(places=TypedIn.LINE)
-        places = (
-            self._command.places & ~TypedIn.EDITOR if main.has_its_own_btw else self._command.places
-        )
-        desk.commands.add(self._command, self._command._replace(names=("btw",), places=places))
-
-    def switch(self) -> None:
-        assert self._view
-        if self._view.is_showing:
-            self._view.hide()
-        else:
-            self._desk.run(self._command, "")
-
-    def _run(self, text: str) -> None:
-        if self._view:
-            self._run_ours(self._view, text)
-        else:
-            self._feature.start(
-                telling_refusal(self._main, "/side", self._main.open_own_chat(text))
-            )
-
-    def _run_ours(self, view: ChatView, text: str) -> None:
-        word, rest = first_word(text)
-        child = self._child
-        is_panes_chat = child is not None and child.is_side_chat and not view.is_showing
-        if word == "pane" and self._companion:
-            self._companion.open_pane_chat(rest)
-        elif word in ("merge", "steer") and child and is_panes_chat:
-            child.merge(rest, steers=word == "steer")
-        elif word in ("merge", "steer"):
-            view.merge(rest, steers=word == "steer")
-        elif text == "unmerge":
-            self._desk.commands.run(text, "", TypedIn.CHAT)
-        elif text == "help" and is_panes_chat:
-            self._main.notify(PANE_CHAT_HELP)
-        else:
-            view.show()
-            if text == "help":
-                view.help()
-            else:
-                view.ask(rest if word == "ask" else text)
-
-
-class Greeter(PiListener):
-    """Tells the user, inside Pi, what is wrong with their settings as a session begins."""
-
-    def __init__(self, settings: Settings, pi: Pi) -> None:
-        self._settings = settings
-        self._pi = pi
-
-    async def on_session(self, is_reload: bool) -> None:
-        if problems := self._settings.problems:
-            self._pi.notify("\n".join(f"inputlock: {problem}" for problem in problems), "warning")
-
-
-class Views:
-    """Owns the side chat, the form and the process list, as far as this agent has them."""
-
-    def __init__(
-        self,
-        host: Host,
-        settings: Settings,
-        places: Places,
-        launch: Launch,
-        terminal: AgentTerminal,
-        main: MainAgent,
-        services: Services,
-        complain: Callable[[str], None],
-    ) -> None:
-        desk = terminal.desk
-        keyboard = terminal.keyboard
-        self._desk = desk
-        self._settings = settings
-        self._main = main
-        self._chat_feature = Feature("The side chat", host, complain)
-        self._list_feature = Feature("The process list", host, complain)
-        self._merges = Merges(places, main, keyboard)
-        around = Surroundings(
-            host, self._chat_feature, places, main, Inbox(), ChatStore(places, main)
-        )
-        self._chat = SideChat(around, settings, self._merges)
-        self._list = None
-        self._chat_view = None
-        child = None
-        if isinstance(main, Pi) and services.companion:
-            processes = services.companion.processes
-            self._list = ProcessList(desk, self._list_feature, keyboard, main, processes)
-            keyboard.bind(Hotkey(self._list.is_entered_by, self._list.enter))
-            form_feature = Feature("The form", host, complain)
-            form = SettingsForm(desk, form_feature, settings, main.notify)
-            names = ("inputlock-config", "herdr-config")
-            about = "inputlock's settings"
-            desk.commands.add(
-                Command(
-                    form_feature, names, "[reset]", about, form.command, TypedIn.EDITOR, ("reset",)
-                )
-            )
-            main.add_listener(self._chat_feature, Greeter(settings, main))
-            services.switchboard.add(MergeRequest.__name__, self._take_merge, self._chat_feature)
-            if launch.task:
-                child = PaneChild(host, services.companion.feature, main, self._merges, launch.task)
-                main.add_listener(services.companion.feature, child)
-        if main.has_our_chat:
-            self._chat_feature.start(self._chat.follow_sessions())
-            self._chat_feature.start(main.watch_session())
-            rows_below = self._list.rows if self._list else lambda: 0
-            view = ChatView(desk, self._chat_feature, settings, self._chat, main, rows_below)
-            commands = ChatCommands(host, terminal.display, main, self._chat, view)
-            desk.commands.add(*commands.table(self._chat_feature))
-            self._chat_view = view
-        btw = Btw(desk, self._chat_feature, main, self._chat_view, services.companion, child)
-        if main.has_our_chat:
-            keyboard.bind(Hotkey(self._is_chat_key, lambda: self._switch_chat(btw)))
-
-    def _is_chat_key(self, key: Event) -> bool:
-        if key.name not in key_aliases(self._settings["sideChatKey"]):
-            return False
-        return not (isinstance(self._desk.focus.top, SettingsForm) or self._main.has_handed_over)
-
-    def _switch_chat(self, btw: Btw) -> None:
-        if self._list:
-            self._list.hide()
-        btw.switch()
-
-    async def _take_merge(self, link: Link, message: Message) -> None:
-        delivery = await self._merges.serve(*from_message(MergeRequest, message))
-        link.reply(message, delivery.name)
-
-    def follow(self, columns: int) -> None:
-        if self._chat_view:
-            self._chat_feature.call(self._chat_view.follow)
-        if self._list:
-            self._list_feature.call(self._list.follow, columns)
-
-    @property
-    def news(self) -> str:
-        if self._desk.focus.cover and self._desk.agent.reading.dialog is Dialog.ASKED:
-            return "close this view to answer it"
-        return self._chat_view.news if self._chat_view else ""
-
-    @property
-    def deadline(self) -> float | None:
-        return self._chat_view.deadline if self._chat_view else None
-
-    async def finish(self) -> None:
-        while view := self._desk.focus.cover:
-            self._desk.focus.pop(view)
-        await self._chat.end()
-
-
 class Wrapper(Relay):
     """Owns the terminal's input until it is keys, and brings every part up to date in order."""
 
     def __init__(
         self,
-        host: Host,
-        settings: Settings,
-        launch: Launch,
         terminal: AgentTerminal,
         main: MainAgent,
         observer: Observer,
         banner: Banner,
-        views: Views,
+        views: list[View],
         services: Services,
     ) -> None:
         display = terminal.display
         super().__init__(display.geometry.pty, display.to_terminal, display.to_agent)
-        self._host = host
-        self._settings = settings
-        self._launch = launch
+        self._host = terminal.desk.host
         self._display = display
         self.desk = terminal.desk
         self.keyboard = terminal.keyboard
-        self._signals = terminal.signals
         self._main = main
         self._observer = observer
         self._banner = banner
         self._views = views
         self.services = services
-        self._decoder = InputDecoder(escape_wait_s(host.environment))
-        self._settings_version = settings.version
+        self._decoder = InputDecoder(escape_wait_s(self._host.environment))
         self._has_covered = False
         self._steps_seen = -1  # of the jobs, when the agent's state was last read
 
@@ -15719,26 +14723,21 @@ class Wrapper(Relay):
 
     def enter(self) -> None:
         self._display.enter()
-        self.services.report_again()
+        self.services.reporter.repeat()
 
     def leave(self) -> None:
         self._display.leave()
 
     def resize(self, size: Size) -> None:
-        self._display.resize(size, self._host.now, self._observer.is_aside)
+        self._display.resize(size, self._host.now, bool(self._observer.absence))
         self.agent_size = self._display.geometry.pty
-
-    @property
-    def wants_to_end(self) -> bool:
-        """Whether the agent should be hung up, and its pane closed."""
-        companion = self.services.companion
-        return companion is not None and companion.worktrees.is_removed
 
     async def finish(self) -> None:
         """The agent has ended."""
         self._observer.set_aside(ENDED)
-        await self._views.finish()
-        await self.services.finish()
+        for view in self._views:
+            await view.finish()
+        await self.services.reporter.withdraw()
 
     def from_agent(self, data: bytes) -> None:
         self._display.feed(data, self._host.now)
@@ -15746,17 +14745,14 @@ class Wrapper(Relay):
 
     def from_terminal(self, data: bytes) -> None:
         events = self._decoder.feed(data, self._host.now)
-        if events:
-            self._catch_up()
+        # No key is judged on an old state. Only output and jobs bring news of the agent.
+        has_news = self._observer.look_at is not None or self._steps_seen != self._host.jobs.steps
+        if events and has_news:
+            self._observer.follow(is_urgent=True)
         if len(events) == 1:  # Keys that came together go on together, as they would bare.
             self.to_agent.hurry()
         for event in events:
             self._route(event)
-
-    def _catch_up(self) -> None:
-        """No key is judged on an old state. Only output and jobs bring news of the agent."""
-        if self._observer.look_at is not None or self._steps_seen != self._host.jobs.steps:
-            self._observer.follow(is_urgent=True)
 
     @property
     def has_keys_to_judge(self) -> bool:
@@ -15765,8 +14761,6 @@ class Wrapper(Relay):
     def refresh(self) -> float | None:
         now = self._host.now
         display = self._display
-        if self._settings.version != self._settings_version:
-            self._configure()
         if len(self.to_agent.waiting) >= INPUT_QUEUE_LIMIT // 2:
             self._decoder.postpone(now)
         if self._decoder.deadline is not None:
@@ -15774,7 +14768,8 @@ class Wrapper(Relay):
         self._steps_seen = self._host.jobs.steps
         self._observer.follow(is_urgent=self.keyboard.has_waiting_keys)
         self.keyboard.tick()
-        self._views.follow(display.geometry.agent.columns)
+        for each in self._views:
+            each.feature.call(each.follow, display.geometry.agent.columns)
         self._observer.publish()
         if has_passed(display.mirror.deadline, now):
             display.mirror.work(now)
@@ -15787,7 +14782,7 @@ class Wrapper(Relay):
             self._decoder.deadline,
             self._observer.deadline,
             self.keyboard.deadline,
-            self._views.deadline,
+            *(each.deadline for each in self._views),
             self._banner.deadline,
             display.deadline(now),
             display.mirror.deadline,
@@ -15795,41 +14790,25 @@ class Wrapper(Relay):
 
     # ---- The rest
 
-    def _configure(self) -> None:
-        self._settings_version = self._settings.version
-        self.desk.lock.configure(policy_of(self._settings, self._launch))
-        self._signals.sight.configure(
-            agent_named(self._launch.command.name, self._settings["agents"])
-        )
-        self._banner.show_problems()
-        self.services.configure()
-
-    def _draw(self, view: Holder | None) -> None:
+    def _draw(self, view: View | None) -> None:
         display = self._display
         geometry = display.geometry
         rows, columns = geometry.agent[:2]
-        is_aside = self._observer.is_aside
+        is_aside = bool(self._observer.absence)
         hands = self.keyboard.hands
         display.force_paste_mode(hands.is_locked and not is_aside)
-        overlay = None
-        if view:
-            overlay = functools.partial(view.frame, rows, columns)
-            self._has_covered = True
-        row: Row = []
-        title = ""
-        wants_a_row = geometry.reserves_a_row and not self._would_hide_a_dialog
-        if not is_aside and (wants_a_row or hands in (Hands.LINE, Hands.LINE_AT_DIALOG)):
-            row = self._banner.row(columns, self._views.news)
-        if not is_aside and not geometry.reserves_a_row:
-            title = self._banner.title(self._views.news)
-        display.draw(row, overlay, self._host.now, title)
-
-    @property
-    def _would_hide_a_dialog(self) -> bool:
-        """Herdr knows one by the screen's last text. A sentence that is being typed still shows."""
+        news = dotted(*(each.news for each in self._views))
+        if view and self.desk.agent.reading.dialog is Dialog.ASKED:
+            news = "close this view to answer it"
+        overlay = functools.partial(view.feature.call, view.frame, rows, columns) if view else None
+        self._has_covered = self._has_covered or view is not None
+        # Herdr knows a dialog by the screen's last text. A sentence under way still shows.
         panes = self.services.multiplexer.panes
-        has_the_keys = self.keyboard.hands in (Hands.NEW_DIALOG, Hands.DIALOG)
-        return bool(panes and panes.reads_the_screen and has_the_keys)
+        hides_a_dialog = panes and panes.reads_the_screen and hands in DIALOGS_HANDS
+        has_row = (geometry.reserves_a_row and not hides_a_dialog) or hands in LINES_HANDS
+        row = self._banner.row(columns, news) if has_row and not is_aside else []
+        title = "" if is_aside or geometry.reserves_a_row else self._banner.title(news)
+        display.draw(row, overlay, self._host.now, title)
 
     def _route(self, event: Event) -> None:
         if event.kind is Kind.REPLY or event.kind is Kind.MOUSE:
@@ -15837,38 +14816,29 @@ class Wrapper(Relay):
             if adapted is None:
                 return
             event = adapted
-        if event.kind is Kind.REPLY or event.kind is Kind.MOUSE or self._observer.is_aside:
-            self._pass_on(event)
-        else:
-            if event.kind is not Kind.RELEASE:
-                self._observer.last_run.note_key()
-            self.keyboard.take(event)
-
-    def _pass_on(self, event: Event) -> None:
-        if event.kind is Kind.MOUSE and not self._observer.is_aside:
-            # A report can be on its way when an overlay closes.
-            is_stray = self._has_covered and not self._display.modes.wants_mouse
-            if self.desk.focus.cover or not is_stray:
-                is_harmless = event.name == "press" and self._main.is_output_row(event.y)
-                self.keyboard.take_mouse(event, is_harmless)
-            return
         if event.raw in (FOCUS_IN, FOCUS_OUT):
             self.keyboard.pointer.note_focus(event.raw == FOCUS_IN)
-        self.to_agent.add(event.raw)
+        if event.kind is Kind.REPLY or self._observer.absence:
+            self.to_agent.add(event.raw)
+        elif event.kind is not Kind.MOUSE:
+            if event.kind is not Kind.RELEASE:
+                self._observer.note_key()
+            self.keyboard.take(event)
+        # A report of the mouse can be on its way when an overlay closes.
+        elif self.desk.focus.cover or self._display.modes.wants_mouse or not self._has_covered:
+            is_harmless = event.name == "press" and self._main.is_output_row(event.y)
+            self.keyboard.take_mouse(event, is_harmless)
 
     async def step_aside(self, link: Link, request: Message) -> None:
-        self._make_way(True)
+        self._observer.set_aside(NESTED)
+        self.resize(self._display.geometry.reported)
         try:
             await pause(NEW_SIZE_WAIT_S)
             link.reply(request)
             await Until(lambda: not link.alive)
         finally:
-            self._make_way(False)
-            self.services.report_again()
-
-    def _make_way(self, is_aside: bool) -> None:
-        self._observer.set_aside(NESTED if is_aside else "")
-        self.resize(self._display.geometry.reported)
+            self._observer.set_aside("")
+            self.resize(self._display.geometry.reported)
 
 
 def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
@@ -15892,86 +14862,104 @@ OWN_WAYS: Mapping[str, type[PtyAgent]] = {
 }
 
 
-def main_agent(
-    host: Host, settings: Settings, places: Places, launch: Launch, terminal: AgentTerminal
-) -> MainAgent:
-    kind = OWN_WAYS.get(launch.command.name, PtyAgent)
-    on_pty = kind(host, terminal, host.environment.get("PWD", ""))
-    if not launch.has_bridge:
-        return on_pty
-    return Pi(
-        host,
-        settings,
-        places,
-        PiCommand(launch.command),
-        terminal.desk.commands,
-        on_pty,
-        terminal.display.mirror.current,
-        launch.task.pi.api_key if launch.task else None,
-    )
+def start_services(host: Host, launch: Launch, complain: Show) -> Services:
+    board = StatusBoard(first_status(host, launch))
+    multiplexer = Multiplexer(host)
+    switchboard = Switchboard(Feature("inputlock's socket", host, complain))
+    switchboard.add(PaneArrival.__name__, multiplexer.receive)
+    reports = Feature("Reporting to the multiplexer", host, complain)
+    reports.start(multiplexer.configure())
+    reports.start(at_each_change(lambda: host.settings.version, multiplexer.configure))
+    reporter = Reporter(reports, multiplexer, board, launch.speaks_for_pane)
+    return Services(board, multiplexer, switchboard, reporter)
 
 
-def assemble(
-    host: Host, settings: Settings, places: Places, launch: Launch, display: Display, pty: Pty
-) -> Wrapper:
+def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) -> Worktrees:
+    """Pi's extras that need no terminal. Without a multiplexer they add nothing to Pi."""
+    feature = Feature("The companion", host, lambda text: pi.notify(text, "error"))
+    feature.on_failure(pi.additions.drop_tools)
+    processes = Processes(feature, pi, multiplexer)
+    pi_panes = PiPanes(host, pi, multiplexer, launch.inherited_options)
+    worktrees = Worktrees(feature, pi, pi_panes, processes)
+
+    async def equip() -> None:
+        await multiplexer.configure()
+        await processes.offer_tool()
+        worktrees.offer_command()
+        pi.additions.offer()
+
+    pi.before("start", feature, equip)
+    pi.before("end", feature, processes.end_session)
+    feature.start(at_each_change(lambda: host.settings.version, equip))
+    if launch.task.arguments:
+        feature.start(begin_task(pi, launch.task))
+    if launch.speaks_for_pane:
+        feature.start(tell_herdrs_integration(pi, multiplexer))
+    return worktrees
+
+
+def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
     """Puts the parts together, each from those before it."""
-    notices = Notices(host)
-    complain = functools.partial(notices.say, seconds=LONG_NOTICE_S)
-    lock = Lock(host, policy_of(settings, launch))
     to_agent = AgentInput(host, display.to_agent, display.takes_pastes)
-    desk = Desk(host, Focus(host), lock, notices, Commands(), to_agent, Draft(host))
+    lock = Lock(host, launch.watch)
+    desk = Desk(host, Focus(host), lock, Notices(host), Commands(), to_agent, Draft(host))
+    feature = functools.partial(Feature, host=host, notify=desk.complain)
     keyboard = Keyboard(desk)
-    Toggle(desk, keyboard, settings, Feature("A command of the lock", host, complain))
-    agent = agent_named(launch.command.name, settings["agents"])
-    sight = Sight(host, agent, display.mirror, complain)
-    signals = Signals(host, sight, OWN_WAYS.get(agent.name, PtyAgent).idle_message)
-    terminal = AgentTerminal(
-        desk,
-        keyboard,
-        display,
-        signals,
-        settings,
-        places,
-        launch.command,
-        pty.pid,
-        pty.ask_for_repaint,
-    )
-    main = main_agent(host, settings, places, launch, terminal)
-    pi = main if isinstance(main, Pi) else None
+    Toggle(desk, keyboard, feature("A command of the lock"))
+    kind = OWN_WAYS.get(launch.command.name, PtyAgent)
+    sight = Sight(host, launch.command.name, display.mirror, desk.complain)
+    host.jobs.start(at_each_change(lambda: host.settings.version, sight.read_profile))
+    signals = Signals(host, sight, kind.idle_message)
+    terminal = AgentTerminal(desk, keyboard, display, signals, launch.command, pty)
+    on_pty = kind(host, terminal, host.environment.get("PWD", ""))
+    main: MainAgent = on_pty
+    if launch.has_bridge:
+        main = Pi(host, PiCommand(launch.command), desk.commands, on_pty, launch.task.api_key)
 
-    board = StatusBoard(first_status(host, places, launch))
-    services = Services(host, settings, places, launch, board, desk.commands, pi, complain)
-    observer = Observer(launch, terminal, main, pty, board, services.multiplexer)
-    views = Views(host, settings, places, launch, terminal, main, services, complain)
-    banner = Banner(desk, keyboard, settings, greeting_for(launch, settings, main))
-    board.subscribe(banner.follow)
-    board.subscribe(StatusLog(host).follow)
-    board.subscribe(Bell(settings, display).follow)
+    services = start_services(host, launch, desk.complain)
+    board, multiplexer, switchboard, _ = services
+    host.log(board.current.summary)
+    board.subscribe(functools.partial(log_change, host))
+    board.subscribe(functools.partial(ring_for_news, host.settings, display))
+    observer = Observer(terminal, main, services, launch.watch)
+    banner = Banner(desk, keyboard, board, greeting_for(launch, host.settings, main))
+    ctl = feature("ctl")
+    control = ControlServer(ctl, terminal, main, observer)
+    switchboard.add(ControlRequest.__name__, control.serve, ctl)
+    switchboard.add("hello", main.serve, feature("The link to the agent"))
 
-    look_again = functools.partial(observer.follow, is_urgent=True)
-    ctl = Feature("ctl", host, complain)
-    control = ControlServer(host, ctl, board, terminal, main, services.multiplexer, look_again)
-    wrapper = Wrapper(host, settings, launch, terminal, main, observer, banner, views, services)
-    services.switchboard.add(ControlRequest.__name__, control.serve, ctl)
-    services.switchboard.add("hello", main.serve, Feature("The link to the agent", host, complain))
-    services.switchboard.add(StepAside.__name__, wrapper.step_aside)
+    views: list[View] = []
+    if main.has_our_chat:
+        chat = SideChat(feature("The side chat"), main, keyboard)
+        view = ChatView(desk, chat)
+        views.append(view)
+        ChatCommands(desk, display, view)
+        switchboard.add(MergeRequest.__name__, chat.take_merge, chat.feature)
+        pane_chat = None
+        if isinstance(main, Pi):
+            worktrees = add_companion(host, main, launch, multiplexer)
+            pane_chat = PaneChat(host, main, worktrees.pi_panes, chat.merges, launch.task)
+            views.append(ProcessList(desk, keyboard, main, worktrees.processes))
+            views.append(SettingsForm(desk, main.notify))
+        btw = Btw(desk, view, pane_chat)
+        keyboard.bind(btw.is_its_key, btw.switch)
+    else:
+        side = Command(feature("/side"), "side btw", "[QUESTION]", "", main.open_own_chat)
+        desk.commands.add(side._replace(places=TypedIn.LINE))
+
+    wrapper = Wrapper(terminal, main, observer, banner, views, services)
+    switchboard.add(StepAside.__name__, wrapper.step_aside)
     return wrapper
 
 
-def assemble_headless(host: Host, settings: Settings, places: Places, launch: Launch) -> Services:
+def assemble_headless(host: Host, launch: Launch) -> Services:
     """The parts that a Pi with no terminal has."""
-    commands = Commands()
-    pi = Pi(host, settings, places, PiCommand(launch.command), commands, pty=None)
-    board = StatusBoard(first_status(host, places, launch))
-
-    async def follow() -> None:
-        while True:
-            board.publish(**facts_of(pi.reading() or Reading()))
-            await change_in(pi.reading)
-
-    Feature("Following Pi", host, host.log).start(follow())
-    services = Services(host, settings, places, launch, board, commands, pi, host.log)
+    services = start_services(host, launch, lambda notice: host.log(str(notice)))
+    pi = Pi(host, PiCommand(launch.command), Commands(), None, ApiKey())
+    add_companion(host, pi, launch, services.multiplexer)
     services.switchboard.add("hello", pi.serve)
+    publish = at_each_change(pi.reading, lambda: services.board.publish(**facts_of(pi.latest)))
+    Feature("Following Pi", host, host.log).start(publish)
     return services
 
 
@@ -17397,11 +16385,11 @@ class Invocation:
         argv: list[str],
         environment: dict[str, str],
         orders: PaneOrders | None = None,
-        task: WorktreeTask | PaneChatTask | None = None,
+        task: PiTask | None = None,
     ) -> None:
         self._orders = orders
         self._settings = read_settings(options, argv, environment)
-        self._launch = read_launch(options, argv, self._settings)._replace(task=task)
+        self._launch = read_launch(options, argv, self._settings)._replace(task=task or PiTask())
         self._given = dict(environment)
         self._given.pop("PI_INPUT_LOCK", None)
         environment = dict(self._given)
@@ -17438,7 +16426,7 @@ class Invocation:
     def _pi_with_bridge(self) -> tuple[list[str], dict[str, str]]:
         """Gives the command, and the variable with which its bridge reaches us."""
         session = ""
-        if isinstance(self._launch.task, PaneChatTask):
+        if self._launch.task.fork:
             import shutil  # It is slow to import.
 
             # The wrapper that wrote the fork may end before we do.
@@ -17477,10 +16465,10 @@ class Invocation:
 
     async def _serve_headless(self, lifeline: Pipe) -> None:
         launch = self._launch._replace(speaks_for_pane=not self._is_helper)
-        services = assemble_headless(self._loop, self._settings, self._loop.places, launch)
+        services = assemble_headless(self._loop, launch)
         self._loop.accept_with(services.switchboard.accept)
         await Until(lambda: lifeline.ended)
-        await services.finish()
+        await services.reporter.withdraw()
 
     # ---- On a pty
 
@@ -17573,7 +16561,7 @@ class Invocation:
             pump.give_terminal_back()
         if isinstance(relay, Wrapper) and relay.desk.draft:
             warn("the draft in the bottom row was never sent, and is lost")
-        if isinstance(relay, Wrapper) and relay.wants_to_end:
+        if isinstance(relay, Wrapper) and relay.services.multiplexer.is_leaving:
             self._let_go()
             with contextlib.suppress(Refusal):
                 loop.run(relay.services.multiplexer.required().close_own())
@@ -17583,11 +16571,9 @@ class Invocation:
         loop = self._loop
         try:
             loop.tick()
-            wrapper = assemble(
-                loop, self._settings, self._loop.places, self._launch, display, child
-            )
+            wrapper = assemble(loop, self._launch, display, child)
             loop.accept_with(wrapper.services.switchboard.accept)
-            tell_watchers(loop, self._loop.places)
+            tell_watchers(loop)
         except Exception:
             return Fallback(loop, display)
         return wrapper
@@ -17596,9 +16582,8 @@ class Invocation:
         wrapper = pump.relay if isinstance(pump.relay, Wrapper) else None
 
         def is_over() -> object:
-            return (
-                child.status is not None or pump.terminal_gone or (wrapper and wrapper.wants_to_end)
-            )
+            is_leaving = wrapper and wrapper.services.multiplexer.is_leaving
+            return child.status is not None or pump.terminal_gone or is_leaving
 
         pump.run(is_over)
         if child.status is None:
@@ -17615,13 +16600,10 @@ def run_pane(path: str) -> int:
     environment = {**pane_environment(orders.environment, users_environment()), "PWD": orders.cwd}
     with refusing(orders.cwd):
         os.chdir(orders.cwd)
-    kind = orders.task.get("type")
-    if kind == ProcessPlan.__name__:
+    if orders.task.get("type") == ProcessPlan.__name__:
         return keep_process(from_message(ProcessPlan, orders.task), orders, environment)
-    task: WorktreeTask | PaneChatTask = from_message(WorktreeTask, orders.task)
-    if kind == PaneChatTask.__name__:
-        task = from_message(PaneChatTask, orders.task)
-    options, argv = parse_options(task.pi.arguments, OPTIONS)
+    task = from_message(PiTask, orders.task)
+    options, argv = parse_options(task.arguments, OPTIONS)
     return Invocation(options, argv, environment, orders, task).run()
 
 
@@ -17690,7 +16672,7 @@ def doctor(options: Mapping[str, str], argv: list[str]) -> int:
     settings = read_settings(options, argv, environment)
     loop = Loop(environment, settings)
     panes = loop.run(find_panes(loop, settings["process.backend"]))
-    problems = settings.problems + Prompts(settings).problems
+    problems = settings.problems + Lane(settings).problems
     try:
         sockets = loop.places.root()
     except Refusal as refusal:

@@ -9,7 +9,7 @@ from harness.chat import ChatRig
 from harness.pi import ALT_W, TITLE
 from harness.puppet import DONE, WORKING
 from harness.world import write
-from inputlock import QUEUE_LIMIT, Delivery, Failed, Refusal, Said, Session, ToolEnded, ToolResult
+from inputlock import QUEUE_LIMIT, Delivery, Refusal, Session, Turn
 
 ESC = "\x1b[27u"
 ALT_R = "\x1br"
@@ -50,7 +50,7 @@ def test_a_question_past_the_queues_limit_is_refused_and_not_lost(chat):
 def test_esc_keeps_the_half_answer_and_hands_back_the_queue(chat):
     chat.enter("one")
     chat.enter("two")
-    chat.give(Said("half"))
+    chat.stream("half")
     chat.press(ESC)
     assert chat.screen()[1:4] == [" › one", " half", " stopped"]
     assert "› two" in chat.screen()
@@ -59,7 +59,7 @@ def test_esc_keeps_the_half_answer_and_hands_back_the_queue(chat):
 
 def test_enter_tries_a_failed_question_again(chat):
     chat.enter("one")
-    chat.give(Failed("no credit"))
+    chat.end("no credit")
     assert "no credit. Press Enter to try again." in chat.text()
     chat.enter("")
     chat.answer("ANSWER")
@@ -238,6 +238,16 @@ def test_a_merge_never_goes_to_another_conversation(chat):
     assert "The merge is kept" in chat.text()
 
 
+def test_a_run_stopped_while_the_merge_waits_for_its_answer_is_not_started_again(chat):
+    chat.enter("one")
+    chat.enter("/merge act")
+    chat.say("\x1b]7501;state=idle\x07")
+    chat.answer("ONE")
+    chat.wait(3)
+    assert prompts(chat) == []
+    assert "The merge is kept" in chat.text()
+
+
 @pytest.mark.parametrize("has_an_answer", [False, True])
 def test_a_steer_closes_the_chat_and_goes_with_or_without_an_answer(chat, has_an_answer):
     if has_an_answer:
@@ -255,7 +265,7 @@ def test_a_merge_with_no_answer_gives_its_words_back(chat):
 
 def test_a_merge_names_the_files_that_the_chat_changed(chat):
     chat.enter("fix it")
-    chat.give(ToolEnded("edit a.py", ToolResult.DONE, "", changed=["src/a.py"]))
+    chat.log.add(Turn("changed", "src/a.py"))
     chat.answer("FIXED")
     chat.enter("/steer go on")
     assert chat.main.merges[0].text.endswith("has changed these files: src/a.py")
@@ -264,9 +274,9 @@ def test_a_merge_names_the_files_that_the_chat_changed(chat):
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_merge_that_waits_for_its_answer_survives_a_hang_up(chat, tmp_path, is_killed):
     chat.enter("why")
-    chat.give(Said("because "))
+    chat.stream("because ")
     chat.enter("/merge act on it")
-    chat.give(Said("of this"))
+    chat.stream("of this")
     if not is_killed:
         chat.loop.jobs.start(chat.wrapper.finish())
         chat.wait(1)

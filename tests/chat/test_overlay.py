@@ -8,7 +8,7 @@ import pytest
 from harness.chat import ChatRig
 from harness.pi import ALT_W, TITLE
 from harness.terminals import TOGGLE
-from inputlock import Done, Said, Thought, ToolEnded, ToolResult
+from inputlock import ToolResult
 
 ROWS = "".join(f"row {number}\n" for number in range(100))
 CODE = "all:\n\tcc a.c"
@@ -28,11 +28,9 @@ def clipboard(chat):
 def test_ctrl_o_shows_and_hides_thinking_output_and_diffs(chat):
     details = ["PONDERING", "FILE TEXT", "+NEW LINE"]
     chat.enter("look")
-    chat.give(
-        Thought("PONDERING"),
-        ToolEnded("read a", ToolResult.DONE, "FILE TEXT"),
-        ToolEnded("edit a", ToolResult.DONE, "+NEW LINE", is_diff=True),
-    )
+    chat.stream("PONDERING", is_thought=True)
+    chat.call("read", "a", ToolResult.DONE, "FILE TEXT")
+    chat.call("edit", "a", ToolResult.DONE, "+NEW LINE", is_diff=True)
     chat.answer("SEEN")
     for shown in ([], details, []):
         assert [text for text in details if text in chat.text()] == shown
@@ -42,14 +40,15 @@ def test_ctrl_o_shows_and_hides_thinking_output_and_diffs(chat):
 
 def test_each_way_that_a_call_can_end_looks_different(chat):
     chat.enter("look")
-    chat.give(*(ToolEnded("ls", result, "") for result in ToolResult))
+    for result in ToolResult:
+        chat.call("ls", "", result)
     calls = [" ✓ ls", " ✗ ls · failed", " ⊘ ls · blocked", " – ls · declined"]
     assert chat.screen()[2:6] == calls
 
 
 def test_an_export_has_the_results_of_calls(chat, tmp_path):
     chat.enter("look")
-    chat.give(ToolEnded("read a", ToolResult.DONE, "FILE TEXT"))
+    chat.call("read", "a", ToolResult.DONE, "FILE TEXT")
     chat.answer("SEEN")
     chat.enter("/export")
     (export,) = tmp_path.glob(".agents/eval/*.md")
@@ -153,11 +152,11 @@ def test_a_held_esc_that_closes_the_chat_does_not_stop_an_unlocked_run(chat, esc
 
 def test_a_held_esc_stops_the_answer_and_leaves_the_chat_open(chat):
     chat.enter("one")
-    chat.give(Said("half"))
+    chat.stream("half")
     for gap_s in [2, 0.66, *[0.04] * 30]:
         chat.wait(gap_s)
         chat.type("\x1b[27u")
-    chat.give(Done())
+    chat.end()
     assert " stopped" in chat.screen()
 
 

@@ -10,7 +10,6 @@ from inputlock import (
     REMOVED_REF,
     Git,
     Loop,
-    Places,
     Refusal,
     RemovalCheck,
 )
@@ -258,19 +257,17 @@ REMOVABLE = {
 def check(world):
     """Runs a script in a new linked worktree, and then the check."""
     loop = Loop(world.env)
-    places = Places(world.env)
-    places.claim("wrapper")
-    loop.catch()
+    loop.places.claim("wrapper")
 
     def check(script, folder="linked"):
         done = world.run("sh", "-ec", SET_UP + script)
         assert done.returncode == 0, done.stdout + done.stderr
-        return loop.run(RemovalCheck(loop, places, str(world.root / folder)).run())
+        return loop.run(RemovalCheck(loop, str(world.root / folder)).run())
 
     yield check
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    places.release()
+    loop.places.release()
 
 
 @pytest.mark.parametrize("case", REFUSED)

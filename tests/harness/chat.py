@@ -5,19 +5,19 @@ from unittest import mock
 import inputlock
 from harness.pi import ALT_W, TITLE
 from harness.rig import Rig
-from inputlock import Delivery, Done, MessageEnded, Said, Session, Turn
+from inputlock import Delivery, Session, Turn
 
 MODELS = ["p/big", "p/small", "q/small-fast"]
 
 
 class ScriptedBackend(inputlock.ChatBackend):
-    """Keeps what it is asked. The test gives its events."""
+    """Keeps what it is asked. The test gives its answers."""
 
     program = "Script"
     can_edit = True
 
-    def __init__(self, host, feature, lane, with_history, main):
-        super().__init__(host, feature, lane, with_history)
+    def __init__(self, feature, lane, log, main):
+        super().__init__(feature, lane, log)
         self._main = main
         self._chosen_model = ""
         self.asked = []
@@ -35,7 +35,7 @@ class ScriptedBackend(inputlock.ChatBackend):
     async def ask(self, question, earlier):
         self.asked.append(question)
         self.earlier = list(earlier)
-        self._is_answering = True
+        self._begin()
 
     async def models(self):
         return MODELS
@@ -47,17 +47,11 @@ class ScriptedBackend(inputlock.ChatBackend):
         return {"Fork context": [Turn("user", "the main task")]}
 
     def _interrupt(self):
-        self._finish(Done())
+        self._finish()
 
     def close(self):
         super().close()
         self.is_closed = True
-
-    def give(self, event):
-        if isinstance(event, (Done, inputlock.Failed)):
-            self._finish(event)
-        else:
-            self._emit(event)
 
 
 class ScriptedAgent(inputlock.PtyAgent):
@@ -87,20 +81,17 @@ class ScriptedAgent(inputlock.PtyAgent):
             self.merges.append(merge)
         return self.delivery
 
-    def open_chat(self, feature, lane, with_history):
-        self.backends.append(ScriptedBackend(self._host, feature, lane, with_history, self))
+    def open_chat(self, feature, lane, log):
+        self.backends.append(ScriptedBackend(feature, lane, log, self))
         return self.backends[-1]
 
 
 class ChatRig(Rig):
     def __init__(self, folder, **options):
-        def main_agent(host, settings, places, launch, terminal):
-            self.main = ScriptedAgent(host, terminal, str(folder))
-            return self.main
-
         # Over SSH a copy goes to the terminal, and no program is started for it.
-        with mock.patch.object(inputlock, "main_agent", main_agent):
+        with mock.patch.dict(inputlock.OWN_WAYS, {options.get("agent", ""): ScriptedAgent}):
             super().__init__(folder, SSH_CONNECTION="1", **options)
+        self.main = self.wrapper._main
         self.say("\x1b[?2004h")
 
     @property
@@ -117,13 +108,27 @@ class ChatRig(Rig):
     def enter(self, line):
         assert self.press(f"{line}\r") == b""
 
-    def give(self, *events):
-        for event in events:
-            self.backend.give(event)
+    @property
+    def log(self):
+        return self.backend._log
+
+    def stream(self, text, is_thought=False):
+        self.loop.jobs.start(self.log.stream(text, is_thought))
+        self.wait(0.1)
+
+    def call(self, tool, path, result, output="", is_diff=False):
+        self.log.begin_call("call", tool, {"path": path} if path else {})
+        self.log.end_call("call", result, output, is_diff)
+        self.wait(0.1)
+
+    def end(self, failure=""):
+        self.backend._finish(failure)
         self.wait(0.1)
 
     def answer(self, text):
-        self.give(Said(text), MessageEnded(text), Done())
+        self.stream(text)
+        self.log.finish(text)
+        self.end()
 
     def exchange(self, question, answer):
         self.enter(question)

@@ -61,8 +61,7 @@ class Rig:
         self.places = self.loop.places
         self.places.own = str(folder)
         self.pty = StillPty()
-        parts = self.loop, self.settings, self.places, launch, self.display, self.pty
-        self.wrapper = inputlock.assemble(*parts)
+        self.wrapper = inputlock.assemble(self.loop, launch, self.display, self.pty)
         self.terminal = inputlock.Screen(rows, columns)
         self.wrapper.enter()
         self.wait(4)

@@ -358,7 +358,7 @@ def test_an_error_in_a_command_ends_its_feature_and_the_lock_stays(tmp_path):
     rig = Rig(tmp_path, watch=True)
     desk = rig.wrapper.desk
     feature = Feature("Noting", rig.loop, desk.notices.say)
-    desk.commands.add(Command(feature, ("note",), "", "", lambda _: 1 / 0, TypedIn.LINE))
+    desk.commands.add(Command(feature, "note", "", "", lambda _: 1 / 0, TypedIn.LINE))
     rig.spell("/note\r")
     assert "Noting failed, and is off" in rig.banner()
     assert (rig.press("\x03"), rig.state) == (b"", "WATCH")

@@ -57,7 +57,7 @@ def test_the_table(idle, steps, state):
         "settle": lambda: idle.say(DONE),
         "toggle": lambda: idle.press(TOGGLE),
         "quiet": lambda: idle.wait(61),
-        "manual": lambda: lock.configure(lock.policy._replace(stays_shut=True)),
+        "manual": lambda: idle.settings.save({"unlockPolicy": "manual"}),
         "pin": lambda: idle.ctl("lock"),
         "enable": lambda: lock.enable(True),
         "disable": lambda: lock.enable(False),

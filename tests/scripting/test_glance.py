@@ -11,7 +11,7 @@ from harness.model import Hold
 from harness.puppet import BLOCKED, DONE, WORKING
 from harness.scripts import background, wrapped
 from harness.world import write
-from inputlock import Bell, Status
+from inputlock import Status, ring_for_news
 
 ENDINGS = {"done": "✓ done", "error": "✗ failed"}
 
@@ -73,7 +73,7 @@ def test_focus_goes_to_a_dialog_and_then_to_a_result(world):
 @pytest.mark.parametrize("is_on", [True, False])
 def test_the_bell_rings_at_a_dialog_and_after_a_long_run(is_on):
     rung = []
-    bell = Bell({"bell": is_on}, types.SimpleNamespace(ring=lambda: rung.append(step)))
+    display = types.SimpleNamespace(ring=lambda: rung.append(step))
     steps = {
         "working": Status(activity="working"),
         "dialog": Status(activity="blocked"),
@@ -83,8 +83,8 @@ def test_the_bell_rings_at_a_dialog_and_after_a_long_run(is_on):
         "next run": Status(activity="working"),
         "short run": Status(took=9.9, result="done"),
     }
-    for step in steps:
-        bell.follow(steps[step])
+    for before, step in zip([Status(), *steps.values()], steps):
+        ring_for_news({"bell": is_on}, display, before, steps[step])
     assert rung == ["dialog", "long run"] * is_on
 
 

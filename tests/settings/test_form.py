@@ -7,7 +7,7 @@ import pytest
 from harness.model import Hold
 from harness.rig import Rig
 from harness.world import write
-from inputlock import SCHEMA, Feature, InputDecoder, SettingsForm
+from inputlock import SCHEMA, InputDecoder, SettingsForm
 
 DOWN, UP, HOME, END, ESC, CLEAR = "\x1b[B", "\x1b[A", "\x1b[H", "\x1b[F", "\x1b[27u", "\x15"
 RESET, DISCARD, SAVE = END + "\r", END + UP + "\r", END + UP * 2 + "\r"
@@ -25,9 +25,8 @@ class Form:
         self.notices = []
         self.rig = Rig(folder, rows=40, columns=200, **environment)
         self.settings = self.rig.settings
-        feature = Feature("The form", self.rig.loop, pytest.fail)
-        self.view = SettingsForm(self.rig.wrapper.desk, feature, self.settings, self.notices.append)
-        self.view.command(operand)
+        self.view = SettingsForm(self.rig.wrapper.desk, self.notices.append)
+        self.view.open(operand)
 
     def text(self):
         return "\n".join(self.rig.screen())
@@ -84,7 +83,7 @@ def test_discard_and_reset_draft_write_nothing_by_themselves(tmp_path):
     assert "unsaved changes" in form.type(ESC)
     form.type("\r")
     assert not form.view.is_showing
-    form.view.command("")
+    form.view.open("")
     assert "agent-settled" in form.type(RESET)
     assert not form.path.exists()
     form.type(SAVE)

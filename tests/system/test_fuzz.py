@@ -89,13 +89,13 @@ def fuzz_sockets_and_views(rng, folder):
     rig = Rig(folder, "pi", rows=rng.randint(1, 12), columns=rng.randint(1, 30), with_bridge=True)
     hello = {"type": "hello", "role": "main", "mode": "tui", "cwd": str(folder)}
     pipes = [rig.connect(hello), *(rig.connect(value(rng)) for _ in range(5))]
-    chat = rig.wrapper._views._chat
+    chat = rig.wrapper._views[0].chat
     for _ in range(60):
         line = rng.choice([rubbish(rng), json.dumps(value(rng)).encode()])
         rng.choice(pipes).note_received(line + b"\n")
         rig.type(rng.choice([rubbish(rng), *VIEW_KEYS]))
         if conversation := chat.conversation:
-            conversation.backend._take(value(rng))
+            conversation._feature.start(conversation.backend._take(value(rng)))
             conversation.transcript.stream(rubbish(rng).decode(errors="replace"))
         if rng.random() < 0.02:
             command = {"type": "command", "name": "herdr-config", "text": rng.choice(["", "reset"])}
