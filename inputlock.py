@@ -31,8 +31,8 @@ Read each section as a file. It has one job, and uses only the sections above it
     Status     what this wrapper is doing, as one published value
     Lane       what the side chat may do, and its prompts
     Turns      what is said in a side chat: its log, its transcript, its dialogs
-    Contracts  MainAgent and ChatBackend: what the rest needs from any agent
-    Pty        an agent that we reach through its pty, and the files of its record
+    Contracts  ChatBackend and Receipt: what every agent gives in its own way
+    Pty        MainAgent: the wrapped agent on its pty, and the files of its record
     Codex      Codex's record, and its own side chat
     Gemini     Gemini CLI's record, and what its title omits
     Copilot    GitHub Copilot CLI's record
@@ -4324,6 +4324,10 @@ class Reading(NamedTuple):
             return Activity.BLOCKED
         return Activity.WORKING if self.running else Activity.IDLE
 
+    @property
+    def is_at_rest(self) -> bool:
+        return not self.running and self.dialog is Dialog.NONE
+
 
 class AgentKeys(NamedTuple):
     """What keys do to the agent at this moment."""
@@ -7137,8 +7141,7 @@ class ChatLog:
 
 
 # ==== Contracts ===================================================================================
-# What the rest needs from the wrapped agent, and from whatever answers in the side chat. The
-# sections from Pty to Pi fulfil them, and no later one knows which agent it has.
+# What every agent gives in its own way: a back end for the side chat, and the fate of a prompt.
 
 ARRIVAL_WAIT_S = 15.0  # for our code in another process to connect to us
 START_WAIT_S = 30.0  # for an agent, or a run, to start
@@ -7391,6 +7394,9 @@ class Entry(NamedTuple):
     at: str = ""  # as a timestamp, if the record has one
 
 
+Latest = Callable[[], Reading]
+
+
 class Receipt:
     """Owns what the agent's own record has shown of one prompt that we sent."""
 
@@ -7468,9 +7474,6 @@ class Receipt:
             self.outcome = entry.step.value
             self.reason = entry.text
 
-    def note_run(self) -> None:
-        self.has_run = True
-
     def note_unconfirmed(self) -> None:
         self.is_unconfirmed = True
 
@@ -7478,10 +7481,50 @@ class Receipt:
         self.refusal = reason
         self.is_closed = True
 
-    def close(self, reported_outcome: str = "") -> None:
+    def close(self) -> None:
+        self.is_closed = True
+
+    async def follow(self, clock: Clock, latest: Latest, look: Callable[[], Job]) -> None:
+        """Returns once it is closed. look brings it up to date with the record."""
+        sent_at = clock.now
+        busy_at = sent_at
+        runs = latest().runs
+        while not self.is_closed:
+            # The record is read after the state, so that it has all that came before the end.
+            reading = latest()
+            had_arrived = self.has_arrived
+            await look()
+            is_running = reading.running or latest().running
+            self.has_run = self.has_run or is_running or latest().runs != runs
+            if is_running or self.has_arrived != had_arrived:
+                busy_at = clock.now
+            if clock.now >= sent_at + START_WAIT_S:
+                self.is_unconfirmed = True
+            if not is_running and (self.outcome or clock.now >= busy_at + self._patience_s):
+                self._give_up(reading.outcome)
+            is_soon = not is_running or clock.now < sent_at + RECORD_WAIT_S
+            await self._news(latest, reading.activity, POLL_S if is_soon else RECORD_WAIT_S)
+
+    def _news(self, latest: Latest, before: Activity, timeout: float) -> Until:
+        return Until(lambda: self.is_closed or latest().activity != before, timeout)
+
+    @property
+    def _patience_s(self) -> float:
+        """How long the record may stay silent while the agent rests."""
+        if self.has_run and not (self.can_be_shown or self.is_behind_a_run):
+            return 0.0
+        has_a_sign = self.has_run or self.has_arrived or self.reason or self.is_a_command
+        return RECORD_WAIT_S if has_a_sign else START_WAIT_S
+
+    def _give_up(self, reported_outcome: str) -> None:
         """A report of a failure counts. A report of success is no evidence for this prompt."""
-        if not self.outcome and reported_outcome != Step.DONE.value:
-            self.outcome = reported_outcome
+        is_missing = self.can_be_shown and not (self.is_accepted or self.is_a_command)
+        if self.reason and not self.has_arrived:
+            self.refusal = self.reason
+        elif is_missing and not self.has_run:
+            self.refusal = "the prompt did not arrive"
+        elif self.has_run and reported_outcome != Step.DONE.value:
+            self.outcome = self.outcome or reported_outcome
         self.is_closed = True
 
     async def sent(self) -> None:
@@ -7491,189 +7534,9 @@ class Receipt:
             raise Refusal(self.refusal)
 
 
-class MainAgent:
-    """What the rest needs from the wrapped agent. It owns the receipts that are still open."""
-
-    has_our_chat = False
-    has_its_own_btw = False
-
-    def __init__(self, host: Host, cwd: str) -> None:
-        self._host = host
-        self.cwd = cwd
-        self.session = Session()  # as last known
-        self._receipts: list[Receipt] = []
-        self._following = Feature("Following a sent prompt", host, self.notify)
-
-    # ---- Its state
-
-    @property
-    def latest(self) -> Reading:
-        raise NotImplementedError
-
-    @property
-    def is_at_rest(self) -> bool:
-        return not self.latest.running and self.latest.dialog is Dialog.NONE
-
-    @property
-    def aborts(self) -> int:
-        """How many runs have been interrupted so far."""
-        raise NotImplementedError
-
-    def follow(self, reading: Reading) -> Reading:
-        """Takes what the pty says, and gives that with what is known in this agent's own way."""
-        return reading
-
-    @property
-    def deadline(self) -> float | None:
-        """When to call follow again."""
-        return None
-
-    def keys(self) -> AgentKeys:
-        raise NotImplementedError
-
-    def has_empty_editor(self) -> bool:
-        """False where that is not known."""
-        raise NotImplementedError
-
-    @property
-    def can_be_steered(self) -> bool:
-        """Whether a prompt given at this moment would join the run under way."""
-        raise NotImplementedError
-
-    @property
-    def has_handed_over(self) -> bool:
-        """Whether another program, such as an external editor, has the terminal."""
-        return False
-
-    @property
-    def rows_below_editor(self) -> int:
-        return 0
-
-    def is_output_row(self, y: int) -> bool:
-        """Whether a click on this row of the screen is sure to change nothing."""
-        return False
-
-    def note_report(self, sequence: bytes) -> None:
-        """Hears of the sequences in its output that tell of its state."""
-
-    async def serve(self, link: Link, hello: Message) -> None:
-        """Serves our code inside the agent, if it has any."""
-
-    async def conversation(self) -> Session:
-        """Refuses where it cannot be told for certain."""
-        raise Refusal("this agent's conversation is not known")
-
-    def look_up_session(self) -> None:
-        """Brings `session` up to date, for an agent that does not tell us of a change."""
-
-    async def watch_session(self) -> None:
-        """Keeps doing so, for as long as it runs."""
-
-    def is_saved(self, session: Session) -> bool:
-        """Whether the agent keeps that conversation, so that it can be resumed."""
-        return False
-
-    def continues(self, session: Session) -> bool:
-        """Whether its conversation is that one, under a new name."""
-        return False
-
-    # ---- Driving it
-
-    async def started(self) -> None:
-        """Returns once it has started up, or has had the time to."""
-
-    async def begin_prompt(self, text: str) -> Receipt:
-        """From its return on, the prompt is on its way, whatever becomes of the caller."""
-        raise NotImplementedError
-
-    async def submit(self, text: str) -> None:
-        await (await self.begin_prompt(text)).sent()
-
-    async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
-        """For an agent at rest, or one that can be steered. None asks for another try."""
-        raise NotImplementedError
-
-    async def interrupt(self) -> None:
-        raise NotImplementedError
-
-    async def last_answer(self) -> str | None:
-        """None where no record tells."""
-        raise NotImplementedError
-
-    def notify(self, text: Notice, level: str = "info") -> None:
-        raise NotImplementedError
-
-    def repaint(self) -> None:
-        raise NotImplementedError
-
-    def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
-        raise Refusal("this agent has no side chat")
-
-    def open_own_chat(self, question: str) -> Job:
-        raise Refusal("There is no side chat around this agent")
-
-    # ---- Following a prompt
-
-    def _relay(self, *entries: Entry) -> None:
-        """For a record that comes to us by itself."""
-        for receipt, entry in itertools.product(self._receipts, entries):
-            receipt.take(entry)
-
-    def _begin_following(self, receipt: Receipt, look: Callable[[], Job]) -> None:
-        """look brings the receipt up to date."""
-        self._following.require()
-        self._receipts.append(receipt)
-        self._following.start(self._follow_prompt(receipt, look))
-
-    async def _follow_prompt(self, receipt: Receipt, look: Callable[[], Job]) -> None:
-        sent_at = self._host.now
-        busy_at = sent_at
-        runs = self.latest.runs
-        try:
-            while not receipt.is_closed:
-                # The record is read after the state, so that it has all that came before the end.
-                reading = self.latest
-                had_arrived = receipt.has_arrived
-                await look()
-                is_running = reading.running or self.latest.running
-                if is_running or self.latest.runs != runs:
-                    receipt.note_run()
-                if is_running or receipt.has_arrived != had_arrived:
-                    busy_at = self._host.now
-                if self._host.now >= sent_at + START_WAIT_S:
-                    receipt.note_unconfirmed()
-                if not is_running and (receipt.outcome or self._is_overdue(receipt, busy_at)):
-                    self._give_up_on(receipt, reading)
-                is_soon = not is_running or self._host.now < sent_at + RECORD_WAIT_S
-                await self._news_of(receipt, reading, POLL_S if is_soon else RECORD_WAIT_S)
-        finally:
-            receipt.close()
-            self._receipts.remove(receipt)
-
-    def _news_of(self, receipt: Receipt, reading: Reading, timeout: float) -> Until:
-        return Until(lambda: receipt.is_closed or self.latest.activity != reading.activity, timeout)
-
-    def _is_overdue(self, receipt: Receipt, busy_at: float) -> bool:
-        if receipt.has_run and not (receipt.can_be_shown or receipt.is_behind_a_run):
-            return True
-        has_a_sign = (
-            receipt.has_run or receipt.has_arrived or receipt.reason or receipt.is_a_command
-        )
-        return self._host.now >= busy_at + (RECORD_WAIT_S if has_a_sign else START_WAIT_S)
-
-    def _give_up_on(self, receipt: Receipt, reading: Reading) -> None:
-        is_missing = receipt.can_be_shown and not (receipt.is_accepted or receipt.is_a_command)
-        if receipt.reason and not receipt.has_arrived:
-            receipt.refuse(receipt.reason)
-        elif is_missing and not receipt.has_run:
-            receipt.refuse("the prompt did not arrive")
-        else:
-            receipt.close(reading.outcome if receipt.has_run else "")
-
-
 # ==== Pty =========================================================================================
-# An agent that we reach through its pty: by its screen, by pastes and by keys. Most such agents
-# also keep a record in files, which tells what became of a prompt.
+# The wrapped agent, as we reach it through its pty: by its screen, by pastes and by keys. Most
+# also keep a record, which tells what became of a prompt. The next sections add what one needs.
 
 INTERRUPT_GAP_S = 1.0  # Sooner, Claude would take two Escs for the key of its history.
 ERASE_A_LINE = b"\x15\x7f"  # Ctrl+U, and Backspace for the line's end
@@ -7751,13 +7614,6 @@ class SharedRecord(NamedTuple):
     pattern: str
     entries_of: Callable[[Message], Iterable[Entry]]
 
-    def files(self, environment: Mapping[str, str]) -> RecordFiles:
-        import glob  # Few runs need it.
-
-        folder = os.path.expanduser(environment.get(self.variable) or self.default_folder)
-        pattern = os.path.join(glob.escape(folder), self.pattern)
-        return RecordFiles(lambda: glob.iglob(pattern), self.entries_of)
-
 
 class Pty(Protocol):
     """What the wrapper needs of the agent's pty."""
@@ -7781,27 +7637,36 @@ class AgentTerminal(NamedTuple):
     pty: Pty
 
 
-class PtyAgent(MainAgent):
-    """Owns the prompts that we type into such an agent. A subclass adds what one agent needs."""
+class MainAgent:
+    """What the rest needs from the wrapped agent. It owns the prompts that we have sent there."""
 
     idle_message = ""  # of a report of work that does not count as a run
     expand_keys: Sequence[str] = ()  # that show more of a tool's output
     shared_record: SharedRecord | None = None
+    has_our_chat = False
+    has_its_own_btw = False
+    has_handed_over = False  # Another program, such as an external editor, has the terminal.
 
-    def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
-        super().__init__(host, cwd)
+    def __init__(self, terminal: AgentTerminal) -> None:
+        self._host = terminal.desk.host
         self._terminal = terminal
         self._input = terminal.desk.agent
         self._sight = terminal.signals.sight
-        self._environment = {**host.environment, **terminal.command.variables}
+        self._environment = {**self._host.environment, **terminal.command.variables}
         self._is_remote = terminal.command.program in REMOTE_SHELLS
-        self._starts_by = host.now + START_WAIT_S
-        self._has_started = False
+        self.cwd = self._host.environment.get("PWD", "")
+        self.session = Session()  # as last known
+        self._following = Feature("Following a sent prompt", self._host, self.notify)
+        self._receipts: list[Receipt] = []  # that are open
         self._last_run: Receipt | None = None  # while the latest run is that of a sent prompt
+        self._starts_by = self._host.now + START_WAIT_S
 
     @staticmethod
-    def variables_for_launch(places: Places, environment: Mapping[str, str]) -> dict[str, str]:
+    def variables_for_launch(host: Host) -> dict[str, str]:
         return {}
+
+    async def serve(self, link: Link, hello: Message) -> None:
+        """Serves our code inside the agent, if it has any."""
 
     # ---- Its state
 
@@ -7811,13 +7676,32 @@ class PtyAgent(MainAgent):
 
     @property
     def aborts(self) -> int:
+        """How many runs have been interrupted so far."""
         return self._input.aborts
 
     @property
     def can_be_steered(self) -> bool:
+        """Whether a prompt given at this moment would join the run under way."""
         return self.latest.running and self.latest.dialog is Dialog.NONE
 
+    @property
+    def deadline(self) -> float | None:
+        """When to call follow again."""
+        return None
+
+    @property
+    def rows_below_editor(self) -> int:
+        return 0
+
+    def is_output_row(self, y: int) -> bool:
+        """Whether a click on this row of the screen is sure to change nothing."""
+        return False
+
+    def note_report(self, sequence: bytes) -> None:
+        """Hears of the sequences in its output that tell of its state."""
+
     def follow(self, reading: Reading) -> Reading:
+        """Takes what the pty says, and gives that with what is known in this agent's own way."""
         last_run = self._last_run
         if reading.running and last_run and last_run.is_closed:
             self._last_run = None
@@ -7827,45 +7711,64 @@ class PtyAgent(MainAgent):
 
     def keys(self) -> AgentKeys:
         agent = self._sight.agent
-        keys = AgentKeys(
-            frozenset(agent.stop_keys),
-            frozenset(agent.pass_keys),
-            interrupt=agent.interrupt_keys,
-            lacks_our_commands=bool(agent.name),
-        )
+        keys = AgentKeys(frozenset(agent.stop_keys), frozenset(agent.pass_keys))
+        keys = keys._replace(interrupt=agent.interrupt_keys, lacks_our_commands=bool(agent.name))
         may_expand = self._host.settings["allowToolExpandInWatch"]
         return keys.also_looking(*self.expand_keys) if may_expand else keys
 
-    def _editor_state(self) -> EditorState:
+    def editor_state(self) -> EditorState:
         self._sight.look()
         return self._sight.editor
 
-    def has_empty_editor(self) -> bool:
-        return self._editor_state() is EditorState.EMPTY
-
-    def _is_ready(self) -> bool:
-        if not self._has_started:
-            shows_editor = self._editor_state() is not EditorState.HIDDEN
-            is_listening = shows_editor and self._terminal.display.takes_pastes()
-            self._has_started = is_listening or not self.is_at_rest
-        return self._has_started
-
     async def started(self) -> None:
-        if self._sight.agent.name in AGENTS:
-            await Until(self._is_ready, max(0.0, self._starts_by - self._host.now))
+        """Returns once it has started up, or has had the time to."""
+
+        def is_ready() -> bool:
+            shows_editor = self.editor_state() is not EditorState.HIDDEN
+            is_listening = shows_editor and self._terminal.display.takes_pastes()
+            return is_listening or not self.latest.is_at_rest
+
+        if self._sight.agent.name in AGENTS and self._host.now < self._starts_by:
+            await Until(is_ready, self._starts_by - self._host.now)
+            self._starts_by = NEVER
+
+    # ---- Its conversation, for an agent that has our side chat
+
+    async def conversation(self) -> Session:
+        """Refuses where it cannot be told for certain."""
+        return self.session
+
+    def look_up_session(self) -> None:
+        """Brings `session` up to date, for an agent that does not tell us of a change."""
+
+    def is_saved(self, session: Session) -> bool:
+        """Whether the agent keeps that conversation, so that it can be resumed."""
+        return False
+
+    def continues(self, session: Session) -> bool:
+        """Whether its conversation is that one, under a new name."""
+        return False
+
+    def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
+        raise NotImplementedError
+
+    def open_own_chat(self, question: str) -> Job:
+        raise Refusal("There is no side chat around this agent")
 
     # ---- Typing a prompt
 
-    def _refuse_a_dialog(self) -> None:
+    def refuse_a_dialog(self) -> None:
+        if self.latest.dialog is Dialog.OPENED:
+            raise Refusal("a picker or another program has the agent's keyboard; close it first")
         if self.latest.dialog is not Dialog.NONE:
             raise Refusal("a dialog is open; answer it first")
 
     def _check_editor(self) -> None:
         """Refuses unless it is empty. Only where we cannot read the screen do typed keys count."""
-        self._refuse_a_dialog()
+        self.refuse_a_dialog()
         if self.latest.is_in_side_view:
             raise Refusal("the agent shows a side view; leave it first")
-        editor = self._editor_state()
+        editor = self.editor_state()
         if editor is EditorState.HIDDEN:
             raise Refusal("the agent's input is not on its screen; close its picker or view")
         followed = self._terminal.keyboard.editor
@@ -7875,36 +7778,53 @@ class PtyAgent(MainAgent):
 
     async def _record(self) -> RecordFiles | None:
         """The files in which a prompt will turn up, if there are any that we can read."""
-        return self.shared_record.files(self._environment) if self.shared_record else None
+        import glob  # Few runs need it.
 
-    @property
-    def _relays_its_record(self) -> bool:
-        return False
+        if self.shared_record is None:
+            return None
+        variable, default_folder, pattern, entries_of = self.shared_record
+        folder = glob.escape(os.path.expanduser(self._environment.get(variable) or default_folder))
+        return RecordFiles(lambda: glob.iglob(os.path.join(folder, pattern)), entries_of)
 
     async def begin_prompt(self, text: str) -> Receipt:
+        """From its return on, the prompt is on its way, whatever becomes of the caller."""
         await self.started()
-        self._refuse_a_dialog()
+        self._following.require()
+        self.refuse_a_dialog()
         if self._sight.agent.name in AGENTS and not self._terminal.display.takes_pastes():
             raise Refusal("the agent is not ready for a prompt")
         record = None if self._is_remote else await self._record()
-        claim = contextlib.ExitStack()
-        with claim:
+        with contextlib.ExitStack() as claim:
             if record and self.shared_record:
                 claim.callback(await self._host.places.claim_text(text))
             await self._await_empty_editor()
             if record:
                 await record.skip_to_their_ends()
-            receipt = Receipt(text, self.latest.running, bool(record) or self._relays_its_record)
+            receipt = Receipt(text, self.latest.running, can_be_shown=bool(record))
             self._type(f"{text} " if re.search(TAKES_THE_ENTER, text) else text)
             self._following.start(self._see_through(receipt, record, claim.pop_all()))
         return receipt
+
+    async def submit(self, text: str) -> None:
+        await (await self.begin_prompt(text)).sent()
+
+    async def _follow_prompt(self, receipt: Receipt, look: Callable[[], Job]) -> None:
+        self._receipts.append(receipt)
+        with contextlib.closing(receipt):
+            await receipt.follow(self._host, lambda: self.latest, look)
+        self._receipts.remove(receipt)
+
+    def _relay(self, *entries: Entry) -> None:
+        """For a record that comes to us by itself."""
+        for receipt, entry in itertools.product(self._receipts, entries):
+            receipt.take(entry)
 
     async def _await_empty_editor(self) -> None:
         """The screen may still show the prompt before this one, or be half drawn."""
         keyboard = self._terminal.keyboard
 
         def is_decided() -> bool:
-            is_free = self._editor_state() in (EditorState.EMPTY, EditorState.UNKNOWN)
+            is_free = self.editor_state() in (EditorState.EMPTY, EditorState.UNKNOWN)
             return is_free or self.latest.dialog is not Dialog.NONE
 
         await keyboard.rest()
@@ -7921,7 +7841,7 @@ class PtyAgent(MainAgent):
         try:
             await Until(lambda: self._input.is_flushed)
             await pause(ENTER_AFTER_PASTE_S)
-            self._refuse_a_dialog()
+            self.refuse_a_dialog()
             self._input.write(b"\r")
         finally:
             self._input.hold_keys(ENTER_AFTER_PASTE_S)
@@ -7935,8 +7855,8 @@ class PtyAgent(MainAgent):
             try:
                 await self._press_enter()
                 self._last_run = receipt
-                entered_at = self._host.now
-                self._begin_following(receipt, lambda: self._look(receipt, record, entered_at))
+                look = functools.partial(self._look, receipt, record, self._host.now)
+                self._following.start(self._follow_prompt(receipt, look))
             except Refusal as refusal:
                 receipt.refuse(str(refusal))
             await Until(lambda: receipt.has_arrived or receipt.is_closed)
@@ -7950,23 +7870,19 @@ class PtyAgent(MainAgent):
         if receipt.is_accepted or receipt.is_unconfirmed or receipt.is_closed:
             return
         is_late = self._host.now >= entered_at + RECORD_WAIT_S
-        has_left_editor = self._editor_state() is not EditorState.DRAFT
-        if has_left_editor and (not receipt.can_be_shown or (receipt.is_behind_a_run and is_late)):
+        has_left = self.editor_state() is not EditorState.DRAFT
+        if has_left and (not receipt.can_be_shown or (receipt.is_behind_a_run and is_late)):
             receipt.note_unconfirmed()
         may_be_on_its_way = receipt.has_run and not receipt.is_behind_a_run
         is_untouched = self._terminal.keyboard.editor.latest.at < entered_at
-        if (
-            is_late
-            and is_untouched
-            and not (has_left_editor or may_be_on_its_way or receipt.reason)
-        ):
+        if is_late and is_untouched and not (has_left or may_be_on_its_way or receipt.reason):
             receipt.refuse("the agent did not take the prompt when Enter was pressed")
 
     async def _erase(self, text: str, typed_at: float) -> None:
         """A prompt that did not go can be left in the editor, where it would spoil the next."""
         keyboard = self._terminal.keyboard
         await Until(lambda: self.latest.dialog in (Dialog.NONE, Dialog.DEFERRED))
-        is_left = self._editor_state() is EditorState.DRAFT and not self._receipts
+        is_left = self.editor_state() is EditorState.DRAFT and not self._receipts
         if is_left and keyboard.editor.latest.at < typed_at:
             rows = text.count("\n") + len(text) // self._terminal.display.geometry.agent.columns
             self._input.insert(ERASE_A_LINE * min(2 * rows + 2, ERASED_LINES_LIMIT))
@@ -7974,6 +7890,7 @@ class PtyAgent(MainAgent):
     # ---- The rest
 
     async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
+        """For an agent at rest, or one that can be steered. None asks for another try."""
         if await self.conversation() != session:
             return Delivery.KEPT
         if not self._terminal.keyboard.is_resting:  # What is being typed may be /clear.
@@ -7997,13 +7914,13 @@ class PtyAgent(MainAgent):
                 await Until(lambda: not self.latest.running, INTERRUPT_GAP_S)
 
     async def last_answer(self) -> str | None:
-        last_run = self._last_run
-        if last_run and not self.latest.running:
-            await Until(lambda: last_run.is_closed, RECORD_WAIT_S)
-        is_whole = last_run and last_run.is_closed and last_run.has_arrived and last_run.outcome
-        return last_run.answer if last_run and is_whole else None
+        """None where no record tells."""
+        run = self._last_run
+        if run and not self.latest.running:
+            await Until(lambda: run.is_closed, RECORD_WAIT_S)
+        return run.answer if run and run.is_closed and run.has_arrived and run.outcome else None
 
-    def notify(self, text: Notice, level: str = "info") -> None:
+    def notify(self, text: Notice) -> None:
         self._terminal.desk.notices.say(text, 2 * NOTICE_S)
 
     def repaint(self) -> None:
@@ -8036,26 +7953,25 @@ def codex_entries(line: Message) -> Iterator[Entry]:
         yield Entry(Step.DONE)
 
 
-class CodexAgent(PtyAgent):
+class CodexAgent(MainAgent):
     """Codex on its pty. It owns the state of the main run while Codex's side chat hides that."""
 
     shared_record = SharedRecord("CODEX_HOME", "~/.codex", "sessions/*/*/*/*.jsonl", codex_entries)
 
-    def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
-        super().__init__(host, terminal, cwd)
+    def __init__(self, terminal: AgentTerminal) -> None:
+        super().__init__(terminal)
         self._main_run = Reading()
         self._runs_in_side_views = 0
-        self._grace_until: float | None = None
+        self._grace_until = NEVER
 
-    def _give_up_on(self, receipt: Receipt, reading: Reading) -> None:
+    async def _look(self, receipt: Receipt, record: RecordFiles | None, entered_at: float) -> None:
         """A hook's refusal is in no record, so its reason comes from the screen."""
-        self._sight.look()
-        refusal = re.search(CODEX_HOOKS_REFUSAL, self._sight.text)
-        if refusal and receipt.has_run and not receipt.has_arrived:
-            receipt.take(
-                Entry(Step.REFUSAL, one_line(refusal[1]).lstrip("└ ") or "no reason given")
-            )
-        super()._give_up_on(receipt, reading)
+        await super()._look(receipt, record, entered_at)
+        if receipt.has_run and not (receipt.has_arrived or self.latest.running):
+            self._sight.look()
+            if refusal := re.search(CODEX_HOOKS_REFUSAL, self._sight.text):
+                reason = one_line(refusal[1]).lstrip("└ ")
+                receipt.take(Entry(Step.REFUSAL, reason or "no reason given"))
 
     def keys(self) -> AgentKeys:
         keys = super().keys()
@@ -8069,10 +7985,11 @@ class CodexAgent(PtyAgent):
         has_cursor = sight.matches(CODEX_CURSOR_IN_SIDE_VIEW, sight.before_cursor)
         is_shown = has_cursor or sight.shows(CODEX_SIDE_VIEW)
         if is_shown or reading.running or not last.running:
-            self._grace_until = None
-        elif self._grace_until is None:
+            self._grace_until = NEVER
+        elif self._grace_until == NEVER:
             self._grace_until = self._host.now + REPORT_LAG_S
-        is_in_grace = self.deadline is not None and not self._has_recorded_an_end
+        has_recorded_an_end = any(receipt.outcome for receipt in self._receipts)
+        is_in_grace = self.deadline is not None and not has_recorded_an_end
         if is_shown or last.is_in_side_view or (is_in_grace and reading.runs == last.runs):
             self._runs_in_side_views = reading.runs - last.runs
         reading = reading._replace(runs=reading.runs - self._runs_in_side_views)
@@ -8089,12 +8006,8 @@ class CodexAgent(PtyAgent):
         return super().follow(reading)
 
     @property
-    def _has_recorded_an_end(self) -> bool:
-        return any(receipt.outcome for receipt in self._receipts)
-
-    @property
     def deadline(self) -> float | None:
-        return None if self._grace_until is None else next_of(self._host.now, self._grace_until)
+        return next_of(self._host.now, self._grace_until)
 
     def open_own_chat(self, question: str) -> Job:
         self._type(f"/side {question}".strip())
@@ -8141,7 +8054,7 @@ def gemini_entries(line: Message) -> Iterator[Entry]:
         yield Entry(Step.INTERRUPTED)
 
 
-class GeminiAgent(PtyAgent):
+class GeminiAgent(MainAgent):
     """Gemini CLI on its pty."""
 
     shared_record = SharedRecord(
@@ -8189,7 +8102,7 @@ def copilot_entries(line: Message) -> Iterator[Entry]:
         yield Entry(Step.INTERRUPTED)
 
 
-class CopilotAgent(PtyAgent):
+class CopilotAgent(MainAgent):
     """GitHub Copilot CLI on its pty."""
 
     shared_record = SharedRecord(
@@ -8217,7 +8130,7 @@ def kimi_entries(line: Message) -> Iterator[Entry]:
         yield Entry(ending, text_in(object_in(line, "error"), "message"))
 
 
-class KimiAgent(PtyAgent):
+class KimiAgent(MainAgent):
     """Kimi Code on its pty."""
 
     shared_record = SharedRecord(
@@ -8329,11 +8242,11 @@ def opencode_question(asked: Message) -> str:
     return " ".join([*questions, text_in(asked, "permission"), *list_in(asked, "patterns", str)])
 
 
-class OpencodeAgent(PtyAgent):
+class OpencodeAgent(MainAgent):
     """opencode on its pty. It owns what the plugin has relayed."""
 
-    def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
-        super().__init__(host, terminal, cwd)
+    def __init__(self, terminal: AgentTerminal) -> None:
+        super().__init__(terminal)
         self._view: OpencodeView | None = None
         self._unanswered: dict[str, Entry] = {}  # prompts, by the id of their message
         self._endings: dict[str, list[Entry]] = {}  # of each conversation's last message
@@ -8342,15 +8255,15 @@ class OpencodeAgent(PtyAgent):
         has_plugins = {"--pure", "--mini"}.isdisjoint(terminal.command.arguments)
         is_expected = has_plugins and OPENCODE_CONFIG_VARIABLE not in self._environment
         is_expected = is_expected and not self._is_remote
-        self._plugin_due = host.now + ARRIVAL_WAIT_S if is_expected else NEVER
+        self._plugin_due = self._host.now + ARRIVAL_WAIT_S if is_expected else NEVER
 
     @staticmethod
-    def variables_for_launch(places: Places, environment: Mapping[str, str]) -> dict[str, str]:
-        if OPENCODE_CONFIG_VARIABLE in environment:  # It names one file, and the user's stays.
+    def variables_for_launch(host: Host) -> dict[str, str]:
+        if OPENCODE_CONFIG_VARIABLE in host.environment:  # It names one file: the user's stays.
             return {}
-        plugin = install_script(places, "inputlock.mjs", OPENCODE_PLUGIN)
-        config = install_script(places, "tui.json", json.dumps({"plugin": [plugin]}))
-        return {OPENCODE_CONFIG_VARIABLE: config, BRIDGE_VARIABLE: places.socket}
+        plugin = install_script(host.places, "inputlock.mjs", OPENCODE_PLUGIN)
+        config = install_script(host.places, "tui.json", json.dumps({"plugin": [plugin]}))
+        return {OPENCODE_CONFIG_VARIABLE: config, BRIDGE_VARIABLE: host.places.socket}
 
     async def serve(self, link: Link, hello: Message) -> None:
         if self._view:
@@ -8390,9 +8303,9 @@ class OpencodeAgent(PtyAgent):
         self._endings[text_in(message, "root")] = ending
         self._relay(*(entry._replace(at=at) for entry in ending))
 
-    @property
-    def _relays_its_record(self) -> bool:
-        return self._view is not None
+    async def _record(self) -> RecordFiles | None:
+        """The plugin relays the record, so there is no file to read."""
+        return RecordFiles(list, opencode_ending) if self._view else None
 
     def follow(self, reading: Reading) -> Reading:
         view = self._view
@@ -8420,10 +8333,10 @@ class OpencodeAgent(PtyAgent):
         keys = super().keys()
         return keys.also_looking("up", "left", "right") if self.latest.is_in_side_view else keys
 
-    def _editor_state(self) -> EditorState:
+    def editor_state(self) -> EditorState:
         if self._view is None:
             is_starting = self._host.now < self._plugin_due
-            return EditorState.HIDDEN if is_starting else super()._editor_state()
+            return EditorState.HIDDEN if is_starting else super().editor_state()
         if not self._view.has_editor:
             return EditorState.HIDDEN
         return EditorState.DRAFT if self._view.has_draft else EditorState.EMPTY
@@ -9068,17 +8981,19 @@ class ClaudeChat(ChatBackend):
         return arguments
 
 
-class ClaudeAgent(PtyAgent):
+class ClaudeAgent(MainAgent):
     """Claude Code on its pty, with the conversation that its files tell of."""
 
     idle_message = r"(\d+ (shell|monitor)s?,? )+still running"
     expand_keys = ("ctrl+o",)
     has_its_own_btw = True
 
-    def __init__(self, host: Host, terminal: AgentTerminal, cwd: str) -> None:
-        super().__init__(host, terminal, cwd)
+    def __init__(self, terminal: AgentTerminal) -> None:
+        super().__init__(terminal)
         self.has_our_chat = not terminal.command.is_out_of_reach
-        self._files = ClaudeFiles(host, terminal.pty.pid, self._environment)
+        self._files = ClaudeFiles(self._host, terminal.pty.pid, self._environment)
+        if self.has_our_chat:
+            Feature("Following Claude", self._host, self.notify).start(self._watch_session())
 
     def follow(self, reading: Reading) -> Reading:
         has_shell = self._terminal.signals.shell.has_shell
@@ -9087,8 +9002,8 @@ class ClaudeAgent(PtyAgent):
         is_free = reading.running and self._sight.shows(CLAUDE_FREE_PROMPT)
         return super().follow(reading._replace(prompt_is_free=is_free))
 
-    def _editor_state(self) -> EditorState:
-        editor = super()._editor_state()
+    def editor_state(self) -> EditorState:
+        editor = super().editor_state()
         # Over ssh, a row that begins with $ could be a shell's.
         plain = self._terminal.command.launcher and re.search(CLAUDE_PLAIN_EDITOR, self._sight.text)
         if editor is EditorState.HIDDEN and plain:
@@ -9105,7 +9020,7 @@ class ClaudeAgent(PtyAgent):
     def look_up_session(self) -> None:
         self.session = self._files.latest_session()
 
-    async def watch_session(self) -> None:
+    async def _watch_session(self) -> None:
         """Only an Enter can have resumed or cleared a conversation."""
         editor = self._terminal.keyboard.editor
         await self.started()
@@ -9144,7 +9059,11 @@ class ClaudeAgent(PtyAgent):
         began_at = timestamp(max(0.0, time.time() - age_s))
         while True:
             excerpt = await self._files.read(self.session, Excerpt())
-            if excerpt.settled_at >= began_at or not self.is_at_rest or self._host.now >= give_up:
+            if (
+                excerpt.settled_at >= began_at
+                or not self.latest.is_at_rest
+                or self._host.now >= give_up
+            ):
                 has_no_record = not excerpt.end and self._terminal.desk.lock.runs
                 return None if has_no_record else final_answer(excerpt.turns)
             await pause(POLL_S)
@@ -9373,7 +9292,7 @@ export default function (pi) {
       system_prompt: ctx.getSystemPrompt(),
       hooks: Object.fromEntries(extensions.map((each) => [each.path, [...each.handlers.keys()]])),
     }),
-    models: () => ctx.modelRegistry.getAvailable().map(describe),
+    models: () => ({ models: ctx.modelRegistry.getAvailable().map(describe) }),
     append: (message) => shared.sendMessage(message, { triggerTurn: false }),
     async complete(title, request, options) {
       const waiting = new AbortController();
@@ -9704,9 +9623,13 @@ class Remote:
     def tell(self, path: str, *args: object) -> None:
         self.link.send(path=path, args=args)
 
-    async def call(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Message:
-        """The result is under "value", so that the tolerant readers can take it apart."""
-        return {"value": await self.link.request("Pi", timeout, {"path": path, "args": args})}
+    async def call(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Any:
+        return await self.link.request("Pi", timeout, {"path": path, "args": args})
+
+    async def get(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Message:
+        """For a call that gives an object."""
+        value = await self.call(path, *args, timeout=timeout)
+        return value if isinstance(value, dict) else {}
 
     async def use_key(self, key: ApiKey) -> None:
         """Does what --api-key does, but not on a command line."""
@@ -9855,9 +9778,9 @@ class PiRun:
         if was_aborted and name in ("agent_end", "agent_settled"):
             self._outcome = "interrupted"
 
-    def reading(self, is_at_editor: bool) -> Reading:
+    def reading(self, editor: EditorView) -> Reading:
         is_running = self._is_running or self.is_compacting
-        dialog = Dialog.NONE if is_at_editor else Dialog.OPENED
+        dialog = Dialog.NONE if editor.focused else Dialog.OPENED
         return Reading(
             "bridge",
             is_running,
@@ -9865,6 +9788,7 @@ class PiRun:
             question=self._question,
             question_text=self._title if self._is_asking else "",
             outcome="" if is_running else self._outcome,
+            menu=Menu.IN_EDITOR if editor.completing else Menu.NONE,
             runs=self._runs,
             reports=self._reports,
             label=self._causes[-1][1] if self._causes else "",
@@ -9887,23 +9811,19 @@ class PiCalls(Remote):
             "limit": limit,
             "budget": budget * ENTRY_OVERHEAD,
         }
-        found = object_in(await self.call("own.entries", wanted), "value")
+        found = await self.get("own.entries", wanted)
         turns = [turn for entry in list_in(found, "entries", dict) for turn in pi_turns(entry)]
         return History(turns, text_in(found, "leaf"), bool(found.get("complete")))
 
     async def setup(self) -> PiSetup:
-        return from_message(PiSetup, object_in(await self.call("own.setup"), "value"))
-
-    async def models(self) -> list[str]:
-        return list_in(await self.call("own.models"), "value", str)
+        return from_message(PiSetup, await self.get("own.setup"))
 
     async def edit_text(self, title: str, prefill: str = "") -> str | None:
-        reply = await self.call("ctx.ui.editor", title, printable(prefill), timeout=None)
-        return None if reply["value"] is None else text_in(reply, "value")
+        text = await self.call("ctx.ui.editor", title, printable(prefill), timeout=None)
+        return text if isinstance(text, str) else None
 
     async def confirm(self, title: str, text: str) -> bool:
-        reply = await self.call("ctx.ui.confirm", title, printable(text), timeout=None)
-        return reply["value"] is True
+        return await self.call("ctx.ui.confirm", title, printable(text), timeout=None) is True
 
     async def complete(self, title: str, instructions: str, text: str, max_tokens: int) -> str:
         """One answer of the main model, outside the conversation. Esc cancels it."""
@@ -9911,8 +9831,7 @@ class PiCalls(Remote):
         message = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
         request = {"systemPrompt": instructions, "messages": [message]}
         options = {"maxTokens": max_tokens}
-        reply = await self.call("own.complete", title, request, options, timeout=None)
-        answer = object_in(reply, "value")
+        answer = await self.get("own.complete", title, request, options, timeout=None)
         if answer.get("stopReason") == "aborted":
             raise Refusal("cancelled")
         if answer.get("stopReason") == "error":
@@ -9935,7 +9854,7 @@ class PiCalls(Remote):
         self.tell("ctx.shutdown")
 
     async def active_tools(self) -> list[str]:
-        return list_in(await self.call("pi.getActiveTools"), "value", str)
+        return list(await self.call("pi.getActiveTools") or [])
 
     async def keep_only_tools(self, names: Iterable[str]) -> None:
         active = await self.active_tools()
@@ -9949,8 +9868,10 @@ class PiCalls(Remote):
 class PiAdditions:
     """Owns what we add to the main Pi: tools, typed commands, and notes for its model."""
 
-    def __init__(self, host: Host, commands: Commands, is_running: Callable[[], bool]) -> None:
-        self._settings = host.settings
+    def __init__(
+        self, settings: Settings, commands: Commands, is_running: Callable[[], bool]
+    ) -> None:
+        self._settings = settings
         self.commands = commands
         self._is_running = is_running
         self._remote = PiCalls(closed_link())
@@ -10045,10 +9966,6 @@ class PiAdditions:
         self._aborted_calls.clear()
         self.send_notes({"triggerTurn": False})
 
-    def run_command(self, name: str, operand: str) -> None:
-        if command := self.commands.named(name, TypedIn.EDITOR):
-            command.run(operand, self._remote.notify)
-
 
 def pi_keys(
     defaults: AgentKeys, bindings: Message, editor: EditorView, settings: Settings
@@ -10073,266 +9990,72 @@ def pi_keys(
     return AgentKeys(stop, look, submit, interrupt)
 
 
-class Pi(MainAgent):
-    """The main Pi, over the bridge. It owns that link, and what Pi has said over it."""
-
-    has_our_chat = True
+class Pi:
+    """The bridge's server. It owns the link to the main Pi, and what Pi has said over it."""
 
     def __init__(
-        self, host: Host, command: PiCommand, commands: Commands, pty: PtyAgent | None, key: ApiKey
+        self, feature: Feature, command: AgentCommand, commands: Commands, api_key: ApiKey
     ) -> None:
-        """pty serves while the bridge is down. A Pi with no terminal has none."""
-        super().__init__(host, pty.cwd if pty else "")
-        self._settings = host.settings
-        self._places = host.places
-        self.command = command
-        self.additions = PiAdditions(host, commands, lambda: self.latest.running)
-        self._pty = pty
-        self.api_key = key
-        self._feature = Feature("The bridge to Pi", host, self.notify)
-        self._feature.on_failure(lambda: self.calls.link.close())
+        self._feature = feature
+        self._settings = feature.host.settings
+        self.command = PiCommand(command)
+        self.additions = PiAdditions(self._settings, commands, lambda: self.latest.running)
         self.calls = PiCalls(closed_link())
-        self._run = PiRun(is_running=False, before=Reading())
+        self.run = PiRun(is_running=False, before=Reading())
         self._duties: dict[str, Callable[[], Until]] = {}
         self._sides: dict[str, Callable[[Link, Message], Job]] = {}
         self.written = WrittenFiles()
         self._noting_writes = Turnstile()
+        self.session = Session()
+        self.cwd = ""
         self.model = ""
+        self.api_key = api_key
         self.editor = EditorView()
         self.is_ready = False
-        self.greetings = 0
-        self._has_handed_over = False
-        self._bindings: Message = {}
-        self._keys: tuple[object, AgentKeys] = None, AgentKeys()
-        self._aborts = 0
-        self._is_between_turns = False
-        self._last_prompt = ""
-        self._prompts = 0
-
-    def before(self, moment: str, feature: Feature, duty: Callable[[], Job]) -> None:
-        """Pi waits for the duty before the "start" or the "end" of each session."""
-        self._duties[moment] = lambda: feature.start(duty()).wait()
-
-    # ---- As a MainAgent
+        self.is_between_turns = False
 
     @property
     def alive(self) -> bool:
         return self.calls.link.alive
 
-    def reading(self) -> Reading | None:
-        if not self.alive:
-            return None
-        reading = self._run.reading(self.editor.focused and not self._has_handed_over)
-        return reading._replace(menu=Menu.IN_EDITOR) if self.editor.completing else reading
-
     @property
     def latest(self) -> Reading:
-        return self.reading() or (self._pty.latest if self._pty else Reading())
+        return self.run.reading(self.editor) if self.alive else Reading()
 
-    def follow(self, reading: Reading) -> Reading:
-        return self.reading() or reading
+    def before(self, moment: str, feature: Feature, duty: Callable[[], Job]) -> None:
+        """Pi waits for the duty before the "start" or the "end" of each session."""
+        self._duties[moment] = lambda: feature.start(duty()).wait()
 
-    def has_empty_editor(self) -> bool:
-        return self.alive and self.editor.empty
+    def expect_side(self, role: str, serve: Callable[[Link, Message], Job]) -> None:
+        self._sides[role] = serve
 
-    def keys(self) -> AgentKeys:
-        assert self._pty
-        keys = self._pty.keys()
-        if not (self.alive and self._bindings):
-            return keys
-        facts = keys, self.editor, self.greetings, self._settings.version
-        if facts != self._keys[0]:
-            self._keys = facts, pi_keys(keys, self._bindings, self.editor, self._settings)
-        return self._keys[1]
-
-    @property
-    def aborts(self) -> int:
-        return self._aborts
-
-    @property
-    def is_at_rest(self) -> bool:
-        reading = self.reading()
-        return reading is not None and not reading.running and reading.dialog is Dialog.NONE
-
-    @property
-    def can_be_steered(self) -> bool:
-        return self._is_between_turns
-
-    @property
-    def has_handed_over(self) -> bool:
-        return self._has_handed_over
-
-    @property
-    def rows_below_editor(self) -> int:
-        return self.calls.rows_below_editor
-
-    def is_output_row(self, y: int) -> bool:
-        """Pi's editor lies between the last two rules on the screen."""
-        assert self._pty
-        screen = self._pty._terminal.display.mirror.current()
-        rules = [row for row in range(screen.rows) if screen.line(row, 2) == "──"]
-        return len(rules) >= 2 and y < rules[-2] and not self.editor.completing
-
-    def note_report(self, sequence: bytes) -> None:
-        # Pi switches pastes off when it gives the terminal to an external editor or a shell.
-        if sequence == PASTE_MODE_OFF and self.alive and not self._has_handed_over:
-            self._has_handed_over = True
-            self._feature.start(self._await_return())
-
-    async def _await_return(self) -> None:
-        with contextlib.suppress(Refusal):
-            await self.calls.call("own.nextFrame", timeout=None)
-        self._has_handed_over = False
-
-    async def conversation(self) -> Session:
-        return self.session
-
-    def is_saved(self, session: Session) -> bool:
-        """The file of a chat in a pane lies in our own folder, and goes with it."""
-        return bool(session.file) and os.path.dirname(session.file) != self._places.own
-
-    async def started(self) -> None:
-        if not self.greetings:
-            await Until(lambda: self.is_ready, START_WAIT_S)
-
-    async def begin_prompt(self, text: str) -> Receipt:
-        await Until(lambda: not (self.alive and self._run.is_compacting))
-        if not await Until(lambda: self.is_ready and self.alive, START_WAIT_S):
-            raise Refusal("the agent is not ready for a prompt")
-        receipt = Receipt(text, self.latest.running, can_be_shown=True)
-        handing_in = self._following.start(self._hand_in(receipt))
-
-        async def look() -> None:
-            await Until(lambda: receipt.has_arrived or handing_in.is_done)
-
-        self._begin_following(receipt, look)
-        return receipt
-
-    async def _hand_in(self, receipt: Receipt) -> None:
-        """Pi answers once the prompt is queued, an extension has taken it, or its run is over."""
-        prompts = self._prompts
-        try:
-            reply = object_in(
-                await self.calls.call("own.submit", receipt.text, timeout=None), "value"
-            )
-        except Refusal as refusal:
-            receipt.refuse(str(refusal))
+    async def serve(self, link: Link, hello: Message, hear: Callable[[Message], None]) -> None:
+        """hear gets each message of the main Pi, once it has been taken in here."""
+        if side := self._sides.pop(text_in(hello, "role"), None):
+            await side(link, hello)
+        if hello.get("role") != "main":
             return
-        if queued := text_in(reply, "queued"):
-            receipt.also_known_as(queued)  # An extension may have rewritten it.
-            receipt.take(Entry(Step.QUEUED, queued))
-        elif reply.get("known") and prompts == self._prompts:
-            receipt.refuse("an extension took the prompt, so no model saw it")
-
-    def _take_said(self, message: Message) -> None:
-        if message.get("role") == "user":
-            self._prompts += 1
-            self._last_prompt = text_of(message)
-            for receipt in self._receipts:
-                # An extension may have added to a prompt that began a run of its own.
-                if not receipt.is_accepted and receipt.text in self._last_prompt:
-                    receipt.also_known_as(self._last_prompt)
-        self._relay(*pi_entries(message))
-
-    async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
-        if self._is_between_turns:
-            return await self._steer(merge.as_one_prompt)
-        if not merge.text:
-            await self.submit(merge.prompt)
-            return Delivery.SENT
-        message = {"customType": "btw-merge", "content": merge.text, "display": True}
-        message["details"] = {"merge": merge.id}
-        reply = await self.calls.call("own.deliver", session.id, message, merge.prompt)
-        if reply["value"] is not True:
-            return None
-        await Until(lambda: not self.is_at_rest, STOP_WAIT_S)
-        return Delivery.MERGED
-
-    async def _steer(self, text: str) -> Delivery:
-        """It is one message, since Pi answers each steering message in a request of its own."""
-
-        def has_arrived() -> bool:
-            return self._last_prompt == text
-
-        self._last_prompt = ""
-        self.calls.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
-        await Until(lambda: has_arrived() or self.is_at_rest or not self.alive)
-        await Until(has_arrived, EXIT_WAIT_S)
-        return Delivery.MERGED if has_arrived() else Delivery.KEPT
-
-    async def interrupt(self) -> None:
-        assert self._pty
-        reading = self.reading()
-        if reading and not self._run.is_compacting:
-            self.calls.tell("ctx.abort")
-        if reading is None or reading.dialog is Dialog.ASKED or self._run.is_compacting:
-            await self._pty.interrupt()
-
-    async def last_answer(self) -> str | None:
-        if not self.alive:
-            return None
-        history = await self.calls.history(1, LINE_LIMIT, only_words=True)
-        return "".join(turn.text for turn in history.turns[-1:] if turn.role != "user")
-
-    def notify(self, text: Notice, level: str = "info") -> None:
-        if self._pty and not self.alive:
-            self._pty.notify(text, level)
-        self.calls.notify(text, level)
-
-    def repaint(self) -> None:
-        self.calls.tell("tui.requestRender", True)
-
-    def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
-        if not self.alive:
-            raise Refusal("The side chat needs Pi's bridge, which is not connected")
-        return PiChat(feature, lane, log, self)
-
-    # ---- The bridge's messages
-
-    def expect_side(self, role: str, serve: Callable[[Link, Message], Job] | None) -> None:
-        """With None, that side Pi is expected no longer."""
-        self._sides.pop(role, None)
-        if serve:
-            self._sides[role] = serve
-
-    async def serve(self, link: Link, hello: Message) -> None:
-        role = text_in(hello, "role")
-        if role == "main":
-            await self._feature.run(self._serve_main(link, hello))
-        elif role in self._sides:
-            await self._sides[role](link, hello)
-
-    async def _serve_main(self, link: Link, hello: Message) -> None:
         self.calls.link.close()
-        remote = PiCalls(link)
-        self.calls = remote
+        self.calls = PiCalls(link)
         self.is_ready = False
-        await self._greet(hello)
-        link.reply(hello)
-        self.is_ready = self.calls is remote
-        while (message := await link.receive()) is not None:
-            self._take(link, message)
-
-    async def _greet(self, hello: Message) -> None:
         self.session = Session(text_in(hello, "session"), text_in(hello, "sessionFile"))
         self.cwd = text_in(hello, "cwd")
         self.model = text_in(hello, "model")
-        self._run = PiRun(hello.get("idle") is False, self._run.reading(is_at_editor=True))
+        self.run = PiRun(hello.get("idle") is False, self.run.reading(self.editor))
         self.editor = EditorView()
         self.additions.begin(self.calls, hello)
         if self.command.api_key and not self.api_key.key:
             self.api_key = ApiKey(self.model.partition("/")[0], self.command.api_key)
         elif not self.command.api_key:
-            self._feature.attempt(self.calls.use_key(self.api_key), self.notify)
-        if hello.get("mode") == "tui":
-            self.calls.tell("own.watchEditor")
-            self._feature.start(self._learn_bindings())
+            self._feature.attempt(self.calls.use_key(self.api_key), self.calls.notify)
+        hear(hello)
         await self._duties["start"]()
         self.additions.offer()
-
-    async def _learn_bindings(self) -> None:
-        self._bindings = object_in(await self.calls.call("own.bindings"), "value")
-        self.greetings += 1
+        link.reply(hello)
+        self.is_ready = self.calls.link is link
+        while (message := await link.receive()) is not None:
+            self._take(link, message)
+            hear(message)
 
     def _take(self, link: Link, message: Message) -> None:
         kind = message.get("type")
@@ -10342,11 +10065,9 @@ class Pi(MainAgent):
         if kind == "event":
             self._take_event(name, message)
         elif kind == "bus" and isinstance(message.get("active"), bool):
-            self._run.note_cause(self._settings["blocked.events"], name, name, message["active"])
-        elif kind == "said":
-            self._take_said(message)
-        elif kind == "command":
-            self.additions.run_command(name, text_in(message, "text").strip())
+            self.run.note_cause(self._settings["blocked.events"], name, name, message["active"])
+        elif kind == "command" and (command := self.additions.commands.named(name, TypedIn.EDITOR)):
+            command.run(text_in(message, "text").strip(), self.calls.notify)
         elif kind == "tool":
             self._feature.start(self.additions.use_tool(link, message))
         elif kind == "abort":
@@ -10359,18 +10080,16 @@ class Pi(MainAgent):
             self._feature.start(self._take_leave(link, message))
 
     def _take_event(self, name: str, event: Message) -> None:
-        self._run.follow(name, event)
+        self.run.follow(name, event)
         tool = text_in(event, "toolName")
         if name == "tool_execution_start":
             self._feature.start(self._note_writes(tool, object_in(event, "input")))
         if name.startswith("tool_execution_"):
             rules = self._settings["blocked.tools"]
-            self._run.note_cause(rules, tool, text_in(event, "toolCallId"), name.endswith("start"))
+            self.run.note_cause(rules, tool, text_in(event, "toolCallId"), name.endswith("start"))
         elif name == "model_select":
             self.model = text_in(event, "model")
         elif name == "agent_settled":
-            if self._run.reading(is_at_editor=True).outcome == "interrupted":
-                self._aborts += 1
             self.additions.note_settled()
 
     async def _note_writes(self, tool: str, arguments: Message) -> None:
@@ -10384,14 +10103,14 @@ class Pi(MainAgent):
         if not turn.get("aborted"):
             if turn.get("tools"):
                 self.additions.send_notes({"deliverAs": "steer"})
-            self._is_between_turns = True
+            self.is_between_turns = True
             await next_turn()
-            self._is_between_turns = False
+            self.is_between_turns = False
         link.reply(turn)
 
     async def _take_leave(self, link: Link, goodbye: Message) -> None:
-        with contextlib.suppress(Refusal):
-            install_bridge(self._places)  # A cleaner may have removed it, and Pi loads it again.
+        with contextlib.suppress(Refusal):  # A cleaner may have removed it, and Pi loads it again.
+            install_bridge(self._feature.host.places)
         if goodbye.get("reason") != "reload":
             await self._duties["end"]()
         link.reply(goodbye)
@@ -10400,7 +10119,7 @@ class Pi(MainAgent):
 async def write_fork(pi: Pi, path: str, lane: Lane, with_history: bool) -> Fork:
     origin = pi.session
     remove_file(path)  # An earlier try may have left it.
-    reply = object_in(await pi.calls.call("own.fork", path, with_history), "value")
+    reply = await pi.calls.get("own.fork", path, with_history)
     setup = from_message(PiSetup, reply)
     lane.learn(cwd=pi.cwd, model=setup.model.partition("/")[2])
     tail = list_in(reply, "tail", dict)
@@ -10455,7 +10174,7 @@ async def peek(main: Pi, fork: Fork, params: Message) -> str:
     history = await main.calls.history(CATCH_UP_BYTES, 400, after)
     turns = history.turns[-max(1, min(count, PEEK_STEPS_LIMIT)) :]
     steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
-    activity = (main.reading() or Reading()).activity.value
+    activity = main.latest.activity.value
     return "\n".join([f"The main agent is {activity}.", *steps])
 
 
@@ -10523,7 +10242,6 @@ class PiChat(ChatBackend):
 
     def close(self) -> None:
         super().close()
-        self._main.expect_side(self._role, None)
         remove_file(self._path)
         self._file.close()
 
@@ -10592,7 +10310,7 @@ class PiChat(ChatBackend):
         self._link.send(type="abort")
 
     async def models(self) -> list[str]:
-        return await self._main.calls.models()
+        return list_in(await self._main.calls.get("own.models"), "models", str)
 
     async def use_model(self, name: str) -> None:
         self._chosen_model = pick_model(name, await self.models()) if name else ""
@@ -10761,6 +10479,189 @@ class PiChat(ChatBackend):
         if answer is None:
             given = {"cancelled": True}
         link.send(type="extension_ui_response", id=request.get("id"), **given)
+
+
+class PiAgent(MainAgent):
+    """Pi as the bridge shows it. While the bridge is down, Pi is read and driven on its pty."""
+
+    has_our_chat = True
+
+    def __init__(self, terminal: AgentTerminal, api_key: ApiKey) -> None:
+        """api_key is that of the Pi which has opened our pane."""
+        super().__init__(terminal)
+        self._feature = Feature("The bridge to Pi", self._host, terminal.desk.complain)
+        self.pi = Pi(self._feature, terminal.command, terminal.desk.commands, api_key)
+        self._bindings: Message = {}
+        self._keys: tuple[object, AgentKeys] = None, AgentKeys()
+        self._aborts = 0
+        self._last_prompt = ""
+        self._prompts = 0
+
+    async def serve(self, link: Link, hello: Message) -> None:
+        await self._feature.run(self.pi.serve(link, hello, self._hear))
+
+    def _hear(self, message: Message) -> None:
+        self.session = self.pi.session
+        self.cwd = self.pi.cwd
+        if message.get("type") == "hello" and message.get("mode") == "tui":
+            self.pi.calls.tell("own.watchEditor")
+            self._feature.start(self._learn_bindings())
+        elif message.get("name") == "agent_settled" and self.latest.outcome == "interrupted":
+            self._aborts += 1
+        elif message.get("type") == "said":
+            self._take_said(message)
+
+    async def _learn_bindings(self) -> None:
+        self._bindings = await self.pi.calls.get("own.bindings")
+
+    # ---- Its state
+
+    def follow(self, reading: Reading) -> Reading:
+        reading = self.pi.latest if self.pi.alive else reading
+        is_elsewhere = self.has_handed_over and reading.dialog is Dialog.NONE
+        return reading._replace(dialog=Dialog.OPENED) if is_elsewhere else reading
+
+    @property
+    def latest(self) -> Reading:
+        return self.follow(self._input.reading)
+
+    @property
+    def aborts(self) -> int:
+        return self._aborts
+
+    @property
+    def can_be_steered(self) -> bool:
+        return self.pi.is_between_turns
+
+    @property
+    def rows_below_editor(self) -> int:
+        return self.pi.calls.rows_below_editor
+
+    def editor_state(self) -> EditorState:
+        return EditorState.EMPTY if self.pi.alive and self.pi.editor.empty else EditorState.UNKNOWN
+
+    def keys(self) -> AgentKeys:
+        keys = super().keys()
+        if not (self.pi.alive and self._bindings):
+            return keys
+        facts = keys, self._bindings, self.pi.editor, self._host.settings.version
+        if facts != self._keys[0]:
+            self._keys = facts, pi_keys(keys, self._bindings, self.pi.editor, self._host.settings)
+        return self._keys[1]
+
+    def is_output_row(self, y: int) -> bool:
+        """Pi's editor lies between the last two rules on the screen."""
+        screen = self._terminal.display.mirror.current()
+        rules = [row for row in range(screen.rows) if screen.line(row, 2) == "──"]
+        return len(rules) >= 2 and y < rules[-2] and not self.pi.editor.completing
+
+    def note_report(self, sequence: bytes) -> None:
+        # Pi switches pastes off when it gives the terminal to an external editor or a shell.
+        if sequence == PASTE_MODE_OFF and self.pi.alive and not self.has_handed_over:
+            self.has_handed_over = True
+            self._feature.start(self._await_return())
+
+    async def _await_return(self) -> None:
+        try:
+            await self.pi.calls.call("own.nextFrame", timeout=None)
+        finally:
+            self.has_handed_over = False
+
+    def is_saved(self, session: Session) -> bool:
+        """The file of a chat in a pane lies in our own folder, and goes with it."""
+        return bool(session.file) and os.path.dirname(session.file) != self._host.places.own
+
+    # ---- Driving it
+
+    async def started(self) -> None:
+        await Until(lambda: self.pi.is_ready or self._bindings, START_WAIT_S)
+
+    async def begin_prompt(self, text: str) -> Receipt:
+        pi = self.pi
+        self._following.require()
+        await Until(lambda: not (pi.alive and pi.run.is_compacting))
+        if not await Until(lambda: pi.is_ready and pi.alive, START_WAIT_S):
+            raise Refusal("the agent is not ready for a prompt")
+        receipt = Receipt(text, self.latest.running, can_be_shown=True)
+        handing_in = self._following.start(self._hand_in(receipt))
+
+        async def look() -> None:
+            await Until(lambda: receipt.has_arrived or handing_in.is_done)
+
+        self._following.start(self._follow_prompt(receipt, look))
+        return receipt
+
+    async def _hand_in(self, receipt: Receipt) -> None:
+        """Pi answers once the prompt is queued, an extension has taken it, or its run is over."""
+        prompts = self._prompts
+        try:
+            reply = await self.pi.calls.get("own.submit", receipt.text, timeout=None)
+        except Refusal as refusal:
+            receipt.refuse(str(refusal))
+            return
+        if queued := text_in(reply, "queued"):
+            receipt.also_known_as(queued)  # An extension may have rewritten it.
+            receipt.take(Entry(Step.QUEUED, queued))
+        elif reply.get("known") and prompts == self._prompts:
+            receipt.refuse("an extension took the prompt, so no model saw it")
+
+    def _take_said(self, message: Message) -> None:
+        if message.get("role") == "user":
+            self._prompts += 1
+            self._last_prompt = text_of(message)
+            for receipt in self._receipts:
+                # An extension may have added to a prompt that began a run of its own.
+                if not receipt.is_accepted and receipt.text in self._last_prompt:
+                    receipt.also_known_as(self._last_prompt)
+        self._relay(*pi_entries(message))
+
+    async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
+        if self.pi.is_between_turns:
+            return await self._steer(merge.as_one_prompt)
+        if not merge.text:
+            await self.submit(merge.prompt)
+            return Delivery.SENT
+        message = {"customType": "btw-merge", "content": merge.text, "display": True}
+        message["details"] = {"merge": merge.id}
+        if not await self.pi.calls.call("own.deliver", session.id, message, merge.prompt):
+            return None
+        await Until(lambda: not self.latest.is_at_rest, STOP_WAIT_S)
+        return Delivery.MERGED
+
+    async def _steer(self, text: str) -> Delivery:
+        """It is one message, since Pi answers each steering message in a request of its own."""
+        self._last_prompt = ""
+        self.pi.calls.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
+        await Until(lambda: self._last_prompt == text or self.pi.latest.is_at_rest)
+        has_arrived = await Until(lambda: self._last_prompt == text, EXIT_WAIT_S)
+        return Delivery.MERGED if has_arrived else Delivery.KEPT
+
+    async def interrupt(self) -> None:
+        pi = self.pi
+        if not pi.run.is_compacting:
+            pi.calls.tell("ctx.abort")
+        if not pi.alive or pi.latest.dialog is Dialog.ASKED or pi.run.is_compacting:
+            await super().interrupt()
+
+    async def last_answer(self) -> str | None:
+        if not self.pi.alive:
+            return None
+        history = await self.pi.calls.history(1, LINE_LIMIT, only_words=True)
+        return "".join(turn.text for turn in history.turns[-1:] if turn.role != "user")
+
+    def notify(self, text: Notice) -> None:
+        if self.pi.alive:
+            self.pi.calls.notify(text)
+        else:
+            super().notify(text)
+
+    def repaint(self) -> None:
+        self.pi.calls.tell("tui.requestRender", True)
+
+    def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
+        if not self.pi.alive:
+            raise Refusal("The side chat needs Pi's bridge, which is not connected")
+        return PiChat(feature, lane, log, self.pi)
 
 
 # ==== Git =========================================================================================
@@ -11443,7 +11344,7 @@ class Merges:
             return path not in self.waiting or main.session != session or main.aborts != aborts
 
         def is_due() -> bool:
-            is_next = main.is_at_rest and (steers or self.waiting[:1] == [path])
+            is_next = main.latest.is_at_rest and (steers or self.waiting[:1] == [path])
             has_opening = is_next or (steers and main.can_be_steered)
             return is_moot() or (has_opening and not self._handing_over.is_taken)
 
@@ -11452,7 +11353,7 @@ class Merges:
             while not is_moot():
                 if not is_due():
                     await Until(is_due)
-                    if main.is_at_rest and not is_moot():
+                    if main.latest.is_at_rest and not is_moot():
                         await self._keyboard.rest()
                 elif delivery := await self._hand_over(session, path):
                     return delivery
@@ -11488,7 +11389,6 @@ class SideChat:
         self._endings: list[Task] = []  # of processes that may still run
         feature.on_failure(self.close)
         feature.start(self._follow_sessions())
-        feature.start(main.watch_session())
 
     @property
     def is_busy(self) -> bool:
@@ -12675,7 +12575,7 @@ class PiPanes:
         finally:
             remove_file(path)
         for problem in lane.problems:
-            pi.notify(problem, "warning")
+            pi.calls.notify(problem, "warning")
 
     async def open_worktree(self, task: PiTask, path: str, branch: str, main: str) -> None:
         panes = self.multiplexer.required()
@@ -12715,7 +12615,7 @@ class Worktrees:
     async def _command(self, text: str) -> None:
         words = text.split()
         self.pi_panes.multiplexer.required()
-        if not self._pi.is_at_rest:
+        if not self._pi.latest.is_at_rest:
             raise Refusal("wait until the agent is idle")
         if words[:1] == ["start"] and len(words) <= 2:
             await self._start("".join(words[1:]))
@@ -12747,7 +12647,7 @@ class Worktrees:
         notice = f"Pi has the plan, on {branch} in {path}."
         if await self._git.ask("status", "--porcelain"):
             notice += " Uncommitted changes stay here."
-        self._pi.notify(notice)
+        self._pi.calls.notify(notice)
 
     def _keep_plan(self, text: str) -> str:
         try:
@@ -12809,14 +12709,14 @@ class Worktrees:
         except Refusal as refusal:
             if not os.path.exists(os.path.join(path, ".git")):
                 raise
-            self._pi.notify(
+            self._pi.calls.notify(
                 f"The post-checkout hook failed, and the worktree stays: {refusal}", "warning"
             )
         try:
             source = Git(self._host, await self._git("rev-parse", "--show-toplevel"))
             await source.copy_included(path)
         except Refusal as refusal:
-            self._pi.notify(str(refusal), "warning")
+            self._pi.calls.notify(str(refusal), "warning")
 
     # ---- cleanup
 
@@ -12863,15 +12763,16 @@ class Worktrees:
         return "\n".join(lines)
 
 
-async def begin_task(pi: Pi, task: PiTask) -> None:
+async def begin_task(main: PiAgent, task: PiTask) -> None:
     """What a wrapper does first when another has started it in a pane."""
+    pi = main.pi
     await Until(lambda: pi.is_ready)
     if task.fork:
-        pi.notify(PANE_CHAT_GREETING)
+        pi.calls.notify(PANE_CHAT_GREETING)
     # An extension may have narrowed the first Pi's tools, which no flag of its shows.
     await pi.calls.keep_only_tools(task.tools)
     if task.prompt:
-        await pi.submit(task.prompt)
+        await main.submit(task.prompt)
     if task.plan_file and await Until(lambda: pi.latest.runs, START_WAIT_S):
         remove_file(task.plan_file)
 
@@ -12903,7 +12804,7 @@ class PaneChat:
         pi = self._pi
         origin = self._task.origin
         after = self._merged_up_to
-        if not pi.is_at_rest:
+        if not pi.latest.is_at_rest:
             raise Refusal("wait until this answer has finished")
         history = await pi.calls.history(MERGE_LIMIT, MERGE_LIMIT, after, only_words=True)
         if all(turn.role != "assistant" for turn in history.turns):
@@ -12913,7 +12814,7 @@ class PaneChat:
             return ""
         request = MergeRequest(origin, self._merges.post(origin, history.turns, prompt), steers)
         self._merged_up_to = history.leaf
-        pi.notify("The merge waits for the main agent.")
+        pi.calls.notify("The merge waits for the main agent.")
         delivery = Delivery.KEPT
         with contextlib.suppress(Refusal):
             owner = self._host.connect(self._task.owner)
@@ -12921,7 +12822,7 @@ class PaneChat:
         if delivery is Delivery.WITHDRAWN:
             self._merged_up_to = after
         latest = await pi.calls.history(1, 1)
-        has_gone_on = latest.leaf != history.leaf or not (pi.is_at_rest and pi.editor.empty)
+        has_gone_on = latest.leaf != history.leaf or not (pi.latest.is_at_rest and pi.editor.empty)
         if delivery is Delivery.MERGED and not has_gone_on:
             pi.calls.quit()
         return delivery.value
@@ -13874,7 +13775,7 @@ class ProcessList(View):
         elif key.text in self.VERBS and key.kind is Kind.KEY:
             self._request = key
         elif key.name == "enter":
-            self.feature.attempt(self._processes.go_to(self._chosen), self._pi.notify)
+            self.feature.attempt(self._processes.go_to(self._chosen), self._pi.calls.notify)
             self.hide()
         elif key.name in ("escape", "left"):
             self.hide()
@@ -13887,7 +13788,7 @@ class ProcessList(View):
         if key.name == "enter" or is_yes:
             processes = self._processes
             action = processes.stop_for_user if request.text == "s" else processes.restart
-            self.feature.attempt(action(process), self._pi.notify)
+            self.feature.attempt(action(process), self._pi.calls.notify)
             self._focus.spend_press()
         elif key.text:  # It was a word that begins with that letter.
             self._focus.pop(self, Handover.REQUESTED)
@@ -13904,7 +13805,7 @@ class ProcessList(View):
     def follow(self, columns: int) -> None:
         self._keep_choice_valid()
         lines = self._lines()
-        wanted = (self._pi.greetings, columns), lines
+        wanted = (self._pi.calls, columns), lines
         if wanted != self._shown and (lines or self._shown[1]) and self._pi.is_ready:
             self._shown = wanted
             self._pi.calls.show_below_editor(lines, columns)
@@ -14337,7 +14238,7 @@ class Observer:
         """A key that we do not know can send or clear the text that we saw typed."""
         editor = self._keyboard.editor
         if editor.holds_text and self._desk.agent.shows_the_effect_of(editor.latest.at):
-            if self.look_at is None and self._main.has_empty_editor():
+            if self.look_at is None and self._main.editor_state() is EditorState.EMPTY:
                 editor.forget()
 
     def publish(self) -> None:
@@ -14475,13 +14376,6 @@ class ControlServer:
                 " answer a dialog; --force sends them anyway"
             )
 
-    def _refuse_a_dialog(self) -> None:
-        self._look_again()
-        if self._board.current.dialog == Dialog.OPENED.value:
-            raise Refusal("a picker or another program has the agent's keyboard; close it first")
-        if self._board.current.dialog != Dialog.NONE.value:
-            raise Refusal("a dialog is open; answer it first")
-
     @property
     def _has_nothing_to_do(self) -> bool:
         is_pending = self._asking.is_taken or (self._unawaited and not self._unawaited.is_closed)
@@ -14521,9 +14415,10 @@ class ControlServer:
         if not request.text.strip():
             raise Refusal("there is no text to send")
         async with self._sending:
-            self._refuse_a_dialog()
+            self._main.refuse_a_dialog()
             await self._terminal.keyboard.rest()
-            self._refuse_a_dialog()
+            self._look_again()
+            self._main.refuse_a_dialog()
             receipt = await self._main.begin_prompt(printable(request.text).strip("\n"))
             if request.action == "ask":
                 self._unanswered = receipt
@@ -14852,7 +14747,7 @@ def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
     return "inputlock: no agent recognised · --agent NAME tells it"
 
 
-OWN_WAYS: Mapping[str, type[PtyAgent]] = {
+OWN_WAYS: Mapping[str, type[MainAgent]] = {
     "claude": ClaudeAgent,
     "codex": CodexAgent,
     "copilot": CopilotAgent,
@@ -14876,7 +14771,7 @@ def start_services(host: Host, launch: Launch, complain: Show) -> Services:
 
 def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) -> Worktrees:
     """Pi's extras that need no terminal. Without a multiplexer they add nothing to Pi."""
-    feature = Feature("The companion", host, lambda text: pi.notify(text, "error"))
+    feature = Feature("The companion", host, lambda text: pi.calls.notify(text, "error"))
     feature.on_failure(pi.additions.drop_tools)
     processes = Processes(feature, pi, multiplexer)
     pi_panes = PiPanes(host, pi, multiplexer, launch.inherited_options)
@@ -14891,8 +14786,6 @@ def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) 
     pi.before("start", feature, equip)
     pi.before("end", feature, processes.end_session)
     feature.start(at_each_change(lambda: host.settings.version, equip))
-    if launch.task.arguments:
-        feature.start(begin_task(pi, launch.task))
     if launch.speaks_for_pane:
         feature.start(tell_herdrs_integration(pi, multiplexer))
     return worktrees
@@ -14906,15 +14799,12 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
     feature = functools.partial(Feature, host=host, notify=desk.complain)
     keyboard = Keyboard(desk)
     Toggle(desk, keyboard, feature("A command of the lock"))
-    kind = OWN_WAYS.get(launch.command.name, PtyAgent)
+    kind = OWN_WAYS.get(launch.command.name, MainAgent)
     sight = Sight(host, launch.command.name, display.mirror, desk.complain)
     host.jobs.start(at_each_change(lambda: host.settings.version, sight.read_profile))
     signals = Signals(host, sight, kind.idle_message)
     terminal = AgentTerminal(desk, keyboard, display, signals, launch.command, pty)
-    on_pty = kind(host, terminal, host.environment.get("PWD", ""))
-    main: MainAgent = on_pty
-    if launch.has_bridge:
-        main = Pi(host, PiCommand(launch.command), desk.commands, on_pty, launch.task.api_key)
+    main = PiAgent(terminal, launch.task.api_key) if launch.has_bridge else kind(terminal)
 
     services = start_services(host, launch, desk.complain)
     board, multiplexer, switchboard, _ = services
@@ -14936,11 +14826,13 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
         ChatCommands(desk, display, view)
         switchboard.add(MergeRequest.__name__, chat.take_merge, chat.feature)
         pane_chat = None
-        if isinstance(main, Pi):
-            worktrees = add_companion(host, main, launch, multiplexer)
-            pane_chat = PaneChat(host, main, worktrees.pi_panes, chat.merges, launch.task)
-            views.append(ProcessList(desk, keyboard, main, worktrees.processes))
+        if isinstance(main, PiAgent):
+            worktrees = add_companion(host, main.pi, launch, multiplexer)
+            pane_chat = PaneChat(host, main.pi, worktrees.pi_panes, chat.merges, launch.task)
+            views.append(ProcessList(desk, keyboard, main.pi, worktrees.processes))
             views.append(SettingsForm(desk, main.notify))
+            if launch.task.arguments:
+                feature("Starting this Pi").start(begin_task(main, launch.task))
         btw = Btw(desk, view, pane_chat)
         keyboard.bind(btw.is_its_key, btw.switch)
     else:
@@ -14955,11 +14847,12 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
 def assemble_headless(host: Host, launch: Launch) -> Services:
     """The parts that a Pi with no terminal has."""
     services = start_services(host, launch, lambda notice: host.log(str(notice)))
-    pi = Pi(host, PiCommand(launch.command), Commands(), None, ApiKey())
+    feature = Feature("The bridge to Pi", host, host.log)
+    pi = Pi(feature, launch.command, Commands(), ApiKey())
     add_companion(host, pi, launch, services.multiplexer)
-    services.switchboard.add("hello", pi.serve)
-    publish = at_each_change(pi.reading, lambda: services.board.publish(**facts_of(pi.latest)))
-    Feature("Following Pi", host, host.log).start(publish)
+    board = services.board
+    serve = functools.partial(pi.serve, hear=lambda _: board.publish(**facts_of(pi.latest)))
+    services.switchboard.add("hello", serve, feature)
     return services
 
 
@@ -16508,8 +16401,8 @@ class Invocation:
                     argv, for_bridge = self._pi_with_bridge()
                     added.update(for_bridge)
                 elif self._launch.command.program not in REMOTE_SHELLS:
-                    kind = OWN_WAYS.get(self._launch.command.name, PtyAgent)
-                    added.update(kind.variables_for_launch(self._loop.places, self._given))
+                    kind = OWN_WAYS.get(self._launch.command.name, MainAgent)
+                    added.update(kind.variables_for_launch(loop))
             except Refusal as refusal:
                 lost = "the bridge to the agent is" if SOCKET_VARIABLE in added else "ctl is"
                 self._settings.note_problem(f"{refusal}; {lost} off")

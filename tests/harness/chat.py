@@ -54,22 +54,19 @@ class ScriptedBackend(inputlock.ChatBackend):
         self.is_closed = True
 
 
-class ScriptedAgent(inputlock.PtyAgent):
+class ScriptedAgent(inputlock.MainAgent):
     """Works and rests as its pty says, and keeps the merges that it is given."""
 
     has_our_chat = True
 
-    def __init__(self, host, terminal, cwd):
-        super().__init__(host, terminal, cwd)
+    def __init__(self, terminal):
+        super().__init__(terminal)
         self.session = Session("first")
         self.backends = []
         self.merges = []
         self.start_error = None
         self.saves_conversations = True
         self.delivery = Delivery.MERGED  # or a Refusal to raise
-
-    async def conversation(self):
-        return self.session
 
     def is_saved(self, session):
         return self.saves_conversations
