@@ -190,10 +190,9 @@ def one_line(text: str, room: int = 200) -> str:
     return line if is_whole else clip(line, room - 1) + "…"
 
 
-def first_word(text: str) -> tuple[str, str]:
+def first_word(text: str) -> list[str]:
     """The first word, and the rest."""
-    word, rest = padded(text.split(None, 1), 2)
-    return word, rest
+    return padded(text.split(None, 1), 2)
 
 
 def padded(texts: Sequence[str], count: int) -> list[str]:
@@ -791,7 +790,9 @@ class InputDecoder:
             if self._pasting and self._ends_a_stalled_paste(data, silence):
                 self._pasting = False
                 self._unfinished = b""
-            if self._is_after_a_lone_esc(data, silence):
+            # Esc and then Tab are two keys, though together they have the bytes of Alt+Tab.
+            follows_esc = self._unfinished == ESC and not self._pasting
+            if follows_esc and silence > ONE_PRESS_S and data[0] not in SEQUENCE_OPENERS:
                 events.append(next_event(ESC, 0))
                 self._unfinished = b""
         events += self._split(self._unfinished + data, timed_out)
@@ -814,22 +815,17 @@ class InputDecoder:
             return silence >= PASTE_WAIT_S
         return silence >= (PASTE_STALL_BEFORE_ESC_S if data.startswith(ESC) else PASTE_STALL_S)
 
-    def _is_after_a_lone_esc(self, data: bytes, silence: float) -> bool:
-        """Esc and then Tab are two keys, though together they have the bytes of Alt+Tab."""
-        if self._pasting or self._unfinished != ESC:
-            return False
-        return silence > ONE_PRESS_S and data[0] not in SEQUENCE_OPENERS
-
     def _split(self, data: bytes, timed_out: bool) -> list[Event]:
         half = None if timed_out else HALF_CHARACTER.search(data, max(0, len(data) - 3))
         whole = data[: half.start()] if half else data
-        is_mouse = functools.partial(LEGACY_MOUSE.match, data)
         events = []
         start = 0
         while start < len(whole):
+            may_wait = not timed_out and len(whole) - start <= REPLY_LIMIT
+            is_unfinished = may_wait and UNFINISHED_INPUT.fullmatch(whole, start)
             if self._pasting or data.startswith(PASTE_START, start):
                 event = self._paste_piece(whole[start:], timed_out)
-            elif not timed_out and self._may_grow(whole, start) and not is_mouse(start):
+            elif is_unfinished and not LEGACY_MOUSE.match(data, start):
                 break
             else:
                 # A legacy mouse report can end in a byte that looks like half a character.
@@ -840,12 +836,6 @@ class InputDecoder:
             start += len(event.raw)
         self._unfinished = data[start:]
         return events
-
-    @staticmethod
-    def _may_grow(data: bytes, start: int) -> bool:
-        if not data.startswith(ESC, start) or len(data) - start > REPLY_LIMIT:
-            return False
-        return UNFINISHED_INPUT.fullmatch(data, start) is not None
 
     def _paste_piece(self, data: bytes, timed_out: bool) -> Event:
         continues = self._pasting
@@ -1040,9 +1030,8 @@ class Screen:
 
     def used_rows(self) -> int:
         """The rows down to the last that holds text or the cursor."""
-        return next(
-            y for y in range(self.rows, 0, -1) if y == self.y + 1 or self.line(y - 1).strip()
-        )
+        upwards = range(self.rows - 1, self.y, -1)
+        return 1 + next((y for y in upwards if self.line(y).strip()), self.y)
 
     def rows_below(self, columns: int) -> int:
         """How many rows of text lie below the cursor's, once they are wrapped at this width."""
@@ -1535,23 +1524,16 @@ def set_mode(mode: int, on: bool) -> str:
     return f"\x1b[?{mode}{'h' if on else 'l'}"
 
 
-class Quirks(NamedTuple):
+class Quirks:
     """What the environment tells of the terminal."""
 
-    is_kitty: bool
-    is_vs_code: bool
-    loses_scrollback_under_a_region: bool
-    ignores_alternate_screen: bool
-
-
-def quirks_of(environment: Mapping[str, str]) -> Quirks:
-    return Quirks(
-        is_kitty=environment.get("TERM") == "xterm-kitty",
-        is_vs_code=environment.get("TERM_PROGRAM") == "vscode",
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.is_kitty = environment.get("TERM") == "xterm-kitty"
+        self.is_vs_code = environment.get("TERM_PROGRAM") == "vscode"
         # zellij does not tell its version, so the newer ones that keep it count too.
-        loses_scrollback_under_a_region="ZELLIJ" in environment,
-        ignores_alternate_screen="STY" in environment,  # GNU screen does, without `altscreen on`.
-    )
+        self.loses_scrollback_under_a_region = "ZELLIJ" in environment
+        # GNU screen does so without `altscreen on`.
+        self.ignores_alternate_screen = "STY" in environment
 
 
 class Painter:
@@ -1578,7 +1560,7 @@ class Painter:
     )
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.quirks = quirks_of(environment)
+        self.quirks = Quirks(environment)
         self._has_terminfo = self._set_up(environment.get("TERM") or "dumb")
         locale = next(filter(None, map(environment.get, ("LC_ALL", "LC_CTYPE", "LANG"))), "")
         self._is_utf8 = "utf8" in locale.lower().replace("-", "")
@@ -1680,9 +1662,8 @@ class Modes:
             if at >= 0:
                 self.private[mode] = data.startswith(b"h", at + len(opener))
 
-    @property
-    def wants_mouse(self) -> bool:
-        return any(self.private[mode] for mode in MOUSE_MODES)
+    def mouse_modes(self) -> list[int]:
+        return [mode for mode in MOUSE_MODES if self.private[mode]]
 
     def _changed(self) -> list[int]:
         return [mode for mode, on in self.private.items() if on != RESTING_MODES[mode]]
@@ -2009,16 +1990,13 @@ class BannerRow:
     def blank(self) -> str:
         """Erasing or scrolling the screen can copy it to scrollback, so the banner goes first."""
         if self.is_borrowed:
-            return self._drawn("", self._mirror.current())
+            return self.draw(self._mirror.current(), is_blank=True)
         return self._slot.aside(PLAIN_TEXT + self._row("")) if self.shown else ""
 
-    def draw(self, screen: Screen | None) -> str:
+    def draw(self, screen: Screen | None, is_blank: bool = False) -> str:
         """With no screen, the caller has made sure that no wrap is pending."""
-        return self._drawn(self.wanted, screen)
-
-    def _drawn(self, text: str, screen: Screen | None) -> str:
         unlink = change_pen(screen.pen, "") if screen else ""
-        frame = self._slot.aside(PLAIN_TEXT + unlink + self._row(text))
+        frame = self._slot.aside(PLAIN_TEXT + unlink + self._row("" if is_blank else self.wanted))
         if screen and screen.overshot and self.geometry.reserves_a_row:
             # Below the agent's own region nothing stops its cursor, so it has been on our row.
             screen.note_repair()
@@ -2579,11 +2557,14 @@ NEVER = -math.inf
 
 Message = dict[str, Any]
 Job = Coroutine[Any, Any, Any]
+Catching = Callable[[], "contextlib.AbstractContextManager[object]"]
 Shape = TypeVar("Shape", bound=NamedTuple)
 
 
 class Refusal(Exception):
     """An expected failure. Its text is for the user, and names the cause."""
+
+    status = 1  # to exit with
 
 
 Notice = Union[str, Refusal]  # for the user
@@ -2717,13 +2698,10 @@ async def at_each_change(observe: Callable[[], object], react: Callable[[], Job 
 class Task:
     """Owns one job, which can be cancelled and joined."""
 
-    def __init__(
-        self, job: Job, catching: Callable[[], contextlib.AbstractContextManager[object]]
-    ) -> None:
+    def __init__(self, job: Job, catching: Catching) -> None:
         self._job = job
         self._catching = catching
         self._wait = Until(lambda: True)
-        self._is_stepping = False
         self._result: Any = None
         self.refusal: Refusal | None = None
         self.is_done = False
@@ -2734,7 +2712,10 @@ class Task:
         try:
             if self.is_done or not (self._wait.condition() or has_passed(self.deadline, now)):
                 return False
-            self._step(now)
+            self._wait = self._job.send(None)
+            self.deadline = None if self._wait.timeout is None else now + self._wait.timeout
+            if self.is_done:  # It cancelled itself.
+                self._job.close()
         except StopIteration as end:
             self._result = end.value
             self.is_done = True
@@ -2747,20 +2728,10 @@ class Task:
                 raise
         return True
 
-    def _step(self, now: float) -> None:
-        self._is_stepping = True
-        try:
-            self._wait = self._job.send(None)
-        finally:
-            self._is_stepping = False
-        self.deadline = None if self._wait.timeout is None else now + self._wait.timeout
-        if self.is_done:  # It cancelled itself.
-            self._job.close()
-
     def cancel(self) -> None:
         """The job goes no further than its `finally` clauses."""
         self.is_done = True
-        if not self._is_stepping:
+        with contextlib.suppress(ValueError):  # A job that is running cannot be closed yet.
             self._job.close()
 
     def outcome(self) -> Any:
@@ -2785,11 +2756,7 @@ class Jobs:
         self.deadline: float | None = None
         self.steps = 0  # taken so far; while it stands still, no job has changed anything
 
-    def start(
-        self,
-        job: Job,
-        catching: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
-    ) -> Task:
+    def start(self, job: Job, catching: Catching = contextlib.nullcontext) -> Task:
         """An error in the job passes through catching, and from there to whoever runs the loop."""
         task = Task(job, catching)
         self._tasks.append(task)
@@ -3047,11 +3014,6 @@ async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tu
         await next_turn()
 
 
-def size_of(path: str) -> int:
-    with refusing(path):
-        return os.path.getsize(path)
-
-
 def create_file(path: str, data: bytes, mode: int = PRIVATE_FILE) -> None:
     """Never over another file, and never half of one."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
@@ -3115,32 +3077,24 @@ def is_private(folder: str, create: bool = False) -> bool:
     return is_ours and not found.st_mode & OPEN_TO_OTHERS
 
 
-def lock_folder(folder: str) -> int | None:
-    """The descriptor that holds the lock, or None if another process has it.
+def lock_folder(folder: str) -> contextlib.ExitStack:
+    """Closing the result lets go. It raises BlockingIOError if another process has the lock.
 
     A pid means nothing in another PID namespace, so this lock is what shows that an owner lives.
     systemd's cleaner also leaves a locked folder alone.
     """
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with contextlib.ExitStack() as held:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        held.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
-        return None
-    return descriptor
+        return held.pop_all()
 
 
 def clear_if_abandoned(folder: str) -> bool:
     """Says whether the folder has gone."""
-    try:
-        descriptor = lock_folder(folder)
-    except OSError:
-        return True
-    if descriptor is None:
-        return False
-    remove_folder(folder)
-    os.close(descriptor)
-    return True
+    with contextlib.suppress(OSError), lock_folder(folder):
+        remove_folder(folder)
+    return not os.path.lexists(folder)
 
 
 class Places:
@@ -3158,7 +3112,7 @@ class Places:
             roots = [named]
         self._roots = list(dict.fromkeys(roots))
         self.own = ""
-        self._own_descriptor = -1  # It holds the lock on that folder.
+        self._lock = contextlib.ExitStack()  # on that folder
         self._texts: BinaryIO | None = None  # A byte of it is locked for each text that we send.
 
     @staticmethod
@@ -3172,38 +3126,32 @@ class Places:
         return ""
 
     def root(self) -> str:
-        flaws = []
         for root in self._roots:
-            flaw = self._flaw_of(root)
-            if not flaw:
+            if not self._flaw_of(root):
                 return root
-            flaws.append(f"{root} {flaw}")
-        raise Refusal(f"no private folder for sockets: {'; '.join(flaws)}")
+        flaws = "; ".join(f"{root} {self._flaw_of(root)}" for root in self._roots)
+        raise Refusal(f"no private folder for sockets: {flaws}")
 
     def claim(self, kind: str) -> None:
         self.sockets(kind)
         stem = os.path.join(self.root(), f"{kind}-{os.getpid()}")
-        self._create(next(path for path in numbered(stem) if not os.path.lexists(path)))
-
-    def _create(self, folder: str) -> None:
-        # It gets its name once it is locked, or another process could take it for abandoned.
-        draft = os.path.join(os.path.dirname(folder), f".{random_name()}")
-        with refusing(f"cannot create {folder}"):
-            os.mkdir(draft, PRIVATE_FOLDER)
-            descriptor = lock_folder(draft)
-            os.rename(draft, folder)
-        if self._own_descriptor >= 0:
-            os.close(self._own_descriptor)
-        self.own = folder
-        self._own_descriptor = -1 if descriptor is None else descriptor
+        self.own = next(path for path in numbered(stem) if not os.path.lexists(path))
+        self.rebuild()
 
     def rebuild(self) -> None:
-        """Makes the folder again, if a cleaner of temporary files has removed it."""
-        if self.own and not os.path.isdir(self.own):
-            root = os.path.dirname(self.own)
-            if flaw := self._flaw_of(root):
-                raise Refusal(f"{root} {flaw}")
-            self._create(self.own)
+        """Makes the folder if it is missing, as after a cleaner of temporary files."""
+        if os.path.isdir(self.own):
+            return
+        root = os.path.dirname(self.own)
+        if flaw := self._flaw_of(root):
+            raise Refusal(f"{root} {flaw}")
+        # It gets its name once it is locked, or another process could take it for abandoned.
+        draft = os.path.join(root, f".{random_name()}")
+        with refusing(f"cannot create {self.own}"):
+            os.mkdir(draft, PRIVATE_FOLDER)
+            self._lock.close()
+            self._lock = lock_folder(draft)
+            os.rename(draft, self.own)
 
     def release(self) -> None:
         remove_folder(self.own)
@@ -3220,15 +3168,11 @@ class Places:
 
     def sockets(self, kind: str) -> list[str]:
         """The sockets of those that run. Folders whose owner was killed are cleared on the way."""
-        roots = [root for root in self._roots if os.path.isabs(root) and is_private(root)]
-        folders = [
-            os.path.join(root, name)
-            for root in roots
-            for name in names_in(root)
-            if re.fullmatch(rf"{kind}-[\d-]+", name)
-        ]
-        living = [folder for folder in folders if not clear_if_abandoned(folder)]
-        return [os.path.join(folder, SOCKET_NAME) for folder in living]
+        folders = []
+        for root in filter(is_private, filter(os.path.isabs, self._roots)):
+            names = [name for name in names_in(root) if re.fullmatch(rf"{kind}-[\d-]+", name)]
+            folders += [os.path.join(root, name) for name in names]
+        return [os.path.join(each, SOCKET_NAME) for each in folders if not clear_if_abandoned(each)]
 
     def lasting(self, *names: str) -> str:
         """A path that outlives this run. With no usable home, it lasts as long as /tmp does."""
@@ -3274,7 +3218,9 @@ EXCLUDED = "readOnlyExtensionAllowlistExclude"
 READ_OLDER = "readExtensionFiles"
 PROJECT_FILE = ".pi/pi-better-btw/config.json"
 PATTERN_LIMIT = 1000  # characters
+DAY_MS = 86_400_000
 LOCK_MODES = ("all", "interrupts")
+POLICIES = ("agent-settled", "manual")
 JSON_STRING = r'"(?:[^"\\\n]|\\.)*"?'
 JSON_COMMENT = r"//[^\r\n]*|#[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)"
 TRAILING_COMMA = r",(?=\s*[\]}])"
@@ -3440,29 +3386,13 @@ SETTINGS_BY_TOPIC = {
         "lockMode": choice("Keys held back", "All, or only those that stop a run", *LOCK_MODES),
         "bell": choice("Ring the bell", "At a dialog, and when a long run ends", False, True),
         "relockAfterMs": Setting(
-            "Lock again after (ms)",
-            "An unlock lapses after this long without a key; 0 is never",
-            60000,
-            between(0, 86_400_000),
+            "Lock again after (ms)", "So long without a key; 0 is never", 60000, between(0, DAY_MS)
         ),
-        "unlockPolicy": choice(
-            "What unlocks after a run",
-            "When the run ends, or only by the key",
-            "agent-settled",
-            "manual",
-        ),
+        "unlockPolicy": choice("What unlocks", "The end of the run, or only the key", *POLICIES),
         "allowToolExpandInWatch": choice(
-            "Expand tools while locked",
-            "Let the key that expands tool output pass the lock",
-            False,
-            True,
+            "Expand tools while locked", "Let the key that expands tool output pass", False, True
         ),
-        "agents": Setting(
-            "Profiles of agents",
-            "Agents to add, and changes to the built-in ones",
-            {},
-            check_agents,
-        ),
+        "agents": Setting("Profiles of agents", "Agents to add, or to change", {}, check_agents),
         "process.backend": choice(
             "Program for panes", "Where panes open", "auto", "herdr", "tmux", "off"
         ),
@@ -3472,10 +3402,7 @@ SETTINGS_BY_TOPIC = {
             "Chat key", "The key that shows and hides the side chat", "alt+w", check_hotkey
         ),
         "sideChatModel": Setting(
-            "Model of the chat",
-            "The chat's model; if empty, it follows the main agent's",
-            "",
-            check_text,
+            "Model of the chat", "If empty, it follows the main agent's", "", check_text
         ),
         ALLOWLIST: Setting(
             "More read-only tools",
@@ -3545,21 +3472,18 @@ def blank_out(pattern: str, text: str) -> str:
 
 def read_json_text(path: str) -> str:
     data = read_file(path)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except ValueError as error:
-        raise Refusal(f"{path}: not JSON in UTF-8: {error}") from error
+    return data.decode(json.detect_encoding(data))
 
 
 def read_document(path: str) -> Message:
     """A JSON object as people write one, with comments and trailing commas."""
-    text = blank_out(TRAILING_COMMA, blank_out(JSON_COMMENT, read_json_text(path)))
     try:
+        text = blank_out(TRAILING_COMMA, blank_out(JSON_COMMENT, read_json_text(path)))
         document = json.loads(text) if text.strip() else {}
     except json.JSONDecodeError as error:
         raise Refusal(f"{path}: line {error.lineno}, column {error.colno}: {error.msg}") from error
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path}: not JSON: {error}") from error
+        raise Refusal(f"{path}: not JSON in UTF-8: {error}") from error
     if not isinstance(document, dict):
         raise Refusal(f"{path}: must hold a JSON object")
     return document
@@ -3689,38 +3613,32 @@ class Settings:
 
     @property
     def has_comments(self) -> bool:
-        try:
+        with contextlib.suppress(Refusal, ValueError):
             text = read_json_text(self.path)
-        except Refusal:
-            return False
-        return blank_out(JSON_COMMENT, text) != text
+            return blank_out(JSON_COMMENT, text) != text
+        return False
 
     def save(self, changes: Message) -> str:
         """Writes these keys, and keeps the rest. Gives the path of a copy, if comments go."""
         document = read_document(self.path) if os.path.exists(self.path) else {}
-        backup = self._back_up() if self.has_comments else ""
-        self._write(document, changes)
-        return backup
+        return self._write(document, changes, keeps_a_copy=self.has_comments)
 
     def reset(self) -> str:
         """Puts the defaults in force. Gives the path of a copy, if there was a file."""
-        backup = self._back_up() if os.path.exists(self.path) else ""
-        try:
+        document = {}
+        with contextlib.suppress(Refusal):
             document = read_document(self.path)
-        except Refusal:
-            document = {}
-        self._write(document, {**dict.fromkeys(SCHEMA), READ_OLDER: False})
-        return backup
+        changes = {**dict.fromkeys(SCHEMA), READ_OLDER: False}
+        return self._write(document, changes, keeps_a_copy=os.path.exists(self.path))
 
-    def _back_up(self) -> str:
-        return create_numbered(self.path, ".bak", read_file(self.path))
-
-    def _write(self, document: Message, changes: Message) -> None:
+    def _write(self, document: Message, changes: Message, keeps_a_copy: bool) -> str:
+        copy = create_numbered(self.path, ".bak", read_file(self.path)) if keeps_a_copy else ""
         for key, value in changes.items():
             store(document, key, value)
         text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
         replace_file(self.path, text.encode(errors="backslashreplace"))
         self.load()
+        return copy
 
 
 def read_prompt(path: str) -> str:
@@ -3901,17 +3819,12 @@ async def output_of(host: Host, *argv: str, **options: Any) -> str:
     return result.output.removesuffix("\n")
 
 
-class ProcessRow(NamedTuple):
-    parent: int
-    name: str
-
-
-async def process_table(host: Host) -> dict[int, ProcessRow]:
-    """Each process that has not ended, by its pid."""
+async def process_table(host: Host) -> dict[int, tuple[int, str]]:
+    """The parent and the name of each process that has not ended, by its pid."""
     columns = ["-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "comm="]
     listing = await output_of(host, "ps", "-A", *columns)
     rows = re.findall(r"(?m)^ *(\d+) +(\d+) +[^Z ]\S* +(.*)$", listing)
-    return {int(pid): ProcessRow(int(parent), os.path.basename(name)) for pid, parent, name in rows}
+    return {int(pid): (int(parent), os.path.basename(name)) for pid, parent, name in rows}
 
 
 async def ancestors(host: Host) -> dict[int, str]:
@@ -3920,14 +3833,14 @@ async def ancestors(host: Host) -> dict[int, str]:
     found = {}
     pid = os.getpid()
     while pid in table and pid not in found:
-        found[pid] = table[pid].name
-        pid = table[pid].parent
+        parent, found[pid] = table[pid]
+        pid = parent
     return found
 
 
-def with_descendants(pids: Iterable[int], table: Mapping[int, ProcessRow]) -> set[int]:
+def with_descendants(pids: Iterable[int], table: Mapping[int, tuple[int, str]]) -> set[int]:
     family = set(pids) & set(table)
-    while children := {pid for pid in table.keys() - family if table[pid].parent in family}:
+    while children := {pid for pid, (parent, _) in table.items() if parent in family} - family:
         family |= children
     return family
 
@@ -4253,7 +4166,7 @@ def find_agent(argv: list[str], told: str, user_profiles: Mapping[str, Message])
 
 # ==== Signals =====================================================================================
 # In: status reports, titles, hooks, the screen and the time. Out: whether the agent is running,
-# and whether a dialog wants the keyboard. Each source has a class, and best_reading ranks them.
+# and whether a dialog wants the keyboard. Each source has a class, and Signals.reading ranks them.
 
 RECORD_LIMIT = 64
 REPORT_NAMES = {"0": "title", "2": "title", "9": "progress", "7501": "status report"}
@@ -4361,6 +4274,7 @@ class Sight:
         self._mirror = mirror
         self._complain = complain
         self._rows: list[str] = []
+        self.text = ""
         self.before_cursor = ""
         self._matches: dict[tuple[str, int], bool] = {}
         self._given_up: set[str] = set()
@@ -4371,6 +4285,7 @@ class Sight:
     def look(self) -> None:
         screen = self._mirror.current()
         self._rows = list(filter(None, screen.texts()))
+        self.text = "\n".join(self._rows)
         self.before_cursor = screen.line(screen.y, screen.x)
         self._matches = {}
 
@@ -4386,10 +4301,6 @@ class Sight:
             field = self.agent.users_patterns[pattern]
             self._complain(f"agents.{self.agent.name}.{field} is off: {refusal}")
             return False
-
-    @property
-    def text(self) -> str:
-        return "\n".join(self._rows)
 
     def shows(self, pattern: str, last_rows: int = LARGEST_SIDE) -> bool:
         if (pattern, last_rows) not in self._matches:
@@ -4429,26 +4340,16 @@ class TitleSource:
 
     def __init__(self, sight: Sight) -> None:
         self._sight = sight
-        self.text = ""
-        self._has_bar = False
+        self.take_title("")
+        self.take_progress(False)
 
     def take_title(self, text: str) -> None:
         self.text = text.removeprefix("[mosh] ")[:REPORT_LIMIT]
+        self.is_working = self._sight.matches(self._sight.agent.working_title, self.text)
+        self.is_blocked = self._sight.matches(self._sight.agent.blocked_title, self.text)
 
     def take_progress(self, is_shown: bool) -> None:
-        self._has_bar = is_shown
-
-    @property
-    def is_working(self) -> bool:
-        return self._sight.matches(self._sight.agent.working_title, self.text)
-
-    @property
-    def is_blocked(self) -> bool:
-        return self._sight.matches(self._sight.agent.blocked_title, self.text)
-
-    @property
-    def is_in_progress(self) -> bool:
-        return self._has_bar and self._sight.agent.progress
+        self.is_in_progress = is_shown and self._sight.agent.progress
 
 
 class StatusRecord(NamedTuple):
@@ -4488,12 +4389,10 @@ class StatusSource:
     def reading(self) -> Reading | None:
         if not self._records:
             return None
-        reading = Reading("status", self._is_running, outcome=self._outcome)
+        reading = Reading("status", self._is_running, runs=self._runs, reports=self._reports)
         if asking := self._dialog:
-            reading = reading._replace(
-                dialog=Dialog.ASKED, question=self._questions, question_text=asking.message
-            )
-        return reading._replace(runs=self._runs, reports=self._reports)
+            reading = reading._replace(dialog=Dialog.ASKED, question_text=asking.message)
+        return reading._replace(question=self._questions if asking else 0, outcome=self._outcome)
 
     def clear(self, name: str = "") -> None:
         for other in list(self._records):
@@ -4507,10 +4406,9 @@ class StatusSource:
         if state == "clear":
             self.clear(name)
         elif state in ("working", "blocked", *OUTCOMES):
-            try:
+            message = ""
+            with contextlib.suppress(ValueError):
                 message = a2b_base64(fields.get("msg", "") + "==").decode(errors="replace")
-            except ValueError:
-                message = ""
             self._store(name, StatusRecord(state, message))
 
     def _store(self, name: str, record: StatusRecord) -> None:
@@ -4547,22 +4445,20 @@ class HookSource:
         self.reading = Reading("hook", activity is not Activity.IDLE, dialog)
         self.has_reported = True
 
+    def follow(self, others: Reading) -> Reading:
+        """Gives the reading that counts."""
+        if (others.activity, others.reports) != (self._others.activity, self._others.reports):
+            self.reading = None
+        self._others = others
+        return self.reading or others
+
     def clear(self) -> None:
         self.reading = None
 
-    def follow(self, others: Reading) -> None:
-        if (others.activity, others.reports) != (self._others.activity, self._others.reports):
-            self.clear()
-        self._others = others
 
-
-def best_reading(
-    status: Reading | None, title: TitleSource, sight: Sight, was_running: bool
-) -> Reading:
-    """A report outranks the title, and the title the screen. A dialog outranks work."""
+def guessed_reading(title: TitleSource, sight: Sight, was_running: bool) -> Reading:
+    """The title outranks the screen, and a dialog outranks work."""
     agent = sight.agent
-    if status:
-        return status
     if title.is_blocked:
         # Gemini's title also asks for action when a command is only silent.
         is_drawn = sight.is_blocked or not agent.blocked_screen
@@ -4701,7 +4597,8 @@ class Signals:
             self._dialog.follow(reported.question)
 
     def reading(self, was_running: bool) -> Reading:
-        reading = best_reading(self.status.reading, self.title, self.sight, was_running)
+        """A report outranks the title and the screen."""
+        reading = self.status.reading or guessed_reading(self.title, self.sight, was_running)
         if self.shell.has_shell and reading.source == "screen":
             return Reading()  # The dead agent's last screen is still there.
         if reading.source == "status" and reading.dialog is Dialog.ASKED:
@@ -4713,10 +4610,9 @@ class Signals:
     def needs_the_screen(self, reading: Reading) -> bool:
         """Whether output, with no report in it, can change this reading."""
         agent = self.sight.agent
-        has_markers = bool(agent.working_screen or agent.blocked_screen)
-        if reading.source == "bridge" or not (
-            has_markers or agent.editor_screen or agent.menu_screen
-        ):
+        has_markers = agent.working_screen or agent.blocked_screen
+        has_patterns = has_markers or agent.editor_screen or agent.menu_screen
+        if reading.source == "bridge" or not has_patterns:
             return False
         return reading.running or reading.is_in_side_view or self.status.reading is None
 
@@ -5591,10 +5487,6 @@ class AgentInput:
         self._answer = Event(Kind.KEY, b"", at=NEVER)
         self._held_until = NEVER
 
-    @property
-    def is_flushed(self) -> bool:
-        return not self._outbox.waiting
-
     def follow(self, reading: Reading, keys: AgentKeys) -> None:
         if reading.outcome == "interrupted" and self.reading.outcome != reading.outcome:
             self.aborts += 1
@@ -5898,45 +5790,32 @@ class Pointer:
         self._focusing_until = NEVER
 
     def take(self, event: Event, is_locked: bool, is_harmless: bool) -> None:
-        if event.name in ("press", "button"):
-            passes = self._press(event, is_locked, is_harmless)
-        elif event.name in ("drag", "release"):
-            if event.name == "drag":
-                self._begin_drag(event)
-            passes = not is_locked if self._press_passed is None else self._press_passed
-        else:
-            passes = True
-        if event.name == "release":
-            self._press_passed = None
-            self._undecided = None
-        if passes:
-            self._desk.agent.write(event.raw)
-
-    def _press(self, event: Event, is_locked: bool, is_harmless: bool) -> bool:
-        desk = self._desk
-        now = desk.host.now
-        is_focusing = now < self._focusing_until
-        self._focusing_until = NEVER
-        self._undecided = None
-        is_asked = desk.agent.reading.dialog is Dialog.ASKED
-        if is_asked and (is_locked or is_focusing or desk.focus.is_too_soon(now)):
-            desk.notices.note_drop(Drop.TOO_SOON)
-            self._press_passed = False
-        elif is_locked:
-            self._press_passed = is_harmless
-            if event.name == "press" and not self._press_passed:
-                self._undecided = event
-        else:
-            self._press_passed = True
-        return bool(self._press_passed)
-
-    def _begin_drag(self, event: Event) -> None:
-        """A drag only selects text, so the press that began it passes after all."""
         press = self._undecided
-        if press and (event.x, event.y) != (press.x, press.y):
+        if event.name in ("press", "button"):
+            self._press(event, is_locked, is_harmless)
+        elif event.name == "drag" and press and (event.x, event.y) != (press.x, press.y):
+            # A drag only selects text, so the press that began it passes after all.
             self._desk.agent.write(press.raw)
             self._undecided = None
             self._press_passed = True
+        passes = not is_locked if self._press_passed is None else self._press_passed
+        if passes or event.name not in ("press", "button", "drag", "release"):
+            self._desk.agent.write(event.raw)
+        if event.name == "release":
+            self._press_passed = None
+            self._undecided = None
+
+    def _press(self, event: Event, is_locked: bool, is_harmless: bool) -> None:
+        desk = self._desk
+        is_early = desk.host.now < self._focusing_until or desk.focus.is_too_soon(desk.host.now)
+        self._focusing_until = NEVER
+        self._undecided = None
+        self._press_passed = is_harmless or not is_locked
+        if desk.agent.reading.dialog is Dialog.ASKED and (is_locked or is_early):
+            desk.notices.note_drop(Drop.TOO_SOON)
+            self._press_passed = False
+        elif event.name == "press" and not self._press_passed:
+            self._undecided = event
 
 
 class Hands(enum.Enum):
@@ -5953,18 +5832,11 @@ class Hands(enum.Enum):
     DIALOG = "a dialog, a picker or a password prompt"
     NOBODY = "a password prompt that has gone"
 
-    @property
-    def is_the_editors(self) -> bool:
-        return self is Hands.EDITOR or self is Hands.GUARD
-
-    @property
-    def is_locked(self) -> bool:
-        """Whether typing is kept from the agent, by the lock or by the line."""
-        return self in (Hands.LOCK, Hands.LINE, Hands.LINE_AT_DIALOG, Hands.NOBODY)
-
 
 LINES_HANDS = (Hands.LINE, Hands.LINE_AT_DIALOG)
 DIALOGS_HANDS = (Hands.NEW_DIALOG, Hands.DIALOG)
+EDITORS_HANDS = (Hands.EDITOR, Hands.GUARD)
+LOCKED_HANDS = (Hands.LOCK, *LINES_HANDS, Hands.NOBODY)  # They keep typing from the agent.
 
 
 class Router:
@@ -6214,17 +6086,15 @@ class Keyboard:
         return bool(self._waiting) or self.editor.is_receiving
 
     @property
-    def _rests_from(self) -> float:
-        return max(self._presses.latest.at, self.editor.latest.at) + DELIVERY_QUIET_S
-
-    @property
-    def is_resting(self) -> bool:
-        return self._desk.host.now >= self._rests_from
+    def unrest_s(self) -> float:
+        """How much longer no key must come, for the keyboard to count as resting."""
+        latest = max(self._presses.latest.at, self.editor.latest.at)
+        return max(0.0, latest + DELIVERY_QUIET_S - self._desk.host.now)
 
     async def rest(self) -> None:
         """Returns once no key has come for a while."""
-        while not self.is_resting:
-            await pause(self._rests_from - self._desk.host.now)
+        while self.unrest_s:
+            await pause(self.unrest_s)
 
     # ---- The agent's state
 
@@ -6273,7 +6143,7 @@ class Keyboard:
         if event.name == "press":
             self.dialogs.end_answer()
         is_behind_a_view = self.hands is Hands.VIEW and not self.editor.takes_typing
-        self.pointer.take(event, self.hands.is_locked or is_behind_a_view, is_harmless)
+        self.pointer.take(event, self.hands in LOCKED_HANDS or is_behind_a_view, is_harmless)
 
     def _hotkey_for(self, key: Event) -> Callable[[], object] | None:
         hotkeys = self._hotkeys.items() if key.name else ()
@@ -6284,7 +6154,7 @@ class Keyboard:
         if not (key.again or key.repeat):
             return False
         hands = self.router.hands(key.at)
-        has_changed_hands = hands.is_the_editors != self._pressed_in.is_the_editors
+        has_changed_hands = (hands in EDITORS_HANDS) != (self._pressed_in in EDITORS_HANDS)
         if not (self._desk.focus.press_is_spent or has_changed_hands):
             return False
         if key.text:  # A doubled letter looks like a repeat, so only an answer is in doubt.
@@ -6317,7 +6187,7 @@ class Keyboard:
         follower = self._waiting[0] if self._waiting else key
         is_held = key.repeat or (follower.repeat and follower.name == key.name)
         if key.kind is Kind.RELEASE:
-            desk.agent.release(key, by_default=not (hands.is_locked or hands is Hands.VIEW))
+            desk.agent.release(key, by_default=hands not in (*LOCKED_HANDS, Hands.VIEW))
         elif key.continues:
             self._continue_paste(key)
         elif is_held and self._could_act_twice(key):
@@ -7576,8 +7446,8 @@ class RecordFiles:
 
     async def _sizes(self) -> AsyncIterator[tuple[str, int]]:
         for count, path in enumerate([self._path] if self._path else self._find(), 1):
-            with contextlib.suppress(Refusal):
-                yield path, size_of(path)
+            with contextlib.suppress(OSError):
+                yield path, os.path.getsize(path)
             if count % FILES_PER_TURN == 0:
                 await next_turn()
 
@@ -7839,7 +7709,7 @@ class MainAgent:
 
     async def _press_enter(self) -> None:
         try:
-            await Until(lambda: self._input.is_flushed)
+            await Until(lambda: not self._terminal.display.to_agent.waiting)
             await pause(ENTER_AFTER_PASTE_S)
             self.refuse_a_dialog()
             self._input.write(b"\r")
@@ -7893,7 +7763,7 @@ class MainAgent:
         """For an agent at rest, or one that can be steered. None asks for another try."""
         if await self.conversation() != session:
             return Delivery.KEPT
-        if not self._terminal.keyboard.is_resting:  # What is being typed may be /clear.
+        if self._terminal.keyboard.unrest_s:  # What is being typed may be /clear.
             return None
         await self.submit(merge.as_one_prompt)
         return Delivery.SENT
@@ -8593,11 +8463,12 @@ class ClaudeFiles:
         path = self.transcript(session)
         if not path:
             return Excerpt()
-        start = after.end if end else max(after.end, size_of(path) - TRANSCRIPT_TAIL_BYTES)
-        is_complete = start == after.end
-        excerpt = Excerpt(start, after.leaf if is_complete else "", is_complete)
         with open_file(path) as file:
-            async for entry, position in read_objects(file, start, end or size_of(path)):
+            size = file.seek(0, os.SEEK_END)
+            start = after.end if end else max(after.end, size - TRANSCRIPT_TAIL_BYTES)
+            is_complete = start == after.end
+            excerpt = Excerpt(start, after.leaf if is_complete else "", is_complete)
+            async for entry, position in read_objects(file, start, end or size):
                 excerpt.take(entry, position)
         return excerpt
 
@@ -9259,7 +9130,7 @@ export default function (pi) {
       tui?.requestRender();
     },
     // The newest entries after a given one, as far as they fit the budget.
-    entries({ after, roles, blocks, limit, budget }) {
+    entries(after, roles, blocks, limit, budget) {
       const branch = ctx.sessionManager.getBranch();
       const unsaved = streaming ? [{ type: "message", streaming: true, message: streaming }] : [];
       const rest = [...branch.slice(branch.findIndex(({ id }) => id === after) + 1), ...unsaved];
@@ -9503,20 +9374,15 @@ ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a shor
 PEEK_STEPS = 20
 PEEK_STEPS_LIMIT = 50
 STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
+PEEK_PARAMETERS = {
+    "lines": {"type": "integer", "description": "How many steps: 20 by default, at most 50"},
+    "since_fork": {"type": "boolean", "description": "Only those since this chat began"},
+}
 PEEK_TOOL: Message = {
     "name": "peek_main",
     "label": "Peek at main",
     "description": "Show the main agent's latest activity, as of now.",
-    "parameters": {
-        "type": "object",
-        "properties": {
-            "lines": {
-                "type": "integer",
-                "description": "How many steps: 20 by default, at most 50",
-            },
-            "since_fork": {"type": "boolean", "description": "Only those since this chat began"},
-        },
-    },
+    "parameters": {"type": "object", "properties": PEEK_PARAMETERS},
 }
 
 
@@ -9549,40 +9415,24 @@ class PiCommand:
     def __init__(self, command: AgentCommand) -> None:
         self._launcher = command.launcher or command.arguments[:1]
         self._arguments = command.arguments if command.launcher else command.arguments[1:]
-        self._flags: dict[str, str] = {}
         self._shared: list[str] = []
         self._access: list[str] = []
+        flags = {}
         parts = with_values(self._arguments, PI_VALUES, lambda flag: flag not in PI_SWITCHES)
-        for word, values in parts:
-            if word.startswith("-"):
-                self._take_flag(word, values)
-
-    def _take_flag(self, flag: str, values: list[str]) -> None:
-        is_foreign = flag not in PI_VALUES | PI_SWITCHES
-        self._flags[flag] = "".join(values)
-        if flag in PI_PATH_VALUES:  # A Pi in a worktree has another directory.
-            values = as_absolute_paths(values)
-        if is_foreign or flag in PI_SHARED_VALUES | PI_SHARED_SWITCHES:
-            self._shared += [flag, *values]
-        elif flag in PI_ACCESS_VALUES | PI_ACCESS_SWITCHES:
-            self._access += [flag, *values]
-
-    @property
-    def api_key(self) -> str:
-        return self._flags.get("--api-key", "")
-
-    @property
-    def agent_folder(self) -> str | None:
-        return self._flags.get("--agent-dir")
-
-    @property
-    def listed_tools(self) -> list[str]:
-        return re.split(r"[,+\s]+", self._flags.get("--tools") or self._flags.get("-t", ""))
-
-    @property
-    def is_headless(self) -> bool:
-        is_printing = "-p" in self._flags or "--print" in self._flags
-        return is_printing or self._flags.get("--mode") in ("json", "rpc")
+        for flag, values in (part for part in parts if part[0].startswith("-")):
+            flags[flag] = "".join(values)
+            # A Pi in a worktree has another directory.
+            words = [flag, *(as_absolute_paths(values) if flag in PI_PATH_VALUES else values)]
+            if flag in PI_ACCESS_VALUES | PI_ACCESS_SWITCHES:
+                self._access += words
+            elif flag not in PI_OWN_VALUES | PI_OWN_SWITCHES:
+                self._shared += words
+        self.api_key = flags.get("--api-key", "")
+        self.agent_folder = flags.get("--agent-dir")
+        self.listed_tools = re.split(r"[,+\s]+", flags.get("--tools") or flags.get("-t", ""))
+        is_printing = "-p" in flags or "--print" in flags
+        self.is_headless = is_printing or flags.get("--mode") in ("json", "rpc")
+        self._approves = "-a" in flags or "--approve" in flags
 
     def with_bridge(self, bridge: str, session: str = "") -> list[str]:
         extension = [] if bridge in self._arguments else ["-e", bridge]
@@ -9602,7 +9452,7 @@ class PiCommand:
     def in_a_pane(self, setup: PiSetup, is_same_folder: bool) -> list[str]:
         """A second Pi with this one's model and extensions, and no more access than it has."""
         trust = [] if setup.is_trusted else ["--no-approve"]
-        if setup.is_trusted and (is_same_folder or {"--approve", "-a"} & set(self._flags)):
+        if setup.is_trusted and (is_same_folder or self._approves):
             trust = ["--approve"]
         return self._sibling(setup, *self._access, *trust)
 
@@ -9668,6 +9518,10 @@ def pi_entries(message: Message) -> list[Entry]:
     return [Entry(Step.ANSWER, text), Entry(ending, text_in(message, "errorMessage"))]
 
 
+def text_message(text: str) -> Message:
+    return {"content": [{"type": "text", "text": text}], "timestamp": int(time.time() * 1000)}
+
+
 def stand_in_results(entries: Iterable[Message]) -> list[Message]:
     """An entry for each tool call that has no result yet."""
     unanswered: dict[str, str] = {}
@@ -9677,12 +9531,7 @@ def stand_in_results(entries: Iterable[Message]) -> list[Message]:
             calls = [] if has_failed else tool_calls(message)
             unanswered = {text_in(call, "id"): text_in(call, "name") for call in calls}
         unanswered.pop(text_in(message, "toolCallId"), None)
-    result = {
-        "role": "toolResult",
-        "isError": False,
-        "timestamp": int(time.time() * 1000),
-        "content": [{"type": "text", "text": STAND_IN_RESULT}],
-    }
+    result = {"role": "toolResult", "isError": False, **text_message(STAND_IN_RESULT)}
     return [
         {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
         for call, name in unanswered.items()
@@ -9804,14 +9653,9 @@ class PiCalls(Remote):
         self, budget: int, limit: int, after: str = "", only_words: bool = False
     ) -> History:
         """The newest turns after an entry: about budget characters, each text cut to limit."""
-        wanted = {
-            "after": after,
-            "roles": ["user", "assistant"] if only_words else None,
-            "blocks": ["text"] if only_words else ["text", "toolCall"],
-            "limit": limit,
-            "budget": budget * ENTRY_OVERHEAD,
-        }
-        found = await self.get("own.entries", wanted)
+        roles = ["user", "assistant"] if only_words else None
+        blocks = ["text"] if only_words else ["text", "toolCall"]
+        found = await self.get("own.entries", after, roles, blocks, limit, budget * ENTRY_OVERHEAD)
         turns = [turn for entry in list_in(found, "entries", dict) for turn in pi_turns(entry)]
         return History(turns, text_in(found, "leaf"), bool(found.get("complete")))
 
@@ -9827,8 +9671,7 @@ class PiCalls(Remote):
 
     async def complete(self, title: str, instructions: str, text: str, max_tokens: int) -> str:
         """One answer of the main model, outside the conversation. Esc cancels it."""
-        content = [{"type": "text", "text": text}]
-        message = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
+        message = {"role": "user", **text_message(text)}
         request = {"systemPrompt": instructions, "messages": [message]}
         options = {"maxTokens": max_tokens}
         answer = await self.get("own.complete", title, request, options, timeout=None)
@@ -9836,7 +9679,7 @@ class PiCalls(Remote):
             raise Refusal("cancelled")
         if answer.get("stopReason") == "error":
             raise Refusal(f"the model failed: {text_in(answer, 'errorMessage')}")
-        return text_of(answer)
+        return text_of(answer).strip()
 
     def fill_editor(self, text: str) -> None:
         self.tell("ctx.ui.setEditorText", text)
@@ -10776,7 +10619,7 @@ class Git:
     async def branches(self) -> dict[str, str]:
         """Each as git spells it, with the ref that it stands for if it is symbolic."""
         refs = await self("for-each-ref", "--format=%(refname:lstrip=2) %(symref)", "refs/heads")
-        return dict(first_word(line) for line in refs.split("\n") if line)
+        return dict(map(first_word, refs.splitlines()))
 
     async def changes(self, *form: str) -> str:
         """The diff from the last commit, or from nothing if there is none yet."""
@@ -10803,9 +10646,8 @@ class Git:
         if missing:
             names = os.fsencode("".join(f"./{path}\0" for path in missing))
             copy = ["sh", "-c", 'tar -cf - --null -T - | tar -xpf - -C "$0"', target]
-            done = await run_program(
-                self._host, *copy, stdin=names, cwd=self.cwd, timeout=GIT_WAIT_S
-            )
+            options: Message = {"stdin": names, "cwd": self.cwd, "timeout": GIT_WAIT_S}
+            done = await run_program(self._host, *copy, **options)
             if done.status or done.errors:
                 raise Refusal(f"not all that {INCLUDE_FILE} names was copied: {done.errors}")
 
@@ -10837,7 +10679,10 @@ class RemovalCheck:
         await self._check_git_folder()
         await self._check_folders()
         ignored, exports = await self._check_files()
-        await self._check_bare_repositories(ignored)
+        heads = await self._find("-type", "f", "-name", "HEAD")
+        folders = [os.path.dirname(path) for path in heads if path.startswith(tuple(ignored))]
+        if bare := [each for each in folders if os.path.isdir(f"{self._top}/{each}/objects")]:
+            raise Refusal(f"it holds a repository: {listing(bare)}")
         head = await git("rev-parse", "--verify", "HEAD")
         branches = await git.branches()
         is_listed = here.branch in branches
@@ -10866,12 +10711,6 @@ class RemovalCheck:
         families = [line.split() for line in unheld.splitlines()]
         parents = {parent for _, *own in families for parent in own}
         return [commit for commit, *_ in reversed(families) if commit not in parents]
-
-    async def _check_bare_repositories(self, ignored: list[str]) -> None:
-        heads = await self._find("-type", "f", "-name", "HEAD")
-        folders = [os.path.dirname(path) for path in heads if path.startswith(tuple(ignored))]
-        if bare := [each for each in folders if os.path.isdir(f"{self._top}/{each}/objects")]:
-            raise Refusal(f"it holds a repository: {listing(bare)}")
 
     async def _check_git_folder(self) -> None:
         git = self._git
@@ -10950,15 +10789,11 @@ class RemovalCheck:
             raise Refusal(f"more than {FILTERED_FILES_LIMIT} files pass through a git filter")
         changed = []
         for path in filtered:
-            checked_out = await self._checked_out(path)
-            if checked_out != read_file(f"{self._top}/{path}", LINE_LIMIT):
+            argv = ["git", "cat-file", "--filters", f"HEAD:{path}"]
+            checked_out = await run_program(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
+            if os.fsencode(checked_out.output) != read_file(f"{self._top}/{path}", LINE_LIMIT):
                 changed.append(path)
         return changed
-
-    async def _checked_out(self, path: str) -> bytes:
-        argv = ["git", "cat-file", "--filters", f"HEAD:{path}"]
-        result = await run_program(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
-        return os.fsencode(result.output)
 
 
 # ==== Chat ========================================================================================
@@ -11623,14 +11458,6 @@ def pane_named_by(environment: Mapping[str, str]) -> str:
     return environment.get("TMUX_PANE") or environment.get("HERDR_PANE_ID") or ""
 
 
-def pane_environment(callers: Mapping[str, str], panes: Mapping[str, str]) -> dict[str, str]:
-    is_the_panes = re.compile(PANE_VARIABLES).fullmatch
-    return {
-        **{name: value for name, value in callers.items() if not is_the_panes(name)},
-        **{name: value for name, value in panes.items() if is_the_panes(name)},
-    }
-
-
 class Split(NamedTuple):
     direction: str
     ratio: float  # the new pane's share
@@ -11649,31 +11476,11 @@ class Report(NamedTuple):
     is_known: bool  # Some source has told us the state.
 
 
-class Panes(Protocol):
-    name: str
-    own: str
-    reads_the_screen: bool  # It goes by the pane's last rows, and not by what we report.
-
-    async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str: ...
-
-    async def open_worktree(self, argv: list[str], path: str, label: str, main: str) -> str: ...
-
-    async def focus(self, pane: str) -> None: ...
-
-    async def close(self, pane: str) -> None: ...
-
-    async def close_own(self) -> None:
-        """It is the last thing that a process does."""
-
-    async def publish(self, report: Report | None, again: bool = False) -> None:
-        """With again, it is sent even if it is what was sent last."""
-
-
 class Tmux:
     """Drives tmux through its command."""
 
     name = "tmux"
-    reads_the_screen = False
+    reads_the_screen = False  # It would go by the pane's last rows, and not by what we report.
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -11690,11 +11497,7 @@ class Tmux:
         return one_line(text, LABEL_CELLS).replace("#", "##")
 
     async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str:
-        options = [
-            "-v" if split.direction == "down" else "-h",
-            "-l",
-            f"{round(split.ratio * 100)}%",
-        ]
+        options = ["-v" if split.direction == "down" else "-h", f"-l{round(split.ratio * 100)}%"]
         if not split.focus:
             options.append("-d")
         target = split.target or self.own
@@ -11719,19 +11522,13 @@ class Tmux:
     async def close(self, pane: str) -> None:
         await self._run(["kill-pane", "-t", pane])
 
-    async def close_own(self) -> None:
-        await self.close(self.own)
-
     async def publish(self, report: Report | None, again: bool = False) -> None:
+        """None withdraws it. With again, it is sent even if it is what was sent last."""
         commands = []
         for field in ("agent", "state", "label", "lock", "result"):
-            option = ["-t", self.own, f"@inputlock_{field}"]
-            if report:
-                commands.append(
-                    ["set-option", "-p", *option, self._literal(getattr(report, field))]
-                )
-            else:
-                commands.append(["set-option", "-pu", *option])
+            name = f"@inputlock_{field}"
+            change = [name, self._literal(getattr(report, field))] if report else ["-u", name]
+            commands.append(["set-option", "-p", "-t", self.own, *change])
         await self._run(*commands)
 
 
@@ -11793,14 +11590,9 @@ class Herdr:
 
     async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str:
         await self.find_own()
-        result = await self._call(
-            "pane.split",
-            target_pane_id=split.target or self.own,
-            cwd=cwd,
-            direction=split.direction,
-            ratio=round(1 - split.ratio, 4),  # Herdr's is the share that the old pane keeps.
-            focus=split.focus,
-        )
+        place = {"target_pane_id": split.target or self.own, "direction": split.direction}
+        ratio = round(1 - split.ratio, 4)  # Herdr's is the share that the old pane keeps.
+        result = await self._call("pane.split", **place, cwd=cwd, ratio=ratio, focus=split.focus)
         pane = self._pane_in(result)
         with contextlib.suppress(Refusal):
             await self._call("pane.rename", pane_id=pane, label=one_line(label, LABEL_CELLS))
@@ -11819,10 +11611,8 @@ class Herdr:
         await self._call("pane.focus", pane_id=pane)
 
     async def close(self, pane: str) -> None:
-        await self._call("pane.close", pane_id=pane)
-
-    async def close_own(self) -> None:
-        await self._tell("pane.close", pane_id=self.own)
+        send = self._tell if pane == self.own else self._call
+        await send("pane.close", pane_id=pane)
 
     async def publish(self, report: Report | None, again: bool = False) -> None:
         # Any report outranks Herdr's own guess, so where we know nothing we say nothing.
@@ -11830,27 +11620,26 @@ class Herdr:
         if report and report.agent and report.is_known:
             wanted = report._replace(lock="", result="")
         before = self._published
-        if before and not wanted:
-            await self._withdraw(before)
-        elif wanted and (again or wanted != before):
-            await self._report(wanted, has_new_label=wanted.label != (before or NO_REPORT).label)
+        latest = wanted or before
+        if latest is None or (wanted == before and not again):
+            return
+        send = self._call if wanted else self._tell
+        if wanted and wanted.label:
+            labels = {"blocked": wanted.label}
+            await send("pane.report_metadata", **self._heading(wanted), state_labels=labels)
+        elif before and before.label:
+            await send("pane.report_metadata", **self._heading(latest), clear_state_labels=True)
+        if wanted:
+            state = {"state": wanted.state, "message": wanted.label or None}
+            await send("pane.report_agent", **self._heading(wanted), **state)
+            await self._yield_to_a_claim(wanted)
+        else:
+            await send("pane.release_agent", **self._heading(latest))
         self._published = wanted
 
     def _heading(self, report: Report) -> Message:
         order = time.time_ns() // 1000
         return {"pane_id": self.own, "source": HERDR_SOURCE, "agent": report.agent, "seq": order}
-
-    async def _report(self, report: Report, has_new_label: bool) -> None:
-        if report.label:
-            labels = {"blocked": report.label}
-            await self._call("pane.report_metadata", **self._heading(report), state_labels=labels)
-        elif has_new_label:
-            await self._call(
-                "pane.report_metadata", **self._heading(report), clear_state_labels=True
-            )
-        state = {"state": report.state, "message": report.label or None}
-        await self._call("pane.report_agent", **self._heading(report), **state)
-        await self._yield_to_a_claim(report)
 
     async def _yield_to_a_claim(self, report: Report) -> None:
         """Once the pane is claimed, Herdr drops our reports, but leaves the last one in force."""
@@ -11861,34 +11650,18 @@ class Herdr:
         self._is_claimed = is_claimed
         self.reads_the_screen = is_claimed and report.agent not in SELF_REPORTING
 
-    async def _withdraw(self, report: Report) -> None:
-        if report.label:
-            await self._tell(
-                "pane.report_metadata", **self._heading(report), clear_state_labels=True
-            )
-        await self._tell("pane.release_agent", **self._heading(report))
 
-
-NO_REPORT = Report("", "", "", "", "", is_known=False)
-
-
-async def innermost_multiplexer(host: Host) -> str:
-    """Each passes on the other's variables, so only our ancestors can tell."""
-    for name in (await ancestors(host)).values():
-        if name.startswith(("tmux", "herdr")):
-            return "tmux" if name.startswith("tmux") else "herdr"
-    return "herdr"
+Panes = Union[Tmux, Herdr]
 
 
 async def find_panes(host: Host, backend: str) -> Panes | None:
-    def has(*names: str) -> bool:
-        return all(map(host.environment.get, names))
-
-    in_tmux = has("TMUX", "TMUX_PANE")
-    in_herdr = has("HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID")
+    in_tmux = all(map(host.environment.get, ["TMUX", "TMUX_PANE"]))
+    in_herdr = all(map(host.environment.get, ["HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID"]))
     try:
         if backend == "auto" and in_tmux and in_herdr:
-            backend = await innermost_multiplexer(host)
+            # Each passes on the other's variables, so only our ancestors tell which is innermost.
+            innermost = re.search(r"(?m)^(tmux|herdr)", "\n".join((await ancestors(host)).values()))
+            backend = innermost[0] if innermost else "herdr"
         if in_herdr and backend in ("auto", "herdr"):
             herdr = Herdr(host)
             await herdr.find_own()
@@ -12003,7 +11776,8 @@ class Reporter:
         status = self._board.current
         state = Activity.BLOCKED.value if status.label else status.activity
         is_known = status.source != "none"
-        return Report(status.agent, state, status.label, status.state, status.ending, is_known)
+        label = one_line(status.label, LABEL_CELLS)
+        return Report(status.agent, state, label, status.state, status.ending, is_known)
 
     def repeat(self) -> None:
         self._repeats = deque(REPEAT_AFTER_S)
@@ -12137,13 +11911,11 @@ class ProcessState(NamedTuple):
             return f"exited ({self.status})"
         return "running" if self.is_ready or self.complaint else "starting"
 
-
-class LogsRequest(NamedTuple):
-    lines: int = LOG_LINES
-
-
-class StopRequest(NamedTuple):
-    """Asks a Keeper to end its process, and itself."""
+    @property
+    def row(self) -> str:
+        plan = self.plan
+        cells = [plan.label, self.pane, self.summary, plan.lifetime, plan.shell, plan.cwd]
+        return "\t".join(one_line(cell, 400) for cell in [*cells, plan.command])
 
 
 def plain_output(data: bytes) -> str:
@@ -12202,65 +11974,44 @@ class Keeper:
         """Its own failure must not keep it from hearing a stop, so only answers can fail it."""
         self._feature.start(self._announce(link))
         while (request := await link.receive()) is not None:
-            if request.get("type") == StopRequest.__name__:
+            if request.get("type") == "StopRequest":
                 self.is_stopping = True
-            elif request.get("type") == LogsRequest.__name__:
-                self._feature.call(self._send_logs, link, request)
-                if self._feature.failure:
-                    link.refuse(request, Refusal(self._feature.failure))
+            elif isinstance(request.get("lines"), int):
+                logs = self._feature.call(self.log.tail, request["lines"])
+                link.reply(request, self._feature.failure or logs)
         if is_owner and self._state.plan.lifetime == "session":
             self.is_stopping = True
         link.close()
 
-    def _send_logs(self, link: Link, request: Message) -> None:
-        link.reply(request, self.log.tail(from_message(LogsRequest, request).lines))
-
     async def _announce(self, link: Link) -> None:
-        log = self.log
         while link.alive:
             link.post(self._current())
-            await change_in(lambda: (log.is_ready, log.complaint, self._state, link.alive))
+            await change_in(lambda: (self._current(), link.alive))
 
 
 class Managed:
     """A process in a pane. It owns the link to its Keeper, and what that last announced."""
 
-    def __init__(self, state: ProcessState, link: Link | None = None) -> None:
+    def __init__(self, state: ProcessState, link: Link) -> None:
         self.state = state
         self.plan = state.plan
-        self._link = link or Link(Pipe())
-        self.share = 0.0  # of the area that processes with no stated place divide among them
+        self.name = f"{state.plan.label} (pane {state.pane})"
+        self.link = link
         self.is_stopping = False
 
-    @property
-    def name(self) -> str:
-        return f"{self.plan.label} (pane {self.state.pane})"
-
-    @property
-    def is_alive(self) -> bool:
-        """Whether its Keeper is."""
-        return self._link.alive
-
-    def place_in(self, pane: str, share: float) -> None:
-        self.state = self.state._replace(pane=pane)
-        self.share = share
-
-    def connect(self, link: Link) -> None:
-        self._link = link
-
     async def follow(self) -> None:
-        self._link.pipe.make_lasting()
-        while (message := await self._link.receive()) is not None:
+        self.link.pipe.make_lasting()
+        while (message := await self.link.receive()) is not None:
             self.state = from_message(ProcessState, message)
-        self._link.close()
+        self.link.close()
 
     async def logs(self, lines: int) -> str:
-        request = as_message(LogsRequest(lines))
-        return str(await self._link.request(self.plan.label, REPLY_WAIT_S, request))
+        request = {"type": "LogsRequest", "lines": lines}
+        return str(await self.link.request(self.plan.label, REPLY_WAIT_S, request))
 
     def stop(self) -> None:
         self.is_stopping = True
-        self._link.post(StopRequest())
+        self.link.send(type="StopRequest")
 
 
 def fold_label(text: str) -> str:
@@ -12319,15 +12070,20 @@ class Processes:
         self._feature = feature
         self._settings = feature.host.settings
         self._pi = pi
-        self._multiplexer = multiplexer
-        self._placing = Turnstile()
-        self._adopting = Turnstile()
-        self.all: list[Managed] = []
+        self.multiplexer = multiplexer
+        self._inform = pi.additions.inform_model
+        self.adding = Turnstile()
+        self._known: list[Managed] = []
+        self._shares: dict[str, float] = {}  # of the area that panes with no stated place divide
+
+    @property
+    def all(self) -> list[Managed]:
+        return [process for process in self._known if process.link.alive]
 
     async def offer_tool(self) -> None:
         """A Pi that has no shell must not get one from us, unless the user has named the tool."""
         pi = self._pi
-        if not self._multiplexer.panes:
+        if not self.multiplexer.panes:
             pi.additions.drop_tools()
             return
         has_shell = {"bash", "powershell"} & set(await pi.calls.active_tools())
@@ -12342,11 +12098,13 @@ class Processes:
         await self.adopt()
         action = params.get("action")
         if action == "start":
-            taken = {process.plan.label for process in self.all}
-            plan = plan_process(params, self._settings, self._pi.cwd, taken)
-            return await self._start(plan, is_aborted)
+            async with self.adding:
+                taken = {process.plan.label for process in self.all}
+                plan = plan_process(params, self._settings, self._pi.cwd, taken)
+                started = await self._start(plan)
+            return await self._await_readiness(started, is_aborted)
         if action == "list":
-            return "\n".join(map(self._row, self.all)) or "No managed processes."
+            return "\n".join(process.state.row for process in self.all) or "No managed processes."
         process = self._find(text_in(params, "target") or text_in(params, "label"))
         if action == "stop":
             await self.stop(process)
@@ -12354,13 +12112,6 @@ class Processes:
         lines = params["lines"] if isinstance(params.get("lines"), int) else LOG_LINES
         logs = await process.logs(max(1, min(lines, LOG_LINES_LIMIT)))
         return f"{process.name}, {process.state.summary}:\n{logs}"
-
-    @staticmethod
-    def _row(process: Managed) -> str:
-        plan = process.plan
-        cells = [plan.label, process.state.pane, process.state.summary]
-        cells += [plan.lifetime, plan.shell, plan.cwd, plan.command]
-        return "\t".join(one_line(cell, 400) for cell in cells)
 
     def _find(self, target: str) -> Managed:
         for process in reversed(self.all):
@@ -12372,106 +12123,86 @@ class Processes:
 
     # ---- Starting
 
-    async def _start(self, plan: ProcessPlan, is_aborted: Callable[[], bool]) -> str:
-        process = Managed(ProcessState(plan))
-        self.all.append(process)
-        try:
-            place = functools.partial(self._place, process)
-            link = await self._multiplexer.launch(plan, plan.cwd, place)
-        except Refusal:
-            self.all.remove(process)
-            raise
-        process.connect(link)
-        self._feature.start(self._follow(process))
+    async def _start(self, plan: ProcessPlan) -> Managed:
+        link = await self.multiplexer.launch(plan, plan.cwd, functools.partial(self._place, plan))
+        state = await link.receive(REPLY_WAIT_S)
+        return self._add(from_message(ProcessState, state) if state else ProcessState(plan), link)
+
+    def _add(self, state: ProcessState, link: Link) -> Managed:
+        process = Managed(state, link)
+        self._known = sorted([*self.all, process], key=lambda each: each.plan.started)
+        self._feature.start(process.follow())
+        return process
+
+    async def _await_readiness(self, process: Managed, is_aborted: Callable[[], bool]) -> str:
+        plan = process.plan
 
         def is_decided() -> object:
             state = process.state
+            has_ended = state.has_exited or not process.link.alive
             is_ready = plan.ready_pattern and state.is_ready
-            has_ended = state.has_exited or not process.is_alive
             return is_ready or has_ended or state.complaint or is_aborted()
 
         wait_s = plan.ready_timeout_ms / 1000 if plan.ready_pattern else EARLY_EXIT_WAIT_S
         await Until(is_decided, wait_s)
-        if not process.state.has_exited:
-            self._feature.start(self._tell_of_its_end(process))
-        return await self._describe_start(process, is_aborted())
-
-    @staticmethod
-    async def _describe_start(process: Managed, was_aborted: bool) -> str:
         state = process.state
-        is_ready = state.is_ready or not process.plan.ready_pattern
-        if not process.is_alive:
+        if not process.link.alive:
             raise Refusal(f"{process.name} was closed")
-        if is_ready and not state.has_exited:
-            readiness = ", and it is ready" if process.plan.ready_pattern else ""
-            return f"Started {process.name}{readiness}."
+        if not state.has_exited:
+            self._feature.start(self._tell_of_its_end(process))
+        if state.is_ready and not state.has_exited:
+            return f"Started {process.name}{', and it is ready' if plan.ready_pattern else ''}."
         logs = await process.logs(LAST_LINES)
-        if state.has_exited and is_ready and state.status == 0:
+        if state.is_ready and state.status == 0:
             return f"{process.name} exited with status 0:\n{logs}"
+        late = "the wait was aborted" if is_aborted() else f"after {plan.ready_timeout_ms} ms"
+        problem = f"is still running, but not ready: {state.complaint or late}"
         if state.has_exited:
             problem = f"exited with status {state.status}"
-        else:
-            late = (
-                "the wait was aborted" if was_aborted else f"after {state.plan.ready_timeout_ms} ms"
-            )
-            problem = f"is still running, but not ready: {state.complaint or late}"
         raise Refusal(f"{process.name} {problem}. Its last lines:\n{logs}")
 
-    async def _place(self, process: Managed, argv: list[str]) -> str:
+    async def _place(self, plan: ProcessPlan, argv: list[str]) -> str:
         """If each took its share from Pi's pane, the third would leave Pi no room."""
-        plan = process.plan
-        split = functools.partial(self._multiplexer.required().split, argv, plan.cwd, plan.label)
-        async with self._placing:
-            widest = max(self.all, key=lambda other: other.share)
-            if widest.share and not plan.is_place_stated:
-                across = "right" if plan.direction == "down" else "down"
-                with contextlib.suppress(Refusal):
-                    pane = await split(Split(across, 0.5, target=widest.state.pane))
-                    widest.place_in(widest.state.pane, widest.share / 2)
-                    process.place_in(pane, widest.share)
-            if not process.state.pane:
-                pane = await split(Split(plan.direction, plan.ratio))
-                process.place_in(pane, 0.0 if plan.is_place_stated else 1.0)
-        return process.state.pane
-
-    async def _follow(self, process: Managed) -> None:
-        await process.follow()
-        self.all.remove(process)
+        split = functools.partial(self.multiplexer.required().split, argv, plan.cwd, plan.label)
+        sharing = [each.state.pane for each in self.all if each.state.pane in self._shares]
+        if sharing and not plan.is_place_stated:
+            widest = max(sharing, key=self._shares.__getitem__)
+            across = "right" if plan.direction == "down" else "down"
+            with contextlib.suppress(Refusal):
+                pane = await split(Split(across, 0.5, target=widest))
+                self._shares.update(dict.fromkeys([widest, pane], self._shares[widest] / 2))
+                return pane
+        pane = await split(Split(plan.direction, plan.ratio))
+        if not plan.is_place_stated:
+            self._shares[pane] = 1.0
+        return pane
 
     async def _tell_of_its_end(self, process: Managed) -> None:
         """The model believes that it runs, and would otherwise go on believing so."""
-        await Until(lambda: process.state.has_exited or not process.is_alive)
+        await Until(lambda: process.state.has_exited or not process.link.alive)
         if process.is_stopping:
             return
-        if not process.is_alive:
-            self._pi.additions.inform_model(
-                f"The process {process.name} has ended: its pane was closed."
-            )
-            return
-        ending = f"The process {process.name} exited with status {process.state.status}."
-        self._pi.additions.inform_model(
-            f"{ending} Its last lines:\n{await process.logs(LAST_LINES)}"
-        )
+        ending = "has ended: its pane was closed."
+        if process.link.alive:
+            logs = await process.logs(LAST_LINES)
+            ending = f"exited with status {process.state.status}. Its last lines:\n{logs}"
+        self._inform(f"The process {process.name} {ending}")
 
     async def adopt(self) -> None:
         """Finds the persistent processes that other runs left in this directory."""
-        async with self._adopting:
-            for path in self._host.places.sockets("process"):
+        async with self.adding:
+            known = {process.state.socket for process in self.all}
+            for path in set(self._host.places.sockets("process")) - known:
                 with contextlib.suppress(Refusal):
-                    if all(process.state.socket != path for process in self.all):
-                        await self._consider(self._host.connect(path))
+                    await self._adopt(self._host.connect(path))
 
-    async def _consider(self, link: Link) -> None:
+    async def _adopt(self, link: Link) -> None:
         state = from_message(ProcessState, await link.receive(ADOPTION_WAIT_S) or {})
-        is_new = all(process.plan != state.plan for process in self.all)
-        is_here = state.plan.project == os.path.realpath(self._pi.cwd)
-        if not (is_new and is_here and state.plan.lifetime == "persistent"):
+        plan = state.plan
+        if plan.project != os.path.realpath(self._pi.cwd) or plan.lifetime != "persistent":
             link.close()
             return
-        process = Managed(state, link)
-        self.all.append(process)
-        self.all.sort(key=lambda each: each.plan.started)
-        self._feature.start(self._follow(process))
+        process = self._add(state, link)
         if not state.has_exited:
             self._feature.start(self._tell_of_its_end(process))
 
@@ -12483,23 +12214,20 @@ class Processes:
         if not await Until(lambda: set(processes).isdisjoint(self.all), REPLY_WAIT_S):
             raise Refusal(f"{processes[0].plan.label} does not stop; close its pane")
 
-    async def restart(self, process: Managed) -> None:
-        await self.stop(process)
-        plan = process.plan._replace(started=time.time())
-        try:
-            await self._start(plan, is_aborted=never)
-        except Refusal as refusal:
-            self._pi.additions.inform_model(f"The user restarted {plan.label}, but {refusal}")
-        else:
-            self._pi.additions.inform_model(f"The user restarted {self._find(plan.label).name}.")
-
     async def stop_for_user(self, process: Managed) -> None:
         await self.stop(process)
         if not process.state.has_exited:
-            self._pi.additions.inform_model(f"The user stopped {process.name}.")
+            self._inform(f"The user stopped {process.name}.")
 
-    async def go_to(self, process: Managed) -> None:
-        await self._multiplexer.required().focus(process.state.pane)
+    async def restart(self, process: Managed) -> None:
+        await self.stop(process)
+        try:
+            async with self.adding:
+                process = await self._start(process.plan._replace(started=time.time()))
+            await self._await_readiness(process, is_aborted=never)
+            self._inform(f"The user restarted {process.name}.")
+        except Refusal as refusal:
+            self._inform(f"The user restarted {process.plan.label}, but {refusal}")
 
     async def end_session(self) -> None:
         with contextlib.suppress(Refusal):
@@ -12658,14 +12386,12 @@ class Worktrees:
             raise Refusal(f"{refusal}. Your plan is in the editor") from refusal
 
     async def _distil(self) -> str:
-        history = await self._pi.calls.history(DISCUSSION_LIMIT, DISCUSSION_LIMIT, only_words=True)
+        calls = self._pi.calls
+        history = await calls.history(DISCUSSION_LIMIT, DISCUSSION_LIMIT, only_words=True)
         discussion = dialogue(history.turns, DISCUSSION_LIMIT)
         if not discussion:
             raise Refusal("there is no discussion to make a plan from")
-        text = await self._pi.calls.complete(
-            "Writing the plan…", PLAN_PROMPT, discussion, PLAN_TOKENS
-        )
-        text = text.strip()
+        text = await calls.complete("Writing the plan…", PLAN_PROMPT, discussion, PLAN_TOKENS)
         if text.startswith("NOT_READY"):
             reason = text.removeprefix("NOT_READY").lstrip(":").strip()
             raise Refusal(f"there is no plan yet: {reason}")
@@ -12947,20 +12673,19 @@ class Page:
         """That of the first line from this number on."""
         return bisect.bisect_left(cast("list[tuple[int]]", self._lines), (number,))
 
-    def _lines_from(self, number: int) -> Iterator[SourceLine]:
-        """The transcript may gain and lose lines between two of them."""
-        while (index := self._index_of(number)) < len(self._lines):
-            line = self._lines[index]
-            yield line
-            number = line.number + 1
-        if growing := self.transcript.growing(self.with_details):
-            yield growing
-
     def _rows_from(self, start: Position) -> Iterator[PageRow]:
+        """The transcript may gain and lose lines between two of them."""
         columns = self._columns
-        for line in self._lines_from(start.line):
+        number = start.line
+        while True:
+            index = self._index_of(number)
+            growing = self.transcript.growing(self.with_details)
+            line = self._lines[index] if index < len(self._lines) else growing
+            if line is None or line.number < number:
+                return
             rows = rows_of(line, columns)
             yield from rows[min(start.row, len(rows) - 1) :] if line.number == start.line else rows
+            number = line.number + 1
 
     def _rows_above(self, end: Position) -> Iterator[PageRow]:
         """The nearest comes first."""
@@ -13279,7 +13004,7 @@ class Banner:
         hands = self._keyboard.hands
         if hints := self._drop_hints():
             return hints
-        if news := self._desk.notices.text or (news if not hands.is_locked else ""):
+        if news := self._desk.notices.text or (news if hands not in LOCKED_HANDS else ""):
             return [news, one_line(news, 30)]
         if hands in LINES_HANDS and router.command:
             return ["Enter runs it"]
@@ -13293,7 +13018,7 @@ class Banner:
         if self._desk.draft.open:
             return [f"{moves[0]} to the agent", *moves]
         has_profile = bool(self._board.current.agent)
-        takes_commands = hands is Hands.LOCK or (hands.is_the_editors and has_profile)
+        takes_commands = hands is Hands.LOCK or (hands in EDITORS_HANDS and has_profile)
         moves[:0] = [f"{self._ways(with_command=takes_commands)[0]} moves it"]
         return [*(f"not sent · {hint}" for hint in moves), moves[-1]]
 
@@ -13766,6 +13491,7 @@ class ProcessList(View):
         request = self._request
         self._request = None
         if not (self._chosen and self.is_showing):
+            self.hide()
             self._keyboard.offer_again(key)
         elif request:
             self._confirm(self._chosen, request, key)
@@ -13775,7 +13501,8 @@ class ProcessList(View):
         elif key.text in self.VERBS and key.kind is Kind.KEY:
             self._request = key
         elif key.name == "enter":
-            self.feature.attempt(self._processes.go_to(self._chosen), self._pi.calls.notify)
+            panes = self._processes.multiplexer.required()
+            self.feature.attempt(panes.focus(self._chosen.state.pane), self._pi.calls.notify)
             self.hide()
         elif key.name in ("escape", "left"):
             self.hide()
@@ -13799,7 +13526,8 @@ class ProcessList(View):
         if self._chosen not in processes:
             self._chosen = processes[0] if processes else None
             self._request = None
-        if not processes or self._desk.agent.reading.dialog is not Dialog.NONE:
+        is_empty = not (processes or self._processes.adding.is_taken)  # A restart is no end.
+        if is_empty or self._desk.agent.reading.dialog is not Dialog.NONE:
             self.hide()
 
     def follow(self, columns: int) -> None:
@@ -14069,11 +13797,11 @@ class ControlRequest(NamedTuple):
 
 
 class ControlReply(NamedTuple):
-    status: Status = Status()
     answer: str = ""  # for read and ask
     outcome: str = ""  # of the run that ask has caused
     reason: str = ""  # why that failed
     is_unproven: bool = False  # No record shows that the prompt went, or what its answer is.
+    status: Status = Status()
 
 
 class StatusUpdate(NamedTuple):
@@ -14222,9 +13950,7 @@ class Observer:
         signals = self._signals
         was_running = self._desk.agent.reading.running
         signals.update(was_running)
-        reading = self._main.follow(signals.reading(was_running))
-        signals.hook.follow(reading)
-        reading = signals.hook.reading or reading
+        reading = signals.hook.follow(self._main.follow(signals.reading(was_running)))
         self._needs_the_screen = self._is_watching or signals.needs_the_screen(reading)
         if self._is_watching:
             reading = self._watched(reading)
@@ -14368,18 +14094,12 @@ class ControlServer:
 
     def _refuse_a_stranger(self) -> None:
         signals = self._terminal.signals
-        if not (
-            signals.sight.agent.name or signals.status.has_reported or signals.hook.has_reported
-        ):
+        has_reported = signals.status.has_reported or signals.hook.has_reported
+        if not (signals.sight.agent.name or has_reported):
             raise Refusal(
                 "this program has no profile and has never reported its state, so the keys could"
                 " answer a dialog; --force sends them anyway"
             )
-
-    @property
-    def _has_nothing_to_do(self) -> bool:
-        is_pending = self._asking.is_taken or (self._unawaited and not self._unawaited.is_closed)
-        return self._is(Activity.IDLE) and not is_pending
 
     async def _await_start(self) -> None:
         """A prompt on the agent's command line begins its run just after the agent is ready."""
@@ -14390,7 +14110,8 @@ class ControlServer:
 
     async def _await_turn(self, when_idle: bool) -> None:
         await self._await_start()
-        await Until(lambda: self._has_nothing_to_do or not when_idle)
+        if when_idle:
+            await Until(lambda: self._is_over(self._unawaited) and not self._asking.is_taken)
 
     async def _ask(self, request: ControlRequest) -> ControlReply:
         earlier = self._unanswered
@@ -14428,12 +14149,7 @@ class ControlServer:
 
     async def _await_end(self, receipt: Receipt | None) -> None:
         """Returns at a dialog, or once the agent is idle and there is no more to learn."""
-        await Until(
-            lambda: (
-                self._is(Activity.BLOCKED)
-                or (self._is(Activity.IDLE) and (receipt is None or receipt.is_closed))
-            )
-        )
+        await Until(lambda: self._is(Activity.BLOCKED) or self._is_over(receipt))
         if receipt and receipt.is_closed and receipt is self._unawaited:
             self._unawaited = None
         if receipt and receipt.refusal:
@@ -14447,9 +14163,7 @@ class ControlServer:
             return ControlReply()
         self._unanswered = None
         if receipt.has_arrived and receipt.outcome:
-            return ControlReply(
-                answer=receipt.answer, outcome=receipt.outcome, reason=receipt.reason
-            )
+            return ControlReply(receipt.answer, receipt.outcome, receipt.reason)
         await pause(REPORT_LAG_S)  # An agent reports the end of a run before it draws the answer.
         return self._screen()._replace(outcome=receipt.outcome)
 
@@ -14475,19 +14189,21 @@ class ControlServer:
             raise Refusal("that wrapper runs in no pane of tmux or Herdr")
         await panes.focus(panes.own)
 
-    @property
+    def _is_over(self, receipt: Receipt | None) -> bool:
+        return self._is(Activity.IDLE) and (receipt is None or receipt.is_closed)
+
     def _has_result(self) -> bool:
-        return bool(self._unawaited and self._unawaited.is_closed and self._is(Activity.IDLE))
+        return self._unawaited is not None and self._is_over(self._unawaited)
 
     async def _watch(self, link: Link) -> None:
         def post(*_: Status) -> None:
-            link.post(StatusUpdate(self._board.current, self._has_result))
+            link.post(StatusUpdate(self._board.current, self._has_result()))
 
         self._board.subscribe(post)
         try:
             while True:  # The record can end a run that the status never showed.
                 post()
-                await change_in(lambda: self._has_result)
+                await change_in(self._has_result)
         finally:
             self._board.unsubscribe(post)
 
@@ -14541,6 +14257,13 @@ class Relay:
 
     def leave(self) -> None:
         """The terminal goes back to the shell."""
+
+    def is_leaving(self) -> bool:
+        """Whether the agent should be hung up, and its pane closed."""
+        return False
+
+    async def finish(self) -> None:
+        """The agent has ended."""
 
 
 class Tee(Relay):
@@ -14627,8 +14350,10 @@ class Wrapper(Relay):
         self._display.resize(size, self._host.now, bool(self._observer.absence))
         self.agent_size = self._display.geometry.pty
 
+    def is_leaving(self) -> bool:
+        return self.services.multiplexer.is_leaving
+
     async def finish(self) -> None:
-        """The agent has ended."""
         self._observer.set_aside(ENDED)
         for view in self._views:
             await view.finish()
@@ -14691,7 +14416,7 @@ class Wrapper(Relay):
         rows, columns = geometry.agent[:2]
         is_aside = bool(self._observer.absence)
         hands = self.keyboard.hands
-        display.force_paste_mode(hands.is_locked and not is_aside)
+        display.force_paste_mode(hands in LOCKED_HANDS and not is_aside)
         news = dotted(*(each.news for each in self._views))
         if view and self.desk.agent.reading.dialog is Dialog.ASKED:
             news = "close this view to answer it"
@@ -14720,7 +14445,7 @@ class Wrapper(Relay):
                 self._observer.note_key()
             self.keyboard.take(event)
         # A report of the mouse can be on its way when an overlay closes.
-        elif self.desk.focus.cover or self._display.modes.wants_mouse or not self._has_covered:
+        elif self.desk.focus.cover or self._display.modes.mouse_modes() or not self._has_covered:
             is_harmless = event.name == "press" and self._main.is_output_row(event.y)
             self.keyboard.take_mouse(event, is_harmless)
 
@@ -15081,7 +14806,7 @@ class Loop:
         self.now = time.monotonic()
         self.jobs = Jobs(self.log)
         self.caught: list[int] = []  # signals that nobody has acted on yet
-        self._log_path = log_path and absolute(log_path)
+        self.log_path = log_path and absolute(log_path)
         self._pipes: dict[int, Connection] = {}
         self._clients: list[Connection] = []
         self._processes: dict[int, Process] = {}
@@ -15132,16 +14857,12 @@ class Loop:
     # ---- The log
 
     def log(self, text: str) -> None:
-        self._append(self._log_path, text)
-
-    def check_log(self) -> None:
-        with refusing("--log"):
-            open(self._log_path or os.devnull, "ab").close()
+        self._append(self.log_path, text)
 
     def log_error(self) -> str:
         import traceback  # It is slow to import.
 
-        path = self._log_path
+        path = self.log_path
         with contextlib.suppress(Refusal):
             path = path or self.places.lasting("error.log")
         self._append(path, traceback.format_exc())
@@ -15261,10 +14982,12 @@ class Loop:
         elif process.pid in self._processes:
             send_signal(-process.pid, signal.SIGKILL)
 
-    def abandon_jobs(self) -> None:
+    def let_go(self) -> None:
+        """Ends every job, and all that we have started or opened but the lasting connections."""
         self.jobs.abandon()
         for pid in self._reapers:
             send_signal(pid, signal.SIGTERM)
+        self.drop_connections(lasting_too=False)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -15516,7 +15239,7 @@ class Pump:
         self.relay = relay
         self._recover = recover
         self._forwarded = relay.forwarded
-        self.has_recovered = False
+        self._has_recovered = False
         self.is_ending = False  # A signal has told us to end.
         self.terminal_gone = False
         self._deadline: float | None = 0.0
@@ -15531,10 +15254,18 @@ class Pump:
             except Exception:
                 self._fall_back()
 
+    def run_to_the_end(self) -> None:
+        child = self._child
+        self.run(lambda: child.status is not None or self.terminal_gone or self.relay.is_leaving())
+        child.signal(signal.SIGHUP, signal.SIGCONT)
+        self.run(lambda: child.status is not None, TERMINATE_WAIT_S)
+        parting = self._loop.jobs.start(self.relay.finish())
+        self.run(lambda: parting.is_done, TERMINATE_WAIT_S)
+
     def _fall_back(self) -> None:
-        if self.has_recovered:
+        if self._has_recovered:
             raise
-        self.has_recovered = True
+        self._has_recovered = True
         self.relay = self._recover()
         self.relay.from_agent(self._unrelayed)
         self._deadline = None
@@ -15671,8 +15402,7 @@ class Fallback(Relay):
         # The notice has the last row until the next resize.
         super().__init__(display.geometry.pty, display.to_terminal, display.to_agent)
         notice = f"inputlock failed; the lock is off. See {loop.log_error()}"
-        loop.abandon_jobs()
-        loop.drop_connections(lasting_too=False)
+        loop.let_go()
         with contextlib.suppress(Exception):
             display.release()
         rows, columns = display.geometry.terminal[:2]
@@ -15690,18 +15420,17 @@ class Fallback(Relay):
         self.to_terminal += b"".join(SWITCHES.values())
 
 
-def detach(work: Callable[[], object]) -> None:
-    """Runs work in a process that is not our child, and holds none of our standard streams."""
+def is_detached_copy() -> bool:
+    """Returns here, and in a process that is not our child and holds none of our streams."""
     if middle := os.fork():
         os.waitpid(middle, 0)
-        return
-    try:
+        return False
+    with contextlib.suppress(OSError):
         os.setsid()
         if not os.fork():
             silence_streams()
-            work()
-    finally:
-        os._exit(0)
+            return True
+    os._exit(0)
 
 
 # ==== Ctl =========================================================================================
@@ -15730,6 +15459,9 @@ UNPROVEN = {
 SHORTEST_WAIT_S = 0.1  # Even a timeout of 0 leaves the wrapper time to answer at once.
 
 
+Options = dict[str, str]  # of a command line. One that takes no value has an empty one.
+
+
 class Exit(enum.IntEnum):
     REFUSED = 1
     USAGE = 2
@@ -15747,17 +15479,13 @@ class Failure(Refusal):
         self.status = status
 
 
-class Missing(Failure):
-    """No wrapper is the target yet."""
-
-
 class Forbidden(Failure):
     """A wrapper runs, and this process is not allowed to reach it."""
 
 
 def parse_options(
     arguments: Sequence[str], known: Mapping[str, bool], anywhere: bool = False
-) -> tuple[dict[str, str], list[str]]:
+) -> tuple[Options, list[str]]:
     """known says whether each option takes a value. argparse is slow to import."""
     options = {}
     operands = []
@@ -15820,7 +15548,7 @@ def read_key(spelling: str) -> str:
     return name
 
 
-def understand(options: Mapping[str, str], operands: Sequence[str]) -> ControlRequest:
+def understand(options: Options, operands: Sequence[str]) -> ControlRequest:
     action, text = padded(operands, 2)
     if action not in CTL_ACTIONS:
         raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(CTL_ACTIONS)}")
@@ -15861,10 +15589,7 @@ def matching(wrappers: Mapping[str, Status], target: str) -> list[str]:
     return []
 
 
-class Change(NamedTuple):
-    socket: str
-    before: Status | None
-    update: StatusUpdate
+Change = tuple[str, Union[Status, None], StatusUpdate]  # a socket, its last status, and the news
 
 
 class Watcher:
@@ -15899,12 +15624,12 @@ class Watcher:
         while (message := await link.receive()) is not None:
             update = from_message(StatusUpdate, message)
             if update.status.source not in ABSENT_SOURCES:
-                self._changes.append(Change(path, before, update))
+                self._changes.append((path, before, update))
                 before = update.status
         self._followed.remove(path)
         if before:
             ended = before._replace(state=ENDED, activity="", question="", since=time.time())
-            self._changes.append(Change(path, before, StatusUpdate(ended)))
+            self._changes.append((path, before, StatusUpdate(ended)))
 
     @property
     def is_alone(self) -> bool:
@@ -15917,27 +15642,41 @@ class Watcher:
         return self._changes.popleft()
 
 
+def judge_run(reply: ControlReply) -> int:
+    """The exit status of an ask. Whatever is no success gets its reason on stderr."""
+    if reply.outcome == Step.DONE.value:
+        return 0
+    if reply.outcome:
+        failure = f"the run failed. {one_line(reply.reason)}".strip()
+        warn("the run was interrupted" if reply.outcome == Step.INTERRUPTED.value else failure)
+        return Exit.RUN_FAILED
+    if reply.is_unproven:
+        warn(UNPROVEN["ask"])
+        return Exit.NO_EVIDENCE
+    warn(f"the run waits at a dialog. {reply.status.question}".strip())
+    return Exit.RUN_BLOCKED
+
+
 class ControlClient:
     """Carries out one command line of ctl."""
 
-    def __init__(self, environment: dict[str, str], options: Mapping[str, str]) -> None:
+    def __init__(self, environment: dict[str, str], options: Options) -> None:
         self._loop = Loop(environment)
         self._options = options
         self._target = options.get("--target")
         self._inherited = environment.get(SOCKET_VARIABLE)
         self._complaints: list[str] = []  # why some wrappers gave no status
-        self._missing: Missing | None = None  # while we wait for the target to appear
+        self._why_missing = ""  # while we wait for the target to appear
 
     def run(self, operands: Sequence[str]) -> int:
         try:
             return int(self._loop.run(self._in_time(understand(self._options, operands))))
         except Refusal as refusal:
             if "--json" in self._options:
-                code = int(getattr(refusal, "status", Exit.REFUSED))
-                print(json.dumps({"error": str(refusal), "code": code}))
+                print(json.dumps({"error": str(refusal), "code": refusal.status}))
             raise
         finally:
-            self._loop.abandon_jobs()
+            self._loop.let_go()
             self._loop.places.release()
 
     async def _in_time(self, request: ControlRequest) -> int:
@@ -15946,7 +15685,9 @@ class ControlClient:
             patience = max(float(self._options["--timeout"]), SHORTEST_WAIT_S)
         task = self._loop.jobs.start(self._perform(request))
         if not await Until(lambda: task.is_done, patience):
-            raise self._missing or Failure(Exit.TIMED_OUT, f"timed out after {patience:g} s")
+            if self._why_missing:
+                raise Failure(Exit.NO_TARGET, self._why_missing)
+            raise Failure(Exit.TIMED_OUT, f"timed out after {patience:g} s")
         return int(task.outcome())
 
     def _print(self, value: object, text: str) -> None:
@@ -15998,28 +15739,12 @@ class ControlClient:
         else:
             self._print(value, f"{status.state.upper()} {status.activity}")
         if action == "ask":
-            return self._judge_run(reply)
+            return judge_run(reply)
         if reply.is_unproven:
             warn(UNPROVEN[action])
         if action == "read" and status.outcome in (Step.ERROR.value, Step.INTERRUPTED.value):
             warn(f"the last run {RESULTS[status.outcome]}, so this is not a whole answer")
         return 0
-
-    @staticmethod
-    def _judge_run(reply: ControlReply) -> int:
-        if reply.outcome == Step.DONE.value:
-            return 0
-        if reply.outcome == Step.INTERRUPTED.value:
-            warn("the run was interrupted")
-            return Exit.RUN_FAILED
-        if reply.outcome:
-            warn(f"the run failed. {one_line(reply.reason)}".strip())
-            return Exit.RUN_FAILED
-        if reply.is_unproven:
-            warn(UNPROVEN["ask"])
-            return Exit.NO_EVIDENCE
-        warn(f"the run waits at a dialog. {reply.status.question}".strip())
-        return Exit.RUN_BLOCKED
 
     async def _ask(
         self, path: str, request: ControlRequest, timeout: float | None = None
@@ -16056,26 +15781,19 @@ class ControlClient:
         paths = self._loop.places.sockets("wrapper")
         tasks = [self._loop.jobs.start(self._status_of(path)) for path in paths]
         found = {path: await task.join() for path, task in zip(paths, tasks)}
-        return {
-            path: status for path, status in found.items() if status and status.source != NESTED
-        }
+        return {path: each for path, each in found.items() if each and each.source != NESTED}
 
     async def _find(self, action: str) -> str:
         if self._target is None and action == "focus":
             return await self._waiting_longest()
         if self._target is None and self._inherited:
             return self._inherited
-        while True:
-            try:
-                path = await self._look_for_target()
-            except Missing as missing:
-                if "--timeout" not in self._options:
-                    raise
-                self._missing = missing
-                await pause(POLL_S)
-            else:
-                self._missing = None
-                return path
+        while not (path := await self._look_for_target()):
+            if "--timeout" not in self._options:
+                raise Failure(Exit.NO_TARGET, self._why_missing)
+            await pause(POLL_S)
+        self._why_missing = ""
+        return path
 
     async def _look_for_target(self) -> str:
         self._complaints = []
@@ -16083,16 +15801,14 @@ class ControlClient:
             if owner_id(path) == self._target:
                 return path
         wrappers = await self._survey()
-        if not wrappers:
-            raise Missing(Exit.NO_TARGET, "no wrapper is running")
         paths = list(wrappers) if self._target is None else matching(wrappers, self._target)
-        if len(paths) == 1:
-            return paths[0]
         table = "\n".join([table_of(wrappers.values()), *self._complaints])
         advice = f"choose one with --target ID\n{table}"
-        if paths:
+        if len(paths) > 1:
             raise Failure(Exit.NO_TARGET, f"several wrappers match; {advice}")
-        raise Missing(Exit.NO_TARGET, f"no wrapper that answers is {self._target}; {advice}")
+        is_not_there = f"no wrapper that answers is {self._target}; {advice}"
+        self._why_missing = is_not_there if wrappers else "no wrapper is running"
+        return "".join(paths)
 
     async def _waiting_longest(self) -> str:
         """One that is blocked comes before one that has finished."""
@@ -16132,10 +15848,8 @@ class ControlClient:
             path, before, (status, has_result) = await watcher.next_change(ends_when_alone=True)
             if has_result:
                 return (await self._ask(path, ControlRequest("wait"))).status
-            was_at_work = before and (
-                before.activity != status.activity or before.runs < status.runs
-            )
-            has_finished = was_at_work and status.activity == Activity.IDLE.value
+            is_new = before and (before.activity, before.runs) != (status.activity, status.runs)
+            has_finished = is_new and status.activity == Activity.IDLE.value
             if has_finished or status.activity == Activity.BLOCKED.value:
                 return status
 
@@ -16229,9 +15943,7 @@ def users_environment() -> dict[str, str]:
     return environment
 
 
-def read_settings(
-    options: Mapping[str, str], argv: list[str], environment: Mapping[str, str]
-) -> Settings:
+def read_settings(options: Options, argv: list[str], environment: Mapping[str, str]) -> Settings:
     layers = {}
     for option, key in SETTING_OPTIONS.items():
         try:
@@ -16243,7 +15955,7 @@ def read_settings(
     return Settings(environment, options.get("--config"), layers, pi_folder)
 
 
-def read_launch(options: Mapping[str, str], argv: list[str], settings: Settings) -> Launch:
+def read_launch(options: Options, argv: list[str], settings: Settings, task: PiTask) -> Launch:
     known = {**AGENTS, **settings["agents"]}
     told = options.get("--agent", "")
     if told and told not in known:
@@ -16258,9 +15970,8 @@ def read_launch(options: Mapping[str, str], argv: list[str], settings: Settings)
     if "--no-banner" in options:
         inherited.append("--no-banner")
     command = find_agent(argv, told, settings["agents"])
-    return Launch(
-        argv, command, name, "--watch" in options, "--no-banner" not in options, inherited
-    )
+    wants_banner = "--no-banner" not in options
+    return Launch(argv, command, name, "--watch" in options, wants_banner, inherited, task)
 
 
 def call_back(loop: Loop, orders: PaneOrders) -> Link:
@@ -16273,88 +15984,76 @@ class Invocation:
     """Owns one run of a command under inputlock, from the choice of how to run it to its end."""
 
     def __init__(
-        self,
-        options: Mapping[str, str],
-        argv: list[str],
-        environment: dict[str, str],
-        orders: PaneOrders | None = None,
-        task: PiTask | None = None,
+        self, options: Options, argv: list[str], given: dict[str, str], orders: PaneOrders
     ) -> None:
+        """given is the user's environment. The orders are empty unless a wrapper has started us."""
+        settings = read_settings(options, argv, given)
         self._orders = orders
-        self._settings = read_settings(options, argv, environment)
-        self._launch = read_launch(options, argv, self._settings)._replace(task=task or PiTask())
-        self._given = dict(environment)
-        self._given.pop("PI_INPUT_LOCK", None)
+        self._launch = read_launch(options, argv, settings, from_message(PiTask, orders.task))
+        self._given = {name: value for name, value in given.items() if name != "PI_INPUT_LOCK"}
         environment = dict(self._given)
         environment.pop("HERDR_AGENT", None)  # Herdr would take each child for an agent.
+        self._pane = pane_named_by(environment)
+        # An inputlock that a wrapped agent runs, as a helper, shares that agent's pane.
+        self._is_helper = bool(self._pane) and environment.get(SPEAKER_VARIABLE) == self._pane
+        self._added = {SPEAKER_VARIABLE: self._pane} if self._pane else {}  # for the command
         command = self._launch.command
         self._takes_the_bridge = command.name == "pi" and not command.is_out_of_reach
-        is_headless = self._takes_the_bridge and PiCommand(command).is_headless
-        is_wanted = command.opens_an_interface or (
-            self._launch.watch and not self._takes_the_bridge
-        )
-        self._wraps = os.isatty(0) and os.isatty(1) and is_wanted and not is_headless
+        is_wanted = command.opens_an_interface or self._launch.watch
+        if self._takes_the_bridge:
+            is_wanted = command.opens_an_interface and not PiCommand(command).is_headless
+        self._wraps = os.isatty(0) and os.isatty(1) and is_wanted
         if self._wraps:
             free_descriptors()
-        self._loop = Loop(environment, self._settings, options.get("--log", ""))
-        pane = pane_named_by(environment)
-        # An inputlock that a wrapped agent runs, as a helper, shares that agent's pane.
-        self._is_helper = bool(pane) and environment.get(SPEAKER_VARIABLE) == pane
+        self._loop = Loop(environment, settings, options.get("--log", ""))
 
     def run(self) -> int:
         if self._wraps:
             return self._wrap()
         argv = self._launch.argv
-        environment = self._given
-        has_panes = pane_named_by(environment) and self._settings["process.backend"] != "off"
+        has_panes = self._pane and self._loop.settings["process.backend"] != "off"
         if self._takes_the_bridge and self._launch.command.opens_an_interface and has_panes:
             with contextlib.suppress(Refusal, OSError):
-                argv, added = self._start_helper()
-                environment = {**environment, **added}
+                argv = self._start_helper()
+                self._given.update(self._added)
         try:
-            become(argv, environment)
+            become(argv, self._given)
         except OSError as error:
             raise CannotStart(argv[0], error.errno or errno.EINVAL) from error
 
-    def _pi_with_bridge(self) -> tuple[list[str], dict[str, str]]:
-        """Gives the command, and the variable with which its bridge reaches us."""
+    def _add_the_bridge(self) -> list[str]:
+        """Gives Pi's command line."""
+        places = self._loop.places
         session = ""
-        if self._launch.task.fork:
+        if fork := self._launch.task.fork:
             import shutil  # It is slow to import.
 
             # The wrapper that wrote the fork may end before we do.
-            session = self._loop.places.scratch(".jsonl")
-            with refusing(f"cannot move {self._launch.task.fork}"):
-                shutil.move(self._launch.task.fork, session)
-        argv = PiCommand(self._launch.command).with_bridge(
-            install_bridge(self._loop.places), session
-        )
-        return argv, bridge_orders(self._loop.places)
-
-    def _claim_on_pane(self) -> dict[str, str]:
-        pane = pane_named_by(self._given)
-        return {SPEAKER_VARIABLE: pane} if pane else {}
+            with refusing(f"cannot move {fork}"):
+                session = shutil.move(fork, places.scratch(".jsonl"))
+        argv = PiCommand(self._launch.command).with_bridge(install_bridge(places), session)
+        self._added.update(bridge_orders(places))
+        self._launch = self._launch._replace(has_bridge=True)
+        return argv
 
     # ---- With no terminal
 
-    def _start_helper(self) -> tuple[list[str], dict[str, str]]:
+    def _start_helper(self) -> list[str]:
         """We become Pi, so that its streams, signals and status are its own. A copy serves it."""
         self._loop.listen("headless")
-        argv, added = self._pi_with_bridge()
+        argv = self._add_the_bridge()
         watched, lifeline = socket.socketpair()
-
-        def serve() -> None:
-            lifeline.close()
+        if is_detached_copy():
             try:
+                lifeline.close()
                 self._loop.run(self._serve_headless(self._loop.attach(watched.detach())))
             except Exception:
                 self._loop.log_error()
             finally:
                 self._loop.places.release()
-
-        detach(serve)
+                os._exit(0)
         os.set_inheritable(lifeline.detach(), True)
-        return argv, {**added, **self._claim_on_pane()}
+        return argv
 
     async def _serve_headless(self, lifeline: Pipe) -> None:
         launch = self._launch._replace(speaks_for_pane=not self._is_helper)
@@ -16364,13 +16063,6 @@ class Invocation:
         await services.reporter.withdraw()
 
     # ---- On a pty
-
-    def _announce_to_herdr(self) -> None:
-        """Herdr cannot see through a pty, and reads only the environment that we started with."""
-        agent = self._launch.command.name
-        if agent in AGENTS and os.environ.get("HERDR_ENV") and not os.environ.get("HERDR_AGENT"):
-            with contextlib.suppress(OSError, Refusal):
-                become(own_command(*sys.argv[1:]), {**users_environment(), "HERDR_AGENT": agent})
 
     def _displace_outer_wrapper(self) -> bool:
         """It stands aside for as long as this connection lasts. Says whether there was one."""
@@ -16384,120 +16076,104 @@ class Invocation:
         return False
 
     def _wrap(self) -> int:
-        self._announce_to_herdr()
-        speaks_for_pane = self._displace_outer_wrapper() or not self._is_helper
         loop = self._loop
+        agent = self._launch.command.name
+        # Herdr cannot see through a pty, and reads only the environment that we started with.
+        if agent in AGENTS and os.environ.get("HERDR_ENV") and not os.environ.get("HERDR_AGENT"):
+            with contextlib.suppress(OSError, Refusal):
+                become(own_command(*sys.argv[1:]), {**users_environment(), "HERDR_AGENT": agent})
+        speaks_for_pane = self._displace_outer_wrapper() or not self._is_helper
+        self._launch = self._launch._replace(speaks_for_pane=speaks_for_pane)
         with contextlib.suppress(OSError):
             # The shell's name for it keeps symlinks, but a program that starts us may not renew it.
             if os.path.realpath(loop.environment.get("PWD") or os.devnull) != os.getcwd():
                 loop.environment["PWD"] = os.getcwd()
-        argv = self._launch.argv
-        added = self._claim_on_pane()
         try:
-            try:
-                self._loop.listen("wrapper")
-                added[SOCKET_VARIABLE] = self._loop.places.socket
-                if self._takes_the_bridge:
-                    argv, for_bridge = self._pi_with_bridge()
-                    added.update(for_bridge)
-                elif self._launch.command.program not in REMOTE_SHELLS:
-                    kind = OWN_WAYS.get(self._launch.command.name, MainAgent)
-                    added.update(kind.variables_for_launch(loop))
-            except Refusal as refusal:
-                lost = "the bridge to the agent is" if SOCKET_VARIABLE in added else "ctl is"
-                self._settings.note_problem(f"{refusal}; {lost} off")
-            has_bridge = self._takes_the_bridge and BRIDGE_VARIABLE in added
-            self._launch = self._launch._replace(
-                has_bridge=has_bridge, speaks_for_pane=speaks_for_pane
-            )
-            if self._orders:
+            argv = self._prepare()
+            if self._orders.owner:
                 call_back(loop, self._orders)
-            return self._run_on_pty(argv, {**loop.environment, **added})
+            return self._run_on_pty(argv, {**loop.environment, **self._added})
         finally:
-            self._let_go()
+            loop.let_go()
+            loop.places.release()
 
-    def _let_go(self) -> None:
-        self._loop.abandon_jobs()
-        self._loop.drop_connections(lasting_too=False)
-        self._loop.places.release()
-
-    def _tell_of_problems(self) -> None:
+    def _prepare(self) -> list[str]:
+        """Opens the socket and the log, tells of what is wrong, and gives the command line."""
+        loop = self._loop
+        argv = self._launch.argv
         try:
-            self._loop.check_log()
+            loop.listen("wrapper")
+            self._added[SOCKET_VARIABLE] = loop.places.socket
+            if self._takes_the_bridge:
+                argv = self._add_the_bridge()
+            elif self._launch.command.program not in REMOTE_SHELLS:
+                kind = OWN_WAYS.get(self._launch.command.name, MainAgent)
+                self._added.update(kind.variables_for_launch(loop))
         except Refusal as refusal:
-            self._settings.note_problem(str(refusal))
-        for problem in self._settings.problems:
+            lost = "the bridge to the agent is" if SOCKET_VARIABLE in self._added else "ctl is"
+            loop.settings.note_problem(f"{refusal}; {lost} off")
+        try:
+            open(loop.log_path or os.devnull, "ab").close()
+        except OSError as error:
+            loop.settings.note_problem(f"--log: {error.strerror}")
+        for problem in loop.settings.problems:
             warn(problem)
-            self._loop.log(problem)
+            loop.log(problem)
+        return argv
 
     def _run_on_pty(self, argv: list[str], environment: dict[str, str]) -> int:
         """The agent starts first, and boots while we put the rest together."""
         loop = self._loop
         terminal = Terminal()
         warnings.simplefilter("ignore")  # Python would print one over the agent's screen.
-        self._tell_of_problems()
         loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH, signal.SIGCONT)
         size = terminal.size()
-        geometry = share_out(size, self._launch.banner, quirks_of(environment))
+        geometry = share_out(size, self._launch.banner, Quirks(environment))
         child = Child(loop, terminal.modes, geometry.pty, argv, environment)
         if child.failure:
             raise child.failure
         if "TMUX" in environment:
             rename_process(self._launch.command.name or self._launch.command.program)
         display = Display(size, Painter(environment), self._launch.banner)
-        relay = self._assemble(child, display)
-        pump = Pump(loop, terminal, child, relay, lambda: Fallback(loop, display))
-        try:
-            pump.take_terminal()
-            self._supervise(pump, child)
-        finally:
-            pump.give_terminal_back()
-        if isinstance(relay, Wrapper) and relay.desk.draft:
-            warn("the draft in the bottom row was never sent, and is lost")
-        if isinstance(relay, Wrapper) and relay.services.multiplexer.is_leaving:
-            self._let_go()
-            with contextlib.suppress(Refusal):
-                loop.run(relay.services.multiplexer.required().close_own())
-        return SIGNAL_STATUS_BASE + signal.SIGHUP if child.status is None else child.status
-
-    def _assemble(self, child: Child, display: Display) -> Relay:
-        loop = self._loop
+        wrapper = None
         try:
             loop.tick()
             wrapper = assemble(loop, self._launch, display, child)
             loop.accept_with(wrapper.services.switchboard.accept)
             tell_watchers(loop)
+            relay: Relay = wrapper
         except Exception:
-            return Fallback(loop, display)
-        return wrapper
-
-    def _supervise(self, pump: Pump, child: Child) -> None:
-        wrapper = pump.relay if isinstance(pump.relay, Wrapper) else None
-
-        def is_over() -> object:
-            is_leaving = wrapper and wrapper.services.multiplexer.is_leaving
-            return child.status is not None or pump.terminal_gone or is_leaving
-
-        pump.run(is_over)
-        if child.status is None:
-            child.signal(signal.SIGHUP, signal.SIGCONT)
-            pump.run(lambda: child.status is not None, TERMINATE_WAIT_S)
-        if wrapper and not pump.has_recovered:
-            parting = self._loop.jobs.start(wrapper.finish())
-            pump.run(lambda: parting.is_done, TERMINATE_WAIT_S)
+            relay = Fallback(loop, display)
+        pump = Pump(loop, terminal, child, relay, lambda: Fallback(loop, display))
+        try:
+            pump.take_terminal()
+            pump.run_to_the_end()
+        finally:
+            pump.give_terminal_back()
+        if wrapper and wrapper.desk.draft:
+            warn("the draft in the bottom row was never sent, and is lost")
+        if wrapper and wrapper.is_leaving():
+            loop.let_go()
+            loop.places.release()
+            with contextlib.suppress(Refusal):
+                panes = wrapper.services.multiplexer.required()
+                loop.run(panes.close(panes.own))
+        return SIGNAL_STATUS_BASE + signal.SIGHUP if child.status is None else child.status
 
 
 def run_pane(path: str) -> int:
     """Does what the wrapper that opened this pane wrote down for it."""
     orders = from_message(PaneOrders, parse_object(read_file(path, LINE_LIMIT)))
-    environment = {**pane_environment(orders.environment, users_environment()), "PWD": orders.cwd}
+    is_the_panes = re.compile(PANE_VARIABLES).fullmatch
+    callers = {name: value for name, value in orders.environment.items() if not is_the_panes(name)}
+    panes = {name: value for name, value in users_environment().items() if is_the_panes(name)}
+    environment = {**callers, **panes, "PWD": orders.cwd}
     with refusing(orders.cwd):
         os.chdir(orders.cwd)
     if orders.task.get("type") == ProcessPlan.__name__:
         return keep_process(from_message(ProcessPlan, orders.task), orders, environment)
-    task = from_message(PiTask, orders.task)
-    options, argv = parse_options(task.arguments, OPTIONS)
-    return Invocation(options, argv, environment, orders, task).run()
+    options, argv = parse_options(from_message(PiTask, orders.task).arguments, OPTIONS)
+    return Invocation(options, argv, environment, orders).run()
 
 
 def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, str]) -> int:
@@ -16552,11 +16228,11 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     if orders.backend == "tmux" and not is_hung_up():
         with contextlib.suppress(Refusal):
             loop.drop_connections(lasting_too=True)
-            loop.run(Tmux(loop).close_own())
+            loop.run(Tmux(loop).close(pane))
     return 0
 
 
-def doctor(options: Mapping[str, str], argv: list[str]) -> int:
+def doctor(options: Options, argv: list[str]) -> int:
     import importlib.util
     import shutil
 
@@ -16590,10 +16266,9 @@ def doctor(options: Mapping[str, str], argv: list[str]) -> int:
         for key in keys:
             origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
             lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
-    for name, row in settings["agents"].items():
-        lines += [
-            f"note: agents.{name}.{key} has no effect" for key in row if key in RETIRED_FIELDS
-        ]
+    for name, profile in settings["agents"].items():
+        retired = [key for key in profile if key in RETIRED_FIELDS]
+        lines += [f"note: agents.{name}.{key} has no effect" for key in retired]
     lines += [f"PROBLEM: {problem}" for problem in problems]
     print_text("\n".join(lines))
     if os.isatty(0) and os.isatty(1):
@@ -16625,16 +16300,6 @@ def show_keys(settings: Settings, decoder: InputDecoder) -> None:
         terminal.restore()
 
 
-def lasting_python(environment: dict[str, str]) -> str:
-    """An upgrade removes the interpreter that runs now, so it is named only if no other will do."""
-    loop = Loop(environment)
-    try:
-        loop.run(output_of(loop, "python3", "-c", "import sys; assert sys.version_info >= (3, 9)"))
-    except Refusal:
-        return sys.executable
-    return "/usr/bin/env python3"
-
-
 def install(environment: dict[str, str]) -> int:
     """Writes a command that imports this very file, so that Python keeps its bytecode."""
     path = os.path.expanduser("~/.local/bin/inputlock")
@@ -16643,7 +16308,13 @@ def install(environment: dict[str, str]) -> int:
     is_ours = is_ours and f"\n{INSTALLED_MARK}\n".encode() in read_file(path, LINE_LIMIT)[:1000]
     if os.path.lexists(path) and not is_ours:
         raise Refusal(f"{path} exists, and --install did not write it; move it away first")
-    lines = [f"#!{lasting_python(environment)}", INSTALLED_MARK, *IMPORT_AND_RUN]
+    python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
+    loop = Loop(environment)
+    try:
+        loop.run(output_of(loop, "python3", "-c", "import sys; assert sys.version_info >= (3, 9)"))
+    except Refusal:
+        python = sys.executable
+    lines = [f"#!{python}", INSTALLED_MARK, *IMPORT_AND_RUN]
     script = "\n".join(lines).replace("sys.argv.pop(1)", ascii(source)) + "\n"
     replace_file(path, os.fsencode(script))
     with refusing(path):
@@ -16680,10 +16351,8 @@ def dispatch(arguments: list[str]) -> int:
     if "--install" in options:
         return install(users_environment())
     if not operands:
-        raise Failure(
-            Exit.USAGE, "name a command to run, such as: inputlock pi. See inputlock --help"
-        )
-    return Invocation(options, operands, users_environment()).run()
+        raise Failure(Exit.USAGE, "name a command, such as: inputlock pi. See inputlock --help")
+    return Invocation(options, operands, users_environment(), PaneOrders()).run()
 
 
 def main() -> int:
@@ -16694,7 +16363,7 @@ def main() -> int:
         return dispatch(sys.argv[1:])
     except Refusal as refusal:
         warn(str(refusal))
-        return int(getattr(refusal, "status", Exit.REFUSED))
+        return refusal.status
     except KeyboardInterrupt:
         return SIGNAL_STATUS_BASE + signal.SIGINT
     except BrokenPipeError:  # Whoever read our output, such as head, has had enough.

@@ -104,7 +104,7 @@ def fuzz_sockets_and_views(rng, folder):
     ours = rb"\x1b\](52;c|2);[^\0-\x1f]*\x07"
     assert not re.search(rb"[\x00-\x0d]|\x1b[\]P_c]", re.sub(ours, b"", rig.written()))
     assert not os.path.exists(rig.error_log), open(rig.error_log).read()
-    rig.loop.abandon_jobs()
+    rig.loop.jobs.abandon()
 
 
 @pytest.mark.linux  # It relies on Linux's meaning of RLIMIT_DATA to stop a runaway.
