@@ -2370,7 +2370,6 @@ class Display:
         self.filter = OutputFilter(canvas, self._banner, self._title, self.to_agent)
         self.cover = Cover(canvas, self._banner)
         self._next_frame = 0.0
-        self._resized_until = 0.0
         self._line_fed_at = 0.0
         self._owed_bell = b""
         self._waiting_since: float | None = None
@@ -2401,7 +2400,7 @@ class Display:
         self._uncover()
         geometry = share_out(size, self._wants_banner and not is_aside, self._painter.quirks)
         self.write(self._banner.resize(geometry, is_silent=now > self._line_fed_at + SILENCE_S))
-        self._resized_until = now + RESIZE_QUIET_S
+        self._next_frame = now + RESIZE_QUIET_S
 
     def release(self) -> None:
         """Gives up all that is ours, and leaves the agent's modes as they are."""
@@ -2474,7 +2473,7 @@ class Display:
     def _slip_banner_in(self, data: bytes, now: float) -> tuple[bytes, bytes]:
         """In a flood the mirror lags, so the banner goes where no wrap can be pending."""
         is_busy = self.cover.is_on or self.modes.private[SYNC_MODE] or self._slot.is_the_agents
-        if is_busy or not self._banner.has_region or now < self._soonest_frame:
+        if is_busy or not self._banner.has_region or now < self._next_frame:
             return b"", data
         found = re.search(FORGETS_THE_WRAP, data[:SLIP_REACH])
         watched = watched_sequences(self.geometry.agent.rows)
@@ -2521,12 +2520,8 @@ class Display:
         self._waiting_since = None
         self._next_frame = now + (OVERLAY_FRAME_EVERY_S if self.cover.is_on else FRAME_EVERY_S)
 
-    @property
-    def _soonest_frame(self) -> float:
-        return max(self._next_frame, self._resized_until)
-
     def _may_draw(self, now: float) -> bool:
-        if now < self._soonest_frame:
+        if now < self._next_frame:
             return False
         is_mid_frame = self.modes.private[SYNC_MODE] and not self.cover.is_on
         is_behind = self.mirror.behind > CATCH_UP_LIMIT
@@ -2538,8 +2533,9 @@ class Display:
         """When to call draw again."""
         if self._waiting_since is None:
             return None
-        soonest = self._soonest_frame
-        return soonest if soonest > now else self._waiting_since + FRAME_PATIENCE_S
+        return (
+            self._next_frame if self._next_frame > now else self._waiting_since + FRAME_PATIENCE_S
+        )
 
 
 # ==== Jobs ========================================================================================
