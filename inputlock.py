@@ -2264,7 +2264,6 @@ class Cover:
         self._painted: list[str] = []
         self._painted_cursor = ""
         self._way_back = ""
-        self._way_back_is_stale = False
         self._has_images = False  # The agent has sent some, in kitty's protocol.
         self._needs_repaint = False
 
@@ -2288,28 +2287,23 @@ class Cover:
             self._slot.take()
             back = set_mode(SAVING_ALTERNATE_MODE, False)
             back += screen.cursor() if screen.origin else screen.rewrap() + screen.charsets()
-            self._way_back_is_stale = False
         else:
             # Erasing a row leaves an image on it, and only the agent can place that again.
             text += HIDE_IMAGES if self._has_images else ""
             last_row = self._painter.fresh_row(self._banner.geometry.terminal.rows - 1)
             back = last_row + screen.redraw() + screen.cursor()
-            self._way_back_is_stale = screen.stale or self._has_images
+            self._needs_repaint |= screen.stale or self._has_images
         theirs = [mode for mode in (*MOUSE_MODES, PASTE_MODE) if private[mode]]
         self._way_back = "\x1b[<u" + swap_modes(OVERLAY_MODES, theirs) + back
         self._way_back += set_mode(CURSOR_MODE, private[CURSOR_MODE])
         self._way_back += "\x1b[4h" if screen.insert else ""
         self.is_on = True
         self._painted = []
-        self._painted_cursor = ""
         text += f"{PLAIN_TEXT}{change_pen(screen.pen, '')}\x1b[4l{OVERLAY_KEY_FLAGS}"
         return text + swap_modes(theirs, OVERLAY_MODES)
 
     def take_off(self, is_mid_string: bool) -> bytes:
-        if not self.is_on:
-            return b""
         self.is_on = False
-        self._needs_repaint = self._needs_repaint or self._way_back_is_stale
         data = (set_mode(SYNC_MODE, True) + self._way_back).encode(errors="replace") + self._replay
         self._replay = bytearray()
         if is_mid_string:
