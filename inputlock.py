@@ -2267,9 +2267,6 @@ class Cover:
         self._has_images = False  # The agent has sent some, in kitty's protocol.
         self._needs_repaint = False
 
-    def note_images(self) -> None:
-        self._has_images = True
-
     def take_repaint(self) -> bool:
         """Whether only the agent can put its screen right. It says so once."""
         needs_repaint = self._needs_repaint and not self.is_on
@@ -2310,8 +2307,12 @@ class Cover:
             return data
         return data + set_mode(SYNC_MODE, self._modes.private[SYNC_MODE]).encode()
 
-    def hold_back(self, data: bytes) -> bytes:
-        """Gives the part that cannot wait."""
+    def pass_on(self, data: bytes) -> bytes:
+        """While an overlay shows, it gives only the part that cannot wait."""
+        if b"_" in data and b"\x1b_G" in data:
+            self._has_images = True
+        if not self.is_on:
+            return data
         # A replay is one frame, whatever frames it holds.
         self._replay += re.sub(URGENT, b"", data).replace(SYNC_END, b"")
         return b"".join(re.findall(URGENT, data))
@@ -2437,13 +2438,10 @@ class Display:
             self.mirror.feed(data, self.filter.layout, now)
             return
         string_end, whole, string_start = cutter.feed(data)
-        if b"_" in data and b"\x1b_G" in (whole + string_start):
-            self.cover.note_images()
         was_borrowed = banner.is_borrowed
         before, whole = self._prepare_for(whole, now)
         whole = self.filter.rewrite(whole, self.cover.is_on, now)
-        data = string_end + before + whole + string_start
-        self.to_terminal += self.cover.hold_back(data) if self.cover.is_on else data
+        self.to_terminal += self.cover.pass_on(string_end + before + whole + string_start)
         if self.cover.is_full:
             self._uncover()  # The next frame covers it again.
         if was_borrowed and not cutter.in_long_string and self.mirror.behind <= CATCH_UP_LIMIT:
