@@ -288,13 +288,7 @@ TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"
 DIFF_LANGUAGES = ("diff", "patch", "udiff")
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
-
-class Paragraph(NamedTuple):
-    """A line before it is wrapped."""
-
-    spans: Row
-    mark: str = ""  # that it hangs from
-    indent: str = ""  # in place of the mark, on later rows
+Paragraph = tuple[Row, str]  # a line before it is wrapped; the mark that it hangs from
 
 
 @functools.lru_cache(maxsize=CACHED_TEXTS)
@@ -336,20 +330,19 @@ def prose(text: str, style: str = "") -> Paragraph:
     """A line outside code and tables."""
     if quote := re.match(r"(?: {0,3}> ?)+", text):
         bars = QUOTE_BAR * min(quote[0].count(">"), QUOTE_DEPTH_LIMIT)
-        spans, mark, indent = prose(text[quote.end() :], "italic")
-        return Paragraph(spans, bars + mark, bars + indent)
+        spans, mark = prose(text[quote.end() :], "italic")
+        return spans, bars + mark
     if heading := re.fullmatch(r" {0,3}(#{1,6}) +(.*?)(?: +#+)?", text.rstrip()):
         style = "bold amber underline" if heading[1] == "#" else "bold amber"
-        return Paragraph(inline_spans(heading[2], style))
+        return inline_spans(heading[2], style), ""
     item = re.fullmatch(r"([ \t]{0,16})(?:[-*+]|(\d{1,9}[.)])) +(.*)", text)
     if not item:
         words = text.lstrip(" ")
         margin = " " * min(len(text) - len(words), 16)
-        return Paragraph(inline_spans(words, style), margin, margin)
+        return inline_spans(words, style), margin
     depth = item[1].expandtabs(TAB_CELLS)
     mark = item[2] or BULLETS[len(depth) // 2 % len(BULLETS)]
-    indent = depth + " " * (len(mark) + 1)
-    return Paragraph(inline_spans(item[3], style), f"{depth}{mark} ", indent)
+    return inline_spans(item[3], style), f"{depth}{mark} "
 
 
 def is_rule(text: str) -> bool:
@@ -12591,18 +12584,16 @@ class PageRow(NamedTuple):
 
 def paragraph_of(line: SourceLine) -> Paragraph:
     if line.kind == "answer":
-        return Paragraph(inline_spans(line.text)) if line.continues else prose(line.text)
+        return (inline_spans(line.text), "") if line.continues else prose(line.text)
     style = LINE_STYLES.get(line.kind, "dim")
     if line.is_diff:
         style = DIFF_STYLES.get(line.text[:1], "")
-    mark = LINE_MARKS.get(line.kind, "")
-    return Paragraph([(style, line.text)], mark, " " * len(mark))
+    return [(style, line.text)], LINE_MARKS.get(line.kind, "")
 
 
 def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
     room = max(1, columns - 2)
     mark = ""
-    indent = ""
     is_prose = line.table is None or not line.kind.startswith("table")
     if line.kind == "rule":
         rows = [[("dim", "─" * room)]]
@@ -12611,14 +12602,14 @@ def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
     elif line.table and not is_prose:
         rows = line.table.rows(line.text, room, "bold" if line.kind == "table heading" else "")
     else:
-        spans, mark, indent = paragraph_of(line)
+        spans, mark = paragraph_of(line)
         if len(mark) > columns // 2:  # It may hold a list's number, so it joins the text.
             spans = [("dim", mark.lstrip()), *spans]
             mark = ""
-            indent = ""
         tab = "\t" + TAB_FILLER * (TAB_CELLS - 1)
         spans = [(style, text.replace("\t", tab)) for style, text in spans]
         rows = wrap(spans, max(1, room - len(mark)))
+    indent = re.sub(f"[^{QUOTE_BAR}]", " ", mark)  # Of a mark, only a quote's bars go on down.
     page_rows = []
     for index, spans in enumerate(rows):
         margin = f" {indent if index else mark}"
