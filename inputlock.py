@@ -284,6 +284,7 @@ INLINE = (
 )
 EMPHASIS = {1: "italic", 2: "bold", 3: "bold italic"}
 FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"
+RULE = r" *([-*_])(?: *\1){2,} *"
 TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"
 DIFF_LANGUAGES = ("diff", "patch", "udiff")
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -343,11 +344,6 @@ def prose(text: str, style: str = "") -> Paragraph:
     depth = item[1].expandtabs(TAB_CELLS)
     mark = item[2] or BULLETS[len(depth) // 2 % len(BULLETS)]
     return inline_spans(item[3], style), f"{depth}{mark} "
-
-
-def is_rule(text: str) -> bool:
-    marks = text.replace(" ", "")
-    return len(marks) >= 3 and marks[0] in "-*_" and not marks.strip(marks[0])
 
 
 # ---- Tables
@@ -6824,7 +6820,7 @@ class Transcript:
             self.brief[-1] = self.all[-1]
             self._append("table rule", "")
         else:
-            self._append("rule" if is_rule(text) else "answer", text)
+            self._append("rule" if re.fullmatch(RULE, text) else "answer", text)
 
     def _open_block(self, fence: re.Match[str]) -> None:
         self._fence = fence[2]
