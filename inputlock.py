@@ -216,15 +216,20 @@ def joined(rows: Iterable[Row], separator: Span) -> Row:
     return spans
 
 
-def slice_row(row: Row, start: int, end: int) -> Row:
-    """The spans that hold characters start to end."""
-    spans = []
-    for style, text in row:
-        if piece := text[max(0, start) : max(0, end)]:
-            spans.append((style, piece))
-        start -= len(text)
-        end -= len(text)
-    return spans
+def split_row(row: Row, ends: Iterable[int]) -> list[Row]:
+    """The row in parts, which end after these numbers of characters."""
+    unplaced = deque(span for span in row if span[1])
+    parts: list[Row] = []
+    start = 0
+    for end in ends:
+        parts.append([])
+        while unplaced and start < end:
+            style, text = unplaced.popleft()
+            parts[-1].append((style, text[: end - start]))
+            if rest := text[end - start :]:
+                unplaced.appendleft((style, rest))
+            start += len(text) - len(rest)
+    return parts
 
 
 def breaks(text: str, room: int) -> Iterator[tuple[int, int]]:
@@ -242,17 +247,7 @@ def breaks(text: str, room: int) -> Iterator[tuple[int, int]]:
 
 
 def wrap(row: Row, room: int) -> list[Row]:
-    unplaced = deque(span for span in row if span[1])
-    rows: list[Row] = []
-    for start, end in breaks(row_text(row), room):
-        rows.append([])
-        while start < end:
-            style, text = unplaced.popleft()
-            rows[-1].append((style, text[: end - start]))
-            if rest := text[end - start :]:
-                unplaced.appendleft((style, rest))
-            start += len(text)
-    return rows
+    return split_row(row, (end for _, end in breaks(row_text(row), room)))
 
 
 def folded(name: str) -> str:
@@ -408,8 +403,7 @@ class Table:
             return wrap(joined(cells, ("dim", COLUMN_GAP)), room)
         wrapped = [wrap(cell, each) for cell, each in zip(cells, widths)]
         rows = []
-        for y in range(max(map(len, wrapped))):
-            parts = [cell[y] if y < len(cell) else [] for cell in wrapped]
+        for parts in itertools.zip_longest(*wrapped, fillvalue=Row()):
             aligned = map(self._aligned, parts, widths, self._alignments)
             rows.append(joined(aligned, ("dim", COLUMN_GAP)))
         return rows
@@ -421,7 +415,7 @@ class Table:
         left = 0
         if alignment.endswith(":"):
             left = spare // 2 if alignment.startswith(":") else spare
-        return [("", " " * left), *slice_row(part, 0, len(text)), ("", " " * (spare - left))]
+        return [("", " " * left), *split_row(part, [len(text)])[0], ("", " " * (spare - left))]
 
 
 # ==== Sequences ===================================================================================
@@ -12727,8 +12721,8 @@ class Page:
         spans = row.spans
         start, end = part_between((self._anchor, self._reach), row.at)
         if start < end:
-            chosen = ("selected", row_text(spans)[start:end])
-            spans = [*slice_row(spans, 0, start), chosen, *slice_row(spans, end, sys.maxsize)]
+            before, chosen, after = split_row(spans, [start, end, sys.maxsize])
+            spans = [*before, ("selected", row_text(chosen)), *after]
         return [("dim", row.margin), *((s, text.translate(TAB_AS_SPACES)) for s, text in spans)]
 
     @property
