@@ -464,22 +464,15 @@ def without_sequences(text: str) -> str:
     return re.sub(SEQUENCE, "", text)
 
 
-class Cut(NamedTuple):
-    """One read of output. A string too long to hold, such as an image, passes in pieces."""
-
-    string_end: bytes
-    whole: bytes  # complete sequences and characters
-    string_start: bytes
-
-
 class Cutter:
-    """Holds back an unfinished sequence until the rest of it comes."""
+    """Holds back an unfinished sequence. A string too long for that, an image, passes in pieces."""
 
     def __init__(self) -> None:
         self.unfinished = b""
         self.in_long_string = False
 
-    def feed(self, data: bytes) -> Cut:
+    def feed(self, data: bytes) -> tuple[bytes, bytes, bytes]:
+        """Gives a long string's end, whole sequences and characters, and a long string's start."""
         data = self.unfinished + data
         string_end = b""
         string_start = b""
@@ -493,7 +486,7 @@ class Cutter:
             self.in_long_string = self.unfinished[1] in b"]P_^X"
             string_start = self.unfinished.removesuffix(ESC)
             self.unfinished = self.unfinished[len(string_start) :]
-        return Cut(string_end, data[:length], string_start)
+        return string_end, data[:length], string_start
 
 
 # ==== Keys ========================================================================================
@@ -11911,7 +11904,8 @@ class ProcessLog:
             del self._output[:-LOG_KEPT]
         if self.is_ready or self.complaint:
             return
-        self._window = self._window[-READY_WINDOW:] + plain_output(self._cutter.feed(data).whole)
+        _, whole, _ = self._cutter.feed(data)
+        self._window = self._window[-READY_WINDOW:] + plain_output(whole)
         try:
             self.is_ready = self._search(self._pattern, unix_lines(self._window))
         except Refusal as refusal:
