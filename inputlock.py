@@ -553,7 +553,7 @@ KEY_SPELLINGS = {
     **{"esc": "escape", "return": "enter", "pgup": "pageup", "pgdn": "pagedown"},
 }
 # A legacy terminal has one code for each of these pairs, and tmux passes the confusion on.
-CONTROL_TWINS = {"i": "tab", "m": "enter", "[": "escape"}
+TWIN_KEYS = {"ctrl+alt+i": "alt+tab", "ctrl+alt+m": "alt+enter", "ctrl+alt+[": "alt+escape"}
 
 TYPED_TEXT = re.compile(rb"[^\x00-\x1f\x7f]+")
 INPUT_CSI = re.compile(rb"\x1b\[([0-?]{0,200})([ -/]{0,2}[@-~])")
@@ -627,10 +627,7 @@ def key_bytes(name: str) -> bytes:
 
 def key_aliases(name: str) -> set[str]:
     """The names under which a key can arrive."""
-    held, _, key = name.rpartition("+")
-    if held == "ctrl+alt" and key in CONTROL_TWINS:
-        return {name, f"alt+{CONTROL_TWINS[key]}"}
-    return {name}
+    return {name, TWIN_KEYS.get(name, name)}
 
 
 def key_label(name: str) -> str:
@@ -3253,7 +3250,7 @@ def check_hotkey(value: Any) -> str:
         raise Refusal("needs Ctrl, Alt or Super, or a function key, such as ctrl+alt+i or f9")
     if name in ("ctrl+c", "ctrl+d", "ctrl+z"):
         raise Refusal(f"cannot be {name}: the agent would never get it")
-    if name in ("ctrl+h", "ctrl+j", *(f"ctrl+{twin}" for twin in CONTROL_TWINS)):
+    if name in ("ctrl+h", "ctrl+i", "ctrl+j", "ctrl+m", "ctrl+["):
         raise Refusal(f"cannot be {name}: terminals send it as Backspace, Enter, Tab or Esc")
     return name
 
