@@ -1497,18 +1497,6 @@ def set_mode(mode: int, on: bool) -> str:
     return f"\x1b[?{mode}{'h' if on else 'l'}"
 
 
-class Quirks:
-    """What the environment tells of the terminal."""
-
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self.is_kitty = environment.get("TERM") == "xterm-kitty"
-        self.is_vs_code = environment.get("TERM_PROGRAM") == "vscode"
-        # zellij does not tell its version, so the newer ones that keep it count too.
-        self.loses_scrollback_under_a_region = "ZELLIJ" in environment
-        # GNU screen does so without `altscreen on`.
-        self.ignores_alternate_screen = "STY" in environment
-
-
 class Painter:
     """Owns this terminal's codes, which it has from curses' terminfo layer."""
 
@@ -1533,7 +1521,8 @@ class Painter:
     )
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.quirks = Quirks(environment)
+        self.is_kitty = environment.get("TERM") == "xterm-kitty"
+        self.is_vs_code = environment.get("TERM_PROGRAM") == "vscode"
         self._has_terminfo = self._set_up(environment.get("TERM") or "dumb")
         locale = next(filter(None, map(environment.get, ("LC_ALL", "LC_CTYPE", "LANG"))), "")
         self._is_utf8 = "utf8" in locale.lower().replace("-", "")
@@ -1541,7 +1530,8 @@ class Painter:
         self._styles["selected"] = self._string("rev")
         self._plain = self._string("sgr0")
         self._erase = self._string("el")
-        self.has_alternate = self._string("smcup") and not self.quirks.ignores_alternate_screen
+        # GNU screen ignores the alternate screen without `altscreen on`.
+        self.has_alternate = self._string("smcup") and "STY" not in environment
 
     def _set_up(self, term: str) -> bool:
         try:
@@ -1727,8 +1717,7 @@ class Geometry(NamedTuple):
         return self.agent.rows < self.terminal.rows
 
 
-def share_out(reported: Size, wants_banner: bool, quirks: Quirks) -> Geometry:
-    wants_row = wants_banner and not quirks.loses_scrollback_under_a_region
+def share_out(reported: Size, wants_row: bool) -> Geometry:
     is_known = 0 < reported.rows <= LARGEST_SIDE and 0 < reported.columns <= LARGEST_SIDE
     if not is_known:
         return Geometry(reported, Size(24, 80), Size(24, 80), reported)
@@ -1913,18 +1902,17 @@ class BannerRow:
             # It was the agent's row, which the agent now draws anew.
             return self._slot.aside(f"\x1b[{LARGEST_SIDE}B\r\x1b[m\x1b[K")
         text = ""
-        quirks = self._painter.quirks
         rows, columns = self.geometry.terminal[:2]
         wrapped = 0 if self._modes.alternate else (shown_width - 1) // columns
-        if wrapped and quirks.is_vs_code and rows >= old.terminal.rows:
+        if wrapped and self._painter.is_vs_code and rows >= old.terminal.rows:
             # It moves the cursor down for each row that wraps, even for one below the cursor.
             text += f"\x1b[{wrapped}A" if is_silent else "\x1b[K"
-        if is_silent and quirks.is_kitty and not self._modes.alternate:
+        if is_silent and self._painter.is_kitty and not self._modes.alternate:
             scrolled = old.terminal.rows - rows + wrapped + rewrapped
             text += self._undo_kittys_scroll(screen, scrolled, wrapped, below)
         if is_silent and rewrapped and rows == old.terminal.rows:
             # Some terminals move the cursor as text below it wraps, but the banner stays last.
-            upwards = f"\x1b[{wrapped}A" if wrapped and quirks.is_vs_code else ""
+            upwards = f"\x1b[{wrapped}A" if wrapped and self._painter.is_vs_code else ""
             text += self._slot.aside(f"\x1b[{LARGEST_SIDE}B{upwards}\r\x1b[m\x1b[J")
         return text + make_room(below) + self._slot.aside(f"\x1b[{below + 1}B\r\x1b[m\x1b[J")
 
@@ -1948,7 +1936,7 @@ class BannerRow:
             return text
         text = text.replace(b"\n", b"\n\x1b[K", 1)
         # In VS Code the cursor itself can land on the banner. On a blank row this erases nothing.
-        may_be_on_banner = self._painter.quirks.is_vs_code and not screen.line(screen.y).strip()
+        may_be_on_banner = self._painter.is_vs_code and not screen.line(screen.y).strip()
         return b"\x1b[K" + text if may_be_on_banner and screen.x == 0 else text
 
     # ---- Drawing
@@ -2328,7 +2316,7 @@ class Display:
         self.to_agent = Outbox()
         self._painter = painter
         self._wants_banner = wants_banner
-        geometry = share_out(size, wants_banner, painter.quirks)
+        geometry = share_out(size, wants_banner)
         self.mirror = Mirror(geometry.agent.rows, geometry.agent.columns)
         self.modes = Modes()
         self._slot = CursorSlot(self.mirror)
@@ -2366,7 +2354,7 @@ class Display:
     def resize(self, size: Size, now: float, is_aside: bool = False) -> None:
         """While we stand aside, the agent gets every row."""
         self._uncover()
-        geometry = share_out(size, self._wants_banner and not is_aside, self._painter.quirks)
+        geometry = share_out(size, self._wants_banner and not is_aside)
         self.write(self._banner.resize(geometry, is_silent=now > self._line_fed_at + SILENCE_S))
         self._next_frame = now + RESIZE_QUIET_S
 
@@ -16088,13 +16076,15 @@ class Invocation:
         warnings.simplefilter("ignore")  # Python would print one over the agent's screen.
         loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH, signal.SIGCONT)
         size = terminal.size()
-        geometry = share_out(size, self._launch.banner, Quirks(environment))
+        # zellij loses scrollback under a scroll region. Newer ones do not, but tell no version.
+        wants_row = self._launch.banner and "ZELLIJ" not in environment
+        geometry = share_out(size, wants_row)
         child = Child(loop, terminal.modes, geometry.pty, argv, environment)
         if child.failure:
             raise child.failure
         if "TMUX" in environment:
             rename_process(self._launch.command.name or self._launch.command.program)
-        display = Display(size, Painter(environment), self._launch.banner)
+        display = Display(size, Painter(environment), wants_row)
         wrapper = None
         try:
             loop.tick()
