@@ -1497,13 +1497,18 @@ def set_mode(mode: int, on: bool) -> str:
     return f"\x1b[?{mode}{'h' if on else 'l'}"
 
 
-class Painter:
-    """Owns this terminal's codes, which it has from curses' terminfo layer."""
+def fresh_row(y: int) -> str:
+    return f"\x1b[{y + 1}H\x1b[m\x1b[K"
 
-    ANSI = {"cup": b"\x1b[%i%p1%d;%p2%dH", "el": b"\x1b[K", "sgr0": b"\x1b[m", "rev": b"\x1b[7m"}
-    ATTRIBUTES = {
+
+class Painter:
+    """Owns this terminal's styles, which it has from curses' terminfo layer."""
+
+    # Many entries lack the second, and without it struck words would read as meant.
+    ANSI = {"reverse": "\x1b[7m", "struck": "\x1b[9m"}
+    CAPABILITIES = {
         **{"bold": "bold", "dim": "dim", "italic": "sitm", "reverse": "rev"},
-        **{"underline": "smul", "struck": "smxx"},
+        **{"underline": "smul", "alternate screen": "smcup"},
     }
     # Of 8 colours, and of 256. The latter are middle tones, which read on white and on black.
     COLOURS = {
@@ -1523,48 +1528,33 @@ class Painter:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.is_kitty = environment.get("TERM") == "xterm-kitty"
         self.is_vs_code = environment.get("TERM_PROGRAM") == "vscode"
-        self._has_terminfo = self._set_up(environment.get("TERM") or "dumb")
         locale = next(filter(None, map(environment.get, ("LC_ALL", "LC_CTYPE", "LANG"))), "")
         self._is_utf8 = "utf8" in locale.lower().replace("-", "")
-        self._styles = {} if environment.get("NO_COLOR") else self._look_up_styles()
-        self._styles["selected"] = self._string("rev")
-        self._plain = self._string("sgr0")
-        self._erase = self._string("el")
+        codes = self.ANSI | self._look_up(environment.get("TERM") or "dumb")
+        self._styles = {} if environment.get("NO_COLOR") else codes
+        self._styles["selected"] = codes["reverse"]
         # GNU screen ignores the alternate screen without `altscreen on`.
-        self.has_alternate = self._string("smcup") and "STY" not in environment
+        self.has_alternate = "alternate screen" in codes and "STY" not in environment
 
-    def _set_up(self, term: str) -> bool:
+    def _look_up(self, term: str) -> dict[str, str]:
         try:
             import curses
         except ImportError:  # A Python built from source may lack it.
-            return False
-        self._curses = curses
+            return {}
         for name in (term, "xterm-256color"):
             with contextlib.suppress(curses.error):
                 curses.setupterm(name, 1)
-                return True
-        return False
-
-    def _look_up_styles(self) -> dict[str, str]:
-        styles = {name: self._string(code) for name, code in self.ATTRIBUTES.items()}
-        has_256 = self._has_terminfo and self._curses.tigetnum("colors") >= 256
+                break
+        else:
+            return {}
+        codes = {name: curses.tigetstr(code) for name, code in self.CAPABILITIES.items()}
         for name, (of_8, of_256) in self.COLOURS.items():
-            styles[name] = f"\x1b[38;5;{of_256}m" if has_256 else self._string("setaf", of_8)
-        # Many entries lack this one, and without it struck words would read as meant.
-        styles["struck"] = styles["struck"] or "\x1b[9m"
-        return styles
-
-    def _string(self, name: str, *numbers: int) -> str:
-        code = (self._has_terminfo and self._curses.tigetstr(name)) or self.ANSI.get(name, b"")
-        if code and numbers and self._has_terminfo:
-            code = self._curses.tparm(code, *numbers)
-        return re.sub(rb"\$<[\d.*/]+>", b"", code).decode("latin-1")
-
-    def move(self, y: int, x: int = 0) -> str:
-        return self._string("cup", y, x) if self._has_terminfo else f"\x1b[{y + 1};{x + 1}H"
-
-    def fresh_row(self, y: int) -> str:
-        return self.move(y) + self._plain + self._erase
+            if curses.tigetnum("colors") >= 256:
+                codes[name] = b"\x1b[38;5;%dm" % of_256
+            elif set_colour := curses.tigetstr("setaf"):
+                codes[name] = curses.tparm(set_colour, of_8)
+        known = {name: code.decode("latin-1") for name, code in codes.items() if code}
+        return {name: re.sub(r"\$<[\d.*/]+>", "", code) for name, code in known.items()}
 
     def render(self, row: Row, room: int) -> str:
         """The one way by which our text reaches the terminal, so it is made safe here."""
@@ -1578,7 +1568,7 @@ class Painter:
                 text = text.translate(self.ASCII)
                 text = "".join(char if char.isascii() else "?" * cells(char) for char in text)
             codes = "".join(self._styles.get(name, "") for name in style.split())
-            parts.append(codes + text + self._plain if codes and text else text)
+            parts.append(f"{codes}{text}\x1b[m" if codes and text else text)
         return "".join(parts)
 
 
@@ -1946,7 +1936,7 @@ class BannerRow:
         if not text and not self.geometry.reserves_a_row:
             screen = self._mirror.current()
             text = screen.styled(screen.rows - 1)
-        return self._painter.fresh_row(self.geometry.terminal.rows - 1) + text
+        return fresh_row(self.geometry.terminal.rows - 1) + text
 
     def blank(self) -> str:
         """Erasing or scrolling the screen can copy it to scrollback, so the banner goes first."""
@@ -1962,7 +1952,7 @@ class BannerRow:
             # Below the agent's own region nothing stops its cursor, so it has been on our row.
             screen.note_repair()
             last = screen.rows - 1
-            frame += PLAIN_TEXT + self._painter.fresh_row(last) + screen.styled(last)
+            frame += PLAIN_TEXT + fresh_row(last) + screen.styled(last)
             frame += screen.cursor()
         elif screen:
             frame += screen.rewrap()
@@ -2248,7 +2238,7 @@ class Cover:
         else:
             # Erasing a row leaves an image on it, and only the agent can place that again.
             text += HIDE_IMAGES if self._has_images else ""
-            last_row = self._painter.fresh_row(self._banner.geometry.terminal.rows - 1)
+            last_row = fresh_row(self._banner.geometry.terminal.rows - 1)
             back = last_row + screen.redraw() + screen.cursor()
             self._needs_repaint |= screen.stale or self._has_images
         theirs = [mode for mode in (*MOUSE_MODES, PASTE_MODE) if private[mode]]
@@ -2285,8 +2275,7 @@ class Cover:
     def paint(self, overlay: Frame) -> str:
         opening = set_mode(SYNC_MODE, True) + ("" if self.is_on else self._put_on())
         screen = self._mirror.current()
-        painter = self._painter
-        rows = [painter.render(row, screen.columns) for row in overlay.rows[: screen.rows]]
+        rows = [self._painter.render(row, screen.columns) for row in overlay.rows[: screen.rows]]
         # The agent's editor is at the end of its output, which may be high on the screen.
         below = screen.rows - len(rows)
         first = max(0, screen.used_rows() - below)
@@ -2294,13 +2283,14 @@ class Cover:
         if self._banner.geometry.reserves_a_row:
             rows.append(self._banner.wanted)
         changes = "".join(
-            painter.fresh_row(y) + row
+            fresh_row(y) + row
             for y, (row, old) in enumerate(itertools.zip_longest(rows, self._painted))
             if row != old
         )
         cursor = ""
         if overlay.cursor:
-            cursor = painter.move(*overlay.cursor) + set_mode(CURSOR_MODE, True)
+            y, x = overlay.cursor
+            cursor = f"\x1b[{y + 1};{x + 1}H" + set_mode(CURSOR_MODE, True)
         if changes or cursor != self._painted_cursor:
             opening += set_mode(CURSOR_MODE, False) + changes + cursor
         self._painted = rows
