@@ -1837,9 +1837,15 @@ class BannerRow:
     def note_region(self, top: int = 0, bottom: int = 0) -> None:
         self.region = region_of(top, bottom, self.geometry.agent.rows) or self.region
 
-    def set_region(self) -> str:
+    def _set_region(self) -> str:
         top, bottom = self.region
         return f"\x1b[{top + 1};{bottom + 1}r"
+
+    def renew_region_after(self, sequence: str) -> str:
+        self._slot.free()
+        if not self.geometry.reserves_a_row:
+            return sequence
+        return self.blank() + sequence + self._slot.aside(self._set_region())
 
     def reserve(self, rows_below: int | None = None) -> str:
         if self.has_region or not self.geometry.reserves_a_row:
@@ -1848,7 +1854,7 @@ class BannerRow:
         self.has_region = True
         self._slot.free()
         room = make_room(self._rows_below(screen) if rows_below is None else rows_below)
-        return room + self._slot.aside(self.set_region()) + screen.rewrap()
+        return room + self._slot.aside(self._set_region()) + screen.rewrap()
 
     def release(self) -> str:
         self._slot.free()
@@ -2134,31 +2140,22 @@ class OutputFilter:
         return sequence
 
     def _switch_modes(self, sequence: str, modes: list[int], on: bool) -> str:
-        banner = self._banner
         for mode in modes:
             self._modes.note_private(mode, on)
             if mode == PASTE_MODE:
                 self._is_paste_mode_forced = False
                 self.reports.append(set_mode(mode, on).encode())
             elif mode in ALTERNATE_MODES or mode == COLUMN_MODE:
-                self._slot.free()
-                if banner.geometry.reserves_a_row:
-                    sequence = banner.blank() + sequence + self._slot.aside(banner.set_region())
+                sequence = self._banner.renew_region_after(sequence)
         return sequence
 
     def _reset(self, sequence: str, is_full: bool) -> str:
-        banner = self._banner
-        banner.note_region()
-        self._slot.free()
+        self._banner.note_region()
         if is_full:
             self._modes.reset()
             self._is_paste_mode_forced = False
             self.reports.append(sequence.encode())
-        if not banner.geometry.reserves_a_row:
-            return sequence
-        if is_full:
-            return banner.blank() + sequence + banner.set_region()
-        return sequence + self._slot.aside(banner.set_region())
+        return self._banner.renew_region_after(sequence)
 
     # ---- The terminal's answers
 
