@@ -1013,9 +1013,8 @@ class Screen:
         rows = sum(max(1, math.ceil(each / columns)) for each in widths)
         return max(0, rows - full_rows_before_cursor - 1)
 
-    def texts(self, end: int | None = None) -> list[str]:
-        """Each row's text, left of the column end."""
-        return [self.line(y, end).rstrip() for y in range(self.rows)]
+    def texts(self) -> list[str]:
+        return [self.line(y).rstrip() for y in range(self.rows)]
 
     def styled(self, y: int) -> str:
         """Row y, to be written on an erased row with the default pen."""
@@ -1025,12 +1024,9 @@ class Screen:
         while end and chars[end - 1] == " " and not pens[end - 1]:
             end -= 1
         parts = []
-        start = 0
         last_pen = ""
-        for pen, run in itertools.groupby(pens[:end]):
-            stop = start + len(list(run))
-            parts.append(change_pen(last_pen, pen) + "".join(chars[start:stop]))
-            start = stop
+        for pen, run in itertools.groupby(range(end), key=pens.__getitem__):
+            parts.append(change_pen(last_pen, pen) + "".join(chars[x] for x in run))
             last_pen = pen
         return "".join(parts) + change_pen(last_pen, "")
 
