@@ -2489,7 +2489,6 @@ NEVER = -math.inf
 
 Message = dict[str, Any]
 Job = Coroutine[Any, Any, Any]
-Catching = Callable[[], "contextlib.AbstractContextManager[object]"]
 Shape = TypeVar("Shape", bound=NamedTuple)
 
 
@@ -2630,9 +2629,9 @@ async def at_each_change(observe: Callable[[], object], react: Callable[[], Job 
 class Task:
     """Owns one job, which can be cancelled and joined."""
 
-    def __init__(self, job: Job, catching: Catching) -> None:
+    def __init__(self, job: Job, on_error: Callable[[], None] | None) -> None:
         self._job = job
-        self._catching = catching
+        self._on_error = on_error
         self._wait = Until(lambda: True)
         self._result: Any = None
         self.refusal: Refusal | None = None
@@ -2655,9 +2654,10 @@ class Task:
             self.refusal = refusal
             self.is_done = True
         except Exception:
-            with self._catching():
+            if self._on_error is None:
                 self.cancel()
                 raise
+            self._on_error()
         return True
 
     def cancel(self) -> None:
@@ -2688,9 +2688,9 @@ class Jobs:
         self.deadline: float | None = None
         self.steps = 0  # taken so far; while it stands still, no job has changed anything
 
-    def start(self, job: Job, catching: Catching = contextlib.nullcontext) -> Task:
-        """An error in the job passes through catching, and from there to whoever runs the loop."""
-        task = Task(job, catching)
+    def start(self, job: Job, on_error: Callable[[], None] | None = None) -> Task:
+        """on_error must cancel the task. Without it, an error reaches whoever runs the loop."""
+        task = Task(job, on_error)
         self._tasks.append(task)
         self.deadline = 0.0
         return task
@@ -3655,7 +3655,7 @@ class Feature:
         self.failure = ""  # for the user
 
     def start(self, job: Job) -> Task:
-        task = self.host.jobs.start(job, self.catching)
+        task = self.host.jobs.start(job, self._fail)
         self._tasks = [other for other in self._tasks if not other.is_done]
         self._tasks.append(task)
         if self.failure:
@@ -3689,17 +3689,13 @@ class Feature:
 
     def call(self, action: Callable[..., object], *arguments: object) -> Any:
         """Gives the action's result, or None if the feature has ended, or ends by its error."""
-        with self.catching():
-            return None if self.failure else action(*arguments)
-
-    @contextlib.contextmanager
-    def catching(self) -> Iterator[None]:
         try:
-            yield
+            return None if self.failure else action(*arguments)
         except Refusal:
             raise
         except Exception:
             self._fail()
+            return None
 
     def _fail(self) -> None:
         if self.failure:
