@@ -2800,7 +2800,6 @@ class Link:
         self._replies: dict[str, Message | None] = {}
         self._numbers = itertools.count(1)
         self._line = bytearray()
-        self._skipping = False
 
     @property
     def alive(self) -> bool:
@@ -2861,14 +2860,11 @@ class Link:
     def _take_lines(self) -> None:
         *ends, rest = self.pipe.read().split(b"\n")
         for end in ends:
-            if not self._skipping:
-                self._file(parse_object(self._line + end))
+            self._file(parse_object(self._line + end))
             self._line.clear()
-            self._skipping = False
         self._line += rest
         if len(self._line) > LINE_LIMIT:
-            self._line.clear()
-            self._skipping = True
+            self._line.clear()  # The remainder is no object, so it is skipped too.
 
     def _file(self, message: Message) -> None:
         name = self._answered(message)
