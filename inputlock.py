@@ -4294,10 +4294,6 @@ class StatusSource:
         self._outcome = ""
 
     @property
-    def has_reported(self) -> bool:
-        return self._reports > 0
-
-    @property
     def _dialog(self) -> StatusRecord | None:
         return next((each for each in self._records.values() if each.state == "blocked"), None)
 
@@ -4361,13 +4357,11 @@ class HookSource:
 
     def __init__(self) -> None:
         self.reading: Reading | None = None
-        self.has_reported = False
         self._others = Reading()
 
     def take(self, activity: Activity) -> None:
         dialog = Dialog.ASKED if activity is Activity.BLOCKED else Dialog.NONE
         self.reading = Reading("hook", activity is not Activity.IDLE, dialog)
-        self.has_reported = True
 
     def follow(self, others: Reading) -> Reading:
         """Gives the reading that counts."""
@@ -4375,9 +4369,6 @@ class HookSource:
             self.reading = None
         self._others = others
         return self.reading or others
-
-    def clear(self) -> None:
-        self.reading = None
 
 
 def guessed_reading(title: TitleSource, sight: Sight, was_running: bool) -> Reading:
@@ -4407,15 +4398,14 @@ class ReportedDialog:
     Claude and Codex report one before they show it, and an Esc in between kills the turn.
     """
 
-    def __init__(self, clock: Clock, sight: Sight, title: TitleSource) -> None:
+    def __init__(self, clock: Clock, sight: Sight) -> None:
         self._clock = clock
         self._sight = sight
-        self._title = title
         self._question = 0
         self._due = NEVER
         self.state = Dialog.ASKED
 
-    def follow(self, question: int) -> None:
+    def follow(self, question: int, title: TitleSource) -> None:
         sight = self._sight
         now = self._clock.now
         is_back_at_editor = sight.has_editor and self.state is Dialog.ASKED
@@ -4425,7 +4415,7 @@ class ReportedDialog:
             self.state = Dialog.COMING
         if sight.has_editor:
             self.state = Dialog.DEFERRED if now >= self._due else Dialog.COMING
-        elif sight.is_blocked or self._title.is_blocked or now >= self._due:
+        elif sight.is_blocked or title.is_blocked or now >= self._due:
             self.state = Dialog.ASKED
 
     @property
@@ -4482,7 +4472,8 @@ class Signals:
         self.title = TitleSource(sight)
         self.hook = HookSource()
         self.shell = ShellLookout(host, sight)
-        self._dialog = ReportedDialog(host, sight, self.title)
+        self._dialog = ReportedDialog(host, sight)
+        self.has_reported = False  # its state, by OSC 7501 or by a hook
         self._logged: dict[str, str] = {}  # the last report of each kind
 
     def report(self, sequence: bytes) -> None:
@@ -4497,6 +4488,7 @@ class Signals:
             self.shell.note_line_editor()
         elif code == "7501" and len(sequence) <= REPORT_LIMIT:
             self.status.take(rest)
+            self.has_reported = self.has_reported or self.status.reading is not None
             self.shell.note_agent()
         elif code == "9":
             self.title.take_progress(rest[2:3] in ("1", "3"))
@@ -4507,18 +4499,18 @@ class Signals:
 
     def take_hook(self, activity: Activity) -> None:
         self.hook.take(activity)
+        self.has_reported = True
         self.shell.note_agent()
 
     def update(self, was_running: bool) -> None:
         """Brings what depends on time up to date."""
         if self.shell.finds_a_shell(was_running):
             self.status.clear()
-            self.title.take_title("")
-            self.title.take_progress(False)
-            self.hook.clear()
+            self.title = TitleSource(self.sight)
+            self.hook = HookSource()
         reported = self.status.reading
         if reported and reported.dialog is Dialog.ASKED:
-            self._dialog.follow(reported.question)
+            self._dialog.follow(reported.question, self.title)
 
     def reading(self, was_running: bool) -> Reading:
         """A report outranks the title and the screen."""
@@ -14017,8 +14009,7 @@ class ControlServer:
 
     def _refuse_a_stranger(self) -> None:
         signals = self._terminal.signals
-        has_reported = signals.status.has_reported or signals.hook.has_reported
-        if not (signals.sight.agent.name or has_reported):
+        if not (signals.sight.agent.name or signals.has_reported):
             raise Refusal(
                 "this program has no profile and has never reported its state, so the keys could"
                 " answer a dialog; --force sends them anyway"
