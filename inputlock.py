@@ -4233,10 +4233,6 @@ class Sight:
         return self._matches[pattern, last_rows]
 
     @property
-    def is_working(self) -> bool:
-        return self.shows(self.agent.working_screen, self.agent.screen_rows)
-
-    @property
     def is_blocked(self) -> bool:
         return self.shows(self.agent.blocked_screen, self.agent.screen_rows)
 
@@ -4387,7 +4383,7 @@ def guessed_reading(title: TitleSource, sight: Sight, was_running: bool) -> Read
         return Reading("title", True, pattern="workingTitle")
     if title.is_in_progress:
         return Reading("progress", True)
-    if sight.is_working:
+    if sight.shows(agent.working_screen, agent.screen_rows):
         return Reading("screen", True, pattern="workingScreen")
     return Reading()
 
