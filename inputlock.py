@@ -3425,28 +3425,25 @@ def flatten(document: Message, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def check_layer(where: str, given: Iterable[tuple[str, Any]], problems: list[str]) -> Message:
+def read_layer(path: str, problems: list[str]) -> Message:
+    try:
+        document = read_document(path)
+    except Refusal as refusal:
+        problems.append(str(refusal))
+        return {}
     layer = {}
-    for key, value in given:
+    for key, value in flatten(document):
         try:
             if key not in SCHEMA:
                 raise Refusal("must be an object" if key in GROUPS else "is not a setting")
             if key == "agents":
                 layer[key], complaints = sift_agents(value)
-                problems += [f"{where}: {key} {complaint}" for complaint in complaints]
+                problems += [f"{path}: {key} {complaint}" for complaint in complaints]
             else:
                 layer[key] = SCHEMA[key].check(value)
         except Refusal as refusal:
-            problems.append(f"{where}: {key} {refusal}")
+            problems.append(f"{path}: {key} {refusal}")
     return layer
-
-
-def read_layer(path: str, problems: list[str]) -> Message:
-    try:
-        return check_layer(path, flatten(read_document(path)), problems)
-    except Refusal as refusal:
-        problems.append(str(refusal))
-        return {}
 
 
 def store(document: Message, key: str, value: object) -> None:

@@ -101,12 +101,12 @@ def test_the_manual_names_every_field_of_an_agent_and_every_parameter_of_the_too
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_examples_load(page):
+def test_links_lead_somewhere_and_examples_load(page, tmp_path):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
     for example in re.findall(r"(?s)```json\n(.*?)```", page.read_text()):
         problems = []
-        inputlock.check_layer(page.name, inputlock.flatten(json.loads(example)), problems)
+        inputlock.read_layer(str(write(tmp_path / "example.json", json.loads(example))), problems)
         assert problems == []
 
 
