@@ -3453,11 +3453,8 @@ def store(document: Message, key: str, value: object) -> None:
     if dot:
         inner = object_in(document, group)
         store(inner, rest, value)
-        key = group
-        value = inner or None
-    if value is None:
-        document.pop(key, None)
-    else:
+        store(document, group, inner or None)
+    elif value is not None:
         document[key] = value
 
 
