@@ -3018,13 +3018,6 @@ def lock_folder(folder: str) -> contextlib.ExitStack:
         return held.pop_all()
 
 
-def clear_if_abandoned(folder: str) -> bool:
-    """Says whether the folder has gone."""
-    with contextlib.suppress(OSError), lock_folder(folder):
-        remove_folder(folder)
-    return not os.path.lexists(folder)
-
-
 class Places:
     """Owns this process's private folder, which goes when it ends, and finds those of others."""
 
@@ -3100,7 +3093,10 @@ class Places:
         for root in filter(is_private, filter(os.path.isabs, self._roots)):
             names = [name for name in names_in(root) if re.fullmatch(rf"{kind}-[\d-]+", name)]
             folders += [os.path.join(root, name) for name in names]
-        return [os.path.join(each, SOCKET_NAME) for each in folders if not clear_if_abandoned(each)]
+        for folder in folders:
+            with contextlib.suppress(OSError), lock_folder(folder):
+                remove_folder(folder)
+        return [os.path.join(folder, SOCKET_NAME) for folder in folders if os.path.lexists(folder)]
 
     def lasting(self, *names: str) -> str:
         """A path that outlives this run. With no usable home, it lasts as long as /tmp does."""
