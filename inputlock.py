@@ -4021,7 +4021,8 @@ class AgentCommand(NamedTuple):
 
     @property
     def program(self) -> str:
-        return launched_program([*self.launcher, *self.arguments])
+        argv = [*self.launcher, *self.arguments]
+        return os.path.basename(argv[launched_word(argv)]) if argv else ""
 
     @property
     def variables(self) -> dict[str, str]:
@@ -4059,15 +4060,12 @@ def launched_word(argv: Sequence[str], launchers: Mapping[str, str] = LAUNCHERS)
     return 0
 
 
-def launched_program(argv: Sequence[str]) -> str:
-    return os.path.basename(argv[launched_word(argv)]) if argv else ""
-
-
 def find_agent(argv: list[str], told: str, user_profiles: Mapping[str, Message]) -> AgentCommand:
     """told is what --agent says, if anything."""
-    if not argv or launched_program(argv) in REMOTE_SHELLS:
-        return AgentCommand(told, [], argv, is_out_of_reach=bool(argv))
-    candidates = range(len(argv)) if told else [launched_word(argv)]
+    uncut = AgentCommand(told, [], argv, is_out_of_reach=bool(argv))
+    if not argv or uncut.program in REMOTE_SHELLS:
+        return uncut
+    candidates = range(len(argv)) if told else []
     for index in [launched_word(argv), *candidates]:
         name = agent_for(argv[index], user_profiles)
         if name and told in ("", name):
