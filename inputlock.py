@@ -3071,7 +3071,8 @@ class Places:
         with refusing(f"cannot create {self.own}"):
             os.mkdir(draft, PRIVATE_FOLDER)
             self._lock.close()
-            self._lock = lock_folder(draft)
+            with contextlib.suppress(OSError):  # Some file systems have no such locks.
+                self._lock = lock_folder(draft)
             os.rename(draft, self.own)
 
     def release(self) -> None:
