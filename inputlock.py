@@ -5381,7 +5381,6 @@ class AgentInput:
         self.reading = Reading()
         self.keys = AgentKeys()
         self.aborts = 0
-        self.is_pasting = False  # The agent has the first piece of the latest paste.
         self._has_press: dict[str, bool] = {}
         self._drawn_at = NEVER
         self._inserted_at = NEVER
@@ -5408,12 +5407,10 @@ class AgentInput:
         if len(self._has_press) > RELEASES_LIMIT:
             self._has_press.clear()
         self._has_press[key.base_key] = False
-        self.is_pasting = False
 
     def send(self, key: Event) -> None:
         self._outbox.add(key.raw)
         self._has_press[key.base_key] = True
-        self.is_pasting = key.kind is Kind.PASTE
 
     def release(self, event: Event, by_default: bool) -> None:
         """A release goes where its press went."""
@@ -5824,7 +5821,8 @@ class Router:
 
     def _to_dialog(self, key: Event) -> None:
         desk = self._desk
-        if desk.focus.is_too_soon(key.at) and desk.agent.reading.dialog is not Dialog.SECRET:
+        is_early = desk.focus.is_too_soon(key.at) and not key.continues
+        if is_early and desk.agent.reading.dialog is not Dialog.SECRET:
             desk.drop(Drop.TOO_SOON)
         else:
             self._dialogs.take(key)
@@ -6089,8 +6087,8 @@ class Keyboard:
         is_held = key.repeat or (follower.repeat and follower.name == key.name)
         if key.kind is Kind.RELEASE:
             desk.agent.release(key, by_default=hands not in (*LOCKED_HANDS, Hands.VIEW))
-        elif key.continues:
-            self._continue_paste(key)
+        elif key.continues:  # A later piece of a paste goes where the first one went.
+            self.router.route(key, self._pressed_in)
         elif is_held and self._could_act_twice(key):
             desk.agent.expect(key)
             if not (desk.notices.drop or desk.notices.text or self._hotkey_for(key)):
@@ -6116,17 +6114,6 @@ class Keyboard:
         if self.router.route(key, hands):
             is_foreign_enter = key.name == "alt+enter" and key.name not in desk.agent.keys.submit
             self.offer_again(key._replace(raw=b"\r", name="enter") if is_foreign_enter else key)
-
-    def _continue_paste(self, piece: Event) -> None:
-        """A later piece goes where the first one went."""
-        if self._desk.agent.is_pasting and self._pressed_in is Hands.DIALOG:
-            self.dialogs.take(piece)
-        elif self._desk.agent.is_pasting:
-            self.editor.take(piece)
-        elif self._pressed_in is Hands.VIEW:
-            self.router.route(piece, Hands.VIEW)
-        elif self._pressed_in is not Hands.NOBODY:
-            self.router.route(piece, Hands.LINE)
 
     # ---- Time
 
