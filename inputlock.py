@@ -4806,19 +4806,11 @@ SLASHES = ("/", "、", "／", "・")  # An input method types one of the others 
 
 
 class Handover(enum.Enum):
-    """Why the keyboard changed hands."""
+    """Why the keyboard changed hands, and for how many seconds the new holder then takes no key."""
 
-    REQUESTED = "the user asked for it"
-    SUDDEN = "a dialog or a view came or went"
-    AFTER_ENTER = "a dialog got the keys just after a sentence"
-
-
-# For how long the new holder waits for keys. With no delay, the next key counts at once.
-HANDOVER_DELAYS_S = {
-    Handover.REQUESTED: None,
-    Handover.SUDDEN: HANDOVER_DELAY_S,
-    Handover.AFTER_ENTER: NEXT_SENTENCE_S,
-}
+    REQUESTED = 0.0  # The user asked for it, so the next key counts at once.
+    SUDDEN = HANDOVER_DELAY_S  # A dialog or a view came or went.
+    AFTER_ENTER = NEXT_SENTENCE_S  # A dialog got the keys just after a sentence.
 
 
 class Rank(enum.IntEnum):
@@ -4901,12 +4893,11 @@ class Focus:
         """The delay counts from now, or from an earlier key."""
         self.changed_at = self._clock.now
         self.press_is_spent = True
-        delay_s = HANDOVER_DELAYS_S[cause]
-        if delay_s is None:
+        if cause is Handover.REQUESTED:
             self.delay_until = NEVER
         else:
             start = self.changed_at if since is None else since
-            self.delay_until = max(self.delay_until, start + delay_s)
+            self.delay_until = max(self.delay_until, start + cause.value)
 
     def is_too_soon(self, at: float) -> bool:
         """Whether a key pressed at this time came too soon to be meant for the new view."""
