@@ -5200,8 +5200,7 @@ class Draft:
         self._clock = clock
         self.rest = Rest()
         self.line = Line()  # the one that is open
-        self._ended: list[Line] = []
-        self._may_be_passwords: dict[Line, float] = {}  # and when each is cleared
+        self._ended: dict[Line, float | None] = {}  # and when each is cleared, if ever
         self.cleared: list[list[Line]] = []
 
     def __bool__(self) -> bool:
@@ -5232,15 +5231,14 @@ class Draft:
         return bool(self.line or is_typing(key)) and self.line.edit(key)
 
     def end(self) -> None:
-        if self.line.is_one_key or re.fullmatch(ONE_WORD, self.line.editor.text):
-            self._may_be_passwords[self.line] = self._clock.now + STRAY_S
-        self._ended = self.lines
+        may_be_a_password = self.line.is_one_key or re.fullmatch(ONE_WORD, self.line.editor.text)
+        if self.line:
+            self._ended[self.line] = self._clock.now + STRAY_S if may_be_a_password else None
         self.line = Line()
 
     def reopen(self) -> None:
         if self._ended and not self.open:
-            self.line = self._ended.pop()
-            self._may_be_passwords.pop(self.line, None)
+            self.line, _ = self._ended.popitem()
 
     def go_on_with(self, line: Line) -> None:
         self.end()
@@ -5255,8 +5253,7 @@ class Draft:
     def _take_lines(self) -> list[Line]:
         lines = self.lines
         self.line = Line()
-        self._ended = []
-        self._may_be_passwords = {}
+        self._ended = {}
         return lines
 
     def gather(self, follows_text: bool, is_restoring: bool = False) -> None:
@@ -5283,8 +5280,8 @@ class Draft:
             self.cleared.remove((words or self.cleared)[0])
 
     @property
-    def _stray_times(self) -> dict[Line, float]:
-        times = dict(self._may_be_passwords)
+    def _stray_times(self) -> dict[Line, float | None]:
+        times = dict(self._ended)
         if self.line.is_one_key:
             times[self.line] = self.line.edited_at + STRAY_S
         return times
@@ -5295,10 +5292,9 @@ class Draft:
 
     def clear_strays(self) -> None:
         for line, due in self._stray_times.items():
-            if self._clock.now >= due:
+            if has_passed(due, self._clock.now):
                 self.keep([line])
-                self._may_be_passwords.pop(line, None)
-                self._ended = [other for other in self._ended if other is not line]
+                self._ended.pop(line, None)
                 self.line = Line() if line is self.line else self.line
 
 
