@@ -5056,10 +5056,11 @@ def is_typed_text(key: Event) -> bool:
 class Line:
     """Owns one sentence of the draft, and knows which parts of it were pasted."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_sent: bool = True) -> None:
         self.editor = LineEditor()
         self.edited_at = NEVER
-        self.may_be_sent = True  # by Enter alone
+        # By Enter alone. Text that may not be meant for the agent's editor needs the toggle.
+        self.may_be_sent = may_be_sent
         self._pastes: list[str] = []
         self._characters: set[str] = set()  # enough of them to tell whether all are the same
         self._begins_with_a_paste = False
@@ -5080,12 +5081,8 @@ class Line:
         if key.kind is Kind.PASTE:
             earlier_pieces = self._pastes.pop() if key.continues and self._pastes else ""
             self._pastes.append(earlier_pieces + printable(key.text))
-            self.hold_back()
+            self.may_be_sent = False
         return True
-
-    def hold_back(self) -> None:
-        """The text may not be meant for the agent's editor, so only the toggle moves it there."""
-        self.may_be_sent = False
 
     @property
     def command(self) -> str:
@@ -5573,7 +5570,7 @@ class Dialogs:
         self.discards_until = NEVER  # Until then, what is typed is the rest of a password.
         self._entered_at = NEVER  # in the line
         self._question = 0  # the latest that the agent asked
-        self._answer = Line()
+        self._answer = Line(may_be_sent=False)
         self._chosen_at = NEVER  # by a key that may pick an option all alone
 
     def follow(self, before: Reading, reading: Reading) -> None:
@@ -5619,7 +5616,6 @@ class Dialogs:
         if is_unfinished and before.dialog is Dialog.SECRET:
             self.discard_more(True)
         elif is_unfinished and (was_asked or is_replaced):
-            self._answer.hold_back()
             self._desk.draft.go_on_with(self._answer)
             self.take_back()
         self.end_answer()
@@ -5640,7 +5636,7 @@ class Dialogs:
         self.discards_until = self._desk.host.now + STRAY_S if is_unfinished else NEVER
 
     def end_answer(self) -> None:
-        self._answer = Line()
+        self._answer = Line(may_be_sent=False)
 
     def take(self, key: Event) -> None:
         desk = self._desk
