@@ -5171,10 +5171,6 @@ class Rest:
     def before_cursor(self) -> str:
         return self._pieces[-1].text[-1:]
 
-    @property
-    def first(self) -> Event:
-        return self._pieces[0]
-
     def take_first(self) -> Event:
         self._command_index = -1
         return self._pieces.popleft()
@@ -6046,7 +6042,7 @@ class Keyboard:
     @property
     def _next_key_at(self) -> float | None:
         if self.editor.is_receiving:
-            return self._desk.agent.due(self._desk.draft.rest.first)
+            return self._desk.agent.due(NEW_LINE)  # Each piece waits as any typing does.
         if not self._waiting:
             return None
         key = self._waiting[0]
