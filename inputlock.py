@@ -5356,7 +5356,7 @@ class AgentInput:
 
     def __init__(self, clock: Clock, outbox: Outbox, takes_pastes: Callable[[], bool]) -> None:
         self._clock = clock
-        self._outbox = outbox
+        self.outbox = outbox
         self._takes_pastes = takes_pastes
         self.reading = Reading()
         self.keys = AgentKeys()
@@ -5379,9 +5379,6 @@ class AgentInput:
     def shows_the_effect_of(self, key_at: float) -> bool:
         return self._drawn_at > key_at and self._clock.now >= key_at + DRAWING_LAG_S
 
-    def write(self, data: bytes) -> None:
-        self._outbox.add(data)
-
     def expect(self, key: Event) -> None:
         """Notes a press that the agent does not have, unless send follows."""
         if len(self._has_press) > RELEASES_LIMIT:
@@ -5389,17 +5386,17 @@ class AgentInput:
         self._has_press[key.base_key] = False
 
     def send(self, key: Event) -> None:
-        self._outbox.add(key.raw)
+        self.outbox.add(key.raw)
         self._has_press[key.base_key] = True
 
     def release(self, event: Event, by_default: bool) -> None:
         """A release goes where its press went."""
         if self._has_press.pop(event.base_key, by_default):
-            self._outbox.add(event.raw)
+            self.outbox.add(event.raw)
 
     def insert(self, data: bytes) -> None:
         """Writes what the user is not typing at this moment. Their next key waits for it."""
-        self._outbox.add(data)
+        self.outbox.add(data)
         self._inserted_at = self._clock.now
 
     def paste(self, text: str) -> None:
@@ -5672,12 +5669,12 @@ class Pointer:
             self._press(event, is_locked, is_harmless)
         elif event.name == "drag" and press and (event.x, event.y) != (press.x, press.y):
             # A drag only selects text, so the press that began it passes after all.
-            self._desk.agent.write(press.raw)
+            self._desk.agent.outbox.add(press.raw)
             self._undecided = None
             self._press_passed = True
         passes = not is_locked if self._press_passed is None else self._press_passed
         if passes or event.name not in ("press", "button", "drag", "release"):
-            self._desk.agent.write(event.raw)
+            self._desk.agent.outbox.add(event.raw)
         if event.name == "release":
             self._press_passed = None
             self._undecided = None
@@ -7579,7 +7576,7 @@ class MainAgent:
             await Until(lambda: not self._terminal.display.to_agent.waiting)
             await pause(ENTER_AFTER_PASTE_S)
             self.refuse_a_dialog()
-            self._input.write(b"\r")
+            self._input.outbox.add(b"\r")
         finally:
             self._input.hold_keys(ENTER_AFTER_PASTE_S)
 
@@ -7642,12 +7639,12 @@ class MainAgent:
         if names == ("escape",):  # At a menu, or in vim's insert mode, the first only closes that.
             names *= 2
         if self.latest.dialog.has_the_keys:
-            self._input.write(ESC)
+            self._input.outbox.add(ESC)
             await Until(lambda: not self.latest.dialog.has_the_keys, STOP_WAIT_S)
             await Until(lambda: not self.latest.running, EXIT_WAIT_S)
         for name in names:
             if self.latest.running:
-                self._input.write(key_bytes(name) or ESC)
+                self._input.outbox.add(key_bytes(name) or ESC)
                 await Until(lambda: not self.latest.running, INTERRUPT_GAP_S)
 
     async def last_answer(self) -> str | None:
