@@ -8207,6 +8207,14 @@ def is_asked_only_by_us(request: Message) -> bool:
     return is_ours and "matched_ask_rule" not in request and not leaves_its_folder
 
 
+def claude_document(*path: str) -> Message:
+    """A file that is missing or broken gives an empty one."""
+    try:
+        return read_document(os.path.join(*path))
+    except Refusal:
+        return {}
+
+
 class Excerpt:
     """Owns the turns that some lines of a transcript leave standing. /rewind deletes no line."""
 
@@ -8251,25 +8259,19 @@ class ClaudeFiles:
         self._pid = pid
         self._claudes_pid = 0  # once it has been found
         self._started = time.time()
-        folder = environment.get("CLAUDE_CONFIG_DIR") or "~/.claude"
-        self._folder = os.path.expanduser(folder)
-
-    def _read_record(self, name: str) -> Message:
-        try:
-            return read_document(os.path.join(self._folder, "sessions", name))
-        except Refusal:
-            return {}
+        self._folder = os.path.expanduser(environment.get("CLAUDE_CONFIG_DIR") or "~/.claude")
+        self._sessions = os.path.join(self._folder, "sessions")
 
     def _live_record(self) -> Message:
         """Left, in an empty editor, moves the conversation to a process in the background."""
         record = self._record(self._claudes_pid)
         if job := record.get("parkedJobId"):
-            others = map(self._read_record, names_in(os.path.join(self._folder, "sessions")))
+            others = (claude_document(self._sessions, name) for name in names_in(self._sessions))
             return next((other for other in others if other.get("jobId") == job), {})
         return record
 
     def _record(self, pid: int) -> Message:
-        record = self._read_record(f"{pid}.json")
+        record = claude_document(self._sessions, f"{pid}.json")
         # A Claude that was killed leaves its file, and its pid may have come round again.
         started_ms = record.get("startedAt")
         is_ours = isinstance(started_ms, int) and started_ms / 1000 > self._started - CLOCK_SLACK_S
@@ -8302,13 +8304,8 @@ class ClaudeFiles:
 
     def settings_for(self, cwd: str) -> list[Message]:
         """Which servers are approved must be known before a side Claude starts, and can tell."""
-        paths = [os.path.join(self._folder, "settings.json")]
-        paths += [os.path.join(cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
-        layers = []
-        for path in paths:
-            with contextlib.suppress(Refusal):
-                layers.append(read_document(path))
-        return layers
+        project = [claude_document(cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
+        return [claude_document(self._folder, "settings.json"), *project]
 
     def transcripts(self, session: Session) -> list[str]:
         projects = os.path.join(self._folder, "projects")
