@@ -6613,7 +6613,6 @@ class SourceLine(NamedTuple):
     kind: str
     text: str
     continues: bool = False  # the line before it, which was too long
-    is_diff: bool = False
     table: Table | None = None
 
 
@@ -6630,7 +6629,7 @@ class Transcript:
         self._ended_in_cr = False
         self._fence = ""
         self._fence_indent = 0
-        self._is_diff = False
+        self._code_kind = "code"  # or patch, in a block that holds a diff
         self._table: Table | None = None
         self.last_code: list[str] = []  # the pieces of the latest block, as written
 
@@ -6638,9 +6637,8 @@ class Transcript:
         is_hidden = self._growing_kind in DETAIL_KINDS and not with_details
         if not self._growing or is_hidden:
             return None
-        kind = "code" if self._fence else self._growing_kind
-        is_diff = kind == "code" and self._is_diff
-        return SourceLine(self._count, kind, self._growing, self._growing_continues, is_diff)
+        kind = self._code_kind if self._fence else self._growing_kind
+        return SourceLine(self._count, kind, self._growing, self._growing_continues)
 
     def add(self, kind: str, text: str) -> None:
         if kind != "note":  # One can come in the middle of an answer, which then goes on.
@@ -6712,9 +6710,9 @@ class Transcript:
     def _open_block(self, fence: re.Match[str]) -> None:
         self._fence = fence[2]
         self._fence_indent = len(fence[1])
-        self._is_diff = first_word(fence[3])[0].lower() in DIFF_LANGUAGES
+        self._code_kind = "patch" if first_word(fence[3])[0].lower() in DIFF_LANGUAGES else "code"
         self.last_code = []
-        if self.all and self.all[-1].kind == "code":
+        if self.all and self.all[-1].kind in ("code", "patch"):
             self._append("note", "")
         if fence[3].strip():
             self._append("label", fence[3].strip())
@@ -6728,11 +6726,10 @@ class Transcript:
             indent = len(text) - len(text.lstrip(" "))
             text = text[min(indent, self._fence_indent) :]
         self.last_code.append(text if continues or not self.last_code else f"\n{text}")
-        self._append("code", text, continues)
+        self._append(self._code_kind, text, continues)
 
     def _append(self, kind: str, text: str, continues: bool = False) -> None:
-        is_diff = kind == "diff" or (kind == "code" and self._is_diff)
-        line = SourceLine(self._count, kind, text, continues, is_diff, self._table)
+        line = SourceLine(self._count, kind, text, continues, self._table)
         self._count += 1
         for lines in [self.all] if kind in DETAIL_KINDS else [self.all, self.brief]:
             lines.append(line)
@@ -12448,7 +12445,7 @@ LINE_STYLES = {
     "tool blocked": "amber",
     "tool declined": "dim italic",
 }
-LINE_MARKS = {"user": "› ", "thought": "  ", "output": "  ", "diff": "  ", "code": "  "}
+LINE_MARKS = {"user": "› ", **dict.fromkeys([*DETAIL_KINDS, "code", "patch"], "  ")}
 
 
 class Position(NamedTuple):
@@ -12467,7 +12464,7 @@ def paragraph_of(line: SourceLine) -> Paragraph:
     if line.kind == "answer":
         return (inline_spans(line.text), "") if line.continues else prose(line.text)
     style = LINE_STYLES.get(line.kind, "dim")
-    if line.is_diff:
+    if line.kind in ("diff", "patch"):
         style = DIFF_STYLES.get(line.text[:1], "")
     return [(style, line.text)], LINE_MARKS.get(line.kind, "")
 
