@@ -7494,19 +7494,6 @@ class MainAgent:
         if self.latest.dialog is not Dialog.NONE:
             raise Refusal("a dialog is open; answer it first")
 
-    def _check_editor(self) -> None:
-        """Refuses unless it is empty. Only where we cannot read the screen do typed keys count."""
-        self.refuse_a_dialog()
-        if self.latest.is_in_side_view:
-            raise Refusal("the agent shows a side view; leave it first")
-        editor = self.editor_state()
-        if editor is EditorState.HIDDEN:
-            raise Refusal("the agent's input is not on its screen; close its picker or view")
-        followed = self._terminal.keyboard.editor
-        is_unsure = editor is EditorState.UNKNOWN and followed.shows_history
-        if editor is EditorState.DRAFT or followed.holds_text or is_unsure:
-            raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
-
     async def _record(self) -> RecordFiles | None:
         """The files in which a prompt will turn up, if there are any that we can read."""
         import glob  # Few runs need it.
@@ -7563,8 +7550,18 @@ class MainAgent:
         await keyboard.rest()
 
     def _type(self, text: str) -> None:
-        """The user's keys wait until _press_enter has followed."""
-        self._check_editor()
+        """Refuses unless the editor is empty. The user's keys wait until _press_enter is done."""
+        self.refuse_a_dialog()
+        if self.latest.is_in_side_view:
+            raise Refusal("the agent shows a side view; leave it first")
+        editor = self.editor_state()
+        if editor is EditorState.HIDDEN:
+            raise Refusal("the agent's input is not on its screen; close its picker or view")
+        # Only where we cannot read the screen do typed keys count.
+        followed = self._terminal.keyboard.editor
+        is_unsure = editor is EditorState.UNKNOWN and followed.shows_history
+        if editor is EditorState.DRAFT or followed.holds_text or is_unsure:
+            raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
         self._input.paste(text)
         self._input.hold_keys(REPLY_WAIT_S)
 
