@@ -8785,11 +8785,8 @@ class ClaudeAgent(MainAgent):
         began_at = timestamp(max(0.0, time.time() - age_s))
         while True:
             excerpt = await self._files.read(self.session, Excerpt())
-            if (
-                excerpt.settled_at >= began_at
-                or not self.latest.is_at_rest
-                or self._host.now >= give_up
-            ):
+            is_worth_waiting = self.latest.is_at_rest and self._host.now < give_up
+            if excerpt.settled_at >= began_at or not is_worth_waiting:
                 has_no_record = not excerpt.end and self._terminal.desk.lock.runs
                 return None if has_no_record else final_answer(excerpt.turns)
             await pause(POLL_S)
