@@ -8245,89 +8245,6 @@ class Excerpt:
             self.settled_at = ""
 
 
-class ClaudeFiles:
-    """Owns the way to the files in which the wrapped Claude names and keeps its conversation."""
-
-    def __init__(self, host: Host, pid: int, environment: Mapping[str, str]) -> None:
-        self._host = host
-        self._pid = pid
-        self._claudes_pid = 0  # once it has been found
-        self._started = time.time()
-        self._folder = os.path.expanduser(environment.get("CLAUDE_CONFIG_DIR") or "~/.claude")
-        self._sessions = os.path.join(self._folder, "sessions")
-
-    def _live_record(self) -> Message:
-        """Left, in an empty editor, moves the conversation to a process in the background."""
-        record = self._record(self._claudes_pid)
-        if job := record.get("parkedJobId"):
-            others = (claude_document(self._sessions, name) for name in names_in(self._sessions))
-            return next((other for other in others if other.get("jobId") == job), {})
-        return record
-
-    def _record(self, pid: int) -> Message:
-        record = claude_document(self._sessions, f"{pid}.json")
-        # A Claude that was killed leaves its file, and its pid may have come round again.
-        started_ms = record.get("startedAt")
-        is_ours = isinstance(started_ms, int) and started_ms / 1000 > self._started - CLOCK_SLACK_S
-        has_id = re.fullmatch(r"[\w-]+", text_in(record, "sessionId"))
-        is_interactive = record.get("entrypoint") != "sdk-cli" and record.get("kind") != "bg"
-        return record if is_ours and has_id and is_interactive else {}
-
-    async def identify(self) -> tuple[Session, str]:
-        """The conversation, and its directory."""
-        pids = [self._pid]
-        if not self._record(self._pid):  # Behind a launcher, Claude is a descendant.
-            family = with_descendants(pids, await process_table(self._host))
-            pids = list(filter(self._record, family))
-        self._claudes_pid = pids[0] if len(pids) == 1 else -1
-        record = self._live_record()
-        if not text_in(record, "sessionId"):
-            cause = "several Claudes run here" if len(pids) > 1 else "Claude has not named it"
-            raise Refusal(f"the conversation cannot be told for certain: {cause}")
-        return Session(record["sessionId"]), text_in(record, "cwd")
-
-    def latest_session(self) -> Session:
-        """For the Claude that identify has found."""
-        return Session(text_in(self._live_record(), "sessionId"))
-
-    @property
-    def parked_session(self) -> Session:
-        """The name that the conversation had before it moved to the background."""
-        record = self._record(self._claudes_pid)
-        return Session(text_in(record, "sessionId") if record.get("parkedJobId") else "")
-
-    def settings_for(self, cwd: str) -> list[Message]:
-        """Which servers are approved must be known before a side Claude starts, and can tell."""
-        project = [claude_document(cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
-        return [claude_document(self._folder, "settings.json"), *project]
-
-    def transcripts(self, session: Session) -> list[str]:
-        projects = os.path.join(self._folder, "projects")
-        paths = [os.path.join(projects, name, f"{session.id}.jsonl") for name in names_in(projects)]
-        return [path for path in paths if os.path.isfile(path)]
-
-    def transcript(self, session: Session) -> str:
-        """Its path, or "" while the conversation has no message."""
-        found = self.transcripts(session)
-        if len(found) > 1:
-            raise Refusal("the conversation cannot be told for certain: it has several files")
-        return "".join(found)
-
-    async def read(self, session: Session, after: Excerpt, end: int = 0) -> Excerpt:
-        """What follows an earlier excerpt. With no end, it reads only the newest part of that."""
-        path = self.transcript(session)
-        if not path:
-            return Excerpt()
-        with open_file(path) as file:
-            size = file.seek(0, os.SEEK_END)
-            start = after.end if end else max(after.end, size - TRANSCRIPT_TAIL_BYTES)
-            is_complete = start == after.end
-            excerpt = Excerpt(start, after.leaf if is_complete else "", is_complete)
-            async for entry, position in read_objects(file, start, end or size):
-                excerpt.take(entry, position)
-        return excerpt
-
-
 def read_verdict(result: Result) -> tuple[str, Message]:
     """A hook answers by its exit status, or by JSON. This refuses if the hook does.
 
@@ -8453,10 +8370,10 @@ class ClaudeChat(ChatBackend):
     program = "Claude"
 
     def __init__(
-        self, feature: Feature, lane: Lane, log: ChatLog, files: ClaudeFiles, command: AgentCommand
+        self, feature: Feature, lane: Lane, log: ChatLog, main: ClaudeAgent, command: AgentCommand
     ) -> None:
         super().__init__(feature, lane, log)
-        self._files = files
+        self._main = main
         self._command = command
         self._cwd = ""
         self._settings_path = self._host.places.scratch(".json")
@@ -8484,7 +8401,7 @@ class ClaudeChat(ChatBackend):
         is_a_path = given and not given.lstrip().startswith("{")
         settings = read_document(given) if is_a_path else parse_object(given)
         self._given_settings = dict(settings)
-        layers = [*self._files.settings_for(self._cwd), settings]
+        layers = [*self._main.settings_for(self._cwd), settings]
         disabled = list_in(settings, "disabledMcpjsonServers", str)
         settings["disabledMcpjsonServers"] = disabled + unapproved_servers(self._cwd, layers)
         permissions = object_in(settings, "permissions")
@@ -8498,8 +8415,9 @@ class ClaudeChat(ChatBackend):
         if not self._command.launcher:
             raise Refusal("inputlock cannot tell from this command how to start a second Claude")
         if self.origin is None:
-            self.origin, self._cwd = await self._files.identify()
-        self._seen = await self._files.read(self.origin, Excerpt())
+            self.origin = await self._main.conversation()
+            self._cwd = self._main.cwd
+        self._seen = await self._main.read(self.origin, Excerpt())
         self._main_model = self._seen.model
         given = list(claude_flags(self._command.arguments))
         self._write_settings("".join(dict(given).get("--settings", [])))
@@ -8539,7 +8457,7 @@ class ClaudeChat(ChatBackend):
             with contextlib.suppress(Refusal):  # Then the user is asked in place of those hooks.
                 plugins = await self._control("reload_plugins")
         facts = {"session_id": self.origin.id, "cwd": self._cwd, "permission_mode": "default"}
-        facts["transcript_path"] = self._files.transcript(self.origin)
+        facts["transcript_path"] = self._main.transcript(self.origin)
         return ClaudeGates(self._host, facts, hooks, layers, plugins)
 
     def close(self) -> None:
@@ -8564,12 +8482,12 @@ class ClaudeChat(ChatBackend):
             doubt, _ = await self._gates.judge("UserPromptSubmit", "", {"prompt": question})
         if doubt and not await self._user_allows("Send this question?", doubt):
             raise Refusal("The question was not sent")
-        news = await self._files.read(self.origin, self._seen)
+        news = await self._main.read(self.origin, self._seen)
         if news.is_rewound and with_history:  # Only a new fork forgets what was undone.
             self.suspend()
             self._fork_end = 0
             await self.start()
-            news = await self._files.read(self.origin, self._seen)
+            news = await self._main.read(self.origin, self._seen)
         if news.model not in ("", self._main_model):
             try:
                 if self._main_model and not self._chosen_model:
@@ -8619,7 +8537,7 @@ class ClaudeChat(ChatBackend):
     async def fork_context(self) -> dict[str, list[Turn]]:
         if not (self.origin and self._fork_end):
             return {}
-        excerpt = await self._files.read(self.origin, Excerpt(), self._fork_end)
+        excerpt = await self._main.read(self.origin, Excerpt(), self._fork_end)
         framing = Turn("user", self._lane.fill("framing"))
         return {"Fork context": excerpt.turns, "Framing": [framing]}
 
@@ -8717,7 +8635,10 @@ class ClaudeAgent(MainAgent):
     def __init__(self, terminal: AgentTerminal) -> None:
         super().__init__(terminal)
         self.has_our_chat = not terminal.command.is_out_of_reach
-        self._files = ClaudeFiles(self._host, terminal.pty.pid, self._environment)
+        self._claudes_pid = 0  # once it has been found
+        self._started_after = time.time() - CLOCK_SLACK_S
+        self._folder = os.path.expanduser(self._environment.get("CLAUDE_CONFIG_DIR") or "~/.claude")
+        self._sessions = os.path.join(self._folder, "sessions")
         if self.has_our_chat:
             Feature("Following Claude", self._host, self.notify).start(self._watch_session())
 
@@ -8739,12 +8660,48 @@ class ClaudeAgent(MainAgent):
         is_dim = is_at_its_start and self._terminal.display.mirror.current().is_dim_past_cursor()
         return EditorState.EMPTY if editor is EditorState.DRAFT and is_dim else editor
 
+    def _live_registration(self) -> Message:
+        """Left, in an empty editor, moves the conversation to a process in the background."""
+        record = self._registration(self._claudes_pid)
+        if job := record.get("parkedJobId"):
+            others = (claude_document(self._sessions, name) for name in names_in(self._sessions))
+            return next((other for other in others if other.get("jobId") == job), {})
+        return record
+
+    def _registration(self, pid: int) -> Message:
+        record = claude_document(self._sessions, f"{pid}.json")
+        # A Claude that was killed leaves its file, and its pid may have come round again.
+        started_ms = record.get("startedAt")
+        is_ours = isinstance(started_ms, int) and started_ms / 1000 > self._started_after
+        has_id = re.fullmatch(r"[\w-]+", text_in(record, "sessionId"))
+        is_interactive = record.get("entrypoint") != "sdk-cli" and record.get("kind") != "bg"
+        return record if is_ours and has_id and is_interactive else {}
+
     async def conversation(self) -> Session:
-        self.session, self.cwd = await self._files.identify()
+        pids = [self._terminal.pty.pid]
+        if not self._registration(pids[0]):  # Behind a launcher, Claude is a descendant.
+            family = with_descendants(pids, await process_table(self._host))
+            pids = list(filter(self._registration, family))
+        self._claudes_pid = pids[0] if len(pids) == 1 else -1
+        record = self._live_registration()
+        if not text_in(record, "sessionId"):
+            cause = "several Claudes run here" if len(pids) > 1 else "Claude has not named it"
+            raise Refusal(f"the conversation cannot be told for certain: {cause}")
+        self.session = Session(record["sessionId"])
+        self.cwd = text_in(record, "cwd")
         return self.session
 
+    def _latest_session(self) -> Session:
+        """For the Claude that `conversation` has found."""
+        return Session(text_in(self._live_registration(), "sessionId"))
+
+    def continues(self, session: Session) -> bool:
+        """The conversation had another name before it moved to the background."""
+        record = self._registration(self._claudes_pid)
+        return bool(record.get("parkedJobId")) and session.id == record["sessionId"]
+
     def look_up_session(self) -> None:
-        self.session = self._files.latest_session()
+        self.session = self._latest_session()
 
     async def _watch_session(self) -> None:
         """Only an Enter can have resumed or cleared a conversation."""
@@ -8763,8 +8720,36 @@ class ClaudeAgent(MainAgent):
     def is_saved(self, session: Session) -> bool:
         return self._environment.get("CLAUDE_CODE_SKIP_PROMPT_HISTORY", "") in ("", "0")
 
-    def continues(self, session: Session) -> bool:
-        return session == self._files.parked_session
+    def settings_for(self, cwd: str) -> list[Message]:
+        """Which servers are approved must be known before a side Claude starts, and can tell."""
+        project = [claude_document(cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
+        return [claude_document(self._folder, "settings.json"), *project]
+
+    def _transcripts(self, session: Session) -> list[str]:
+        projects = os.path.join(self._folder, "projects")
+        paths = [os.path.join(projects, name, f"{session.id}.jsonl") for name in names_in(projects)]
+        return [path for path in paths if os.path.isfile(path)]
+
+    def transcript(self, session: Session) -> str:
+        """Its path, or "" while the conversation has no message."""
+        found = self._transcripts(session)
+        if len(found) > 1:
+            raise Refusal("the conversation cannot be told for certain: it has several files")
+        return "".join(found)
+
+    async def read(self, session: Session, after: Excerpt, end: int = 0) -> Excerpt:
+        """What follows an earlier excerpt. With no end, it reads only the newest part of that."""
+        path = self.transcript(session)
+        if not path:
+            return Excerpt()
+        with open_file(path) as file:
+            size = file.seek(0, os.SEEK_END)
+            start = after.end if end else max(after.end, size - TRANSCRIPT_TAIL_BYTES)
+            is_complete = start == after.end
+            excerpt = Excerpt(start, after.leaf if is_complete else "", is_complete)
+            async for entry, position in read_objects(file, start, end or size):
+                excerpt.take(entry, position)
+        return excerpt
 
     async def _record(self) -> RecordFiles | None:
         if not self.is_saved(self.session):
@@ -8773,8 +8758,7 @@ class ClaudeAgent(MainAgent):
             await self.conversation()
         except Refusal:
             return None
-        files = self._files
-        return RecordFiles(lambda: files.transcripts(files.latest_session()), claude_entries)
+        return RecordFiles(lambda: self._transcripts(self._latest_session()), claude_entries)
 
     async def last_answer(self) -> str | None:
         """Claude writes its transcript late, and until then the previous answer looks final."""
@@ -8784,7 +8768,7 @@ class ClaudeAgent(MainAgent):
         age_s = self._host.now - self._terminal.desk.lock.run_began_at + REPORT_LAG_S
         began_at = timestamp(max(0.0, time.time() - age_s))
         while True:
-            excerpt = await self._files.read(self.session, Excerpt())
+            excerpt = await self.read(self.session, Excerpt())
             is_worth_waiting = self.latest.is_at_rest and self._host.now < give_up
             if excerpt.settled_at >= began_at or not is_worth_waiting:
                 has_no_record = not excerpt.end and self._terminal.desk.lock.runs
@@ -8792,7 +8776,7 @@ class ClaudeAgent(MainAgent):
             await pause(POLL_S)
 
     def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
-        return ClaudeChat(feature, lane, log, self._files, self._terminal.command)
+        return ClaudeChat(feature, lane, log, self, self._terminal.command)
 
 
 # ==== Pi ==========================================================================================
