@@ -6984,6 +6984,7 @@ class ChatBackend:
         self._feature = feature
         self._lane = lane
         self._log = log
+        self._path = ""  # of a scratch file for its process
         self.origin: Session | None = None  # once the fork is made
         self._process: Process | None = None
         self._link = closed_link()
@@ -7053,6 +7054,7 @@ class ChatBackend:
 
     def close(self) -> None:
         self.suspend()
+        remove_file(self._path)
 
     async def _end(self, process: Process) -> None:
         process.stdio.end_input()
@@ -8376,7 +8378,7 @@ class ClaudeChat(ChatBackend):
         self._main = main
         self._command = command
         self._cwd = ""
-        self._settings_path = self._host.places.scratch(".json")
+        self._path = self._host.places.scratch(".json")  # of its settings
         self._given_settings: Message = {}
         self._gates: ClaudeGates | None = None
         self._is_trusted_with: set[str] = set()  # doubts that the user has settled for this chat
@@ -8407,7 +8409,7 @@ class ClaudeChat(ChatBackend):
         permissions = object_in(settings, "permissions")
         settings["permissions"] = {**permissions, "ask": [*list_in(permissions, "ask", str), "*"]}
         settings.update(disableAllHooks=True, crossSessionInbound="refuse")
-        replace_file(self._settings_path, json.dumps(settings).encode())
+        replace_file(self._path, json.dumps(settings).encode())
 
     async def start(self) -> None:
         if self._link.alive and self._has_started:
@@ -8424,7 +8426,7 @@ class ClaudeChat(ChatBackend):
         # Of a flag that is given twice, the later one counts.
         argv = [*self._command.launcher]
         argv += [word for flag, values in given if flag != "--settings" for word in (flag, *values)]
-        argv += [*CLAUDE_SIDE_FLAGS, "--settings", self._settings_path]
+        argv += [*CLAUDE_SIDE_FLAGS, "--settings", self._path]
         if self._main_model:
             argv += ["--model", self._main_model]
         if self._log.with_history and self._seen.end:
@@ -8459,10 +8461,6 @@ class ClaudeChat(ChatBackend):
         facts = {"session_id": self.origin.id, "cwd": self._cwd, "permission_mode": "default"}
         facts["transcript_path"] = self._main.transcript(self.origin)
         return ClaudeGates(self._host, facts, hooks, layers, plugins)
-
-    def close(self) -> None:
-        super().close()
-        remove_file(self._settings_path)
 
     async def _control(self, subtype: str, timeout: float = REPLY_WAIT_S, **more: str) -> Message:
         request = {"type": "control_request", "request": {"subtype": subtype, **more}}
@@ -9921,7 +9919,6 @@ class PiChat(ChatBackend):
 
     def close(self) -> None:
         super().close()
-        remove_file(self._path)
         self._file.close()
 
     async def _command(self, kind: str, **fields: str) -> Message:
