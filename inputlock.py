@@ -7210,11 +7210,8 @@ class Receipt:
     def note_unconfirmed(self) -> None:
         self.is_unconfirmed = True
 
-    def refuse(self, reason: str) -> None:
-        self.refusal = reason
-        self.is_closed = True
-
-    def close(self) -> None:
+    def close(self, refusal: str = "") -> None:
+        self.refusal = refusal or self.refusal
         self.is_closed = True
 
     async def follow(self, clock: Clock, latest: Latest, look: Callable[[], Job]) -> None:
@@ -7588,7 +7585,7 @@ class MainAgent:
                 look = functools.partial(self._look, receipt, record, self._host.now)
                 self._following.start(self._follow_prompt(receipt, look))
             except Refusal as refusal:
-                receipt.refuse(str(refusal))
+                receipt.close(str(refusal))
             await Until(lambda: receipt.has_arrived or receipt.is_closed)
         await Until(lambda: receipt.is_closed)
         if receipt.outcome != Step.DONE.value:
@@ -7606,7 +7603,7 @@ class MainAgent:
         may_be_on_its_way = receipt.has_run and not receipt.is_behind_a_run
         is_untouched = self._terminal.keyboard.editor.latest.at < entered_at
         if is_late and is_untouched and not (has_left or may_be_on_its_way or receipt.reason):
-            receipt.refuse("the agent did not take the prompt when Enter was pressed")
+            receipt.close(refusal="the agent did not take the prompt when Enter was pressed")
 
     async def _erase(self, text: str, typed_at: float) -> None:
         """A prompt that did not go can be left in the editor, where it would spoil the next."""
@@ -10273,13 +10270,13 @@ class PiAgent(MainAgent):
         try:
             reply = await self.pi.calls.get("own.submit", receipt.text, timeout=None)
         except Refusal as refusal:
-            receipt.refuse(str(refusal))
+            receipt.close(str(refusal))
             return
         if queued := text_in(reply, "queued"):
             receipt.also_known_as(queued)  # An extension may have rewritten it.
             receipt.take(Entry(Step.QUEUED, queued))
         elif reply.get("known") and prompts == self._prompts:
-            receipt.refuse("an extension took the prompt, so no model saw it")
+            receipt.close(refusal="an extension took the prompt, so no model saw it")
 
     def _take_said(self, message: Message) -> None:
         if message.get("role") == "user":
