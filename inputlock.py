@@ -9295,30 +9295,6 @@ class ApiKey(NamedTuple):
     key: str = ""
 
 
-class Remote:
-    """Makes calls inside one Pi. A path starts at pi, ctx, tui, or own for the bridge's helpers."""
-
-    def __init__(self, link: Link) -> None:
-        self.link = link
-
-    def tell(self, path: str, *args: object) -> None:
-        self.link.send(path=path, args=args)
-
-    async def call(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Any:
-        return await self.link.request("Pi", timeout, {"path": path, "args": args})
-
-    async def get(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Message:
-        """For a call that gives an object."""
-        value = await self.call(path, *args, timeout=timeout)
-        return value if isinstance(value, dict) else {}
-
-    async def use_key(self, key: ApiKey) -> None:
-        """Does what --api-key does, but not on a command line."""
-        if key.key:
-            with refusing("This Pi cannot be given your --api-key"):
-                await self.call("ctx.modelRegistry.runtime.setRuntimeApiKey", *key)
-
-
 def tool_calls(message: Message) -> list[Message]:
     return [block for block in list_in(message, "content", dict) if block.get("type") == "toolCall"]
 
@@ -9475,10 +9451,29 @@ class PiRun:
         )
 
 
-class PiCalls(Remote):
-    """What can be asked of the main Pi, and told to it."""
+class PiCalls:
+    """Makes calls inside one Pi. A path starts at pi, ctx, tui, or own for the bridge's helpers."""
 
-    rows_below_editor = 0  # that we have had it show
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.rows_below_editor = 0  # that we have had it show
+
+    def tell(self, path: str, *args: object) -> None:
+        self.link.send(path=path, args=args)
+
+    async def call(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Any:
+        return await self.link.request("Pi", timeout, {"path": path, "args": args})
+
+    async def get(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Message:
+        """For a call that gives an object."""
+        value = await self.call(path, *args, timeout=timeout)
+        return value if isinstance(value, dict) else {}
+
+    async def use_key(self, key: ApiKey) -> None:
+        """Does what --api-key does, but not on a command line."""
+        if key.key:
+            with refusing("This Pi cannot be given your --api-key"):
+                await self.call("ctx.modelRegistry.runtime.setRuntimeApiKey", *key)
 
     async def history(
         self, budget: int, limit: int, after: str = "", only_words: bool = False
@@ -9866,7 +9861,7 @@ class PiChat(ChatBackend):
         self._path = self._host.places.scratch(".jsonl")
         self._file: BinaryIO = io.BytesIO()  # Through it, the fork outlives a cleaner's visit.
         self._fork = Fork(PiSetup(), Session(), "", "")
-        self._side = Remote(closed_link())
+        self._side = PiCalls(closed_link())
         self._start_failure = ""
         self._main_tools: Sequence[str] = ()
         self._users_hooks: list[str] = []
@@ -9903,7 +9898,7 @@ class PiChat(ChatBackend):
         setup = self._fork.setup
         argv = self._main.command.side(setup, install_bridge(self._host.places), self._path)
         environment = {**self._host.environment, **bridge_orders(self._host.places, self._role)}
-        self._side = Remote(closed_link())
+        self._side = PiCalls(closed_link())
         self._start_failure = ""
         self._main.expect_side(self._role, lambda *given: self._feature.run(self._serve(*given)))
         self._launch(argv, self._main.cwd, environment)
@@ -10004,7 +9999,7 @@ class PiChat(ChatBackend):
     # ---- The side Pi's bridge
 
     async def _serve(self, link: Link, hello: Message) -> None:
-        side = Remote(link)
+        side = PiCalls(link)
         try:
             # The bridge has sent itself two events, and withheld one as it does an end hook.
             if hello.get("probes") != ["inputlock_allowed"]:
@@ -10029,7 +10024,7 @@ class PiChat(ChatBackend):
             elif "id" in request:
                 link.reply(request, self._hook(text_in(request, "name"), request))
 
-    def _add_missing_tools(self, side: Remote, started: list[Message], present: list[str]) -> None:
+    def _add_missing_tools(self, side: PiCalls, started: list[Message], present: list[str]) -> None:
         """The list of tools stays the main Pi's, so that the provider's cache can hit."""
         present += [tool for each in started for tool in tools_of(each, self._fork.setup)]
         ours = [*(tool.definition for tool in self._main.additions.tools.values()), PEEK_TOOL]
