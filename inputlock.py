@@ -9159,10 +9159,11 @@ SIDE_HOOKS = [
 ]
 
 # A second Pi takes these from the first, and each flag that Pi does not know: an extension's.
-PI_SHARED_VALUES = set(
-    "--extension -e --skill --prompt-template --system-prompt --append-system-prompt --agent-dir"
-    " --exclude-tools -xt --models --theme --use-theme --tui-mode".split()
+PI_PATH_VALUES = set(
+    "--extension -e --skill --prompt-template --theme --agent-dir --system-prompt"
+    " --append-system-prompt".split()
 )
+PI_SHARED_VALUES = set("--exclude-tools -xt --models --use-theme --tui-mode".split())
 PI_SHARED_SWITCHES = set(
     "--no-extensions -ne --no-mcp --no-skills -ns --no-prompt-templates -np --no-themes"
     " --no-context-files -nc --offline".split()
@@ -9178,12 +9179,8 @@ PI_OWN_SWITCHES = set(
     "--continue -c --resume -r --no-session --print -p --verbose --approve -a --no-approve -na"
     " --help -h --version -v --list-models".split()
 )
-PI_VALUES = PI_SHARED_VALUES | PI_ACCESS_VALUES | PI_OWN_VALUES
+PI_VALUES = PI_PATH_VALUES | PI_SHARED_VALUES | PI_ACCESS_VALUES | PI_OWN_VALUES
 PI_SWITCHES = PI_SHARED_SWITCHES | PI_ACCESS_SWITCHES | PI_OWN_SWITCHES
-PI_PATH_VALUES = set(
-    "--extension -e --skill --prompt-template --theme --agent-dir --system-prompt"
-    " --append-system-prompt".split()
-)
 REPLACED_EXTENSIONS = ("pi-input-lock", "pi-better-btw", "pi-herdr-companion")
 
 PI_STOP_ACTIONS = ("app.interrupt", "app.clear", "app.exit", "app.suspend")
