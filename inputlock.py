@@ -9600,12 +9600,11 @@ class PiAdditions:
                 cure = f"run: pi remove{scope} {text_in(command, 'source')}"
             self._remote.notify(f"inputlock replaces {name}. To remove it, {cure}", "warning")
 
-    async def use_tool(self, link: Link, request: Message) -> None:
+    async def use_tool(self, tool: Tool | None, link: Link, request: Message) -> None:
         def is_aborted() -> bool:
             return text_in(request, "call") in self._aborted_calls or not link.alive
 
         try:
-            tool = self.tools.get(text_in(request, "name"))
             if tool is None:
                 raise Refusal("this tool is switched off")
             job = tool.handler(object_in(request, "params"), is_aborted)
@@ -9735,7 +9734,8 @@ class Pi:
         elif kind == "command" and (command := self.additions.commands.named(name, TypedIn.EDITOR)):
             command.run(text_in(message, "text").strip(), self.calls.notify)
         elif kind == "tool":
-            self._feature.start(self.additions.use_tool(link, message))
+            tool = self.additions.tools.get(name)
+            self._feature.start(self.additions.use_tool(tool, link, message))
         elif kind == "abort":
             self.additions.note_abort(text_in(message, "call"))
         elif kind == "ping":
@@ -9831,17 +9831,6 @@ def serves_the_chat(extension: Message, main: PiSetup, lane: Lane) -> bool:
     may_redact = "tool_result" in hooks and "subagent" not in tools
     is_a_gate = "tool_call" in hooks or may_redact
     return is_a_gate or is_a_filter or is_usable or bool(extension.get("provides"))
-
-
-async def peek(main: Pi, fork: Fork, params: Message) -> str:
-    """The tool peek_main."""
-    count = params["lines"] if isinstance(params.get("lines"), int) else PEEK_STEPS
-    after = fork.leaf if params.get("since_fork") else ""
-    history = await main.calls.history(CATCH_UP_BYTES, 400, after)
-    turns = history.turns[-max(1, min(count, PEEK_STEPS_LIMIT)) :]
-    steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
-    activity = main.latest.activity.value
-    return "\n".join([f"The main agent is {activity}.", *steps])
 
 
 class PiChat(ChatBackend):
@@ -10017,7 +10006,8 @@ class PiChat(ChatBackend):
         self._side = side
         while (request := await link.receive()) is not None:
             if request.get("type") == "tool":
-                self._feature.start(self._use_tool(link, request))
+                tool = self._tool_for(text_in(request, "name"), object_in(request, "params"))
+                self._feature.start(self._main.additions.use_tool(tool, link, request))
             elif "id" in request:
                 link.reply(request, self._hook(text_in(request, "name"), request))
 
@@ -10083,18 +10073,20 @@ class PiChat(ChatBackend):
             opening["systemPrompt"] = self._fork.setup.system_prompt
         return opening
 
-    async def _use_tool(self, link: Link, request: Message) -> None:
-        name = text_in(request, "name")
-        params = object_in(request, "params")
-        try:
-            if name == PEEK_TOOL["name"]:
-                link.reply(request, await peek(self._main, self._fork, params))
-            elif self._only_reads(name, params):
-                await self._main.additions.use_tool(link, request)
-            else:
-                raise Refusal("this is not available in a side chat")
-        except Refusal as refusal:
-            link.refuse(request, refusal)
+    def _tool_for(self, name: str, params: Message) -> Tool | None:
+        if name == PEEK_TOOL["name"]:
+            return Tool(self._feature, PEEK_TOOL, self._peek)
+        return self._main.additions.tools.get(name) if self._only_reads(name, params) else None
+
+    async def _peek(self, params: Message, _: object) -> str:
+        """The tool peek_main."""
+        count = params["lines"] if isinstance(params.get("lines"), int) else PEEK_STEPS
+        after = self._fork.leaf if params.get("since_fork") else ""
+        history = await self._main.calls.history(CATCH_UP_BYTES, 400, after)
+        turns = history.turns[-max(1, min(count, PEEK_STEPS_LIMIT)) :]
+        steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
+        activity = self._main.latest.activity.value
+        return "\n".join([f"The main agent is {activity}.", *steps])
 
     # ---- The side Pi's events
 
