@@ -9807,23 +9807,19 @@ async def write_fork(pi: Pi, path: str, lane: Lane, with_history: bool) -> Fork:
     return Fork(setup, origin, leaf, last)
 
 
-def tools_of(extension: Message, main: PiSetup) -> list[str]:
-    """With those that it adds only at its start, as the main Pi shows."""
-    path = extension.get("path")
+def as_started(extension: Message, main: PiSetup) -> Message:
+    """With the tools and hooks that it adds only at its start, as the main Pi shows."""
+    path = text_in(extension, "path")
     late = [each for each in main.definitions if object_in(each, "sourceInfo").get("path") == path]
-    return [*list_in(extension, "tools", str), *(text_in(each, "name") for each in late)]
+    tools = [*list_in(extension, "tools", str), *(text_in(each, "name") for each in late)]
+    hooks = [*list_in(extension, "hooks", str), *list_in(main.hooks, path, str)]
+    return {**extension, "tools": tools, "hooks": hooks}
 
 
-def hooks_of(extension: Message, main: PiSetup) -> list[str]:
-    """With those that it adds only at its start, as the main Pi shows."""
-    late = list_in(main.hooks, text_in(extension, "path"), str)
-    return [*list_in(extension, "hooks", str), *late]
-
-
-def serves_the_chat(extension: Message, main: PiSetup, lane: Lane) -> bool:
+def serves_the_chat(extension: Message, lane: Lane) -> bool:
     """Only such an extension gets session_start, at which another could start its own work."""
-    hooks = hooks_of(extension, main)
-    tools = tools_of(extension, main)
+    hooks = extension["hooks"]
+    tools = extension["tools"]
     is_usable = any(tool in PI_TOOLS or lane.is_allowlisted(tool) for tool in tools)
     # Beside tools that the chat cannot use, such hooks are there for those tools.
     is_a_filter = not tools and any(hook in FILTER_HOOKS for hook in hooks)
@@ -9998,9 +9994,9 @@ class PiChat(ChatBackend):
             await Until(lambda: not link.alive)  # Awaiting our reply, it fires no more hooks.
             return
         self._main_tools = self._fork.setup.tools
-        loaded = list_in(hello, "extensions", dict)
-        started = [each for each in loaded if serves_the_chat(each, self._fork.setup, self._lane)]
-        self._users_hooks = [hook for each in started for hook in hooks_of(each, self._fork.setup)]
+        loaded = [as_started(each, self._fork.setup) for each in list_in(hello, "extensions", dict)]
+        started = [each for each in loaded if serves_the_chat(each, self._lane)]
+        self._users_hooks = [hook for each in started for hook in each["hooks"]]
         self._add_missing_tools(side, started, list_in(hello, "tools", str))
         link.reply(hello, [extension.get("path") for extension in started])
         self._side = side
@@ -10013,7 +10009,7 @@ class PiChat(ChatBackend):
 
     def _add_missing_tools(self, side: PiCalls, started: list[Message], present: list[str]) -> None:
         """The list of tools stays the main Pi's, so that the provider's cache can hit."""
-        present += [tool for each in started for tool in tools_of(each, self._fork.setup)]
+        present += [tool for each in started for tool in each["tools"]]
         ours = [*(tool.definition for tool in self._main.additions.tools.values()), PEEK_TOOL]
         theirs = [each for each in self._fork.setup.definitions if not is_built_in(each)]
         for name, definition in {each["name"]: each for each in [*theirs, *ours]}.items():
