@@ -8941,9 +8941,10 @@ export default function (pi) {
       dropped.push(...pi.getActiveTools().filter((name) => addedTools.has(name)));
       pi.setActiveTools(pi.getActiveTools().filter((name) => !addedTools.has(name)));
     },
-    listen(name) {
-      const relay = (data) => send({ type: "bus", name, active: data?.active });
-      cleanups.push(pi.events.on(name, relay));
+    listenOnlyTo(names) {
+      for (const cleanup of cleanups.splice(0)) attempt(cleanup);
+      const relay = (name) => (data) => send({ type: "bus", name, active: data?.active });
+      for (const name of names) cleanups.push(pi.events.on(name, relay(name)));
     },
     watchEditor() {
       const render = (width) => {
@@ -9068,7 +9069,7 @@ export default function (pi) {
     socket?.end();
     socket = undefined;
     for (const settle of [...waiting.values()]) settle({ error: "inputlock has gone" });
-    for (const cleanup of cleanups.splice(0)) attempt(cleanup);
+    own.listenOnlyTo([]);
   }
 
   pi.on("session_start", async ({ reason }, context) => {
@@ -9544,7 +9545,6 @@ class PiAdditions:
         self.tools: dict[str, Tool] = {}  # those of ours that Pi has
         self._has_screen = False
         self._command_names: set[str] = set()  # that Pi has, ours included
-        self._heard_events: set[str] = set()  # that the bridge relays
         self._foreign_tools: list[str] = []
         self._aborted_calls: set[str] = set()
         self._named_extensions: set[str] = set()
@@ -9554,7 +9554,6 @@ class PiAdditions:
         """A new session has none of our tools and commands."""
         self._remote = remote
         self.tools = {}
-        self._heard_events = set()
         if hello.get("reason") != "reload":
             self._notes = []
         self._foreign_tools = list_in(hello, "tools", str)
@@ -9578,10 +9577,8 @@ class PiAdditions:
 
     def offer(self) -> None:
         """Gives Pi the commands that it lacks, and asks for the events that the settings name."""
-        for name in {rule["name"] for rule in self._settings["blocked.events"]}:
-            if name not in self._heard_events:
-                self._heard_events.add(name)
-                self._remote.tell("own.listen", name)
+        events = {rule["name"] for rule in self._settings["blocked.events"]}
+        self._remote.tell("own.listenOnlyTo", list(events))
         for command in self.commands.at(TypedIn.EDITOR) if self._has_screen else []:
             description = ": ".join(filter(None, [command.usage, command.help]))
             for name in set(command.names.split()) - self._command_names:
