@@ -9130,16 +9130,15 @@ export default function (pi) {
 
   for (const name of [ALLOWED_PROBE, WITHHELD_PROBE]) pi.on(name, () => void probes.push(name));
   limitOthersTo(hooks, providers);
-  const hook = (name, fields) => ask({ type: "hook", name, ...fields }, ANSWER_MS);
+  const hook = (name, { toolName, toolCallId, input, isError } = {}) =>
+    ask({ type: "hook", name, toolName, toolCallId, input: essence(input), isError }, ANSWER_MS);
   pi.on("cache_warming_decision", () => ({ action: "stop" }));
   pi.on("before_agent_start", async () => (await hook("before_agent_start")).value);
-  pi.on("tool_result", async ({ toolName, toolCallId, input, isError, content }) => {
-    const call = { toolName, toolCallId, input: essence(input), isError };
-    const note = (await hook("tool_result", call)).value;
-    if (note) return { content: [...content, { type: "text", text: note }] };
+  pi.on("tool_result", async (result) => {
+    const note = (await hook("tool_result", result)).value;
+    if (note) return { content: [...result.content, { type: "text", text: note }] };
   });
-  pi.on("tool_call", async ({ toolName, toolCallId, input }, context) => {
-    const call = { toolName, toolCallId, input: essence(input) };
+  pi.on("tool_call", async (call, context) => {
     const { value, error } = await hook("tool_call", call);
     if (error) return { block: true, reason: error };
     if (value.unless && (await context.ui.confirm(...value.unless))) return;
@@ -9990,7 +9989,6 @@ class PiChat(ChatBackend):
                 self._host.kill(self._process)
             await Until(lambda: not link.alive)  # Awaiting our reply, it fires no more hooks.
             return
-        self._main_tools = self._fork.setup.tools
         loaded = [as_started(each, self._fork.setup) for each in list_in(hello, "extensions", dict)]
         started = [each for each in loaded if serves_the_chat(each, self._lane)]
         self._users_hooks = [hook for each in started for hook in each["hooks"]]
