@@ -9844,7 +9844,6 @@ class PiChat(ChatBackend):
         self._main_tools: Sequence[str] = ()
         self._users_hooks: list[str] = []
         self._caught_up_to = ""  # an entry of the main conversation
-        self._unfinished_seen = ""
         self._chosen_model = ""
         self._in_force = ("", "")  # the side Pi's model and thinking level
         self._has_been_asked = False
@@ -9929,12 +9928,9 @@ class PiChat(ChatBackend):
     async def _catch_up(self) -> None:
         calls = self._main.calls
         history = await calls.history(CATCH_UP_BYTES, CATCH_UP_TURN_LIMIT, self._caught_up_to)
-        turns = [turn for turn in history.turns if turn.text != self._unfinished_seen]
-        if text := catch_up(turns, history.is_complete):
+        if text := catch_up(history.turns, history.is_complete):
             await self._side.call("own.append", hidden_message("btw-catch-up", text))
         self._caught_up_to = history.leaf
-        unfinished = [turn.text for turn in history.turns if turn.role.endswith("writing")]
-        self._unfinished_seen = "".join(unfinished)
 
     async def _prompt(self, question: str) -> None:
         link = self._link
