@@ -11491,9 +11491,10 @@ class PaneArrival(NamedTuple):
 class Multiplexer:
     """Owns the choice between Herdr, tmux and neither, and starts inputlock in new panes."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, inherited_options: list[str]) -> None:
         self._host = host
         self._places = host.places
+        self.inherited_options = inherited_options  # for a wrapper in a new pane
         self.is_leaving = False  # Then the agent is hung up, and our own pane closes.
         self._backend = ""
         self._choosing = Turnstile()
@@ -12072,42 +12073,15 @@ class PiTask(NamedTuple):
     owner: str = ""  # the socket of the wrapper that takes its merges
 
 
-class PiPanes:
+async def open_pi(
+    pi: Pi, multiplexer: Multiplexer, task: PiTask, cwd: str, place: Callable[[list[str]], Job]
+) -> None:
     """Starts a second Pi in a pane, with no more access than the first."""
-
-    def __init__(self, host: Host, pi: Pi, multiplexer: Multiplexer, options: list[str]) -> None:
-        """options are those of inputlock's own that such a Pi's wrapper takes over."""
-        self._host = host
-        self._pi = pi
-        self.multiplexer = multiplexer
-        self._options = options
-
-    async def _open(self, task: PiTask, cwd: str, place: Callable[[list[str]], Job]) -> None:
-        setup = await self._pi.calls.setup()
-        command = self._pi.command.in_a_pane(setup, is_same_folder=cwd == self._pi.cwd)
-        arguments = (*self._options, "--agent", "pi", "--", *command)
-        task = task._replace(arguments=arguments, tools=setup.tools, api_key=self._pi.api_key)
-        (await self.multiplexer.launch(task, cwd, place)).close()
-
-    async def open_chat(self, question: str) -> None:
-        pi = self._pi
-        panes = self.multiplexer.required()
-        lane = Lane(self._host.settings)
-        split = Split(self._host.settings["process.defaultDirection"], 0.5, focus=True)
-        path = self._host.places.scratch(".jsonl")
-        try:
-            fork = await write_fork(pi, path, lane, with_history=True)
-            task = PiTask(prompt=question, fork=path, origin=fork.origin, last=fork.last)
-            task = task._replace(owner=self._host.places.socket)
-            await self._open(task, pi.cwd, lambda argv: panes.split(argv, pi.cwd, "btw", split))
-        finally:
-            remove_file(path)
-        for problem in lane.problems:
-            pi.calls.notify(problem, "warning")
-
-    async def open_worktree(self, task: PiTask, path: str, branch: str, main: str) -> None:
-        panes = self.multiplexer.required()
-        await self._open(task, path, lambda argv: panes.open_worktree(argv, path, branch, main))
+    setup = await pi.calls.setup()
+    command = pi.command.in_a_pane(setup, is_same_folder=cwd == pi.cwd)
+    arguments = (*multiplexer.inherited_options, "--agent", "pi", "--", *command)
+    task = task._replace(arguments=arguments, tools=setup.tools, api_key=pi.api_key)
+    (await multiplexer.launch(task, cwd, place)).close()
 
 
 def split_plan(text: str) -> tuple[str, str]:
@@ -12121,16 +12095,16 @@ def split_plan(text: str) -> tuple[str, str]:
 class Worktrees:
     """/herdr-worktree."""
 
-    def __init__(self, feature: Feature, pi: Pi, pi_panes: PiPanes, processes: Processes) -> None:
+    def __init__(self, feature: Feature, pi: Pi, processes: Processes) -> None:
         self._feature = feature
         self._host = feature.host
         self._pi = pi
-        self.pi_panes = pi_panes
-        self.processes = processes
+        self._multiplexer = processes.multiplexer
+        self._processes = processes
 
     def offer_command(self) -> None:
         commands = self._pi.additions.commands
-        if self.pi_panes.multiplexer.panes and not commands.named("herdr-worktree", TypedIn.EDITOR):
+        if self._multiplexer.panes and not commands.named("herdr-worktree", TypedIn.EDITOR):
             usage = "start [BRANCH] | cleanup [--keep-branch]"
             about = "work in a linked git worktree"
             command = Command(self._feature, "herdr-worktree", usage, about, self._command)
@@ -12142,7 +12116,7 @@ class Worktrees:
 
     async def _command(self, text: str) -> None:
         words = text.split()
-        self.pi_panes.multiplexer.required()
+        self._multiplexer.required()
         if not self._pi.latest.is_at_rest:
             raise Refusal("wait until the agent is idle")
         if words[:1] == ["start"] and len(words) <= 2:
@@ -12217,10 +12191,12 @@ class Worktrees:
         stem = os.path.join(await git.worktrees_folder(main), re.sub(r"[^\w.-]+", "-", branch))
         path = next(path for path in numbered(stem) if not os.path.lexists(path))
         exists = branch in await git.branches()
+        panes = self._multiplexer.required()
+        place = functools.partial(panes.open_worktree, path=path, label=branch, main=main)
         try:
             await self._check_out(path, [path, branch] if exists else ["-b", branch, path])
             task = PiTask(prompt=plan, plan_file=plan_file)
-            await self.pi_panes.open_worktree(task, path, branch, main)
+            await open_pi(self._pi, self._multiplexer, task, path, place)
         except Refusal:
             # Left in place, it would make the next try refuse the branch.
             await git.ask("worktree", "remove", path)
@@ -12255,7 +12231,7 @@ class Worktrees:
         question = self._question(removal, deletes_branch)
         if not await self._pi.calls.confirm("Remove this worktree?", question):
             return
-        await self.processes.end_session()
+        await self._processes.end_session()
         if await check.run() != removal:
             raise Refusal("the worktree changed meanwhile, so nothing was removed; try again")
         git = Git(self._host, removal.main)
@@ -12266,7 +12242,7 @@ class Worktrees:
         if deletes_branch:
             await git("update-ref", "-d", f"refs/heads/{branch}", removal.head)
             await git.ask("config", "--remove-section", f"branch.{branch}")
-        self.pi_panes.multiplexer.leave()
+        self._multiplexer.leave()
 
     @staticmethod
     def _question(removal: Removal, deletes_branch: bool) -> str:
@@ -12306,10 +12282,12 @@ async def begin_task(main: PiAgent, task: PiTask) -> None:
 class PaneChat:
     """The words of /btw that concern a chat in a pane. It owns how far that has been merged."""
 
-    def __init__(self, host: Host, pi: Pi, pi_panes: PiPanes, merges: Merges, task: PiTask) -> None:
+    def __init__(
+        self, host: Host, pi: Pi, multiplexer: Multiplexer, merges: Merges, task: PiTask
+    ) -> None:
         self._host = host
         self._pi = pi
-        self._pi_panes = pi_panes
+        self._multiplexer = multiplexer
         self._merges = merges
         self._task = task
         self._merged_up_to = task.last
@@ -12317,7 +12295,7 @@ class PaneChat:
     def take(self, word: str, rest: str, is_in_overlay: bool) -> str | Job | None:
         """Gives None for a word that it leaves to the overlay."""
         if word == "pane":
-            return self._pi_panes.open_chat(rest)
+            return self._open(rest)
         session = self._pi.session
         is_on_fork = session.id == self._task.origin.id and session != self._task.origin
         if is_in_overlay or not (self._task.fork and is_on_fork):
@@ -12325,6 +12303,23 @@ class PaneChat:
         if word in ("merge", "steer"):
             return self._merge(rest, steers=word == "steer")
         return PANE_CHAT_HELP if word == "help" and not rest else None
+
+    async def _open(self, question: str) -> None:
+        pi = self._pi
+        panes = self._multiplexer.required()
+        lane = Lane(self._host.settings)
+        split = Split(self._host.settings["process.defaultDirection"], 0.5, focus=True)
+        place = functools.partial(panes.split, cwd=pi.cwd, label="btw", split=split)
+        path = self._host.places.scratch(".jsonl")
+        try:
+            fork = await write_fork(pi, path, lane, with_history=True)
+            task = PiTask(prompt=question, fork=path, origin=fork.origin, last=fork.last)
+            task = task._replace(owner=self._host.places.socket)
+            await open_pi(pi, self._multiplexer, task, pi.cwd, place)
+        finally:
+            remove_file(path)
+        for problem in lane.problems:
+            pi.calls.notify(problem, "warning")
 
     async def _merge(self, prompt: str, steers: bool) -> str:
         pi = self._pi
@@ -14281,7 +14276,7 @@ OWN_WAYS: Mapping[str, type[MainAgent]] = {
 
 def start_services(host: Host, launch: Launch, complain: Show) -> Services:
     board = StatusBoard(first_status(host, launch))
-    multiplexer = Multiplexer(host)
+    multiplexer = Multiplexer(host, launch.inherited_options)
     switchboard = Switchboard(Feature("inputlock's socket", host, complain))
     switchboard.add(PaneArrival.__name__, multiplexer.receive)
     reports = Feature("Reporting to the multiplexer", host, complain)
@@ -14291,13 +14286,12 @@ def start_services(host: Host, launch: Launch, complain: Show) -> Services:
     return Services(board, multiplexer, switchboard, reporter)
 
 
-def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) -> Worktrees:
+def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) -> Processes:
     """Pi's extras that need no terminal. Without a multiplexer they add nothing to Pi."""
     feature = Feature("The companion", host, lambda text: pi.calls.notify(text, "error"))
     feature.on_failure(pi.additions.drop_tools)
     processes = Processes(feature, pi, multiplexer)
-    pi_panes = PiPanes(host, pi, multiplexer, launch.inherited_options)
-    worktrees = Worktrees(feature, pi, pi_panes, processes)
+    worktrees = Worktrees(feature, pi, processes)
 
     async def equip() -> None:
         await multiplexer.configure()
@@ -14310,7 +14304,7 @@ def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) 
     feature.start(at_each_change(lambda: host.settings.version, equip))
     if launch.speaks_for_pane:
         feature.start(tell_herdrs_integration(pi, multiplexer))
-    return worktrees
+    return processes
 
 
 def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
@@ -14349,9 +14343,9 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
         switchboard.add(MergeRequest.__name__, chat.take_merge, chat.feature)
         pane_chat = None
         if isinstance(main, PiAgent):
-            worktrees = add_companion(host, main.pi, launch, multiplexer)
-            pane_chat = PaneChat(host, main.pi, worktrees.pi_panes, chat.merges, launch.task)
-            views.append(ProcessList(desk, keyboard, main.pi, worktrees.processes))
+            processes = add_companion(host, main.pi, launch, multiplexer)
+            pane_chat = PaneChat(host, main.pi, multiplexer, chat.merges, launch.task)
+            views.append(ProcessList(desk, keyboard, main.pi, processes))
             views.append(SettingsForm(desk, main.notify))
             if launch.task.arguments:
                 feature("Starting this Pi").start(begin_task(main, launch.task))
