@@ -11020,7 +11020,6 @@ class SideChat:
         self._previous: Conversation | None = None  # so that one wrong key loses nothing
         self._introduced = Session()  # the latest for which a chat was begun or chosen
         self._chosen_model: str | None = None
-        self._endings: list[Task] = []  # of processes that may still run
         feature.on_failure(self.close)
         feature.start(self._follow_sessions())
 
@@ -11078,10 +11077,9 @@ class SideChat:
         self.conversation = Conversation(self.feature, self.main, self.input, earlier, model)
         if replaced and replaced.log.turns:
             replaced.set_aside()
-            self._close(self._previous)
-            self._previous = replaced
-        else:
-            self._close(replaced)
+            self._previous, replaced = replaced, self._previous
+        if replaced:
+            replaced.close()
         if note:
             way_back = " /back returns to the last one." if self._previous else ""
             self.conversation.transcript.add("note", note + way_back)
@@ -11094,19 +11092,15 @@ class SideChat:
         self.conversation, self._previous = self._previous, self.conversation
         self.conversation.save()
 
-    def _close(self, conversation: Conversation | None) -> None:
-        if conversation:
-            conversation.close()
-            endings = self._endings + conversation.backend.endings
-            self._endings = [task for task in endings if not task.is_done]
-
     def close(self) -> Until:
         """Awaiting the result waits for the processes to end."""
-        self._close(self.conversation)
-        self._close(self._previous)
+        endings: list[Task] = []
+        for conversation in filter(None, [self.conversation, self._previous]):
+            conversation.close()
+            endings += conversation.backend.endings
         self.conversation = None
         self._previous = None
-        return Until(lambda: all(task.is_done for task in self._endings))
+        return Until(lambda: all(task.is_done for task in endings))
 
     async def choose_model(self, name: str) -> str:
         """With no name, it lists them. It gives a notice for the user."""
