@@ -11021,7 +11021,8 @@ class SideChat:
         self._introduced = Session()  # the latest for which a chat was begun or chosen
         self._chosen_model: str | None = None
         feature.on_failure(self.close)
-        feature.start(self._follow_sessions())
+        feature.start(at_each_change(lambda: main.session, self._find_what_was_kept))
+        drop_old_chats(self._places)
 
     @property
     def is_busy(self) -> bool:
@@ -11035,15 +11036,12 @@ class SideChat:
     def _origin(self) -> Session | None:
         return self.conversation.backend.origin if self.conversation else None
 
-    async def _follow_sessions(self) -> None:
-        """Finds what was kept for each conversation that the main agent enters."""
-        drop_old_chats(self._places)
-        while True:
-            await change_in(lambda: self.main.session)
-            if self.conversation and self.conversation.is_unused and not self._origin:
-                self.resume()  # It was opened before there was a name.
-            if self.merges.kept_for(self.main.session):
-                self.main.notify(KEPT_MERGE_NOTE)
+    def _find_what_was_kept(self) -> None:
+        """For the conversation that the main agent has just entered."""
+        if self.conversation and self.conversation.is_unused and not self._origin:
+            self.resume()  # It was opened before there was a name.
+        if self.merges.kept_for(self.main.session):
+            self.main.notify(KEPT_MERGE_NOTE)
 
     def open(self) -> None:
         """Chooses the chat to show."""
