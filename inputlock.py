@@ -10802,7 +10802,6 @@ class Conversation:
             raise Refusal(f"{QUEUE_LIMIT} questions are waiting already")
         self.queue.append(question)
         if len(self.queue) == 1:
-            self.transcript.add("user", question)
             self._answering = self._feature.start(self._answer_all())
 
     def stop(self) -> None:
@@ -10825,10 +10824,12 @@ class Conversation:
 
     async def _answer_all(self) -> None:
         try:
-            await self._answer(self.queue[0])
-            while self.queue and not self.backend.is_stopped:
+            while self.queue:
                 self.transcript.add("user", self.queue[0])
                 await self._answer(self.queue[0])
+                if self.backend.is_stopped:
+                    self.transcript.add("note", "stopped")
+                    break
         except Refusal as refusal:
             self.transcript.add("error", f"{str(refusal).rstrip('.')}. Press Enter to try again.")
         self._give_up()
@@ -10851,8 +10852,6 @@ class Conversation:
         self.save()
         if self.lane.ends_the_turn:
             self.transcript.add("error", "🚧 lane blocked")
-        if self.backend.is_stopped:
-            self.transcript.add("note", "stopped")
 
     async def _with_changes(self, question: str) -> str:
         # Without the variable, git would take the index's lock from under the main agent.
