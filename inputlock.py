@@ -11563,8 +11563,10 @@ class Reporter:
             self._publishing.cancel()
 
     @property
-    def _wanted(self) -> Report:
+    def _wanted(self) -> Report | None:
         status = self._board.current
+        if status.source in ABSENT_SOURCES:  # An inner wrapper speaks, or nobody.
+            return None
         state = Activity.BLOCKED.value if status.label else status.activity
         is_known = status.source != "none"
         label = one_line(status.label, LABEL_CELLS)
@@ -11584,8 +11586,8 @@ class Reporter:
             await Until(lambda: self._is_outdated() or self._is_to_repeat())
             if not await Until(self._is_outdated, self._repeats[0] if self._repeats else 0.0):
                 self._repeats.popleft()
-            if self._board.current.source in ABSENT_SOURCES:  # An inner wrapper speaks, or nobody.
-                await Until(lambda: self._board.current.source not in ABSENT_SOURCES)
+            if self._wanted is None:
+                await Until(lambda: self._wanted)
                 self.repeat()
             await self._publish()
 
