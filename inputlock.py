@@ -12008,6 +12008,9 @@ class Processes:
         if not await Until(lambda: set(processes).isdisjoint(self.all), REPLY_WAIT_S):
             raise Refusal(f"{processes[0].plan.label} does not stop; close its pane")
 
+    async def go_to(self, process: Managed) -> None:
+        await self.multiplexer.required().focus(process.state.pane)
+
     async def stop_for_user(self, process: Managed) -> None:
         await self.stop(process)
         if not process.state.has_exited:
@@ -13287,8 +13290,7 @@ class ProcessList(View):
         elif key.text in self.VERBS and key.kind is Kind.KEY:
             self._request = key
         elif key.name == "enter":
-            panes = self._processes.multiplexer.required()
-            self.feature.attempt(panes.focus(self._chosen.state.pane), self._pi.calls.notify)
+            self.feature.attempt(self._processes.go_to(self._chosen), self._pi.calls.notify)
             self.hide()
         elif key.name in ("escape", "left"):
             self.hide()
