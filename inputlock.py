@@ -13136,13 +13136,18 @@ class ChatView(View):
 
 
 class ChatCommands:
-    """The commands that can be typed in the side chat."""
+    """The commands that can be typed in the side chat, and /side, /btw and its key."""
 
-    def __init__(self, desk: Desk, display: Display, view: ChatView) -> None:
-        self._host = desk.host
-        self._display = display
+    def __init__(self, terminal: AgentTerminal, view: ChatView, panes: PaneChat | None) -> None:
+        desk = terminal.desk
+        self._desk = desk
+        self._display = terminal.display
         self._view = view
+        self._panes = panes
         chat = view.chat
+        terminal.keyboard.bind(self._is_its_key, self._switch)
+        usage = "[QUESTION] | merge | steer | pane | help"
+        self._side = Command(chat.feature, "side", usage, "a side chat", self._run_side)
 
         def add(name: str, usage: str, about: str, handler: Handler, key: str = "") -> None:
             places = TypedIn.ANYWHERE if name == "unmerge" else TypedIn.CHAT
@@ -13170,6 +13175,9 @@ class ChatCommands:
         add("unmerge", "", "withdraw a merge that waits", lambda _: chat.merges.withdraw())
         add("hide", "", "hide the chat", lambda _: view.hide())
         add("help", "", "list these", lambda _: view.help())
+        # An agent that has a /btw itself keeps it in its own editor.
+        places = ~TypedIn.EDITOR if chat.main.has_its_own_btw else TypedIn.ANYWHERE
+        desk.commands.add(self._side, self._side._replace(names="btw", places=places))
 
     def _model(self, name: str) -> Job:
         self._view.page.follow()
@@ -13192,35 +13200,23 @@ class ChatCommands:
         text = "".join(pieces if what or pieces else answers[-1:])
         if not text:
             raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
-        return await copy_text(self._host, self._display, printable(text))
+        return await copy_text(self._desk.host, self._display, printable(text))
 
+    # ---- From outside the chat
 
-class Btw:
-    """/side, /btw and the chat's key."""
-
-    def __init__(self, desk: Desk, view: ChatView, panes: PaneChat | None) -> None:
-        self._desk = desk
-        self._view = view
-        self._panes = panes
-        usage = "[QUESTION] | merge | steer | pane | help"
-        self._command = Command(view.feature, "side", usage, "a side chat", self._run)
-        # An agent that has a /btw itself keeps it in its own editor.
-        places = ~TypedIn.EDITOR if view.chat.main.has_its_own_btw else TypedIn.ANYWHERE
-        desk.commands.add(self._command, self._command._replace(names="btw", places=places))
-
-    def is_its_key(self, key: Event) -> bool:
+    def _is_its_key(self, key: Event) -> bool:
         if key.name not in key_aliases(self._desk.host.settings["sideChatKey"]):
             return False
         top = self._desk.focus.top
         return not (top and top.rank is Rank.FORM) and not self._view.chat.main.has_handed_over
 
-    def switch(self) -> None:
+    def _switch(self) -> None:
         if top := self._desk.focus.top:
             top.hide()
         if top is not self._view:
-            self._command.run("", self._desk.notices.say)
+            self._side.run("", self._desk.notices.say)
 
-    def _run(self, text: str) -> str | Job | None:
+    def _run_side(self, text: str) -> str | Job | None:
         view = self._view
         word, rest = first_word(text)
         if self._panes and (result := self._panes.take(word, rest, view.is_showing)):
@@ -14334,7 +14330,6 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
         chat = SideChat(feature("The side chat"), main, keyboard)
         view = ChatView(desk, chat)
         views.append(view)
-        ChatCommands(desk, display, view)
         switchboard.add(MergeRequest.__name__, chat.take_merge, chat.feature)
         pane_chat = None
         if isinstance(main, PiAgent):
@@ -14344,8 +14339,7 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
             views.append(SettingsForm(desk, main.notify))
             if launch.task.arguments:
                 feature("Starting this Pi").start(begin_task(main, launch.task))
-        btw = Btw(desk, view, pane_chat)
-        keyboard.bind(btw.is_its_key, btw.switch)
+        ChatCommands(terminal, view, pane_chat)
     else:
         side = Command(feature("/side"), "side btw", "[QUESTION]", "", main.open_own_chat)
         desk.commands.add(side._replace(places=TypedIn.LINE))
