@@ -6258,9 +6258,6 @@ class StatusBoard:
     def subscribe(self, subscriber: Callable[[Status, Status], None]) -> None:
         self._subscribers.append(subscriber)
 
-    def unsubscribe(self, subscriber: Callable[[Status, Status], None]) -> None:
-        self._subscribers.remove(subscriber)
-
     def publish(self, **fields: Any) -> None:
         before = self.current
         status = before._replace(**fields)
@@ -6271,7 +6268,7 @@ class StatusBoard:
         if status.activity != before.activity or (status.state != before.state and not is_blocked):
             status = status._replace(since=time.time())
         self.current = status
-        for subscriber in list(self._subscribers):
+        for subscriber in self._subscribers:
             subscriber(before, status)
 
 
@@ -13975,20 +13972,15 @@ class ControlServer:
     def _is_over(self, receipt: Receipt | None) -> bool:
         return self._is(Activity.IDLE) and (receipt is None or receipt.is_closed)
 
-    def _has_result(self) -> bool:
-        return self._unawaited is not None and self._is_over(self._unawaited)
-
     async def _watch(self, link: Link) -> None:
-        def post(*_: Status) -> None:
-            link.post(StatusUpdate(self._board.current, self._has_result()))
+        def update() -> StatusUpdate:
+            # The record can end a run that the status never showed.
+            has_result = self._unawaited is not None and self._is_over(self._unawaited)
+            return StatusUpdate(self._board.current, has_result)
 
-        self._board.subscribe(post)
-        try:
-            while True:  # The record can end a run that the status never showed.
-                post()
-                await change_in(self._has_result)
-        finally:
-            self._board.unsubscribe(post)
+        while True:
+            link.post(update())
+            await change_in(update)
 
 
 def tell_watchers(host: Host) -> None:
