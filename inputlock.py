@@ -6193,7 +6193,7 @@ def toggle_keys(settings: Settings) -> list[str]:
 
 
 # ==== Status ======================================================================================
-# What this wrapper is doing, as one value. The banner, the log, the multiplexer and ctl subscribe.
+# What this wrapper is doing, as one value. The banner, the log, the multiplexer and ctl read it.
 
 
 NESTED = "nested"  # as a source: another inputlock runs under this one
@@ -6249,14 +6249,10 @@ class Status(NamedTuple):
 
 
 class StatusBoard:
-    """Owns the current Status. Each subscriber gets the old one and the new at each change."""
+    """Owns the current Status."""
 
     def __init__(self, status: Status) -> None:
         self.current = status._replace(since=time.time())
-        self._subscribers: list[Callable[[Status, Status], None]] = []
-
-    def subscribe(self, subscriber: Callable[[Status, Status], None]) -> None:
-        self._subscribers.append(subscriber)
 
     def publish(self, **fields: Any) -> None:
         before = self.current
@@ -6268,13 +6264,6 @@ class StatusBoard:
         if status.activity != before.activity or (status.state != before.state and not is_blocked):
             status = status._replace(since=time.time())
         self.current = status
-        for subscriber in self._subscribers:
-            subscriber(before, status)
-
-
-def log_change(host: Host, before: Status, status: Status) -> None:
-    if status.summary != before.summary:
-        host.log(status.summary)
 
 
 def ring_for_news(settings: Settings, display: Display, before: Status, status: Status) -> None:
@@ -13756,6 +13745,7 @@ class Observer:
             self._took = round(self._desk.host.now - self._desk.lock.run_began_at, 1)
         is_working = reading.activity is Activity.WORKING
         self._is_under_way = is_working or (self._is_under_way and reading.running)
+        before = self.board.current
         self.board.publish(
             **facts_of(reading),
             result="" if self._took is None else RESULTS.get(reading.outcome, ENDED),
@@ -13763,9 +13753,13 @@ class Observer:
             state=self._desk.lock.state.value,
             draft=bool(self._desk.draft),
             runs=self._desk.lock.runs,
-            directory=self._main.cwd or self.board.current.directory,
+            directory=self._main.cwd or before.directory,
             pane=self._multiplexer.pane,
         )
+        status = self.board.current
+        if status.summary != before.summary:
+            self._desk.host.log(status.summary)
+        ring_for_news(self._desk.host.settings, self._display, before, status)
 
 
 class ControlServer:
@@ -14308,8 +14302,6 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
     services = start_services(host, launch, desk.complain)
     board, multiplexer, switchboard, _ = services
     host.log(board.current.summary)
-    board.subscribe(functools.partial(log_change, host))
-    board.subscribe(functools.partial(ring_for_news, host.settings, display))
     observer = Observer(terminal, main, services, launch.watch)
     banner = Banner(desk, keyboard, board, greeting_for(launch, host.settings, main))
     ctl = feature("ctl")
