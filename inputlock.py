@@ -12588,6 +12588,7 @@ INPUT_ROWS = 5
 SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
 PROCESS_ROWS = 5
 COPY_SLICE_ROWS = 40
+COPYING_PROGRAMS = [["wl-copy"], ["xclip", "-selection", "clipboard"], ["pbcopy"]]
 QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
 STATE_CELLS = 16  # that the state's name takes, beside a notice
 LINE_CELLS = 60  # The line stays short.
@@ -12804,14 +12805,8 @@ class Banner:
 async def copy_text(host: Host, display: Display, text: str) -> str:
     """Gives a notice for the user."""
     data = text.encode(errors="replace")
-    programs = []
-    if host.environment.get("WAYLAND_DISPLAY"):
-        programs.append(["wl-copy"])
-    if host.environment.get("DISPLAY"):
-        programs.append(["xclip", "-selection", "clipboard"])
-    programs.append(["pbcopy"])
-    # Over SSH those would fill the clipboard of the wrong machine.
-    for program in [] if is_over_ssh(host.environment) else programs:
+    # Over SSH these would fill the clipboard of the wrong machine.
+    for program in [] if is_over_ssh(host.environment) else COPYING_PROGRAMS:
         with contextlib.suppress(Refusal):
             await output_of(host, *program, stdin=data, timeout=QUICK_REPLY_S)
             return "copied"
