@@ -12946,8 +12946,6 @@ class ChatView(View):
         chat = self.chat
         if not prompt and (chat.has_news or (steers and chat.conversation)):
             self._focus.push(self)  # It will ask for the prompt.
-        elif steers and not (prompt or chat.merges.kept_for(chat.main.session)):
-            raise Refusal("use /steer PROMPT")
         self._flash = "the merge waits for this answer" if chat.is_busy else ""
         on_its_way = self.hide if steers else lambda: None
         self.feature.attempt(chat.merge(prompt, steers, on_its_way), self.flash)
