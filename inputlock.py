@@ -12973,6 +12973,8 @@ class ChatView(View):
         is_for_the_line = question and is_typing(key) and (question.options or is_too_soon)
         commands = self._desk.commands.at(TypedIn.CHAT)
         bound = [each for each in commands if key.name and each.key == key.name]
+        if bound or key.name in (*ANSWERING_KEYS, "ctrl+shift+c"):
+            self._focus.spend_press()
         if key.name in self.SCROLLS:
             self.SCROLLS[key.name](self.page)
         elif key.name in ("ctrl+c", "ctrl+shift+c"):
@@ -12985,7 +12987,6 @@ class ChatView(View):
             names = [f"/{command.names.split()[0]} " for command in self._offered]
             self._input.editor.replace(os.path.commonprefix(names))
         elif bound:
-            self._focus.spend_press()
             # Some terminals send an AltGr letter as Alt and that letter.
             if key.name.startswith("alt+") and self._input.is_mid_word(key):
                 raise Refusal(f"{key_label(key.name)} does nothing in the middle of a word")
@@ -12998,7 +12999,6 @@ class ChatView(View):
             self._input.edit(key)
 
     def _copy_or_clear(self) -> None:
-        self._focus.spend_press()
         copy = self._desk.commands.named("copy", TypedIn.CHAT)
         if copy and self.page.has_selection:
             copy.run("", self.flash)
@@ -13008,7 +13008,6 @@ class ChatView(View):
             self._flash = "nothing is selected; Esc stops or closes"
 
     def _escape(self) -> None:
-        self._focus.spend_press()
         self._input.end_sentence(NEVER)
         if self.deadline is not None:
             return  # It has only turned to the question that waits.
@@ -13018,7 +13017,6 @@ class ChatView(View):
             self.hide()
 
     def _submit(self, key: Event) -> None:
-        self._focus.spend_press()
         text = self._input.take(key.at)
         word = first_word(text)[0]
         if found := self._desk.commands.parse(text, TypedIn.CHAT):
@@ -13601,7 +13599,6 @@ class Switchboard:
             link.close()
 
     async def _serve(self, link: Link) -> None:
-        first: Message = {}
         try:
             first = await link.receive(REPLY_WAIT_S) or {}
             if text_in(first, "type") not in self._handlers:
