@@ -86,6 +86,7 @@ import struct
 import sys
 import termios
 import time
+import tty
 import unicodedata
 import warnings
 import zlib
@@ -14832,26 +14833,17 @@ class Terminal:
         return Size(*WINDOW_SIZE.unpack(packed))
 
     def make_raw(self) -> None:
-        input_flags, output_flags, control, local, *speeds, characters = self.modes
         # Every byte arrives as typed: no CR to LF, no Ctrl+S, no signals, no echo, no lines.
-        input_flags &= ~(termios.ICRNL | termios.INLCR | termios.IGNCR | termios.ISTRIP)
-        input_flags &= ~(termios.IXON | termios.BRKINT | termios.PARMRK)
-        local &= ~(termios.ECHO | termios.ECHONL | termios.ICANON | termios.ISIG | termios.IEXTEN)
-        output_flags &= ~termios.OPOST  # The agent's pty has done that already.
-        characters = list(characters)
-        characters[termios.VMIN] = 1
-        characters[termios.VTIME] = 0
-        self._set([input_flags, output_flags, control, local, *speeds, characters])
+        # Output goes as it is, since the agent's pty has processed it already.
+        with contextlib.suppress(termios.error):  # The terminal may have gone.
+            tty.setraw(self.reader, termios.TCSANOW)
         self._is_raw = True
 
     def restore(self) -> None:
         if self._is_raw:  # A job in the background would be stopped for trying.
-            self._set(self.modes)
+            with contextlib.suppress(termios.error):
+                termios.tcsetattr(self.reader, termios.TCSANOW, self.modes)
         self._is_raw = False
-
-    def _set(self, modes: list[Any]) -> None:
-        with contextlib.suppress(termios.error):  # It may have gone.
-            termios.tcsetattr(self.reader, termios.TCSANOW, modes)
 
 
 class Child:
