@@ -14441,17 +14441,6 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-@functools.cache
-def match_timer() -> tuple[int, int, float]:
-    """A timer, its signal, and how long a match may take by it."""
-    try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 1.0)
-    except OSError:  # WSL1 has no CPU timer, and the clock also runs while we are not scheduled.
-        return signal.ITIMER_REAL, signal.SIGALRM, 10 * MATCH_BUDGET_S
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    return signal.ITIMER_VIRTUAL, signal.SIGVTALRM, MATCH_BUDGET_S
-
-
 def free_descriptors() -> None:
     """A parent that leaks descriptors could leave us none that select takes."""
     os.closerange(SELECT_LIMIT // 2, SELECT_LIMIT)
@@ -14600,9 +14589,14 @@ class Loop:
             raise Refusal(f"a match took more than {MATCH_BUDGET_S * 1000:g} ms; simplify it")
 
         compiled = re.compile(pattern, re.MULTILINE)
-        timer, alarm, budget_s = match_timer()
+        timer, alarm = signal.ITIMER_VIRTUAL, signal.SIGVTALRM
         signal.signal(alarm, give_up)
-        signal.setitimer(timer, budget_s)
+        try:
+            signal.setitimer(timer, MATCH_BUDGET_S)
+        except OSError:  # WSL1 has no CPU timer, and the clock runs while we are not scheduled.
+            timer, alarm = signal.ITIMER_REAL, signal.SIGALRM
+            signal.signal(alarm, give_up)
+            signal.setitimer(timer, 10 * MATCH_BUDGET_S)
         try:
             return compiled.search(text) is not None
         finally:
