@@ -13979,7 +13979,7 @@ def tell_watchers(host: Host) -> None:
 # among the sections above. `assemble` is the one place where the parts are put together.
 
 NEW_SIZE_WAIT_S = 0.02
-ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM)
+ENDING_SIGNALS = {signal.SIGHUP, signal.SIGTERM}
 FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 
 
@@ -14504,7 +14504,7 @@ def fork_a_reaper(host: Host) -> None:
     process = loop.adopt(pid)
 
     async def reap() -> None:
-        await Until(lambda: process.status is not None or loop.has_caught(*ENDING_SIGNALS))
+        await Until(lambda: process.status is not None or loop.caught & ENDING_SIGNALS)
         await end_descendants(loop, patience_s=0.0, leader=os.getpid())
 
     with contextlib.suppress(Refusal):  # There may be no ps.
@@ -14549,7 +14549,7 @@ class Loop:
         self.places = Places(environment)
         self.now = time.monotonic()
         self.jobs = Jobs(self.log)
-        self.caught: list[int] = []  # signals that nobody has acted on yet
+        self.caught: set[int] = set()  # signals that nobody has acted on yet
         self.log_path = log_path and absolute(log_path)
         self._pipes: dict[int, Connection] = {}
         self._clients: list[Connection] = []
@@ -14568,18 +14568,14 @@ class Loop:
     def catch(self, *numbers: int) -> None:
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, *numbers):
-            signal.signal(number, lambda caught, _: self.caught.append(caught))
+            signal.signal(number, lambda caught, _: self.caught.add(caught))
             signal.siginterrupt(number, False)
         # A parent such as perf leaves signals blocked, and we would never hear of a resize.
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
-    def has_caught(self, *numbers: int) -> bool:
-        return any(number in self.caught for number in numbers)
-
     def take_caught(self) -> set[int]:
-        count = len(self.caught)
-        caught = set(self.caught[:count])
-        del self.caught[:count]
+        caught = self.caught
+        self.caught = set()
         return caught
 
     def search(self, pattern: str, text: str) -> bool:
@@ -15081,7 +15077,7 @@ class Pump:
     def _take_signals(self) -> None:
         caught = self._loop.take_caught()
         self._child.signal(*caught.intersection(self._forwarded))
-        if caught.intersection(ENDING_SIGNALS):
+        if caught & ENDING_SIGNALS:
             self.is_ending = True
         if signal.SIGCONT in caught:  # A shell resets the modes of a job that was stopped.
             self._terminal.make_raw()
@@ -15110,7 +15106,7 @@ class Pump:
             self.relay.leave()
             while self.relay.to_terminal and not self.terminal_gone:
                 self._write()
-                is_ending = self.is_ending or self._loop.has_caught(*ENDING_SIGNALS)
+                is_ending = self.is_ending or self._loop.caught & ENDING_SIGNALS
                 is_writable = select.select([], [self._terminal.writer], [], TERMINATE_WAIT_S)[1]
                 if is_ending and not is_writable:
                     break
@@ -15124,14 +15120,14 @@ class Pump:
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
         os.kill(0, signal.SIGTSTP)  # It does nothing where no shell could continue us.
         signal.signal(signal.SIGTSTP, handler)
-        if loop.has_caught(*ENDING_SIGNALS):  # After `kill %1`, the shell keeps the terminal.
+        if loop.caught & ENDING_SIGNALS:  # After `kill %1`, the shell keeps the terminal.
             child.signal(*loop.take_caught().intersection(ENDING_SIGNALS), signal.SIGCONT)
             self.terminal_gone = True
             return
         self.take_terminal()
         self.relay.resize(self._terminal.size())
         child.resize(self.relay.agent_size)
-        if loop.has_caught(signal.SIGCONT) or cause != signal.SIGSTOP:
+        if signal.SIGCONT in loop.caught or cause != signal.SIGSTOP:
             child.signal(signal.SIGCONT)
 
 
