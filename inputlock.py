@@ -14601,8 +14601,10 @@ class Loop:
 
     # ---- The log
 
-    def log(self, text: str) -> None:
-        self._append(self.log_path, text)
+    def log(self, text: str, path: str = "") -> None:
+        if path := path or self.log_path:
+            with contextlib.suppress(OSError), open(path, "ab") as file:
+                file.write(f"{time.strftime('%F %T')} {printable(text)}\n".encode(errors="replace"))
 
     def log_error(self) -> str:
         import traceback  # It is slow to import.
@@ -14610,14 +14612,8 @@ class Loop:
         path = self.log_path
         with contextlib.suppress(Refusal):
             path = path or self.places.lasting("error.log")
-        self._append(path, traceback.format_exc())
+        self.log(traceback.format_exc(), path)
         return path or "--log FILE"
-
-    @staticmethod
-    def _append(path: str, text: str) -> None:
-        if path:
-            with contextlib.suppress(OSError), open(path, "ab") as file:
-                file.write(f"{time.strftime('%F %T')} {printable(text)}\n".encode(errors="replace"))
 
     # ---- Connections
 
