@@ -14787,9 +14787,7 @@ class Loop:
 
     def run(self, job: Job) -> Any:
         """Turns until the job has finished, and gives its result."""
-        self.tick()
         task = self.jobs.start(job)
-        self.jobs.run(self.now)
         while not task.is_done:
             self.turn([], [], None)
         return task.outcome()
