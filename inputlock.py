@@ -15719,13 +15719,14 @@ class Invocation:
         """given is the user's environment. The orders are empty unless a wrapper has started us."""
         settings = read_settings(options, argv, given)
         self._orders = orders
-        self._launch = read_launch(options, argv, settings, from_message(PiTask, orders.task))
+        launch = read_launch(options, argv, settings, from_message(PiTask, orders.task))
         self._given = {name: value for name, value in given.items() if name != "PI_INPUT_LOCK"}
         environment = dict(self._given)
         environment.pop("HERDR_AGENT", None)  # Herdr would take each child for an agent.
         self._pane = pane_named_by(environment)
         # An inputlock that a wrapped agent runs, as a helper, shares that agent's pane.
-        self._is_helper = bool(self._pane) and environment.get(SPEAKER_VARIABLE) == self._pane
+        is_helper = bool(self._pane) and environment.get(SPEAKER_VARIABLE) == self._pane
+        self._launch = launch._replace(speaks_for_pane=not is_helper)
         self._added = {SPEAKER_VARIABLE: self._pane} if self._pane else {}  # for the command
         command = self._launch.command
         self._takes_the_bridge = command.name == "pi" and not command.is_out_of_reach
@@ -15786,24 +15787,22 @@ class Invocation:
         return argv
 
     async def _serve_headless(self, lifeline: Pipe) -> None:
-        launch = self._launch._replace(speaks_for_pane=not self._is_helper)
-        services = assemble_headless(self._loop, launch)
+        services = assemble_headless(self._loop, self._launch)
         self._loop.accept_with(services.switchboard.accept)
         await Until(lambda: lifeline.ended)
         await services.reporter.withdraw()
 
     # ---- On a pty
 
-    def _displace_outer_wrapper(self) -> bool:
-        """It stands aside for as long as this connection lasts. Says whether there was one."""
+    def _displace_outer_wrapper(self) -> None:
+        """It stands aside for as long as this connection lasts, and we speak in its place."""
         with contextlib.suppress(Refusal, OSError, KeyError):
             if self._given[TTY_VARIABLE] == os.ttyname(0):
                 outer = self._loop.connect(self._given[SOCKET_VARIABLE])
                 outer.pipe.make_lasting()
                 request = as_message(StepAside())
                 self._loop.run(outer.request("the outer inputlock", QUICK_REPLY_S, request))
-                return True
-        return False
+                self._launch = self._launch._replace(speaks_for_pane=True)
 
     def _wrap(self) -> int:
         loop = self._loop
@@ -15812,8 +15811,7 @@ class Invocation:
         if agent in AGENTS and os.environ.get("HERDR_ENV") and not os.environ.get("HERDR_AGENT"):
             with contextlib.suppress(OSError, Refusal):
                 become(own_command(*sys.argv[1:]), {**users_environment(), "HERDR_AGENT": agent})
-        speaks_for_pane = self._displace_outer_wrapper() or not self._is_helper
-        self._launch = self._launch._replace(speaks_for_pane=speaks_for_pane)
+        self._displace_outer_wrapper()
         with contextlib.suppress(OSError):
             # The shell's name for it keeps symlinks, but a program that starts us may not renew it.
             if os.path.realpath(loop.environment.get("PWD") or os.devnull) != os.getcwd():
