@@ -15209,10 +15209,6 @@ class Failure(Refusal):
         self.status = status
 
 
-class Forbidden(Failure):
-    """A wrapper runs, and this process is not allowed to reach it."""
-
-
 def parse_options(
     arguments: Sequence[str], known: Mapping[str, bool], anywhere: bool = False
 ) -> tuple[Options, list[str]]:
@@ -15483,7 +15479,8 @@ class ControlClient:
             link = self._loop.connect(path)
         except Refusal as refusal:
             if isinstance(refusal.__cause__, PermissionError):
-                raise Forbidden(Exit.NO_TARGET, f"{refusal}. A sandbox may forbid it") from refusal
+                text = f"{refusal}. A sandbox may forbid it"
+                raise Failure(Exit.NO_TARGET, text) from refusal.__cause__
             raise Failure(Exit.NO_TARGET, str(refusal)) from refusal
         reply = await link.exchange(as_message(request), timeout)
         if reply is None and not link.alive:
@@ -15498,9 +15495,9 @@ class ControlClient:
         """One that is suspended, or has too many clients, cannot give it."""
         try:
             return (await self._ask(path, ControlRequest("status"), QUICK_REPLY_S)).status
-        except Forbidden:
-            raise
-        except Failure:
+        except Failure as failure:
+            if isinstance(failure.__cause__, PermissionError):  # It runs, out of our reach.
+                raise
             return None
         except Refusal as refusal:
             self._complaints.append(f"{owner_id(path)}: {refusal}")
