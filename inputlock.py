@@ -15020,7 +15020,8 @@ class Pump:
             self._take_signals()
         has_keys = terminal.reader in ready or relay.has_keys_to_judge
         if has_keys and (child.master in ready or is_backed_up):
-            self._read_all_that_was_said()
+            # The report of a dialog can lie behind other output. A flood must not keep keys out.
+            self._drain(enough=min(len(relay.to_terminal) + PTY_CAPACITY, 4 * OUTPUT_QUEUE_LIMIT))
         elif child.master in ready:
             self._read_agent()
         if terminal.reader in ready:
@@ -15053,9 +15054,7 @@ class Pump:
         self._unrelayed = b""
         return bool(data)
 
-    def _read_all_that_was_said(self) -> None:
-        """The report of a dialog can lie behind other output. A flood must not keep keys out."""
-        enough = min(len(self.relay.to_terminal) + PTY_CAPACITY, 4 * OUTPUT_QUEUE_LIMIT)
+    def _drain(self, enough: float = math.inf) -> None:
         for _ in range(FINAL_READS):
             if not self._read_agent() or len(self.relay.to_terminal) > enough:
                 return
@@ -15080,9 +15079,7 @@ class Pump:
 
     def _take_report(self) -> None:
         stopped_by = self._child.read_report()
-        for _ in range(FINAL_READS):
-            if not self._read_agent():
-                break
+        self._drain()
         if stopped_by:
             self._suspend(stopped_by)
 
