@@ -5749,14 +5749,13 @@ class Router:
 
     def _is_of_kind(self, key: Event, kind: str) -> bool:
         keys = self._desk.agent.keys
-        if kind == "text":
-            return is_typing(key)
+        if kind == "edit":
+            return is_typing(key) or key.name in LINE_KEYS
         if kind == "new prompt":
             return self.typing_passes and self._desk.draft.line.would_run_into(key)
         if kind == "slash after a drop":
             return self._follows_a_drop and is_typed_text(key) and key.text.startswith(SLASHES)
         names: dict[str, Container[str]] = {
-            "edit": LINE_KEYS,
             "enter": ENTERS,
             "interrupt": INTERRUPTS,
             "stop": keys.stop,
@@ -5913,7 +5912,6 @@ class Router:
         Hands.LOCK: {
             "stop": _drop_at_lock,
             "look": _pass,
-            "text": _to_line,
             "edit": _to_line,
             "any": _drop_at_lock,
         },
@@ -5927,7 +5925,7 @@ class Router:
         },
         Hands.LINE_AT_DIALOG: {"interrupt": _hand_over, "enter": _enter, "any": _to_line},
         Hands.CUT_SENTENCE: {"interrupt": _to_dialog, "enter": _enter, "any": _to_line},
-        Hands.NEW_DIALOG: {"text": _to_line, "edit": _to_line, "any": _drop_as_too_soon},
+        Hands.NEW_DIALOG: {"edit": _to_line, "any": _drop_as_too_soon},
         Hands.DIALOG: {"any": _to_dialog},
         Hands.NOBODY: {"any": _discard},
     }
