@@ -5806,9 +5806,6 @@ class Router:
     def _pass(self, key: Event) -> None:
         self._desk.agent.send(key)
 
-    def _drop_as_too_soon(self, key: Event) -> None:
-        self._desk.drop(Drop.TOO_SOON)
-
     def _drop_at_lock(self, key: Event) -> None:
         if key.name == "escape" and self._desk.draft:
             self._clear(key)
@@ -5925,7 +5922,7 @@ class Router:
         },
         Hands.LINE_AT_DIALOG: {"interrupt": _hand_over, "enter": _enter, "any": _to_line},
         Hands.CUT_SENTENCE: {"interrupt": _to_dialog, "enter": _enter, "any": _to_line},
-        Hands.NEW_DIALOG: {"edit": _to_line, "any": _drop_as_too_soon},
+        Hands.NEW_DIALOG: {"any": _to_line},
         Hands.DIALOG: {"any": _to_dialog},
         Hands.NOBODY: {"any": _discard},
     }
