@@ -9514,37 +9514,16 @@ class PiCalls:
 
 
 class PiAdditions:
-    """Owns what we add to the main Pi: tools, typed commands, and notes for its model."""
+    """Owns the tools and typed commands that we add to one session of the main Pi."""
 
-    def __init__(
-        self, settings: Settings, commands: Commands, is_running: Callable[[], bool]
-    ) -> None:
-        self._settings = settings
-        self.commands = commands
-        self._is_running = is_running
-        self._remote = PiCalls(closed_link())
-        self.tools: dict[str, Tool] = {}  # those of ours that Pi has
-        self._has_screen = False
-        self._command_names: set[str] = set()  # that Pi has, ours included
-        self._foreign_tools: list[str] = []
-        self._aborted_calls: set[str] = set()
-        self._named_extensions: set[str] = set()
-        self._notes: list[str] = []
-
-    def begin(self, remote: PiCalls, hello: Message) -> None:
-        """A new session has none of our tools and commands."""
+    def __init__(self, remote: PiCalls, hello: Message) -> None:
         self._remote = remote
-        self.tools = {}
-        if hello.get("reason") != "reload":
-            self._notes = []
+        self.tools: dict[str, Tool] = {}  # those of ours that Pi has
         self._foreign_tools = list_in(hello, "tools", str)
+        self._aborted_calls: set[str] = set()
         self._has_screen = hello.get("mode") == "tui"
-        theirs = list_in(hello, "commands", dict) if self._has_screen else []
-        self._command_names = {text_in(each, "name").partition(":")[0] for each in theirs}
-        self._name_replaced_extensions(theirs)
-        if self._has_screen and self._settings.problems:
-            problems = (f"inputlock: {problem}" for problem in self._settings.problems)
-            remote.notify("\n".join(problems), "warning")
+        theirs = [text_in(each, "name") for each in list_in(hello, "commands", dict)]
+        self._command_names = {name.partition(":")[0] for name in theirs}  # ours included, later
 
     def add_tool(self, tool: Tool) -> None:
         if tool.definition["name"] not in self._foreign_tools:
@@ -9556,27 +9535,15 @@ class PiAdditions:
             self.tools = {}
             self._remote.tell("own.dropTools")
 
-    def offer(self) -> None:
+    def offer(self, commands: Commands, settings: Settings) -> None:
         """Gives Pi the commands that it lacks, and asks for the events that the settings name."""
-        events = {rule["name"] for rule in self._settings["blocked.events"]}
+        events = {rule["name"] for rule in settings["blocked.events"]}
         self._remote.tell("own.listenOnlyTo", list(events))
-        for command in self.commands.at(TypedIn.EDITOR) if self._has_screen else []:
+        for command in commands.at(TypedIn.EDITOR) if self._has_screen else []:
             description = ": ".join(filter(None, [command.usage, command.help]))
             for name in set(command.names.split()) - self._command_names:
                 self._command_names.add(name)
                 self._remote.tell("own.addCommand", name, description)
-
-    def _name_replaced_extensions(self, commands: list[Message]) -> None:
-        for command, name in itertools.product(commands, REPLACED_EXTENSIONS):
-            path = text_in(command, "path")
-            if name in self._named_extensions or not re.search(rf"/{name}([/.@]|$)", path):
-                continue
-            self._named_extensions.add(name)
-            cure = f"delete {path}"
-            if command.get("origin") == "package":
-                scope = " -l" if command.get("scope") == "project" else ""
-                cure = f"run: pi remove{scope} {text_in(command, 'source')}"
-            self._remote.notify(f"inputlock replaces {name}. To remove it, {cure}", "warning")
 
     async def use_tool(self, tool: Tool | None, link: Link, request: Message) -> None:
         def is_aborted() -> bool:
@@ -9590,24 +9557,11 @@ class PiAdditions:
         except Refusal as refusal:
             link.refuse(request, refusal)
 
-    def inform_model(self, note: str) -> None:
-        """The model gets it in its next request. It starts no run."""
-        self._notes = [*self._notes[-RECORD_LIMIT:], printable(note)]
-        if not self._is_running():
-            self.send_notes({"triggerTurn": False})
-
-    def send_notes(self, how: Message) -> None:
-        if self._notes and self._remote.link.alive:
-            note = {"customType": "inputlock", "content": "\n\n".join(self._notes), "display": True}
-            self._remote.tell("pi.sendMessage", note, how)
-            self._notes = []
-
     def note_abort(self, call: str) -> None:
         self._aborted_calls.add(call)
 
     def note_settled(self) -> None:
         self._aborted_calls.clear()
-        self.send_notes({"triggerTurn": False})
 
 
 def pi_keys(
@@ -9642,8 +9596,11 @@ class Pi:
         self._feature = feature
         self._settings = feature.host.settings
         self.command = PiCommand(command)
-        self.additions = PiAdditions(self._settings, commands, lambda: self.latest.running)
+        self.commands = commands
         self.calls = PiCalls(closed_link())
+        self.additions = PiAdditions(self.calls, hello={})
+        self._named_extensions: set[str] = set()
+        self._notes: list[str] = []  # for the model
         self.run = PiRun(is_running=False, before=Reading())
         self._duties: dict[str, Callable[[], Until]] = {}
         self._sides: dict[str, Callable[[Link, Message], Job]] = {}
@@ -9669,6 +9626,18 @@ class Pi:
         """Pi waits for the duty before the "start" or the "end" of each session."""
         self._duties[moment] = lambda: feature.start(duty()).wait()
 
+    def inform_model(self, note: str) -> None:
+        """The model gets it in its next request. It starts no run."""
+        self._notes = [*self._notes[-RECORD_LIMIT:], printable(note)]
+        if not self.latest.running:
+            self._send_notes({"triggerTurn": False})
+
+    def _send_notes(self, how: Message) -> None:
+        if self._notes and self.alive:
+            note = {"customType": "inputlock", "content": "\n\n".join(self._notes), "display": True}
+            self.calls.tell("pi.sendMessage", note, how)
+            self._notes = []
+
     def expect_side(self, role: str, serve: Callable[[Link, Message], Job]) -> None:
         self._sides[role] = serve
 
@@ -9686,19 +9655,38 @@ class Pi:
         self.model = text_in(hello, "model")
         self.run = PiRun(hello.get("idle") is False, self.run.reading(self.editor))
         self.editor = EditorView()
-        self.additions.begin(self.calls, hello)
+        self.additions = PiAdditions(self.calls, hello)
+        if hello.get("reason") != "reload":
+            self._notes = []
+        if hello.get("mode") == "tui":
+            self._warn(list_in(hello, "commands", dict))
         if self.command.api_key and not self.api_key.key:
             self.api_key = ApiKey(self.model.partition("/")[0], self.command.api_key)
         elif not self.command.api_key:
             self._feature.attempt(self.calls.use_key(self.api_key), self.calls.notify)
         hear(hello)
         await self._duties["start"]()
-        self.additions.offer()
+        self.additions.offer(self.commands, self._settings)
         link.reply(hello)
         self.is_ready = self.calls.link is link
         while (message := await link.receive()) is not None:
             self._take(link, message)
             hear(message)
+
+    def _warn(self, commands: list[Message]) -> None:
+        """Of each extension that we replace, once, and of the settings' problems."""
+        for command, name in itertools.product(commands, REPLACED_EXTENSIONS):
+            path = text_in(command, "path")
+            if name in self._named_extensions or not re.search(rf"/{name}([/.@]|$)", path):
+                continue
+            self._named_extensions.add(name)
+            cure = f"delete {path}"
+            if command.get("origin") == "package":
+                scope = " -l" if command.get("scope") == "project" else ""
+                cure = f"run: pi remove{scope} {text_in(command, 'source')}"
+            self.calls.notify(f"inputlock replaces {name}. To remove it, {cure}", "warning")
+        if problems := [f"inputlock: {problem}" for problem in self._settings.problems]:
+            self.calls.notify("\n".join(problems), "warning")
 
     def _take(self, link: Link, message: Message) -> None:
         kind = message.get("type")
@@ -9709,7 +9697,7 @@ class Pi:
             self._take_event(name, message)
         elif kind == "bus" and isinstance(message.get("active"), bool):
             self.run.note_cause(self._settings["blocked.events"], name, name, message["active"])
-        elif kind == "command" and (command := self.additions.commands.named(name, TypedIn.EDITOR)):
+        elif kind == "command" and (command := self.commands.named(name, TypedIn.EDITOR)):
             command.run(text_in(message, "text").strip(), self.calls.notify)
         elif kind == "tool":
             tool = self.additions.tools.get(name)
@@ -9735,6 +9723,7 @@ class Pi:
             self.model = text_in(event, "model")
         elif name == "agent_settled":
             self.additions.note_settled()
+            self._send_notes({"triggerTurn": False})
 
     async def _note_writes(self, tool: str, arguments: Message) -> None:
         """Many calls can come at once, and the report of a dialog must not wait behind them."""
@@ -9746,7 +9735,7 @@ class Pi:
         """Pi waits for our reply, so what is sent before it joins the next request."""
         if not turn.get("aborted"):
             if turn.get("tools"):
-                self.additions.send_notes({"deliverAs": "steer"})
+                self._send_notes({"deliverAs": "steer"})
             self.is_between_turns = True
             await next_turn()
             self.is_between_turns = False
@@ -11847,7 +11836,7 @@ class Processes:
         self._settings = feature.host.settings
         self._pi = pi
         self.multiplexer = multiplexer
-        self._inform = pi.additions.inform_model
+        self._inform = pi.inform_model
         self.adding = Turnstile()
         self._known: list[Managed] = []
         self._shares: dict[str, float] = {}  # of the area that panes with no stated place divide
@@ -12081,7 +12070,7 @@ class Worktrees:
         self._processes = processes
 
     def offer_command(self) -> None:
-        commands = self._pi.additions.commands
+        commands = self._pi.commands
         if self._multiplexer.panes and not commands.named("herdr-worktree", TypedIn.EDITOR):
             usage = "start [BRANCH] | cleanup [--keep-branch]"
             about = "work in a linked git worktree"
@@ -14252,7 +14241,7 @@ def start_services(host: Host, launch: Launch, complain: Show) -> Services:
 def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) -> Processes:
     """Pi's extras that need no terminal. Without a multiplexer they add nothing to Pi."""
     feature = Feature("The companion", host, lambda text: pi.calls.notify(text, "error"))
-    feature.on_failure(pi.additions.drop_tools)
+    feature.on_failure(lambda: pi.additions.drop_tools())
     processes = Processes(feature, pi, multiplexer)
     worktrees = Worktrees(feature, pi, processes)
 
@@ -14260,7 +14249,7 @@ def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) 
         await multiplexer.configure()
         await processes.offer_tool()
         worktrees.offer_command()
-        pi.additions.offer()
+        pi.additions.offer(pi.commands, host.settings)
 
     pi.before("start", feature, equip)
     pi.before("end", feature, processes.end_session)
