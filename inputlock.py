@@ -12375,7 +12375,7 @@ def paragraph_of(line: SourceLine) -> Paragraph:
 def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
     room = max(1, columns - 2)
     mark = ""
-    is_prose = line.table is None or not line.kind.startswith("table")
+    is_prose = not line.kind.startswith("table")
     if line.kind == "rule":
         rows = [[("dim", "─" * room)]]
     elif line.table and line.kind == "table rule":
@@ -12452,8 +12452,7 @@ class Page:
         lines = self._lines
         ended = (lines[index] for index in reversed(range(self._index_of(end.line + 1))))
         growing = self.transcript.growing(self.with_details)
-        is_within = growing and growing.number <= end.line
-        for line in itertools.chain([growing] if growing and is_within else [], ended):
+        for line in itertools.chain([growing] if growing else [], ended):
             yield from (row for row in reversed(rows_of(line, self._columns)) if row.at < end)
 
     def _last_rows(self) -> list[PageRow]:
@@ -12522,8 +12521,6 @@ class Page:
 
     def selected_pieces(self) -> Iterator[str]:
         """One for each row. They are wrapped as they are asked for, since they may be many."""
-        if not self.has_selection:
-            return
         ends = self._anchor, self._reach
         (first, _), (last, _) = sorted(ends)
         rows = itertools.takewhile(lambda row: row.at <= last, self._rows_from(first))
@@ -13159,7 +13156,7 @@ class ChatCommands:
             if len(pieces) % COPY_SLICE_ROWS == 0:
                 await next_turn()
         answers = [turn.text for turn in log.turns_so_far if "assistant" in turn.role]
-        text = "".join(pieces if what or pieces else answers[-1:])
+        text = "".join(pieces if what or any(pieces) else answers[-1:])
         if not text:
             raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
         return await copy_text(self._desk.host, self._display, printable(text))
