@@ -13593,13 +13593,45 @@ class Switchboard:
             link.close()
 
 
-class Services(NamedTuple):
-    """What works without a terminal."""
+class Launch(NamedTuple):
+    """What the command line asked for."""
 
-    board: StatusBoard
-    multiplexer: Multiplexer
-    switchboard: Switchboard
-    reporter: Reporter
+    argv: list[str]
+    command: AgentCommand
+    name: str = ""
+    watch: bool = False
+    banner: bool = True
+    inherited_options: list[str] = []  # for the wrapper of a Pi that we start
+    task: PiTask = PiTask()  # if another wrapper started this one
+    has_bridge: bool = False
+    speaks_for_pane: bool = True
+
+
+def first_status(host: Host, launch: Launch) -> Status:
+    directory = host.environment.get("PWD", "")
+    return Status(
+        id=owner_id(host.places.socket) or str(os.getpid()),
+        name=launch.name or os.path.basename(directory),
+        is_named=bool(launch.name),
+        agent=launch.command.name,
+        command=re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(launch.argv)),
+        directory=directory,
+        pane=pane_named_by(host.environment),
+    )
+
+
+class Services:
+    """Owns what works without a terminal."""
+
+    def __init__(self, host: Host, launch: Launch, complain: Show) -> None:
+        self.board = StatusBoard(first_status(host, launch))
+        self.multiplexer = Multiplexer(host, launch.inherited_options)
+        self.switchboard = Switchboard(Feature("inputlock's socket", host, complain))
+        self.switchboard.add(PaneArrival.__name__, self.multiplexer.receive)
+        reports = Feature("Reporting to the multiplexer", host, complain)
+        reports.start(self.multiplexer.configure())
+        reports.start(at_each_change(lambda: host.settings.version, self.multiplexer.configure))
+        self.reporter = Reporter(reports, self.multiplexer, self.board, launch.speaks_for_pane)
 
 
 def facts_of(reading: Reading) -> Message:
@@ -14024,33 +14056,6 @@ class Tee(Relay):
         self.to_terminal += f"\r\n\x1b[m[{one_line(text)}]\r\n".encode(errors="replace")
 
 
-class Launch(NamedTuple):
-    """What the command line asked for."""
-
-    argv: list[str]
-    command: AgentCommand
-    name: str = ""
-    watch: bool = False
-    banner: bool = True
-    inherited_options: list[str] = []  # for the wrapper of a Pi that we start
-    task: PiTask = PiTask()  # if another wrapper started this one
-    has_bridge: bool = False
-    speaks_for_pane: bool = True
-
-
-def first_status(host: Host, launch: Launch) -> Status:
-    directory = host.environment.get("PWD", "")
-    return Status(
-        id=owner_id(host.places.socket) or str(os.getpid()),
-        name=launch.name or os.path.basename(directory),
-        is_named=bool(launch.name),
-        agent=launch.command.name,
-        command=re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(launch.argv)),
-        directory=directory,
-        pane=pane_named_by(host.environment),
-    )
-
-
 class Wrapper(Relay):
     """Owns the terminal's input until it is keys, and brings every part up to date in order."""
 
@@ -14223,18 +14228,6 @@ OWN_WAYS: Mapping[str, type[MainAgent]] = {
 }
 
 
-def start_services(host: Host, launch: Launch, complain: Show) -> Services:
-    board = StatusBoard(first_status(host, launch))
-    multiplexer = Multiplexer(host, launch.inherited_options)
-    switchboard = Switchboard(Feature("inputlock's socket", host, complain))
-    switchboard.add(PaneArrival.__name__, multiplexer.receive)
-    reports = Feature("Reporting to the multiplexer", host, complain)
-    reports.start(multiplexer.configure())
-    reports.start(at_each_change(lambda: host.settings.version, multiplexer.configure))
-    reporter = Reporter(reports, multiplexer, board, launch.speaks_for_pane)
-    return Services(board, multiplexer, switchboard, reporter)
-
-
 def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) -> Processes:
     """Pi's extras that need no terminal. Without a multiplexer they add nothing to Pi."""
     feature = Feature("The companion", host, lambda text: pi.calls.notify(text, "error"))
@@ -14271,11 +14264,11 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
     terminal = AgentTerminal(desk, keyboard, display, signals, launch.command, pty)
     main = PiAgent(terminal, launch.task.api_key) if launch.has_bridge else kind(terminal)
 
-    services = start_services(host, launch, desk.complain)
-    board, multiplexer, switchboard, _ = services
-    host.log(board.current.summary)
+    services = Services(host, launch, desk.complain)
+    switchboard = services.switchboard
+    host.log(services.board.current.summary)
     observer = Observer(terminal, main, services, launch.watch)
-    banner = Banner(desk, keyboard, board, greeting_for(launch, host.settings, main))
+    banner = Banner(desk, keyboard, services.board, greeting_for(launch, host.settings, main))
     ctl = feature("ctl")
     control = ControlServer(ctl, terminal, main, observer)
     switchboard.add(ControlRequest.__name__, control.serve, ctl)
@@ -14289,8 +14282,8 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
         switchboard.add(MergeRequest.__name__, chat.take_merge, chat.feature)
         pane_chat = None
         if isinstance(main, PiAgent):
-            processes = add_companion(host, main.pi, launch, multiplexer)
-            pane_chat = PaneChat(host, main.pi, multiplexer, chat.merges, launch.task)
+            processes = add_companion(host, main.pi, launch, services.multiplexer)
+            pane_chat = PaneChat(host, main.pi, services.multiplexer, chat.merges, launch.task)
             views.append(ProcessList(desk, keyboard, main.pi, processes))
             views.append(SettingsForm(desk, main.notify))
             if launch.task.arguments:
@@ -14307,7 +14300,7 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
 
 def assemble_headless(host: Host, launch: Launch) -> Services:
     """The parts that a Pi with no terminal has."""
-    services = start_services(host, launch, lambda notice: host.log(str(notice)))
+    services = Services(host, launch, lambda notice: host.log(str(notice)))
     feature = Feature("The bridge to Pi", host, host.log)
     pi = Pi(feature, launch.command, Commands(), ApiKey())
     add_companion(host, pi, launch, services.multiplexer)
