@@ -14927,23 +14927,14 @@ class Child:
         return data or b""
 
 
-Recovery = Callable[[], Relay]
-
-
 class Pump:
     """Moves bytes among the terminal, a Relay and a Child. It owns the time of the next refresh."""
 
-    def __init__(
-        self, loop: Loop, terminal: Terminal, child: Child, relay: Relay, recover: Recovery
-    ) -> None:
-        """After an error in the relay, recover gives the one to go on with. It is used once."""
+    def __init__(self, loop: Loop, terminal: Terminal, child: Child, relay: Relay) -> None:
         self._loop = loop
         self._terminal = terminal
         self._child = child
         self.relay = relay
-        self._recover = recover
-        self._forwarded = relay.forwarded
-        self._has_recovered = False
         self.is_ending = False  # A signal has told us to end.
         self.terminal_gone = False
         self._deadline: float | None = 0.0
@@ -14953,26 +14944,20 @@ class Pump:
     def run(self, is_done: Callable[[], object], patience: float | None = None) -> None:
         give_up = None if patience is None else time.monotonic() + patience
         while not is_done() and (give_up is None or time.monotonic() < give_up):
-            try:
-                self._turn(earliest(self._deadline, give_up) if give_up else self._deadline)
-            except Exception:
-                self._fall_back()
+            self._turn(earliest(self._deadline, give_up) if give_up else self._deadline)
 
-    def run_to_the_end(self) -> None:
+    def run_to_the_end(self, relay: Relay) -> None:
+        """The relay takes over from the one before, and must have the same queues."""
+        self.relay = relay
+        relay.to_terminal.extend(self._unrelayed)
+        if not self.terminal_gone:
+            self.take_terminal()
         child = self._child
-        self.run(lambda: child.status is not None or self.terminal_gone or self.relay.is_leaving())
+        self.run(lambda: child.status is not None or self.terminal_gone or relay.is_leaving())
         child.signal(signal.SIGHUP, signal.SIGCONT)
         self.run(lambda: child.status is not None, TERMINATE_WAIT_S)
-        parting = self._loop.jobs.start(self.relay.finish())
+        parting = self._loop.jobs.start(relay.finish())
         self.run(lambda: parting.is_done, TERMINATE_WAIT_S)
-
-    def _fall_back(self) -> None:
-        if self._has_recovered:
-            raise
-        self._has_recovered = True
-        self.relay = self._recover()
-        self.relay.from_agent(self._unrelayed)
-        self._deadline = None
 
     def _turn(self, deadline: float | None) -> None:
         relay = self.relay
@@ -15043,7 +15028,7 @@ class Pump:
 
     def _take_signals(self) -> None:
         caught = self._loop.take_caught()
-        self._child.signal(*caught.intersection(self._forwarded))
+        self._child.signal(*caught.intersection(self.relay.forwarded))
         if caught & ENDING_SIGNALS:
             self.is_ending = True
         if signal.SIGCONT in caught:  # A shell resets the modes of a job that was stopped.
@@ -15060,10 +15045,7 @@ class Pump:
     def take_terminal(self) -> None:
         self._terminal.make_raw()
         self._loop.tick()
-        try:
-            self.relay.enter()
-        except Exception:
-            self._fall_back()
+        self.relay.enter()
 
     def give_terminal_back(self) -> None:
         """Safe to run twice. It waits for a slow terminal, unless we have been told to end."""
@@ -15833,19 +15815,18 @@ class Invocation:
         if "TMUX" in environment:
             rename_process(self._launch.command.name or self._launch.command.program)
         display = Display(size, Painter(environment), wants_row)
+        plain = Relay(geometry.pty, display.to_terminal, display.to_agent)
+        pump = Pump(loop, terminal, child, plain)
         wrapper = None
         try:
             loop.tick()
             wrapper = assemble(loop, self._launch, display, child)
             loop.accept_with(wrapper.services.switchboard.accept)
             tell_watchers(loop)
-            relay: Relay = wrapper
+            pump.run_to_the_end(wrapper)
         except Exception:
-            relay = Fallback(loop, display)
-        pump = Pump(loop, terminal, child, relay, lambda: Fallback(loop, display))
-        try:
-            pump.take_terminal()
-            pump.run_to_the_end()
+            child.signal(signal.SIGCONT)  # The error may have cut a suspension short.
+            pump.run_to_the_end(Fallback(loop, display))
         finally:
             pump.give_terminal_back()
         if wrapper and wrapper.desk.draft:
@@ -15891,19 +15872,14 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     feature = Feature("This process's log", loop, relay.say)
     pane = environment.get("TMUX_PANE" if orders.backend == "tmux" else "HERDR_PANE_ID", "")
     keeper = Keeper(loop, feature, ProcessState(plan, pane, places.socket))
-
-    def recover() -> Relay:
-        relay.say(f"inputlock failed, and the process runs on. See {loop.log_error()}")
-        return Relay(relay.agent_size, relay.to_terminal, relay.to_agent)
-
-    pump = Pump(loop, terminal, child, relay, recover)
+    pump = Pump(loop, terminal, child, relay)
 
     def is_hung_up() -> bool:
         return pump.is_ending or pump.terminal_gone
 
     try:
-        loop.accept_with(lambda link: loop.jobs.start(keeper.serve(link)))
-        loop.jobs.start(keeper.serve(call_back(loop, orders), is_owner=True))
+        loop.accept_with(lambda link: loop.jobs.start(keeper.serve(link), feature.fail))
+        loop.jobs.start(keeper.serve(call_back(loop, orders), is_owner=True), feature.fail)
         pump.take_terminal()
         if child.failure:
             relay.from_agent(f"{one_line(str(child.failure))}\r\n".encode(errors="replace"))
