@@ -265,7 +265,6 @@ NARROWEST_COLUMN = 3
 COLUMN_GAP = " │ "
 BULLETS = "•◦▪"
 CACHED_TEXTS = 256
-QUOTE_DEPTH_LIMIT = 6
 QUOTE_BAR = "│ "
 
 INLINE = (
@@ -326,7 +325,7 @@ def marked_spans(found: re.Match[str], style: str) -> Row:
 def prose(text: str, style: str = "") -> Paragraph:
     """A line outside code and tables."""
     if quote := re.match(r"(?: {0,3}> ?)+", text):
-        bars = QUOTE_BAR * min(quote[0].count(">"), QUOTE_DEPTH_LIMIT)
+        bars = QUOTE_BAR * quote[0].count(">")
         spans, mark = prose(text[quote.end() :], "italic")
         return spans, bars + mark
     if heading := re.fullmatch(r" {0,3}(#{1,6}) +(.*?)(?: +#+)?", text.rstrip()):
@@ -2655,8 +2654,9 @@ class Task:
             self.refusal = refusal
             self.is_done = True
         except Exception:
-            if self._on_error is None:
+            with contextlib.suppress(Exception):
                 self.cancel()
+            if self._on_error is None:
                 raise
             self._on_error()
         return True
@@ -2664,7 +2664,7 @@ class Task:
     def cancel(self) -> None:
         """The job goes no further than its `finally` clauses."""
         self.is_done = True
-        with contextlib.suppress(ValueError):  # A job that is running cannot be closed yet.
+        if not getattr(self._job, "cr_running", False):
             self._job.close()
 
     def outcome(self) -> Any:
@@ -3611,7 +3611,9 @@ class Host(Protocol):
     jobs: Jobs
     environment: dict[str, str]
     places: Places
-    settings: Settings
+
+    @property
+    def settings(self) -> Settings: ...
 
     def launch(
         self, argv: Sequence[str], cwd: str, variables: Mapping[str, str], contained: bool = False
@@ -3643,7 +3645,7 @@ class Feature:
         self.failure = ""  # for the user
 
     def start(self, job: Job) -> Task:
-        task = self.host.jobs.start(job, self._fail)
+        task = self.host.jobs.start(job, self.fail)
         self._tasks = [other for other in self._tasks if not other.is_done]
         self._tasks.append(task)
         if self.failure:
@@ -3682,10 +3684,10 @@ class Feature:
         except Refusal:
             raise
         except Exception:
-            self._fail()
+            self.fail()
             return None
 
-    def _fail(self) -> None:
+    def fail(self) -> None:
         if self.failure:
             return
         self.failure = f"{self.name} failed, and is off. See {self.host.log_error()}"
@@ -3780,7 +3782,7 @@ LAUNCHERS = {
     "timeout": "-s --signal",
     "systemd-inhibit": "--what --who --why --mode",
 }
-LAUNCHER_WORD = r"-.*|\d[\w.,-]*|.*=.*|dlx|exec|x|run"
+LAUNCHER_WORD = r"[-$].*|\d[\w.,-]*|.*=.*|dlx|exec|x|run"
 REMOTE_SHELLS = ("ssh", "mosh", "et", "docker", "podman", "kubectl")
 LOCAL_SHELLS = ("sh", "bash", "dash", "zsh", "fish", "tmux", "sudo", "su")
 
@@ -4709,7 +4711,8 @@ class Lock:
     """Owns the state, and the time at which an unlock lapses."""
 
     def __init__(self, host: Host, is_forced: bool) -> None:
-        """With is_forced it starts switched on, whatever the settings say."""
+        """With is_forced, the settings cannot switch it off."""
+        self._is_forced = is_forced
         self._clock = host
         self._settings = host.settings
         self._is_set_on: bool = host.settings["enabled"]
@@ -4790,7 +4793,7 @@ class Lock:
     def tick(self) -> None:
         if self._is_set_on != self._settings["enabled"]:
             self._is_set_on = self._settings["enabled"]
-            self.enable(self._is_set_on)
+            self.enable(self._is_set_on or self._is_forced)
         if has_passed(self.deadline, self._clock.now):
             self._advance(Cause.QUIET)
 
@@ -5057,7 +5060,7 @@ def is_typed_text(key: Event) -> bool:
 class Line:
     """Owns one sentence of the draft, and knows which parts of it were pasted."""
 
-    def __init__(self, may_be_sent: bool = True) -> None:
+    def __init__(self, keys: Iterable[Event] = (), may_be_sent: bool = True) -> None:
         self.editor = LineEditor()
         self.edited_at = NEVER
         # By Enter alone. Text that may not be meant for the agent's editor needs the toggle.
@@ -5065,6 +5068,8 @@ class Line:
         self._pastes: list[str] = []
         self._characters: set[str] = set()  # enough of them to tell whether all are the same
         self._begins_with_a_paste = False
+        for key in keys:
+            self.edit(key)
 
     def __bool__(self) -> bool:
         return bool(self.editor)
@@ -5126,29 +5131,29 @@ class Rest:
     """
 
     def __init__(self) -> None:
-        self._pieces: deque[Event] = deque()
+        self.pieces: deque[Event] = deque()
         self._command_index = -1  # of the piece that was begun after a dropped key
 
     def __bool__(self) -> bool:
-        return bool(self._pieces)
+        return bool(self.pieces)
 
     def edit(self, key: Event) -> bool:
         """Says whether the key had a use here."""
         if key.name and key.name not in REST_KEYS:
             return False
-        if key.name == "backspace" and self._pieces and is_typed_text(self._pieces[-1]):
-            editor = LineEditor(self._pieces.pop().text)
+        if key.name == "backspace" and self.pieces and is_typed_text(self.pieces[-1]):
+            editor = LineEditor(self.pieces.pop().text)
             editor.key(key)
             self.add(key._replace(name="", text=editor.text))
             return True
-        length = sum(len(piece.text) for piece in self._pieces) + len(key.text)
-        if length > INPUT_LIMIT or len(self._pieces) >= REST_PIECES_LIMIT:
+        length = sum(len(piece.text) for piece in self.pieces) + len(key.text)
+        if length > INPUT_LIMIT or len(self.pieces) >= REST_PIECES_LIMIT:
             raise Refusal(INPUT_IS_FULL)
         self.add(NEW_LINE if key.name in NEWLINE_KEYS else key)
         return True
 
     def add(self, piece: Event) -> None:
-        pieces = self._pieces
+        pieces = self.pieces
         if pieces and len(pieces) != self._command_index:
             is_more_typing = is_typed_text(piece) and is_typed_text(pieces[-1])
             if is_more_typing or (piece.continues and pieces[-1].kind is Kind.PASTE):
@@ -5157,33 +5162,27 @@ class Rest:
             pieces.append(piece)
 
     def allow_a_command(self) -> None:
-        self._command_index = len(self._pieces)
+        self._command_index = len(self.pieces)
 
     @property
     def command(self) -> str:
-        is_last = bool(self._pieces) and self._command_index == len(self._pieces) - 1
-        return self._pieces[-1].text if is_last and is_typed_text(self._pieces[-1]) else ""
+        is_last = bool(self.pieces) and self._command_index == len(self.pieces) - 1
+        return self.pieces[-1].text if is_last and is_typed_text(self.pieces[-1]) else ""
 
-    def remove_command(self) -> None:
-        self._pieces.pop()
+    def take_command(self) -> Line:
         self._command_index = -1
+        return Line([self.pieces.pop()])
 
     @property
     def before_cursor(self) -> str:
-        return self._pieces[-1].text[-1:]
+        return self.pieces[-1].text[-1:]
 
     def take_first(self) -> Event:
         self._command_index = -1
-        return self._pieces.popleft()
-
-    def as_line(self) -> Line:
-        line = Line()
-        for piece in self._pieces:
-            line.edit(piece)
-        return line
+        return self.pieces.popleft()
 
     def row(self, room: int) -> Row:
-        shown = [piece.text[-room:] or f"‹{key_label(piece.name)}›" for piece in self._pieces]
+        shown = [piece.text[-room:] or f"‹{key_label(piece.name)}›" for piece in self.pieces]
         return LineEditor("…" + "".join(shown[-room:])).row(room)
 
 
@@ -5238,11 +5237,10 @@ class Draft:
         self.end()
         self.line = line
 
-    def remove_command(self) -> None:
-        if self.line:
-            self.line = Line()
-        else:
-            self.rest.remove_command()
+    def take_command(self) -> Line:
+        line = self.line or self.rest.take_command()
+        self.line = Line()
+        return line
 
     def _take_lines(self) -> list[Line]:
         lines = self.lines
@@ -5261,7 +5259,7 @@ class Draft:
     # ---- Clearing
 
     def clear(self) -> None:
-        self.keep([self.rest.as_line(), *self._take_lines()])
+        self.keep([Line(self.rest.pieces), *self._take_lines()])
         self.rest = Rest()
 
     def keep(self, lines: Iterable[Line]) -> None:
@@ -5772,7 +5770,11 @@ class Router:
             return False
         steps = self.ROUTES[hands].items()
         step = next(step for kind, step in steps if kind == "any" or self._is_of_kind(key, kind))
-        return step(self, key)
+        try:
+            return step(self, key)
+        except Refusal as refusal:
+            desk.notices.say(refusal)
+            return False
 
     def _is_left_over(self, key: Event) -> bool:
         """Whether it was meant for a dialog or a view that has just closed, and could do harm."""
@@ -5833,13 +5835,10 @@ class Router:
         desk = self._desk
         if self._is_of_kind(key, "slash after a drop"):
             desk.draft.rest.allow_a_command()
-        try:
-            if desk.draft.edit(key, continues_a_sentence=self._editor.holds_text):
-                self._dialogs.take_back()
-            else:
-                desk.drop(Drop.TOO_SOON if desk.focus.is_too_soon(key.at) else Drop.LOCKED)
-        except Refusal as refusal:
-            desk.notices.say(str(refusal))
+        if desk.draft.edit(key, continues_a_sentence=self._editor.holds_text):
+            self._dialogs.take_back()
+        else:
+            desk.drop(Drop.TOO_SOON if desk.focus.is_too_soon(key.at) else Drop.LOCKED)
 
     def _end_old_letters(self, key: Event) -> bool:
         self._desk.draft.end()
@@ -5864,8 +5863,7 @@ class Router:
         self._dialogs.note_enter_in_line()
         if found := self.command:
             command, operand = found
-            line = draft.line
-            draft.remove_command()
+            line = draft.take_command()
             if not command.run(operand, desk.notices.say) and operand:
                 draft.go_on_with(line)
         elif self.enter_sends:
@@ -8478,6 +8476,8 @@ class ClaudeChat(ChatBackend):
         if with_history:
             parts.append(catch_up(news.turns, news.is_complete))
         parts += [self._lane.reminder(), f"The user asks:\n{question}"]
+        if not self._link.alive:  # It can have died while a hook ran.
+            raise Refusal(await self._describe_exit())
         self._seen = news
         self._is_fresh = False
         self._begin()
@@ -10645,9 +10645,10 @@ def chat_path(places: Places, session: Session) -> str:
 
 
 def drop_old_chats(places: Places) -> None:
-    with contextlib.suppress(Refusal, OSError):
-        for entry in list(os.scandir(places.lasting("chats"))):
-            if time.time() - entry.stat().st_mtime > STORED_CHAT_DAYS * 24 * 3600:
+    with contextlib.suppress(Refusal, OSError), os.scandir(places.lasting("chats")) as entries:
+        for entry in entries:
+            age_s = time.time() - entry.stat(follow_symlinks=False).st_mtime
+            if age_s > STORED_CHAT_DAYS * 24 * 3600:
                 remove_file(entry.path)
 
 
@@ -10930,7 +10931,9 @@ class Merges:
             self.waiting = [other for other in self.waiting if other != path]
 
     def withdraw(self) -> None:
-        if self._handing_over.is_taken or not self.waiting:
+        if self._handing_over.is_taken:
+            raise Refusal("a merge is being delivered at this moment")
+        if not self.waiting:
             raise Refusal("no merge is waiting")
         self.discard(self.waiting.pop())
 
@@ -12863,9 +12866,7 @@ class ChatView(View):
     def _keep_unsent_question(self) -> None:
         self.news = ""
         self.deadline = None
-        line = Line()
-        line.edit(Event(Kind.KEY, b"", text=self._input.editor.text))
-        self._desk.draft.keep([line])
+        self._desk.draft.keep([Line([Event(Kind.KEY, b"", text=self._input.editor.text)])])
 
     def follow(self, columns: int = 0) -> None:
         chat = self.chat
@@ -13663,7 +13664,7 @@ class Observer:
         self._main = main
         self._pty = terminal.pty
         self.board = services.board
-        self._multiplexer = services.multiplexer
+        self.multiplexer = services.multiplexer
         self._needs_the_screen = True
         self.look_at: float | None = None
         self._prompt = Dialog.NONE  # that a command under --watch shows
@@ -13758,7 +13759,7 @@ class Observer:
             draft=bool(self._desk.draft),
             runs=self._desk.lock.runs,
             directory=self._main.cwd or before.directory,
-            pane=self._multiplexer.pane,
+            pane=self.multiplexer.pane,
         )
         status = self.board.current
         if status.summary != before.summary:
@@ -13774,6 +13775,7 @@ class ControlServer:
     ) -> None:
         self._host = feature.host
         self._board = observer.board
+        self._multiplexer = observer.multiplexer
         self._terminal = terminal
         self._main = main
         self._look_again = functools.partial(observer.follow, is_urgent=True)
@@ -13962,7 +13964,7 @@ class ControlServer:
             raise Refusal("the agent was told to stop, and is still at work")
 
     async def _focus(self) -> None:
-        panes = await find_panes(self._host, "auto")
+        panes = self._multiplexer.panes or await find_panes(self._host, "auto")
         if panes is None:
             raise Refusal("that wrapper runs in no pane of tmux or Herdr")
         await panes.focus(panes.own)
@@ -14473,7 +14475,7 @@ def fork_a_reaper(host: Host) -> None:
     silence_streams()
     os.closerange(3, DESCRIPTOR_LIMIT)
     adopt_orphans()
-    loop = Loop(host.environment, host.settings)
+    loop = Loop(host.environment)
     loop.catch(*ENDING_SIGNALS)
     process = loop.adopt(pid)
 
@@ -14519,7 +14521,7 @@ class Loop:
         self, environment: dict[str, str], settings: Settings | None = None, log_path: str = ""
     ) -> None:
         self.environment = environment
-        self.settings = settings or Settings(environment)
+        self._settings = settings
         self.places = Places(environment)
         self.now = time.monotonic()
         self.jobs = Jobs(self.log)
@@ -14533,6 +14535,10 @@ class Loop:
         self._accept_with: Callable[[Link], object] | None = None
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return self._settings or Settings(self.environment)
 
     def tick(self) -> None:
         self.now = time.monotonic()

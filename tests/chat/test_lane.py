@@ -29,6 +29,7 @@ from inputlock import SCRIPT_LIMIT, Lane, Settings, WrittenFiles, written_by_scr
         ("sudo -u me rm a.py", ["a.py"]),
         ("timeout -s KILL 5 env -u A rm a.py", ["a.py"]),
         ("git stash list; git stash show -p; git clean -n", []),
+        ('timeout $T rm a; nice -n "$(nproc)" rm b', ["a", "b"]),
         ("git stash", ["."]),
         ("echo $((1<<2))\nrm a", ["a"]),
         ("cat <<<word\nrm a", ["a"]),

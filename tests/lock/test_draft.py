@@ -11,8 +11,11 @@ from inputlock import (
     INPUT_LIMIT,
     Command,
     Feature,
+    Rank,
+    Refusal,
     Screen,
     TypedIn,
+    View,
 )
 
 MOVES_IT = "Ctrl+Alt+I or Ctrl+] moves it"
@@ -361,6 +364,33 @@ def test_an_error_in_a_command_ends_its_feature_and_the_lock_stays(tmp_path):
     desk.commands.add(Command(feature, "note", "", "", lambda _: 1 / 0, TypedIn.LINE))
     rig.spell("/note\r")
     assert "Noting failed, and is off" in rig.banner()
+    assert (rig.press("\x03"), rig.state) == (b"", "WATCH")
+
+
+def test_a_refused_command_that_follows_half_a_sentence_keeps_its_words(idle):
+    idle.spell("half ")
+    idle.say(WORKING)
+    idle.press("\x14")
+    idle.spell("/btw why is it slow\r")
+    assert b"/btw why is it slow" in moved(idle)
+
+
+def test_a_view_that_refuses_a_key_says_why_and_the_lock_stays(rig):
+    class Refusing(View):
+        rank = Rank.LIST
+
+        def take(self, key):
+            raise Refusal("not now")
+
+    focus = rig.wrapper.desk.focus
+    focus.push(Refusing(focus, Feature("Refusing", rig.loop, pytest.fail)))
+    assert (rig.press("\r"), rig.state) == (b"", "WATCH")
+    assert "not now" in rig.banner()
+
+
+def test_no_setting_opens_the_lock_of_a_watched_command(tmp_path):
+    rig = Rig(tmp_path, watch=True)
+    rig.settings.save({"enabled": False})
     assert (rig.press("\x03"), rig.state) == (b"", "WATCH")
 
 

@@ -81,6 +81,13 @@ def test_an_error_before_the_first_turn_still_runs_the_command(world):
     logged_once(world)
 
 
+def test_an_error_during_a_suspension_does_not_leave_the_command_stopped(world):
+    (world.project / "break").touch()
+    terminal = world.pty(*sabotaged("Wrapper.resize"), "sh", "-c", "kill -TSTP $$; exit 5")
+    assert terminal.wait() == 5 and terminal.is_restored()
+    logged_once(world)
+
+
 @pytest.mark.parametrize(
     ("function", "notice"),
     [("Tmux.publish", "Reporting to the multiplexer failed"), ("Link._file", "socket failed")],

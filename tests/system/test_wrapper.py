@@ -232,6 +232,16 @@ def test_one_under_another_gives_one_lock(world):
     until(lambda: pane["scroll_region_lower"] == "28")
 
 
+def test_the_pane_is_reported_again_once_an_inner_wrapper_has_gone(world):
+    inner = shlex.join(map(str, [*INPUTLOCK, "--watch", "sh", "-c", "read x"]))
+    pane = world.pane(*INPUTLOCK, "--agent", "qwen", "sh", "-c", f"read x; {inner}; read x")
+    until(lambda: pane["@inputlock_agent"] == "qwen")
+    pane.send("\r")
+    until(lambda: pane["@inputlock_lock"] == "watch")
+    pane.send(TOGGLE + "\r")
+    until(lambda: (pane["@inputlock_agent"], pane["@inputlock_lock"]) == ("qwen", "idle"))
+
+
 @pytest.mark.linux  # A Mac's small reads would make the child print 95 MB.
 def test_a_5_mb_paste_into_a_flooding_child_completes(world):
     paste = b"\x1b[200~" + b"0123456789 pasted\r" * 300_000 + b"\x1b[201~"
