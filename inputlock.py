@@ -281,6 +281,12 @@ EMPHASIS = {1: "italic", 2: "bold", 3: "bold italic"}
 FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"
 RULE = r" *([-*_])(?: *\1){2,} *"
 TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"
+# One rule for all languages. A quote after a letter is an apostrophe, and // in a URL follows ":".
+CODE_TOKEN = (
+    r"""("(?:[^"\\]|\\.){0,300}"|(?<![\w&<])'(?:[^'\\]|\\.){0,300}'|`[^`]{0,300}`)"""
+    r"|((?<!\S)(?:#(?!\w|\[)|//|--(?= )).*|/\*.*?(?:\*/|$)|<!--.*?(?:-->|$))"
+)
+CODE_STYLES = ("", "green", "dim italic")  # of plain code, and of those two groups
 DIFF_LANGUAGES = ("diff", "patch", "udiff")
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -12344,7 +12350,6 @@ TAB_FILLER = "\0"  # It widens a tab on screen, and is left out of a copy.
 TAB_AS_SPACES = str.maketrans({"\t": " ", TAB_FILLER: " "})
 LINE_STYLES = {
     "user": "bold",
-    "code": "",
     "error": "red",
     "thought": "dim italic",
     "tool failed": "red",
@@ -12369,10 +12374,13 @@ class PageRow(NamedTuple):
 def paragraph_of(line: SourceLine) -> Paragraph:
     if line.kind == "answer":
         return (inline_spans(line.text), "") if line.continues else prose(line.text)
-    style = LINE_STYLES.get(line.kind, "dim")
+    spans = [(LINE_STYLES.get(line.kind, "dim"), line.text)]
     if line.kind in ("diff", "patch"):
-        style = DIFF_STYLES.get(line.text[:1], "")
-    return [(style, line.text)], LINE_MARKS.get(line.kind, "")
+        spans = [(DIFF_STYLES.get(line.text[:1], ""), line.text)]
+    elif line.kind == "code":
+        pieces = zip(itertools.cycle(CODE_STYLES), re.split(CODE_TOKEN, line.text))
+        spans = [(style, text) for style, text in pieces if text]
+    return spans, LINE_MARKS.get(line.kind, "")
 
 
 def rows_of(line: SourceLine, columns: int) -> list[PageRow]:

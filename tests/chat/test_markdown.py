@@ -110,9 +110,11 @@ def test_a_narrow_table_wraps_inside_its_cells():
     ]
 
 
-def test_code_has_no_fences_and_keeps_its_marks():
-    text = "```python\nproduct = a *b* c  # it's `here`\n```"
-    assert lines(text) == ["python", "  product = a *b* c  # it's `here`"]
+def test_code_has_no_fences_and_tells_comments_from_strings():
+    text = '```python\nurl = "http://a # b"  # it\'s here\n```'
+    assert lines(text) == ["python", '  url = "http://a # b"  # it\'s here']
+    assert styles(text)['"http://a # b"'] == "green"
+    assert styles(text)["# it's here"] == "dim italic"
 
 
 def test_a_longer_fence_holds_a_shorter_one():
