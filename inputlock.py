@@ -841,7 +841,7 @@ class InputDecoder:
 
 # ==== Screen ======================================================================================
 # In: the agent's output, in whole sequences. Out: its cells and cursor, and text that redraws them.
-# Where terminals differ, this follows tmux. Tab stops are fixed, since no agent moves them.
+# Where terminals differ, this follows tmux. No agent moves tab stops or uses origin mode.
 
 TOKEN = re.compile(rf"({SEQUENCE}|\r\n|[\x00-\x1f\x7f-\x9f])")
 NARROW_TEXT = re.compile("[ -\u02ff\u2010-\u2027\u2190-\u2319\u2500-\u25fc\u2800-\u28ff]*")
@@ -849,7 +849,6 @@ LINE_DRAWING = str.maketrans("`afgjklmnopqrstuvwxyz{|}~", "◆▒°±┘┐┌�
 ALTERNATE_MODES = (47, 1047, 1049)
 SAVING_ALTERNATE_MODE = 1049
 COLUMN_MODE = 3
-ORIGIN_MODE = 6
 AUTOWRAP_MODE = 7
 TAB_STOP_EVERY = 8
 LINK_END = "\x1b]8;;\x1b\\"
@@ -907,7 +906,6 @@ class SavedCursor(NamedTuple):
     style: str = ""
     charsets: str = "BB"
     shift: int = 0
-    origin: bool = False
 
 
 class Screen:
@@ -941,7 +939,6 @@ class Screen:
     def _soft_reset(self) -> None:
         self.top = 0
         self.bottom = self.rows - 1
-        self.origin = False
         self.insert = False
         self._autowrap = True
         self._charsets = "BB"
@@ -1040,12 +1037,12 @@ class Screen:
         return "".join(f"\x1b[{y + 1}H\x1b[2K{self.styled(y)}" for y in range(self.rows))
 
     def position(self) -> tuple[int, int]:
-        """The cursor's row and column, as the agent counts them."""
-        return self.y + 1 - (self.top if self.origin else 0), min(self.x + 1, self.columns)
+        """The cursor's row and column, counted from 1."""
+        return self.y + 1, min(self.x + 1, self.columns)
 
     def cursor(self) -> str:
         """Puts the cursor, the pen and the character sets as they are here."""
-        move = "\x1b[?6{}\x1b[{};{}H".format("h" if self.origin else "l", *self.position())
+        move = "\x1b[{};{}H".format(*self.position())
         return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
 
     def cursor_from_saved(self) -> str:
@@ -1210,15 +1207,12 @@ class Screen:
     def _move(self, row: int, column: int) -> None:
         self.is_placed = True
         y = row - 1 if row else 0
-        if self.origin:
-            y = min(y + self.top, self.bottom)
         self.y = y if y < self.rows else self.rows - 1
         self.x = (column - 1 if column <= self.columns else self.columns - 1) if column else 0
 
     def _to_row(self, row: int) -> None:
-        x = self.x
-        self._move(row, 1)
-        self.x = x
+        self.is_placed = True
+        self.y = min(row, self.rows) - 1
 
     def _to_column(self, column: int) -> None:
         self.x = min(column, self.columns) - 1
@@ -1258,14 +1252,14 @@ class Screen:
         self.x = max(0, stops_before - count) * TAB_STOP_EVERY
 
     def _snapshot(self) -> SavedCursor:
-        return SavedCursor(self.y, self.x, self._style, self._charsets, self._shift, self.origin)
+        return SavedCursor(self.y, self.x, self._style, self._charsets, self._shift)
 
     def _save(self) -> None:
         self._saved = self._snapshot()
         self._lowest = self.y
 
     def _restore(self, saved: SavedCursor | None = None) -> None:
-        y, x, style, self._charsets, self._shift, self.origin = saved or self._saved
+        y, x, style, self._charsets, self._shift = saved or self._saved
         self.is_placed = False  # In xterm.js a saved position scrolls with the text.
         self.place(y, x)
         self._lowest = self.y
@@ -1365,10 +1359,7 @@ class Screen:
 
     def _set_private_modes(self, modes: list[int], on: bool) -> None:
         for mode in modes:
-            if mode == ORIGIN_MODE:
-                self.origin = on
-                self._move(1, 1)
-            elif mode == COLUMN_MODE:
+            if mode == COLUMN_MODE:
                 self._clear()
                 self.place(0, 0)
                 self.is_placed = False  # Some terminals ignore this mode.
@@ -1478,6 +1469,7 @@ class Mirror:
 # ==== Painting ====================================================================================
 # In: rows of spans, and the modes that the agent switches. Out: text for this kind of terminal.
 
+ORIGIN_MODE = 6
 CURSOR_MODE = 25
 PIXEL_MOUSE_MODE = 1016
 PASTE_MODE = 2004
@@ -2232,8 +2224,7 @@ class Cover:
         if self._painter.has_alternate and not self._modes.alternate:
             text += set_mode(SAVING_ALTERNATE_MODE, True)
             self._slot.take()
-            back = set_mode(SAVING_ALTERNATE_MODE, False)
-            back += screen.cursor() if screen.origin else screen.rewrap() + screen.charsets()
+            back = set_mode(SAVING_ALTERNATE_MODE, False) + screen.rewrap() + screen.charsets()
         else:
             # Erasing a row leaves an image on it, and only the agent can place that again.
             text += HIDE_IMAGES if self._has_images else ""

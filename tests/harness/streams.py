@@ -31,7 +31,7 @@ def random_stream(rng, wide):
         lambda: rng.choice(
             ["\n", "\r", "\t", "\x1bD", "\x1b7", "\x1b8", "x\b", "\x1b[Z", "\rx\x1b[3b"]
         ),
-        lambda: rng.choice(["\x1b[?6h", "\x1b[?6l\x1b[r"]) + "\x1b[H\x1b[?6l",
+        lambda: rng.choice(["", "\x1b[r"]) + "\x1b[H",
     ]
     if wide:  # and it blanks nothing that a wrap writes over
         makers = makers[:8] + [lambda: f"\x1b[2J\x1b[{rng.randint(1, 5)};{rng.randint(6, ROWS)}r"]
