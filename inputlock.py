@@ -841,7 +841,7 @@ class InputDecoder:
 
 # ==== Screen ======================================================================================
 # In: the agent's output, in whole sequences. Out: its cells and cursor, and text that redraws them.
-# Where terminals differ, this follows tmux. No agent moves tab stops or uses origin mode.
+# Where terminals differ, this follows tmux. No agent needs tab stops, origin or insert mode.
 
 TOKEN = re.compile(rf"({SEQUENCE}|\r\n|[\x00-\x1f\x7f-\x9f])")
 NARROW_TEXT = re.compile("[ -\u02ff\u2010-\u2027\u2190-\u2319\u2500-\u25fc\u2800-\u28ff]*")
@@ -939,7 +939,6 @@ class Screen:
     def _soft_reset(self) -> None:
         self.top = 0
         self.bottom = self.rows - 1
-        self.insert = False
         self._autowrap = True
         self._charsets = "BB"
         self._shift = 0
@@ -1126,7 +1125,7 @@ class Screen:
         run = text if text.isascii() or NARROW_TEXT.fullmatch(text) else self._spread(text)
         x = self.x
         end = x + len(run)
-        if end >= self.columns or self.insert:
+        if end >= self.columns:
             self._write_to_the_edge(run)
             return
         chars = self._chars[self.y]
@@ -1165,8 +1164,6 @@ class Screen:
             stop = min(len(run), start + columns - self.x)
             if stop < len(run) and not run[stop]:  # A wide character would be cut in two.
                 stop -= 1
-            if self.insert:
-                self._insert_cells(stop - start)
             x = self.x
             end = x + stop - start
             self._split_wide(x, end)
@@ -1354,9 +1351,6 @@ class Screen:
             self.top, self.bottom = region
             self._move(1, 1)
 
-    def _set_insert_mode(self, on: bool) -> None:
-        self.insert = on
-
     def _set_private_modes(self, modes: list[int], on: bool) -> None:
         for mode in modes:
             if mode == COLUMN_MODE:
@@ -1390,8 +1384,6 @@ class Screen:
         "\t": _tab,
         "\x0e": functools.partial(_shift_to, index=1),
         "\x0f": functools.partial(_shift_to, index=0),
-        "\x1b[4h": functools.partial(_set_insert_mode, on=True),
-        "\x1b[4l": functools.partial(_set_insert_mode, on=False),
         "\x1bM": _reverse_feed,
         "\x1bc": _reset,
         "\x1b[!p": _soft_reset,
@@ -2234,10 +2226,9 @@ class Cover:
         theirs = [mode for mode in (*MOUSE_MODES, PASTE_MODE) if private[mode]]
         self._way_back = "\x1b[<u" + swap_modes(OVERLAY_MODES, theirs) + back
         self._way_back += set_mode(CURSOR_MODE, private[CURSOR_MODE])
-        self._way_back += "\x1b[4h" if screen.insert else ""
         self.is_on = True
         self._painted = []
-        text += f"{PLAIN_TEXT}{change_pen(screen.pen, '')}\x1b[4l{OVERLAY_KEY_FLAGS}"
+        text += f"{PLAIN_TEXT}{change_pen(screen.pen, '')}{OVERLAY_KEY_FLAGS}"
         return text + swap_modes(theirs, OVERLAY_MODES)
 
     def take_off(self, is_mid_string: bool) -> bytes:

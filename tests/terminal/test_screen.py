@@ -67,7 +67,6 @@ def test_recorded_agents_and_their_redraw(world, name):
         ("你好\x1b[3Gx", ["你x"]),
         ("abcde你", ["abcde", "你"]),
         ("\x1b[?7labcdefgh", ["abcdeh"]),
-        ("abc\r\x1b[4hXY\x1b[4lZ", ["XYZbc"]),
         ("\x1b(0lqk\x1b(Bq", ["┌─┐q"]),
         ("\x1b)0\x0eq\x0fq", ["─q"]),
         ("a\tb\x1b[Zc", ["c    b"]),
