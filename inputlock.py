@@ -848,7 +848,6 @@ NARROW_TEXT = re.compile("[ -\u02ff\u2010-\u2027\u2190-\u2319\u2500-\u25fc\u2800
 LINE_DRAWING = str.maketrans("`afgjklmnopqrstuvwxyz{|}~", "◆▒°±┘┐┌└┼⎺⎻─⎼⎽├┤┴┬│≤≥π≠£·")
 ALTERNATE_MODES = (47, 1047, 1049)
 SAVING_ALTERNATE_MODE = 1049
-COLUMN_MODE = 3
 AUTOWRAP_MODE = 7
 TAB_STOP_EVERY = 8
 LINK_END = "\x1b]8;;\x1b\\"
@@ -1353,11 +1352,7 @@ class Screen:
 
     def _set_private_modes(self, modes: list[int], on: bool) -> None:
         for mode in modes:
-            if mode == COLUMN_MODE:
-                self._clear()
-                self.place(0, 0)
-                self.is_placed = False  # Some terminals ignore this mode.
-            elif mode == AUTOWRAP_MODE:
+            if mode == AUTOWRAP_MODE:
                 self._autowrap = on
             elif mode in ALTERNATE_MODES and on != bool(self._main):
                 if mode == SAVING_ALTERNATE_MODE and on:
@@ -1461,6 +1456,7 @@ class Mirror:
 # ==== Painting ====================================================================================
 # In: rows of spans, and the modes that the agent switches. Out: text for this kind of terminal.
 
+COLUMN_MODE = 3
 ORIGIN_MODE = 6
 CURSOR_MODE = 25
 PIXEL_MOUSE_MODE = 1016
