@@ -1354,18 +1354,17 @@ class Screen:
         for mode in modes:
             if mode == AUTOWRAP_MODE:
                 self._autowrap = on
-            elif mode in ALTERNATE_MODES and on != bool(self._main):
-                if mode == SAVING_ALTERNATE_MODE and on:
-                    self._saved_for_alternate = self._snapshot()
-                elif mode == SAVING_ALTERNATE_MODE:
-                    self._restore(self._saved_for_alternate)
+            elif mode in ALTERNATE_MODES:
                 self._switch_screen(on)
 
     def _switch_screen(self, alternate: bool) -> None:
+        """Only mode 1049 saves the cursor, but programs that use the others save it themselves."""
         if alternate and not self._main:
             self._main = self._chars, self._pens, self.stale
+            self._saved_for_alternate = self._snapshot()
             self._clear()
         elif self._main and not alternate:
+            self._restore(self._saved_for_alternate)
             self._chars, self._pens, self.stale = self._main
             self._main = None
 
