@@ -2191,7 +2191,6 @@ class Cover:
         self.is_on = False
         self._replay = bytearray()
         self._painted: list[str] = []
-        self._painted_cursor = ""
         self._way_back = ""
         self._has_images = False  # The agent has sent some, in kitty's protocol.
         self._needs_repaint = False
@@ -2263,14 +2262,12 @@ class Cover:
             for y, (row, old) in enumerate(itertools.zip_longest(rows, self._painted))
             if row != old
         )
-        cursor = ""
+        self._painted = rows
+        if changes or not overlay.cursor:
+            opening += set_mode(CURSOR_MODE, False) + changes
         if overlay.cursor:
             y, x = overlay.cursor
-            cursor = f"\x1b[{y + 1};{x + 1}H" + set_mode(CURSOR_MODE, True)
-        if changes or cursor != self._painted_cursor:
-            opening += set_mode(CURSOR_MODE, False) + changes + cursor
-        self._painted = rows
-        self._painted_cursor = cursor
+            opening += f"\x1b[{y + 1};{x + 1}H" + set_mode(CURSOR_MODE, True)
         return opening + set_mode(SYNC_MODE, False)
 
 
