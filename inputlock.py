@@ -272,7 +272,7 @@ INLINE = (
     r"|(?<!`)(?P<ticks>`{1,3})(?!`)(?P<code>.{1,300}?)(?<!`)(?P=ticks)(?!`)"
     r"|!?\[(?P<label>[^\[\]]*)\]\((?P<target>(?:[^()]|\([^()]*\)){1,500})\)"
     r"|(?P<bare>https?://[^\s<>*`]+)"
-    r"|(?P<stars>\*{1,3})(?=[^\s*])"
+    r"|(?P<stars>\*{2,3}|(?<![A-Za-z0-9])\*)(?=[^\s*])"  # The star in 2*3 is no mark.
     r"(?P<starred>.{1,300}?(?<=[^\s*])(?:\*(?=\*\*))?)(?P=stars)(?!\*)"
     r"|(?<!\w)(?P<bars>_{1,3})(?=[^\s_])(?P<barred>.{1,300}?)(?<=[^\s_])(?P=bars)(?!\.?\w)"
     r"|~~(?=\S)(?P<struck>.{1,300}?)(?<=\S)~~"
@@ -319,11 +319,6 @@ def marked_spans(found: re.Match[str], style: str) -> Row:
         return label if is_its_own_label else [*label, ("dim", f" ({found['target']})")]
     if found["struck"]:
         return inline_spans(found["struck"], f"{style} struck")
-    before = found.string[found.start() - 1 : found.start()]
-    after = found.string[found.end() : found.end() + 1]
-    is_arithmetic = found["stars"] == "*" and before.isalnum() and after.isalnum()
-    if is_arithmetic and before.isascii():
-        return [(style, found[0])]
     emphasis = EMPHASIS[len(found["stars"] or found["bars"])]
     return inline_spans(found["starred"] or found["barred"], f"{style} {emphasis}")
 

@@ -70,7 +70,7 @@ def test_prose_wraps_between_words_and_hangs_from_its_mark():
         ("**a *b***, c", "a b, c", "b", "bold italic"),
         ("***a*** and *b **c** d*", "a and b c d", "c", "italic bold"),
         ("see __init__.py", "see __init__.py", "see __init__.py", ""),
-        ("2*3*4 and \\*a\\*", "2*3*4 and *a*", "*3*", ""),
+        ("2*3*4 and \\*a\\*", "2*3*4 and *a*", "2*3*4 and", ""),
     ],
 )
 def test_marks_inside_a_line_become_styles(text, shown, piece, style):
