@@ -679,9 +679,7 @@ def mouse_event(raw: bytes, code: int, x: int, y: int, released: bool) -> Event:
         name = ("wheelup", "wheeldown", "wheelleft", "wheelright")[button]
     elif code & MOTION_BIT:
         name = "move" if button else "drag"
-    elif released and button == BUTTON_BITS:
-        name = "release"  # The legacy encoding does not say of which button.
-    elif button or code & EXTRA_BUTTON_BIT:
+    elif button in (1, 2) or code & EXTRA_BUTTON_BIT:
         name = "button"
     else:
         name = "release" if released else "press"
