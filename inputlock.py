@@ -379,28 +379,26 @@ class Table:
                 self._widest[column] = max(self._widest[column], shown)
 
     def _widths(self, room: int) -> list[int]:
-        """The narrow columns keep their width, and the wide ones share the rest."""
+        """Narrow columns keep their width, and wide ones share the rest. Empty if too cramped."""
         room -= len(COLUMN_GAP) * (len(self._widest) - 1)
         widths = list(self._widest)
         narrowest_first = sorted(range(len(widths)), key=widths.__getitem__)
         for done, column in enumerate(narrowest_first):
             widths[column] = min(widths[column], room // (len(widths) - done))
+            if widths[column] < min(self._widest[column], NARROWEST_COLUMN):
+                return []
             room -= widths[column]
         return widths
 
-    def _fits(self, widths: list[int]) -> bool:
-        pairs = zip(widths, self._widest)
-        return all(given >= min(wanted, NARROWEST_COLUMN) for given, wanted in pairs)
-
     def rule(self, room: int) -> Row:
         widths = self._widths(room)
-        text = "─┼─".join("─" * each for each in widths) if self._fits(widths) else "─" * room
+        text = "─┼─".join("─" * each for each in widths) if widths else "─" * room
         return [("dim", text)]
 
     def rows(self, line: str, room: int, style: str = "") -> list[Row]:
         cells = [inline_spans(cell, style) for cell in self._cells(line)]
         widths = self._widths(room)
-        if not self._fits(widths):
+        if not widths:
             return wrap(joined(cells, ("dim", COLUMN_GAP)), room)
         wrapped = [wrap(cell, each) for cell, each in zip(cells, widths)]
         rows = []
