@@ -2713,7 +2713,6 @@ class Pipe:
         self.owes_end_of_input = False  # to the peer, once outgoing is sent
         self.closing = closing  # close, once outgoing is sent
         self.overflowed = False  # the start of incoming was dropped
-        self.lasting = False  # stays open if we fall back to a plain relay
 
     def write(self, data: bytes) -> None:
         if not self.closing:
@@ -2733,9 +2732,6 @@ class Pipe:
     def abort(self) -> None:
         self.outgoing.clear()
         self.close()
-
-    def make_lasting(self) -> None:
-        self.lasting = True
 
     def note_received(self, data: bytes) -> None:
         """No data is the end."""
@@ -11739,7 +11735,6 @@ class Managed:
         self.is_stopping = False
 
     async def follow(self) -> None:
-        self.link.pipe.make_lasting()
         while (message := await self.link.receive()) is not None:
             self.state = from_message(ProcessState, message)
         self.link.close()
@@ -14580,13 +14575,13 @@ class Loop:
         self._bind()
 
     def _bind(self) -> None:
-        self._stop_listening()
         listener = socket.socket(socket.AF_UNIX)
         with refusing(f"cannot listen at {self.places.socket}"):
             self.places.rebuild()
             listener.bind(self.places.socket)
             listener.listen(CONNECTION_LIMIT)
         listener.setblocking(False)
+        self._stop_listening()
         self._listener = listener
 
     def _stop_listening(self) -> None:
@@ -14620,12 +14615,10 @@ class Loop:
             Link(pipe).refuse({"id": 1}, refusal)
             pipe.close()
 
-    def drop_connections(self, lasting_too: bool) -> None:
-        for descriptor, pipe in list(self._pipes.items()):
-            if lasting_too or not pipe.lasting:
-                self._close(descriptor)
+    def drop_connections(self) -> None:
+        for descriptor in list(self._pipes):
+            self._close(descriptor)
         self._stop_listening()
-        self._accept_with = None
 
     def _close(self, descriptor: int) -> None:
         self._pipes.pop(descriptor).note_received(b"")
@@ -14677,11 +14670,11 @@ class Loop:
             send_signal(-process.pid, signal.SIGKILL)
 
     def let_go(self) -> None:
-        """Ends every job, and all that we have started or opened but the lasting connections."""
+        """Ends every job and contained program. A job that serves a client hangs up on it."""
         self.jobs.abandon()
         for pid in self._reapers:
             send_signal(pid, signal.SIGTERM)
-        self.drop_connections(lasting_too=False)
+        self._stop_listening()
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -14733,7 +14726,7 @@ class Loop:
         if self._listener and self._accept_with and self._listener.fileno() in ready:
             self._accept(self._listener, self._accept_with)
         # A cleaner may have removed our socket. The caller wakes us soon after a key, too.
-        if self._accept_with and self.places.own and not os.path.exists(self.places.socket):
+        if self._listener and not os.path.exists(self.places.socket):
             with contextlib.suppress(Refusal):
                 self._bind()
         self.jobs.run(self.now)
@@ -14839,7 +14832,7 @@ class Child:
                 reports.sendall(self.REPORT.pack(kind, number))
 
         signal.set_wakeup_fd(-1)
-        self._loop.drop_connections(lasting_too=True)
+        self._loop.drop_connections()
         os.close(self.master)
         os.setsid()
         fcntl.ioctl(slave, termios.TIOCSCTTY, 0)
@@ -15728,7 +15721,6 @@ class Invocation:
         with contextlib.suppress(Refusal, OSError, KeyError):
             if self._given[TTY_VARIABLE] == os.ttyname(0):
                 outer = self._loop.connect(self._given[SOCKET_VARIABLE])
-                outer.pipe.make_lasting()
                 request = as_message(StepAside())
                 self._loop.run(outer.request("the outer inputlock", QUICK_REPLY_S, request))
                 self._launch = self._launch._replace(speaks_for_pane=True)
@@ -15880,7 +15872,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     # Herdr removes a pane whose process has ended. tmux does not, under remain-on-exit.
     if orders.backend == "tmux" and not is_hung_up():
         with contextlib.suppress(Refusal):
-            loop.drop_connections(lasting_too=True)
+            loop.drop_connections()
             loop.run(Tmux(loop).close(pane))
     return 0
 
