@@ -2709,6 +2709,7 @@ class Pipe:
     def __init__(self, closing: bool = False) -> None:
         self.incoming = bytearray()
         self.outgoing = bytearray()
+        self.has_lines = False  # whole ones, in incoming
         self.ended = False  # nothing more will come
         self.owes_end_of_input = False  # to the peer, once outgoing is sent
         self.closing = closing  # close, once outgoing is sent
@@ -2718,10 +2719,10 @@ class Pipe:
         if not self.closing:
             self.outgoing += data
 
-    def read(self) -> bytes:
-        data = bytes(self.incoming)
-        self.incoming.clear()
-        return data
+    def take_lines(self) -> list[bytearray]:
+        *lines, self.incoming = self.incoming.split(b"\n")
+        self.has_lines = False
+        return lines
 
     def end_input(self) -> None:
         self.owes_end_of_input = True
@@ -2736,6 +2737,7 @@ class Pipe:
     def note_received(self, data: bytes) -> None:
         """No data is the end."""
         self.incoming += data
+        self.has_lines = self.has_lines or b"\n" in data
         self.ended = self.ended or not data
         if len(self.incoming) > LINE_LIMIT:  # Nobody reads it, and the end is what matters.
             del self.incoming[: LINE_LIMIT // 2]
@@ -2767,7 +2769,6 @@ class Link:
         self._inbox: deque[Message] = deque()
         self._replies: dict[str, Message | None] = {}
         self._numbers = itertools.count(1)
-        self._line = bytearray()
 
     @property
     def alive(self) -> bool:
@@ -2819,20 +2820,12 @@ class Link:
 
     def _until(self, has_arrived: Callable[[], object], timeout: float | None) -> Until:
         def is_decided() -> object:
-            if self.pipe.incoming:
-                self._take_lines()
+            if self.pipe.has_lines:
+                for line in self.pipe.take_lines():
+                    self._file(parse_object(line))
             return has_arrived() or not self.alive
 
         return Until(is_decided, timeout)
-
-    def _take_lines(self) -> None:
-        *ends, rest = self.pipe.read().split(b"\n")
-        for end in ends:
-            self._file(parse_object(self._line + end))
-            self._line.clear()
-        self._line += rest
-        if len(self._line) > LINE_LIMIT:
-            self._line.clear()  # The remainder is no object, so it is skipped too.
 
     def _file(self, message: Message) -> None:
         name = self._answered(message)
@@ -3692,8 +3685,8 @@ async def run_program(
         raise Refusal(f"{argv[0]} did not finish in {timeout:g} s")
     if process.stdio.overflowed:
         raise Refusal(f"{argv[0]} printed more than {LINE_LIMIT >> 20} MB")
-    output = os.fsdecode(process.stdio.read())
-    errors = os.fsdecode(process.errors.read())
+    output = os.fsdecode(bytes(process.stdio.incoming))
+    errors = os.fsdecode(bytes(process.errors.incoming))
     return Result(process.status or 0, output, errors.strip())
 
 
@@ -14470,7 +14463,7 @@ class Connection(Pipe):
         # A key is judged next, so all that a socket can hold is read at once.
         if (data := read_some(self._descriptor, SOCKET_CAPACITY)) is not None:
             self.note_received(data)
-            self.has_spoken = self.has_spoken or b"\n" in data
+            self.has_spoken = self.has_spoken or self.has_lines
 
     def send(self) -> None:
         if self.outgoing:
