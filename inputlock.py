@@ -13994,13 +13994,6 @@ class Relay:
     def leave(self) -> None:
         """The terminal goes back to the shell."""
 
-    def is_leaving(self) -> bool:
-        """Whether the agent should be hung up, and its pane closed."""
-        return False
-
-    async def finish(self) -> None:
-        """The agent has ended."""
-
 
 class Tee(Relay):
     """A Keeper's relay, which also feeds its log."""
@@ -14059,10 +14052,8 @@ class Wrapper(Relay):
         self._display.resize(size, self._host.now, bool(self._observer.absence))
         self.agent_size = self._display.geometry.pty
 
-    def is_leaving(self) -> bool:
-        return self.services.multiplexer.is_leaving
-
     async def finish(self) -> None:
+        """The agent has ended."""
         self._observer.set_aside(ENDED)
         for view in self._views:
             await view.finish()
@@ -14911,18 +14902,16 @@ class Pump:
         while not is_done() and (give_up is None or time.monotonic() < give_up):
             self._turn(earliest(self._deadline, give_up) if give_up else self._deadline)
 
-    def run_to_the_end(self, relay: Relay) -> None:
+    def run_to_the_end(self, relay: Relay, is_leaving: Callable[[], bool] = never) -> None:
         """The relay takes over from the one before, and must have the same queues."""
         self.relay = relay
         relay.to_terminal.extend(self._unrelayed)
         if not self.terminal_gone:
             self.take_terminal()
         child = self._child
-        self.run(lambda: child.status is not None or self.terminal_gone or relay.is_leaving())
+        self.run(lambda: child.status is not None or self.terminal_gone or is_leaving())
         child.signal(signal.SIGHUP, signal.SIGCONT)
         self.run(lambda: child.status is not None, TERMINATE_WAIT_S)
-        parting = self._loop.jobs.start(relay.finish())
-        self.run(lambda: parting.is_done, TERMINATE_WAIT_S)
 
     def _turn(self, deadline: float | None) -> None:
         relay = self.relay
@@ -15787,7 +15776,9 @@ class Invocation:
             wrapper = assemble(loop, self._launch, display, child)
             loop.accept_with(wrapper.services.switchboard.accept)
             tell_watchers(loop)
-            pump.run_to_the_end(wrapper)
+            pump.run_to_the_end(wrapper, lambda: wrapper.services.multiplexer.is_leaving)
+            parting = loop.jobs.start(wrapper.finish())
+            pump.run(lambda: parting.is_done, TERMINATE_WAIT_S)
         except Exception:
             child.signal(signal.SIGCONT)  # The error may have cut a suspension short.
             pump.run_to_the_end(Fallback(loop, display))
@@ -15795,7 +15786,7 @@ class Invocation:
             pump.give_terminal_back()
         if wrapper and wrapper.desk.draft:
             warn("the draft in the bottom row was never sent, and is lost")
-        if wrapper and wrapper.is_leaving():
+        if wrapper and wrapper.services.multiplexer.is_leaving:
             loop.let_go()
             loop.places.release()
             with contextlib.suppress(Refusal):
