@@ -13964,11 +13964,9 @@ class Relay:
 
     forwarded: Sequence[int] = FORWARDED_SIGNALS  # They go on to the command.
 
-    def __init__(
-        self, size: Size, to_terminal: bytearray | None = None, to_agent: Outbox | None = None
-    ) -> None:
-        self.to_terminal = bytearray() if to_terminal is None else to_terminal
-        self.to_agent = to_agent or Outbox()
+    def __init__(self, size: Size, to_terminal: bytearray, to_agent: Outbox) -> None:
+        self.to_terminal = to_terminal
+        self.to_agent = to_agent
         self.agent_size = size
 
     def from_agent(self, data: bytes) -> None:
@@ -14001,7 +13999,7 @@ class Tee(Relay):
     forwarded = ()
 
     def __init__(self, size: Size, log: Callable[[bytes], None]) -> None:
-        super().__init__(size)
+        super().__init__(size, bytearray(), Outbox())
         self._log = log
 
     def from_agent(self, data: bytes) -> None:
