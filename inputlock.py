@@ -2747,8 +2747,9 @@ class Pipe:
 class Process:
     """Owns the streams and the exit status of a program that we started."""
 
-    def __init__(self, pid: int, stdio: Pipe, errors: Pipe) -> None:
+    def __init__(self, pid: int, stdio: Pipe, errors: Pipe, is_contained: bool = False) -> None:
         self.pid = pid
+        self.is_contained = is_contained  # Then the pid is that of its reaper.
         self.stdio = stdio
         self.errors = errors
         self.status: int | None = None
@@ -14427,7 +14428,7 @@ def fork_a_reaper(host: Host) -> None:
     adopt_orphans()
     loop = Loop(host.environment)
     loop.catch(*ENDING_SIGNALS)
-    process = loop.adopt(pid)
+    process = loop.adopt(Process(pid, Pipe(), Pipe()))
 
     async def reap() -> None:
         await Until(lambda: process.status is not None or loop.caught & ENDING_SIGNALS)
@@ -14480,7 +14481,6 @@ class Loop:
         self._pipes: dict[int, Connection] = {}
         self._clients: list[Connection] = []
         self._processes: dict[int, Process] = {}
-        self._reapers: set[int] = set()  # the pids of those that contain a program
         self._listener: socket.socket | None = None
         self._accept_with: Callable[[Link], object] | None = None
         self._woken, self._waker = socket.socketpair()
@@ -14632,30 +14632,27 @@ class Loop:
 
         with their_stdio, open(their_errors, "wb"), refusing("cannot start"):
             pid = spawn(argv, variables, prepare)
-        if contained:
-            self._reapers.add(pid)
-        self._processes[pid] = Process(pid, *streams)
-        return self._processes[pid]
+        return self.adopt(Process(pid, *streams, contained))
 
-    def adopt(self, pid: int) -> Process:
-        process = Process(pid, Pipe(), Pipe())
-        self._processes[pid] = process
+    def adopt(self, process: Process) -> Process:
+        self._processes[process.pid] = process
         self._reap()
         return process
 
     def kill(self, process: Process) -> None:
         process.stdio.abort()
         process.errors.close()
-        if process.pid in self._reapers:
+        if process.status is None and process.is_contained:
             send_signal(process.pid, signal.SIGTERM)
-        elif process.pid in self._processes:
+        elif process.status is None:
             send_signal(-process.pid, signal.SIGKILL)
 
     def let_go(self) -> None:
         """Ends every job and contained program. A job that serves a client hangs up on it."""
         self.jobs.abandon()
-        for pid in self._reapers:
-            send_signal(pid, signal.SIGTERM)
+        for process in self._processes.values():
+            if process.is_contained:
+                self.kill(process)
         self._stop_listening()
 
     def _reap(self) -> None:
@@ -14664,7 +14661,6 @@ class Loop:
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if not pid:
                     return
-                self._reapers.discard(pid)
                 if process := self._processes.pop(pid, None):
                     process.note_exit(exit_status(status))
 
