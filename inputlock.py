@@ -11467,11 +11467,11 @@ class Multiplexer:
             raise Refusal(f"nothing started in the new pane within {ARRIVAL_WAIT_S:g} s")
         return link
 
-    async def receive(self, link: Link, message: Message) -> None:
+    async def receive(self, link: Link, message: Message) -> bool:
         path = from_message(PaneArrival, message).path
         if path in self._arrivals:
             self._arrivals[path] = link
-            await Until(lambda: not link.alive)
+        return path in self._arrivals
 
 
 # ==== Reports =====================================================================================
@@ -13544,16 +13544,18 @@ class Switchboard:
             link.close()
 
     async def _serve(self, link: Link) -> None:
+        is_kept = False  # by the handler, as a Keeper's link is, which must outlast our jobs
         try:
             first = await link.receive(REPLY_WAIT_S) or {}
             if text_in(first, "type") not in self._handlers:
                 raise Refusal("not a request that inputlock knows")
             feature, handler = self._handlers[first["type"]]
-            await feature.run(handler(link, first))
+            is_kept = await feature.run(handler(link, first))
         except Refusal as refusal:
             link.refuse(first, refusal)
         finally:
-            link.close()
+            if not is_kept:
+                link.close()
 
 
 class Launch(NamedTuple):

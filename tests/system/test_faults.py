@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 
 import pytest
 
@@ -174,6 +175,18 @@ def test_an_error_in_a_keeper_leaves_its_process_running_until_it_is_stopped(wor
     hold.release()
     pane.shows("STOPPED")
     assert not is_alive(pid_of(world, "dev"))
+    logged_once(world)
+
+
+def test_the_plain_relay_leaves_a_sessions_process_running(world):
+    world.model.on("serve", start("echo $$ >dev.pid; exec sleep 1000", label="dev"), "STARTED")
+    pane = world.pane(*sabotaged("Keyboard.take"), installed("pi", "pi"), "serve", rows=50)
+    pane.shows("STARTED")
+    (world.project / "break").touch()
+    pane.send("x")
+    until(world.error_log.exists)
+    time.sleep(1)
+    assert is_alive(pid_of(world, "dev"))
     logged_once(world)
 
 
