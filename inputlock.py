@@ -6191,6 +6191,7 @@ class Status(NamedTuple):
     runs: int = 0
     pattern: str = ""  # that decided the activity
     is_named: bool = False  # The name is not just the folder's.
+    has_result: bool = False  # for watch: a sent prompt's run has ended, and no wait has told of it
 
     @property
     def ending(self) -> str:
@@ -13510,13 +13511,6 @@ class ControlReply(NamedTuple):
     status: Status = Status()
 
 
-class StatusUpdate(NamedTuple):
-    """One of the lines that follow the action "watch"."""
-
-    status: Status = Status()
-    has_result: bool = False  # A sent prompt's run has ended, and no wait has yet returned that.
-
-
 class WrapperStarted(NamedTuple):
     """From a new wrapper, to each ctl that watches them all."""
 
@@ -13937,10 +13931,10 @@ class ControlServer:
         return self._is(Activity.IDLE) and (receipt is None or receipt.is_closed)
 
     async def _watch(self, link: Link) -> None:
-        def update() -> StatusUpdate:
+        def update() -> Status:
             # The record can end a run that the status never showed.
             has_result = self._unawaited is not None and self._is_over(self._unawaited)
-            return StatusUpdate(self._board.current, has_result)
+            return self._board.current._replace(has_result=has_result)
 
         while True:
             link.post(update())
@@ -15218,7 +15212,7 @@ def matching(wrappers: Mapping[str, Status], target: str) -> list[str]:
     return []
 
 
-Change = tuple[str, Union[Status, None], StatusUpdate]  # a socket, its last status, and the news
+Change = tuple[str, Union[Status, None], Status]  # a socket, its last status, and its new one
 
 
 class Watcher:
@@ -15251,14 +15245,14 @@ class Watcher:
         link.post(ControlRequest("watch"))
         before = None
         while (message := await link.receive()) is not None:
-            update = from_message(StatusUpdate, message)
-            if update.status.source not in ABSENT_SOURCES:
-                self._changes.append((path, before, update))
-                before = update.status
+            status = from_message(Status, message)
+            if status.source not in ABSENT_SOURCES:
+                self._changes.append((path, before, status))
+                before = status
         self._followed.remove(path)
         if before:
             ended = before._replace(state=ENDED, activity="", question="", since=time.time())
-            self._changes.append((path, before, StatusUpdate(ended)))
+            self._changes.append((path, before, ended))
 
     @property
     def is_alone(self) -> bool:
@@ -15460,9 +15454,8 @@ class ControlClient:
         else:
             watcher.follow_all()
         while True:
-            _, before, update = await watcher.next_change(ends_when_alone=bool(self._target))
+            _, before, status = await watcher.next_change(ends_when_alone=bool(self._target))
             # Typing is no event, or each follow-up would repeat the news of a dialog.
-            status = update.status
             if before:
                 before = before._replace(draft=status.draft, result=status.result, took=status.took)
             if before is None or public(before) != public(status):
@@ -15475,8 +15468,8 @@ class ControlClient:
             await self._survey()  # It says so if there are wrappers that cannot be reached.
             raise Failure(Exit.NO_TARGET, "no wrapper is running")
         while True:
-            path, before, (status, has_result) = await watcher.next_change(ends_when_alone=True)
-            if has_result:
+            path, before, status = await watcher.next_change(ends_when_alone=True)
+            if status.has_result:
                 return (await self._ask(path, ControlRequest("wait"))).status
             is_new = before and (before.activity, before.runs) != (status.activity, status.runs)
             has_finished = is_new and status.activity == Activity.IDLE.value
