@@ -13511,12 +13511,6 @@ class ControlReply(NamedTuple):
     status: Status = Status()
 
 
-class WrapperStarted(NamedTuple):
-    """From a new wrapper, to each ctl that watches them all."""
-
-    socket: str = ""
-
-
 class StepAside(NamedTuple):
     """From an inputlock that runs under this one. It holds while the connection lasts."""
 
@@ -13942,9 +13936,10 @@ class ControlServer:
 
 
 def tell_watchers(host: Host) -> None:
+    """A connection makes each ctl that watches all wrappers look for new ones."""
     for path in host.places.sockets("watcher"):
-        with contextlib.suppress(Refusal), contextlib.closing(host.connect(path)) as link:
-            link.post(WrapperStarted(host.places.socket))
+        with contextlib.suppress(Refusal):
+            host.connect(path).close()
 
 
 # ==== Wrapper =====================================================================================
@@ -15226,17 +15221,16 @@ class Watcher:
     def follow_all(self) -> None:
         """It listens before it looks, so that no wrapper starts unseen in between."""
         self._loop.listen("watcher")
-        self._loop.accept_with(lambda link: self._loop.jobs.start(self._greet(link)))
+        self._loop.accept_with(self._look_for_wrappers)
+        self._look_for_wrappers(closed_link())
+
+    def _look_for_wrappers(self, newcomer: Link) -> None:
+        newcomer.close()
         for path in self._loop.places.sockets("wrapper"):
             self.follow(path)
 
-    async def _greet(self, link: Link) -> None:
-        message = await link.receive(REPLY_WAIT_S) or {}
-        link.close()
-        self.follow(from_message(WrapperStarted, message).socket)
-
     def follow(self, path: str) -> None:
-        if path and path not in self._followed:
+        if path not in self._followed:
             with contextlib.suppress(Refusal):
                 self._loop.jobs.start(self._listen(path, self._loop.connect(path)))
                 self._followed.add(path)
