@@ -4132,9 +4132,8 @@ class AgentKeys(NamedTuple):
         return self._replace(look=self.look.union(names))
 
 
-def prompt_on(screen: Screen, echoes: bool, reads_lines: bool) -> Dialog:
+def prompt_on(before_cursor: str, echoes: bool, reads_lines: bool) -> Dialog:
     """Whether a plain command, under --watch, waits for an answer."""
-    before_cursor = screen.line(screen.y, screen.x)
     if re.search(YES_OR_NO, before_cursor):
         return Dialog.ASKED
     if echoes or not re.search(PROMPT_END, before_cursor):
@@ -13619,7 +13618,6 @@ class Observer:
         self.multiplexer = services.multiplexer
         self._needs_the_screen = True
         self.look_at: float | None = None
-        self._prompt = Dialog.NONE  # that a command under --watch shows
         self.absence = ""  # one of ABSENT_SOURCES, or none
         self._is_under_way = False  # A dialog alone, such as one about trust, is no run.
         self._took: float | None = None  # the last run, until a key shows that it was seen to end
@@ -13664,12 +13662,11 @@ class Observer:
                 self._signals.sight.look()
 
     def _watched(self, reading: Reading) -> Reading:
-        if self.look_at is None:
-            self._prompt = prompt_on(self._display.mirror.current(), *self._pty.line_discipline())
-        if self._prompt is not Dialog.NONE:
-            screen = self._display.mirror.current()
-            question = screen.line(screen.y, screen.x) if self._prompt is Dialog.ASKED else ""
-            reading = reading._replace(dialog=self._prompt, question_text=question)
+        line = self._signals.sight.before_cursor
+        prompt = prompt_on(line, *self._pty.line_discipline())
+        if prompt is not Dialog.NONE:
+            question = line if prompt is Dialog.ASKED else ""
+            reading = reading._replace(dialog=prompt, question_text=question)
         return reading._replace(source="watch", running=True, runs=0, outcome="")
 
     def follow(self, is_urgent: bool = False) -> None:
