@@ -11247,8 +11247,8 @@ class Tmux:
     async def close(self, pane: str) -> None:
         await self._run(["kill-pane", "-t", pane])
 
-    async def publish(self, report: Report | None, again: bool = False) -> None:
-        """None withdraws it. With again, it is sent even if it is what was sent last."""
+    async def publish(self, report: Report | None) -> None:
+        """None withdraws it."""
         commands = []
         for field in ("agent", "state", "label", "lock", "result"):
             name = f"@inputlock_{field}"
@@ -11339,14 +11339,12 @@ class Herdr:
         send = self._tell if pane == self.own else self._call
         await send("pane.close", pane_id=pane)
 
-    async def publish(self, report: Report | None, again: bool = False) -> None:
+    async def publish(self, report: Report | None) -> None:
         # Any report outranks Herdr's own guess, so where we know nothing we say nothing.
-        wanted = None
-        if report and report.agent and report.is_known:
-            wanted = report._replace(lock="", result="")
+        wanted = report if report and report.agent and report.is_known else None
         before = self._published
         latest = wanted or before
-        if latest is None or (wanted == before and not again):
+        if latest is None:
             return
         send = self._call if wanted else self._tell
         if wanted and wanted.label:
@@ -11478,7 +11476,7 @@ class Multiplexer:
 # In: the Status. Out: what the multiplexer shows for our pane.
 
 # Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
-REPEAT_AFTER_S = (1.0, 1.0)
+HERDR_DEAF_S = 2.0
 
 
 class Reporter:
@@ -11492,7 +11490,7 @@ class Reporter:
         self._multiplexer = multiplexer
         self._board = board
         self._told: tuple[Panes | None, Report | None] = None, None
-        self._repeats = deque(REPEAT_AFTER_S)
+        self.repeat()
         self._publishing = feature.start(self._keep_publishing())
         if not speaks:
             self._publishing.cancel()
@@ -11508,38 +11506,31 @@ class Reporter:
         return Report(status.agent, state, label, status.state, status.ending, is_known)
 
     def repeat(self) -> None:
-        self._repeats = deque(REPEAT_AFTER_S)
+        self._told = self._told[0], None
+        self._deaf_until = self._feature.host.now + HERDR_DEAF_S
 
     def _is_outdated(self) -> bool:
         return self._told != (self._multiplexer.panes, self._wanted)
 
-    def _is_to_repeat(self) -> bool:
-        return bool(self._repeats) and isinstance(self._told[0], Herdr)
-
     async def _keep_publishing(self) -> None:
         while True:
-            await Until(lambda: self._is_outdated() or self._is_to_repeat())
-            if not await Until(self._is_outdated, self._repeats[0] if self._repeats else 0.0):
-                self._repeats.popleft()
-            if self._wanted is None:
-                await Until(lambda: self._wanted)
-                self.repeat()
-            await self._publish()
+            await Until(self._is_outdated)
+            old_panes = self._told[0]
+            self._told = self._multiplexer.panes, self._wanted
+            panes, report = self._told
+            if old_panes and old_panes is not panes:
+                with contextlib.suppress(Refusal):
+                    await old_panes.publish(None)
+            if panes and report:
+                await self._publish(panes, report)
 
-    async def _publish(self) -> None:
-        again = not self._is_outdated()
-        old_panes = self._told[0]
-        panes = self._multiplexer.panes
-        self._told = panes, self._wanted
-        if old_panes and old_panes is not panes:
-            with contextlib.suppress(Refusal):
-                await old_panes.publish(None)
-        if panes is None:
-            return
+    async def _publish(self, panes: Panes, report: Report) -> None:
         for wait_s in RETRY_AFTER_S:
+            is_heard = isinstance(panes, Tmux) or self._feature.host.now >= self._deaf_until
             with contextlib.suppress(Refusal):
-                await panes.publish(self._told[1], again)
-                return
+                await panes.publish(report)
+                if is_heard:
+                    return
             if await Until(self._is_outdated, wait_s):
                 return
 
@@ -14145,6 +14136,7 @@ class Wrapper(Relay):
             await Until(lambda: not link.alive)
         finally:
             self._observer.set_aside("")
+            self.services.reporter.repeat()
             self.resize(self._display.geometry.reported)
 
 
