@@ -3944,8 +3944,7 @@ def agent_named(name: str, user_profiles: Mapping[str, Message]) -> Agent:
     keys = given.keys() & AGENT_FIELDS
     changes = {re.sub("([A-Z])", r"_\1", key).lower(): given[key] for key in keys}
     patterns = {given[key]: key for key in PATTERN_FIELDS if key in given}
-    profile = AGENTS.get(name, Agent())
-    profile = profile._replace(name=name, commands=profile.commands or [name])
+    profile = AGENTS.get(name, Agent())._replace(name=name, commands=[name])
     return profile._replace(users_patterns=patterns, **changes)
 
 
@@ -6186,7 +6185,6 @@ class Status(NamedTuple):
     draft: bool = False  # The bottom row holds text.
     # ctl does not print these.
     label: str = ""  # of the rule by which the pane counts as blocked
-    dialog: str = Dialog.NONE.value
     runs: int = 0
     pattern: str = ""  # that decided the activity
     is_named: bool = False  # The name is not just the folder's.
@@ -6212,8 +6210,6 @@ class StatusBoard:
     def publish(self, **fields: Any) -> None:
         before = self.current
         status = before._replace(**fields)
-        if status == before:
-            return
         # A dialog has waited for as long as it has been open, whatever the lock did meanwhile.
         is_blocked = status.activity == Activity.BLOCKED.value
         if status.activity != before.activity or (status.state != before.state and not is_blocked):
@@ -13559,7 +13555,6 @@ def first_status(host: Host, launch: Launch) -> Status:
         agent=launch.command.name,
         command=re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(launch.argv)),
         directory=directory,
-        pane=pane_named_by(host.environment),
     )
 
 
@@ -13583,7 +13578,6 @@ def facts_of(reading: Reading) -> Message:
     return {
         "activity": reading.activity.value,
         "source": reading.source,
-        "dialog": reading.dialog.value,
         "outcome": reading.outcome,
         "pattern": reading.pattern,
         "label": reading.label,
