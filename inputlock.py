@@ -12856,21 +12856,17 @@ class ChatView(View):
             self.page.follow()
 
     @property
-    def _usable_commands(self) -> list[Command]:
-        can_edit = self.conversation.backend.can_edit
-        commands = self._desk.commands.at(TypedIn.CHAT)
-        return [command for command in commands if can_edit or command.names != "edit"]
-
-    @property
     def _offered(self) -> list[Command]:
         """The commands whose name is being typed."""
         typed = self._input.editor.part(0, COMMAND_NAME_LIMIT)
         if self._question or not typed.startswith(SLASHES) or " " in typed:
             return []
-        return [each for each in self._usable_commands if each.names.startswith(typed[1:])]
+        commands = self._desk.commands.at(TypedIn.CHAT)
+        return [each for each in commands if each.names.startswith(typed[1:])]
 
     def help(self) -> None:
-        lines = [CHAT_HELP.format(key=self._key), *map(describe_command, self._usable_commands)]
+        commands = self._desk.commands.at(TypedIn.CHAT)
+        lines = [CHAT_HELP.format(key=self._key), *map(describe_command, commands)]
         self.conversation.transcript.add("note", "\n".join(lines))
         self.page.follow()
 
@@ -13062,7 +13058,7 @@ class ChatCommands:
             places = TypedIn.ANYWHERE if name == "unmerge" else TypedIn.CHAT
             desk.commands.add(Command(chat.feature, name, usage, about, handler, places, key))
 
-        add("edit", "", "switch between read-only and edit mode", self._switch_mode, "ctrl+t")
+        add("edit", "", "switch edit mode on or off (Pi only)", self._switch_mode, "ctrl+t")
         about = "show or hide tool output and thinking"
         add("details", "", about, lambda _: view.page.switch_details(), "ctrl+o")
         add("zoom", "", "use the full height, or not", lambda _: view.zoom(), "alt+z")
