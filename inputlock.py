@@ -12874,7 +12874,6 @@ class ChatView(View):
         chat = self.chat
         if not prompt and (chat.has_news or (steers and chat.conversation)):
             self._focus.push(self)  # It will ask for the prompt.
-        self._flash = "the merge waits for this answer" if chat.is_busy else ""
         on_its_way = self.hide if steers else lambda: None
         self.feature.attempt(chat.merge(prompt, steers, on_its_way), self.flash)
 
@@ -13013,7 +13012,7 @@ class ChatView(View):
             parts.append(("bold amber", "a question waits for your Enter or Esc"))
         parts.append(("amber", self._flash))
         if self.chat.merges.waiting:
-            parts.append(("amber", "merge waits for the main agent (/unmerge)"))
+            parts.append(("amber", "merge waits (/unmerge)"))
         if conversation.doing:
             parts.append(("cyan", f"{one_line(conversation.doing, 60)}…"))
         if len(conversation.queue) > 1:

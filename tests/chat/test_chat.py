@@ -535,7 +535,7 @@ def test_a_bare_merge_during_an_answer_survives_a_hang_up(world):
     ask(pane, "side question")
     pane.shows("HALF AN ANSWER")
     ask(pane, "/merge")
-    pane.shows("the merge waits")
+    pane.shows("merge waits")
     world.run("kill", "-HUP", world.status()["id"])
     pane.shows("[exit")
     (kept,) = world.state.glob("merges/*/*.json")
