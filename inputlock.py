@@ -7313,6 +7313,7 @@ class MainAgent:
     has_our_chat = False
     has_its_own_btw = False
     has_handed_over = False  # Another program, such as an external editor, has the terminal.
+    deadline: float | None = None  # by which to call follow again
 
     def __init__(self, terminal: AgentTerminal) -> None:
         self._host = terminal.desk.host
@@ -7350,11 +7351,6 @@ class MainAgent:
     def can_be_steered(self) -> bool:
         """Whether a prompt given at this moment would join the run under way."""
         return self.latest.running and self.latest.dialog is Dialog.NONE
-
-    @property
-    def deadline(self) -> float | None:
-        """When to call follow again."""
-        return None
 
     @property
     def rows_below_editor(self) -> int:
@@ -7652,6 +7648,7 @@ class CodexAgent(MainAgent):
             self._grace_until = NEVER
         elif self._grace_until == NEVER:
             self._grace_until = self._host.now + REPORT_LAG_S
+        self.deadline = next_of(self._host.now, self._grace_until)
         has_recorded_an_end = any(receipt.outcome for receipt in self._receipts)
         is_in_grace = self.deadline is not None and not has_recorded_an_end
         if is_shown or last.is_in_side_view or (is_in_grace and reading.runs == last.runs):
@@ -7668,10 +7665,6 @@ class CodexAgent(MainAgent):
             )
         self._main_run = reading
         return super().follow(reading)
-
-    @property
-    def deadline(self) -> float | None:
-        return next_of(self._host.now, self._grace_until)
 
     def open_own_chat(self, question: str) -> Job:
         self._type(f"/side {question}".strip())
