@@ -5318,7 +5318,6 @@ class AgentInput:
         self._takes_pastes = takes_pastes
         self.reading = Reading()
         self.keys = AgentKeys()
-        self.aborts = 0
         self._has_press: dict[str, bool] = {}
         self._drawn_at = NEVER
         self._inserted_at = NEVER
@@ -5326,8 +5325,6 @@ class AgentInput:
         self._held_until = NEVER
 
     def follow(self, reading: Reading, keys: AgentKeys) -> None:
-        if reading.outcome == "interrupted" and self.reading.outcome != reading.outcome:
-            self.aborts += 1
         self.reading = reading
         self.keys = keys
 
@@ -7324,6 +7321,8 @@ class MainAgent:
         self._is_remote = terminal.command.program in REMOTE_SHELLS
         self.cwd = self._host.environment.get("PWD", "")
         self.session = Session()  # as last known
+        self.aborts = 0  # how many runs have been interrupted so far
+        self._last_outcome = ""
         self._following = Feature("Following a sent prompt", self._host, self.notify)
         self._receipts: list[Receipt] = []  # that are open
         self._last_run: Receipt | None = None  # while the latest run is that of a sent prompt
@@ -7341,11 +7340,6 @@ class MainAgent:
     @property
     def latest(self) -> Reading:
         return self._input.reading
-
-    @property
-    def aborts(self) -> int:
-        """How many runs have been interrupted so far."""
-        return self._input.aborts
 
     @property
     def can_be_steered(self) -> bool:
@@ -7369,7 +7363,10 @@ class MainAgent:
         if reading.running and last_run and last_run.is_closed:
             self._last_run = None
         if last_run and last_run.is_closed and not (reading.running or reading.outcome):
-            return reading._replace(outcome=last_run.outcome)
+            reading = reading._replace(outcome=last_run.outcome)
+        if reading.outcome == "interrupted" and reading.outcome != self._last_outcome:
+            self.aborts += 1
+        self._last_outcome = reading.outcome
         return reading
 
     def keys(self) -> AgentKeys:
@@ -10058,7 +10055,6 @@ class PiAgent(MainAgent):
         self.pi = Pi(self._feature, terminal.command, terminal.desk.commands, api_key)
         self._bindings: Message = {}
         self._keys: tuple[object, AgentKeys] = None, AgentKeys()
-        self._aborts = 0
         self._last_prompt = ""
         self._prompts = 0
 
@@ -10072,7 +10068,7 @@ class PiAgent(MainAgent):
             self.pi.calls.tell("own.watchEditor")
             self._feature.start(self._learn_bindings())
         elif message.get("name") == "agent_settled" and self.latest.outcome == "interrupted":
-            self._aborts += 1
+            self.aborts += 1
         elif message.get("type") == "said":
             self._take_said(message)
 
@@ -10089,10 +10085,6 @@ class PiAgent(MainAgent):
     @property
     def latest(self) -> Reading:
         return self.follow(self._input.reading)
-
-    @property
-    def aborts(self) -> int:
-        return self._aborts
 
     @property
     def can_be_steered(self) -> bool:
