@@ -7310,6 +7310,7 @@ class MainAgent:
     has_our_chat = False
     has_its_own_btw = False
     has_handed_over = False  # Another program, such as an external editor, has the terminal.
+    rows_below_editor = 0  # that we have had it show
     deadline: float | None = None  # by which to call follow again
 
     def __init__(self, terminal: AgentTerminal) -> None:
@@ -7345,10 +7346,6 @@ class MainAgent:
     def can_be_steered(self) -> bool:
         """Whether a prompt given at this moment would join the run under way."""
         return self.latest.running and self.latest.dialog is Dialog.NONE
-
-    @property
-    def rows_below_editor(self) -> int:
-        return 0
 
     def is_output_row(self, y: int) -> bool:
         """Whether a click on this row of the screen is sure to change nothing."""
@@ -8826,6 +8823,7 @@ export default function (pi) {
         empty: focused && !focus?.getText(),
         completing: Boolean(focus?.isShowingAutocomplete?.()),
         fullscreen: tui.mode === "fullscreen",
+        rows_below: widget.lines.length,
       };
     });
 
@@ -9300,6 +9298,7 @@ class EditorView(NamedTuple):
     empty: bool = False
     completing: bool = False
     fullscreen: bool = False
+    rows_below: int = 0
 
 
 class Tool(NamedTuple):
@@ -9382,7 +9381,6 @@ class PiCalls:
 
     def __init__(self, link: Link) -> None:
         self.link = link
-        self.rows_below_editor = 0  # that we have had it show
 
     def tell(self, path: str, *args: object) -> None:
         self.link.send(path=path, args=args)
@@ -9440,7 +9438,6 @@ class PiCalls:
         # A line that Pi finds too wide crashes it, and no character is wider than its bytes.
         cut = [line.encode(errors="replace")[:columns].decode(errors="ignore") for line in lines]
         self.tell("own.showWidget", cut, columns)
-        self.rows_below_editor = len(lines)
 
     def tell_herdrs_integration(self, is_blocked: bool, label: str) -> None:
         self.tell("pi.events.emit", "herdr:blocked", {"active": is_blocked, "label": label})
@@ -10064,6 +10061,7 @@ class PiAgent(MainAgent):
     def _hear(self, message: Message) -> None:
         self.session = self.pi.session
         self.cwd = self.pi.cwd
+        self.rows_below_editor = self.pi.editor.rows_below
         if message.get("type") == "hello" and message.get("mode") == "tui":
             self.pi.calls.tell("own.watchEditor")
             self._feature.start(self._learn_bindings())
@@ -10089,10 +10087,6 @@ class PiAgent(MainAgent):
     @property
     def can_be_steered(self) -> bool:
         return self.pi.is_between_turns
-
-    @property
-    def rows_below_editor(self) -> int:
-        return self.pi.calls.rows_below_editor
 
     def editor_state(self) -> EditorState:
         return EditorState.EMPTY if self.pi.alive and self.pi.editor.empty else EditorState.UNKNOWN
