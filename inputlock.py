@@ -8882,7 +8882,6 @@ export default function (pi) {
       const component = (handed) => ((tui = handed), { render, invalidate() {} });
       ctx.ui.setWidget("inputlock", component, { placement: "belowEditor" });
     },
-    bindings: () => terminal.getKeybindings().getResolvedBindings(),
     nextFrame: () => new Promise((resolve) => (frameWaiters.push(resolve), tui.requestRender())),
     showWidget(lines, width) {
       widget = { lines, width };
@@ -9009,6 +9008,7 @@ export default function (pi) {
       type: "hello", role, reason, commands, mode: ctx.mode, cwd: ctx.cwd, idle: ctx.isIdle(),
       tools: pi.getAllTools().map((tool) => tool.name),
       model: describe(ctx.model),
+      bindings: attempt(() => terminal.getKeybindings().getResolvedBindings()),
       probes: probes.splice(0),
       extensions: shared.extensions,
       session: ctx.sessionManager.getSessionId(),
@@ -10064,14 +10064,11 @@ class PiAgent(MainAgent):
         self.rows_below_editor = self.pi.editor.rows_below
         if message.get("type") == "hello" and message.get("mode") == "tui":
             self.pi.calls.tell("own.watchEditor")
-            self._feature.start(self._learn_bindings())
+            self._bindings = object_in(message, "bindings")
         elif message.get("name") == "agent_settled" and self.latest.outcome == "interrupted":
             self.aborts += 1
         elif message.get("type") == "said":
             self._take_said(message)
-
-    async def _learn_bindings(self) -> None:
-        self._bindings = await self.pi.calls.get("own.bindings")
 
     # ---- Its state
 
