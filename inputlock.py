@@ -9310,6 +9310,21 @@ class Tool(NamedTuple):
     reading_actions: tuple[str, ...] = ()  # that the read-only chat may use
 
 
+async def use_tool(tool: Tool | None, link: Link, request: Message, aborted: set[str]) -> None:
+    """aborted has the ids of the calls that Pi gives up meanwhile."""
+
+    def is_aborted() -> bool:
+        return text_in(request, "call") in aborted or not link.alive
+
+    try:
+        if tool is None:
+            raise Refusal("this tool is switched off")
+        job = tool.handler(object_in(request, "params"), is_aborted)
+        link.reply(request, await tool.feature.run(job))
+    except Refusal as refusal:
+        link.refuse(request, refusal)
+
+
 class PiRun:
     """Owns what Pi's events say of its run and its dialogs."""
 
@@ -9464,7 +9479,6 @@ class PiAdditions:
         self._remote = remote
         self.tools: dict[str, Tool] = {}  # those of ours that Pi has
         self._foreign_tools = list_in(hello, "tools", str)
-        self._aborted_calls: set[str] = set()
         self._has_screen = hello.get("mode") == "tui"
         theirs = [text_in(each, "name") for each in list_in(hello, "commands", dict)]
         self._command_names = {name.partition(":")[0] for name in theirs}  # ours included, later
@@ -9488,24 +9502,6 @@ class PiAdditions:
             for name in set(command.names.split()) - self._command_names:
                 self._command_names.add(name)
                 self._remote.tell("own.addCommand", name, description)
-
-    async def use_tool(self, tool: Tool | None, link: Link, request: Message) -> None:
-        def is_aborted() -> bool:
-            return text_in(request, "call") in self._aborted_calls or not link.alive
-
-        try:
-            if tool is None:
-                raise Refusal("this tool is switched off")
-            job = tool.handler(object_in(request, "params"), is_aborted)
-            link.reply(request, await tool.feature.run(job))
-        except Refusal as refusal:
-            link.refuse(request, refusal)
-
-    def note_abort(self, call: str) -> None:
-        self._aborted_calls.add(call)
-
-    def note_settled(self) -> None:
-        self._aborted_calls.clear()
 
 
 def pi_keys(
@@ -9543,6 +9539,7 @@ class Pi:
         self.commands = commands
         self.calls = PiCalls(closed_link())
         self.additions = PiAdditions(self.calls, hello={})
+        self._aborted_calls: set[str] = set()
         self._named_extensions: set[str] = set()
         self._notes: list[str] = []  # for the model
         self.run = PiRun(is_running=False, before=Reading())
@@ -9645,9 +9642,9 @@ class Pi:
             command.run(text_in(message, "text").strip(), self.calls.notify)
         elif kind == "tool":
             tool = self.additions.tools.get(name)
-            self._feature.start(self.additions.use_tool(tool, link, message))
+            self._feature.start(use_tool(tool, link, message, self._aborted_calls))
         elif kind == "abort":
-            self.additions.note_abort(text_in(message, "call"))
+            self._aborted_calls.add(text_in(message, "call"))
         elif kind == "ping":
             link.reply(message)
         elif kind == "turnEnd":
@@ -9666,7 +9663,7 @@ class Pi:
         elif name == "model_select":
             self.model = text_in(event, "model")
         elif name == "agent_settled":
-            self.additions.note_settled()
+            self._aborted_calls.clear()
             self._send_notes({"triggerTurn": False})
 
     async def _note_writes(self, tool: str, arguments: Message) -> None:
@@ -9909,7 +9906,7 @@ class PiChat(ChatBackend):
         while (request := await link.receive()) is not None:
             if request.get("type") == "tool":
                 tool = self._tool_for(text_in(request, "name"), object_in(request, "params"))
-                self._feature.start(self._main.additions.use_tool(tool, link, request))
+                self._feature.start(use_tool(tool, link, request, aborted=set()))
             elif "id" in request:
                 link.reply(request, self._hook(text_in(request, "name"), request))
 
