@@ -6412,21 +6412,16 @@ class WrittenFiles:
         is_too_long = len(text_in(arguments, "command")) > SCRIPT_LIMIT
         if is_too_long or len(targets) >= WRITTEN_BY_CALL_LIMIT:
             targets = ["*"]  # What we have not read of it may write anything.
-        if not targets:
-            return []
         # Brackets are far more often part of a name, as in app/[id], than a pattern.
         globs = [target.replace("[", "[[]") for target in targets if "*" in target or "?" in target]
         patterns = [fnmatch.translate(f"{glob}/*") for glob in globs]
         matches_a_glob = re.compile("|".join(patterns) or "(?!)").match
-        named = set(targets)
+        named = tuple(f"{target}/" for target in targets)
 
-        def is_touched(path: str) -> bool:
-            folder = path
-            while folder and folder not in named:
-                folder = folder.rpartition("/")[0]
-            return bool(folder or matches_a_glob(f"{path}/"))
+        def is_touched(name: str) -> bool:
+            return name.startswith(named) or bool(matches_a_glob(name))
 
-        touched = (path for name, path in self._paths.items() if is_touched(name))
+        touched = (path for name, path in self._paths.items() if is_touched(f"{name}/"))
         return [os.path.relpath(path, cwd) for path in itertools.islice(touched, TOUCHED_LIMIT)]
 
 
