@@ -6299,8 +6299,7 @@ def shell_tokens(script: str) -> Iterator[tuple[str, str]]:
         elif found.lastgroup not in (None, "comment", "arithmetic"):
             yield found.lastgroup or "", found[0]
         while delimiters and found[0] == "\n" and position < len(script):
-            end = script.find("\n", position)
-            end = len(script) if end < 0 else end
+            end = script.index("\n", position)  # The script ends in one.
             if script[position:end].lstrip("\t") == delimiters[0]:
                 delimiters.pop(0)
             position = end + 1
@@ -6312,21 +6311,17 @@ def unquoted(word: str) -> str:
     return re.sub(SHELL_QUOTING, lambda found: "".join(found.groups("")), word)
 
 
-def written_by_git(arguments: Sequence[str]) -> list[str]:
-    words = deque(arguments)
-    folder = ""
-    while len(words) > 1 and words[0].startswith("-"):
-        option = words.popleft()
-        value = words.popleft() if option in ("-C", "-c") else ""
-        folder = os.path.join(folder, value) if option == "-C" else folder
-    verb = words.popleft() if words else ""
+def written_by_git(command: list[str]) -> list[str]:
+    start = launched_word(command, {"git": "-C -c"})
+    folders = [value for option, value in zip(command, command[1:start]) if option == "-C"]
+    verb, *words = command[start:]
     operands = [word for word in words if not word.startswith("-")]
     only_looks = {"-n", "--dry-run"} & set(words) or operands[:1] in (["list"], ["show"])
     if verb in ("stash", "clean") or "--hard" in words:
         operands = [] if only_looks else ["."]
     elif verb not in ("checkout", "restore", "rm", "mv"):
         operands = []
-    return [os.path.join(folder, path) for path in operands]
+    return [os.path.join(*folders, path) for path in operands]
 
 
 def written_by_command(words: list[str], depth: int) -> list[str]:
@@ -6348,7 +6343,7 @@ def written_by_command(words: list[str], depth: int) -> list[str]:
     if program == "dd":
         return [word.removeprefix("of=") for word in operands if word.startswith("of=")]
     if program == "git":
-        return written_by_git(words[1:])
+        return written_by_git(words)
     runs_a_script = program in ("sh", "bash", "zsh") and any("c" in each for each in options)
     if runs_a_script and depth < NESTING_LIMIT:
         return written_by_script(operands[0], depth + 1)
