@@ -10295,12 +10295,9 @@ class Git:
 
     async def checkouts(self) -> list[Checkout]:
         """The main one is first."""
-        found = []
-        for block in (await self("worktree", "list", "--porcelain")).split("\n\n"):
-            fields = dict(line.partition(" ")[::2] for line in block.split("\n"))
-            if "worktree" in fields:
-                branch = fields.get("branch", "").removeprefix("refs/heads/")
-                found.append(Checkout(fields["worktree"], branch))
+        listed = await self("worktree", "list", "--porcelain")
+        entry = r"(?m)^worktree (.*)\n(?:HEAD .*\nbranch refs/heads/(.*))?"
+        found = [Checkout(path, branch) for path, branch in re.findall(entry, listed)]
         # For a submodule git names its repository, under .git/modules, in place of its folder.
         if top := await Git(self._host, found[0].path).ask("rev-parse", "--show-toplevel"):
             found[0] = found[0]._replace(path=top)
