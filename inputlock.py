@@ -11597,30 +11597,31 @@ def plain_output(data: bytes) -> str:
     return without_sequences(data.decode(errors="replace")).replace("\r\n", "\n")
 
 
-class ProcessLog:
-    """Owns the end of a process's output, and looks in it for the sign that it is ready."""
+class Keeper:
+    """Runs in a managed process's pane. It owns the end of the output, and the process's state."""
 
-    def __init__(self, ready_pattern: str, search: Callable[[str, str], bool]) -> None:
+    def __init__(self, feature: Feature, state: ProcessState) -> None:
+        self._feature = feature
         self._output = bytearray()
         self._cutter = Cutter()
-        self._window = ""
-        self._pattern = re.sub(NEEDLESS_START, r"\1", ready_pattern)
-        self._search = search
-        self.is_ready = not ready_pattern
-        self.complaint = ""
+        self._window = ""  # in which the sign of readiness is looked for
+        self._pattern = re.sub(NEEDLESS_START, r"\1", state.plan.ready_pattern)
+        self.state = state._replace(is_ready=not state.plan.ready_pattern)
+        self.is_stopping = False
 
     def feed(self, data: bytes) -> None:
         self._output += data
         if len(self._output) > 2 * LOG_KEPT:
             del self._output[:-LOG_KEPT]
-        if self.is_ready or self.complaint:
+        if self.state.is_ready or self.state.complaint:
             return
         _, whole, _ = self._cutter.feed(data)
         self._window = self._window[-READY_WINDOW:] + plain_output(whole)
         try:
-            self.is_ready = self._search(self._pattern, unix_lines(self._window))
+            is_ready = self._feature.host.search(self._pattern, unix_lines(self._window))
+            self.state = self.state._replace(is_ready=is_ready)
         except Refusal as refusal:
-            self.complaint = f"readyRegex was given up: {refusal}"
+            self.state = self.state._replace(complaint=f"readyRegex was given up: {refusal}")
 
     def tail(self, count: int) -> str:
         # A progress bar or colours can make the bytes many times as long as what shows.
@@ -11630,21 +11631,8 @@ class ProcessLog:
         shown = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
         return last_bytes(printable("\n".join(shown)), LOG_REPLY_LIMIT)
 
-
-class Keeper:
-    """Runs in a managed process's pane. It owns the log, and answers for the process."""
-
-    def __init__(self, host: Host, feature: Feature, state: ProcessState) -> None:
-        self._feature = feature
-        self._state = state
-        self.log = ProcessLog(state.plan.ready_pattern, host.search)
-        self.is_stopping = False
-
     def note_exit(self, status: int) -> None:
-        self._state = self._state._replace(has_exited=True, status=status)
-
-    def _current(self) -> ProcessState:
-        return self._state._replace(is_ready=self.log.is_ready, complaint=self.log.complaint)
+        self.state = self.state._replace(has_exited=True, status=status)
 
     async def serve(self, link: Link, is_owner: bool = False) -> None:
         """Its own failure must not keep it from hearing a stop, so only answers can fail it."""
@@ -11653,16 +11641,16 @@ class Keeper:
             if request.get("type") == "StopRequest":
                 self.is_stopping = True
             elif isinstance(request.get("lines"), int):
-                logs = self._feature.call(self.log.tail, request["lines"])
+                logs = self._feature.call(self.tail, request["lines"])
                 link.reply(request, self._feature.failure or logs)
-        if is_owner and self._state.plan.lifetime == "session":
+        if is_owner and self.state.plan.lifetime == "session":
             self.is_stopping = True
         link.close()
 
     async def _announce(self, link: Link) -> None:
         while link.alive:
-            link.post(self._current())
-            await change_in(lambda: (self._current(), link.alive))
+            link.post(self.state)
+            await change_in(lambda: (self.state, link.alive))
 
 
 class Managed:
@@ -15744,10 +15732,10 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
         create_file(script, f"{plan.command}\n".encode(errors="replace"))
     shell = ["bash"] if plan.shell == "bash" else [environment.get("SHELL") or "sh", "-i"]
     child = Child(loop, terminal.modes, terminal.size(), [*shell, script], environment)
-    relay = Tee(terminal.size(), lambda data: feature.call(keeper.log.feed, data))
+    relay = Tee(terminal.size(), lambda data: feature.call(keeper.feed, data))
     feature = Feature("This process's log", loop, relay.say)
     pane = environment.get("TMUX_PANE" if orders.backend == "tmux" else "HERDR_PANE_ID", "")
-    keeper = Keeper(loop, feature, ProcessState(plan, pane, places.socket))
+    keeper = Keeper(feature, ProcessState(plan, pane, places.socket))
     pump = Pump(loop, terminal, child, relay)
 
     def is_hung_up() -> bool:

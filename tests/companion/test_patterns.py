@@ -6,10 +6,9 @@ import signal
 import pytest
 
 from harness import INPUTLOCK, is_alive, until
-from harness.processes import action, drive, pid_of, start
+from harness.processes import action, drive, keeper_for, pid_of, start
 from harness.puppet import WORKING, Puppet
 from harness.world import write
-from inputlock import Loop, ProcessLog
 
 EXPONENTIAL = r"^(\w+\s?)+ready"
 SENTENCE = "Starting the development server in watch mode with all of its plugins, please wait"
@@ -18,19 +17,19 @@ BUILD = "".join(f"compiled module number {number} of the build\n" for number in 
 
 @pytest.mark.parametrize("pattern", [r"[\s\S]*ready", ".*ready", "(?s).*?ready", r"^.*\bready.*$"])
 def test_a_pattern_that_opens_with_anything_finds_the_end_of_a_long_build(pattern):
-    log = ProcessLog(pattern, Loop({}).search)
+    log = keeper_for(pattern)
     log.feed(BUILD.encode())
-    assert not log.is_ready
+    assert not log.state.is_ready
     log.feed(b"now ready\n")
-    assert (log.is_ready, log.complaint) == (True, "")
+    assert (log.state.is_ready, log.state.complaint) == (True, "")
 
 
 @pytest.mark.parametrize("pattern", [EXPONENTIAL, r"([\s\S]*)ready", r"(.|\n)*ready"])
 def test_a_match_that_runs_too_long_is_given_up_and_the_log_goes_on(pattern):
-    log = ProcessLog(pattern, Loop({}).search)
+    log = keeper_for(pattern)
     log.feed(f"{SENTENCE}\n{BUILD}".encode())
     log.feed(b"later\n")
-    assert "readyRegex was given up" in log.complaint
+    assert "readyRegex was given up" in log.state.complaint
     assert log.tail(1) == "later"
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from harness import INPUTLOCK, installed, is_alive, living, until
 from harness.model import Hold
-from harness.processes import action, drive, pid_of, server, start
+from harness.processes import action, drive, keeper_for, pid_of, server, start
 from harness.terminals import TOGGLE
 from harness.world import write
-from inputlock import LOG_KEPT, LOG_REPLY_LIMIT, Loop, ProcessLog
+from inputlock import LOG_KEPT, LOG_REPLY_LIMIT
 
 
 @pytest.mark.parametrize("version", ["pi", "pi-oldest"])
@@ -221,12 +221,12 @@ def test_when_the_companion_is_silent(world, settings, in_tmux, has_tool):
 
 
 def test_logs_are_plain_and_bounded():
-    log = ProcessLog("^ready 你$", Loop({}).search)
+    log = keeper_for("^ready 你$")
     for _ in range(100):
         log.feed(b"\x1b[1mnoise\x1b[m \x07" * 5000 + b"\r\n")
     for byte in "\x1b[32mready\x1b[0m 你\r\n".encode():
-        assert not log.is_ready or byte in b"\r\n"
+        assert not log.state.is_ready or byte in b"\r\n"
         log.feed(bytes([byte]))
-    assert log.is_ready and log.tail(1) == "ready 你"
+    assert log.state.is_ready and log.tail(1) == "ready 你"
     assert len(log.tail(2000).encode()) <= LOG_REPLY_LIMIT and "\x1b" not in log.tail(2000)
     assert len(log._output) <= 2 * LOG_KEPT

@@ -3,6 +3,7 @@
 import itertools
 
 from harness.model import Call
+from inputlock import Feature, Keeper, Loop, ProcessPlan, ProcessState
 
 numbers = itertools.count(1)
 
@@ -33,3 +34,8 @@ def drive(world, pane, *calls):
     pane.shows(f"DONE {number}.")
     pane.unlocks()
     return world.model.tool_results()[-len(calls) :]
+
+
+def keeper_for(ready_pattern):
+    state = ProcessState(ProcessPlan(ready_pattern=ready_pattern))
+    return Keeper(Feature("The log", Loop({}), print), state)
