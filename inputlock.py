@@ -629,10 +629,6 @@ def key_aliases(name: str) -> set[str]:
     return {name, TWIN_KEYS.get(name, name)}
 
 
-def key_label(name: str) -> str:
-    return name.title()
-
-
 def as_paste(text: str, bracketed: bool) -> bytes:
     """Input that inserts text and can do nothing else."""
     if bracketed:
@@ -1393,7 +1389,7 @@ class Mirror:
     """Owns a Screen, and brings it up to date in slices, or when someone needs it."""
 
     def __init__(self, rows: int, columns: int) -> None:
-        self._screen = Screen(rows, columns)
+        self.screen = Screen(rows, columns)  # It lags, unless it has just come from current.
         self._backlog: deque[tuple[bytes, Layout]] = deque()
         self._skipped = False
         self._fed_at = 0.0
@@ -1418,27 +1414,23 @@ class Mirror:
         self._interpret(SLICE_BYTES)
         self.deadline = max(now, self._fed_at + SLICE_EVERY_S) if self._backlog else None
 
-    @property
-    def overshot(self) -> bool:
-        return self._screen.overshot
-
     def current(self) -> Screen:
         self._interpret(self.behind)
         self.deadline = None
-        return self._screen
+        return self.screen
 
     def _interpret(self, budget: int) -> None:
         while self._backlog and budget > 0:
             data, layout = self._backlog.popleft()
             if self._skipped:
-                self._screen.skip_to(*layout)
+                self.screen.skip_to(*layout)
                 self._skipped = False
             length = complete_length(data[:budget]) if len(data) > budget else 0
             if length:
                 self._backlog.appendleft((data[length:], layout))
                 data = data[:length]
                 budget = 0
-            self._screen.feed(data)
+            self.screen.feed(data)
             self.behind -= len(data)
             budget -= len(data)
 
@@ -1797,8 +1789,8 @@ class BannerRow:
 
     @property
     def is_up_to_date(self) -> bool:
-        is_damaged = self.geometry.reserves_a_row and (self._mirror.overshot or not self.has_region)
-        return self.wanted == self.shown and not is_damaged
+        is_damaged = self._mirror.screen.overshot or not self.has_region
+        return self.wanted == self.shown and not (is_damaged and self.geometry.reserves_a_row)
 
     @property
     def is_borrowed(self) -> bool:
@@ -1969,14 +1961,11 @@ class Title:
 class Outbox:
     """Owns the bytes on their way to the agent."""
 
-    def __init__(self) -> None:
-        self.waiting = bytearray()
-        self._send: Callable[[bytearray], object] = lambda waiting: None
-        self._is_urgent = False
-
-    def connect(self, send: Callable[[bytearray], object]) -> None:
+    def __init__(self, send: Callable[[bytearray], object]) -> None:
         """send removes from the queue what the pty has taken."""
+        self.waiting = bytearray()
         self._send = send
+        self._is_urgent = False
 
     def hurry(self) -> None:
         """The next bytes go at once, so that a key's echo does not wait for our bookkeeping."""
@@ -2265,9 +2254,9 @@ class Cover:
 class Display:
     """Owns the bytes for the terminal, and decides when the three parts above may add to them."""
 
-    def __init__(self, size: Size, painter: Painter, wants_banner: bool) -> None:
+    def __init__(self, size: Size, painter: Painter, wants_banner: bool, to_agent: Outbox) -> None:
         self.to_terminal = bytearray()
-        self.to_agent = Outbox()
+        self.to_agent = to_agent
         self._painter = painter
         self._wants_banner = wants_banner
         geometry = share_out(size, wants_banner)
@@ -2440,9 +2429,9 @@ class Display:
         """When to call draw again."""
         if self._waiting_since is None:
             return None
-        return (
-            self._next_frame if self._next_frame > now else self._waiting_since + FRAME_PATIENCE_S
-        )
+        if self._next_frame > now:
+            return self._next_frame
+        return self._waiting_since + FRAME_PATIENCE_S
 
 
 # ==== Jobs ========================================================================================
@@ -2471,6 +2460,7 @@ class Refusal(Exception):
 
 Notice = Union[str, Refusal]  # for the user
 Show = Callable[[Notice], None]
+Server = Callable[["Link", Message], Job]  # of a connection, given its first line
 
 
 @contextlib.contextmanager
@@ -2537,10 +2527,6 @@ def parse_object(line: bytes | bytearray | str) -> Message:
 
 
 # ---- Time
-
-
-class Clock(Protocol):
-    now: float
 
 
 def earliest(*deadlines: float | None) -> float | None:
@@ -3989,12 +3975,6 @@ class AgentCommand(NamedTuple):
         return os.path.basename(argv[launched_word(argv)]) if argv else ""
 
     @property
-    def variables(self) -> dict[str, str]:
-        """Those that `env` gives the agent."""
-        words = (word for word in self.launcher if re.match(r"\w+=", word))
-        return dict(word.partition("=")[::2] for word in words)
-
-    @property
     def opens_an_interface(self) -> bool:
         uses = AGENTS.get(self.name, Agent()).plain_uses
         if not (self.launcher and uses):
@@ -4223,42 +4203,35 @@ class TitleSource:
         self.is_in_progress = is_shown and self._sight.agent.progress
 
 
-class StatusRecord(NamedTuple):
-    state: str
-    message: str
-
-
 class StatusSource:
     """Owns what a program has reported by OSC 7501. The record with no id is its main one."""
 
     def __init__(self, idle_message: str) -> None:
         """A report of work counts as idle if its message matches idle_message."""
-        self._idle_message = idle_message
-        self._records: dict[str, StatusRecord] = {}
+        self._is_idle_message = re.compile(idle_message or "(?!)").fullmatch
+        self._records: dict[str, tuple[str, str]] = {}  # the state and the message, by id
         self._questions = 0
         self._runs = 0
         self._reports = 0
         self._outcome = ""
 
     @property
-    def _dialog(self) -> StatusRecord | None:
-        return next((each for each in self._records.values() if each.state == "blocked"), None)
+    def _questions_asked(self) -> list[str]:
+        return [message for state, message in self._records.values() if state == "blocked"]
 
     @property
     def _is_running(self) -> bool:
         followed = [self._records[""]] if "" in self._records else self._records.values()
-        return self._dialog is not None or any(
-            state == "working" and not re.fullmatch(self._idle_message or "(?!)", message)
-            for state, message in followed
-        )
+        work = [message for state, message in followed if state == "working"]
+        return bool(self._questions_asked) or not all(map(self._is_idle_message, work))
 
     @property
     def reading(self) -> Reading | None:
         if not self._records:
             return None
         reading = Reading("status", self._is_running, runs=self._runs, reports=self._reports)
-        if asking := self._dialog:
-            reading = reading._replace(dialog=Dialog.ASKED, question_text=asking.message)
+        if asking := self._questions_asked:
+            reading = reading._replace(dialog=Dialog.ASKED, question_text=asking[0])
         return reading._replace(question=self._questions if asking else 0, outcome=self._outcome)
 
     def clear(self, name: str = "") -> None:
@@ -4276,27 +4249,26 @@ class StatusSource:
             message = ""
             with contextlib.suppress(ValueError):
                 message = a2b_base64(fields.get("msg", "") + "==").decode(errors="replace")
-            self._store(name, StatusRecord(state, message))
+            self._store(name, state, message)
 
-    def _store(self, name: str, record: StatusRecord) -> None:
-        before = self._records.get(name)
+    def _store(self, name: str, state: str, message: str) -> None:
+        before = self._records.get(name, ("", ""))
         was_running = self._is_running
-        if before or not name or len(self._records) < RECORD_LIMIT:
-            self._records[name] = record
-        if record.state == "blocked" and record != before:
+        if name in self._records or not name or len(self._records) < RECORD_LIMIT:
+            self._records[name] = state, message
+        if state == "blocked" and (state, message) != before:
             self._questions += 1
         if not name or "" not in self._records:
             self._reports += 1
         # Of a very short run, an agent may report only the end.
-        state_before = before.state if before else ""
-        has_new_ending = record.state in ("done", "error") and record.state != state_before
-        began_and_ended = state_before in OUTCOMES and has_new_ending
+        has_new_ending = state in ("done", "error") and state != before[0]
+        began_and_ended = before[0] in OUTCOMES and has_new_ending
         if not was_running and (self._is_running or began_and_ended):
             self._runs += 1
         if self._is_running:
             self._outcome = ""
         elif was_running or began_and_ended:
-            self._outcome = OUTCOMES.get(record.state, "done")
+            self._outcome = OUTCOMES.get(state, "done")
 
 
 class HookSource:
@@ -4345,7 +4317,7 @@ class ReportedDialog:
     Claude and Codex report one before they show it, and an Esc in between kills the turn.
     """
 
-    def __init__(self, clock: Clock, sight: Sight) -> None:
+    def __init__(self, clock: Host, sight: Sight) -> None:
         self._clock = clock
         self._sight = sight
         self._question = 0
@@ -4373,7 +4345,7 @@ class ReportedDialog:
 class ShellLookout:
     """Owns the signs that an agent behind ssh or a shell has died, while the wrapper runs on."""
 
-    def __init__(self, clock: Clock, sight: Sight) -> None:
+    def __init__(self, clock: Host, sight: Sight) -> None:
         self._clock = clock
         self._sight = sight
         self._saw_line_editor = False
@@ -4803,10 +4775,6 @@ class View:
     def hide(self) -> None:
         self._focus.pop(self)
 
-    async def finish(self) -> None:
-        """The agent has ended."""
-        self.hide()
-
     def follow(self, columns: int) -> None:
         """Catches up with what has happened by itself."""
 
@@ -4823,7 +4791,7 @@ class View:
 class Focus:
     """Owns the stack of views that have the keyboard, and the delay after a change of hands."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Host) -> None:
         self._clock = clock
         self.stack: list[View] = []
         self.changed_at = NEVER
@@ -4884,7 +4852,7 @@ class Drop(enum.Enum):
 class Notices:
     """Owns what the bottom row says for a moment."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Host) -> None:
         self._clock = clock
         self._text = ""
         self._text_until = NEVER
@@ -5141,14 +5109,14 @@ class Rest:
         return self.pieces.popleft()
 
     def row(self, room: int) -> Row:
-        shown = [piece.text[-room:] or f"‹{key_label(piece.name)}›" for piece in self.pieces]
+        shown = [piece.text[-room:] or f"‹{piece.name.title()}›" for piece in self.pieces]
         return LineEditor("…" + "".join(shown[-room:])).row(room)
 
 
 class Draft:
     """Owns all that the bottom row holds, and the texts that were cleared from it."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Host) -> None:
         self._clock = clock
         self.rest = Rest()
         self.line = Line()  # the one that is open
@@ -5312,7 +5280,7 @@ class Presses:
 class AgentInput:
     """Owns the way to the agent: what has been sent, and what must wait before it is."""
 
-    def __init__(self, clock: Clock, outbox: Outbox, takes_pastes: Callable[[], bool]) -> None:
+    def __init__(self, clock: Host, outbox: Outbox, takes_pastes: Callable[[], bool]) -> None:
         self._clock = clock
         self.outbox = outbox
         self._takes_pastes = takes_pastes
@@ -6228,7 +6196,6 @@ WRITTEN_FILES_LIMIT = 10_000
 SCRIPT_LIMIT = 64 * 1024  # of a shell command, as far as it is searched for writes
 WRITTEN_BY_CALL_LIMIT = 200
 TOUCHED_LIMIT = 100  # more names than a question has room for
-NESTING_LIMIT = 4  # of shells within shells
 STRIKES_THAT_END_A_TURN = 2
 
 PROMPTS = {
@@ -6324,7 +6291,7 @@ def written_by_git(command: list[str]) -> list[str]:
     return [os.path.join(*folders, path) for path in operands]
 
 
-def written_by_command(words: list[str], depth: int) -> list[str]:
+def written_by_command(words: list[str]) -> list[str]:
     """The operands that one simple command writes to."""
     program = os.path.basename(words[0]) if words else ""
     options = [word for word in words[1:] if word.startswith("-")]
@@ -6344,13 +6311,12 @@ def written_by_command(words: list[str], depth: int) -> list[str]:
         return [word.removeprefix("of=") for word in operands if word.startswith("of=")]
     if program == "git":
         return written_by_git(words)
-    runs_a_script = program in ("sh", "bash", "zsh") and any("c" in each for each in options)
-    if runs_a_script and depth < NESTING_LIMIT:
-        return written_by_script(operands[0], depth + 1)
+    if program in ("sh", "bash", "zsh") and any("c" in each for each in options):
+        return written_by_script(operands[0])  # Quotes double at each level, so few can nest.
     return []
 
 
-def written_by_script(script: str, depth: int = 0) -> list[str]:
+def written_by_script(script: str) -> list[str]:
     """The paths that a shell script writes to in one of the common ways."""
     folders = [""]  # A subshell has its own, which ends with it.
     paths = []
@@ -6366,7 +6332,7 @@ def written_by_script(script: str, depth: int = 0) -> list[str]:
             words = ["env"]
             if command[:1] in (["cd"], ["pushd"]) and command[1:]:
                 folders[-1] = os.path.join(folders[-1], command[-1])
-            written = written_by_command(command, depth)
+            written = written_by_command(command)
             paths += [os.path.join(folders[-1], path) for path in written]
             if text.endswith("("):
                 folders.append(folders[-1])
@@ -6849,12 +6815,6 @@ def dialogue(turns: Iterable[Turn], limit: int) -> str:
     return last_bytes("\n\n".join(said), limit)
 
 
-def final_answer(turns: Sequence[Turn]) -> str:
-    """What the assistant said after the last prompt or tool call."""
-    parts = itertools.takewhile(lambda turn: turn.role == "assistant", reversed(turns))
-    return "\n\n".join(reversed([turn.text for turn in parts]))
-
-
 def recap(earlier: Iterable[Turn]) -> str:
     """Tells a new process what was said in the chat before it."""
     so_far = dialogue(earlier, RECAP_BYTES)
@@ -6902,6 +6862,7 @@ class ChatBackend:
     program = ""  # as the user knows it
     can_edit = False
     keeps_its_fork = False  # So its process can end and start again, and lose nothing.
+    interruption: Message = {}  # the line that stops an answer
 
     def __init__(self, feature: Feature, lane: Lane, log: ChatLog) -> None:
         self._host = feature.host
@@ -6948,9 +6909,6 @@ class ChatBackend:
         """What the model had before the first question, under headings for an export."""
         raise NotImplementedError
 
-    def _interrupt(self) -> None:
-        raise NotImplementedError
-
     def _answered(self, line: Message) -> object:
         """The id of the request to which this line is the reply, or None."""
         raise NotImplementedError
@@ -6963,7 +6921,7 @@ class ChatBackend:
 
     async def stop(self) -> None:
         self.is_stopped = True
-        self._interrupt()
+        self._link.send(**self.interruption)
         if not await Until(lambda: not self.is_answering, STOP_WAIT_S):
             self.suspend()
 
@@ -7138,7 +7096,7 @@ class Receipt:
         self.refusal = refusal or self.refusal
         self.is_closed = True
 
-    async def follow(self, clock: Clock, latest: Latest, look: Callable[[], Job]) -> None:
+    async def follow(self, clock: Host, latest: Latest, look: Callable[[], Job]) -> None:
         """Returns once it is closed. look brings it up to date with the record."""
         sent_at = clock.now
         busy_at = sent_at
@@ -7305,10 +7263,11 @@ class MainAgent:
 
     def __init__(self, terminal: AgentTerminal) -> None:
         self._host = terminal.desk.host
-        self._terminal = terminal
+        self.terminal = terminal
         self._input = terminal.desk.agent
         self._sight = terminal.signals.sight
-        self._environment = {**self._host.environment, **terminal.command.variables}
+        by_env = [word.partition("=")[::2] for word in terminal.command.launcher if "=" in word]
+        self._environment = {**self._host.environment, **dict(by_env)}
         self._is_remote = terminal.command.program in REMOTE_SHELLS
         self.cwd = self._host.environment.get("PWD", "")
         self.session = Session()  # as last known
@@ -7372,7 +7331,7 @@ class MainAgent:
 
         def is_ready() -> bool:
             shows_editor = self.editor_state() is not EditorState.HIDDEN
-            is_listening = shows_editor and self._terminal.display.takes_pastes()
+            is_listening = shows_editor and self.terminal.display.takes_pastes()
             return is_listening or not self.latest.is_at_rest
 
         if self._sight.agent.name in AGENTS and self._host.now < self._starts_by:
@@ -7425,7 +7384,7 @@ class MainAgent:
         await self.started()
         self._following.require()
         self.refuse_a_dialog()
-        if self._sight.agent.name in AGENTS and not self._terminal.display.takes_pastes():
+        if self._sight.agent.name in AGENTS and not self.terminal.display.takes_pastes():
             raise Refusal("the agent is not ready for a prompt")
         record = None if self._is_remote else await self._record()
         with contextlib.ExitStack() as claim:
@@ -7455,7 +7414,7 @@ class MainAgent:
 
     async def _await_empty_editor(self) -> None:
         """The screen may still show the prompt before this one, or be half drawn."""
-        keyboard = self._terminal.keyboard
+        keyboard = self.terminal.keyboard
 
         def is_decided() -> bool:
             is_free = self.editor_state() in (EditorState.EMPTY, EditorState.UNKNOWN)
@@ -7474,7 +7433,7 @@ class MainAgent:
         if editor is EditorState.HIDDEN:
             raise Refusal("the agent's input is not on its screen; close its picker or view")
         # Only where we cannot read the screen do typed keys count.
-        followed = self._terminal.keyboard.editor
+        followed = self.terminal.keyboard.editor
         is_unsure = editor is EditorState.UNKNOWN and followed.shows_history
         if editor is EditorState.DRAFT or followed.holds_text or is_unsure:
             raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
@@ -7483,7 +7442,7 @@ class MainAgent:
 
     async def _press_enter(self) -> None:
         try:
-            await Until(lambda: not self._terminal.display.to_agent.waiting)
+            await Until(lambda: not self.terminal.display.to_agent.waiting)
             await pause(ENTER_AFTER_PASTE_S)
             self.refuse_a_dialog()
             self._input.outbox.add(b"\r")
@@ -7518,17 +7477,17 @@ class MainAgent:
         if has_left and (not receipt.can_be_shown or (receipt.is_behind_a_run and is_late)):
             receipt.note_unconfirmed()
         may_be_on_its_way = receipt.has_run and not receipt.is_behind_a_run
-        is_untouched = self._terminal.keyboard.editor.latest.at < entered_at
+        is_untouched = self.terminal.keyboard.editor.latest.at < entered_at
         if is_late and is_untouched and not (has_left or may_be_on_its_way or receipt.reason):
             receipt.close(refusal="the agent did not take the prompt when Enter was pressed")
 
     async def _erase(self, text: str, typed_at: float) -> None:
         """A prompt that did not go can be left in the editor, where it would spoil the next."""
-        keyboard = self._terminal.keyboard
+        keyboard = self.terminal.keyboard
         await Until(lambda: self.latest.dialog in (Dialog.NONE, Dialog.DEFERRED))
         is_left = self.editor_state() is EditorState.DRAFT and not self._receipts
         if is_left and keyboard.editor.latest.at < typed_at:
-            rows = text.count("\n") + len(text) // self._terminal.display.geometry.agent.columns
+            rows = text.count("\n") + len(text) // self.terminal.display.geometry.agent.columns
             self._input.insert(ERASE_A_LINE * min(2 * rows + 2, ERASED_LINES_LIMIT))
 
     # ---- The rest
@@ -7537,7 +7496,7 @@ class MainAgent:
         """For an agent at rest, or one that can be steered. None asks for another try."""
         if await self.conversation() != session:
             return Delivery.KEPT
-        if self._terminal.keyboard.unrest_s:  # What is being typed may be /clear.
+        if self.terminal.keyboard.unrest_s:  # What is being typed may be /clear.
             return None
         await self.submit(merge.as_one_prompt)
         return Delivery.SENT
@@ -7565,10 +7524,10 @@ class MainAgent:
         return run.answer if run and run.is_closed and run.has_arrived and run.outcome else None
 
     def notify(self, text: Notice) -> None:
-        self._terminal.desk.notices.say(text, 2 * NOTICE_S)
+        self.terminal.desk.notices.say(text, 2 * NOTICE_S)
 
     def repaint(self) -> None:
-        self._terminal.pty.ask_for_repaint()
+        self.terminal.pty.ask_for_repaint()
 
 
 # ==== Codex =======================================================================================
@@ -7708,7 +7667,7 @@ class GeminiAgent(MainAgent):
 
     def follow(self, reading: Reading) -> Reading:
         sight = self._sight
-        signals = self._terminal.signals
+        signals = self.terminal.signals
         has_title = reading.running or signals.title.text.startswith("◇")
         if signals.shell.has_shell:
             return reading
@@ -7878,11 +7837,6 @@ def opencode_ending(message: Message) -> list[Entry]:
     return [Entry(Step.WORK)] if message.get("finish") == "tool-calls" else [said, Entry(Step.DONE)]
 
 
-def opencode_question(asked: Message) -> str:
-    questions = [text_in(each, "question") for each in list_in(asked, "questions", dict)]
-    return " ".join([*questions, text_in(asked, "permission"), *list_in(asked, "patterns", str)])
-
-
 class OpencodeAgent(MainAgent):
     """opencode on its pty. It owns what the plugin has relayed."""
 
@@ -7957,12 +7911,14 @@ class OpencodeAgent(MainAgent):
         # A run that ends on a tool call has had that call declined.
         outcome = Step.INTERRUPTED if last_step is Step.WORK else last_step
         dialog = Dialog.OPENED if view.has_picker else Dialog.NONE
+        words = [text_in(each, "question") for each in list_in(view.asked, "questions", dict)]
+        words += [text_in(view.asked, "permission"), *list_in(view.asked, "patterns", str)]
         return Reading(
             "bridge",
             is_running,
             Dialog.ASKED if view.asked else dialog,
             question=zlib.crc32(text_in(view.asked, "id").encode()),
-            question_text=opencode_question(view.asked),
+            question_text=" ".join(words),
             outcome=outcome.value if outcome and self._runs and not is_running else "",
             menu=Menu.IN_EDITOR if view.is_completing else Menu.NONE,
             is_in_side_view=view.shown != view.root,
@@ -8026,6 +7982,7 @@ CLAUDE_PATH_VALUES = set(
 )
 HOOK_WAIT_S = 60.0
 HOOK_REFUSES = 2  # as an exit status
+CLAUDE_INTERRUPT = {"subtype": "interrupt"}
 # A hook that reports on the agent's pane must not take the side chat's work for the main agent's.
 HIDDEN_FROM_HOOKS = ("INPUTLOCK_SOCKET", "TMUX_PANE", "HERDR_ENV", "HERDR_PANE_ID")
 ALWAYS = "Yes, for the rest of this chat"
@@ -8281,13 +8238,12 @@ class ClaudeChat(ChatBackend):
     """A second Claude, on a fork that it never saves. It must ask us before each tool call."""
 
     program = "Claude"
+    interruption = {"type": "control_request", "request_id": "", "request": CLAUDE_INTERRUPT}
 
-    def __init__(
-        self, feature: Feature, lane: Lane, log: ChatLog, main: ClaudeAgent, command: AgentCommand
-    ) -> None:
+    def __init__(self, feature: Feature, lane: Lane, log: ChatLog, main: ClaudeAgent) -> None:
         super().__init__(feature, lane, log)
         self._main = main
-        self._command = command
+        self._command = main.terminal.command
         self._cwd = ""
         self._path = self._host.places.scratch(".json")  # of its settings
         self._given_settings: Message = {}
@@ -8314,7 +8270,9 @@ class ClaudeChat(ChatBackend):
         is_a_path = given and not given.lstrip().startswith("{")
         settings = read_document(given) if is_a_path else parse_object(given)
         self._given_settings = dict(settings)
-        layers = [*self._main.settings_for(self._cwd), settings]
+        # Which servers are approved must be known before a side Claude starts, and can tell.
+        layers = [claude_document(self._cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
+        layers += [claude_document(self._main.folder, "settings.json"), settings]
         disabled = list_in(settings, "disabledMcpjsonServers", str)
         settings["disabledMcpjsonServers"] = disabled + unapproved_servers(self._cwd, layers)
         permissions = object_in(settings, "permissions")
@@ -8427,9 +8385,6 @@ class ClaudeChat(ChatBackend):
         if answer == ALWAYS:
             self._is_trusted_with.add(doubt)
         return answer in (YES, ALWAYS)
-
-    def _interrupt(self) -> None:
-        self._link.send(type="control_request", request_id="", request={"subtype": "interrupt"})
 
     async def models(self) -> list[str]:
         listed = list_in(await self._control("list_models"), "models", dict)
@@ -8548,13 +8503,13 @@ class ClaudeAgent(MainAgent):
         self.has_our_chat = not terminal.command.is_out_of_reach
         self._claudes_pid = 0  # once it has been found
         self._started_after = time.time() - CLOCK_SLACK_S
-        self._folder = os.path.expanduser(self._environment.get("CLAUDE_CONFIG_DIR") or "~/.claude")
-        self._sessions = os.path.join(self._folder, "sessions")
+        self.folder = os.path.expanduser(self._environment.get("CLAUDE_CONFIG_DIR") or "~/.claude")
+        self._sessions = os.path.join(self.folder, "sessions")
         if self.has_our_chat:
             Feature("Following Claude", self._host, self.notify).start(self._watch_session())
 
     def follow(self, reading: Reading) -> Reading:
-        has_shell = self._terminal.signals.shell.has_shell
+        has_shell = self.terminal.signals.shell.has_shell
         if reading.source != "status" and not has_shell and self._sight.shows(CLAUDE_DIALOG):
             reading = Reading("screen", True, Dialog.ASKED)
         is_free = reading.running and self._sight.shows(CLAUDE_FREE_PROMPT)
@@ -8563,12 +8518,12 @@ class ClaudeAgent(MainAgent):
     def editor_state(self) -> EditorState:
         editor = super().editor_state()
         # Over ssh, a row that begins with $ could be a shell's.
-        plain = self._terminal.command.launcher and re.search(CLAUDE_PLAIN_EDITOR, self._sight.text)
+        plain = self.terminal.command.launcher and re.search(CLAUDE_PLAIN_EDITOR, self._sight.text)
         if editor is EditorState.HIDDEN and plain:
             return EditorState.DRAFT if plain[1] else EditorState.EMPTY
         # After a run, Claude suggests a prompt in its empty editor, in dim letters.
         is_at_its_start = len(self._sight.before_cursor.split()) == 1
-        is_dim = is_at_its_start and self._terminal.display.mirror.current().is_dim_past_cursor()
+        is_dim = is_at_its_start and self.terminal.display.mirror.current().is_dim_past_cursor()
         return EditorState.EMPTY if editor is EditorState.DRAFT and is_dim else editor
 
     def _live_registration(self) -> Message:
@@ -8589,7 +8544,7 @@ class ClaudeAgent(MainAgent):
         return record if is_ours and has_id and is_interactive else {}
 
     async def conversation(self) -> Session:
-        pids = [self._terminal.pty.pid]
+        pids = [self.terminal.pty.pid]
         if not self._registration(pids[0]):  # Behind a launcher, Claude is a descendant.
             family = with_descendants(pids, await process_table(self._host))
             pids = list(filter(self._registration, family))
@@ -8616,7 +8571,7 @@ class ClaudeAgent(MainAgent):
 
     async def _watch_session(self) -> None:
         """Only an Enter can have resumed or cleared a conversation."""
-        editor = self._terminal.keyboard.editor
+        editor = self.terminal.keyboard.editor
         await self.started()
         while True:
             self.look_up_session()
@@ -8631,13 +8586,8 @@ class ClaudeAgent(MainAgent):
     def is_saved(self, session: Session) -> bool:
         return self._environment.get("CLAUDE_CODE_SKIP_PROMPT_HISTORY", "") in ("", "0")
 
-    def settings_for(self, cwd: str) -> list[Message]:
-        """Which servers are approved must be known before a side Claude starts, and can tell."""
-        project = [claude_document(cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
-        return [claude_document(self._folder, "settings.json"), *project]
-
     def _transcripts(self, session: Session) -> list[str]:
-        projects = os.path.join(self._folder, "projects")
+        projects = os.path.join(self.folder, "projects")
         paths = [os.path.join(projects, name, f"{session.id}.jsonl") for name in names_in(projects)]
         return [path for path in paths if os.path.isfile(path)]
 
@@ -8676,18 +8626,20 @@ class ClaudeAgent(MainAgent):
         if not await self._record():
             return None
         give_up = self._host.now + RECORD_WAIT_S
-        age_s = self._host.now - self._terminal.desk.lock.run_began_at + REPORT_LAG_S
+        age_s = self._host.now - self.terminal.desk.lock.run_began_at + REPORT_LAG_S
         began_at = timestamp(max(0.0, time.time() - age_s))
-        while True:
-            excerpt = await self.read(self.session, Excerpt())
-            is_worth_waiting = self.latest.is_at_rest and self._host.now < give_up
-            if excerpt.settled_at >= began_at or not is_worth_waiting:
-                has_no_record = not excerpt.end and self._terminal.desk.lock.runs
-                return None if has_no_record else final_answer(excerpt.turns)
+        excerpt = await self.read(self.session, Excerpt())
+        while excerpt.settled_at < began_at and self.latest.is_at_rest and self._host.now < give_up:
             await pause(POLL_S)
+            excerpt = await self.read(self.session, Excerpt())
+        if not excerpt.end and self.terminal.desk.lock.runs:
+            return None
+        # The answer is what the assistant said after the last prompt or tool call.
+        said = itertools.takewhile(lambda turn: turn.role == "assistant", reversed(excerpt.turns))
+        return "\n\n".join(reversed([turn.text for turn in said]))
 
     def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
-        return ClaudeChat(feature, lane, log, self, self._terminal.command)
+        return ClaudeChat(feature, lane, log, self)
 
 
 # ==== Pi ==========================================================================================
@@ -9534,7 +9486,7 @@ class Pi:
         self._notes: list[str] = []  # for the model
         self.run = PiRun(is_running=False, before=Reading())
         self._duties: dict[str, Callable[[], Until]] = {}
-        self._sides: dict[str, Callable[[Link, Message], Job]] = {}
+        self._sides: dict[str, Server] = {}
         self.written = WrittenFiles()
         self._noting_writes = Turnstile()
         self.session = Session()
@@ -9569,7 +9521,7 @@ class Pi:
             self.calls.tell("pi.sendMessage", note, how)
             self._notes = []
 
-    def expect_side(self, role: str, serve: Callable[[Link, Message], Job]) -> None:
+    def expect_side(self, role: str, serve: Server) -> None:
         self._sides[role] = serve
 
     async def serve(self, link: Link, hello: Message, hear: Callable[[Message], None]) -> None:
@@ -9733,6 +9685,7 @@ class PiChat(ChatBackend):
     program = "Pi"
     can_edit = True
     keeps_its_fork = True
+    interruption = {"type": "abort"}
 
     def __init__(self, feature: Feature, lane: Lane, log: ChatLog, main: Pi) -> None:
         super().__init__(feature, lane, log)
@@ -9813,7 +9766,11 @@ class PiChat(ChatBackend):
             await self._side.call("own.append", hidden_message("btw-recap", so_far))
         self._has_been_asked = True
         if self._log.with_history and self._main.alive and self._main.session == self.origin:
-            await self._catch_up()
+            after = self._caught_up_to
+            news = await self._main.calls.history(CATCH_UP_BYTES, CATCH_UP_TURN_LIMIT, after)
+            if text := catch_up(news.turns, news.is_complete):
+                await self._side.call("own.append", hidden_message("btw-catch-up", text))
+            self._caught_up_to = news.leaf
         self._last_error = ""
         self._has_begun = False
         self._begin()
@@ -9826,13 +9783,6 @@ class PiChat(ChatBackend):
             await self._command("set_model", provider=provider, modelId=model)
             await self._command("set_thinking_level", level=main.thinking)
             self._in_force = wanted
-
-    async def _catch_up(self) -> None:
-        calls = self._main.calls
-        history = await calls.history(CATCH_UP_BYTES, CATCH_UP_TURN_LIMIT, self._caught_up_to)
-        if text := catch_up(history.turns, history.is_complete):
-            await self._side.call("own.append", hidden_message("btw-catch-up", text))
-        self._caught_up_to = history.leaf
 
     async def _prompt(self, question: str) -> None:
         link = self._link
@@ -9849,9 +9799,6 @@ class PiChat(ChatBackend):
             note = "An extension of yours took this question, so no model saw it."
             self._log.transcript.add("note", note)
             self._finish()
-
-    def _interrupt(self) -> None:
-        self._link.send(type="abort")
 
     async def models(self) -> list[str]:
         return list_in(await self._main.calls.get("own.models"), "models", str)
@@ -10002,7 +9949,7 @@ class PiChat(ChatBackend):
             diff = text_in(object_in(result, "details"), "diff")
             self._log.end_call(call, outcome, diff or text_of(result), is_diff=bool(diff))
         elif kind == "turn_end" and self._lane.ends_the_turn:
-            self._interrupt()  # Pi ignores `terminate` if a permitted call ran beside that one.
+            self._link.send(type="abort")  # Pi ignores `terminate` beside a permitted call.
         elif kind == "auto_retry_start":
             self._log.note_doing(f"retrying: {self._last_error}")
         elif kind == "extension_ui_request":
@@ -10086,7 +10033,7 @@ class PiAgent(MainAgent):
 
     def is_output_row(self, y: int) -> bool:
         """Pi's editor lies between the last two rules on the screen."""
-        screen = self._terminal.display.mirror.current()
+        screen = self.terminal.display.mirror.current()
         rules = [row for row in range(screen.rows) if screen.line(row, 2) == "──"]
         return len(rules) >= 2 and y < rules[-2] and not self.pi.editor.completing
 
@@ -10749,7 +10696,13 @@ class Conversation:
             untracked = await git("ls-files", "--others", "--exclude-standard", "--", ":/")
         changes = await git.changes("--name-only")
         note = "only the names of the changed files are attached"
-        if not (changes and await self.backend.guards_files()) or await self._may_show(changes):
+        may_show = not (changes and await self.backend.guards_files())
+        if not may_show:
+            title = "Your gates do not see a diff. Send the changed lines of these files?"
+            names = ", ".join(changes.split("\n"))
+            asked = Question(f"{title}\n{names}", ["Only their names", YES])
+            may_show = await self.log.pose(asked) == YES
+        if may_show:
             changes = await git.changes("--stat", "--patch")
             note = "the working tree's changes are attached"
         whole = f"Untracked files:\n{untracked[: DIFF_LIMIT // 4] or '(none)'}\n\n{changes}"
@@ -10760,11 +10713,6 @@ class Conversation:
         self.transcript.add("note", note)
         attached = f"Since the last commit ({note}):\n<changes>\n{whole[:DIFF_LIMIT]}\n</changes>"
         return f"{attached}\n\n{question}"
-
-    async def _may_show(self, files: str) -> bool:
-        names = ", ".join(files.split("\n"))
-        title = f"Your gates do not see a diff. Send the changed lines of these files?\n{names}"
-        return await self.log.pose(Question(title, ["Only their names", YES])) == YES
 
     # ---- What leaves the chat
 
@@ -11362,18 +11310,14 @@ class PaneOrders(NamedTuple):
     task: Message = {}
 
 
-class PaneArrival(NamedTuple):
-    """The first line from what runs in a new pane."""
-
-    path: str = ""
+Placing = Callable[[list[str]], Job]  # opens a pane for a command line, and gives its id
 
 
 class Multiplexer:
     """Owns the choice between Herdr, tmux and neither, and starts inputlock in new panes."""
 
     def __init__(self, host: Host, inherited_options: list[str]) -> None:
-        self._host = host
-        self._places = host.places
+        self.host = host
         self.inherited_options = inherited_options  # for a wrapper in a new pane
         self.is_leaving = False  # Then the agent is hung up, and our own pane closes.
         self._backend = ""
@@ -11383,14 +11327,14 @@ class Multiplexer:
 
     async def configure(self) -> None:
         async with self._choosing:
-            backend = self._host.settings["process.backend"]
+            backend = self.host.settings["process.backend"]
             if backend != self._backend:
-                self.panes = await find_panes(self._host, backend)
+                self.panes = await find_panes(self.host, backend)
                 self._backend = backend
 
     @property
     def pane(self) -> str:
-        return self.panes.own if self.panes else pane_named_by(self._host.environment)
+        return self.panes.own if self.panes else pane_named_by(self.host.environment)
 
     def required(self) -> Panes:
         if self.panes is None:
@@ -11400,11 +11344,11 @@ class Multiplexer:
     def leave(self) -> None:
         self.is_leaving = True
 
-    async def launch(self, task: NamedTuple, cwd: str, place: Callable[[list[str]], Job]) -> Link:
-        """Gives the link to what runs in the new pane. `place` opens that, and gives its id."""
+    async def launch(self, task: NamedTuple, cwd: str, place: Placing) -> Link:
+        """Gives the link to what runs in the new pane."""
         panes = self.required()
-        path = self._places.scratch(".json")
-        orders = PaneOrders(self._places.socket, panes.name, cwd, self._host.environment)
+        path = self.host.places.scratch(".json")
+        orders = PaneOrders(self.host.places.socket, panes.name, cwd, self.host.environment)
         orders = orders._replace(path=path, task=as_message(task))
         self._arrivals[path] = None
         try:
@@ -11422,7 +11366,7 @@ class Multiplexer:
         return link
 
     async def receive(self, link: Link, message: Message) -> bool:
-        path = from_message(PaneArrival, message).path
+        path = text_in(message, "path")
         if path in self._arrivals:
             self._arrivals[path] = link
         return path in self._arrivals
@@ -11938,9 +11882,7 @@ class PiTask(NamedTuple):
     owner: str = ""  # the socket of the wrapper that takes its merges
 
 
-async def open_pi(
-    pi: Pi, multiplexer: Multiplexer, task: PiTask, cwd: str, place: Callable[[list[str]], Job]
-) -> None:
+async def open_pi(pi: Pi, multiplexer: Multiplexer, task: PiTask, cwd: str, place: Placing) -> None:
     """Starts a second Pi in a pane, with no more access than the first."""
     setup = await pi.calls.setup()
     command = pi.command.in_a_pane(setup, is_same_folder=cwd == pi.cwd)
@@ -12071,19 +12013,18 @@ class Worktrees:
         return path
 
     async def _check_out(self, path: str, arguments: list[str]) -> None:
+        warn = functools.partial(self._pi.calls.notify, level="warning")
         try:
             await self._git("worktree", "add", "--quiet", *arguments)
         except Refusal as refusal:
             if not os.path.exists(os.path.join(path, ".git")):
                 raise
-            self._pi.calls.notify(
-                f"The post-checkout hook failed, and the worktree stays: {refusal}", "warning"
-            )
+            warn(f"The post-checkout hook failed, and the worktree stays: {refusal}")
         try:
             source = Git(self._host, await self._git("rev-parse", "--show-toplevel"))
             await source.copy_included(path)
         except Refusal as refusal:
-            self._pi.calls.notify(str(refusal), "warning")
+            warn(str(refusal))
 
     # ---- cleanup
 
@@ -12147,10 +12088,8 @@ async def begin_task(main: PiAgent, task: PiTask) -> None:
 class PaneChat:
     """The words of /btw that concern a chat in a pane. It owns how far that has been merged."""
 
-    def __init__(
-        self, host: Host, pi: Pi, multiplexer: Multiplexer, merges: Merges, task: PiTask
-    ) -> None:
-        self._host = host
+    def __init__(self, pi: Pi, multiplexer: Multiplexer, merges: Merges, task: PiTask) -> None:
+        self._host = multiplexer.host
         self._pi = pi
         self._multiplexer = multiplexer
         self._merges = merges
@@ -12578,7 +12517,7 @@ class Banner:
 
     def _ways(self, with_command: bool = False) -> list[str]:
         """How to toggle."""
-        keys = [key_label(key) for key in toggle_keys(self._settings)]
+        keys = [key.title() for key in toggle_keys(self._settings)]
         if with_command:
             return [either([*keys, "/lock"]), either([keys[-1], "/lock"])]
         return [either(keys), keys[-1]]
@@ -12586,7 +12525,7 @@ class Banner:
     @property
     def _stop_keys(self) -> str:
         keys = self._desk.agent.keys.interrupt
-        return key_label(keys[0]).replace("Escape", "Esc") + " twice" * (len(keys) > 1)
+        return keys[0].title().replace("Escape", "Esc") + " twice" * (len(keys) > 1)
 
     def _drop_hints(self) -> list[str]:
         drop = self._desk.notices.drop
@@ -12710,7 +12649,7 @@ def question_frame(question: Question, columns: int, most: int) -> Frame:
 
 
 def describe_command(command: Command) -> str:
-    return f"{command.spelling:17} {key_label(command.key):7} {command.help}"
+    return f"{command.spelling:17} {command.key.title():7} {command.help}"
 
 
 class ChatView(View):
@@ -12742,7 +12681,7 @@ class ChatView(View):
 
     @property
     def _key(self) -> str:
-        return key_label(self._desk.host.settings["sideChatKey"])
+        return str(self._desk.host.settings["sideChatKey"]).title()
 
     @property
     def conversation(self) -> Conversation:
@@ -12755,10 +12694,6 @@ class ChatView(View):
             self.chat.open()
         self._focus.push(self)
         self.conversation.follow_view(is_showing=True)
-
-    async def finish(self) -> None:
-        self.hide()
-        await self.chat.close()
 
     def _keep_unsent_question(self) -> None:
         self.news = ""
@@ -12864,7 +12799,7 @@ class ChatView(View):
         elif bound:
             # Some terminals send an AltGr letter as Alt and that letter.
             if key.name.startswith("alt+") and self._input.is_mid_word(key):
-                raise Refusal(f"{key_label(key.name)} does nothing in the middle of a word")
+                raise Refusal(f"{key.name.title()} does nothing in the middle of a word")
             bound[0].run("", self.flash)
         elif key.name == "enter":
             self._submit(key)
@@ -12919,15 +12854,12 @@ class ChatView(View):
         names = "  ".join(f"/{command.names.split()[0]}" for command in offered)
         return wrap([("dim", names)], columns - 1)[: max(0, most)]
 
-    def _most_rows(self, rows: int) -> int:
-        """All but those that the agent's editor, and what lies below it, need."""
-        if self._is_zoomed or rows <= SHORT_PANE_ROWS:
-            return rows
-        spared = (8 if rows >= 20 else 6) + self.chat.main.rows_below_editor
-        return max(min(rows, 5), rows - spared)
-
     def frame(self, rows: int, columns: int) -> Frame:
-        most = self._most_rows(rows)
+        most = rows
+        if rows > SHORT_PANE_ROWS and not self._is_zoomed:
+            # The agent's editor, and what lies below it, stay in sight.
+            spared = (8 if rows >= 20 else 6) + self.chat.main.rows_below_editor
+            most = max(min(rows, 5), rows - spared)
         if self.page.transcript is not self.conversation.transcript:
             self.page = Page(self.conversation.transcript, self.page.with_details)
         if self._question:
@@ -13440,20 +13372,14 @@ class ControlReply(NamedTuple):
     status: Status = Status()
 
 
-class StepAside(NamedTuple):
-    """From an inputlock that runs under this one. It holds while the connection lasts."""
-
-
 class Switchboard:
     """Owns the table of what a connection can be for. Its first line says which."""
 
     def __init__(self, feature: Feature) -> None:
         self._feature = feature
-        self._handlers: dict[str, tuple[Feature, Callable[[Link, Message], Job]]] = {}
+        self._handlers: dict[str, tuple[Feature, Server]] = {}
 
-    def add(
-        self, kind: str, handler: Callable[[Link, Message], Job], feature: Feature | None = None
-    ) -> None:
+    def add(self, kind: str, handler: Server, feature: Feature | None = None) -> None:
         self._handlers[kind] = feature or self._feature, handler
 
     def accept(self, link: Link) -> None:
@@ -13508,7 +13434,7 @@ class Services:
         self.board = StatusBoard(first_status(host, launch))
         self.multiplexer = Multiplexer(host, launch.inherited_options)
         self.switchboard = Switchboard(Feature("inputlock's socket", host, complain))
-        self.switchboard.add(PaneArrival.__name__, self.multiplexer.receive)
+        self.switchboard.add("PaneArrival", self.multiplexer.receive)
         reports = Feature("Reporting to the multiplexer", host, complain)
         reports.start(self.multiplexer.configure())
         reports.start(at_each_change(lambda: host.settings.version, self.multiplexer.configure))
@@ -13531,19 +13457,16 @@ def facts_of(reading: Reading) -> Message:
 class Observer:
     """Owns the latest reading of the agent. It hands that to the keyboard, and to the Status."""
 
-    def __init__(
-        self, terminal: AgentTerminal, main: MainAgent, services: Services, is_watching: bool
-    ) -> None:
+    def __init__(self, main: MainAgent, services: Services, is_watching: bool) -> None:
+        terminal = main.terminal
         self._is_watching = is_watching
         self._may_meet_a_shell = terminal.command.program in (*REMOTE_SHELLS, *LOCAL_SHELLS)
         self._desk = terminal.desk
         self._keyboard = terminal.keyboard
         self._display = terminal.display
         self._signals = terminal.signals
-        self._main = main
-        self._pty = terminal.pty
-        self.board = services.board
-        self.multiplexer = services.multiplexer
+        self.main = main
+        self.services = services
         self._needs_the_screen = True
         self.look_at: float | None = None
         self.absence = ""  # one of ABSENT_SOURCES, or none
@@ -13561,7 +13484,7 @@ class Observer:
         reports = self._display.filter.take_reports() if self._display.filter.reports else ()
         for sequence in reports:
             self._signals.report(sequence)
-            self._main.note_report(sequence)
+            self.main.note_report(sequence)
         if self._may_meet_a_shell:
             self._signals.shell.note_output(data, self._desk.agent.reading.running)
         if self.look_at is None and (self._needs_the_screen or reports):
@@ -13573,7 +13496,7 @@ class Observer:
         if self._keyboard.editor.holds_text:
             looks.append(self._keyboard.editor.latest.at + DRAWING_LAG_S)
         return earliest(
-            next_of(self._desk.host.now, *looks), self._signals.deadline, self._main.deadline
+            next_of(self._desk.host.now, *looks), self._signals.deadline, self.main.deadline
         )
 
     def _look_if_due(self, is_urgent: bool) -> None:
@@ -13591,7 +13514,7 @@ class Observer:
 
     def _watched(self, reading: Reading) -> Reading:
         line = self._signals.sight.before_cursor
-        prompt = prompt_on(line, *self._pty.line_discipline())
+        prompt = prompt_on(line, *self.main.terminal.pty.line_discipline())
         if prompt is not Dialog.NONE:
             question = line if prompt is Dialog.ASKED else ""
             reading = reading._replace(dialog=prompt, question_text=question)
@@ -13602,13 +13525,13 @@ class Observer:
         signals = self._signals
         was_running = self._desk.agent.reading.running
         signals.update(was_running)
-        reading = signals.hook.follow(self._main.follow(signals.reading(was_running)))
+        reading = signals.hook.follow(self.main.follow(signals.reading(was_running)))
         self._needs_the_screen = self._is_watching or signals.needs_the_screen(reading)
         if self._is_watching:
             reading = self._watched(reading)
         if self.absence:
             reading = Reading(self.absence, running=self._is_watching)
-        self._keyboard.follow(reading, self._main.keys())
+        self._keyboard.follow(reading, self.main.keys())
         self._check_editor()
         self.publish()
 
@@ -13616,7 +13539,7 @@ class Observer:
         """A key that we do not know can send or clear the text that we saw typed."""
         editor = self._keyboard.editor
         if editor.holds_text and self._desk.agent.shows_the_effect_of(editor.latest.at):
-            if self.look_at is None and self._main.editor_state() is EditorState.EMPTY:
+            if self.look_at is None and self.main.editor_state() is EditorState.EMPTY:
                 editor.forget()
 
     def publish(self) -> None:
@@ -13627,18 +13550,18 @@ class Observer:
             self._took = round(self._desk.host.now - self._desk.lock.run_began_at, 1)
         is_working = reading.activity is Activity.WORKING
         self._is_under_way = is_working or (self._is_under_way and reading.running)
-        before = self.board.current
-        self.board.publish(
+        before = self.services.board.current
+        self.services.board.publish(
             **facts_of(reading),
             result="" if self._took is None else RESULTS.get(reading.outcome, ENDED),
             took=self._took or 0.0,
             state=self._desk.lock.state.value,
             draft=bool(self._desk.draft),
             runs=self._desk.lock.runs,
-            directory=self._main.cwd or before.directory,
-            pane=self.multiplexer.pane,
+            directory=self.main.cwd or before.directory,
+            pane=self.services.multiplexer.pane,
         )
-        status = self.board.current
+        status = self.services.board.current
         if status.summary != before.summary:
             self._desk.host.log(status.summary)
         ring_for_news(self._desk.host.settings, self._display, before, status)
@@ -13647,14 +13570,12 @@ class Observer:
 class ControlServer:
     """Serves `inputlock ctl`. It owns the receipt of the last prompt that was sent."""
 
-    def __init__(
-        self, feature: Feature, terminal: AgentTerminal, main: MainAgent, observer: Observer
-    ) -> None:
-        self._host = feature.host
-        self._board = observer.board
-        self._multiplexer = observer.multiplexer
+    def __init__(self, feature: Feature, observer: Observer) -> None:
+        terminal = observer.main.terminal
+        self._board = observer.services.board
+        self._multiplexer = observer.services.multiplexer
         self._terminal = terminal
-        self._main = main
+        self._main = observer.main
         self._look_again = functools.partial(observer.follow, is_urgent=True)
         self._asking = Turnstile()
         self._sending = Turnstile()
@@ -13841,7 +13762,7 @@ class ControlServer:
             raise Refusal("the agent was told to stop, and is still at work")
 
     async def _focus(self) -> None:
-        panes = self._multiplexer.panes or await find_panes(self._host, "auto")
+        panes = self._multiplexer.panes or await find_panes(self._feature.host, "auto")
         if panes is None:
             raise Refusal("that wrapper runs in no pane of tmux or Herdr")
         await panes.focus(panes.own)
@@ -13885,16 +13806,13 @@ class Relay:
         self.to_terminal = to_terminal
         self.to_agent = to_agent
         self.agent_size = size
+        self.has_keys_to_judge = False
 
     def from_agent(self, data: bytes) -> None:
         self.to_terminal += data
 
     def from_terminal(self, data: bytes) -> None:
         self.to_agent.add(data)
-
-    @property
-    def has_keys_to_judge(self) -> bool:
-        return False
 
     def resize(self, size: Size) -> None:
         self.agent_size = size
@@ -13915,8 +13833,8 @@ class Tee(Relay):
 
     forwarded = ()
 
-    def __init__(self, size: Size, log: Callable[[bytes], None]) -> None:
-        super().__init__(size, bytearray(), Outbox())
+    def __init__(self, size: Size, to_agent: Outbox, log: Callable[[bytes], None]) -> None:
+        super().__init__(size, bytearray(), to_agent)
         self._log = log
 
     def from_agent(self, data: bytes) -> None:
@@ -13930,26 +13848,18 @@ class Tee(Relay):
 class Wrapper(Relay):
     """Owns the terminal's input until it is keys, and brings every part up to date in order."""
 
-    def __init__(
-        self,
-        terminal: AgentTerminal,
-        main: MainAgent,
-        observer: Observer,
-        banner: Banner,
-        views: list[View],
-        services: Services,
-    ) -> None:
+    def __init__(self, observer: Observer, banner: Banner, views: list[View]) -> None:
+        terminal = observer.main.terminal
         display = terminal.display
         super().__init__(display.geometry.pty, display.to_terminal, display.to_agent)
         self._host = terminal.desk.host
         self._display = display
         self.desk = terminal.desk
         self.keyboard = terminal.keyboard
-        self._main = main
         self._observer = observer
         self._banner = banner
         self._views = views
-        self.services = services
+        self.services = observer.services
         self._decoder = InputDecoder(escape_wait_s(self._host.environment))
         self._has_covered = False
         self._steps_seen = -1  # of the jobs, when the agent's state was last read
@@ -13971,7 +13881,9 @@ class Wrapper(Relay):
         """The agent has ended."""
         self._observer.set_aside(ENDED)
         for view in self._views:
-            await view.finish()
+            view.hide()
+            if isinstance(view, ChatView):
+                await view.chat.close()
         await self.services.reporter.withdraw()
 
     def from_agent(self, data: bytes) -> None:
@@ -13988,10 +13900,7 @@ class Wrapper(Relay):
             self.to_agent.hurry()
         for event in events:
             self._route(event)
-
-    @property
-    def has_keys_to_judge(self) -> bool:
-        return self.keyboard.has_waiting_keys or self._decoder.deadline is not None
+        self.has_keys_to_judge = True  # The next refresh knows better.
 
     def refresh(self) -> float | None:
         now = self._host.now
@@ -14003,6 +13912,7 @@ class Wrapper(Relay):
         self._steps_seen = self._host.jobs.steps
         self._observer.follow(is_urgent=self.keyboard.has_waiting_keys)
         self.keyboard.tick()
+        self.has_keys_to_judge = self.keyboard.has_waiting_keys or bool(self._decoder.deadline)
         for each in self._views:
             each.feature.call(each.follow, display.geometry.agent.columns)
         self._observer.publish()
@@ -14011,7 +13921,7 @@ class Wrapper(Relay):
         view = self.desk.focus.cover
         self._draw(view)
         if display.cover.take_repaint():
-            self._main.repaint()
+            self._observer.main.repaint()
         return earliest(
             None if view is self.desk.focus.cover else now,  # A view has failed while it drew.
             self._decoder.deadline,
@@ -14061,10 +13971,11 @@ class Wrapper(Relay):
             self.keyboard.take(event)
         # A report of the mouse can be on its way when an overlay closes.
         elif self.desk.focus.cover or self._display.modes.mouse_modes() or not self._has_covered:
-            is_harmless = event.name == "press" and self._main.is_output_row(event.y)
+            is_harmless = event.name == "press" and self._observer.main.is_output_row(event.y)
             self.keyboard.take_mouse(event, is_harmless)
 
     async def step_aside(self, link: Link, request: Message) -> None:
+        """For an inputlock that runs under this one. It holds while the connection lasts."""
         self._observer.set_aside(NESTED)
         self.resize(self._display.geometry.reported)
         try:
@@ -14083,7 +13994,7 @@ def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
     if not settings["enabled"]:
         return "inputlock: the lock is off"
     if launch.command.name:
-        chat = f"{key_label(settings['sideChatKey'])} or /side opens a side chat"
+        chat = f"{settings['sideChatKey'].title()} or /side opens a side chat"
         return dotted(f"inputlock guards {launch.command.name}", chat * main.has_our_chat)
     return "inputlock: no agent recognised · --agent NAME tells it"
 
@@ -14137,11 +14048,10 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
     services = Services(host, launch, desk.complain)
     switchboard = services.switchboard
     host.log(services.board.current.summary)
-    observer = Observer(terminal, main, services, launch.watch)
+    observer = Observer(main, services, launch.watch)
     banner = Banner(desk, keyboard, services.board, greeting_for(launch, host.settings, main))
     ctl = feature("ctl")
-    control = ControlServer(ctl, terminal, main, observer)
-    switchboard.add(ControlRequest.__name__, control.serve, ctl)
+    switchboard.add(ControlRequest.__name__, ControlServer(ctl, observer).serve, ctl)
     switchboard.add("hello", main.serve, feature("The link to the agent"))
 
     views: list[View] = []
@@ -14153,7 +14063,7 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
         pane_chat = None
         if isinstance(main, PiAgent):
             processes = add_companion(host, main.pi, launch, services.multiplexer)
-            pane_chat = PaneChat(host, main.pi, services.multiplexer, chat.merges, launch.task)
+            pane_chat = PaneChat(main.pi, services.multiplexer, chat.merges, launch.task)
             views.append(ProcessList(desk, keyboard, main.pi, processes))
             views.append(SettingsForm(desk, main.notify))
             if launch.task.arguments:
@@ -14163,8 +14073,8 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
         side = Command(feature("/side"), "side btw", "[QUESTION]", "", main.open_own_chat)
         desk.commands.add(side._replace(places=TypedIn.LINE))
 
-    wrapper = Wrapper(terminal, main, observer, banner, views, services)
-    switchboard.add(StepAside.__name__, wrapper.step_aside)
+    wrapper = Wrapper(observer, banner, views)
+    switchboard.add("StepAside", wrapper.step_aside)
     return wrapper
 
 
@@ -14692,6 +14602,7 @@ class Child:
             self.master, slave = os.openpty()
         termios.tcsetattr(slave, termios.TCSANOW, modes)
         os.set_blocking(self.master, False)
+        self.outbox = Outbox(functools.partial(write_some, self.master))
         self.resize(size)
         if SOCKET_VARIABLE in variables:
             variables = {**variables, TTY_VARIABLE: os.ttyname(slave)}
@@ -14806,7 +14717,6 @@ class Pump:
         self.terminal_gone = False
         self._deadline: float | None = 0.0
         self._unrelayed = b""
-        relay.to_agent.connect(functools.partial(write_some, child.master))
 
     def run(self, is_done: Callable[[], object], patience: float | None = None) -> None:
         give_up = None if patience is None else time.monotonic() + patience
@@ -14855,7 +14765,10 @@ class Pump:
                 relay.from_terminal(keys)
         self._write()
         if child.reports in ready:
-            self._take_report()
+            stopped_by = child.read_report()
+            self._drain()
+            if stopped_by:
+                self._suspend(stopped_by)
         # Bytes go first, since the echo of a key must not wait for our bookkeeping.
         now = self._loop.now
         if ready and (self._deadline is None or now + SETTLE_S < self._deadline):
@@ -14900,12 +14813,6 @@ class Pump:
             self._terminal.make_raw()
         if signal.SIGWINCH in caught:
             self.relay.resize(self._terminal.size())
-
-    def _take_report(self) -> None:
-        stopped_by = self._child.read_report()
-        self._drain()
-        if stopped_by:
-            self._suspend(stopped_by)
 
     def take_terminal(self) -> None:
         self._terminal.make_raw()
@@ -15519,7 +15426,7 @@ def read_launch(options: Options, argv: list[str], settings: Settings, task: PiT
 
 def call_back(loop: Loop, orders: PaneOrders) -> Link:
     owner = loop.connect(orders.owner)
-    owner.post(PaneArrival(orders.path))
+    owner.send(type="PaneArrival", path=orders.path)
     return owner
 
 
@@ -15612,7 +15519,7 @@ class Invocation:
         with contextlib.suppress(Refusal, OSError, KeyError):
             if self._given[TTY_VARIABLE] == os.ttyname(0):
                 outer = self._loop.connect(self._given[SOCKET_VARIABLE])
-                request = as_message(StepAside())
+                request = {"type": "StepAside"}
                 self._loop.run(outer.request("the outer inputlock", QUICK_REPLY_S, request))
                 self._launch = self._launch._replace(speaks_for_pane=True)
 
@@ -15676,7 +15583,7 @@ class Invocation:
             raise child.failure
         if "TMUX" in environment:
             rename_process(self._launch.command.name or self._launch.command.program)
-        display = Display(size, Painter(environment), wants_row)
+        display = Display(size, Painter(environment), wants_row, child.outbox)
         plain = Relay(geometry.pty, display.to_terminal, display.to_agent)
         pump = Pump(loop, terminal, child, plain)
         wrapper = None
@@ -15732,7 +15639,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
         create_file(script, f"{plan.command}\n".encode(errors="replace"))
     shell = ["bash"] if plan.shell == "bash" else [environment.get("SHELL") or "sh", "-i"]
     child = Child(loop, terminal.modes, terminal.size(), [*shell, script], environment)
-    relay = Tee(terminal.size(), lambda data: feature.call(keeper.feed, data))
+    relay = Tee(child.size, child.outbox, lambda data: feature.call(keeper.feed, data))
     feature = Feature("This process's log", loop, relay.say)
     pane = environment.get("TMUX_PANE" if orders.backend == "tmux" else "HERDR_PANE_ID", "")
     keeper = Keeper(feature, ProcessState(plan, pane, places.socket))

@@ -322,7 +322,7 @@ def test_a_merge_takes_the_whole_answer_and_does_not_restart_a_stopped_run(world
     world.model.on("act on it", [second, "ACTED"])
     pane, _ = opened(world)
     ask(pane, "side question\r/merge act on it")
-    pane.shows("waits for this answer")
+    pane.shows("merge waits (/unmerge) · working")
     answer.release()
     pane.banner_shows("merge waits")
     pane.send(ALT_W)

@@ -46,7 +46,8 @@ class ScriptedBackend(inputlock.ChatBackend):
     async def fork_context(self):
         return {"Fork context": [Turn("user", "the main task")]}
 
-    def _interrupt(self):
+    async def stop(self):
+        self.is_stopped = True
         self._finish()
 
     def close(self):
@@ -88,7 +89,7 @@ class ChatRig(Rig):
         # Over SSH a copy goes to the terminal, and no program is started for it.
         with mock.patch.dict(inputlock.OWN_WAYS, {options.get("agent", ""): ScriptedAgent}):
             super().__init__(folder, SSH_CONNECTION="1", **options)
-        self.main = self.wrapper._main
+        self.main = self.wrapper._observer.main
         self.say("\x1b[?2004h")
 
     @property

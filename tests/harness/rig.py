@@ -54,7 +54,9 @@ class Rig:
         self.loop = host(env, self.settings)
         self.loop.now = 1000.0
         size = inputlock.Size(rows, columns)
-        self.display = inputlock.Display(size, inputlock.Painter(env), banner)
+        self.display = inputlock.Display(
+            size, inputlock.Painter(env), banner, inputlock.Outbox(len)
+        )
         argv = [agent or program]
         command = inputlock.find_agent(argv, agent, self.settings["agents"])
         launch = inputlock.Launch(argv, command, "", watch, banner, has_bridge=with_bridge)

@@ -51,8 +51,9 @@ def test_two_of_a_kind_in_one_directory_each_give_their_own_answer(world, name):
     panes = [started(world, name) for _ in range(2)]
     world.model.on("the same text", "FIRST ANSWER", "SECOND ANSWER")
     scripts = [in_background(world, "--target", pane.id, "ask", "the same text") for pane in panes]
-    outputs = [script.communicate()[0].strip() for script in scripts]
-    assert sorted(outputs) == ["FIRST ANSWER", "SECOND ANSWER"]
+    printed = [script.communicate() for script in scripts]
+    outputs = [answer.strip() for answer, _ in printed]
+    assert sorted(outputs) == ["FIRST ANSWER", "SECOND ANSWER"], printed
     for pane, output in zip(panes, outputs):
         pane.shows(output)
 

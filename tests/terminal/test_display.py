@@ -11,7 +11,7 @@ from harness.recordings import recording
 from harness.rig import Rig
 from harness.streams import random_stream
 from harness.terminals import TOGGLE
-from inputlock import REPLAY_LIMIT, Display, Frame, Painter, Size, watched_sequences
+from inputlock import REPLAY_LIMIT, Display, Frame, Outbox, Painter, Size, watched_sequences
 
 LINES = "".join(f"line {number}\r\n" for number in range(40))
 
@@ -198,7 +198,9 @@ def test_the_banner_is_drawn_at_most_20_times_a_second(tmp_path):
 
 def overlaid(before, during, rows, columns, environment):
     """What a terminal is sent when an overlay is open for the second part of the output."""
-    display = Display(Size(rows + 1, columns), Painter({"TERM": "xterm", **environment}), True)
+    display = Display(
+        Size(rows + 1, columns), Painter({"TERM": "xterm", **environment}), True, Outbox(len)
+    )
     overlay = Frame([[("bold", f"OVERLAY {number}")] for number in range(rows - 3)], (1, 1))
     display.enter()
     display.feed(b"\x1b[2J" + before, 1.0)
@@ -236,7 +238,7 @@ def test_after_an_overlay_all_is_as_if_it_had_never_opened(world, environment):
 
 
 def test_queries_under_an_overlay_are_sent_once_and_at_once():
-    display = Display(Size(11, 40), Painter({}), True)
+    display = Display(Size(11, 40), Painter({}), True, Outbox(len))
     display.draw([], lambda: Frame([[]], None), 1.0)
     queries = [
         b"\x1b[c",
@@ -254,7 +256,7 @@ def test_queries_under_an_overlay_are_sent_once_and_at_once():
 
 
 def test_held_output_is_bounded_and_none_is_lost():
-    display = Display(Size(11, 40), Painter({}), True)
+    display = Display(Size(11, 40), Painter({}), True, Outbox(len))
     for number in range(100):
         display.draw([], lambda: Frame([[]] * 10, None), float(number))
         display.feed(b"z" * 65536, float(number))
