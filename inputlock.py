@@ -6516,7 +6516,6 @@ class Transcript:
         self._growing = ""
         self._growing_kind = "answer"
         self._growing_continues = False
-        self._ended_in_cr = False
         self._fence = ""
         self._fence_indent = 0
         self._code_kind = "code"  # or patch, in a block that holds a diff
@@ -6546,10 +6545,7 @@ class Transcript:
         if kind != self._growing_kind:
             self.finish()
             self._growing_kind = kind
-        ends_a_cut_pair = self._ended_in_cr and delta.startswith("\n")
-        if delta:
-            self._ended_in_cr = delta.endswith("\r")
-        text = printable(delta[1:] if ends_a_cut_pair else delta)
+        text = printable(delta.replace("\r", ""))  # A CRLF can be cut between two deltas.
         *ended, rest = (self._growing + text).split("\n")
         for line in ended:
             self._end_line(self._cut_down(line))
@@ -6558,7 +6554,6 @@ class Transcript:
     def finish(self) -> None:
         if self._growing:
             self._end_line(self._growing)
-        self._ended_in_cr = False
         self._fence = ""
         self._table = None
 
