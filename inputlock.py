@@ -697,8 +697,6 @@ def csi_event(raw: bytes, fields: str, final: str) -> Event:
         name, text = coded_key((first if final == "u" else third).split(":"), modifiers)
     elif final == "~":
         name = key_name(TILDE_KEYS.get(parameters(first)[0], "unknown"), modifiers)
-    elif final in "abcd":
-        name = key_name(LETTER_KEYS[final.upper()], SHIFT)
     elif final == "Z":
         name = "shift+tab"
     else:

@@ -22,7 +22,6 @@ KEYS = {
     b"\x1b[99;6u": "ctrl+shift+c",
     b"\x1bOA": "up",
     b"\x1b[1;2B": "shift+down",
-    b"\x1b[a": "shift+up",
     b"\x1b[5~": "pageup",
     b"\x1b[20~": "f9",
     b"\x1b[Z": "shift+tab",
