@@ -2466,8 +2466,17 @@ def refusing(what: str) -> Iterator[None]:
     """Turns an error of the system, or another refusal, into one that begins with what."""
     try:
         yield
-    except (OSError, Refusal) as error:
+    except (OSError, UnicodeError, Refusal) as error:
         raise Refusal(f"{what}: {getattr(error, 'strerror', None) or error}") from error
+
+
+@contextlib.contextmanager
+def telling(show: Callable[[str], object], opening: str = "") -> Iterator[None]:
+    """A refusal ends the block, and is shown after the opening."""
+    try:
+        yield
+    except Refusal as refusal:
+        show(f"{opening}{refusal}")
 
 
 # ---- Messages
@@ -2927,10 +2936,9 @@ def remove_file(path: str) -> None:
 
 
 def names_in(folder: str) -> list[str]:
-    try:
+    with contextlib.suppress(OSError):
         return sorted(os.listdir(folder))
-    except OSError:
-        return []
+    return []
 
 
 def remove_folder(folder: str) -> None:
@@ -3210,15 +3218,13 @@ def sift_agents(value: Any) -> tuple[dict[str, Message], list[str]]:
             continue
         profiles[name] = {}
         for field, given in profile.items():
-            try:
+            with telling(complaints.append, f"has {name}.{field}, which "):
                 if field in AGENT_FIELDS:
                     profiles[name][field] = AGENT_FIELDS[field](given)
                 elif field in RETIRED_FIELDS:
                     profiles[name][field] = given
                 else:
                     complaints.append(f"has an unknown key, {name}.{field}")
-            except Refusal as refusal:
-                complaints.append(f"has {name}.{field}, which {refusal}")
     return profiles, complaints
 
 
@@ -3369,14 +3375,12 @@ def flatten(document: Message, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def read_layer(path: str, problems: list[str]) -> Message:
-    try:
+    document = {}
+    with telling(problems.append):
         document = read_document(path)
-    except Refusal as refusal:
-        problems.append(str(refusal))
-        return {}
     layer = {}
     for key, value in flatten(document):
-        try:
+        with telling(problems.append, f"{path}: {key} "):
             if key not in SCHEMA:
                 raise Refusal("must be an object" if key in GROUPS else "is not a setting")
             if key == "agents":
@@ -3384,8 +3388,6 @@ def read_layer(path: str, problems: list[str]) -> Message:
                 problems += [f"{path}: {key} {complaint}" for complaint in complaints]
             else:
                 layer[key] = SCHEMA[key].check(value)
-        except Refusal as refusal:
-            problems.append(f"{path}: {key} {refusal}")
     return layer
 
 
@@ -3509,10 +3511,9 @@ class Settings:
 def read_prompt(path: str) -> str:
     if not os.path.isfile(path):
         raise Refusal(f"{path}: no such file")
-    try:
-        return unix_lines(read_file(path).decode("utf-8-sig")).strip()
-    except UnicodeDecodeError as error:
-        raise Refusal(f"{path}: not UTF-8 text") from error
+    data = read_file(path)
+    with refusing(f"{path}: not UTF-8 text"):
+        return unix_lines(data.decode("utf-8-sig")).strip()
 
 
 class ProjectLayer:
@@ -3527,15 +3528,13 @@ class ProjectLayer:
         self.prompts: dict[str, str] = {}
         inside = os.path.join(os.path.realpath(project), "")
         for key, name in layer.items():
-            try:
+            with telling(self.problems.append, f"{self.path}: {key} is ignored: "):
                 if key not in PROMPT_KEYS:
                     raise Refusal("a project sets only the side chat's tools and prompts")
                 path = os.path.realpath(os.path.join(os.path.dirname(self.path), name))
                 if not path.startswith(inside):
                     raise Refusal(f"{path} is outside the project")
                 self.prompts[key] = read_prompt(path)
-            except Refusal as refusal:
-                self.problems.append(f"{self.path}: {key} is ignored: {refusal}")
 
     def digest(self) -> str:
         """Names the user's agreement on disk, so what goes into it must never change."""
@@ -6399,10 +6398,8 @@ class Lane:
         for key in (key for key in PROMPT_KEYS if settings[key]):
             folder = os.path.dirname(settings.origins[key])
             path = os.path.join(folder, os.path.expanduser(settings[key]))
-            try:
+            with telling(self.problems.append, f"{key} uses the default: "):
                 self._prompts[key] = read_prompt(path)
-            except Refusal as refusal:
-                self.problems.append(f"{key} uses the default: {refusal}")
 
     def learn(self, **facts: object) -> None:
         self._facts.update(facts)
@@ -6681,6 +6678,9 @@ class ChatLog:
     def note_doing(self, doing: str) -> None:
         self.doing = doing
 
+    def complain(self, problem: str) -> None:
+        self.transcript.add("error", problem)
+
     async def stream(self, text: str, is_thought: bool = False) -> None:
         if is_thought and self.doing != "thinking":
             self.transcript.add("tool", "▸ thinking")
@@ -6866,6 +6866,7 @@ class ChatBackend:
         self.origin: Session | None = None  # once the fork is made
         self._process: Process | None = None
         self._link = closed_link()
+        self._chosen_model = ""
         self._listening: Task | None = None
         self.endings: list[Task] = []  # of processes that were told to end
         self.is_answering = False
@@ -7448,13 +7449,11 @@ class MainAgent:
         """Once the text is in the editor, this goes on even if the caller gives up."""
         typed_at = self._host.now
         with claim:
-            try:
+            with telling(receipt.close):
                 await self._press_enter()
                 self._last_run = receipt
                 look = functools.partial(self._look, receipt, record, self._host.now)
                 self._following.start(self._follow_prompt(receipt, look))
-            except Refusal as refusal:
-                receipt.close(str(refusal))
             await Until(lambda: receipt.has_arrived or receipt.is_closed)
         await Until(lambda: receipt.is_closed)
         if receipt.outcome != Step.DONE.value:
@@ -8066,10 +8065,9 @@ def is_asked_only_by_us(request: Message) -> bool:
 
 def claude_document(*path: str) -> Message:
     """A file that is missing or broken gives an empty one."""
-    try:
+    with contextlib.suppress(Refusal):
         return read_document(os.path.join(*path))
-    except Refusal:
-        return {}
+    return {}
 
 
 class Excerpt:
@@ -8175,10 +8173,9 @@ class ClaudeGates:
     def _names(self, matcher: str, tool: str) -> bool:
         if re.fullmatch(r"[\w|, *-]?|[\w|, -]+", matcher):
             return matcher in ("", "*") or tool in re.split("[|, ]+", matcher)
-        try:
+        with contextlib.suppress(Refusal):
             return self._host.search(check_pattern(matcher), tool)
-        except Refusal:
-            return True
+        return True
 
     def sees_results_of(self, tool: str) -> bool:
         """Such a hook may blank secrets out, and we never get a result before the model does."""
@@ -8249,7 +8246,6 @@ class ClaudeChat(ChatBackend):
         self._has_started = False
         self._model = ""
         self._main_model = ""
-        self._chosen_model = ""
         self._refused: dict[str, ToolResult] = {}
 
     @property
@@ -8349,11 +8345,9 @@ class ClaudeChat(ChatBackend):
             await self.start()
             news = await self._main.read(self.origin, self._seen)
         if news.model not in ("", self._main_model):
-            try:
-                if self._main_model and not self._chosen_model:
+            if self._main_model and not self._chosen_model:
+                with telling(self._log.complain, "The chat keeps its model: "):
                     await self._control("set_model", model=news.model)
-            except Refusal as refusal:
-                self._log.transcript.add("note", f"The chat keeps its model: {refusal}")
             self._main_model = news.model
         self._lane.learn(cwd=self._cwd, model=self.model)
         framing = self._lane.fill("framing") if with_history else ""
@@ -8608,11 +8602,10 @@ class ClaudeAgent(MainAgent):
     async def _record(self) -> RecordFiles | None:
         if not self.is_saved(self.session):
             return None
-        try:
+        with contextlib.suppress(Refusal):
             await self.conversation()
-        except Refusal:
-            return None
-        return RecordFiles(lambda: self._transcripts(self._latest_session()), claude_entries)
+            return RecordFiles(lambda: self._transcripts(self._latest_session()), claude_entries)
+        return None
 
     async def last_answer(self) -> str | None:
         """Claude writes its transcript late, and until then the previous answer looks final."""
@@ -9692,7 +9685,6 @@ class PiChat(ChatBackend):
         self._main_tools: Sequence[str] = ()
         self._users_hooks: list[str] = []
         self._caught_up_to = ""  # an entry of the main conversation
-        self._chosen_model = ""
         self._in_force = ("", "")  # the side Pi's model and thinking level
         self._has_been_asked = False
         self._if_error: dict[str, ToolResult] = {}  # what an error of each call would mean
@@ -10069,16 +10061,13 @@ class PiAgent(MainAgent):
     async def _hand_in(self, receipt: Receipt) -> None:
         """Pi answers once the prompt is queued, an extension has taken it, or its run is over."""
         prompts = self._prompts
-        try:
+        with telling(receipt.close):
             reply = await self.pi.calls.get("own.submit", receipt.text, timeout=None)
-        except Refusal as refusal:
-            receipt.close(str(refusal))
-            return
-        if queued := text_in(reply, "queued"):
-            receipt.also_known_as(queued)  # An extension may have rewritten it.
-            receipt.take(Entry(Step.QUEUED, queued))
-        elif reply.get("known") and prompts == self._prompts:
-            receipt.close(refusal="an extension took the prompt, so no model saw it")
+            if queued := text_in(reply, "queued"):
+                receipt.also_known_as(queued)  # An extension may have rewritten it.
+                receipt.take(Entry(Step.QUEUED, queued))
+            elif reply.get("known") and prompts == self._prompts:
+                raise Refusal("an extension took the prompt, so no model saw it")
 
     def _take_said(self, message: Message) -> None:
         if message.get("role") == "user":
@@ -10228,10 +10217,9 @@ class Git:
 
     async def ask(self, *arguments: str) -> str:
         """For a question to which failing means no."""
-        try:
+        with contextlib.suppress(Refusal):
             return await self(*arguments)
-        except Refusal:
-            return ""
+        return ""
 
     async def checkouts(self) -> list[Checkout]:
         """The main one is first."""
@@ -10572,11 +10560,11 @@ class Conversation:
             await self._start()
         except Refusal as refusal:
             if not self.queue:  # A question makes its own try, and shows its own error.
-                self.transcript.add("error", f"{str(refusal).rstrip('.')}.")
+                self.log.complain(f"{str(refusal).rstrip('.')}.")
 
     async def _agrees_to(self, project: ProjectLayer) -> bool:
         for problem in self.lane.problems + project.problems:
-            self.transcript.add("error", problem)
+            self.log.complain(problem)
         wants = [f"allow {name}" for name in project.allowed if name not in NEVER_READ_ONLY]
         for key, text in project.prompts.items():
             # Padding must not push any of a prompt out of sight.
@@ -10594,11 +10582,9 @@ class Conversation:
 
     async def _start(self) -> None:
         await self.backend.start()
-        try:
-            if self._model_to_pick is not None:
+        if self._model_to_pick is not None:
+            with telling(self.log.complain, "The chat uses the main model: "):
                 await self.backend.use_model(self._model_to_pick)
-        except Refusal as refusal:
-            self.transcript.add("error", f"The chat uses the main model: {refusal}")
         self._model_to_pick = None
 
     async def ready(self) -> None:
@@ -10660,7 +10646,7 @@ class Conversation:
                     self.transcript.add("note", "stopped")
                     break
         except Refusal as refusal:
-            self.transcript.add("error", f"{str(refusal).rstrip('.')}. Press Enter to try again.")
+            self.log.complain(f"{str(refusal).rstrip('.')}. Press Enter to try again.")
         self._give_up()
 
     async def _answer(self, question: str) -> None:
@@ -10680,7 +10666,7 @@ class Conversation:
         log.finish()
         self.save()
         if self.lane.ends_the_turn:
-            self.transcript.add("error", "🚧 lane blocked")
+            self.log.complain("🚧 lane blocked")
 
     async def _with_changes(self, question: str) -> str:
         # Without the variable, git would take the index's lock from under the main agent.
@@ -10711,11 +10697,9 @@ class Conversation:
 
     def save(self) -> None:
         origin = self.backend.origin
-        try:
-            if origin and self._main.is_saved(origin):
+        if origin and self._main.is_saved(origin):
+            with telling(self.log.complain, "This chat is not stored: "):
                 save_chat(self._host.places, origin, self.log.stored)
-        except Refusal as refusal:
-            self.transcript.add("error", f"This chat is not stored: {refusal}")
 
     @property
     def unmerged_so_far(self) -> list[Turn]:
@@ -11277,7 +11261,7 @@ Panes = Union[Tmux, Herdr]
 async def find_panes(host: Host, backend: str) -> Panes | None:
     in_tmux = all(map(host.environment.get, ["TMUX", "TMUX_PANE"]))
     in_herdr = all(map(host.environment.get, ["HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID"]))
-    try:
+    with telling(host.log, "no panes: "):
         if backend == "auto" and in_tmux and in_herdr:
             # Each passes on the other's variables, so only our ancestors tell which is innermost.
             innermost = re.search(r"(?m)^(tmux|herdr)", "\n".join((await ancestors(host)).values()))
@@ -11286,10 +11270,9 @@ async def find_panes(host: Host, backend: str) -> Panes | None:
             herdr = Herdr(host)
             await herdr.find_own()
             return herdr
-    except Refusal as refusal:
-        host.log(f"no panes: {refusal}")
-        return None
-    return Tmux(host) if in_tmux and backend in ("auto", "tmux") else None
+        if in_tmux and backend in ("auto", "tmux"):
+            return Tmux(host)
+    return None
 
 
 class PaneOrders(NamedTuple):
@@ -11631,10 +11614,8 @@ def plan_process(params: Message, settings: Settings, project: str, taken: set[s
     checks.update(command=check_text, readyMatch=check_text, readyRegex=check_pattern)
     given = {name: settings[key] for name, key in PROCESS_DEFAULTS.items()}
     for name, check in checks.items():
-        try:
+        with refusing(name):
             given[name] = given.get(name, "") if params.get(name) is None else check(params[name])
-        except Refusal as refusal:
-            raise Refusal(f"{name} {refusal}") from refusal
     command = given["command"]
     if not command.strip() or len(command.encode()) > COMMAND_LIMIT:
         raise Refusal(f"start needs a command, of at most {COMMAND_LIMIT // 1024} KB")
@@ -11824,13 +11805,11 @@ class Processes:
 
     async def restart(self, process: Managed) -> None:
         await self.stop(process)
-        try:
+        with telling(self._inform, f"The user restarted {process.plan.label}, but "):
             async with self.adding:
                 process = await self._start(process.plan._replace(started=time.time()))
             await self._await_readiness(process, is_aborted=never)
             self._inform(f"The user restarted {process.name}.")
-        except Refusal as refusal:
-            self._inform(f"The user restarted {process.plan.label}, but {refusal}")
 
     async def end_session(self) -> None:
         with contextlib.suppress(Refusal):
@@ -12013,11 +11992,9 @@ class Worktrees:
             if not os.path.exists(os.path.join(path, ".git")):
                 raise
             warn(f"The post-checkout hook failed, and the worktree stays: {refusal}")
-        try:
+        with telling(warn):
             source = Git(self._host, await self._git("rev-parse", "--show-toplevel"))
             await source.copy_included(path)
-        except Refusal as refusal:
-            warn(str(refusal))
 
     # ---- cleanup
 
@@ -14979,10 +14956,8 @@ def read_operand(operand: str) -> str:
     data = sys.stdin.buffer.read(PROMPT_LIMIT + 1) if operand == "-" else os.fsencode(operand)
     if len(data) > PROMPT_LIMIT:
         raise Refusal(f"a prompt can be {PROMPT_LIMIT // 1024} KB at most")
-    try:
+    with refusing("the prompt is not UTF-8 text"):
         return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise Refusal("the prompt is not UTF-8 text") from error
 
 
 def read_key(spelling: str) -> str:
@@ -15195,10 +15170,9 @@ class ControlClient:
         try:
             link = self._loop.connect(path)
         except Refusal as refusal:
-            if isinstance(refusal.__cause__, PermissionError):
-                text = f"{refusal}. A sandbox may forbid it"
-                raise Failure(Exit.NO_TARGET, text) from refusal.__cause__
-            raise Failure(Exit.NO_TARGET, str(refusal)) from refusal
+            cause = refusal.__cause__
+            advice = ". A sandbox may forbid it" if isinstance(cause, PermissionError) else ""
+            raise Failure(Exit.NO_TARGET, f"{refusal}{advice}") from cause
         reply = await link.exchange(as_message(request), timeout)
         if reply is None and not link.alive:
             raise Failure(Exit.ENDED, "the wrapper has ended")
@@ -15552,10 +15526,8 @@ class Invocation:
         except Refusal as refusal:
             lost = "the bridge to the agent is" if SOCKET_VARIABLE in self._added else "ctl is"
             loop.settings.note_problem(f"{refusal}; {lost} off")
-        try:
+        with telling(loop.settings.note_problem), refusing("--log"):
             open(loop.log_path or os.devnull, "ab").close()
-        except OSError as error:
-            loop.settings.note_problem(f"--log: {error.strerror}")
         for problem in loop.settings.problems:
             warn(problem)
             loop.log(problem)
@@ -15684,10 +15656,8 @@ def doctor(options: Options, argv: list[str]) -> int:
         sockets = loop.places.root()
     except Refusal as refusal:
         sockets = str(refusal)
-    try:
+    with telling(problems.append), refusing("the working directory no longer exists"):
         problems += ProjectLayer(os.getcwd()).problems
-    except FileNotFoundError:
-        problems.append("the working directory no longer exists")
     has_wcwidth = importlib.util.find_spec("wcwidth")
     found = {
         "inputlock": f"{__version__}, on Python {sys.version.split()[0]}",
