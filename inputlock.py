@@ -15018,6 +15018,7 @@ class Watcher:
         self._loop = loop
         self._followed: set[str] = set()
         self._changes: deque[Change] = deque()
+        self._complaint = ""  # of a wrapper that has too many clients
 
     def follow_all(self) -> None:
         """It listens before it looks, so that no wrapper starts unseen in between."""
@@ -15033,7 +15034,8 @@ class Watcher:
     def follow(self, path: str) -> None:
         if path not in self._followed:
             with contextlib.suppress(Refusal):
-                self._loop.jobs.start(self._listen(path, self._loop.connect(path)))
+                link = Link(self._loop.connect(path).pipe, answered=lambda _: None)
+                self._loop.jobs.start(self._listen(path, link))
                 self._followed.add(path)
 
     async def _listen(self, path: str, link: Link) -> None:
@@ -15041,7 +15043,9 @@ class Watcher:
         before = None
         while (message := await link.receive()) is not None:
             status = from_message(Status, message)
-            if status.source not in ABSENT_SOURCES:
+            if "error" in message:
+                self._complaint = f"{owner_id(path)}: {message['error']}"
+            elif status.source not in ABSENT_SOURCES:
                 self._changes.append((path, before, status))
                 before = status
         self._followed.remove(path)
@@ -15054,7 +15058,9 @@ class Watcher:
         return not (self._followed or self._changes)
 
     async def next_change(self, ends_when_alone: bool) -> Change:
-        await Until(lambda: self._changes or (ends_when_alone and self.is_alone))
+        await Until(lambda: self._complaint or self._changes or (ends_when_alone and self.is_alone))
+        if self._complaint:
+            raise Refusal(self._complaint)
         if not self._changes:
             raise Failure(Exit.ENDED, "the wrapper has ended")
         return self._changes.popleft()
