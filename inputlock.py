@@ -8244,13 +8244,12 @@ class ClaudeChat(ChatBackend):
         self._seen = Excerpt()  # the last part of it that the model knows of
         self._is_fresh = True  # This process has had no question.
         self._has_started = False
-        self._model = ""
         self._main_model = ""
         self._refused: dict[str, ToolResult] = {}
 
     @property
     def model(self) -> str:
-        return self._chosen_model or self._model or self._main_model
+        return self._chosen_model or self._main_model
 
     # ---- Starting
 
@@ -8381,7 +8380,6 @@ class ClaudeChat(ChatBackend):
         if name != self._chosen_model:
             await self._control("set_model", model=name or self._main_model or "default")
             self._chosen_model = name
-            self._model = ""
 
     async def guards_files(self) -> bool:
         gates = await self._learn_gates()
@@ -8413,7 +8411,6 @@ class ClaudeChat(ChatBackend):
         elif kind == "control_request":
             self._feature.start(self._serve(self._link, line))
         elif kind == "system" and line.get("subtype") == "init":
-            self._model = text_in(line, "model")
             self._can_read = "Read" in list_in(line, "tools", str)
         elif kind == "system" and line.get("subtype") == "api_retry":
             self._log.note_doing("retrying")
@@ -11925,9 +11922,7 @@ class Worktrees:
             path = await self._create(branch, plan, plan_file)
         except Refusal as refusal:
             raise Refusal(f"{refusal}. Your plan is kept in {plan_file}") from refusal
-        notice = f"Pi has the plan, on {branch} in {path}."
-        if await self._git.ask("status", "--porcelain"):
-            notice += " Uncommitted changes stay here."
+        notice = f"Pi has the plan, on {branch} in {path}. Any uncommitted changes stay here."
         self._pi.calls.notify(notice)
 
     def _keep_plan(self, text: str) -> str:
