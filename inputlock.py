@@ -35,15 +35,13 @@ Read each section as a file. It has one job, and uses only the sections above it
     Pty        MainAgent: the wrapped agent on its pty, and the files of its record
     Codex      Codex's record, and its own side chat
     Gemini     Gemini CLI's record, and what its title omits
-    Copilot    GitHub Copilot CLI's record
-    Kimi       Kimi Code's record
+    Records    Copilot CLI and Kimi Code, which need only their records read
     Opencode   the plugin, and opencode as seen through it
     Claude     Claude Code's conversation, and a side chat on it
     Pi         the bridge, Pi as seen through it, and a side chat on it
     Git        checkouts, and whether removing one would lose anything
     Chat       the side chat's queue, merges, store and export
-    Panes      Herdr and tmux, behind one small interface
-    Reports    what the multiplexer is told about our pane
+    Panes      Herdr and tmux, behind one small interface, and what they show of our pane
     Processes  commands that the model runs in panes of their own
     Companion  worktrees, and a second Pi in a pane
     Page       the part of a transcript that is on screen
@@ -2068,9 +2066,12 @@ class OutputFilter:
             return self._keep_off_our_row(sequence, fields, final)
         if final in "cp":
             return self._reset(sequence, is_full=final == "c")
+        if final == "n" and self._is_covered:
+            self._to_agent.add(b"\x1b[%d;%dR" % self._mirror.current().position())
+            return ""
         if final == "n":
-            return self._ask_position(sequence)
-        if final in "7s":
+            self._position_queries += 1
+        elif final in "7s":
             self._slot.note_agents_save()
         elif sequence.encode() not in RESTORES:
             self._modes.note(sequence.encode())
@@ -2090,13 +2091,6 @@ class OutputFilter:
         if final == "r":
             return sequence if 0 < second <= rows else f"\x1b[{first or 1};{rows}r"
         return f"\x1b[{rows}{sequence[2:].lstrip('0123456789')}" if first > rows else sequence
-
-    def _ask_position(self, sequence: str) -> str:
-        if self._is_covered:
-            self._to_agent.add(b"\x1b[%d;%dR" % self._mirror.current().position())
-            return ""
-        self._position_queries += 1
-        return sequence
 
     def _switch_modes(self, sequence: str, modes: list[int], on: bool) -> str:
         for mode in modes:
@@ -2176,8 +2170,7 @@ class Cover:
     def take_repaint(self) -> bool:
         """Whether only the agent can put its screen right. It says so once."""
         needs_repaint = self._needs_repaint and not self.is_on
-        if needs_repaint:
-            self._needs_repaint = False
+        self._needs_repaint &= self.is_on
         return needs_repaint
 
     def _put_on(self) -> str:
@@ -2779,10 +2772,16 @@ class Link:
     def post(self, record: NamedTuple) -> None:
         self.send(**as_message(record))
 
+    async def keep_posting(self, observe: Callable[[], NamedTuple]) -> None:
+        """Now, and at each change, for as long as the link lasts."""
+        while self.alive:
+            self.post(observe())
+            await change_in(lambda: (observe(), self.alive))
+
     def reply(self, request: Message, value: object = None) -> None:
         self.send(re=request.get("id"), value=value)
 
-    def refuse(self, request: Message, refusal: Refusal) -> None:
+    def refuse(self, request: Message, refusal: Notice) -> None:
         self.send(re=request.get("id"), error=printable(str(refusal)))
 
     async def receive(self, timeout: float | None = None) -> Message | None:
@@ -7674,8 +7673,10 @@ class GeminiAgent(MainAgent):
         return super().follow(reading)
 
 
-# ==== Copilot =====================================================================================
-# GitHub Copilot CLI writes each conversation to a file of events.
+# ==== Records =====================================================================================
+# GitHub Copilot CLI and Kimi Code write each conversation to a file of events.
+
+KIMI_ENDINGS = {"completed": Step.DONE, "cancelled": Step.INTERRUPTED}
 
 
 def copilot_entries(line: Message) -> Iterator[Entry]:
@@ -7700,12 +7701,6 @@ class CopilotAgent(MainAgent):
     shared_record = SharedRecord(
         "COPILOT_HOME", "~/.copilot", "session-state/*/events.jsonl", copilot_entries
     )
-
-
-# ==== Kimi ========================================================================================
-# Kimi Code writes each conversation to a file of events, apart from those of its subagents.
-
-KIMI_ENDINGS = {"completed": Step.DONE, "cancelled": Step.INTERRUPTED}
 
 
 def kimi_entries(line: Message) -> Iterator[Entry]:
@@ -9241,13 +9236,11 @@ async def use_tool(tool: Tool | None, link: Link, request: Message, aborted: set
     def is_aborted() -> bool:
         return text_in(request, "call") in aborted or not link.alive
 
-    try:
+    with telling(functools.partial(link.refuse, request)):
         if tool is None:
             raise Refusal("this tool is switched off")
         job = tool.handler(object_in(request, "params"), is_aborted)
         link.reply(request, await tool.feature.run(job))
-    except Refusal as refusal:
-        link.refuse(request, refusal)
 
 
 class PiRun:
@@ -11027,6 +11020,8 @@ class SideChat:
 
 LABEL_CELLS = 80
 HERDR_SOURCE = "custom:inputlock"
+# Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
+HERDR_DEAF_S = 2.0
 SELF_REPORTING = ("pi", "opencode")  # Herdr's integration for these reports the state too.
 SPEAKER_VARIABLE = "INPUTLOCK_PANE"  # names the pane that an ancestor of ours reports on
 PANE_VARIABLES = (
@@ -11345,13 +11340,6 @@ class Multiplexer:
         return path in self._arrivals
 
 
-# ==== Reports =====================================================================================
-# In: the Status. Out: what the multiplexer shows for our pane.
-
-# Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
-HERDR_DEAF_S = 2.0
-
-
 class Reporter:
     """Owns what the multiplexer has been told, and tells it again where that may not have held."""
 
@@ -11553,7 +11541,7 @@ class Keeper:
 
     async def serve(self, link: Link, is_owner: bool = False) -> None:
         """Its own failure must not keep it from hearing a stop, so only answers can fail it."""
-        self._feature.start(self._announce(link))
+        self._feature.start(link.keep_posting(lambda: self.state))
         while (request := await link.receive()) is not None:
             if request.get("type") == "StopRequest":
                 self.is_stopping = True
@@ -11563,11 +11551,6 @@ class Keeper:
         if is_owner and self.state.plan.lifetime == "session":
             self.is_stopping = True
         link.close()
-
-    async def _announce(self, link: Link) -> None:
-        while link.alive:
-            link.post(self.state)
-            await change_in(lambda: (self.state, link.alive))
 
 
 class Managed:
@@ -11646,10 +11629,8 @@ class Processes:
     def __init__(self, feature: Feature, pi: Pi, multiplexer: Multiplexer) -> None:
         self._host = feature.host
         self._feature = feature
-        self._settings = feature.host.settings
         self._pi = pi
         self.multiplexer = multiplexer
-        self._inform = pi.inform_model
         self.adding = Turnstile()
         self._known: list[Managed] = []
         self._shares: dict[str, float] = {}  # of the area that panes with no stated place divide
@@ -11666,7 +11647,7 @@ class Processes:
             return
         has_shell = {"bash", "powershell"} & set(await pi.calls.active_tools())
         if has_shell or PROCESS_TOOL["name"] in pi.command.listed_tools:
-            guidance = PROCESS_GUIDANCE if self._settings["runtime.injectSystemPrompt"] else {}
+            guidance = PROCESS_GUIDANCE if self._host.settings["runtime.injectSystemPrompt"] else {}
             definition = {**PROCESS_TOOL, **guidance}
             pi.additions.add_tool(Tool(self._feature, definition, self._use, ("list", "logs")))
         self._feature.start(self.adopt())
@@ -11678,7 +11659,7 @@ class Processes:
         if action == "start":
             async with self.adding:
                 taken = {process.plan.label for process in self.all}
-                plan = plan_process(params, self._settings, self._pi.cwd, taken)
+                plan = plan_process(params, self._host.settings, self._pi.cwd, taken)
                 started = await self._start(plan)
             return await self._await_readiness(started, is_aborted)
         if action == "list":
@@ -11764,7 +11745,7 @@ class Processes:
         if process.link.alive:
             logs = await process.logs(LAST_LINES)
             ending = f"exited with status {process.state.status}. Its last lines:\n{logs}"
-        self._inform(f"The process {process.name} {ending}")
+        self._pi.inform_model(f"The process {process.name} {ending}")
 
     async def adopt(self) -> None:
         """Finds the persistent processes that other runs left in this directory."""
@@ -11798,15 +11779,15 @@ class Processes:
     async def stop_for_user(self, process: Managed) -> None:
         await self.stop(process)
         if not process.state.has_exited:
-            self._inform(f"The user stopped {process.name}.")
+            self._pi.inform_model(f"The user stopped {process.name}.")
 
     async def restart(self, process: Managed) -> None:
         await self.stop(process)
-        with telling(self._inform, f"The user restarted {process.plan.label}, but "):
+        with telling(self._pi.inform_model, f"The user restarted {process.plan.label}, but "):
             async with self.adding:
                 process = await self._start(process.plan._replace(started=time.time()))
             await self._await_readiness(process, is_aborted=never)
-            self._inform(f"The user restarted {process.name}.")
+            self._pi.inform_model(f"The user restarted {process.name}.")
 
     async def end_session(self) -> None:
         with contextlib.suppress(Refusal):
@@ -13128,11 +13109,9 @@ def from_form_text(key: str, text: str) -> Any:
         return text.replace(",", " ").split()
     if isinstance(SCHEMA[key].default, str):
         return check(text.strip())
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        value = text  # The check says what it should have been.
-    return check(value)
+    with contextlib.suppress(ValueError, RecursionError):
+        return check(json.loads(text))
+    return check(text)  # It says what the text should have been.
 
 
 class SettingsForm(View):
@@ -13143,7 +13122,7 @@ class SettingsForm(View):
     DISCARD = "Discard changes"
     RESET = "Reset draft"
     ITEMS = [*SCHEMA, SAVE, DISCARD, RESET]
-    STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1, "wheelup": -1, "wheeldown": 1}
+    STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1}
     JUMPS = {"pageup": -10, "pagedown": 10, "home": -len(ITEMS), "end": len(ITEMS)}
 
     def __init__(self, desk: Desk, notify: Callable[[str], None]) -> None:
@@ -13184,17 +13163,18 @@ class SettingsForm(View):
         try:
             if self._is_resetting:
                 self._answer_reset(key)
-            elif self._editor is not None:
-                self._edit(item, self._editor, key)
-            else:
+            elif self._editor is None:
                 self._browse(item, key)
+            elif key.name == "enter":
+                self._draft[item] = from_form_text(item, self._editor.text)
+                self._editor = None
+            elif key.name == "escape":
+                self._editor = None
+            else:
+                self._editor.key(key)
         except Refusal as refusal:
             is_editing = self._editor is not None
             self._problem = f"{item} {refusal}" if is_editing else f"Not saved: {refusal}"
-
-    def mouse(self, event: Event) -> None:
-        if event.name in self.STEPS and self._editor is None and not self._is_resetting:
-            self.take(event)
 
     def _answer_reset(self, key: Event) -> None:
         if self._focus.is_too_soon(key.at):
@@ -13206,14 +13186,6 @@ class SettingsForm(View):
             self._notify(f"The defaults are in force.{old_file}")
         elif key.name in INTERRUPTS:
             self.hide()
-
-    def _edit(self, item: str, editor: LineEditor, key: Event) -> None:
-        if key.name == "enter":
-            self._draft[item] = from_form_text(item, editor.text)
-        if key.name in ("enter", "escape"):
-            self._editor = None
-        else:
-            editor.key(key)
 
     def _browse(self, item: str, key: Event) -> None:
         name = key.name
@@ -13380,23 +13352,20 @@ class Launch(NamedTuple):
     speaks_for_pane: bool = True
 
 
-def first_status(host: Host, launch: Launch) -> Status:
-    directory = host.environment.get("PWD", "")
-    return Status(
-        id=owner_id(host.places.socket) or str(os.getpid()),
-        name=launch.name or os.path.basename(directory),
-        is_named=bool(launch.name),
-        agent=launch.command.name,
-        command=re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(launch.argv)),
-        directory=directory,
-    )
-
-
 class Services:
     """Owns what works without a terminal."""
 
     def __init__(self, host: Host, launch: Launch, complain: Show) -> None:
-        self.board = StatusBoard(first_status(host, launch))
+        directory = host.environment.get("PWD", "")
+        status = Status(
+            id=owner_id(host.places.socket) or str(os.getpid()),
+            name=launch.name or os.path.basename(directory),
+            is_named=bool(launch.name),
+            agent=launch.command.name,
+            command=re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(launch.argv)),
+            directory=directory,
+        )
+        self.board = StatusBoard(status)
         self.multiplexer = Multiplexer(host, launch.inherited_options)
         self.switchboard = Switchboard(Feature("inputlock's socket", host, complain))
         self.switchboard.add("PaneArrival", self.multiplexer.receive)
@@ -13602,7 +13571,7 @@ class ControlServer:
         elif action == "focus":
             await self._focus()
         elif action == "watch":
-            await self._watch(link)
+            await link.keep_posting(self._status_for_watchers)
         elif action != "status":
             raise Refusal("not an action that inputlock knows")
         return None
@@ -13735,22 +13704,10 @@ class ControlServer:
     def _is_over(self, receipt: Receipt | None) -> bool:
         return self._is(Activity.IDLE) and (receipt is None or receipt.is_closed)
 
-    async def _watch(self, link: Link) -> None:
-        def update() -> Status:
-            # The record can end a run that the status never showed.
-            has_result = self._unawaited is not None and self._is_over(self._unawaited)
-            return self._board.current._replace(has_result=has_result)
-
-        while True:
-            link.post(update())
-            await change_in(update)
-
-
-def tell_watchers(host: Host) -> None:
-    """A connection makes each ctl that watches all wrappers look for new ones."""
-    for path in host.places.sockets("watcher"):
-        with contextlib.suppress(Refusal):
-            host.connect(path).close()
+    def _status_for_watchers(self) -> Status:
+        # The record can end a run that the status never showed.
+        has_result = self._unawaited is not None and self._is_over(self._unawaited)
+        return self._board.current._replace(has_result=has_result)
 
 
 # ==== Wrapper =====================================================================================
@@ -14385,7 +14342,7 @@ class Loop:
             self._clients.append(pipe)
             accept(Link(pipe))
         else:
-            refusal = Refusal(f"the wrapper has {CONNECTION_LIMIT} clients already; end some")
+            refusal = f"the wrapper has {CONNECTION_LIMIT} clients already; end some"
             Link(pipe).refuse({"id": 1}, refusal)
             pipe.close()
 
@@ -14521,10 +14478,9 @@ class Terminal:
     @staticmethod
     def _reopen(descriptor: int) -> int:
         """O_NONBLOCK on the descriptor that we were given would be set for the shell too."""
-        try:
+        with contextlib.suppress(OSError):  # After su, the device is another user's.
             return os.open(os.ttyname(descriptor), os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
-        except OSError:  # After su, the device is another user's.
-            return os.dup(descriptor)
+        return os.dup(descriptor)
 
     def size(self) -> Size:
         packed = bytes(WINDOW_SIZE.size)
@@ -14763,10 +14719,10 @@ class Pump:
 
     def _write(self) -> None:
         to_terminal = self.relay.to_terminal
-        if to_terminal:
-            if self.terminal_gone or not write_some(self._terminal.writer, to_terminal):
-                self.terminal_gone = True
-                to_terminal.clear()
+        if to_terminal and not self.terminal_gone:
+            self.terminal_gone = not write_some(self._terminal.writer, to_terminal)
+        if self.terminal_gone:
+            to_terminal.clear()
         self.relay.to_agent.flush()
 
     def _take_signals(self) -> None:
@@ -15557,7 +15513,11 @@ class Invocation:
             loop.tick()
             wrapper = assemble(loop, self._launch, display, child)
             loop.accept_with(wrapper.services.switchboard.accept)
-            tell_watchers(loop)
+            for path in loop.places.sockets(
+                "watcher"
+            ):  # Each such ctl then looks for new wrappers.
+                with contextlib.suppress(Refusal):
+                    loop.connect(path).close()
             pump.run_to_the_end(wrapper, lambda: wrapper.services.multiplexer.is_leaving)
             parting = loop.jobs.start(wrapper.finish())
             pump.run(lambda: parting.is_done, TERMINATE_WAIT_S)
@@ -15717,12 +15677,11 @@ def install(environment: dict[str, str]) -> int:
     is_ours = is_ours and f"\n{INSTALLED_MARK}\n".encode() in read_file(path, LINE_LIMIT)[:1000]
     if os.path.lexists(path) and not is_ours:
         raise Refusal(f"{path} exists, and --install did not write it; move it away first")
-    python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
+    python = sys.executable
     loop = Loop(environment)
-    try:
+    with contextlib.suppress(Refusal):
         loop.run(output_of(loop, "python3", "-c", "import sys; assert sys.version_info >= (3, 9)"))
-    except Refusal:
-        python = sys.executable
+        python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
     lines = [f"#!{python}", INSTALLED_MARK, *IMPORT_AND_RUN]
     script = "\n".join(lines).replace("sys.argv.pop(1)", ascii(source)) + "\n"
     replace_file(path, os.fsencode(script))

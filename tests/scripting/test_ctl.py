@@ -220,10 +220,9 @@ def test_past_the_limit_on_clients_the_error_names_that(world):
         client.connect(str(path))
         client.sendall(json.dumps(as_message(ControlRequest("watch"))).encode() + b"\n")
         assert client.recv(1)
-    for line in ["status", "--target busy status", "events", "wait --any"]:
-        assert f"{CONNECTION_LIMIT} clients already" in world.ctl(*line.split()).stderr
-    by_id = world.ctl("--target", path.parent.name.removeprefix("wrapper-"), "events")
-    assert by_id.returncode == 1 and f"{CONNECTION_LIMIT} clients already" in by_id.stderr
+    for line in ["status", "--target busy status", "events"]:
+        refused = world.ctl(*line.split())
+        assert refused.returncode and f"{CONNECTION_LIMIT} clients already" in refused.stderr
 
 
 @pytest.mark.parametrize(

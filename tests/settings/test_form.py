@@ -178,7 +178,7 @@ def test_saving_and_resetting_take_effect_at_once(world):
     pane = world.pi()
     pane.submit("/inputlock-config")
     pane.shows("inputlock settings", "Save and close", "Discard changes", "Reset draft")
-    pane.press(f"\x1b[<65;5;5M\r{CLEAR}f9\r{go_to('process.backend')}\x1b[D{SAVE}")
+    pane.press(f"{DOWN}\r{CLEAR}f9\r{go_to('process.backend')}\x1b[D{SAVE}")
     pane.lacks("inputlock settings")
     assert json.loads(world.config.read_text()) == {
         "future": 1,
