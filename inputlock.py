@@ -3236,57 +3236,45 @@ def check_agents(value: Any) -> dict[str, Message]:
 
 class Setting(NamedTuple):
     label: str
-    summary: str
     default: Any
     check: Check
+    hint: str = ""  # what the label leaves unsaid
     choices: tuple[Any, ...] = ()
 
 
-def choice(label: str, summary: str, *choices: object) -> Setting:
+def choice(label: str, *choices: object, hint: str = "") -> Setting:
     """The first choice is the default."""
-    return Setting(label, summary, choices[0], one_of(*choices), choices)
+    return Setting(label, choices[0], one_of(*choices), hint, choices)
 
 
 def prompt_file(label: str) -> Setting:
-    return Setting(label, "A file that replaces this built-in prompt", "", check_text)
+    return Setting(label, "", check_text, "A file that replaces this built-in prompt")
 
 
 SETTINGS_BY_TOPIC = {
     "Every agent": {
-        "enabled": choice(
-            "Lock during runs", "Lock the keyboard while the agent works", True, False
-        ),
-        "toggleKey": Setting(
-            "Unlock key", "The key that unlocks, and locks again", "ctrl+alt+i", check_hotkey
-        ),
-        "lockMode": choice("Keys held back", "All, or only those that stop a run", *LOCK_MODES),
-        "bell": choice("Ring the bell", "At a dialog, and when a long run ends", False, True),
+        "enabled": choice("Lock during runs", True, False),
+        "toggleKey": Setting("Unlock key", "ctrl+alt+i", check_hotkey, "It also locks again"),
+        "lockMode": choice("Keys held back", *LOCK_MODES, hint="All, or those that stop a run"),
+        "bell": choice("Ring the bell", False, True, hint="At a dialog, and when a long run ends"),
         "relockAfterMs": Setting(
-            "Lock again after (ms)", "So long without a key; 0 is never", 60000, between(0, DAY_MS)
+            "Lock again after (ms)", 60000, between(0, DAY_MS), "So long without a key; 0 is never"
         ),
-        "unlockPolicy": choice("What unlocks", "The end of the run, or only the key", *POLICIES),
-        "allowToolExpandInWatch": choice(
-            "Expand tools while locked", "Let the key that expands tool output pass", False, True
-        ),
-        "agents": Setting("Profiles of agents", "Agents to add, or to change", {}, check_agents),
-        "process.backend": choice(
-            "Program for panes", "Where panes open", "auto", "herdr", "tmux", "off"
-        ),
+        "unlockPolicy": choice("What unlocks", *POLICIES, hint="The run's end, or only the key"),
+        "allowToolExpandInWatch": choice("Expand tools while locked", False, True),
+        "agents": Setting("Profiles of agents", {}, check_agents, "Agents to add, or to change"),
+        "process.backend": choice("Program for panes", "auto", "herdr", "tmux", "off"),
     },
     "The side chat, around Pi and Claude Code": {
-        "sideChatKey": Setting(
-            "Chat key", "The key that shows and hides the side chat", "alt+w", check_hotkey
-        ),
-        "sideChatModel": Setting(
-            "Model of the chat", "If empty, it follows the main agent's", "", check_text
-        ),
+        "sideChatKey": Setting("Chat key", "alt+w", check_hotkey, "It shows and hides the chat"),
+        "sideChatModel": Setting("Model of the chat", "", check_text),
         ALLOWLIST: Setting(
             "More read-only tools",
-            "More tools for the read-only side chat; the layers add up",
             ["web_search", "source_check", "fetch_content", "get_search_content"],
             check_names,
+            "The lists of all settings files add up",
         ),
-        EXCLUDED: Setting("Tools left out", "Tools to take off that list", [], check_names),
+        EXCLUDED: Setting("Tools left out", [], check_names, "Tools to take off that list"),
         "promptPack.framing": prompt_file("Prompt after the fork"),
         "promptPack.focusAnchor": prompt_file("Prompt with each question"),
         "promptPack.laneReminders.preamble": prompt_file("Prompt while read-only"),
@@ -3295,40 +3283,21 @@ SETTINGS_BY_TOPIC = {
         "promptPack.laneReminders.failedNote": prompt_file("Prompt for a failed call"),
     },
     "Pi only: processes in panes": {
-        "runtime.injectSystemPrompt": choice(
-            "Guide the model", "Tell the model when to use herdr_process", True, False
-        ),
-        "process.defaultDirection": choice(
-            "Where a pane opens", "The side on which a pane opens", "down", "right"
-        ),
-        "process.defaultRatio": Setting(
-            "Size of a new pane", "A new pane's share of the space", 0.35, between(0.1, 0.9)
-        ),
-        "process.readyTimeoutMs": Setting(
-            "Wait until ready (ms)", "How long a start waits", 60000, between(100, 600000)
-        ),
-        "process.defaultLifetime": choice(
-            "Lifetime of a process", "How long a process lives", "session", "persistent"
-        ),
-        "process.defaultShell": choice(
-            "Shell for processes", "Run commands in bash, or in your own shell", "bash", "pane"
-        ),
+        "runtime.injectSystemPrompt": choice("Urge the model to use them", True, False),
+        "process.defaultDirection": choice("Where a pane opens", "down", "right"),
+        "process.defaultRatio": Setting("Share of a new pane", 0.35, between(0.1, 0.9)),
+        "process.readyTimeoutMs": Setting("Wait until ready (ms)", 60000, between(100, 600000)),
+        "process.defaultLifetime": choice("Lifetime of a process", "session", "persistent"),
+        "process.defaultShell": choice("Their shell", "bash", "pane", hint="pane: your own shell"),
     },
     "Pi only: when the pane counts as blocked": {
-        "blocked.events": Setting(
-            "Events that block", "Extension events that mark the pane as blocked", [], check_rules
-        ),
+        "blocked.events": Setting("Events that block", [], check_rules, "Those of extensions"),
         "blocked.tools": Setting(
-            "Tools that block",
-            "Tools that mark the pane as blocked while they run",
-            [{"name": "ask_user_question", "label": "question"}],
-            check_rules,
+            "Tools that block", [{"name": "ask_user_question", "label": "question"}], check_rules
         ),
     },
     "Pi only: the replaced extensions": {
-        READ_OLDER: choice(
-            "Read the extensions' files", "Those of the three replaced extensions", True, False
-        ),
+        READ_OLDER: choice("Read the extensions' files", True, False),
     },
 }
 SCHEMA = {key: setting for topic in SETTINGS_BY_TOPIC.values() for key, setting in topic.items()}
@@ -13253,7 +13222,7 @@ class SettingsForm(View):
         if self._is_resetting:
             return Frame([title, *self._reset_rows(rows, columns)])
         item = self.ITEMS[self._chosen]
-        about = ("dim", f"{SCHEMA[item].summary} ({item})" if item in SCHEMA else "")
+        about = ("dim", f"{SCHEMA[item].hint} ({item})".lstrip() if item in SCHEMA else "")
         hint = "↑↓ choose · Enter changes · Ctrl+S saves · Esc closes"
         entry = Frame([])
         if self._editor is not None:

@@ -150,7 +150,7 @@ def test_a_reset_lists_what_will_change_and_asks(tmp_path, answer, key):
     form = Form(tmp_path, "reset")
     assert [row.strip() for row in form.rig.screen() if "→" in row] == [
         f"Unlock key: f2 → ctrl+alt+i  (from {older})",
-        f"Size of a new pane: 0.5 → 0.35  (from {ours})",
+        f"Share of a new pane: 0.5 → 0.35  (from {ours})",
     ]
     assert "Put the defaults in force?" in form.type("y")
     form.type(answer)
