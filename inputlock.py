@@ -5457,10 +5457,9 @@ class Dialogs:
     def follow(self, before: Reading, reading: Reading) -> None:
         if (before.dialog, before.question) == (reading.dialog, reading.question):
             return
-        now = self._desk.host.now
         if before.dialog is not Dialog.NONE:
-            self.closed_at = now
-        elif now > self.closed_at + NEXT_SENTENCE_S:
+            self.closed_at = self._desk.host.now
+        elif self._desk.host.now > self.closed_at + NEXT_SENTENCE_S:
             self.is_handed_over = False
         if before.dialog.has_the_keys:
             self._close(before, is_replaced=reading.dialog is Dialog.ASKED)
@@ -5490,10 +5489,9 @@ class Dialogs:
             desk.focus.change_hands(Handover.AFTER_ENTER, since=self._entered_at)
 
     def _close(self, before: Reading, is_replaced: bool) -> None:
-        now = self._desk.host.now
         was_asked = before.dialog is not Dialog.OPENED and before.running
         self._change_hands(is_sudden=was_asked)
-        is_unfinished = self._answer and now >= self._chosen_at + ANSWER_EFFECT_S
+        is_unfinished = self._answer and self._desk.host.now >= self._chosen_at + ANSWER_EFFECT_S
         if is_unfinished and before.dialog is Dialog.SECRET:
             self.discard_more(True)
         elif is_unfinished and (was_asked or is_replaced):
@@ -5635,7 +5633,6 @@ class Router:
         return Hands.GUARD if desk.lock.state is State.WATCH else Hands.EDITOR
 
     def _is_of_kind(self, key: Event, kind: str) -> bool:
-        keys = self._desk.agent.keys
         if kind == "edit":
             return is_typing(key) or key.name in LINE_KEYS
         if kind == "new prompt":
@@ -5645,8 +5642,8 @@ class Router:
         names: dict[str, Container[str]] = {
             "enter": ENTERS,
             "interrupt": INTERRUPTS,
-            "stop": keys.stop,
-            "look": keys.look,
+            "stop": self._desk.agent.keys.stop,
+            "look": self._desk.agent.keys.look,
         }
         return key.name in names[kind]
 
@@ -7443,10 +7440,9 @@ class MainAgent:
 
     async def _erase(self, text: str, typed_at: float) -> None:
         """A prompt that did not go can be left in the editor, where it would spoil the next."""
-        keyboard = self.terminal.keyboard
         await Until(lambda: self.latest.dialog in (Dialog.NONE, Dialog.DEFERRED))
         is_left = self.editor_state() is EditorState.DRAFT and not self._receipts
-        if is_left and keyboard.editor.latest.at < typed_at:
+        if is_left and self.terminal.keyboard.editor.latest.at < typed_at:
             rows = text.count("\n") + len(text) // self.terminal.display.geometry.agent.columns
             self._input.insert(ERASE_A_LINE * min(2 * rows + 2, ERASED_LINES_LIMIT))
 
@@ -8519,7 +8515,6 @@ class ClaudeAgent(MainAgent):
 
     async def _watch_session(self) -> None:
         """Only an Enter can have resumed or cleared a conversation."""
-        editor = self.terminal.keyboard.editor
         await self.started()
         while True:
             self.look_up_session()
@@ -8528,7 +8523,7 @@ class ClaudeAgent(MainAgent):
                     if self.session.id or await self.conversation():
                         break
                 await pause(wait_s)
-            await change_in(lambda: editor.submitted_at)
+            await change_in(lambda: self.terminal.keyboard.editor.submitted_at)
             await pause(DRAWING_LAG_S)
 
     def is_saved(self, session: Session) -> bool:
@@ -9865,8 +9860,7 @@ class PiChat(ChatBackend):
         history = await self._main.calls.history(CATCH_UP_BYTES, 400, after)
         turns = history.turns[-max(1, min(count, PEEK_STEPS_LIMIT)) :]
         steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
-        activity = self._main.latest.activity.value
-        return "\n".join([f"The main agent is {activity}.", *steps])
+        return "\n".join([f"The main agent is {self._main.latest.activity.value}.", *steps])
 
     # ---- The side Pi's events
 
@@ -12203,8 +12197,7 @@ class Page:
 
     def _rows_above(self, end: Position) -> Iterator[PageRow]:
         """The nearest comes first."""
-        lines = self._lines
-        ended = (lines[index] for index in reversed(range(self._index_of(end.line + 1))))
+        ended = (self._lines[index] for index in reversed(range(self._index_of(end.line + 1))))
         growing = self.transcript.growing(self.with_details)
         for line in itertools.chain([growing] if growing else [], ended):
             yield from (row for row in reversed(rows_of(line, self._columns)) if row.at < end)
@@ -12446,9 +12439,8 @@ class Banner:
         drop = self._desk.notices.drop
         if drop is None:
             return []
-        hands = self._keyboard.hands
         is_shut = self._desk.lock.state is State.WATCH
-        if is_shut and hands in (Hands.LOCK, Hands.GUARD, Hands.LINE):
+        if is_shut and self._keyboard.hands in (Hands.LOCK, Hands.GUARD, Hands.LINE):
             # In an open line a slash is text, unless that line is the rest of a sentence.
             ways = self._ways(with_command=not self._desk.draft.line)
             hints = [f"{way} unlocks" for way in ways]
@@ -12512,19 +12504,18 @@ class Banner:
         return [(self._style, margin), ("", "› "), *text, ("dim", count + hint)]
 
     def _draft_hints(self, news: str) -> list[str]:
-        router = self._keyboard.router
         hands = self._keyboard.hands
         if hints := self._drop_hints():
             return hints
         if news := self._desk.notices.text or (news if hands not in LOCKED_HANDS else ""):
             return [news, one_line(news, 30)]
-        if hands in LINES_HANDS and router.command:
+        if hands in LINES_HANDS and self._keyboard.router.command:
             return ["Enter runs it"]
         if hints := self._dialog_hints():
             return hints
         if not self._keyboard.editor.is_reachable:
             return ["it waits for the agent's editor", "it waits"]
-        if hands is Hands.LINE and router.enter_sends:
+        if hands is Hands.LINE and self._keyboard.router.enter_sends:
             return ["Enter sends, Esc clears", "Enter sends"]
         moves = [f"{way} moves it" for way in self._ways()]
         if self._desk.draft.open:
@@ -15524,12 +15515,11 @@ def run_pane(path: str) -> int:
 def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, str]) -> int:
     """Runs a Keeper in this pane, until its process is stopped."""
     loop = Loop(environment)
-    places = loop.places
     terminal = Terminal()
     loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH)
     loop.listen("process")
     adopt_orphans()
-    script = places.scratch(".sh")
+    script = loop.places.scratch(".sh")
     with refusing("cannot write the command"):
         create_file(script, f"{plan.command}\n".encode(errors="replace"))
     shell = ["bash"] if plan.shell == "bash" else [environment.get("SHELL") or "sh", "-i"]
@@ -15537,7 +15527,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     relay = Tee(child.size, child.outbox, lambda data: feature.call(keeper.feed, data))
     feature = Feature("This process's log", loop, relay.say)
     pane = environment.get("TMUX_PANE" if orders.backend == "tmux" else "HERDR_PANE_ID", "")
-    keeper = Keeper(feature, ProcessState(plan, pane, places.socket))
+    keeper = Keeper(feature, ProcessState(plan, pane, loop.places.socket))
     pump = Pump(loop, terminal, child, relay)
 
     def is_hung_up() -> bool:
@@ -15562,7 +15552,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
             # The pty's leader goes by itself.
             loop.run(end_descendants(loop, patience_s, child.leader))
         child.signal(signal.SIGKILL)
-        places.release()
+        loop.places.release()
         terminal.restore()
     # Herdr removes a pane whose process has ended. tmux does not, under remain-on-exit.
     if orders.backend == "tmux" and not is_hung_up():
