@@ -13688,13 +13688,15 @@ class Relay:
         self.to_terminal = to_terminal
         self.to_agent = to_agent
         self.agent_size = size
-        self.has_keys_to_judge = False
 
     def from_agent(self, data: bytes) -> None:
         self.to_terminal += data
 
     def from_terminal(self, data: bytes) -> None:
         self.to_agent.add(data)
+
+    def has_keys_to_judge(self) -> bool:
+        return False
 
     def resize(self, size: Size) -> None:
         self.agent_size = size
@@ -13782,7 +13784,9 @@ class Wrapper(Relay):
             self.to_agent.hurry()
         for event in events:
             self._route(event)
-        self.has_keys_to_judge = True  # The next refresh knows better.
+
+    def has_keys_to_judge(self) -> bool:
+        return self.keyboard.has_waiting_keys or self._decoder.deadline is not None
 
     def refresh(self) -> float | None:
         now = self._host.now
@@ -13794,7 +13798,6 @@ class Wrapper(Relay):
         self._steps_seen = self._host.jobs.steps
         self._observer.follow(is_urgent=self.keyboard.has_waiting_keys)
         self.keyboard.tick()
-        self.has_keys_to_judge = self.keyboard.has_waiting_keys or bool(self._decoder.deadline)
         for each in self._views:
             each.feature.call(each.follow, display.geometry.agent.columns)
         self._observer.publish()
@@ -14633,7 +14636,7 @@ class Pump:
         ready = self._loop.turn(readers, writers, deadline)
         if self._loop.caught:
             self._take_signals()
-        has_keys = terminal.reader in ready or relay.has_keys_to_judge
+        has_keys = terminal.reader in ready or relay.has_keys_to_judge()
         if has_keys and (child.master in ready or is_backed_up):
             # The report of a dialog can lie behind other output. A flood must not keep keys out.
             self._drain(enough=min(len(relay.to_terminal) + PTY_CAPACITY, 4 * OUTPUT_QUEUE_LIMIT))
