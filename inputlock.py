@@ -3283,12 +3283,12 @@ SETTINGS_BY_TOPIC = {
         "promptPack.laneReminders.failedNote": prompt_file("Prompt for a failed call"),
     },
     "Pi only: processes in panes": {
-        "runtime.injectSystemPrompt": choice("Urge the model to use them", True, False),
+        "runtime.injectSystemPrompt": choice("Tell the model about panes", True, False),
         "process.defaultDirection": choice("Where a pane opens", "down", "right"),
         "process.defaultRatio": Setting("Share of a new pane", 0.35, between(0.1, 0.9)),
         "process.readyTimeoutMs": Setting("Wait until ready (ms)", 60000, between(100, 600000)),
         "process.defaultLifetime": choice("Lifetime of a process", "session", "persistent"),
-        "process.defaultShell": choice("Their shell", "bash", "pane", hint="pane: your own shell"),
+        "process.defaultShell": choice("Process shell", "bash", "pane", hint="pane is your shell"),
     },
     "Pi only: when the pane counts as blocked": {
         "blocked.events": Setting("Events that block", [], check_rules, "Those of extensions"),
