@@ -14932,7 +14932,7 @@ class Watcher:
         self._loop = loop
         self._followed: set[str] = set()
         self._changes: deque[Change] = deque()
-        self._complaint = ""  # of a wrapper that has too many clients
+        self._ending = Failure(Exit.ENDED, "the wrapper has ended")
 
     def follow_all(self) -> None:
         """It listens before it looks, so that no wrapper starts unseen in between."""
@@ -14958,7 +14958,8 @@ class Watcher:
         while (message := await link.receive()) is not None:
             status = from_message(Status, message)
             if "error" in message:
-                self._complaint = f"{owner_id(path)}: {message['error']}"
+                warn(f"{owner_id(path)}: {message['error']}")
+                self._ending = Failure(Exit.REFUSED, "no wrapper is left to follow")
             elif status.source not in ABSENT_SOURCES:
                 self._changes.append((path, before, status))
                 before = status
@@ -14972,11 +14973,9 @@ class Watcher:
         return not (self._followed or self._changes)
 
     async def next_change(self, ends_when_alone: bool) -> Change:
-        await Until(lambda: self._complaint or self._changes or (ends_when_alone and self.is_alone))
-        if self._complaint:
-            raise Refusal(self._complaint)
+        await Until(lambda: self._changes or (ends_when_alone and self.is_alone))
         if not self._changes:
-            raise Failure(Exit.ENDED, "the wrapper has ended")
+            raise self._ending
         return self._changes.popleft()
 
 
@@ -15476,9 +15475,8 @@ class Invocation:
             loop.tick()
             wrapper = assemble(loop, self._launch, display, child)
             loop.accept_with(wrapper.services.switchboard.accept)
-            for path in loop.places.sockets(
-                "watcher"
-            ):  # Each such ctl then looks for new wrappers.
+            # A connection makes each ctl that watches all wrappers look for new ones.
+            for path in loop.places.sockets("watcher"):
                 with contextlib.suppress(Refusal):
                     loop.connect(path).close()
             pump.run_to_the_end(wrapper, lambda: wrapper.services.multiplexer.is_leaving)
@@ -15579,7 +15577,7 @@ def doctor(options: Options, argv: list[str]) -> int:
         sockets = loop.places.root()
     except Refusal as refusal:
         sockets = str(refusal)
-    with telling(problems.append), refusing("the working directory no longer exists"):
+    with telling(problems.append), refusing("cannot read the working directory"):
         problems += ProjectLayer(os.getcwd()).problems
     has_wcwidth = importlib.util.find_spec("wcwidth")
     found = {

@@ -114,5 +114,5 @@ def test_a_deleted_working_directory_is_called_that(world):
 
 def test_the_doctor_names_a_deleted_working_directory(world):
     done = world.run("sh", "-c", 'rmdir "$PWD"; exec "$@"', "-", *INPUTLOCK, "--doctor")
-    assert "PROBLEM: the working directory no longer exists" in done.stdout
+    assert "PROBLEM: cannot read the working directory: No such" in done.stdout
     assert (done.returncode, done.stderr) == (1, "")

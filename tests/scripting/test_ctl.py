@@ -222,7 +222,12 @@ def test_past_the_limit_on_clients_the_error_names_that(world):
         assert client.recv(1)
     for line in ["status", "--target busy status", "events"]:
         refused = world.ctl(*line.split())
-        assert refused.returncode and f"{CONNECTION_LIMIT} clients already" in refused.stderr
+        assert refused.returncode not in (0, 5)
+        assert f"{CONNECTION_LIMIT} clients already" in refused.stderr
+    wrapped(world, "other", "--name", "free")
+    following_all = in_background(world, "events")
+    assert f"{CONNECTION_LIMIT} clients already" in following_all.stderr.readline()
+    assert "free" in following_all.stdout.readline()
 
 
 @pytest.mark.parametrize(
