@@ -3871,7 +3871,7 @@ AGENTS["qwen"] = Agent(
 )
 AGENTS["kimi"] = Agent(
     # Panels of any height can follow the spinner, so all rows count. An answer is indented further.
-    working_screen=r"^  [🌑-🌘\u2800-\u28ff](?: |$)|^ [● ] Compacting context….*\n [─╭]",
+    working_screen=r"^  [🌑-🌘\u2800-\u28ff](?: |$)|^ [● ] Compacting context…(?:.*\n){1,6} [─╭]",
     blocked_screen=r"^   (?:↑/?↓ select|[Tt]ype (?:feedback|answer)) .*\n ─{8,}(?:\n.*){0,3}\Z",
     screen_rows=LARGEST_SIDE,
     progress=True,
@@ -13636,7 +13636,7 @@ class ControlServer:
         self._unanswered = None
         if receipt.has_arrived and receipt.outcome:
             return ControlReply(receipt.answer, receipt.outcome, receipt.reason)
-        await pause(REPORT_LAG_S)  # An agent reports the end of a run before it draws the answer.
+        await pause(DRAWING_LAG_S)  # An agent reports the end of a run before it draws the answer.
         return self._screen()._replace(outcome=receipt.outcome)
 
     async def _wait(self) -> None:

@@ -245,6 +245,7 @@ def test_kimi_is_locked_behind_its_list_of_tasks_and_while_it_compacts(world):
     hold.release()
     pane.shows("FINISHED")
     pane.unlocks()
+    pane.resize(30, 44)  # The tip beside "Compacting" then takes several rows.
     locks_while_it_compacts(world, pane)
 
 

@@ -290,6 +290,7 @@ def test_in_guard_esc_closes_a_menu_and_the_run_goes_on(world, name):
     hold = begin_run(world, pane, "long task", "FINISHED")
     for keys, menu in MENUS[name].items():
         pane.press("\x15")
+        pane.lacks("@notx")  # Until opencode has drawn its empty editor, it still completes files.
         pane.spell(keys)
         pane.shows(menu)
         pane.press("\x1b")

@@ -186,10 +186,9 @@ def test_prompt_files(folder):
     prompts = Lane(load(folder))
     assert prompts.fill("framing", cwd="{{model}}") == "one {{model}}\n二 {{other}}"
     assert prompts.fill("focusAnchor").startswith("Side chat")
-    assert [problem.rpartition("/")[2] for problem in prompts.problems] == [
-        "gone.md: no such file",
-        "latin.md: not UTF-8 text",
-    ]
+    gone, latin = (problem.rpartition("/")[2] for problem in prompts.problems)
+    assert gone == "gone.md: no such file"
+    assert latin.startswith("latin.md: not UTF-8 text") and "position 3" in latin
 
 
 def test_a_project_holds_only_side_chat_keys_and_files_inside_it(folder):
