@@ -194,6 +194,10 @@ def first_word(text: str) -> list[str]:
     return padded(text.split(None, 1), 2)
 
 
+def without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
 def padded(texts: Sequence[str], count: int) -> list[str]:
     """The first count texts. Those that are missing are empty."""
     return [*texts[:count], *[""] * (count - len(texts))]
@@ -2170,7 +2174,8 @@ class Cover:
     def take_repaint(self) -> bool:
         """Whether only the agent can put its screen right. It says so once."""
         needs_repaint = self._needs_repaint and not self.is_on
-        self._needs_repaint &= self.is_on
+        if needs_repaint:
+            self._needs_repaint = False
         return needs_repaint
 
     def _put_on(self) -> str:
@@ -3061,7 +3066,7 @@ class Places:
         """Waits until no other wrapper is sending this text. Gives the way to let go of it."""
         if self._texts is None:
             self._texts = open_file(self.lasting("prompts.lock"), "ab")
-        place = zlib.crc32("".join(text.split()).encode(errors="replace"))
+        place = zlib.crc32(without_spaces(text).encode(errors="replace"))
         lock = functools.partial(fcntl.lockf, self._texts)
         while True:
             with contextlib.suppress(BlockingIOError, PermissionError):
@@ -4217,17 +4222,17 @@ class StatusSource:
             self._store(name, state, message)
 
     def _store(self, name: str, state: str, message: str) -> None:
-        before = self._records.get(name, ("", ""))
+        old_state, old_message = self._records.get(name, ("", ""))
         was_running = self._is_running
         if name in self._records or not name or len(self._records) < RECORD_LIMIT:
             self._records[name] = state, message
-        if state == "blocked" and (state, message) != before:
+        if state == "blocked" and (state, message) != (old_state, old_message):
             self._questions += 1
         if not name or "" not in self._records:
             self._reports += 1
         # Of a very short run, an agent may report only the end.
-        has_new_ending = state in ("done", "error") and state != before[0]
-        began_and_ended = before[0] in OUTCOMES and has_new_ending
+        has_new_ending = state in ("done", "error") and state != old_state
+        began_and_ended = old_state in OUTCOMES and has_new_ending
         if not was_running and (self._is_running or began_and_ended):
             self._runs += 1
         if self._is_running:
@@ -6978,7 +6983,7 @@ class Receipt:
         self.text = text
         self.is_behind_a_run = is_behind_a_run
         self.can_be_shown = can_be_shown  # There is a record that we can read.
-        self._spellings = {"".join(text.split())}  # Agents change tabs, and trim the ends.
+        self._spellings = {without_spaces(text)}  # Agents change tabs, and trim the ends.
         self._sent_at = timestamp(time.time())
         self._answer: list[str] = []
         self.is_accepted = False  # It has arrived, or is queued.
@@ -6999,7 +7004,7 @@ class Receipt:
         return self.text.startswith(("/", "!"))
 
     def also_known_as(self, text: str) -> None:
-        self._spellings.add("".join(text.split()))
+        self._spellings.add(without_spaces(text))
 
     def is_named_by(self, entry: Entry) -> bool:
         if entry.at and entry.at < self._sent_at:  # A new record can begin with a copy of the old.
@@ -7008,7 +7013,7 @@ class Receipt:
             return self.text.startswith(f"/{entry.text}")
         is_a_prompt = entry.step in (Step.QUEUED, Step.PROMPT)
         # An agent may join the prompts of its queue.
-        lines = ["".join(line.split()) for line in entry.text.split("\n")] if is_a_prompt else []
+        lines = [without_spaces(line) for line in entry.text.split("\n")] if is_a_prompt else []
         if self.is_behind_a_run and len(lines) > 1:
             starts = {0, *itertools.accumulate(map(len, lines))}
             whole = "".join(lines)
@@ -9887,7 +9892,7 @@ class PiChat(ChatBackend):
             diff = text_in(object_in(result, "details"), "diff")
             self._log.end_call(call, outcome, diff or text_of(result), is_diff=bool(diff))
         elif kind == "turn_end" and self._lane.ends_the_turn:
-            self._link.send(type="abort")  # Pi ignores `terminate` beside a permitted call.
+            self._link.send(**self.interruption)  # Pi ignores `terminate` beside a permitted call.
         elif kind == "auto_retry_start":
             self._log.note_doing(f"retrying: {self._last_error}")
         elif kind == "extension_ui_request":

@@ -188,7 +188,8 @@ def test_prompt_files(folder):
     assert prompts.fill("focusAnchor").startswith("Side chat")
     gone, latin = (problem.rpartition("/")[2] for problem in prompts.problems)
     assert gone == "gone.md: no such file"
-    assert latin.startswith("latin.md: not UTF-8 text") and "position 3" in latin
+    cause = "'utf-8' codec can't decode byte 0xe9 in position 3: unexpected end of data"
+    assert latin == f"latin.md: not UTF-8 text: {cause}"
 
 
 def test_a_project_holds_only_side_chat_keys_and_files_inside_it(folder):
