@@ -26,7 +26,7 @@ Read each section as a file. It has one job, and uses only the sections above it
     Editor     a text and its cursor
     Lock       IDLE, WATCH, OVERRIDE, and when an unlock lapses
     Focus      the stack of views that can have the keyboard; the table of typed commands
-    Draft      what the bottom row holds, and what was cleared from it
+    Line       what the bottom row holds, and when that goes away
     Keyboard   the five rules: who gets each key, dialogs, held keys, the mouse
     Status     what this wrapper is doing, as one published value
     Lane       what the side chat may do, and its prompts
@@ -1493,7 +1493,8 @@ class Painter:
         self.is_kitty = environment.get("TERM") == "xterm-kitty"
         self.is_vs_code = environment.get("TERM_PROGRAM") == "vscode"
         locale = next(filter(None, map(environment.get, ("LC_ALL", "LC_CTYPE", "LANG"))), "")
-        self._is_utf8 = "utf8" in locale.lower().replace("-", "")
+        # Most containers set no locale, and the agents write UTF-8 there.
+        self._is_utf8 = not locale or "utf8" in locale.lower().replace("-", "")
         codes = self.ANSI | self._look_up(environment.get("TERM") or "dumb")
         self._styles = {} if environment.get("NO_COLOR") else codes
         self._styles["selected"] = codes["reverse"]
@@ -3399,6 +3400,7 @@ class Settings:
         self._options = options or {}
         self._values: Message = {}
         self.saved: Message = {}  # as the files have them, without overrides
+        self.inherited: Message = {}  # as they would be without our file
         self.origins: dict[str, str] = {}
         self.problems: list[str] = []
         self.version = 0
@@ -3425,6 +3427,7 @@ class Settings:
         if ours.get(READ_OLDER, True):
             for path in self._older_files():
                 self._apply(path, read_layer(path, self.problems))
+        self.inherited = {**self._values, **{key: [] for key in ADDING_KEYS}}
         self._apply(self.path, ours)
         self.saved = {**self._values, **{key: ours.get(key, []) for key in ADDING_KEYS}}
         if self._switch in ("0", "1"):
@@ -3671,6 +3674,27 @@ async def ancestors(host: Host) -> dict[int, str]:
         parent, found[pid] = table[pid]
         pid = parent
     return found
+
+
+async def terminal_readers(host: Host, group: int, terminal: str) -> set[int]:
+    """The pids in a process group whose standard input is that terminal."""
+    if not os.path.isdir("/proc/self"):  # A Mac has lsof instead.
+        listed = await run_program(host, "lsof", "-t", "-a", "-g", str(group), "-d", "0", terminal)
+        return set(map(int, listed.output.split()))
+    readers = set()
+    for pid in map(int, filter(str.isdecimal, names_in("/proc"))):
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) == group and os.readlink(f"/proc/{pid}/fd/0") == terminal:
+                readers.add(pid)
+    return readers
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        os.getpgid(pid)
+    except OSError:
+        return False
+    return True
 
 
 def with_descendants(pids: Iterable[int], table: Mapping[int, tuple[int, str]]) -> set[int]:
@@ -4018,7 +4042,8 @@ class Dialog(enum.Enum):
     DEFERRED = "deferred"  # The agent holds it back while its editor has a draft.
     ASKED = "asked"  # by the agent, at a moment that the user did not choose
     SECRET = "secret"  # a password prompt
-    OPENED = "opened"  # by the user: a picker, an external editor
+    OPENED = "opened"  # by the user, such as a picker
+    PROGRAM = "program"  # A program that the agent started, such as vim, has the terminal.
 
     @property
     def has_the_keys(self) -> bool:
@@ -4075,7 +4100,8 @@ class AgentKeys(NamedTuple):
     look: frozenset[str] = frozenset()  # They change nothing, so they pass the lock.
     submit: frozenset[str] = frozenset(["enter"])
     interrupt: tuple[str, ...] = ("ctrl+c",)  # Pressed in turn, they stop a run.
-    lacks_our_commands: bool = False  # So we take those that are typed in its editor.
+    has_commands: bool = False  # Our commands work in its editor.
+    lacks_our_commands: bool = False  # They do only because we take them back from there.
 
     def also_looking(self, *names: str) -> AgentKeys:
         return self._replace(look=self.look.union(names))
@@ -4460,9 +4486,11 @@ class LineEditor:
         self._splice(0, len(self), printable(text))
 
     def insert(self, text: str) -> None:
-        if len(self) + len(text) > INPUT_LIMIT:
+        """Past the limit it inserts as much as fits, and refuses. No later piece then fits."""
+        room = max(0, INPUT_LIMIT - len(self))
+        self._splice(self.cursor, self.cursor, printable(text[:room]))
+        if len(text) > room:
             raise Refusal(INPUT_IS_FULL)
-        self._splice(self.cursor, self.cursor, printable(text))
 
     def _splice(self, start: int, end: int, text: str) -> None:
         self.newlines += text.count("\n") - self.part(start, end).count("\n")
@@ -4626,8 +4654,13 @@ class Lock:
         self._is_pinned = False  # by `ctl lock`
         self._lapses = False
         self._quiet_since = NEVER
-        self.has_submitted = False  # and has not edited since
+        self.has_submitted = False  # The user has sent something, and typed at most a stray since.
         self._in_dialog = False
+
+    @property
+    def is_held_shut(self) -> bool:
+        """Whether --watch or `ctl lock` has shut it, so that no editor may open it."""
+        return self.state is State.WATCH and (self._is_forced or self._is_pinned)
 
     def _advance(self, cause: Cause) -> None:
         before = self.state
@@ -4711,11 +4744,15 @@ SLASHES = ("/", "、", "／", "・")  # An input method types one of the others 
 
 
 class Handover(enum.Enum):
-    """Why the keyboard changed hands, and for how many seconds the new holder then takes no key."""
+    """Why the keyboard changed hands."""
 
-    REQUESTED = 0.0  # The user asked for it, so the next key counts at once.
-    SUDDEN = HANDOVER_DELAY_S  # A dialog or a view came or went.
-    AFTER_ENTER = NEXT_SENTENCE_S  # A dialog got the keys just after a sentence.
+    REQUESTED = "the user asked for it, so the next key counts at once"
+    SUDDEN = "a dialog or a view came or went by itself"
+    AFTER_ENTER = "a dialog got the keys just after a sentence"
+
+
+# For how long the new owner of the keyboard takes no key.
+HANDOVER_DELAYS_S = {Handover.SUDDEN: HANDOVER_DELAY_S, Handover.AFTER_ENTER: NEXT_SENTENCE_S}
 
 
 class Rank(enum.IntEnum):
@@ -4766,7 +4803,7 @@ class Focus:
         self.stack: list[View] = []
         self.changed_at = NEVER
         self.delay_until = NEVER
-        self.press_is_spent = False  # The key that is down has acted, and must not act again.
+        self.changes = 0  # A key that is held down across one of them must not act again.
 
     @property
     def top(self) -> View | None:
@@ -4793,22 +4830,16 @@ class Focus:
     def change_hands(self, cause: Handover, since: float | None = None) -> None:
         """The delay counts from now, or from an earlier key."""
         self.changed_at = self._clock.now
-        self.press_is_spent = True
+        self.changes += 1
         if cause is Handover.REQUESTED:
             self.delay_until = NEVER
         else:
             start = self.changed_at if since is None else since
-            self.delay_until = max(self.delay_until, start + cause.value)
+            self.delay_until = max(self.delay_until, start + HANDOVER_DELAYS_S[cause])
 
     def is_too_soon(self, at: float) -> bool:
         """Whether a key pressed at this time came too soon to be meant for the new view."""
         return at < self.delay_until
-
-    def begin_press(self) -> None:
-        self.press_is_spent = False
-
-    def spend_press(self) -> None:
-        self.press_is_spent = True
 
 
 class Drop(enum.Enum):
@@ -4820,7 +4851,7 @@ class Drop(enum.Enum):
 
 
 class Notices:
-    """Owns what the bottom row says for a moment."""
+    """What the bottom row says for a moment: a message, or that a key was dropped."""
 
     def __init__(self, clock: Host) -> None:
         self._clock = clock
@@ -4828,14 +4859,19 @@ class Notices:
         self._text_until = NEVER
         self._drop = Drop.LOCKED
         self._drop_until = NEVER
+        self.dropped_key = ""  # Its name is empty if it was text.
 
     def say(self, text: Notice, seconds: float = NOTICE_S) -> None:
         self._text = one_line(str(text))
         self._text_until = self._clock.now + seconds
         self.forget_drop()
 
-    def note_drop(self, reason: Drop) -> None:
+    def forget_text(self) -> None:
+        self._text_until = NEVER
+
+    def note_drop(self, key: Event, reason: Drop) -> None:
         self._drop = reason
+        self.dropped_key = key.name if key.kind is not Kind.MOUSE else "click"
         self._drop_until = self._clock.now + LONG_NOTICE_S
 
     def forget_drop(self) -> None:
@@ -4871,7 +4907,7 @@ class Command(NamedTuple):
 
     feature: Feature  # An error in the handler ends it.
     names: str  # separated by spaces
-    usage: str  # the words that may follow; one in capitals stands for any text
+    usage: str  # The words that may follow. [N] is a number, and other capitals are any text.
     help: str
     handler: Handler
     places: TypedIn = TypedIn.ANYWHERE
@@ -4884,7 +4920,10 @@ class Command(NamedTuple):
         return f"/{self.names.split()[0]} {self.usage}".strip()
 
     def accepts(self, operand: str) -> bool:
-        return self.usage != self.usage.lower() or operand in ["", *re.findall(r"\w+", self.usage)]
+        if self.usage == "[N]":
+            return re.fullmatch("[0-9]{0,6}", operand) is not None
+        takes_any_text = self.usage != self.usage.lower()
+        return takes_any_text or operand in ["", *re.findall(r"\w+", self.usage)]
 
     def run(self, operand: str, show: Show) -> bool:
         """Shows what the handler has to say, or why it refused. Says whether it went ahead."""
@@ -4920,6 +4959,15 @@ class Commands:
         name = unicodedata.normalize("NFKC", name[:COMMAND_NAME_LIMIT])
         return next((each for each in self.at(place) if name in each.names.split()), None)
 
+    def could_become(self, text: str, place: TypedIn) -> list[Command]:
+        """The commands whose name is being typed. text begins with the slash."""
+        start = unicodedata.normalize("NFKC", text[1:COMMAND_NAME_LIMIT])
+        return [
+            command
+            for command in self.at(place)
+            if any(name.startswith(start) for name in command.names.split())
+        ]
+
     def parse(self, text: str, place: TypedIn) -> tuple[Command, str] | None:
         """The command that text is, and its operand. "/lock the door" is none."""
         if not text.startswith(SLASHES) or text[1:2].isspace():
@@ -4930,20 +4978,36 @@ class Commands:
         return (command, operand) if command and command.accepts(operand) else None
 
 
-# ==== Draft =======================================================================================
-# In: what is typed while the agent must not get it. Out: the same text, whole, once it may go.
-# Nothing but the user's own key takes text away, except where it is most likely a stray.
+# ==== Line ========================================================================================
+# In: what is typed while the agent must not get it. Out: one line in the bottom row.
+#
+# Enter never sends the line. Only the toggle and /restore give its text to the agent, unsent.
+# Otherwise it goes away by itself, and how soon depends on what it looks like:
+#
+#     asdf             a stray        at the next pause, so that it cannot spoil the next prompt
+#     do not           a sentence     after a minute, since people stop to think
+#     continue, Enter  an ended line  after ten seconds, time enough to read "not sent"
+#
+# A stray may be the first word of a slow sentence. So it is remembered, and comes back if the
+# very next key could follow a word. Everything else that goes is kept for /restore.
 
-STRAY_S = 15.0
-CLEARED_LIMIT = 20
-ENDED_LINES_LIMIT = 1000
+PAUSE_S = 2.0
+SENTENCE_LIFE_S = 60.0
+ENDED_LINE_LIFE_S = 10.0
+STRAY_RETURN_S = 60.0
+RESTORABLE_LIMIT = 20
 REST_PIECES_LIMIT = 4096
-ONE_WORD = "[!-~]+"
+SHAPE_REACH = 2000  # Only this many characters are looked at to tell a sentence from a stray.
+SIGN_OF_A_SENTENCE = r"\S\s|\s\S|\w[,:，：、]"
+ENDS_IN_A_SEAM = r"[\s,.:;?!，．。、：；？！]"
+BEGINS_WITH_A_SEAM = (" ", "\u3000", ",", "，")
 NEW_LINE = Event(Kind.KEY, b"", text="\n")
 BACKSPACE = Event(Kind.KEY, b"\x7f", "backspace")
 LINE_KEYS = {*LineEditor.MOVES, *LineEditor.DELETIONS, "shift+enter", "ctrl+j"}
 # Ctrl+B and Ctrl+D edit a line of ours, but in an agent they can send a task away or quit.
 REST_KEYS = LINE_KEYS - {"ctrl+b", "ctrl+d"}
+INTERRUPTS = ("escape", "ctrl+c")
+ENTERS = ("enter", "alt+enter")
 
 
 def is_typing(key: Event) -> bool:
@@ -4954,61 +5018,105 @@ def is_typed_text(key: Event) -> bool:
     return bool(key.text) and key.kind is Kind.KEY
 
 
-class Line:
-    """Owns one sentence of the draft, and knows which parts of it were pasted."""
+def is_typed_slash(key: Event) -> bool:
+    return is_typed_text(key) and key.text.startswith(SLASHES)
 
-    def __init__(self, keys: Iterable[Event] = (), may_be_sent: bool = True) -> None:
+
+def is_wide(char: str) -> bool:
+    return bool(char) and cells(char) == 2
+
+
+def is_sentence(text: str) -> bool:
+    """Languages that are written in wide characters put no spaces between their words."""
+    if re.search(SIGN_OF_A_SENTENCE, text):
+        return True
+    return not text.isascii() and sum(map(is_wide, text)) >= 2
+
+
+def is_stray(text: str) -> bool:
+    return not (is_sentence(text) or text.startswith(SLASHES))
+
+
+class Line:
+    """The text in the bottom row. It knows which parts were pasted, and where a command starts."""
+
+    def __init__(self, keys: Iterable[Event] = ()) -> None:
         self.editor = LineEditor()
         self.edited_at = NEVER
-        # By Enter alone. Text that may not be meant for the agent's editor needs the toggle.
-        self.may_be_sent = may_be_sent
+        self.ended_at: float | None = None  # by Enter
+        self._is_reopened = False  # by the toggle, which shows that the text is meant
         self._pastes: list[str] = []
-        self._characters: set[str] = set()  # enough of them to tell whether all are the same
-        self._begins_with_a_paste = False
+        self._command_starts: list[int] = []  # the index of each slash that may begin one
         for key in keys:
             self.edit(key)
 
     def __bool__(self) -> bool:
         return bool(self.editor)
 
-    def edit(self, key: Event) -> bool:
-        """Says whether the key had a use here."""
-        if key.kind is Kind.PASTE and not key.continues:
-            is_in_first_word = " " not in self.editor.part(0, self.editor.cursor)
-            self._begins_with_a_paste |= is_in_first_word
-        if not self.editor.key(key):
-            return False
-        self.edited_at = key.at
-        if len(self._characters) < 2:
-            self._characters.update(key.text)
-        if key.kind is Kind.PASTE:
-            earlier_pieces = self._pastes.pop() if key.continues and self._pastes else ""
-            self._pastes.append(earlier_pieces + printable(key.text))
-            self.may_be_sent = False
-        return True
+    @property
+    def is_open(self) -> bool:
+        return bool(self) and self.ended_at is None
 
     @property
-    def command(self) -> str:
-        """Its text, if that could be a command."""
-        has_typed_slash = self.editor.part(0, 1) in SLASHES and not self._begins_with_a_paste
-        return self.editor.text if has_typed_slash else ""
+    def is_sentence(self) -> bool:
+        return self._is_reopened or is_sentence(self.editor.part(0, SHAPE_REACH))
+
+    @property
+    def is_stray(self) -> bool:
+        is_meant = self._is_reopened or self.ended_at is not None
+        return not is_meant and is_stray(self.editor.part(0, SHAPE_REACH))
 
     @property
     def before_cursor(self) -> str:
         return self.editor.part(self.editor.cursor - 1, self.editor.cursor)
 
-    @property
-    def is_one_key(self) -> bool:
-        return len(self._characters) == 1 and min(self._characters).isascii()
-
-    def would_run_into(self, key: Event) -> bool:
-        """Whether the key seems to begin a new prompt, which old letters here would spoil."""
-        is_new = key.kind is Kind.PASTE or key.at >= self.edited_at + STRAY_S
-        if key.continues or not (is_new and re.match("[A-Za-z0-9/@!]", key.text)):
+    def edit(self, key: Event, follows_a_pause: bool = False) -> bool:
+        """Says whether the key had a use here. It refuses text past the limit."""
+        cursor = self.editor.cursor
+        if is_typed_slash(key) and (follows_a_pause or not cursor):
+            self._command_starts.append(cursor)
+        if key.kind is Kind.PASTE:
+            self._note_paste(key)
+        if not self.editor.key(key):
             return False
-        text = self.editor.text
-        ends_in_a_paste = text.endswith(tuple(self._pastes))
-        return re.fullmatch("[A-Za-z0-9]", text[-1:]) is not None and not ends_in_a_paste
+        self.edited_at = key.at
+        self._command_starts = [at for at in self._command_starts if at < len(self.editor)]
+        return True
+
+    def _note_paste(self, piece: Event) -> None:
+        earlier_pieces = self._pastes.pop() if piece.continues and self._pastes else ""
+        fitting = piece.text[: INPUT_LIMIT - len(self.editor)]
+        self._pastes.append(earlier_pieces + printable(fitting))
+        # A command's name must be typed, though what follows the name may be pasted.
+        cursor = self.editor.cursor
+        self._command_starts = [
+            start
+            for start in self._command_starts
+            if " " in self.editor.part(start, min(cursor, start + COMMAND_NAME_LIMIT))
+        ]
+
+    def end(self, now: float) -> None:
+        self.ended_at = now
+
+    def reopen(self) -> None:
+        self.ended_at = None
+        self._is_reopened = True
+
+    def possible_commands(self) -> list[str]:
+        """The text from each slash that may begin a command. The last slash comes first."""
+        return [self.editor.part(at, len(self.editor)) for at in reversed(self._command_starts)]
+
+    def drop_end(self, text: str) -> None:
+        self.editor.replace(self.editor.text.removesuffix(text))
+
+    def goes_on_with(self, key: Event) -> bool:
+        """Whether a key that follows a pause belongs to this line. People pause between words."""
+        if key.name in (*ENTERS, *INTERRUPTS, *LINE_KEYS):
+            return True
+        last = self.editor.part(len(self.editor) - 1, len(self.editor))
+        if re.match(ENDS_IN_A_SEAM, last) or key.text.startswith(BEGINS_WITH_A_SEAM):
+            return True
+        return is_wide(last) and is_wide(key.text[:1])
 
     def pieces(self) -> Iterator[Event]:
         """Its typed parts and its pastes, in order. A paste that was edited counts as typed."""
@@ -5022,20 +5130,25 @@ class Line:
 
 
 class Rest:
-    """Owns what belongs after the text in the agent's editor, as the keys that will put it there.
+    """The second half of a sentence whose first half is in the agent's editor.
 
-    Only the agent knows what an editing key does to the first half, so such a key is kept too.
+    A dialog has come between the two. The keys are stored, and replayed once it has closed. That
+    includes editing keys, since only the agent knows what they do to the first half.
     """
 
     def __init__(self) -> None:
         self.pieces: deque[Event] = deque()
-        self._command_index = -1  # of the piece that was begun after a dropped key
+        self._command_index = -1  # of the piece that began with a slash after a pause
 
     def __bool__(self) -> bool:
         return bool(self.pieces)
 
-    def edit(self, key: Event) -> bool:
-        """Says whether the key had a use here."""
+    @property
+    def before_cursor(self) -> str:
+        return self.pieces[-1].text[-1:]
+
+    def edit(self, key: Event, follows_a_pause: bool) -> bool:
+        """Says whether the key had a use here. It refuses text past the limit."""
         if key.name and key.name not in REST_KEYS:
             return False
         if key.name == "backspace" and self.pieces and is_typed_text(self.pieces[-1]):
@@ -5043,10 +5156,14 @@ class Rest:
             editor.key(key)
             self.add(key._replace(name="", text=editor.text))
             return True
-        length = sum(len(piece.text) for piece in self.pieces) + len(key.text)
-        if length > INPUT_LIMIT or len(self.pieces) >= REST_PIECES_LIMIT:
+        if len(self.pieces) >= REST_PIECES_LIMIT:
             raise Refusal(INPUT_IS_FULL)
-        self.add(NEW_LINE if key.name in NEWLINE_KEYS else key)
+        if follows_a_pause and is_typed_slash(key):
+            self._command_index = len(self.pieces)
+        room = max(0, INPUT_LIMIT - sum(len(piece.text) for piece in self.pieces))
+        self.add(NEW_LINE if key.name in NEWLINE_KEYS else key._replace(text=key.text[:room]))
+        if len(key.text) > room:
+            raise Refusal(INPUT_IS_FULL)
         return True
 
     def add(self, piece: Event) -> None:
@@ -5058,23 +5175,15 @@ class Rest:
         if piece.name or is_typing(piece):
             pieces.append(piece)
 
-    def allow_a_command(self) -> None:
-        self._command_index = len(self.pieces)
-
-    @property
-    def command(self) -> str:
+    def possible_commands(self) -> list[str]:
         is_last = bool(self.pieces) and self._command_index == len(self.pieces) - 1
-        return self.pieces[-1].text if is_last and is_typed_text(self.pieces[-1]) else ""
+        return [self.pieces[-1].text] if is_last and is_typed_text(self.pieces[-1]) else []
 
-    def take_command(self) -> Line:
+    def pop_last(self) -> Event:
         self._command_index = -1
-        return Line([self.pieces.pop()])
+        return self.pieces.pop()
 
-    @property
-    def before_cursor(self) -> str:
-        return self.pieces[-1].text[-1:]
-
-    def take_first(self) -> Event:
+    def pop_first(self) -> Event:
         self._command_index = -1
         return self.pieces.popleft()
 
@@ -5084,126 +5193,173 @@ class Rest:
 
 
 class Draft:
-    """Owns all that the bottom row holds, and the texts that were cleared from it."""
+    """What the bottom row holds, which is a line or a rest, and the texts that have left it."""
 
-    def __init__(self, clock: Host) -> None:
+    def __init__(self, clock: Host, lock: Lock) -> None:
         self._clock = clock
+        self._lock = lock
+        self.line = Line()
         self.rest = Rest()
-        self.line = Line()  # the one that is open
-        self._ended: dict[Line, float | None] = {}  # and when each is cleared, if ever
-        self.cleared: list[list[Line]] = []
+        self.restorable: deque[Line] = deque(maxlen=RESTORABLE_LIMIT)  # The newest is first.
+        self._stray = Line()  # It has gone, and the very next key may bring it back.
+        self._key_at = NEVER
+        self.has_paused = True  # since the last key
+        self._noticed_until_run = -1
 
     def __bool__(self) -> bool:
-        return bool(self.open or self._ended)
+        return bool(self.line or self.rest)
 
     @property
     def open(self) -> Line | Rest | None:
-        """The part that gets the typing, until Enter ends it."""
-        return self.line or self.rest or None
+        """The part that typing goes on in."""
+        return self.line if self.line.is_open else self.rest or None
 
     @property
-    def lines(self) -> list[Line]:
-        return [*self._ended, self.line] if self.line else list(self._ended)
+    def has_put_text_away(self) -> bool:
+        """Whether the row should say that some text went unsent. That outlasts one prompt."""
+        return self._lock.runs <= self._noticed_until_run
 
     @property
-    def line_count(self) -> int:
-        return sum(line.editor.newlines + 1 for line in self.lines) + bool(self.rest)
+    def has_hidden_stray(self) -> bool:
+        return bool(self._stray)
+
+    # ---- Keys
+
+    def bring_back_stray(self, key: Event) -> None:
+        """Call it before each key that does more than scroll, and note_key afterwards."""
+        if not self._stray:
+            return
+        follows_a_word = key.text.startswith(BEGINS_WITH_A_SEAM) or key.continues
+        if follows_a_word or key.name in ("backspace", *ENTERS):
+            self.line = self._stray
+        self.forget_stray()
+
+    def forget_stray(self) -> None:
+        self._stray = Line()
+
+    def note_key(self) -> None:
+        self._key_at = self._clock.now
+        self.has_paused = False
 
     def edit(self, key: Event, continues_a_sentence: bool) -> bool:
         """Says whether the key had a use here."""
-        if not self.line and (self.rest or continues_a_sentence):
-            return self.rest.edit(key)
-        if not (self.line or key.continues):
-            length = sum(len(line.editor) for line in self._ended)
-            if length > INPUT_LIMIT or len(self._ended) >= ENDED_LINES_LIMIT:
-                raise Refusal(INPUT_IS_FULL)
-            self.line = Line()
-        return bool(self.line or is_typing(key)) and self.line.edit(key)
+        if self.line.is_open:
+            return self.line.edit(key, self.has_paused)
+        if self.rest or continues_a_sentence:
+            self.put_away()
+            return self.rest.edit(key, self.has_paused)
+        if not is_typing(key):
+            return False
+        self.begin(Line())
+        return self.line.edit(key)
 
-    def end(self) -> None:
-        may_be_a_password = self.line.is_one_key or re.fullmatch(ONE_WORD, self.line.editor.text)
-        if self.line:
-            self._ended[self.line] = self._clock.now + STRAY_S if may_be_a_password else None
-        self.line = Line()
-
-    def reopen(self) -> None:
-        if self._ended and not self.open:
-            self.line, _ = self._ended.popitem()
-
-    def go_on_with(self, line: Line) -> None:
-        self.end()
+    def begin(self, line: Line) -> None:
+        self.put_away()
+        self._stray = Line()
         self.line = line
 
-    def take_command(self) -> Line:
-        line = self.line or self.rest.take_command()
-        self.line = Line()
-        return line
+    def remove_command(self, text: str) -> None:
+        """Text before it in the line is put away. A rest keeps waiting for its first half."""
+        if self.line.is_open:
+            self.line.drop_end(text)
+            self.put_away()
+        else:
+            self.rest.pop_last()
 
-    def _take_lines(self) -> list[Line]:
-        lines = self.lines
-        self.line = Line()
-        self._ended = {}
-        return lines
+    # ---- Between the line and the rest
 
-    def gather(self, follows_text: bool, is_restoring: bool = False) -> None:
-        """On its way to the agent's editor, the draft or the last cleared text becomes the rest."""
-        for line in self.cleared.pop() if is_restoring else self._take_lines():
-            if self.rest or follows_text:
-                self.rest.add(NEW_LINE)
-            for piece in line.pieces():
-                self.rest.add(piece)
+    def queue(self, line: Line) -> None:
+        """On its way to the agent's editor, a text waits as a rest does."""
+        for piece in line.pieces():
+            self.rest.add(piece)
+        if line is self.line:
+            self.line = Line()
+        else:
+            self._noticed_until_run = -1
 
-    # ---- Clearing
-
-    def clear(self) -> None:
-        self.keep([Line(self.rest.pieces), *self._take_lines()])
+    def turn_rest_into_line(self) -> None:
+        self.line = Line([*self.rest.pieces, *self.line.pieces()])
         self.rest = Rest()
 
-    def keep(self, lines: Iterable[Line]) -> None:
-        """Holds them for /restore. When there are too many, single words go first."""
-        if kept := list(filter(None, lines)):
-            self.cleared.append(kept)
-        if len(self.cleared) > CLEARED_LIMIT:
-            single = [lines for lines in self.cleared if len(lines) == 1]
-            words = [lines for lines in single if re.fullmatch(ONE_WORD, lines[0].editor.text)]
-            self.cleared.remove((words or self.cleared)[0])
+    # ---- Going away
 
-    @property
-    def _stray_times(self) -> dict[Line, float | None]:
-        times = dict(self._ended)
-        if self.line.is_one_key:
-            times[self.line] = self.line.edited_at + STRAY_S
-        return times
+    def keep(self, line: Line) -> bool:
+        """Stores it for /restore, unless it is a stray. Says whether it did."""
+        if line.is_stray:
+            return False
+        self.restorable.appendleft(line)
+        return True
 
-    @property
-    def deadline(self) -> float | None:
-        return earliest(*self._stray_times.values())
+    def clear(self) -> bool:
+        """For the user's Esc. Says whether /restore can bring the text back."""
+        line = self.line or Line(self.rest.pieces)
+        if not self.line:
+            self.rest = Rest()
+        self.line = Line()
+        return self.keep(line)
 
-    def clear_strays(self) -> None:
-        for line, due in self._stray_times.items():
-            if has_passed(due, self._clock.now):
-                self.keep([line])
-                self._ended.pop(line, None)
-                self.line = Line() if line is self.line else self.line
+    def put_away(self) -> None:
+        """Removes the line, though the user did not ask for that, so the row will tell of it."""
+        if self.line and self.keep(self.line):
+            self._noticed_until_run = self._lock.runs + 1
+        self.line = Line()
+
+    def _line_goes_at(self, dialog_waits: bool) -> float | None:
+        line = self.line
+        if not line:
+            return None
+        if line.ended_at is not None:
+            return line.ended_at + ENDED_LINE_LIFE_S
+        if line.is_sentence:
+            return None if dialog_waits else self._key_at + SENTENCE_LIFE_S
+        return self._key_at + (PAUSE_S if line.is_stray else ENDED_LINE_LIFE_S)
+
+    def deadline(self, dialog_waits: bool) -> float | None:
+        pause_at = None if self.has_paused else self._key_at + PAUSE_S
+        forget_at = self._key_at + STRAY_RETURN_S if self._stray else None
+        return earliest(pause_at, forget_at, self._line_goes_at(dialog_waits))
+
+    def tick(self, dialog_waits: bool) -> None:
+        """Only this notes a pause. So a stall of our own, with keys waiting unread, is none."""
+        now = self._clock.now
+        if now >= self._key_at + PAUSE_S:
+            self.has_paused = True
+        if has_passed(self._line_goes_at(dialog_waits), now):
+            if self.line.is_stray:
+                self._stray = self.line
+            self.put_away()
+        if self._stray and now >= self._key_at + STRAY_RETURN_S:
+            self._stray = Line()
 
 
 # ==== Keyboard ====================================================================================
 # In: keys, the mouse, and readings of the agent. Out: what reaches the agent, by five rules.
-#   1. Stray input never reaches a working agent.
+#   1. What is typed at a locked agent never reaches it by accident, even in the next prompt.
 #   2. What is safe, whole or readable without us is so with us.
-#   3. A sentence arrives whole or not at all, and it never answers a dialog.
+#   3. A sentence never answers a dialog, and the end of a run does not cut it in half.
 #   4. One press acts once, however long it is held. Two presses act twice.
 #   5. Nothing is swallowed unseen.
-# Every key takes one way: Presses marks it, it waits if it must, and ROUTES says where it goes.
+#
+# Every key goes one way. Presses marks whether it may be a repeat. Keyboard queues it, and lets it
+# out once nothing that it could overtake is on its way. Router then works out who has the
+# keyboard, which is a KeyOwner, and the table ROUTES gives the step for that owner and that key.
+#
+# For example, the user types "do not delete" during a run, and a dialog opens after "do no".
+# The owner was LOCK for the "d", which opened the line, and LINE from then on. The dialog makes it
+# LINE_AT_DIALOG, so the other letters still go to the line. Enter ends the line, and the owner
+# is NEW_DIALOG for 1.5 s, in case another sentence follows. Only then is it DIALOG, and a key
+# answers. If that Enter is still held down, its press is spent, and its repeats are dropped.
 
 ANSWER_HOLD_S = 0.25  # After what may be an answer, keys wait to see whether the dialog closes.
 ANSWER_EFFECT_S = 0.75  # A dialog that closes this soon after a key was answered by it.
 KEY_AFTER_PASTE_S = 0.15  # Sooner, a key overtakes the paste in opencode.
 ENTER_AFTER_PASTE_S = 0.3  # Sooner, some agents take the Enter for part of the paste.
+BLOCKED_WRITE_S = 0.5  # An agent that was blocked in a write gets this long to finish it.
 DRAWING_LAG_S = 1.0  # By then, what an agent draws shows the effect of a key.
 TOGGLE_AFTER_RUN_S = 2.0  # A toggle this soon after a run was meant for the run.
 FOCUS_CLICK_S = 0.3
 DELIVERY_QUIET_S = 2.0  # A merge or a sent prompt waits for the keyboard to rest this long.
+PASSWORD_REST_S = 15.0  # For this long after a key, the next may belong to the same password.
 
 FIRST_REPEAT_S = 1.1  # at the latest, with room for a slow link
 SECOND_REPEAT_S = 0.2  # A second press stands alone, and a first repeat is followed by more.
@@ -5214,10 +5370,10 @@ RELEASES_LIMIT = 256
 FOLLOWED_TEXT_LIMIT = 4096  # characters of the agent's editor
 
 SECOND_TOGGLE = "ctrl+]"  # Most Mac terminals and VS Code send no Alt.
-INTERRUPTS = ("escape", "ctrl+c")
-ENTERS = ("enter", "alt+enter")
 ANSWERING_KEYS = ("enter", *INTERRUPTS)
 EDITING_KEYS = {*ARROWS, *PAGING, *LINE_KEYS, "tab", "shift+tab"}
+HARMLESS_REPEATS = LINE_KEYS - {"ctrl+d"}  # In an empty editor, Ctrl+D quits.
+OTHER_MODE_TIP = "--lock-mode interrupts lets typing through"
 
 
 class Presses:
@@ -5261,6 +5417,8 @@ class AgentInput:
         self._inserted_at = NEVER
         self._answer = Event(Kind.KEY, b"", at=NEVER)
         self._held_until = NEVER
+        self._backlog_at = NEVER
+        self.shortcut_at = NEVER  # when it last got a key that could start another program
 
     def follow(self, reading: Reading, keys: AgentKeys) -> None:
         self.reading = reading
@@ -5273,7 +5431,7 @@ class AgentInput:
         return self._drawn_at > key_at and self._clock.now >= key_at + DRAWING_LAG_S
 
     def expect(self, key: Event) -> None:
-        """Notes a press that the agent does not have, unless send follows."""
+        """Records the key as withheld, so that its release is withheld too. send undoes this."""
         if len(self._has_press) > RELEASES_LIMIT:
             self._has_press.clear()
         self._has_press[key.base_key] = False
@@ -5281,6 +5439,16 @@ class AgentInput:
     def send(self, key: Event) -> None:
         self.outbox.add(key.raw)
         self._has_press[key.base_key] = True
+        is_shortcut = "+" in key.name or key.name in FUNCTION_KEYS
+        if is_shortcut and key.name not in (*EDITING_KEYS, *ENTERS, *self.keys.interrupt):
+            self.note_shortcut()
+
+    def note_shortcut(self) -> None:
+        self.shortcut_at = self._clock.now
+
+    def note_backlog(self) -> None:
+        """Its pty was full, so the report of a dialog may still be stuck in its write."""
+        self._backlog_at = self._clock.now
 
     def release(self, event: Event, by_default: bool) -> None:
         """A release goes where its press went."""
@@ -5305,7 +5473,8 @@ class AgentInput:
     def due(self, key: Event) -> float:
         """The time from which this key can be judged."""
         gap_s = ENTER_AFTER_PASTE_S if key.name in ENTERS else KEY_AFTER_PASTE_S
-        due = max(self._held_until, self._inserted_at + gap_s)
+        caught_up_at = min(key.at, self._backlog_at) + BLOCKED_WRITE_S
+        due = max(self._held_until, self._inserted_at + gap_s, caught_up_at)
         # A letter can answer too, but text or the same key after it is most likely more editing.
         is_editing = is_typing(key) or key.name in EDITING_KEYS or key.name == self._answer.name
         if self._answer.name in ANSWERING_KEYS or not is_editing:
@@ -5323,10 +5492,6 @@ class Desk(NamedTuple):
     commands: Commands
     agent: AgentInput
     draft: Draft
-
-    def drop(self, reason: Drop) -> None:
-        self.focus.spend_press()
-        self.notices.note_drop(reason)
 
     def complain(self, notice: Notice) -> None:
         self.notices.say(notice, LONG_NOTICE_S)
@@ -5347,6 +5512,10 @@ class AgentEditor:
     @property
     def holds_text(self) -> bool:
         return bool(self._text)
+
+    @property
+    def holds_more_than_a_stray(self) -> bool:
+        return not is_stray(self._text.part(0, SHAPE_REACH))
 
     @property
     def is_reachable(self) -> bool:
@@ -5376,6 +5545,8 @@ class AgentEditor:
         self.latest = key._replace(at=self._desk.host.now)
         if submits:
             self.submitted_at = self.latest.at
+        if submits and self._text.part(0, 1) == "/":
+            self._desk.agent.note_shortcut()  # opencode's /editor is one.
         if submits or key.name == "ctrl+c":
             self.forget()
             return
@@ -5413,20 +5584,21 @@ class AgentEditor:
     def receive_rest(self) -> None:
         self.is_receiving = bool(self._desk.draft.rest)
 
-    def receive_draft(self) -> None:
-        """A sentence that was typed past ended lines goes alone, or they would land inside it."""
-        draft = self._desk.draft
-        if draft.line or not draft.rest:
-            draft.gather(follows_text=self.holds_text)
+    def receive(self, line: Line) -> None:
+        """Inserts its text at the editor's cursor, unsent."""
+        self._desk.draft.queue(line)
         self.receive_rest()
 
     def receive_next_piece(self) -> None:
         """If a dialog or the lock comes between two pieces, the others stay in the row."""
         if self.is_reachable and self.takes_typing:
-            self._insert(self._desk.draft.rest.take_first())
+            self._insert(self._desk.draft.rest.pop_first())
             self.receive_rest()
         else:
-            self.is_receiving = False
+            self.stop_receiving()
+
+    def stop_receiving(self) -> None:
+        self.is_receiving = False
 
     def _insert(self, piece: Event) -> None:
         agent = self._desk.agent
@@ -5444,92 +5616,114 @@ class AgentEditor:
         self._is_plainly_typed = False
 
 
+class DialogPhase(enum.Enum):
+    """Where the user stands with the agent's dialog, or with the one that has just closed."""
+
+    UNSEEN = "a sentence that is under way in the agent's editor keeps the keys"
+    TURNED_TO = "the user has opened the dialog, or has turned to it"
+    PASSWORD_GONE = "a password prompt has gone, and the rest of the password may follow"
+
+
 class Dialogs:
-    """Owns what we know of the agent's dialogs: whose turn it is, and the answer under way."""
+    """Tracks the agent's dialogs: whether the user has turned to one, and the answer so far."""
 
     def __init__(self, desk: Desk, editor: AgentEditor) -> None:
         self._desk = desk
         self._editor = editor
-        self.is_handed_over = False  # The user has turned from their sentence to the dialog.
-        self.was_opened_by_user = False
-        self.closed_at = NEVER
-        self.discards_until = NEVER  # Until then, what is typed is the rest of a password.
+        self.phase = DialogPhase.UNSEEN
+        self._closed_at = NEVER
+        self._key_at = NEVER  # of the last key of an answer or a password
         self._entered_at = NEVER  # in the line
         self._question = 0  # the latest that the agent asked
-        self._answer = Line(may_be_sent=False)
+        self._answer = Line()
         self._chosen_at = NEVER  # by a key that may pick an option all alone
 
-    def follow(self, before: Reading, reading: Reading) -> None:
+    def update(self, before: Reading, reading: Reading) -> None:
         if (before.dialog, before.question) == (reading.dialog, reading.question):
             return
+        now = self._desk.host.now
         if before.dialog is not Dialog.NONE:
-            self.closed_at = self._desk.host.now
-        elif self._desk.host.now > self.closed_at + NEXT_SENTENCE_S:
-            self.is_handed_over = False
+            self._closed_at = now
+        elif now > self._closed_at + NEXT_SENTENCE_S:
+            self.turn_away()  # In a quick series of dialogs, the user turns to the first only.
+        if before.dialog is Dialog.PROGRAM:
+            self._change_hands(Handover.SUDDEN)
         if before.dialog.has_the_keys:
             self._close(before, is_replaced=reading.dialog is Dialog.ASKED)
         if reading.dialog.has_the_keys:
             self._open(reading)
 
-    def _change_hands(self, is_sudden: bool) -> None:
-        focus = self._desk.focus
-        if not focus.top:
-            focus.change_hands(Handover.SUDDEN if is_sudden else Handover.REQUESTED)
+    def _change_hands(self, cause: Handover, since: float | None = None) -> None:
+        """Behind a view of ours, a dialog changes nothing about who has the keys."""
+        if not self._desk.focus.top:
+            self._desk.focus.change_hands(cause, since)
 
     def _open(self, reading: Reading) -> None:
-        desk = self._desk
-        is_asked = reading.dialog is Dialog.ASKED
-        is_soon = desk.host.now < self.closed_at + ANSWER_HOLD_S
-        is_same = bool(reading.question) and reading.question == self._question
-        is_next_step = is_asked and is_same and is_soon
-        if not is_next_step:
-            key = self._editor.latest.name
-            used_shortcut = bool(key) and key not in EDITING_KEYS
-            is_at_rest = desk.lock.state is State.IDLE and not desk.lock.running
-            is_solicited = is_at_rest and (used_shortcut or not self._editor.holds_text)
-            self.was_opened_by_user = is_solicited or not is_asked
-        self._question = reading.question if is_asked else self._question
-        self._change_hands(is_sudden=not (is_next_step or self.was_opened_by_user))
-        if not desk.focus.top:
-            desk.focus.change_hands(Handover.AFTER_ENTER, since=self._entered_at)
+        if self._is_next_step(reading):
+            self._change_hands(Handover.REQUESTED)
+        elif self._was_opened_by_user(reading):
+            self.turn_to()
+            self._change_hands(Handover.REQUESTED)
+        else:
+            self._change_hands(Handover.SUDDEN)
+        self._change_hands(Handover.AFTER_ENTER, since=self._entered_at)
+        if reading.dialog is Dialog.ASKED:
+            self._question = reading.question
+
+    def _is_next_step(self, reading: Reading) -> bool:
+        """Whether it is the next page of the dialog that the user has just answered."""
+        is_same_question = reading.question != 0 and reading.question == self._question
+        is_soon = self._desk.host.now < self._closed_at + ANSWER_HOLD_S
+        return reading.dialog is Dialog.ASKED and is_same_question and is_soon
+
+    def _was_opened_by_user(self, reading: Reading) -> bool:
+        """Between runs, an agent asks only because of a command or a shortcut."""
+        if reading.dialog is not Dialog.ASKED:
+            return True
+        lock = self._desk.lock
+        if lock.running or lock.state is not State.IDLE:
+            return False
+        last_key = self._editor.latest.name
+        used_a_shortcut = last_key != "" and last_key not in EDITING_KEYS
+        return used_a_shortcut or not self._editor.holds_text
 
     def _close(self, before: Reading, is_replaced: bool) -> None:
-        was_asked = before.dialog is not Dialog.OPENED and before.running
-        self._change_hands(is_sudden=was_asked)
-        is_unfinished = self._answer and self._desk.host.now >= self._chosen_at + ANSWER_EFFECT_S
-        if is_unfinished and before.dialog is Dialog.SECRET:
-            self.discard_more(True)
-        elif is_unfinished and (was_asked or is_replaced):
-            self._desk.draft.go_on_with(self._answer)
-            self.take_back()
+        came_in_a_run = before.running and before.dialog is not Dialog.OPENED
+        self._change_hands(Handover.SUDDEN if came_in_a_run else Handover.REQUESTED)
+        answer = self._answer
         self.end_answer()
+        was_answered = self._desk.host.now < self._chosen_at + ANSWER_EFFECT_S
+        if was_answered or not answer:
+            return
+        # The dialog went away while the user was typing into it, and more keys will follow.
+        if before.dialog is Dialog.SECRET:
+            self.phase = DialogPhase.PASSWORD_GONE
+            self._key_at = self._desk.host.now
+        elif came_in_a_run or is_replaced:
+            self._desk.draft.begin(answer)
+            self.turn_away()
 
-    def hand_over(self) -> None:
-        self.is_handed_over = True
-        self._desk.focus.spend_press()
+    def turn_to(self) -> None:
+        self.phase = DialogPhase.TURNED_TO
 
-    def take_back(self) -> None:
-        self.is_handed_over = False
+    def turn_away(self) -> None:
+        if self.phase is DialogPhase.TURNED_TO:
+            self.phase = DialogPhase.UNSEEN
 
     def note_enter_in_line(self) -> None:
         self._entered_at = self._desk.host.now
         if self._desk.agent.reading.dialog.has_the_keys:
             self._desk.focus.change_hands(Handover.AFTER_ENTER)
 
-    def discard_more(self, is_unfinished: bool) -> None:
-        self.discards_until = self._desk.host.now + STRAY_S if is_unfinished else NEVER
-
     def end_answer(self) -> None:
-        self._answer = Line(may_be_sent=False)
+        self._answer = Line()
 
-    def take(self, key: Event) -> None:
+    def answer_with(self, key: Event) -> None:
         desk = self._desk
         desk.agent.send(key)
         is_secret = desk.agent.reading.dialog is Dialog.SECRET
         if key.name in ANSWERING_KEYS:
             self.end_answer()
-            # The next dialog can take this one's place with no sign that we could see.
-            desk.focus.spend_press()
         else:
             with contextlib.suppress(Refusal):
                 self._answer.edit(key._replace(text="*") if is_secret and key.text else key)
@@ -5537,6 +5731,22 @@ class Dialogs:
         self._chosen_at = desk.host.now if may_choose and not is_secret else NEVER
         if desk.lock.state is not State.IDLE and key.name not in EDITING_KEYS:
             desk.agent.note_answer(key)
+
+    # ---- The rest of a password
+
+    @property
+    def discards_until(self) -> float:
+        is_discarding = self.phase is DialogPhase.PASSWORD_GONE
+        return self._key_at + PASSWORD_REST_S if is_discarding else NEVER
+
+    def discard(self, key: Event) -> None:
+        self._key_at = self._desk.host.now
+        if key.name in ANSWERING_KEYS:
+            self.stop_discarding()
+
+    def stop_discarding(self) -> None:
+        if self.phase is DialogPhase.PASSWORD_GONE:
+            self.phase = DialogPhase.UNSEEN
 
 
 class Pointer:
@@ -5577,73 +5787,134 @@ class Pointer:
         self._undecided = None
         self._press_passed = is_harmless or not is_locked
         if desk.agent.reading.dialog is Dialog.ASKED and (is_locked or is_early):
-            desk.notices.note_drop(Drop.TOO_SOON)
+            desk.notices.note_drop(event, Drop.TOO_SOON)
             self._press_passed = False
         elif event.name == "press" and not self._press_passed:
             self._undecided = event
 
 
-class Hands(enum.Enum):
-    """Who has the keys."""
+class KeyOwner(enum.Enum):
+    """Who has the keyboard."""
 
     VIEW = "a view of ours"
+    PROGRAM = "a program that the agent started, such as vim"
     EDITOR = "the agent's editor"
     GUARD = "the same, without the keys that stop a run"
-    LOCK = "the shut lock, with no open draft"
-    LINE = "the open draft"
-    LINE_AT_DIALOG = "the open draft, while a dialog waits"
-    CUT_SENTENCE = "a sentence in the agent's editor, while a dialog waits"
+    LOCK = "the shut lock, with no open line"
+    LINE = "the open line"
+    LINE_AT_DIALOG = "the open line, while a dialog waits"
+    REST_AT_DIALOG = "the rest of a sentence that a dialog has cut"
+    CUT_SENTENCE = "a sentence in the agent's editor that a dialog has cut, with no rest yet"
     NEW_DIALOG = "a dialog that no key may answer yet"
     DIALOG = "a dialog, a picker or a password prompt"
     NOBODY = "a password prompt that has gone"
 
 
-LINES_HANDS = (Hands.LINE, Hands.LINE_AT_DIALOG)
-DIALOGS_HANDS = (Hands.NEW_DIALOG, Hands.DIALOG)
-EDITORS_HANDS = (Hands.EDITOR, Hands.GUARD)
-LOCKED_HANDS = (Hands.LOCK, *LINES_HANDS, Hands.NOBODY)  # They keep typing from the agent.
+LINE_OWNERS = (KeyOwner.LINE, KeyOwner.LINE_AT_DIALOG, KeyOwner.REST_AT_DIALOG)
+DIALOG_OWNERS = (KeyOwner.NEW_DIALOG, KeyOwner.DIALOG)
+EDITOR_OWNERS = (KeyOwner.EDITOR, KeyOwner.GUARD)
+LOCKED_OWNERS = (KeyOwner.LOCK, *LINE_OWNERS, KeyOwner.NOBODY)  # They keep typing from the agent.
+
+# A step returns this if its key may act again while it is held down. Otherwise the press is spent.
+MAY_REPEAT = True
 
 
 class Router:
-    """Gives each key to whoever has the keyboard. A step gives True to route its key again."""
+    """Gives each key to whoever has the keyboard, by the table ROUTES at its end."""
 
     def __init__(self, desk: Desk, editor: AgentEditor, dialogs: Dialogs) -> None:
         self._desk = desk
         self._editor = editor
         self._dialogs = dialogs
-        self._follows_a_drop = False
+        self._last_was_dropped = False
         self._escaped_at = NEVER  # by an Esc that GUARD let through to a menu
+        self._line_has_the_keys = False  # It has had a key since the lock opened.
+        self._trial: Line | None = None  # a line that GUARD opened, in case it becomes a command
+        self._ended_sentences = 0
 
-    def hands(self, at: float) -> Hands:
+    def owner(self, at: float) -> KeyOwner:
+        """Who gets a key that was pressed at this time."""
         desk = self._desk
-        dialogs = self._dialogs
         dialog = desk.agent.reading.dialog
         if desk.focus.top:
-            return Hands.VIEW
+            return KeyOwner.VIEW
         if dialog is Dialog.SECRET:
-            return Hands.DIALOG
-        if at < dialogs.discards_until:
-            return Hands.NOBODY
+            return KeyOwner.DIALOG
+        if at < self._dialogs.discards_until:
+            return KeyOwner.NOBODY
         if dialog.has_the_keys:
-            if not dialogs.is_handed_over and desk.draft.open:
-                return Hands.LINE_AT_DIALOG
-            is_at_dialog = dialogs.is_handed_over or dialogs.was_opened_by_user
-            if self._editor.holds_text and not is_at_dialog:
-                return Hands.CUT_SENTENCE
-            return Hands.NEW_DIALOG if desk.focus.is_too_soon(at) else Hands.DIALOG
-        if desk.draft.open:
-            return Hands.LINE_AT_DIALOG if dialog is Dialog.COMING else Hands.LINE
+            return self._owner_at_dialog(at)
+        if dialog is Dialog.PROGRAM and not desk.lock.is_held_shut:
+            return KeyOwner.PROGRAM
+        if desk.draft.open is not None and dialog is Dialog.COMING:
+            return self._owner_at_dialog(at, is_drawn=False)
+        if desk.draft.open is not None:
+            return KeyOwner.LINE
         if not self._editor.takes_typing:
-            return Hands.LOCK
-        return Hands.GUARD if desk.lock.state is State.WATCH else Hands.EDITOR
+            return KeyOwner.LOCK
+        return KeyOwner.GUARD if desk.lock.state is State.WATCH else KeyOwner.EDITOR
+
+    def _owner_at_dialog(self, at: float, is_drawn: bool = True) -> KeyOwner:
+        draft = self._desk.draft
+        if draft.line.is_open:
+            return KeyOwner.LINE_AT_DIALOG
+        is_unseen = self._dialogs.phase is not DialogPhase.TURNED_TO or not is_drawn
+        if is_unseen and draft.rest:
+            return KeyOwner.REST_AT_DIALOG
+        if is_unseen and self._editor.holds_text:
+            return KeyOwner.CUT_SENTENCE
+        return KeyOwner.NEW_DIALOG if self._desk.focus.is_too_soon(at) else KeyOwner.DIALOG
+
+    @property
+    def typing_passes(self) -> bool:
+        return self._editor.is_reachable and self._editor.takes_typing
+
+    @property
+    def command(self) -> tuple[Command, str, str] | None:
+        """The command that Enter would run, its operand, and its whole text."""
+        part = self._desk.draft.open
+        for text in part.possible_commands() if part else []:
+            if found := self._desk.commands.parse(text, TypedIn.LINE):
+                return *found, text
+        return None
+
+    def settle_line(self, key: Event) -> None:
+        """Decides, before the key is routed, whether it goes on with what was typed earlier."""
+        draft = self._desk.draft
+        draft.bring_back_stray(key)
+        if not (draft.line.is_open and self.typing_passes):
+            self._line_has_the_keys = False
+        elif self._line_has_the_keys or not draft.has_paused or draft.line.goes_on_with(key):
+            self._line_has_the_keys = True
+        else:
+            draft.put_away()
+
+    def route(self, key: Event, owner: KeyOwner) -> bool:
+        """Says whether the key may act again while it is held down."""
+        desk = self._desk
+        step = self._step_for(key, owner)
+        self._last_was_dropped = False
+        desk.notices.forget_drop()
+        try:
+            return bool(step(self, key))
+        except Refusal as refusal:
+            desk.notices.say(refusal)
+            return False
+
+    def _step_for(self, key: Event, owner: KeyOwner) -> Callable[[Router, Event], bool | None]:
+        if owner in (*EDITOR_OWNERS, KeyOwner.LINE) and self._is_left_over(key):
+            return Router._drop_as_too_soon
+        steps = self.ROUTES[owner]
+        for kind, step in steps.items():
+            if kind != "any" and self._is_of_kind(key, kind):
+                return step
+        return steps["any"]
 
     def _is_of_kind(self, key: Event, kind: str) -> bool:
         if kind == "edit":
             return is_typing(key) or key.name in LINE_KEYS
-        if kind == "new prompt":
-            return self.typing_passes and self._desk.draft.line.would_run_into(key)
         if kind == "slash after a drop":
-            return self._follows_a_drop and is_typed_text(key) and key.text.startswith(SLASHES)
+            return self._last_was_dropped and is_typed_slash(key)
         names: dict[str, Container[str]] = {
             "enter": ENTERS,
             "interrupt": INTERRUPTS,
@@ -5651,21 +5922,6 @@ class Router:
             "look": self._desk.agent.keys.look,
         }
         return key.name in names[kind]
-
-    def route(self, key: Event, hands: Hands) -> object:
-        desk = self._desk
-        self._follows_a_drop = desk.notices.drop is not None
-        desk.notices.forget_drop()
-        if hands in (Hands.EDITOR, Hands.GUARD, Hands.LINE) and self._is_left_over(key):
-            desk.drop(Drop.TOO_SOON)
-            return False
-        steps = self.ROUTES[hands].items()
-        step = next(step for kind, step in steps if kind == "any" or self._is_of_kind(key, kind))
-        try:
-            return step(self, key)
-        except Refusal as refusal:
-            desk.notices.say(refusal)
-            return False
 
     def _is_left_over(self, key: Event) -> bool:
         """Whether it was meant for a dialog or a view that has just closed, and could do harm."""
@@ -5676,149 +5932,172 @@ class Router:
             return max(self._editor.latest.at, self._desk.draft.line.edited_at) < focus.changed_at
         return key.name in self._desk.agent.keys.stop
 
-    # ---- The steps
+    # ---- Steps that hand a key on
 
-    def _to_view(self, key: Event) -> None:
+    def _to_view(self, key: Event) -> bool:
         if view := self._desk.focus.top:
             view.feature.call(view.take, key)
+        return is_typing(key) or key.name in EDITING_KEYS or key.base_key in ARROWS
 
-    def _to_editor(self, key: Event) -> None:
-        if key.name == "escape" and self._desk.lock.state is State.IDLE:
-            self._clear(key)
-        self._dialogs.take_back()
+    def _to_editor(self, key: Event) -> bool:
+        self._dialogs.turn_away()
         self._editor.take(key)
+        return MAY_REPEAT
 
-    def _to_dialog(self, key: Event) -> None:
+    def _to_dialog(self, key: Event) -> bool | None:
         desk = self._desk
         is_early = desk.focus.is_too_soon(key.at) and not key.continues
         if is_early and desk.agent.reading.dialog is not Dialog.SECRET:
-            desk.drop(Drop.TOO_SOON)
-        else:
-            self._dialogs.take(key)
+            self._drop_as_too_soon(key)
+            return None
+        self._dialogs.answer_with(key)
+        # The next dialog can take this one's place with no sign that we could see.
+        return key.name not in ANSWERING_KEYS
 
-    def _pass(self, key: Event) -> None:
+    def _pass(self, key: Event) -> bool:
         self._desk.agent.send(key)
+        return MAY_REPEAT
+
+    # ---- Steps that drop a key
+
+    def _drop(self, key: Event, reason: Drop) -> None:
+        self._last_was_dropped = True
+        self._desk.notices.note_drop(key, reason)
+
+    def _drop_as_too_soon(self, key: Event) -> None:
+        self._drop(key, Drop.TOO_SOON)
 
     def _drop_at_lock(self, key: Event) -> None:
-        if key.name == "escape" and self._desk.draft:
+        if key.name not in INTERRUPTS:
+            self._drop(key, Drop.LOCKED)
+        elif self._desk.draft.line:
             self._clear(key)
         else:
-            self._desk.drop(Drop.WOULD_STOP if key.name in INTERRUPTS else Drop.LOCKED)
+            self._drop(key, Drop.WOULD_STOP)
 
     def _drop_unless_at_menu(self, key: Event) -> None:
         desk = self._desk
         is_drawn = self._escaped_at == NEVER or desk.agent.shows_the_effect_of(self._escaped_at)
         if key.name == "escape" and desk.agent.reading.menu is not Menu.NONE and is_drawn:
             self._escaped_at = desk.host.now
-            desk.focus.spend_press()
             desk.agent.send(key)
         else:
-            desk.drop(Drop.WOULD_STOP if key.name in INTERRUPTS else Drop.LOCKED)
+            self._drop_at_lock(key)
 
     def note_menu_closed(self) -> None:
         self._escaped_at = NEVER
 
     def _discard(self, key: Event) -> None:
-        self._dialogs.discard_more(key.name not in ANSWERING_KEYS)
-        self._desk.focus.spend_press()
+        self._dialogs.discard(key)
 
-    def _to_line(self, key: Event) -> None:
+    # ---- Steps of the line
+
+    def _to_line(self, key: Event) -> bool | None:
         desk = self._desk
-        if self._is_of_kind(key, "slash after a drop"):
-            desk.draft.rest.allow_a_command()
-        if desk.draft.edit(key, continues_a_sentence=self._editor.holds_text):
-            self._dialogs.take_back()
-        else:
-            desk.drop(Drop.TOO_SOON if desk.focus.is_too_soon(key.at) else Drop.LOCKED)
+        editor = self._editor
+        is_cut_by_a_dialog = editor.holds_text and editor.takes_typing and not editor.is_reachable
+        if not desk.draft.edit(key, continues_a_sentence=is_cut_by_a_dialog):
+            self._drop(key, Drop.TOO_SOON if desk.focus.is_too_soon(key.at) else Drop.LOCKED)
+            return None
+        desk.notices.forget_text()  # It was about what the row held before.
+        self._dialogs.turn_away()
+        if desk.draft.line is self._trial:
+            self._end_trial_unless_a_command()
+        return MAY_REPEAT
 
-    def _end_old_letters(self, key: Event) -> bool:
-        self._desk.draft.end()
-        return True
+    def _try_for_a_command(self, key: Event) -> bool:
+        """In GUARD, the row has just offered /stop, which must work whatever the editor holds."""
+        self._trial = Line()
+        self._desk.draft.begin(self._trial)
+        self._trial.edit(key)
+        self._line_has_the_keys = True
+        self._end_trial_unless_a_command()
+        return MAY_REPEAT
+
+    def _end_trial_unless_a_command(self) -> None:
+        """Any other typing passes in GUARD, so it goes on to the editor as it was typed."""
+        draft = self._desk.draft
+        text = draft.line.editor.text
+        may_be_a_command = self.command or self._desk.commands.could_become(text, TypedIn.LINE)
+        if self.typing_passes and not may_be_a_command:
+            self._editor.receive(draft.line)
 
     def _clear(self, key: Event) -> None:
-        if self._desk.draft:
-            self._desk.draft.clear()
-            self._desk.focus.spend_press()
+        if self._desk.draft.clear():
             self._desk.notices.say("cleared · /restore brings it back")
+        if self._desk.agent.reading.dialog.has_the_keys:
+            self._dialogs.turn_to()
 
-    def _hand_over(self, key: Event) -> None:
-        self._dialogs.hand_over()
+    def _turn_to_dialog(self, key: Event) -> None:
+        self._dialogs.turn_to()
 
-    def _enter(self, key: Event) -> bool:
+    def _enter(self, key: Event) -> None:
         desk = self._desk
         draft = desk.draft
         if key.name == "enter" and draft.open and draft.open.before_cursor == "\\":
             self._to_line(BACKSPACE._replace(at=key.at))
             self._to_line(NEW_LINE._replace(at=key.at))
-            return False
+            return
         self._dialogs.note_enter_in_line()
         if found := self.command:
-            command, operand = found
-            line = draft.take_command()
-            if not command.run(operand, desk.notices.say) and operand:
-                draft.go_on_with(line)
-        elif self.enter_sends:
-            self._editor.receive_draft()
-            return True  # The Enter follows it.
-        elif desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED):
-            self._dialogs.hand_over()
-        elif draft.line:
-            draft.end()
-            desk.focus.spend_press()
-        else:
-            desk.drop(Drop.LOCKED)  # A rest can only go on, or join its first half.
-        return False
+            self._run_command(*found)
+            return
+        if desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED):
+            self._dialogs.turn_to()
+        if draft.line.is_open:
+            self._end_line()
 
-    # ---- What the line would do, which the banner asks too
+    def _run_command(self, command: Command, operand: str, text: str) -> None:
+        desk = self._desk
+        desk.draft.remove_command(text)
+        has_gone_ahead = command.run(operand, desk.notices.say)
+        if operand and not has_gone_ahead:
+            refused = Line([Event(Kind.KEY, b"", text=text)])
+            refused.end(desk.host.now)
+            desk.draft.begin(refused)
 
-    @property
-    def typing_passes(self) -> bool:
-        return self._editor.is_reachable and self._editor.takes_typing
+    def _end_line(self) -> None:
+        desk = self._desk
+        desk.draft.line.end(desk.host.now)
+        if desk.draft.line.is_sentence and not self._editor.takes_typing:
+            self._ended_sentences += 1
+            if self._ended_sentences == 2:  # Someone who talks to the agent wants the other mode.
+                desk.notices.say(OTHER_MODE_TIP, ENDED_LINE_LIFE_S + LONG_NOTICE_S)
 
-    @property
-    def command(self) -> tuple[Command, str] | None:
-        part = self._desk.draft.open
-        return self._desk.commands.parse(part.command, TypedIn.LINE) if part else None
-
-    @property
-    def enter_sends(self) -> bool:
-        draft = self._desk.draft
-        lines = draft.lines if draft.line else []
-        return self.typing_passes and all(line.may_be_sent for line in lines)
-
-    # For each holder, the step that each kind of key takes. The first kind that fits decides.
-    ROUTES: Mapping[Hands, Mapping[str, Callable[[Router, Event], object]]] = {
-        Hands.VIEW: {"any": _to_view},
-        Hands.EDITOR: {"any": _to_editor},
-        Hands.GUARD: {
+    # For each owner, the step that each kind of key takes. The first kind that fits decides.
+    ROUTES: Mapping[KeyOwner, Mapping[str, Callable[[Router, Event], bool | None]]] = {
+        KeyOwner.VIEW: {"any": _to_view},
+        KeyOwner.PROGRAM: {"any": _pass},
+        KeyOwner.EDITOR: {"any": _to_editor},
+        KeyOwner.GUARD: {
             "stop": _drop_unless_at_menu,
-            "slash after a drop": _to_line,
+            "slash after a drop": _try_for_a_command,
             "any": _to_editor,
         },
-        Hands.LOCK: {
+        KeyOwner.LOCK: {
             "stop": _drop_at_lock,
             "look": _pass,
             "edit": _to_line,
             "any": _drop_at_lock,
         },
-        Hands.LINE: {
+        KeyOwner.LINE: {
             "interrupt": _clear,
             "enter": _enter,
-            "new prompt": _end_old_letters,
             "edit": _to_line,
             "look": _pass,
             "any": _to_line,
         },
-        Hands.LINE_AT_DIALOG: {"interrupt": _hand_over, "enter": _enter, "any": _to_line},
-        Hands.CUT_SENTENCE: {"interrupt": _to_dialog, "enter": _enter, "any": _to_line},
-        Hands.NEW_DIALOG: {"any": _to_line},
-        Hands.DIALOG: {"any": _to_dialog},
-        Hands.NOBODY: {"any": _discard},
+        KeyOwner.LINE_AT_DIALOG: {"interrupt": _clear, "enter": _enter, "any": _to_line},
+        KeyOwner.REST_AT_DIALOG: {"interrupt": _turn_to_dialog, "enter": _enter, "any": _to_line},
+        KeyOwner.CUT_SENTENCE: {"interrupt": _to_dialog, "enter": _enter, "any": _to_line},
+        KeyOwner.NEW_DIALOG: {"any": _to_line},
+        KeyOwner.DIALOG: {"any": _to_dialog},
+        KeyOwner.NOBODY: {"any": _discard},
     }
 
 
 class Keyboard:
-    """Owns the keys on their way, and keeps the lock and the dialogs in step with the agent."""
+    """The queue of keys on their way. It keeps the lock and the dialogs in step with the agent."""
 
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
@@ -5829,7 +6108,10 @@ class Keyboard:
         self._presses = Presses()
         self._hotkeys: dict[Callable[[Event], bool], Callable[[], object]] = {}
         self._waiting: deque[Event] = deque()
-        self._pressed_in = Hands.EDITOR  # who had the keys when the latest one went down
+        # These three describe the latest press.
+        self._pressed_in = KeyOwner.EDITOR
+        self._may_repeat = True
+        self._changes_before_press = 0
         self._runs: dict[str, int] = {}  # as each source last counted them
         self._rejoin_at: float | None = None
 
@@ -5838,27 +6120,27 @@ class Keyboard:
         self._hotkeys[matches] = action
 
     @property
-    def hands(self) -> Hands:
-        return self.router.hands(self._desk.host.now)
+    def owner(self) -> KeyOwner:
+        return self.router.owner(self._desk.host.now)
 
     @property
     def has_waiting_keys(self) -> bool:
         return bool(self._waiting) or self.editor.is_receiving
 
     @property
-    def unrest_s(self) -> float:
-        """How much longer no key must come, for the keyboard to count as resting."""
+    def quiet_in_s(self) -> float:
+        """How much longer no key must come, before we may type into the agent ourselves."""
         latest = max(self._presses.latest.at, self.editor.latest.at)
         return max(0.0, latest + DELIVERY_QUIET_S - self._desk.host.now)
 
-    async def rest(self) -> None:
-        """Returns once no key has come for a while."""
-        while self.unrest_s:
-            await pause(self.unrest_s)
+    async def until_quiet(self) -> None:
+        while self.quiet_in_s:
+            await pause(self.quiet_in_s)
 
     # ---- The agent's state
 
-    def follow(self, reading: Reading, keys: AgentKeys) -> None:
+    def update(self, reading: Reading, keys: AgentKeys) -> None:
+        """Brings the lock and the dialogs up to date with a new reading of the agent."""
         desk = self._desk
         lock = desk.lock
         before = desk.agent.reading
@@ -5866,12 +6148,13 @@ class Keyboard:
         desk.agent.follow(reading, keys)
         has_new_run = reading.runs > self._runs.get(reading.source, 0)
         self._runs[reading.source] = reading.runs
-        if has_new_run and before.source in (reading.source, "none"):
+        is_same_source = before.source in (reading.source, "none")
+        if has_new_run and is_same_source:  # One run may have ended since the last reading.
             lock.follow(running=False)
             lock.follow(running=True)
         lock.follow(reading.running)
         lock.note_dialog(reading.dialog is not Dialog.NONE or reading.menu is Menu.PICKER)
-        self.dialogs.follow(before, reading)
+        self.dialogs.update(before, reading)
         if reading.menu is Menu.NONE:
             self.router.note_menu_closed()
         if (state, before.dialog) != (lock.state, reading.dialog):
@@ -5879,10 +6162,13 @@ class Keyboard:
         if reading.dialog is not before.dialog:
             # The two halves of a sentence wait a moment, since one dialog often follows another.
             self._rejoin_at = desk.host.now + HANDOVER_DELAY_S
+        if desk.draft.rest and not self.editor.takes_typing:
+            self.editor.stop_receiving()
+            desk.draft.turn_rest_into_line()
 
     # ---- Input
 
-    def take(self, event: Event) -> None:
+    def on_key(self, event: Event) -> None:
         """For a key, a paste or a release."""
         if event.kind is Kind.RELEASE:
             self._presses.release(event)
@@ -5893,33 +6179,42 @@ class Keyboard:
         self.pointer.note_key()
 
     def offer_again(self, *keys: Event) -> None:
-        """For keys that a holder took, and that were not its own after all."""
+        """For keys that a view took, and that were not its own after all."""
         self._waiting.extendleft(key._replace(again=False, repeat=False) for key in reversed(keys))
 
-    def take_mouse(self, event: Event, is_harmless: bool) -> None:
+    def on_mouse(self, event: Event, is_harmless: bool) -> None:
         if view := self._desk.focus.cover:
             view.feature.call(view.mouse, event)
             return
         if event.name == "press":
             self.dialogs.end_answer()
-        is_behind_a_view = self.hands is Hands.VIEW and not self.editor.takes_typing
-        self.pointer.take(event, self.hands in LOCKED_HANDS or is_behind_a_view, is_harmless)
+        is_behind_a_view = self.owner is KeyOwner.VIEW and not self.editor.takes_typing
+        self.pointer.take(event, self.owner in LOCKED_OWNERS or is_behind_a_view, is_harmless)
 
     def _hotkey_for(self, key: Event) -> Callable[[], object] | None:
-        hotkeys = self._hotkeys.items() if key.name else ()
-        return next((action for matches, action in hotkeys if matches(key)), None)
+        if key.name and self.router.owner(key.at) is not KeyOwner.PROGRAM:
+            for matches, action in self._hotkeys.items():
+                if matches(key):
+                    return action
+        return None
 
-    def _could_act_twice(self, key: Event) -> bool:
-        """Whether this key would do harm if it were only the repeat of a press that has acted."""
+    def _is_press_spent(self, owner: KeyOwner) -> bool:
+        """Whether the key that is down has done all that one press may do."""
+        if not self._may_repeat or self._desk.focus.changes != self._changes_before_press:
+            return True
+        # The lock has opened or shut under it.
+        return (owner in EDITOR_OWNERS) != (self._pressed_in in EDITOR_OWNERS)
+
+    def _would_harm_if_held(self, key: Event) -> bool:
+        """Whether this key must be dropped, should it be only the repeat of the last one."""
         if not (key.again or key.repeat):
             return False
-        hands = self.router.hands(key.at)
-        has_changed_hands = (hands in EDITORS_HANDS) != (self._pressed_in in EDITORS_HANDS)
-        if not (self._desk.focus.press_is_spent or has_changed_hands):
+        owner = self.router.owner(key.at)
+        if not self._is_press_spent(owner):
             return False
         if key.text:  # A doubled letter looks like a repeat, so only an answer is in doubt.
-            return hands is Hands.DIALOG and self._desk.agent.reading.dialog is Dialog.ASKED
-        return key.name not in LINE_KEYS - {"ctrl+d"} | self._desk.agent.keys.look
+            return owner is KeyOwner.DIALOG and self._desk.agent.reading.dialog is Dialog.ASKED
+        return key.name not in HARMLESS_REPEATS and key.name not in self._desk.agent.keys.look
 
     @property
     def _next_key_at(self) -> float | None:
@@ -5931,7 +6226,8 @@ class Keyboard:
         if key.kind is Kind.RELEASE or key.continues or len(self._waiting) > WAITING_KEYS_LIMIT:
             return NEVER
         due = self._desk.agent.due(key)
-        is_in_doubt = not key.repeat and len(self._waiting) == 1 and self._could_act_twice(key)
+        # Only the key after it tells a second press from a first repeat.
+        is_in_doubt = not key.repeat and len(self._waiting) == 1 and self._would_harm_if_held(key)
         return max(due, key.at + SECOND_REPEAT_S) if is_in_doubt else due
 
     def _drain(self) -> None:
@@ -5939,44 +6235,88 @@ class Keyboard:
             if self.editor.is_receiving:
                 self.editor.receive_next_piece()
             else:
-                self._give(self._waiting.popleft())
+                self._let_out(self._waiting.popleft())
 
-    def _give(self, key: Event) -> None:
+    def _let_out(self, key: Event) -> None:
         desk = self._desk
-        hands = self.router.hands(key.at)
+        if key.kind is Kind.RELEASE:
+            passes = self.router.owner(key.at) not in (*LOCKED_OWNERS, KeyOwner.VIEW)
+            desk.agent.release(key, by_default=passes)
+            return
         follower = self._waiting[0] if self._waiting else key
         is_held = key.repeat or (follower.repeat and follower.name == key.name)
-        if key.kind is Kind.RELEASE:
-            desk.agent.release(key, by_default=hands not in (*LOCKED_HANDS, Hands.VIEW))
-        elif key.continues:  # A later piece of a paste goes where the first one went.
+        if key.continues:  # A later piece of a paste goes where the first one went.
+            desk.draft.bring_back_stray(key)
             self.router.route(key, self._pressed_in)
-        elif is_held and self._could_act_twice(key):
+            desk.draft.note_key()
+        elif is_held and self._would_harm_if_held(key):
             desk.agent.expect(key)
             if not (desk.notices.drop or desk.notices.text or self._hotkey_for(key)):
-                desk.notices.note_drop(Drop.TOO_SOON)
+                desk.notices.note_drop(key, Drop.TOO_SOON)
+        elif self._rest_goes_before(key):
+            self.editor.receive_rest()
+            self._waiting.appendleft(key)
         else:
-            self._press(key, hands)
+            self._press(key)
 
-    def _press(self, key: Event, hands: Hands) -> None:
+    def _rest_goes_before(self, key: Event) -> bool:
+        """Once its dialog has closed, a rest joins its first half before Enter sends the two."""
+        draft = self._desk.draft
+        if key.name not in ENTERS or draft.open is not draft.rest or self.router.command:
+            return False
+        if self._desk.focus.is_too_soon(key.at):  # It was meant for the dialog.
+            return False
+        return self.router.typing_passes and self.router.owner(key.at) is KeyOwner.LINE
+
+    def _press(self, key: Event) -> None:
         desk = self._desk
         desk.agent.expect(key)
-        desk.focus.begin_press()
-        self._pressed_in = hands
-        if action := self._hotkey_for(key):
+        self._changes_before_press = desk.focus.changes
+        hotkey = self._hotkey_for(key)
+        only_scrolls = self._only_scrolls(key)
+        if hotkey or desk.focus.top:
+            desk.draft.forget_stray()
+        elif not only_scrolls:
+            self.router.settle_line(key)
+        self._pressed_in = self.router.owner(key.at)
+        if hotkey:
             desk.notices.forget_drop()
-            action()
-            desk.focus.spend_press()
+            hotkey()
+            self._may_repeat = False
+        elif only_scrolls:
+            self._may_repeat = self.router.route(key, self._pressed_in)
             return
-        if key.name in ENTERS or key.name in desk.agent.keys.submit:
-            desk.lock.note_key(has_submitted=True)
-        elif is_typing(key) or key.name not in (*PAGING, *desk.agent.keys.look):
-            is_editing = is_typing(key) or key.name in EDITING_KEYS
-            desk.lock.note_key(has_submitted=desk.lock.has_submitted and not is_editing)
-        if self.router.route(key, hands):
-            is_foreign_enter = key.name == "alt+enter" and key.name not in desk.agent.keys.submit
-            self.offer_again(key._replace(raw=b"\r", name="enter") if is_foreign_enter else key)
+        else:
+            self._route_and_put_off_lapse(key)
+        desk.draft.note_key()
+
+    def _only_scrolls(self, key: Event) -> bool:
+        """Such a key makes no difference to the line, nor to the lapse of an unlock."""
+        if not key.name:
+            return False
+        edits_the_line = key.name in LINE_KEYS and self._desk.draft.open is not None
+        chooses = self._desk.agent.reading.dialog.has_the_keys
+        is_a_look = key.name in PAGING or key.name in self._desk.agent.keys.look
+        return is_a_look and not (edits_the_line or chooses)
+
+    def _route_and_put_off_lapse(self, key: Event) -> None:
+        """An unlock lapses soon after a send, unless the user goes on to type more than a stray."""
+        lock = self._desk.lock
+        is_an_enter = key.name in ENTERS or key.name in self._desk.agent.keys.submit
+        if self._pressed_in is KeyOwner.PROGRAM:
+            lock.note_key(has_submitted=False)
+        else:
+            lock.note_key(has_submitted=is_an_enter or lock.has_submitted)
+        self._may_repeat = self.router.route(key, self._pressed_in)
+        is_lapsing = lock.has_submitted and lock.state is State.OVERRIDE
+        if is_lapsing and not is_an_enter and self.editor.holds_more_than_a_stray:
+            lock.note_key(has_submitted=False)
 
     # ---- Time
+
+    @property
+    def _dialog_waits(self) -> bool:
+        return self._desk.agent.reading.dialog not in (Dialog.NONE, Dialog.PROGRAM)
 
     def tick(self) -> None:
         desk = self._desk
@@ -5988,7 +6328,8 @@ class Keyboard:
                 self.editor.receive_rest()
         self._drain()
         desk.lock.tick()
-        desk.draft.clear_strays()
+        if not self._waiting:
+            desk.draft.tick(self._dialog_waits)
 
     @property
     def deadline(self) -> float | None:
@@ -5998,35 +6339,51 @@ class Keyboard:
             self._rejoin_at,
             next_of(desk.host.now, self.dialogs.discards_until),
             desk.lock.deadline,
-            desk.draft.deadline,
+            None if self._waiting else desk.draft.deadline(self._dialog_waits),
             desk.notices.deadline,
         )
 
 
-class Toggle:
-    """The keys and the commands that open and shut the lock, and move the draft."""
+class LockCommands:
+    """The toggle, and the commands /lock, /restore and /help."""
 
     def __init__(self, desk: Desk, keyboard: Keyboard, feature: Feature) -> None:
         self._desk = desk
         self._editor = keyboard.editor
         self._dialogs = keyboard.dialogs
         self._settings = desk.host.settings
-        keyboard.bind(self._matches, self._press)
-        usage = "[enable|disable|status]"
-        lock = Command(feature, "lock input-lock", usage, "unlock, or lock again", self._lock)
-        about = "insert the text that was cleared last"
-        restore = Command(feature, "restore", "", about, self._restore, ~TypedIn.CHAT)
-        desk.commands.add(lock, restore._replace(has_a_use=lambda: desk.draft.cleared))
+        keyboard.bind(self._is_the_toggle, self._toggle)
+        lock = Command(
+            feature,
+            names="lock input-lock",
+            usage="[enable|disable|status]",
+            help="unlock, or lock again",
+            handler=self._lock,
+        )
+        restore = Command(
+            feature,
+            names="restore",
+            usage="[N]",
+            help="insert the text that left the bottom row last",
+            handler=self._restore,
+            places=TypedIn.LINE | TypedIn.EDITOR,
+            has_a_use=lambda: desk.draft.restorable,
+        )
+        keys = Command(feature, "help", "", "name the keys", self._help, TypedIn.LINE)
+        desk.commands.add(lock, restore, keys)
 
-    def _matches(self, key: Event) -> bool:
+    def _is_the_toggle(self, key: Event) -> bool:
         desk = self._desk
-        if key.name != SECOND_TOGGLE or key.name not in toggle_keys(self._settings):
-            return key.name in key_aliases(self._settings["toggleKey"])
+        if key.name in key_aliases(self._settings["toggleKey"]):
+            return True
+        if key.name not in toggle_keys(self._settings):
+            return False
+        # Agents bind Ctrl+] themselves, so between runs they keep it unless the row speaks of text.
         is_soon_after_a_run = key.at < desk.lock.opened_at + TOGGLE_AFTER_RUN_S
-        is_needed = desk.lock.state is not State.IDLE or desk.draft or is_soon_after_a_run
-        return bool(is_needed) or key.name == self._settings["toggleKey"]
+        speaks_of_text = bool(desk.draft) or desk.draft.has_put_text_away
+        return desk.lock.state is not State.IDLE or is_soon_after_a_run or speaks_of_text
 
-    def _press(self) -> None:
+    def _toggle(self) -> None:
         desk = self._desk
         if not desk.draft and desk.lock.state is State.IDLE:
             return
@@ -6036,38 +6393,51 @@ class Toggle:
             return
         desk.lock.unlock(lapses=True)
         if self._editor.is_reachable:
-            self._editor.receive_draft()
+            self._editor.receive(desk.draft.line)
         else:
-            desk.draft.reopen()
-            self._dialogs.take_back()
+            desk.draft.line.reopen()  # The Enter that usually follows must answer no dialog.
+            self._dialogs.turn_away()
 
     def _turn_to_the_agent(self) -> None:
         """Hides the side chat, so that the next key counts at once, unless a dialog has it."""
         focus = self._desk.focus
         if focus.cover and focus.cover.rank is Rank.CHAT:
             focus.cover.hide()
-        self._dialogs.discard_more(False)
+        self._dialogs.stop_discarding()
         if not self._desk.agent.reading.dialog.has_the_keys:
             focus.change_hands(Handover.REQUESTED)
 
     def _lock(self, operand: str) -> str | None:
         lock = self._desk.lock
         if not operand and (lock.state is not State.IDLE or self._desk.draft):
-            self._press()
+            self._toggle()
             return None
         if operand in ("enable", "disable"):
             lock.enable(operand == "enable")
         return f"Input lock is {'enabled' if lock.enabled else 'disabled'}: {lock.state.name}"
 
-    def _restore(self, _: str) -> None:
+    def _restore(self, operand: str) -> None:
         desk = self._desk
-        if not desk.draft.cleared:
-            raise Refusal("No text has been cleared")
+        texts = desk.draft.restorable
+        number = int(operand or 1)
+        if not texts:
+            raise Refusal("There is no text to restore")
+        if not 1 <= number <= len(texts):
+            raise Refusal(f"Use a number from 1 to {len(texts)}")
         if not self._editor.is_reachable:
             raise Refusal("Close the agent's dialog first")
         desk.lock.unlock(lapses=True)
-        desk.draft.gather(follows_text=self._editor.holds_text, is_restoring=True)
-        self._editor.receive_rest()
+        self._editor.receive(texts[number - 1])
+
+    def _help(self, _: str) -> None:
+        toggle = " or ".join(map(key_label, reversed(toggle_keys(self._settings))))
+        keys = f"/stop stops the run · {toggle} unlocks · Esc clears"
+        self._desk.notices.say(keys, LONG_NOTICE_S)
+
+
+def key_label(name: str) -> str:
+    """A key's name as it is written on the screen."""
+    return name.title().replace("Escape", "Esc")
 
 
 def toggle_keys(settings: Settings) -> list[str]:
@@ -7195,6 +7565,10 @@ class Pty(Protocol):
     """What the wrapper needs of the agent's pty."""
 
     pid: int
+    path: str  # of its device
+
+    def foreground_group(self) -> int:
+        """The id of the process group that has the terminal, or 0."""
 
     def line_discipline(self) -> tuple[bool, bool]:
         """Whether it echoes, and whether it reads whole lines."""
@@ -7221,7 +7595,6 @@ class MainAgent:
     shared_record: SharedRecord | None = None
     has_our_chat = False
     has_its_own_btw = False
-    has_handed_over = False  # Another program, such as an external editor, has the terminal.
     rows_below_editor = 0  # that we have had it show
     deadline: float | None = None  # by which to call follow again
 
@@ -7282,7 +7655,10 @@ class MainAgent:
     def keys(self) -> AgentKeys:
         agent = self._sight.agent
         keys = AgentKeys(frozenset(agent.stop_keys), frozenset(agent.pass_keys))
-        keys = keys._replace(interrupt=agent.interrupt_keys, lacks_our_commands=bool(agent.name))
+        is_known = bool(agent.name)
+        keys = keys._replace(
+            interrupt=agent.interrupt_keys, has_commands=is_known, lacks_our_commands=is_known
+        )
         may_expand = self._host.settings["allowToolExpandInWatch"]
         return keys.also_looking(*self.expand_keys) if may_expand else keys
 
@@ -7328,7 +7704,7 @@ class MainAgent:
     # ---- Typing a prompt
 
     def refuse_a_dialog(self) -> None:
-        if self.latest.dialog is Dialog.OPENED:
+        if self.latest.dialog in (Dialog.OPENED, Dialog.PROGRAM):
             raise Refusal("a picker or another program has the agent's keyboard; close it first")
         if self.latest.dialog is not Dialog.NONE:
             raise Refusal("a dialog is open; answer it first")
@@ -7384,9 +7760,9 @@ class MainAgent:
             is_free = self.editor_state() in (EditorState.EMPTY, EditorState.UNKNOWN)
             return is_free or self.latest.dialog is not Dialog.NONE
 
-        await keyboard.rest()
+        await keyboard.until_quiet()
         await Until(is_decided, RECORD_WAIT_S)
-        await keyboard.rest()
+        await keyboard.until_quiet()
 
     def _type(self, text: str) -> None:
         """Refuses unless the editor is empty. The user's keys wait until _press_enter is done."""
@@ -7457,7 +7833,7 @@ class MainAgent:
         """For an agent at rest, or one that can be steered. None asks for another try."""
         if await self.conversation() != session:
             return Delivery.KEPT
-        if self.terminal.keyboard.unrest_s:  # What is being typed may be /clear.
+        if self.terminal.keyboard.quiet_in_s:  # What is being typed may be /clear.
             return None
         await self.submit(merge.as_one_prompt)
         return Delivery.SENT
@@ -7465,6 +7841,8 @@ class MainAgent:
     async def interrupt(self) -> None:
         if self.latest.is_in_side_view:
             raise Refusal("the agent shows a side view, which would get the key; leave it first")
+        if self.latest.dialog is Dialog.PROGRAM:
+            raise Refusal("another program has the terminal, and would get the key; close it first")
         names = self._input.keys.interrupt
         if names == ("escape",):  # At a menu, or in vim's insert mode, the first only closes that.
             names *= 2
@@ -9411,7 +9789,7 @@ def pi_keys(
     stop = defaults.stop if has_own_keys else bound_to(*PI_STOP_ACTIONS) | {"ctrl+\\"}
     submit = bound_to("tui.input.submit", "app.message.followUp") or defaults.submit
     interrupt = tuple(sorted(bound_to("app.interrupt"))[:1]) or defaults.interrupt
-    return AgentKeys(stop, look, submit, interrupt)
+    return AgentKeys(stop, look, submit, interrupt, has_commands=True)
 
 
 class Pi:
@@ -9928,6 +10306,7 @@ class PiAgent(MainAgent):
         self._feature = Feature("The bridge to Pi", self._host, terminal.desk.complain)
         self.pi = Pi(self._feature, terminal.command, terminal.desk.commands, api_key)
         self._bindings: Message = {}
+        self._has_handed_over = False  # Pi has left the terminal to an editor or a shell.
         self._keys: tuple[object, AgentKeys] = None, AgentKeys()
         self._last_prompt = ""
         self._prompts = 0
@@ -9951,8 +10330,7 @@ class PiAgent(MainAgent):
 
     def follow(self, reading: Reading) -> Reading:
         reading = self.pi.latest if self.pi.alive else reading
-        is_elsewhere = self.has_handed_over and reading.dialog is Dialog.NONE
-        return reading._replace(dialog=Dialog.OPENED) if is_elsewhere else reading
+        return reading._replace(dialog=Dialog.PROGRAM) if self._has_handed_over else reading
 
     @property
     def latest(self) -> Reading:
@@ -9982,15 +10360,15 @@ class PiAgent(MainAgent):
 
     def note_report(self, sequence: bytes) -> None:
         # Pi switches pastes off when it gives the terminal to an external editor or a shell.
-        if sequence == PASTE_MODE_OFF and self.pi.alive and not self.has_handed_over:
-            self.has_handed_over = True
+        if sequence == PASTE_MODE_OFF and self.pi.alive and not self._has_handed_over:
+            self._has_handed_over = True
             self._feature.start(self._await_return())
 
     async def _await_return(self) -> None:
         try:
             await self.pi.calls.call("own.nextFrame", timeout=None)
         finally:
-            self.has_handed_over = False
+            self._has_handed_over = False
 
     def is_saved(self, session: Session) -> bool:
         """The file of a chat in a pane lies in our own folder, and goes with it."""
@@ -10761,7 +11139,7 @@ class Merges:
                 if not is_due():
                     await Until(is_due)
                     if main.latest.is_at_rest and not is_moot():
-                        await self._keyboard.rest()
+                        await self._keyboard.until_quiet()
                 elif delivery := await self._hand_over(session, path):
                     return delivery
                 else:
@@ -12325,9 +12703,8 @@ COPY_SLICE_ROWS = 40
 COPYING_PROGRAMS = [["wl-copy"], ["xclip", "-selection", "clipboard"], ["pbcopy"]]
 QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
 STATE_CELLS = 16  # that the state's name takes, beside a notice
-LINE_CELLS = 60  # The line stays short.
-NAME_CELLS = 12  # for the state's name, before the draft
-LEAST_DRAFT_CELLS = 12  # that a hint leaves for the draft
+NAMED_LINE_CELLS = 40  # In a narrower pane, only the state's icon stands before the line.
+LEAST_LINE_CELLS = 12  # that a warning leaves for the line
 WORD_PAUSE_S = 0.25  # A key that follows the last one sooner than this is part of a word.
 CHAT_HELP = (
     "Ask about the main conversation, or anything else. The main agent hears none of it.\n"
@@ -12359,12 +12736,187 @@ def either(ways: Sequence[str]) -> str:
     return " or ".join(filter(None, [", ".join(ways[:-1]), ways[-1]]))
 
 
+class Badge(NamedTuple):
+    """The name of a state, as the bottom row shows it."""
+
+    icon: str
+    name: str
+    style: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.icon} {self.name}".strip()
+
+
+NO_BADGE = Badge("", "", "")
+DRAFT_BADGE = Badge("", "DRAFT", "bold")
+WATCH_BADGE = Badge("🔒", "WATCH", "bold amber")
+GUARD_BADGE = Badge("🔒", "GUARD", "bold green")
+DIALOG_BADGE = Badge("💬", "DIALOG", "bold reverse cyan")
+OVERRIDE_BADGE = Badge("🔓", "OVERRIDE", "bold red")
+PROGRAM_BADGE = Badge("🔓", "EDITOR", "bold red")
+
+
+class Hint(NamedTuple):
+    """What the bottom row says beside the state's name."""
+
+    forms: Sequence[str] = ()  # from the longest to the shortest
+    is_warning: bool = False  # Its shortest form keeps its room beside the user's text.
+
+
+def warning(*forms: str) -> Hint:
+    return Hint(forms, is_warning=True)
+
+
+class Hints:
+    """Chooses the hint from the state. A hint names one way, and only one that works just now."""
+
+    def __init__(self, desk: Desk, keyboard: Keyboard) -> None:
+        self._desk = desk
+        self._keyboard = keyboard
+
+    @property
+    def _toggle(self) -> str:
+        return key_label(toggle_keys(self._desk.host.settings)[-1])
+
+    @property
+    def _takes_commands(self) -> bool:
+        """Whether a command that the user began now would reach us."""
+        owner = self._keyboard.owner
+        if owner in EDITOR_OWNERS:
+            return self._desk.agent.keys.has_commands and not self._keyboard.editor.holds_text
+        return owner is KeyOwner.LOCK
+
+    def for_dropped_key(self) -> Hint | None:
+        desk = self._desk
+        drop = desk.notices.drop
+        if drop is None:
+            return None
+        ignored = f"{key_label(desk.notices.dropped_key) or 'key'} ignored"
+        owner = self._keyboard.owner
+        is_locked = desk.lock.state is State.WATCH and owner in (KeyOwner.LOCK, KeyOwner.GUARD)
+        if is_locked and drop is Drop.WOULD_STOP and desk.lock.running:
+            ways = ["to stop the run, type /stop and Enter", "/stop stops the run", "type /stop"]
+        elif is_locked:
+            ways = [f"{self._toggle} unlocks"]
+        elif drop is Drop.TOO_SOON:
+            ways = ["it came too soon; pause, then press it again", "press it again"]
+        else:
+            ways = list((self._for_dialog() or Hint()).forms)
+        return warning(*(dotted(ignored, way) for way in ways), ignored)
+
+    def _for_dialog(self) -> Hint | None:
+        """It says what the next Enter will do."""
+        desk = self._desk
+        owner = self._keyboard.owner
+        if owner is KeyOwner.LINE_AT_DIALOG:
+            return warning(
+                "Enter ends this line; it will not answer the dialog", "Enter ends this line"
+            )
+        if owner in (KeyOwner.CUT_SENTENCE, KeyOwner.REST_AT_DIALOG):
+            return warning(
+                "Enter switches to the dialog, and your text is kept", "Enter, then answer"
+            )
+        if owner is KeyOwner.NOBODY:
+            return warning(
+                "the password prompt has gone; keys are discarded until Enter", "press Enter"
+            )
+        if owner is KeyOwner.NEW_DIALOG:
+            return warning("keys answer it in a moment", "one moment")
+        if owner is not KeyOwner.DIALOG:
+            return None
+        if desk.draft.has_hidden_stray:
+            return warning(
+                "you typed a word, so Enter answers only the second time", "Enter twice answers"
+            )
+        is_asked = desk.agent.reading.dialog is not Dialog.OPENED
+        return warning("Enter answers it" if is_asked else "keys pass")
+
+    def for_state(self) -> Hint:
+        """For a row that holds none of the user's text."""
+        desk = self._desk
+        owner = self._keyboard.owner
+        reading = desk.agent.reading
+        is_idle = desk.lock.state is State.IDLE
+        needs_explaining = owner in (KeyOwner.CUT_SENTENCE, KeyOwner.NOBODY)
+        if is_idle and not (needs_explaining or desk.draft.has_hidden_stray):
+            return Hint()
+        if hint := self._for_dialog():
+            return hint
+        if is_idle or (owner is KeyOwner.VIEW and reading.dialog.has_the_keys):
+            return Hint()
+        if owner is KeyOwner.PROGRAM:
+            return Hint(["every key passes"])
+        if reading.dialog is Dialog.DEFERRED:
+            return Hint(["a dialog waits until you send or clear your message", "a dialog waits"])
+        if desk.lock.state is State.OVERRIDE:
+            return self._for_override()
+        unlocks = f"{self._toggle} unlocks"
+        if desk.lock.running and self._takes_commands:
+            stops = "/stop stops the run"
+            return Hint([dotted(stops, unlocks), stops, "/stop stops it"])
+        return Hint([unlocks])
+
+    def _for_override(self) -> Hint:
+        agent = self._desk.agent
+        locks = f"{self._toggle} locks"
+        if self._keyboard.owner is not KeyOwner.EDITOR or agent.reading.menu is not Menu.NONE:
+            return Hint([locks])
+        keys = key_label(agent.keys.interrupt[0])
+        if len(agent.keys.interrupt) > 1:
+            keys += " twice"
+        return Hint([dotted(f"{keys} stops the run", locks), locks])
+
+    def for_text(self, news: str) -> Hint:
+        """For a row that holds the line or a rest."""
+        desk = self._desk
+        owner = self._keyboard.owner
+        is_ended = bool(desk.draft.line) and not desk.draft.line.is_open
+        if hint := self.for_dropped_key():
+            return hint
+        if message := desk.notices.text or (news if owner not in LOCKED_OWNERS else ""):
+            unsent = "not sent" if is_ended else ""
+            return warning(dotted(unsent, message), dotted(unsent, one_line(message, 30)))
+        if owner in LINE_OWNERS and self._keyboard.router.command:
+            return Hint(["Enter runs it"])
+        if owner in LINE_OWNERS and (names := self._commands_being_typed()):
+            return Hint([" ".join(names[:count]) for count in range(len(names), 0, -1)])
+        if hint := self._for_dialog():
+            forms = [dotted("not sent", form) for form in hint.forms]
+            return warning(*forms, "not sent") if is_ended else hint
+        if is_ended or self._keyboard.editor.takes_typing:
+            return self._for_unsent()
+        return Hint(self._way_to_the_prompt())
+
+    def _commands_being_typed(self) -> list[str]:
+        typed = self._desk.draft.line.possible_commands()[:1]
+        commands = self._desk.commands.could_become(typed[0], TypedIn.LINE) if typed else []
+        names = [f"/{command.names.split()[0]}" for command in commands]
+        return sorted(names, key=lambda name: name != "/stop")
+
+    def _way_to_the_prompt(self) -> list[str]:
+        if self._keyboard.editor.is_reachable:
+            return [f"{self._toggle} puts it in the prompt"]
+        return []
+
+    def _for_unsent(self) -> Hint:
+        return warning(*(dotted("not sent", way) for way in self._way_to_the_prompt()), "not sent")
+
+    def for_text_put_away(self) -> str:
+        if not self._desk.draft.has_put_text_away or self._keyboard.owner in DIALOG_OWNERS:
+            return ""
+        if self._takes_commands:
+            return "earlier text not sent; /restore brings it back"
+        return "earlier text not sent"
+
+
 class Banner:
-    """Owns what the bottom row says. It offers only what works at that moment."""
+    """Lays out the bottom row: the state's name, the user's text, a hint, and any news."""
 
     def __init__(self, desk: Desk, keyboard: Keyboard, board: StatusBoard, greeting: str) -> None:
         self._desk = desk
         self._keyboard = keyboard
+        self._hints = Hints(desk, keyboard)
         self._settings = desk.host.settings
         self._board = board
         self._greeting = greeting
@@ -12387,148 +12939,75 @@ class Banner:
     def row(self, columns: int, news: str) -> Row:
         """news is what a view has to tell, such as that the side chat has finished."""
         if self._desk.draft:
-            return self._draft_row(columns, news)
+            return self._row_with_text(columns, news)
         ending = "" if self._problem else self._board.current.ending
-        text = self._text(columns - 1, dotted(ending, news))
+        row = self._message(columns - 1, dotted(ending, news, self._hints.for_text_put_away()))
+        if not row:
+            return []
         # Padding on the right would drag the cursor to the edge, so there is none.
-        return [("", " " * ((columns - width(text)) // 2)), (self._style, text)] if text else []
+        return [("", " " * ((columns - width(row_text(row))) // 2)), *row]
 
     def title(self, news: str) -> str:
-        """It never holds the draft's text, which a terminal may keep or show elsewhere."""
-        if count := self._desk.draft.line_count:
-            news = news or f"{count} unsent line{'s' * (count > 1)}"
-        return self._text(TITLE_CELLS, news)
+        """It never holds the user's text, which a terminal may keep or show elsewhere."""
+        unsent = "text not sent" if self._desk.draft else self._hints.for_text_put_away()
+        return row_text(self._message(TITLE_CELLS, news or unsent))
 
     @property
-    def _name(self) -> str:
+    def _badge(self) -> Badge:
         state = self._desk.lock.state
-        if state is not State.WATCH:
-            return "🔓 OVERRIDE" if state is State.OVERRIDE else ""
+        if state is State.IDLE:
+            return NO_BADGE
+        if self._keyboard.owner is KeyOwner.PROGRAM:
+            return PROGRAM_BADGE
+        if state is State.OVERRIDE:
+            return OVERRIDE_BADGE
         if self._desk.agent.reading.dialog.has_the_keys:
-            return "💬 DIALOG"
-        return "🔒 GUARD" if self._keyboard.editor.takes_typing else "🔒 WATCH"
+            return DIALOG_BADGE
+        return GUARD_BADGE if self._keyboard.editor.takes_typing else WATCH_BADGE
 
-    @property
-    def _style(self) -> str:
-        if self._desk.notices.drop or "DIALOG" in self._name:
-            return "bold reverse"
-        return {"": "", "🔓 OVERRIDE": "bold red"}.get(self._name, "bold")
+    def _style_of(self, badge: Badge) -> str:
+        return f"{badge.style} reverse" if self._desk.notices.drop else badge.style
 
-    def _text(self, room: int, news: str) -> str:
-        name = self._name
-        hints = self._drop_hints() or self._state_hints()
-        if not (name or hints or news) and self._problem:
-            news = f"inputlock: {self._problem}"
-        elif not (name or hints or news) and self._desk.host.now < self._greeting_until:
-            news = self._greeting
-        news = "" if self._desk.notices.drop else self._desk.notices.text or news
-        news = one_line(news, max(STATE_CELLS, room - STATE_CELLS if name else room))
-        forms = [dotted(name, hint, news) for hint in [*hints, ""]]
-        return first_that_fits([*forms, name, name[2:]] if name else forms, room)
+    def _message(self, room: int, news: str) -> Row:
+        badge = self._badge
+        notices = self._desk.notices
+        hint = self._hints.for_dropped_key() or self._hints.for_state()
+        if notices.drop or notices.text:
+            news = "" if notices.drop else notices.text
+        elif badge is NO_BADGE and not (hint.forms or news):
+            news = self._first_words()
+        news = one_line(news, max(STATE_CELLS, room - STATE_CELLS if badge.name else room))
+        name = (self._style_of(badge), badge.text)
+        rows = [dotted_row(name, ("", dotted(form, news))) for form in [*hint.forms, ""]]
+        if badge.name:
+            rows += [[name], [(badge.style, badge.name)]]
+        return next((row for row in rows if width(row_text(row)) <= room), rows[-1])
 
-    # ---- Hints, each from its longest form to its shortest
+    def _first_words(self) -> str:
+        if self._problem:
+            return f"inputlock: {self._problem}"
+        return self._greeting if self._desk.host.now < self._greeting_until else ""
 
-    def _ways(self, with_command: bool = False) -> list[str]:
-        """How to toggle."""
-        keys = [key.title() for key in toggle_keys(self._settings)]
-        if with_command:
-            return [either([*keys, "/lock"]), either([keys[-1], "/lock"])]
-        return [either(keys), keys[-1]]
-
-    @property
-    def _stop_keys(self) -> str:
-        keys = self._desk.agent.keys.interrupt
-        return keys[0].title().replace("Escape", "Esc") + " twice" * (len(keys) > 1)
-
-    def _drop_hints(self) -> list[str]:
-        drop = self._desk.notices.drop
-        if drop is None:
-            return []
-        is_shut = self._desk.lock.state is State.WATCH
-        if is_shut and self._keyboard.hands in (Hands.LOCK, Hands.GUARD, Hands.LINE):
-            # In an open line a slash is text, unless that line is the rest of a sentence.
-            ways = self._ways(with_command=not self._desk.draft.line)
-            hints = [f"{way} unlocks" for way in ways]
-            if drop is Drop.WOULD_STOP and self._desk.lock.running:
-                hints = [f"to stop: {way}, then {self._stop_keys}" for way in ways]
-            return [*(f"key dropped · {hint}" for hint in hints), hints[-1], "key dropped"]
-        if drop is Drop.TOO_SOON:
-            advice = "key dropped: the keyboard just changed hands · pause, then press it again"
-            return [advice, "key dropped · press it again", "key dropped"]
-        return [*(f"key dropped · {hint}" for hint in self._dialog_hints()), "key dropped"]
-
-    def _dialog_hints(self) -> list[str]:
-        hands = self._keyboard.hands
-        if hands is Hands.LINE_AT_DIALOG:
-            return ["a dialog waits: Esc, then answer it", "dialog: Esc first"]
-        if hands is Hands.CUT_SENTENCE:
-            return ["your sentence goes on here; Enter turns to the dialog", "dialog: Enter first"]
-        if hands is Hands.NOBODY:
-            return ["the password prompt has gone: keys are discarded until Enter", "press Enter"]
-        if hands is Hands.NEW_DIALOG:
-            return ["keys pass in a moment"]
-        if hands is not Hands.DIALOG:
-            return []
-        is_asked = self._desk.agent.reading.dialog is Dialog.ASKED
-        if is_asked and "escape" in self._desk.agent.keys.interrupt:
-            return ["keys pass · the next Esc declines", "keys pass"]
-        return ["keys pass"]
-
-    def _state_hints(self) -> list[str]:
-        hands = self._keyboard.hands
-        if self._desk.lock.state is State.IDLE:
-            return self._dialog_hints() if hands in (Hands.CUT_SENTENCE, Hands.NOBODY) else []
-        if hints := self._dialog_hints():
-            return hints
-        if hands is Hands.VIEW and self._desk.agent.reading.dialog.has_the_keys:
-            return []
-        if self._desk.agent.reading.dialog is Dialog.DEFERRED:
-            return ["a dialog waits until you send or clear your message", "a dialog waits"]
-        if self._desk.lock.state is State.WATCH:
-            return [f"{way} unlocks" for way in self._ways()]
-        locks = [f"{way} locks" for way in self._ways()]
-        if hands is Hands.EDITOR and self._desk.agent.reading.menu is Menu.NONE:
-            return [*(f"{self._stop_keys} stops the run · {hint}" for hint in locks), locks[-1]]
-        return locks
-
-    # ---- The draft
-
-    def _draft_row(self, columns: int, news: str) -> Row:
+    def _row_with_text(self, columns: int, news: str) -> Row:
+        """The user's text gets the room first, and the hint what is left."""
         draft = self._desk.draft
-        name = self._name or "   DRAFT"
-        margin = name + " " * (NAME_CELLS - width(name)) if columns >= LINE_CELLS else clip(name, 2)
-        more = draft.line_count - 1
-        count = f" (+{more} line{'s' * (more > 1)})" if more else ""
-        room = columns - 1 - width(f"{margin}› {count}")
-        hints = [f" · {hint}" for hint in self._draft_hints(news)]
-        hint = first_that_fits([*hints, ""], room - max(LEAST_DRAFT_CELLS, room // 4))
-        room = min(LINE_CELLS, room - width(hint))
-        text = (draft.rest if draft.open is draft.rest else draft.lines[-1].editor).row(room)
-        if self._keyboard.hands not in LINES_HANDS:
+        badge = DRAFT_BADGE if self._badge is NO_BADGE else self._badge
+        name = badge.text if columns >= NAMED_LINE_CELLS else badge.icon
+        more_lines = draft.line.editor.newlines
+        count = f" (+{more_lines} line{'s' if more_lines > 1 else ''})" if more_lines else ""
+        room = columns - 1 - width(f"{name} › {count}")
+        hint = self._hints.for_text(news)
+        forms = [f" · {form}" for form in hint.forms]
+        reserved = width(forms[-1]) if hint.is_warning else 0
+        if room - reserved < LEAST_LINE_CELLS:
+            reserved = 0
+        text = (draft.line.editor if draft.line else draft.rest).row(room - reserved)
+        if self._keyboard.owner not in LINE_OWNERS:
             text = [("", row_text(text).rstrip())]  # It has no cursor while typing goes elsewhere.
-        return [(self._style, margin), ("", "› "), *text, ("dim", count + hint)]
-
-    def _draft_hints(self, news: str) -> list[str]:
-        hands = self._keyboard.hands
-        if hints := self._drop_hints():
-            return hints
-        if news := self._desk.notices.text or (news if hands not in LOCKED_HANDS else ""):
-            return [news, one_line(news, 30)]
-        if hands in LINES_HANDS and self._keyboard.router.command:
-            return ["Enter runs it"]
-        if hints := self._dialog_hints():
-            return hints
-        if not self._keyboard.editor.is_reachable:
-            return ["it waits for the agent's editor", "it waits"]
-        if hands is Hands.LINE and self._keyboard.router.enter_sends:
-            return ["Enter sends, Esc clears", "Enter sends"]
-        moves = [f"{way} moves it" for way in self._ways()]
-        if self._desk.draft.open:
-            return [f"{moves[0]} to the agent", *moves]
-        has_profile = bool(self._board.current.agent)
-        takes_commands = hands is Hands.LOCK or (hands in EDITORS_HANDS and has_profile)
-        moves[:0] = [f"{self._ways(with_command=takes_commands)[0]} moves it"]
-        return [*(f"not sent · {hint}" for hint in moves), moves[-1]]
+        shown_hint = first_that_fits([*forms, ""], room - width(row_text(text)))
+        hint_style = "" if hint.is_warning else "dim"
+        start: Row = [(self._style_of(badge), name), ("", " › ")]
+        return [*start, *text, ("dim", count), (hint_style, shown_hint)]
 
 
 # ---- The side chat
@@ -12585,7 +13064,6 @@ class ChatView(View):
         self._question: Question | None = None  # the one that has the keys
         self._flash = ""
         self._was_busy_unseen = False
-        self._is_refusing_a_paste = False
         self._is_zoomed = False
         self._height = 0
         chat.feature.on_failure(self._keep_unsent_question)
@@ -12609,7 +13087,7 @@ class ChatView(View):
     def _keep_unsent_question(self) -> None:
         self.news = ""
         self.deadline = None
-        self._desk.draft.keep([Line([Event(Kind.KEY, b"", text=self._input.editor.text)])])
+        self._desk.draft.keep(Line([Event(Kind.KEY, b"", text=self._input.editor.text)]))
 
     def follow(self, columns: int = 0) -> None:
         chat = self.chat
@@ -12677,15 +13155,11 @@ class ChatView(View):
     # ---- Input
 
     def take(self, key: Event) -> None:
-        if key.continues and self._is_refusing_a_paste:
-            return
-        self._is_refusing_a_paste = False
         self._flash = ""
         try:
             self._act(key)
         except Refusal as refusal:
             self._flash = str(refusal)
-            self._is_refusing_a_paste = True
         self.follow()
 
     def _act(self, key: Event) -> None:
@@ -12694,14 +13168,12 @@ class ChatView(View):
         is_for_the_line = question and is_typing(key) and (question.options or is_too_soon)
         commands = self._desk.commands.at(TypedIn.CHAT)
         bound = [each for each in commands if key.name and each.key == key.name]
-        if bound or key.name in (*ANSWERING_KEYS, "ctrl+shift+c"):
-            self._focus.spend_press()
         if key.name in self.SCROLLS:
             self.SCROLLS[key.name](self.page)
         elif key.name in ("ctrl+c", "ctrl+shift+c"):
             self._copy_or_clear()
         elif question and is_too_soon and not is_for_the_line:
-            self._desk.drop(Drop.TOO_SOON)
+            self._desk.notices.note_drop(key, Drop.TOO_SOON)
         elif question and not is_for_the_line:
             question.take(key)
         elif key.name == "tab" and self._offered:
@@ -12903,7 +13375,7 @@ class ChatCommands:
         if key.name not in key_aliases(self._desk.host.settings["sideChatKey"]):
             return False
         top = self._desk.focus.top
-        return not (top and top.rank is Rank.FORM) and not self._view.chat.main.has_handed_over
+        return not (top and top.rank is Rank.FORM)
 
     def _switch(self) -> None:
         if top := self._desk.focus.top:
@@ -12954,7 +13426,7 @@ class ProcessList(View):
     def _is_entered_by(self, key: Event) -> bool:
         if key.name != "right" or self.feature.failure:
             return False
-        if self._keyboard.hands not in (Hands.EDITOR, Hands.GUARD, Hands.LOCK):
+        if self._keyboard.owner not in (KeyOwner.EDITOR, KeyOwner.GUARD, KeyOwner.LOCK):
             return False
         # Pi tells us of the editor's content a moment after the key that changed it.
         is_settled = key.pause >= WORD_PAUSE_S or not self._keyboard.editor.holds_text
@@ -12995,7 +13467,6 @@ class ProcessList(View):
             processes = self._processes
             action = processes.stop_for_user if request.text == "s" else processes.restart
             self.feature.attempt(action(process), self._pi.calls.notify)
-            self._focus.spend_press()
         elif key.text:  # It was a word that begins with that letter.
             self._focus.pop(self, Handover.REQUESTED)
             self._keyboard.offer_again(request, key)
@@ -13096,6 +13567,7 @@ class SettingsForm(View):
         self._settings = desk.host.settings
         self._notify = notify
         self._draft: Message = {}
+        self._was_reset = False
         self._chosen = 0
         self._editor: LineEditor | None = None
         self._problem = ""
@@ -13109,6 +13581,7 @@ class SettingsForm(View):
         settings.load()
         self._is_resetting = operand == "reset"
         self._draft = dict(settings.saved)
+        self._was_reset = False
         self._chosen = 0
         self._editor = None
         self._problem = "".join(settings.problems[:1])
@@ -13117,8 +13590,19 @@ class SettingsForm(View):
         self._focus.push(self, Handover.SUDDEN if self._is_resetting else Handover.REQUESTED)
 
     def _changes(self) -> Message:
-        saved = self._settings.saved
-        return {key: value for key, value in self._draft.items() if value != saved[key]}
+        """A key that is back at its default leaves the file: just naming toggleKey frees Ctrl+]."""
+        settings = self._settings
+        changes = {}
+        for key, value in self._draft.items():
+            is_in_our_file = settings.origins.get(key) == settings.path
+            if value != settings.saved[key] or (self._was_reset and is_in_our_file):
+                is_default = value == settings.inherited[key] == self._default_of(key)
+                changes[key] = None if is_default else value
+        return changes
+
+    @staticmethod
+    def _default_of(key: str) -> Any:
+        return [] if key == ALLOWLIST else SCHEMA[key].default  # A file's list only adds to that.
 
     # ---- Input
 
@@ -13143,7 +13627,7 @@ class SettingsForm(View):
 
     def _answer_reset(self, key: Event) -> None:
         if self._focus.is_too_soon(key.at):
-            self._desk.drop(Drop.TOO_SOON)
+            self._desk.notices.note_drop(key, Drop.TOO_SOON)
         elif key.name == "enter":
             backup = self._settings.reset()
             self.hide()
@@ -13168,8 +13652,8 @@ class SettingsForm(View):
         elif name in INTERRUPTS or pressed == self.DISCARD:
             self.hide()
         elif pressed == self.RESET:
-            self._draft = {key: setting.default for key, setting in SCHEMA.items()}
-            self._draft[ALLOWLIST] = []  # A file's list only adds to the built-in one.
+            self._draft = {key: self._default_of(key) for key in SCHEMA}
+            self._was_reset = True
         elif choices and (name in ("enter", "left", "right") or key.text == " "):
             step = -1 if name == "left" else 1
             self._draft[item] = choices[(choices.index(self._draft[item]) + step) % len(choices)]
@@ -13256,6 +13740,8 @@ class SettingsForm(View):
 
 PROMPT_LIMIT = 1024 * 1024  # bytes
 LOOK_AFTER_S = 0.03  # from output to reading the screen
+PROGRAM_START_S = 5.0  # from a shortcut to the start of the program that it opens, at the latest
+PROGRAM_LOOK_EVERY_S = 0.08
 
 
 class ControlRequest(NamedTuple):
@@ -13353,6 +13839,72 @@ def facts_of(reading: Reading) -> Message:
     }
 
 
+class ProgramWatch:
+    """Finds out whether a program that the agent has started, such as vim, has the terminal.
+
+    Such a program is a new process in the agent's own process group, with the terminal as its
+    standard input. A helper that was there when the run began does not count. Nor does a tool's
+    command: agents give that another input, and we only look after a shortcut of the user's.
+    """
+
+    def __init__(self, feature: Feature, terminal: AgentTerminal) -> None:
+        self._host = feature.host
+        self._desk = terminal.desk
+        self._pty = terminal.pty
+        self._helpers: set[int] | None = None  # None until they have been listed for this run
+        self._programs: set[int] = set()
+        self._ended_at = NEVER
+        feature.on_failure(lambda: self._programs.clear())
+        feature.start(at_each_change(lambda: self._desk.lock.runs, self._list_helpers))
+        feature.start(at_each_change(lambda: self._desk.agent.shortcut_at, self._look))
+
+    async def _readers(self) -> set[int] | None:
+        with contextlib.suppress(Refusal):  # There may be no lsof.
+            if group := self._pty.foreground_group():
+                return await terminal_readers(self._host, group, self._pty.path)
+        return None
+
+    async def _list_helpers(self) -> None:
+        self._helpers = None
+        self._helpers = await self._readers()
+
+    async def _look(self) -> None:
+        agent = self._desk.agent
+        seen: set[int] = set()
+        while agent.reading.running and self._host.now < agent.shortcut_at + PROGRAM_START_S:
+            await pause(PROGRAM_LOOK_EVERY_S)
+            readers = await self._readers()
+            if not readers or not self._helpers:  # The agent itself is among them, if all is well.
+                return
+            # A tool's command has the terminal for an instant as it starts, so we look twice.
+            self._programs = (readers - self._helpers) & seen
+            seen = readers
+            if self._programs:
+                await Until(lambda: not self._has_terminal)
+                self._programs = set()
+                self._ended_at = self._host.now
+
+    @property
+    def _has_terminal(self) -> bool:
+        return any(map(is_alive, self._programs))
+
+    @property
+    def deadline(self) -> float | None:
+        return next_of(self._host.now, self._hidden_until)
+
+    @property
+    def _hidden_until(self) -> float:
+        return max(self._desk.agent.shortcut_at, self._ended_at) + DRAWING_LAG_S
+
+    def amend(self, reading: Reading) -> Reading:
+        """An agent takes its signs of work away for the program, though its run goes on."""
+        before = self._desk.agent.reading
+        may_be_hidden = bool(self._programs) or self._host.now < self._hidden_until
+        if may_be_hidden and before.running and reading.source == "none":
+            reading = before._replace(dialog=Dialog.NONE)
+        return reading._replace(dialog=Dialog.PROGRAM) if self._has_terminal else reading
+
+
 class Observer:
     """Owns the latest reading of the agent. It hands that to the keyboard, and to the Status."""
 
@@ -13366,6 +13918,8 @@ class Observer:
         self._signals = terminal.signals
         self.main = main
         self.services = services
+        feature = Feature("Looking for an editor", self._desk.host, self._desk.complain)
+        self._programs = ProgramWatch(feature, terminal)
         self._needs_the_screen = True
         self.look_at: float | None = None
         self.absence = ""  # one of ABSENT_SOURCES, or none
@@ -13395,7 +13949,10 @@ class Observer:
         if self._keyboard.editor.holds_text:
             looks.append(self._keyboard.editor.latest.at + DRAWING_LAG_S)
         return earliest(
-            next_of(self._desk.host.now, *looks), self._signals.deadline, self.main.deadline
+            next_of(self._desk.host.now, *looks),
+            self._signals.deadline,
+            self.main.deadline,
+            self._programs.deadline,
         )
 
     def _look_if_due(self, is_urgent: bool) -> None:
@@ -13428,9 +13985,11 @@ class Observer:
         self._needs_the_screen = self._is_watching or signals.needs_the_screen(reading)
         if self._is_watching:
             reading = self._watched(reading)
+        else:
+            reading = self._programs.amend(reading)
         if self.absence:
             reading = Reading(self.absence, running=self._is_watching)
-        self._keyboard.follow(reading, self.main.keys())
+        self._keyboard.update(reading, self.main.keys())
         self._check_editor()
         self.publish()
 
@@ -13614,7 +14173,7 @@ class ControlServer:
             raise Refusal("there is no text to send")
         async with self._sending:
             self._main.refuse_a_dialog()
-            await self._terminal.keyboard.rest()
+            await self._terminal.keyboard.until_quiet()
             self._look_again()
             self._main.refuse_a_dialog()
             receipt = await self._main.begin_prompt(printable(request.text).strip("\n"))
@@ -13703,6 +14262,9 @@ class Relay:
     def has_keys_to_judge(self) -> bool:
         return False
 
+    def note_backlog(self) -> None:
+        """We have kept the agent waiting in a write, so it may have more to say at once."""
+
     def resize(self, size: Size) -> None:
         self.agent_size = size
 
@@ -13783,7 +14345,8 @@ class Wrapper(Relay):
         events = self._decoder.feed(data, self._host.now)
         # No key is judged on an old state. Only output and jobs bring news of the agent.
         has_news = self._observer.look_at is not None or self._steps_seen != self._host.jobs.steps
-        if events and has_news:
+        may_have_ended = self.desk.agent.reading.dialog is Dialog.PROGRAM  # It would not tell us.
+        if events and (has_news or may_have_ended):
             self._observer.follow(is_urgent=True)
         if len(events) == 1:  # Keys that came together go on together, as they would bare.
             self.to_agent.hurry()
@@ -13792,6 +14355,9 @@ class Wrapper(Relay):
 
     def has_keys_to_judge(self) -> bool:
         return self.keyboard.has_waiting_keys or self._decoder.deadline is not None
+
+    def note_backlog(self) -> None:
+        self.desk.agent.note_backlog()
 
     def refresh(self) -> float | None:
         now = self._host.now
@@ -13830,8 +14396,8 @@ class Wrapper(Relay):
         geometry = display.geometry
         rows, columns = geometry.agent[:2]
         is_aside = bool(self._observer.absence)
-        hands = self.keyboard.hands
-        display.force_paste_mode(hands in LOCKED_HANDS and not is_aside)
+        owner = self.keyboard.owner
+        display.force_paste_mode(owner in LOCKED_OWNERS and not is_aside)
         news = dotted(*(each.news for each in self._views))
         if view and self.desk.agent.reading.dialog is Dialog.ASKED:
             news = "close this view to answer it"
@@ -13839,8 +14405,8 @@ class Wrapper(Relay):
         self._has_covered = self._has_covered or view is not None
         # Herdr knows a dialog by the screen's last text. A sentence under way still shows.
         panes = self.services.multiplexer.panes
-        hides_a_dialog = panes and panes.reads_the_screen and hands in DIALOGS_HANDS
-        has_row = (geometry.reserves_a_row and not hides_a_dialog) or hands in LINES_HANDS
+        hides_a_dialog = panes and panes.reads_the_screen and owner in DIALOG_OWNERS
+        has_row = (geometry.reserves_a_row and not hides_a_dialog) or owner in LINE_OWNERS
         row = self._banner.row(columns, news) if has_row and not is_aside else []
         title = "" if is_aside or geometry.reserves_a_row else self._banner.title(news)
         display.draw(row, overlay, self._host.now, title)
@@ -13858,11 +14424,11 @@ class Wrapper(Relay):
         elif event.kind is not Kind.MOUSE:
             if event.kind is not Kind.RELEASE:
                 self._observer.note_key()
-            self.keyboard.take(event)
+            self.keyboard.on_key(event)
         # A report of the mouse can be on its way when an overlay closes.
         elif self.desk.focus.cover or self._display.modes.mouse_modes() or not self._has_covered:
             is_harmless = event.name == "press" and self._observer.main.is_output_row(event.y)
-            self.keyboard.take_mouse(event, is_harmless)
+            self.keyboard.on_mouse(event, is_harmless)
 
     async def step_aside(self, link: Link, request: Message) -> None:
         """For an inputlock that runs under this one. It holds while the connection lasts."""
@@ -13924,10 +14490,10 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
     """Puts the parts together, each from those before it."""
     to_agent = AgentInput(host, display.to_agent, display.takes_pastes)
     lock = Lock(host, launch.watch)
-    desk = Desk(host, Focus(host), lock, Notices(host), Commands(), to_agent, Draft(host))
+    desk = Desk(host, Focus(host), lock, Notices(host), Commands(), to_agent, Draft(host, lock))
     feature = functools.partial(Feature, host=host, notify=desk.complain)
     keyboard = Keyboard(desk)
-    Toggle(desk, keyboard, feature("A command of the lock"))
+    LockCommands(desk, keyboard, feature("A command of the lock"))
     kind = OWN_WAYS.get(launch.command.name, MainAgent)
     sight = Sight(host, launch.command.name, display.mirror, desk.complain)
     host.jobs.start(at_each_change(lambda: host.settings.version, sight.read_profile))
@@ -13987,6 +14553,8 @@ READ_SIZE = 64 * 1024
 PTY_FULL_READ = 512  # bytes. After a read this long, more is likely to be waiting.
 SOCKET_CAPACITY = 256 * 1024
 PTY_CAPACITY = 80 * 1024  # bytes, at most
+PTY_MAY_BE_FULL = 4000 if sys.platform == "linux" else 1000  # bytes
+LONG_ABSENCE_S = 0.05  # between two turns of the loop
 FINAL_READS = 64  # They take more than a pty holds. A grandchild could write for ever.
 CONNECTION_LIMIT = 128  # A Mac gives a process 256 descriptors, and we need some for ourselves.
 DESCRIPTOR_LIMIT = 4096
@@ -14493,8 +15061,9 @@ class Child:
         os.set_blocking(self.master, False)
         self.outbox = Outbox(functools.partial(write_some, self.master))
         self.resize(size)
+        self.path = os.ttyname(slave)
         if SOCKET_VARIABLE in variables:
-            variables = {**variables, TTY_VARIABLE: os.ttyname(slave)}
+            variables = {**variables, TTY_VARIABLE: self.path}
         self.pid = 0
         self.status: int | None = None
         self.is_silent = False  # Nothing holds the pty open any more.
@@ -14581,6 +15150,11 @@ class Child:
 
         self._loop.jobs.start(nudge())
 
+    def foreground_group(self) -> int:
+        with contextlib.suppress(OSError):
+            return os.tcgetpgrp(self.master)
+        return 0
+
     def line_discipline(self) -> tuple[bool, bool]:
         local = termios.tcgetattr(self.master)[LOCAL_FLAGS]
         return bool(local & termios.ECHO), bool(local & termios.ICANON)
@@ -14638,13 +15212,17 @@ class Pump:
             if relay.to_terminal:
                 writers.append(terminal.writer)
         # The order matters: no key is judged before the signals that came with it.
+        last_turn_at = self._loop.now
         ready = self._loop.turn(readers, writers, deadline)
         if self._loop.caught:
             self._take_signals()
         has_keys = terminal.reader in ready or relay.has_keys_to_judge()
         if has_keys and (child.master in ready or is_backed_up):
             # The report of a dialog can lie behind other output. A flood must not keep keys out.
-            self._drain(enough=min(len(relay.to_terminal) + PTY_CAPACITY, 4 * OUTPUT_QUEUE_LIMIT))
+            enough = min(len(relay.to_terminal) + PTY_CAPACITY, 4 * OUTPUT_QUEUE_LIMIT)
+            was_away = is_backed_up or self._loop.now > last_turn_at + LONG_ABSENCE_S
+            if self._drain(enough) >= PTY_MAY_BE_FULL and was_away:
+                relay.note_backlog()
         elif child.master in ready:
             self._read_agent()
         if terminal.reader in ready:
@@ -14673,17 +15251,23 @@ class Pump:
             self._child.resize(self.relay.agent_size)
         self._write()
 
-    def _read_agent(self) -> bool:
+    def _read_agent(self) -> int:
+        """Returns how many bytes there were."""
         data = self._child.read()
         self._unrelayed = data
         self.relay.from_agent(data)
         self._unrelayed = b""
-        return bool(data)
+        return len(data)
 
-    def _drain(self, enough: float = math.inf) -> None:
+    def _drain(self, enough: float = math.inf) -> int:
+        """Reads until the pty is empty, or enough bytes wait for the terminal. Returns how many."""
+        total = 0
         for _ in range(FINAL_READS):
-            if not self._read_agent() or len(self.relay.to_terminal) > enough:
-                return
+            count = self._read_agent()
+            total += count
+            if not count or len(self.relay.to_terminal) > enough:
+                break
+        return total
 
     def _write(self) -> None:
         to_terminal = self.relay.to_terminal
@@ -15207,10 +15791,9 @@ USAGE = """\
 usage: inputlock [OPTION...] [--] COMMAND [ARG...]
        inputlock ctl [--target WHICH] [--json] [--timeout SECONDS] [--force] ACTION
 
-Runs COMMAND, and locks the keyboard while the agent in it works. What you type meanwhile waits in
-the bottom row. Ctrl+Alt+I or Ctrl+] unlocks, and moves it to the agent. To stop a run, unlock and
-press Esc, or type /stop and Enter. Around Pi and Claude Code, Alt+W or /side opens a
-side chat.
+Runs COMMAND, and locks the keyboard while the agent in it works. What you type meanwhile is not
+sent. To stop a run, type /stop and Enter. Ctrl+] or Ctrl+Alt+I unlocks, and puts your text in the
+agent's prompt. Around Pi and Claude Code, Alt+W or /side opens a side chat.
 
   --agent NAME      which agent COMMAND is: pi, claude, codex and so on, or your own
   --name NAME       a name by which ctl finds this wrapper, in place of its folder's
@@ -15247,7 +15830,7 @@ SETTING_OPTIONS = {"--toggle-key": "toggleKey", "--lock-mode": "lockMode"}
 NAME_LIMIT = 40
 LOCK_MODES_HELP = """\
 There are two ways to lock. While the agent works:
-  inputlock AGENT                         holds back all keys; typing waits in the bottom row
+  inputlock AGENT                         what you type is not sent
   inputlock --lock-mode interrupts AGENT  lets typing through; holds back keys that stop a run"""
 INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
 APPLES_TOOLS = "/Developer/"  # The Python of Xcode, and that of its command line tools, lies there.
@@ -15493,7 +16076,7 @@ class Invocation:
         finally:
             pump.give_terminal_back()
         if wrapper and wrapper.desk.draft:
-            warn("the draft in the bottom row was never sent, and is lost")
+            warn("the text in the bottom row was never sent, and is lost")
         if wrapper and wrapper.services.multiplexer.is_leaving:
             loop.let_go()
             loop.places.release()

@@ -15,10 +15,14 @@ class StillPty:
     """In place of the agent's pty."""
 
     pid = 0
+    path = ""
 
     def __init__(self):
         self.echoes = True
         self.repaints = 0
+
+    def foreground_group(self):
+        return 0
 
     def line_discipline(self):
         return self.echoes, True
