@@ -35,7 +35,7 @@ Read each section as a file. It has one job, and uses only the sections above it
     Pty        MainAgent: the wrapped agent on its pty, and the files of its record
     Codex      Codex's record, and its own side chat
     Gemini     Gemini CLI's record, and what its title omits
-    Records    Copilot CLI and Kimi Code, which need only their records read
+    Records    Copilot CLI, Qwen Code and Kimi Code, which need only their files read
     Opencode   the plugin, and opencode as seen through it
     Claude     Claude Code's conversation, and a side chat on it
     Pi         the bridge, Pi as seen through it, and a side chat on it
@@ -1636,6 +1636,7 @@ POP_TITLE = b"\x1b]2;\x07\x1b[23;2t"  # A terminal with no stack is left with it
 SYNC_END = b"\x1b[?2026l"  # It ends a frame.
 ASK_POSITION = b"\x1b[6n"
 STATUS_QUERY = b"\x1b]7501;?"
+TMUX_PASSTHROUGH = b"\x1bPtmux;"
 RESTORES = (b"\x1b8", b"\x1b[u")
 # Kitty's flag 1 tells Shift+Enter from Enter, and flag 4 gives the Latin key on other layouts.
 OVERLAY_KEY_FLAGS = "\x1b[>5u"
@@ -1711,6 +1712,7 @@ def watched_sequences(rows: int) -> re.Pattern[bytes]:
             r"|\d*(?:;\d*)?r|[02]?J|\d*e|6n|[su]|!p|\d? q"
             r"|\?(?:[\d;]+[hl]|[02]?J)|[<>=][\d;]*u|>4(?:;\d*)?m)"
             r"|\](?:[02];|7501;|9;4;|133;A)[^\x07\x1b]*(?:\x07|\x1b\\)"
+            r"|Ptmux;\x1b\x1b\]7501;[^\x07\x1b]*\x1b\x1b\\\x1b\\"
             r"|[78c=>])"
         ).encode()
     )
@@ -2052,6 +2054,11 @@ class OutputFilter:
         return None
 
     def _replace(self, sequence: bytes) -> bytes:
+        if sequence.startswith(TMUX_PASSTHROUGH):
+            # Kimi wraps its reports for the terminal outside tmux, which doubles each ESC.
+            inner = sequence.removeprefix(TMUX_PASSTHROUGH).removesuffix(ST)
+            self.reports.append(inner.replace(ESC + ESC, ESC))
+            return sequence
         if not sequence.startswith(b"\x1b]"):
             text = sequence.decode()
             return self._replace_control(text, text[2:-1], text[-1]).encode()
@@ -2771,21 +2778,34 @@ class Link:
         self.pipe.close()
 
     def send(self, **message: object) -> None:
+        self._send_line(json.dumps(message).encode())
+
+    def _send_line(self, line: bytes) -> None:
         if len(self.pipe.outgoing) > 2 * LINE_LIMIT:
             self.pipe.abort()
-        self.pipe.write(json.dumps(message).encode() + b"\n")
+        self.pipe.write(line + b"\n")
 
     def post(self, record: NamedTuple) -> None:
         self.send(**as_message(record))
 
-    async def keep_posting(self, observe: Callable[[], NamedTuple]) -> None:
-        """Now, and at each change, for as long as the link lasts."""
+    async def keep_posting(
+        self, observe: Callable[[], NamedTuple], is_unsettled: Callable[[], bool] = never
+    ) -> None:
+        """Now, and at each change, for as long as the link lasts. It skips unsettled values."""
         while self.alive:
             self.post(observe())
             await change_in(lambda: (observe(), self.alive))
+            await Until(lambda: not is_unsettled())
 
     def reply(self, request: Message, value: object = None) -> None:
-        self.send(re=request.get("id"), value=value)
+        """Refuses the request instead if the peer would skip so long a line."""
+        # Escapes would double the size of Japanese. Half a surrogate pair still gets one.
+        text = json.dumps({"re": request.get("id"), "value": value}, ensure_ascii=False)
+        line = text.encode(errors="backslashreplace")
+        if len(line) < LINE_LIMIT:
+            self._send_line(line)
+        else:
+            self.refuse(request, f"the answer is larger than {LINE_LIMIT >> 20} MB")
 
     def refuse(self, request: Message, refusal: Notice) -> None:
         self.send(re=request.get("id"), error=printable(str(refusal)))
@@ -2850,6 +2870,7 @@ PRIVATE_FOLDER = 0o700
 PRIVATE_FILE = 0o600
 OPEN_TO_OTHERS = 0o077
 SLICE_LINES_BYTES = 128 * 1024
+OVERLONG_LINE: Message = {"type": "a line that is too long to read"}
 
 
 def random_name() -> str:
@@ -2887,18 +2908,27 @@ def open_file(path: str, mode: str = "rb") -> BinaryIO:
 
 
 async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tuple[Message, int]]:
-    """Each whole line of JSON between two offsets, and where it ends. It reads in slices."""
+    """Each whole line of JSON between two offsets, and where it ends. It reads in slices.
+
+    A line past the limit is never held whole, and gives OVERLONG_LINE.
+    """
     position = start
+    line_start = start
+    line = bytearray()
     while position < end:
         with refusing(f"cannot read {file.name}"):
             file.seek(position)
-            lines = file.readlines(SLICE_LINES_BYTES)
-        if not lines:
+            data = file.read(min(SLICE_LINES_BYTES, end - position))
+        if not data:
             return
-        for line in lines:
-            position += len(line)
-            if position <= end and line.endswith(b"\n"):
-                yield parse_object(line if len(line) <= LINE_LIMIT else b""), position
+        for piece in io.BytesIO(data):
+            position += len(piece)
+            is_overlong = position - line_start > LINE_LIMIT
+            line += b"" if is_overlong else piece
+            if piece.endswith(b"\n"):
+                yield OVERLONG_LINE if is_overlong else parse_object(line), position
+                line = bytearray()
+                line_start = position
         await next_turn()
 
 
@@ -3340,6 +3370,13 @@ def read_document(path: str) -> Message:
     return document
 
 
+def optional_document(*path: str) -> Message:
+    """For another program's file. One that is missing or broken gives an empty object."""
+    with contextlib.suppress(Refusal):
+        return read_document(os.path.join(*path))
+    return {}
+
+
 def flatten(document: Message, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in document.items():
         if prefix + name in GROUPS and isinstance(value, dict):
@@ -3689,12 +3726,18 @@ async def terminal_readers(host: Host, group: int, terminal: str) -> set[int]:
     return readers
 
 
+def open_files(pid: int) -> Iterator[str]:
+    """It finds none where there is no /proc."""
+    for descriptor in names_in(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
+
+
 def is_alive(pid: int) -> bool:
     try:
-        os.getpgid(pid)
+        return pid > 0 and os.getpgid(pid) > 0
     except OSError:
         return False
-    return True
 
 
 def with_descendants(pids: Iterable[int], table: Mapping[int, tuple[int, str]]) -> set[int]:
@@ -3758,13 +3801,18 @@ class Agent(NamedTuple):
     stop_keys: Sequence[str] = STOP_KEYS
     # A user sets none of these.
     packages: Sequence[str] = ()
+    tested: str = ""  # the versions
+    side_screen: str = ""  # a view that answers a side question, and that Esc would only close
+    text_prefix: str = "\\"  # Put before "!", it keeps a prompt from running in a shell.
     interrupt_keys: tuple[str, ...] = ("ctrl+c",)
+    last_resort_key: str = ""  # for a run that those have not stopped
     plain_uses: PlainUses | None = None
     users_patterns: Mapping[str, str] = {}  # and the field of each
 
 
 AGENTS: dict[str, Agent] = {}
 AGENTS["pi"] = Agent(
+    tested="0.84.4 to 1.11.0",
     pass_keys=(),
     packages=("@earendil-works/pi-coding-agent", "@mariozechner/pi-coding-agent"),
     interrupt_keys=("escape",),
@@ -3775,7 +3823,9 @@ AGENTS["pi"] = Agent(
     ),
 )
 AGENTS["claude"] = Agent(
-    working_title="^[◐◑] ",
+    tested="2.1.198 to 2.1.358",
+    text_prefix=" ",
+    working_title="^[◐◑⠂⠐] ",
     working_screen=r"\besc to interrupt",
     blocked_screen=r"(?i)\besc to cancel",
     screen_rows=1,
@@ -3804,6 +3854,8 @@ CODEX_SHADED_EDITOR = (
     r"(?: .*)?(?:\n  .*)*\Z"
 )
 AGENTS["codex"] = Agent(
+    tested="0.142.5 to 0.177.4",
+    text_prefix=" ",
     working_title="^[\u2800-\u28ff]",
     blocked_title=r"^\[ [!.] \] Action Required",
     blocked_screen=r"(?i)\benter (to )?(confirm|submit|continue)",
@@ -3817,6 +3869,7 @@ AGENTS["codex"] = Agent(
     pass_keys=(*PAGING, *JUMPING),
     packages=("@openai/codex",),
     interrupt_keys=("escape",),
+    last_resort_key="ctrl+c",  # 0.142.5 ignores Esc while it streams text.
     plain_uses=PlainUses(
         "exec e review login logout mcp plugin app-server remote-control completion update doctor"
         " sandbox debug queue archive delete migrate-rollouts migrate-nfs-db unarchive exec-server"
@@ -3827,6 +3880,8 @@ AGENTS["codex"] = Agent(
 )
 # These patterns serve where its plugin cannot run.
 AGENTS["opencode"] = Agent(
+    tested="1.19.5",
+    text_prefix=" ",
     working_screen=r"^ +[■⬝]{4}| esc (again to )?interrupt",
     blocked_screen=r"(^ +┃.*|  )\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow ",
     screen_rows=4,
@@ -3844,13 +3899,15 @@ AGENTS["opencode"] = Agent(
 # Gemini's editor has edges only in true colour, and no footer in a short pane.
 GEMINI_EDITOR_END = r"(?:\n[▀─]{8,})?(?:\n(?! ?[╭│╰▄✦ℹ✕]).*){0,3}\Z"
 AGENTS["gemini"] = Agent(
+    tested="0.72.0",
+    text_prefix=" ",
     working_title="^[✦⏲]",
     blocked_title="^✋",
     # A scroll bar may follow a dialog's box. For a screen reader there is no box.
     blocked_screen=r"^ ?╰─+╯ ?[█▀▄]?$|^(\(checked\) )?\d+\. |\bEnter to (select|submit)",
     screen_rows=1,
     editor_screen=rf"^ ?[>!*](?: .*)?(?:\n   .*)*{GEMINI_EDITOR_END}",
-    empty_screen=rf"^ ?[>!*] {{3,}}(?:Type your message|Press '\w+' for).*{GEMINI_EDITOR_END}",
+    empty_screen=rf"^ ?[>*] {{3,}}(?:Type your message|Press '\w+' for).*{GEMINI_EDITOR_END}",
     menu_screen=r"^ \[INSERT\] .*\Z|^ > (?:/|.*@)\S*\n[▀─]{8,}(?:\n.*){3,}\Z",
     pass_keys=(),
     packages=("@google/gemini-cli",),
@@ -3865,6 +3922,8 @@ AGENTS["gemini"] = Agent(
 # Copilot shades its editor in true colour, and otherwise rules it. Its sidebar may lie to the left.
 COPILOT_EDITOR_END = r"(?:─{8,}|╹▀+)\n.*\Z"
 AGENTS["copilot"] = Agent(
+    tested="1.0.102",
+    side_screen=r"^│ esc to (?:cancel|dismiss) · ctrl\+e to expand.*\n╰─+╯\Z",
     # A background shell keeps the hint in the footer for as long as the shell runs.
     working_screen=(
         r"^(?!.*for background shells).*\besc (?:again to )?(?:interrupt|edit|stop).*\Z"
@@ -3884,6 +3943,9 @@ AGENTS["copilot"] = Agent(
     ),
 )
 AGENTS["qwen"] = Agent(
+    tested="0.24.4",
+    text_prefix=" ",
+    side_screen=r"^  │ Press (?:Escape, Ctrl\+C,|Space, Enter, or Escape) .*\n  ╰─+╯",
     working_title="^◐",
     blocked_title="^✳",
     editor_screen=r"^─{8,}.*\n[>!*](?: .*)?(?:\n  .*)*\n─{8,}(?:\n  .*)*\Z",
@@ -3899,6 +3961,9 @@ AGENTS["qwen"] = Agent(
     ),
 )
 AGENTS["kimi"] = Agent(
+    tested="2.11.1",
+    text_prefix=" ",
+    side_screen=r"^ ╭ BTW ─ Esc close ",
     # Panels of any height can follow the spinner, so all rows count. An answer is indented further.
     working_screen=r"^  [🌑-🌘\u2800-\u28ff](?: |$)|^ [● ] Compacting context…(?:.*\n){1,6} [─╭]",
     blocked_screen=r"^   (?:↑/?↓ select|[Tt]ype (?:feedback|answer)) .*\n ─{8,}(?:\n.*){0,3}\Z",
@@ -4056,6 +4121,7 @@ class Menu(enum.Enum):
     NONE = "none"
     IN_EDITOR = "a list of completions, or vim's insert mode"
     PICKER = "a picker or a view, in place of the editor"
+    SIDE_ANSWER = "the answer to the agent's own /btw"
 
 
 class EditorState(enum.Enum):
@@ -4075,6 +4141,7 @@ class Reading(NamedTuple):
     question_text: str = ""
     outcome: str = ""  # of the last run
     prompt_is_free: bool = False  # The work goes on elsewhere, and the editor is the user's.
+    is_in_background: bool = False  # The turn has ended, and only work that it started goes on.
     menu: Menu = Menu.NONE  # during a run
     is_in_side_view: bool = False
     runs: int = 0  # that this source has seen begin, so that none slips between two readings
@@ -4087,6 +4154,10 @@ class Reading(NamedTuple):
         if self.dialog in (Dialog.ASKED, Dialog.SECRET, Dialog.DEFERRED):
             return Activity.BLOCKED
         return Activity.WORKING if self.running else Activity.IDLE
+
+    @property
+    def is_in_turn(self) -> bool:
+        return self.running and not self.is_in_background
 
     @property
     def is_at_rest(self) -> bool:
@@ -4161,7 +4232,8 @@ class Sight:
 
     @property
     def is_blocked(self) -> bool:
-        return self.shows(self.agent.blocked_screen, self.agent.screen_rows)
+        is_drawn = self.shows(self.agent.blocked_screen, self.agent.screen_rows)
+        return is_drawn and not self.shows(self.agent.side_screen)
 
     @property
     def has_editor(self) -> bool:
@@ -4169,13 +4241,16 @@ class Sight:
 
     @property
     def menu(self) -> Menu:
+        if self.shows(self.agent.side_screen):
+            return Menu.SIDE_ANSWER
         if not self.shows(self.agent.menu_screen):
             return Menu.NONE
         return Menu.IN_EDITOR if self.has_editor else Menu.PICKER
 
     @property
     def editor(self) -> EditorState:
-        if self.menu is Menu.PICKER or (self.agent.editor_screen and not self.has_editor):
+        is_covered = self.menu in (Menu.PICKER, Menu.SIDE_ANSWER)
+        if is_covered or (self.agent.editor_screen and not self.has_editor):
             return EditorState.HIDDEN
         if not self.agent.empty_screen:
             return EditorState.UNKNOWN
@@ -5413,7 +5488,7 @@ class AgentInput:
         self.reading = Reading()
         self.keys = AgentKeys()
         self._has_press: dict[str, bool] = {}
-        self._drawn_at = NEVER
+        self.drawn_at = NEVER
         self._inserted_at = NEVER
         self._answer = Event(Kind.KEY, b"", at=NEVER)
         self._held_until = NEVER
@@ -5425,10 +5500,10 @@ class AgentInput:
         self.keys = keys
 
     def note_drawing(self) -> None:
-        self._drawn_at = self._clock.now
+        self.drawn_at = self._clock.now
 
     def shows_the_effect_of(self, key_at: float) -> bool:
-        return self._drawn_at > key_at and self._clock.now >= key_at + DRAWING_LAG_S
+        return self.drawn_at > key_at and self._clock.now >= key_at + DRAWING_LAG_S
 
     def expect(self, key: Event) -> None:
         """Records the key as withheld, so that its release is withheld too. send undoes this."""
@@ -5506,6 +5581,7 @@ class AgentEditor:
         self._is_plainly_typed = True
         self.latest = Event(Kind.KEY, b"", at=NEVER)  # the last key that it got
         self.submitted_at = NEVER
+        self.prompted_at = NEVER  # The same, for a text that is no command.
         self.shows_history = False
         self.is_receiving = False  # The draft's rest is on its way, a piece at a time.
 
@@ -5545,8 +5621,11 @@ class AgentEditor:
         self.latest = key._replace(at=self._desk.host.now)
         if submits:
             self.submitted_at = self.latest.at
-        if submits and self._text.part(0, 1) == "/":
+        first = self._text.part(0, 1) if submits else ""
+        if first == "/":
             self._desk.agent.note_shortcut()  # opencode's /editor is one.
+        elif first not in ("", "!"):
+            self.prompted_at = self.latest.at
         if submits or key.name == "ctrl+c":
             self.forget()
             return
@@ -5913,6 +5992,8 @@ class Router:
     def _is_of_kind(self, key: Event, kind: str) -> bool:
         if kind == "edit":
             return is_typing(key) or key.name in LINE_KEYS
+        if kind == "closes a side answer":
+            return key.name == "escape" and self._desk.agent.reading.menu is Menu.SIDE_ANSWER
         if kind == "slash after a drop":
             return self._last_was_dropped and is_typed_slash(key)
         names: dict[str, Container[str]] = {
@@ -6075,6 +6156,7 @@ class Router:
             "any": _to_editor,
         },
         KeyOwner.LOCK: {
+            "closes a side answer": _drop_unless_at_menu,
             "stop": _drop_at_lock,
             "look": _pass,
             "edit": _to_line,
@@ -7100,8 +7182,10 @@ class ChatLog:
 ARRIVAL_WAIT_S = 15.0  # for our code in another process to connect to us
 START_WAIT_S = 30.0  # for an agent, or a run, to start
 RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
+BUSY_POLL_S = 0.25  # between two looks at the log during a run
 REPORT_LAG_S = 0.25  # by which an agent's report and its screen can differ
 STOP_WAIT_S = 3.0
+TOKEN_LIMIT_REASON = "the answer reached the token limit"
 CATCH_UP_BYTES = 24 * 1024
 CATCH_UP_TURN_LIMIT = 3000  # characters
 LAST_WORDS_BYTES = 600
@@ -7321,10 +7405,23 @@ class ChatBackend:
 
 
 # ---- A prompt that we sent
+#
+# A script that runs `ctl ask … && git push` must get 0 only after a run that ended well. So we list
+# what is good, and call all else unknown. Each agent's section turns the lines of its session log
+# into entries, and a Receipt moves from phase to phase by one table, NEXT_PHASE. For example:
+#
+#     Claude's transcript                      entry        phase afterwards
+#     user "fix the test"                      PROMPT       RUNNING
+#     assistant calls a tool                   WORK         RUNNING
+#     assistant "Fixed."                       ANSWER       RUNNING
+#       its stop_reason is end_turn            GOOD_REASON  ENDING_WELL
+#     turn_duration                            END          DONE
+#
+# With a stop_reason that we have never seen there is no GOOD_REASON, so END leads to UNKNOWN.
 
 
 class Step(enum.Enum):
-    """What an entry of an agent's own record says."""
+    """What an entry of an agent's session log says."""
 
     QUEUED = "a prompt waits in the agent's queue"
     PROMPT = "a prompt has reached the conversation"
@@ -7332,152 +7429,323 @@ class Step(enum.Enum):
     COMMAND = "a command has run that needs no model; the text is its name, if that is known"
     WORK = "the run goes on, so what was said before is not the answer"
     ANSWER = "a part of the answer"
-    DONE = "done"
-    ERROR = "error"
-    INTERRUPTED = "interrupted"
+    GOOD_REASON = "the model has stopped for a reason that is known to be good"
+    END = "the turn is over"
+    ERROR = "the run has failed; the text says why"
+    INTERRUPTED = "the user has stopped the run"
+    CUT = "the same, unless the model has given a reason for stopping"
+    ODD = "something has happened that we do not know to be harmless"
+    # The text of these is the id of a task, such as a shell in the background.
+    TASK_BEGUN = "a task has begun, which can outlast the turn"
+    TASK_ENDED = "it has ended, and the model does not know yet"
+    TASK_TOLD = "the model has learnt of its end during a turn"
+    FOLLOW_UP = "a turn begins, in which the model learns of its end"
 
 
 class Entry(NamedTuple):
     step: Step
     text: str = ""
-    at: str = ""  # as a timestamp, if the record has one
+    at: str = ""  # as a timestamp, if the log has one
 
 
-Latest = Callable[[], Reading]
+class Phase(enum.Enum):
+    """How far a prompt that we sent has come."""
+
+    TYPED = "it has been typed"
+    UNCONFIRMED = "it has been typed, and nothing will tell more for now"
+    QUEUED = "it waits in the agent's queue"
+    RUNNING = "the model has it"
+    ENDING_WELL = "the model has finished its answer"
+    DONE = "the turn has ended well"
+    COMMAND_RAN = "it was a command that needs no model"
+    FAILED = "the run has failed"
+    INTERRUPTED = "the run was stopped"
+    UNKNOWN = "the run has not ended in any way that we know to be good"
+    BACKGROUND = "the turn has ended well, but tasks that it began have not been reported on"
+    RESUMED = "the same, and a script that has been told so waits for the follow-up"
+
+
+BEFORE_ARRIVAL = {
+    Step.QUEUED: Phase.QUEUED,
+    Step.PROMPT: Phase.RUNNING,
+    Step.COMMAND: Phase.COMMAND_RAN,
+}
+BAD_ENDINGS = {Step.ERROR: Phase.FAILED, Step.INTERRUPTED: Phase.INTERRUPTED}
+DURING_A_TURN = {**BAD_ENDINGS, Step.WORK: Phase.RUNNING, Step.ODD: Phase.UNKNOWN}
+# A step that a phase does not list leaves it as it is. So a bad ending stands, whatever answer
+# follows it, until the agent really works again.
+NEXT_PHASE: Mapping[Phase, Mapping[Step, Phase]] = {
+    Phase.TYPED: BEFORE_ARRIVAL,
+    Phase.UNCONFIRMED: BEFORE_ARRIVAL,
+    Phase.QUEUED: BEFORE_ARRIVAL,
+    Phase.RUNNING: {
+        **DURING_A_TURN,
+        Step.GOOD_REASON: Phase.ENDING_WELL,
+        Step.CUT: Phase.INTERRUPTED,
+        Step.END: Phase.UNKNOWN,
+    },
+    Phase.ENDING_WELL: {**DURING_A_TURN, Step.END: Phase.DONE},
+    Phase.DONE: {**DURING_A_TURN, Step.ANSWER: Phase.RUNNING},
+    Phase.COMMAND_RAN: {Step.ERROR: Phase.FAILED},
+    Phase.FAILED: {Step.WORK: Phase.RUNNING},
+    Phase.INTERRUPTED: {Step.WORK: Phase.RUNNING},
+    Phase.UNKNOWN: DURING_A_TURN,
+    Phase.BACKGROUND: {Step.FOLLOW_UP: Phase.RUNNING},
+    Phase.RESUMED: {Step.FOLLOW_UP: Phase.RUNNING},
+}
+NOT_ARRIVED = (Phase.TYPED, Phase.UNCONFIRMED, Phase.QUEUED)
+ENDED_PHASES = (Phase.DONE, Phase.FAILED, Phase.INTERRUPTED, Phase.UNKNOWN)
+PARKED_PHASES = (Phase.BACKGROUND, Phase.RESUMED)  # The turns of other prompts may come meanwhile.
+OUTCOME_OF_PHASE = {
+    Phase.DONE: "done",
+    Phase.COMMAND_RAN: "done",
+    Phase.FAILED: "error",
+    Phase.INTERRUPTED: "interrupted",
+}
+PHASE_OF_BAD_OUTCOME = {"error": Phase.FAILED, "interrupted": Phase.INTERRUPTED}
 
 
 class Receipt:
-    """Owns what the agent's own record has shown of one prompt that we sent."""
+    """What the agent's session log has shown of one prompt that we sent."""
 
-    def __init__(self, text: str, is_behind_a_run: bool, can_be_shown: bool) -> None:
+    def __init__(self, text: str, before: Reading, can_be_shown: bool) -> None:
+        """before is the agent's state as it is sent. can_be_shown says that we can read a log."""
         self.text = text
-        self.is_behind_a_run = is_behind_a_run
-        self.can_be_shown = can_be_shown  # There is a record that we can read.
+        self.is_behind_a_run = before.is_in_turn
+        self.can_be_shown = can_be_shown
+        self.phase = Phase.TYPED
+        self.is_closed = False  # Nothing more is being looked for.
+        self.has_run = False  # by the agent's state, whatever its log says
+        self.reason = ""  # of an error, or of a refusal that may be this prompt's
+        self.refusal = ""
+        self.ended_at = ""  # the timestamp of the turn's end
+        self._runs_before = before.runs
         self._spellings = {without_spaces(text)}  # Agents change tabs, and trim the ends.
         self._sent_at = timestamp(time.time())
         self._answer: list[str] = []
-        self.is_accepted = False  # It has arrived, or is queued.
-        self.has_arrived = False
-        self.is_unconfirmed = False  # It has been typed, and nothing will tell more for now.
-        self.has_run = False
-        self.outcome = ""
-        self.reason = ""  # of an error, or of a refusal that may be this prompt's
-        self.refusal = ""
-        self.is_closed = False
+        self._tasks: dict[str, bool] = {}  # whether each still runs, until the model is told
 
     @property
     def answer(self) -> str:
         return "\n\n".join(filter(None, self._answer))
 
     @property
+    def outcome(self) -> str:
+        return OUTCOME_OF_PHASE.get(self.phase, "")
+
+    @property
+    def is_accepted(self) -> bool:
+        return self.phase not in (Phase.TYPED, Phase.UNCONFIRMED)
+
+    @property
+    def has_arrived(self) -> bool:
+        return self.phase not in NOT_ARRIVED
+
+    @property
     def is_a_command(self) -> bool:
-        return self.text.startswith(("/", "!"))
+        return self.text.startswith("/")
+
+    @property
+    def running_tasks(self) -> list[str]:
+        return [task for task, is_running in self._tasks.items() if is_running]
+
+    def outcome_for_status(self, reported: str) -> str:
+        """An agent reports "done" for many endings that are not good, so the log has the say."""
+        if self.has_run and self.refusal:
+            return "error"
+        if self.is_closed and self.has_arrived:
+            return self.outcome
+        is_awaited = self.has_run and self.can_be_shown and not self.is_closed
+        return "" if is_awaited and reported == "done" else reported
+
+    # ---- Entries
 
     def also_known_as(self, text: str) -> None:
         self._spellings.add(without_spaces(text))
 
+    def _is_old(self, entry: Entry) -> bool:
+        """A new log can begin with a copy of the old one."""
+        return bool(entry.at) and entry.at < self._sent_at
+
     def is_named_by(self, entry: Entry) -> bool:
-        if entry.at and entry.at < self._sent_at:  # A new record can begin with a copy of the old.
+        if self._is_old(entry) or entry.step not in BEFORE_ARRIVAL:
             return False
         if entry.step is Step.COMMAND:
             return self.text.startswith(f"/{entry.text}")
-        is_a_prompt = entry.step in (Step.QUEUED, Step.PROMPT)
-        # An agent may join the prompts of its queue.
-        lines = [without_spaces(line) for line in entry.text.split("\n")] if is_a_prompt else []
-        if self.is_behind_a_run and len(lines) > 1:
-            starts = {0, *itertools.accumulate(map(len, lines))}
-            whole = "".join(lines)
-            places = ((whole.find(each), len(each)) for each in self._spellings)
-            return any({at, at + length} <= starts for at, length in places)
-        return is_a_prompt and "".join(lines) in self._spellings
+        lines = [without_spaces(line) for line in entry.text.split("\n")]
+        whole = "".join(lines)
+        if not self.is_behind_a_run:
+            return whole in self._spellings
+        # An agent may join the prompts of its queue, so ours can be some whole lines of this.
+        line_starts = {0, *itertools.accumulate(map(len, lines))}
+        for spelling in self._spellings:
+            start = whole.find(spelling)
+            if start in line_starts and start + len(spelling) in line_starts:
+                return True
+        return False
 
-    def take(self, entry: Entry) -> None:
-        if self.is_closed or (entry.at and entry.at < self._sent_at):
-            return
-        if self.has_arrived:
-            self._take_later(entry)
-        elif entry.step is Step.REFUSAL:
+    def add(self, *entries: Entry) -> None:
+        for entry in entries:
+            if self.is_closed or self._is_old(entry):
+                continue
+            if self.has_arrived:
+                self._add_after_arrival(entry)
+            else:
+                self._add_before_arrival(entry)
+
+    def _add_before_arrival(self, entry: Entry) -> None:
+        if entry.step is Step.REFUSAL:
             self.reason = f"a hook refused the prompt: {entry.text.strip()}"
         elif entry.step is Step.ERROR and not (self.is_behind_a_run or self.reason):
             self.reason = f"the agent did not take the prompt: {entry.text.strip()}"
         elif self.is_named_by(entry):
-            self.is_accepted = True
-            self.has_arrived = entry.step is not Step.QUEUED
+            self.phase = NEXT_PHASE[self.phase][entry.step]
             self.reason = ""
-            if entry.step is Step.COMMAND:
-                self.outcome = Step.DONE.value
-                self.is_closed = True
 
-    def _take_later(self, entry: Entry) -> None:
-        if entry.step is Step.PROMPT:
-            self.is_closed = bool(self.outcome)  # Before the end, another prompt joins the run.
-        elif entry.step is Step.WORK:
+    def _add_after_arrival(self, entry: Entry) -> None:
+        before = self.phase
+        if entry.step is Step.FOLLOW_UP and entry.text not in self._tasks:
+            entry = Entry(Step.PROMPT)  # That task was another prompt's, and so is this turn.
+        if entry.step is Step.PROMPT and before in ENDED_PHASES:
+            self.close()  # Before the end, another prompt only joins the run.
+            return
+        self._track_task(entry)
+        self.phase = NEXT_PHASE[before].get(entry.step, before)
+        if self.phase is not before or entry.step is Step.WORK:
+            self._enter_phase(entry)
+        if entry.step is Step.ANSWER and before not in (*PARKED_PHASES, Phase.COMMAND_RAN):
+            self._answer.append(entry.text)
+
+    def _track_task(self, entry: Entry) -> None:
+        if entry.step is Step.TASK_BEGUN and self.phase not in PARKED_PHASES:
+            self._tasks[entry.text] = True
+        elif entry.step is Step.TASK_ENDED and entry.text in self._tasks:
+            self._tasks[entry.text] = False
+        elif entry.step in (Step.TASK_TOLD, Step.FOLLOW_UP):
+            self._tasks.pop(entry.text, None)
+
+    def _enter_phase(self, entry: Entry) -> None:
+        if self.phase is Phase.RUNNING:
             self._answer = []
-            self.outcome = ""
-        elif entry.step is Step.ANSWER:
-            self._answer = [entry.text] if self.outcome else [*self._answer, entry.text]
-            self.outcome = ""
-        elif entry.step is Step.DONE and self._answer:
-            self.outcome = self.outcome or entry.step.value
-        elif entry.step in (Step.ERROR, Step.INTERRUPTED):
-            self.outcome = entry.step.value
+            self.reason = ""
+        elif self.phase in (Phase.FAILED, Phase.INTERRUPTED):
             self.reason = entry.text
+        elif self.phase is Phase.DONE:
+            self.ended_at = entry.at
+            if self._tasks:
+                self.phase = Phase.BACKGROUND
+            elif not self.answer.strip():
+                self.phase = Phase.UNKNOWN
+
+    def dismiss_tasks_told(self) -> None:
+        """For an agent whose log shows only later that its tasks ended within the turn."""
+        if self.phase is Phase.BACKGROUND and not self._tasks:
+            self.phase = Phase.DONE if self.answer.strip() else Phase.UNKNOWN
+
+    # ---- The agent's state
+
+    def note_reading(self, reading: Reading) -> None:
+        if reading.is_in_turn or reading.runs != self._runs_before:
+            self.has_run = True
 
     def note_unconfirmed(self) -> None:
-        self.is_unconfirmed = True
+        if self.phase is Phase.TYPED:
+            self.phase = Phase.UNCONFIRMED
 
     def close(self, refusal: str = "") -> None:
         self.refusal = refusal or self.refusal
         self.is_closed = True
 
-    async def follow(self, clock: Host, latest: Latest, look: Callable[[], Job]) -> None:
-        """Returns once it is closed. look brings it up to date with the record."""
-        sent_at = clock.now
-        busy_at = sent_at
-        runs = latest().runs
-        while not self.is_closed:
-            # The record is read after the state, so that it has all that came before the end.
-            reading = latest()
-            had_arrived = self.has_arrived
-            await look()
-            is_running = reading.running or latest().running
-            self.has_run = self.has_run or is_running or latest().runs != runs
-            if is_running or self.has_arrived != had_arrived:
-                busy_at = clock.now
-            if clock.now >= sent_at + START_WAIT_S:
-                self.is_unconfirmed = True
-            if not is_running and (self.outcome or clock.now >= busy_at + self._patience_s):
-                self._give_up(reading.outcome)
-            is_soon = not is_running or clock.now < sent_at + RECORD_WAIT_S
-            await self._news(latest, reading.activity, POLL_S if is_soon else RECORD_WAIT_S)
+    def reopen(self) -> None:
+        """For one that closed in the background phase, to wait for the follow-up."""
+        self.phase = Phase.RESUMED
+        self.is_closed = False
 
-    def _news(self, latest: Latest, before: Activity, timeout: float) -> Until:
-        return Until(lambda: self.is_closed or latest().activity != before, timeout)
-
-    @property
-    def _patience_s(self) -> float:
-        """How long the record may stay silent while the agent rests."""
-        if self.has_run and not (self.can_be_shown or self.is_behind_a_run):
-            return 0.0
-        has_a_sign = self.has_run or self.has_arrived or self.reason or self.is_a_command
-        return RECORD_WAIT_S if has_a_sign else START_WAIT_S
-
-    def _give_up(self, reported_outcome: str) -> None:
-        """A report of a failure counts. A report of success is no evidence for this prompt."""
+    def conclude(self, reported_outcome: str) -> None:
+        """The log has fallen silent. A report of a failure counts, but none of success does."""
         is_missing = self.can_be_shown and not (self.is_accepted or self.is_a_command)
+        is_undecided = not self.outcome and self.phase not in PARKED_PHASES
         if self.reason and not self.has_arrived:
             self.refusal = self.reason
         elif is_missing and not self.has_run:
             self.refusal = "the prompt did not arrive"
-        elif self.has_run and reported_outcome != Step.DONE.value:
-            self.outcome = self.outcome or reported_outcome
+        elif is_undecided and self.has_run and reported_outcome in PHASE_OF_BAD_OUTCOME:
+            self.phase = PHASE_OF_BAD_OUTCOME[reported_outcome]
+        elif self.has_arrived and not self.outcome:
+            self.phase = Phase.UNKNOWN
         self.is_closed = True
 
     async def sent(self) -> None:
-        """Returns once there is no more to learn of whether the prompt went, or refuses."""
-        await Until(lambda: self.is_accepted or self.is_unconfirmed or self.is_closed)
+        """Waits until the prompt is accepted or cannot be confirmed. Refuses if it was rejected."""
+        await Until(lambda: self.phase is not Phase.TYPED or self.is_closed)
         if self.refusal:
             raise Refusal(self.refusal)
+
+
+class Tracker:
+    """Brings one receipt up to date with the agent's log and state, until it can be closed."""
+
+    def __init__(
+        self, clock: Host, receipt: Receipt, latest: Callable[[], Reading], look: Callable[[], Job]
+    ) -> None:
+        """look reads the log into the receipt. It returns True while the prompt is only typed."""
+        self._clock = clock
+        self.receipt = receipt
+        self._latest = latest
+        self._look = look
+
+    async def run(self) -> None:
+        receipt = self.receipt
+        began_at = self._clock.now
+        busy_at = began_at
+        while not receipt.is_closed:
+            # The log is read after the state, so that it has all that came before the end.
+            reading = self._latest()
+            had_arrived = receipt.has_arrived
+            is_in_the_editor = await self._look()
+            receipt.note_reading(reading)
+            receipt.note_reading(self._latest())
+            is_working = reading.is_in_turn or self._latest().is_in_turn
+            now = self._clock.now
+            awaits_a_task = receipt.phase is Phase.RESUMED and receipt.running_tasks
+            if (
+                is_working
+                or awaits_a_task
+                or is_in_the_editor
+                or receipt.has_arrived != had_arrived
+            ):
+                busy_at = now
+            if now >= began_at + START_WAIT_S:
+                receipt.note_unconfirmed()
+            if self._is_settled_while_working:
+                receipt.close()
+            elif not is_working and (receipt.outcome or now >= busy_at + self._patience_s):
+                receipt.conclude(reading.outcome)
+            is_soon = not is_working or now < began_at + RECORD_WAIT_S
+            await self._news(reading, POLL_S if is_soon else BUSY_POLL_S)
+
+    @property
+    def _is_settled_while_working(self) -> bool:
+        """Claude goes on reporting work for as long as a subagent runs in the background."""
+        receipt = self.receipt
+        has_left_work = receipt.phase is Phase.BACKGROUND and bool(receipt.running_tasks)
+        return has_left_work or receipt.phase is Phase.COMMAND_RAN
+
+    def _news(self, before: Reading, timeout: float) -> Until:
+        def has_changed() -> bool:
+            latest = self._latest()
+            return (latest.activity, latest.is_in_turn) != (before.activity, before.is_in_turn)
+
+        return Until(lambda: self.receipt.is_closed or has_changed(), timeout)
+
+    @property
+    def _patience_s(self) -> float:
+        """How long the log may stay silent while the agent rests."""
+        receipt = self.receipt
+        if receipt.has_run and not (receipt.can_be_shown or receipt.is_behind_a_run):
+            return 0.0
+        has_a_sign = receipt.has_run or receipt.has_arrived or receipt.reason
+        return RECORD_WAIT_S if has_a_sign or receipt.is_a_command else START_WAIT_S
 
 
 # ==== Pty =========================================================================================
@@ -7488,7 +7756,13 @@ INTERRUPT_GAP_S = 1.0  # Sooner, Claude would take two Escs for the key of its h
 ERASE_A_LINE = b"\x15\x7f"  # Ctrl+U, and Backspace for the line's end
 ERASED_LINES_LIMIT = 500
 FILES_PER_TURN = 300
+PARKED_LIMIT = 20
+TAKE_WAIT_S = 15.0  # for a busy agent to draw a paste, and to act on the Enter after it
+SCREEN_QUIET_S = 0.12  # After this long without output, an agent has drawn the end of its run.
+STATE_FILE_EVERY_S = 0.1  # An agent writes such a file a little after it has drawn.
 BRIDGE_VARIABLE = "INPUTLOCK_BRIDGE"
+# Most agents run a prompt that begins with "!" in a shell, and some skip these to find it.
+BEFORE_A_SHELL_MARK = r"\A[\s\u200b-\u200f\u2060\ufeff]*(?=!)"
 # At the end of a prompt, these open a menu or continue the line, and either would take the Enter.
 TAKES_THE_ENTER = r"(?:\\|(?<!\S)[@$#:]\S*)\Z"
 
@@ -7518,10 +7792,10 @@ class RecordFiles:
         self._find = find
         self._entries_of = entries_of
         self._read_to: dict[str, int] = {}
-        self._path = ""
+        self.path = ""  # of the one that has the prompt
 
     async def _sizes(self) -> AsyncIterator[tuple[str, int]]:
-        for count, path in enumerate([self._path] if self._path else self._find(), 1):
+        for count, path in enumerate([self.path] if self.path else self._find(), 1):
             with contextlib.suppress(OSError):
                 yield path, os.path.getsize(path)
             if count % FILES_PER_TURN == 0:
@@ -7536,28 +7810,34 @@ class RecordFiles:
         with contextlib.suppress(Refusal), open_file(path) as file:
             async for line, end in read_objects(file, start if start < size else 0, size):
                 self._read_to[path] = end
+                if line is OVERLONG_LINE:  # It may have held the answer.
+                    entries.append(Entry(Step.WORK))
                 at = text_in(line, "timestamp")
                 entries += [entry._replace(at=at) for entry in self._entries_of(line)]
         return entries
 
     async def read_into(self, receipt: Receipt) -> None:
-        grown = [each async for each in self._sizes() if each[1] != self._read_to.get(each[0], 0)]
-        news = {path: await self._new_entries(path, size) for path, size in grown}
+        """Hands the receipt what its file has gained. Until that file is known, any file's news."""
+        news = {}
+        async for path, size in self._sizes():
+            if size != self._read_to.get(path, 0):
+                news[path] = await self._new_entries(path, size)
         holders = [path for path in news if any(map(receipt.is_named_by, news[path]))]
         if len(holders) > 1:  # An agent with no wrapper has had the same text.
             receipt.close()
-        self._path = self._path or "".join(holders[:1])
-        for path in news if not self._path else news.keys() & {self._path}:
-            for entry in news[path]:
-                receipt.take(entry)
+        if holders and not self.path:
+            self.path = holders[0]
+        for path, entries in news.items():
+            if self.path in ("", path):
+                receipt.add(*entries)
 
 
 class SharedRecord(NamedTuple):
     """Files that all agents of one kind write, so only a prompt's text tells which is whose."""
 
-    variable: str  # that names their folder
+    variables: str  # that can name their folder, separated by spaces; the first that is set counts
     default_folder: str
-    pattern: str
+    patterns: Sequence[str]  # of the files, within that folder
     entries_of: Callable[[Message], Iterable[Entry]]
 
 
@@ -7594,9 +7874,10 @@ class MainAgent:
     expand_keys: Sequence[str] = ()  # that show more of a tool's output
     shared_record: SharedRecord | None = None
     has_our_chat = False
-    has_its_own_btw = False
+    failure_screen = ""  # It finds the reason of a bad ending that the log shows as a good one.
+    own_side_command = ""  # by which it answers a side question itself
     rows_below_editor = 0  # that we have had it show
-    deadline: float | None = None  # by which to call follow again
+    deadline: float | None = None  # by which to call read again
 
     def __init__(self, terminal: AgentTerminal) -> None:
         self._host = terminal.desk.host
@@ -7612,6 +7893,7 @@ class MainAgent:
         self._last_outcome = ""
         self._following = Feature("Following a sent prompt", self._host, self.notify)
         self._receipts: list[Receipt] = []  # that are open
+        self._parked: deque[Tracker] = deque(maxlen=PARKED_LIMIT)  # Their work goes on unwatched.
         self._last_run: Receipt | None = None  # while the latest run is that of a sent prompt
         self._starts_by = self._host.now + START_WAIT_S
 
@@ -7640,17 +7922,51 @@ class MainAgent:
     def note_report(self, sequence: bytes) -> None:
         """Hears of the sequences in its output that tell of its state."""
 
-    def follow(self, reading: Reading) -> Reading:
-        """Takes what the pty says, and gives that with what is known in this agent's own way."""
+    def read(self, from_pty: Reading) -> Reading:
+        """Returns the agent's state, given what its pty says. This alone keeps the books."""
+        self._observe(from_pty)
+        reading = self._amend(from_pty)
         last_run = self._last_run
-        if reading.running and last_run and last_run.is_closed:
-            self._last_run = None
-        if last_run and last_run.is_closed and not (reading.running or reading.outcome):
-            reading = reading._replace(outcome=last_run.outcome)
+        if last_run and not last_run.is_closed:
+            last_run.note_reading(reading)
+        if last_run and last_run.is_closed and reading.is_in_turn:
+            self._last_run = None  # Another run has begun.
+        elif last_run and not reading.running:
+            reading = reading._replace(outcome=last_run.outcome_for_status(reading.outcome))
         if reading.outcome == "interrupted" and reading.outcome != self._last_outcome:
             self.aborts += 1
         self._last_outcome = reading.outcome
         return reading
+
+    @property
+    def is_reading_an_ending(self) -> bool:
+        """Whether a sent prompt's run has ended, and its log is about to tell how."""
+        run = self._last_run
+        return bool(run and run.has_run and not run.is_closed and not self.latest.running)
+
+    def _observe(self, from_pty: Reading) -> None:
+        """For a subclass that must remember something from one reading to the next."""
+
+    def _amend(self, reading: Reading) -> Reading:
+        """Adds what is known in this agent's own way. It changes nothing."""
+        return reading
+
+    def _watch_state_file(self, look: Callable[[], Job]) -> None:
+        """Calls look while the agent draws or works, and never at rest."""
+
+        async def watch() -> None:
+            while True:
+                await change_in(lambda: self._input.drawn_at)
+                while self.latest.running or self._host.now < self._input.drawn_at + DRAWING_LAG_S:
+                    await pause(STATE_FILE_EVERY_S)
+                    await look()
+
+        if not self._is_remote:
+            Feature("Reading the agent's files", self._host, self.notify).start(watch())
+
+    def _own_folder(self, variables: str, default: str) -> str:
+        named = filter(None, map(self._environment.get, variables.split()))
+        return os.path.expanduser(next(named, default))
 
     def keys(self) -> AgentKeys:
         agent = self._sight.agent
@@ -7664,7 +7980,12 @@ class MainAgent:
 
     def editor_state(self) -> EditorState:
         self._sight.look()
-        return self._sight.editor
+        editor = self._sight.editor
+        # Claude and Codex suggest a prompt in their empty editor, in dim letters.
+        if editor is EditorState.DRAFT and self._sight.before_cursor.strip() in ("❯", "›"):
+            if self.terminal.display.mirror.current().is_dim_past_cursor():
+                return EditorState.EMPTY
+        return editor
 
     async def started(self) -> None:
         """Returns once it has started up, or has had the time to."""
@@ -7699,7 +8020,10 @@ class MainAgent:
         raise NotImplementedError
 
     def open_own_chat(self, question: str) -> Job:
-        raise Refusal("There is no side chat around this agent")
+        if not self.own_side_command:
+            raise Refusal("There is no side chat around this agent")
+        self._type(f"{self.own_side_command} {question}".strip())
+        return self._press_enter()
 
     # ---- Typing a prompt
 
@@ -7715,9 +8039,14 @@ class MainAgent:
 
         if self.shared_record is None:
             return None
-        variable, default_folder, pattern, entries_of = self.shared_record
-        folder = glob.escape(os.path.expanduser(self._environment.get(variable) or default_folder))
-        return RecordFiles(lambda: glob.iglob(os.path.join(folder, pattern)), entries_of)
+        variables, default_folder, patterns, entries_of = self.shared_record
+        folder = glob.escape(self._own_folder(variables, default_folder))
+
+        def find() -> Iterator[str]:
+            for pattern in patterns:
+                yield from glob.iglob(os.path.join(folder, pattern))
+
+        return RecordFiles(find, entries_of)
 
     async def begin_prompt(self, text: str) -> Receipt:
         """From its return on, the prompt is on its way, whatever becomes of the caller."""
@@ -7726,6 +8055,8 @@ class MainAgent:
         self.refuse_a_dialog()
         if self._sight.agent.name in AGENTS and not self.terminal.display.takes_pastes():
             raise Refusal("the agent is not ready for a prompt")
+        if self._sight.agent.name:
+            text = re.sub(BEFORE_A_SHELL_MARK, lambda _: self._sight.agent.text_prefix, text)
         record = None if self._is_remote else await self._record()
         with contextlib.ExitStack() as claim:
             if record and self.shared_record:
@@ -7733,7 +8064,7 @@ class MainAgent:
             await self._await_empty_editor()
             if record:
                 await record.skip_to_their_ends()
-            receipt = Receipt(text, self.latest.running, can_be_shown=bool(record))
+            receipt = Receipt(text, self.latest, can_be_shown=bool(record))
             self._type(f"{text} " if re.search(TAKES_THE_ENTER, text) else text)
             self._following.start(self._see_through(receipt, record, claim.pop_all()))
         return receipt
@@ -7741,16 +8072,42 @@ class MainAgent:
     async def submit(self, text: str) -> None:
         await (await self.begin_prompt(text)).sent()
 
-    async def _follow_prompt(self, receipt: Receipt, look: Callable[[], Job]) -> None:
+    def _track(self, receipt: Receipt, look: Callable[[], Job]) -> None:
+        self._last_run = receipt
+        self._following.start(self._run_tracker(Tracker(self._host, receipt, self._now, look)))
+
+    def _now(self) -> Reading:
+        return self.latest
+
+    async def _run_tracker(self, tracker: Tracker) -> None:
+        receipt = tracker.receipt
         self._receipts.append(receipt)
-        with contextlib.closing(receipt):
-            await receipt.follow(self._host, lambda: self.latest, look)
-        self._receipts.remove(receipt)
+        try:
+            await tracker.run()
+        finally:
+            receipt.close()
+            self._receipts.remove(receipt)
+            if receipt.phase in PARKED_PHASES:
+                self._parked.append(tracker)
+
+    async def await_follow_up(self, receipt: Receipt) -> None:
+        """Waits for the end of the work that a prompt left in the background, or for a dialog."""
+        for tracker in [each for each in self._parked if each.receipt is receipt]:
+            self._parked.remove(tracker)
+            receipt.reopen()
+            task = self._following.start(self._run_tracker(tracker))
+            try:
+                await Until(lambda: receipt.phase not in PARKED_PHASES or receipt.is_closed)
+            finally:
+                if receipt.phase is Phase.RESUMED:  # The script has gone, so nothing need poll.
+                    task.cancel()
+                else:
+                    self._last_run = receipt
 
     def _relay(self, *entries: Entry) -> None:
         """For a record that comes to us by itself."""
-        for receipt, entry in itertools.product(self._receipts, entries):
-            receipt.take(entry)
+        for receipt in self._receipts:
+            receipt.add(*entries)
 
     async def _await_empty_editor(self) -> None:
         """The screen may still show the prompt before this one, or be half drawn."""
@@ -7778,11 +8135,13 @@ class MainAgent:
         if editor is EditorState.DRAFT or followed.holds_text or is_unsure:
             raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
         self._input.paste(text)
-        self._input.hold_keys(REPLY_WAIT_S)
+        self._input.hold_keys(REPLY_WAIT_S + TAKE_WAIT_S)
 
     async def _press_enter(self) -> None:
         try:
             await Until(lambda: not self.terminal.display.to_agent.waiting)
+            # A busy Gemini would read the paste and the Enter together, as one paste.
+            await Until(lambda: self.editor_state() is not EditorState.EMPTY, TAKE_WAIT_S)
             await pause(ENTER_AFTER_PASTE_S)
             self.refuse_a_dialog()
             self._input.outbox.add(b"\r")
@@ -7797,27 +8156,41 @@ class MainAgent:
         with claim:
             with telling(receipt.close):
                 await self._press_enter()
-                self._last_run = receipt
-                look = functools.partial(self._look, receipt, record, self._host.now)
-                self._following.start(self._follow_prompt(receipt, look))
+                self._track(receipt, functools.partial(self._look, receipt, record, self._host.now))
             await Until(lambda: receipt.has_arrived or receipt.is_closed)
         await Until(lambda: receipt.is_closed)
-        if receipt.outcome != Step.DONE.value:
+        if receipt.outcome != "done" and receipt.phase not in PARKED_PHASES:
             await self._erase(receipt.text, typed_at)
 
-    async def _look(self, receipt: Receipt, record: RecordFiles | None, entered_at: float) -> None:
+    async def _look(self, receipt: Receipt, record: RecordFiles | None, entered_at: float) -> bool:
+        """Reads the log into the receipt. Says whether the prompt still lies in the editor."""
         if record:
             await record.read_into(receipt)
-        if receipt.is_accepted or receipt.is_unconfirmed or receipt.is_closed:
-            return
-        is_late = self._host.now >= entered_at + RECORD_WAIT_S
-        has_left = self.editor_state() is not EditorState.DRAFT
-        if has_left and (not receipt.can_be_shown or (receipt.is_behind_a_run and is_late)):
-            receipt.note_unconfirmed()
-        may_be_on_its_way = receipt.has_run and not receipt.is_behind_a_run
-        is_untouched = self.terminal.keyboard.editor.latest.at < entered_at
-        if is_late and is_untouched and not (has_left or may_be_on_its_way or receipt.reason):
+        if self.failure_screen and receipt.phase is Phase.DONE and not self.latest.is_in_turn:
+            await self._look_for_failure(receipt)
+        if receipt.phase is not Phase.TYPED or receipt.is_closed:
+            return False
+        if self.editor_state() is not EditorState.DRAFT:
+            is_late = self._host.now >= entered_at + RECORD_WAIT_S
+            if not receipt.can_be_shown or (receipt.is_behind_a_run and is_late):
+                receipt.note_unconfirmed()
+            return False
+        has_begun_a_run = receipt.has_run and not receipt.is_behind_a_run
+        user_has_typed = self.terminal.keyboard.editor.latest.at >= entered_at
+        if has_begun_a_run or user_has_typed or receipt.reason:
+            return False
+        if self._host.now >= entered_at + TAKE_WAIT_S:
             receipt.close(refusal="the agent did not take the prompt when Enter was pressed")
+        return True
+
+    async def _look_for_failure(self, receipt: Receipt) -> None:
+        give_up = self._host.now + DRAWING_LAG_S
+        await pause(SCREEN_QUIET_S)
+        while self._host.now < min(give_up, self._input.drawn_at + SCREEN_QUIET_S):
+            await pause(POLL_S)
+        self._sight.look()
+        if failure := re.search(self.failure_screen, self._sight.text, re.MULTILINE):
+            receipt.add(Entry(Step.ERROR, one_line(failure[1]).lstrip("└ ")))
 
     async def _erase(self, text: str, typed_at: float) -> None:
         """A prompt that did not go can be left in the editor, where it would spoil the next."""
@@ -7835,7 +8208,8 @@ class MainAgent:
             return Delivery.KEPT
         if self.terminal.keyboard.quiet_in_s:  # What is being typed may be /clear.
             return None
-        await self.submit(merge.as_one_prompt)
+        # A merge is for the model, so its first word must not be taken for a command.
+        await self.submit(re.sub(r"\A\s*(?=/)", r"\\", merge.as_one_prompt))
         return Delivery.SENT
 
     async def interrupt(self) -> None:
@@ -7846,6 +8220,8 @@ class MainAgent:
         names = self._input.keys.interrupt
         if names == ("escape",):  # At a menu, or in vim's insert mode, the first only closes that.
             names *= 2
+        if last_resort := self._sight.agent.last_resort_key:
+            names += (last_resort,)
         if self.latest.dialog.has_the_keys:
             self._input.outbox.add(ESC)
             await Until(lambda: not self.latest.dialog.has_the_keys, STOP_WAIT_S)
@@ -7878,85 +8254,211 @@ CODEX_MAIN_RUN_ENDED = (
     r"Side from main thread.* · main finished.*\Z"
     r"|^(?:  Worked for |■ ).*(?:\n *│.*)*\n›.*(?:\n *│.*)*\n  \S[^│\n]* · .*(?:\n *│.*)*\Z"
 )
-CODEX_HOOKS_REFUSAL = r"(?m)^• Blocked by hook((?:\n  └ .*)?(?:\n    .*)*)(?![\s\S]*^[•■] )"
+CODEX_HOOKS_REASON = r"((?:\n  └ .*)?(?:\n    .*)*)(?![\s\S]*^[•■] )"  # under the last such row
+CODEX_HOOKS_REFUSAL = rf"(?m)^• Blocked by hook{CODEX_HOOKS_REASON}"
+CODEX_HOOKS_HALT = rf"^• Hook stopped{CODEX_HOOKS_REASON}"
+CODEX_ROLLOUTS = "sessions/*/*/*/*.jsonl"
+
+
+def codex_event(line: Message) -> Message:
+    return object_in(line, "payload") if line.get("type") == "event_msg" else {}
 
 
 def codex_entries(line: Message) -> Iterator[Entry]:
-    event = object_in(line, "payload") if line.get("type") == "event_msg" else {}
-    item = object_in(event, "item")
-    if event.get("type") == "item_completed" and item.get("type") == "UserMessage":
+    event = codex_event(line)
+    kind = event.get("type")
+    item = object_in(event, "item") if kind == "item_completed" else {}
+    if item.get("type") == "UserMessage":
         yield Entry(Step.PROMPT, text_of(item))
-    elif event.get("type") == "turn_aborted":
+    elif kind == "user_message":  # in a thread that 0.142.5 began
+        yield Entry(Step.PROMPT, text_in(event, "message"))
+    elif item.get("type") == "SubAgentActivity" and item.get("kind") == "started":
+        yield Entry(Step.TASK_BEGUN, text_in(item, "agent_thread_id"))
+    elif item.get("tool") in ("spawn_agent", "send_input"):
+        for thread in list_in(item, "receiver_thread_ids", str):
+            yield Entry(Step.TASK_BEGUN, thread)
+    elif kind == "turn_aborted":
         yield Entry(Step.INTERRUPTED)
-    elif event.get("type") == "task_complete" and event.get("error"):
+    elif kind == "task_complete" and event.get("error"):
         yield Entry(Step.ERROR, text_in(object_in(event, "error"), "message"))
-    elif event.get("type") == "task_complete" and event.get("last_agent_message") is not None:
+    elif kind == "task_complete" and event.get("last_agent_message"):
+        # Codex records every other reason for which a model stops as an error.
         yield Entry(Step.ANSWER, text_in(event, "last_agent_message"))
-        yield Entry(Step.DONE)
+        yield Entry(Step.GOOD_REASON)
+        yield Entry(Step.END)
+
+
+class SubagentRollout:
+    """Reads one rollout file as it grows, to tell whether a subagent of Codex works in it."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._read_to = 0
+        self._is_a_subagents = True  # until its first line says otherwise
+        self.is_working = False
+        self.ended_at = ""  # the timestamp of the end of its last turn, if that is over
+
+    async def update(self) -> None:
+        with contextlib.suppress(Refusal, OSError):
+            size = os.path.getsize(self._path)
+            if size == self._read_to or not self._is_a_subagents:
+                return
+            with open_file(self._path) as file:
+                async for line, end in read_objects(file, self._read_to, size):
+                    if not self._read_to and not object_in(line, "payload").get("parent_thread_id"):
+                        self._is_a_subagents = False
+                        return
+                    self._read_to = end
+                    self._note(codex_event(line), text_in(line, "timestamp"))
+
+    def _note(self, event: Message, at: str) -> None:
+        # It may begin with a copy of its parent's turns, each of which is its own root.
+        if event.get("root_turn_id") in (None, event.get("turn_id")) and not self.is_working:
+            return
+        if event.get("type") == "task_started":
+            self.is_working = True
+            self.ended_at = ""
+        elif event.get("type") in ("task_complete", "turn_aborted"):
+            self.is_working = False
+            self.ended_at = at
+
+
+class CodexMainRun:
+    """Remembers the state of the main run while Codex's side chat hides it.
+
+    Codex reports on whichever thread it shows. So in its side chat "done" says nothing of the main
+    run, and the runs that it counts there are not the main thread's.
+    """
+
+    def __init__(self, clock: Host, sight: Sight) -> None:
+        self._clock = clock
+        self._sight = sight
+        self.reading = Reading()
+        self._side_runs = 0
+        self._grace_until = NEVER
+
+    @property
+    def deadline(self) -> float | None:
+        return next_of(self._clock.now, self._grace_until)
+
+    def update(self, shown: Reading, log_has_an_end: bool) -> None:
+        """shown is the state of the thread on the screen."""
+        sight = self._sight
+        last = self.reading
+        has_cursor = sight.matches(CODEX_CURSOR_IN_SIDE_VIEW, sight.before_cursor)
+        is_in_side_chat = has_cursor or sight.shows(CODEX_SIDE_VIEW)
+        # The report of a switch comes before its drawing, so an end gets a moment to prove real.
+        seems_to_end = last.running and not shown.running and not is_in_side_chat
+        if not seems_to_end:
+            self._grace_until = NEVER
+        elif self._grace_until == NEVER:
+            self._grace_until = self._clock.now + REPORT_LAG_S
+        is_in_grace = self.deadline is not None and not log_has_an_end
+        if is_in_side_chat or last.is_in_side_view or (is_in_grace and shown.runs == last.runs):
+            self._side_runs = shown.runs - last.runs
+        self.reading = shown._replace(runs=shown.runs - self._side_runs)
+        if is_in_side_chat or is_in_grace:
+            has_ended_beside = is_in_side_chat and sight.shows(CODEX_MAIN_RUN_ENDED)
+            goes_on = last.running and not has_ended_beside
+            self.reading = self.reading._replace(
+                source=last.source if goes_on else shown.source,
+                running=goes_on,
+                outcome="",
+                prompt_is_free=is_in_side_chat,
+                is_in_side_view=is_in_side_chat or last.is_in_side_view,
+            )
 
 
 class CodexAgent(MainAgent):
-    """Codex on its pty. It owns the state of the main run while Codex's side chat hides that."""
+    """Codex on its pty, with its own side chat and its subagents."""
 
-    shared_record = SharedRecord("CODEX_HOME", "~/.codex", "sessions/*/*/*/*.jsonl", codex_entries)
+    shared_record = SharedRecord("CODEX_HOME", "~/.codex", [CODEX_ROLLOUTS], codex_entries)
+    failure_screen = CODEX_HOOKS_HALT
+    own_side_command = "/side"
 
     def __init__(self, terminal: AgentTerminal) -> None:
         super().__init__(terminal)
-        self._main_run = Reading()
-        self._runs_in_side_views = 0
-        self._grace_until = NEVER
-
-    async def _look(self, receipt: Receipt, record: RecordFiles | None, entered_at: float) -> None:
-        """A hook's refusal is in no record, so its reason comes from the screen."""
-        await super()._look(receipt, record, entered_at)
-        if receipt.has_run and not (receipt.has_arrived or self.latest.running):
-            self._sight.look()
-            if refusal := re.search(CODEX_HOOKS_REFUSAL, self._sight.text):
-                reason = one_line(refusal[1]).lstrip("└ ")
-                receipt.take(Entry(Step.REFUSAL, reason or "no reason given"))
+        self._main_run = CodexMainRun(self._host, self._sight)
+        self._rollouts: dict[str, SubagentRollout] = {}  # by path
+        self._pids: set[int] = set()  # of Codex, behind its launcher
+        self._has_working_subagent = False
+        self._watch_state_file(self._read_open_rollouts)
 
     def keys(self) -> AgentKeys:
         keys = super().keys()
         # During a run, Tab queues the prompt.
         return keys._replace(submit=keys.submit | {"tab"}) if self.latest.running else keys
 
-    def follow(self, reading: Reading) -> Reading:
-        """In its side chat Codex reports on that chat, so the main run stays as it was."""
-        sight = self._sight
-        last = self._main_run
-        has_cursor = sight.matches(CODEX_CURSOR_IN_SIDE_VIEW, sight.before_cursor)
-        is_shown = has_cursor or sight.shows(CODEX_SIDE_VIEW)
-        if is_shown or reading.running or not last.running:
-            self._grace_until = NEVER
-        elif self._grace_until == NEVER:
-            self._grace_until = self._host.now + REPORT_LAG_S
-        self.deadline = next_of(self._host.now, self._grace_until)
-        has_recorded_an_end = any(receipt.outcome for receipt in self._receipts)
-        is_in_grace = self.deadline is not None and not has_recorded_an_end
-        if is_shown or last.is_in_side_view or (is_in_grace and reading.runs == last.runs):
-            self._runs_in_side_views = reading.runs - last.runs
-        reading = reading._replace(runs=reading.runs - self._runs_in_side_views)
-        if is_shown or is_in_grace:
-            goes_on = last.running and not (is_shown and sight.shows(CODEX_MAIN_RUN_ENDED))
-            reading = reading._replace(
-                source=last.source if goes_on else reading.source,
-                running=goes_on,
-                outcome="",
-                prompt_is_free=is_shown,
-                is_in_side_view=is_shown or last.is_in_side_view,
-            )
-        self._main_run = reading
-        return super().follow(reading)
+    def _observe(self, from_pty: Reading) -> None:
+        self._main_run.update(from_pty, any(receipt.outcome for receipt in self._receipts))
+        self.deadline = self._main_run.deadline
 
-    def open_own_chat(self, question: str) -> Job:
-        self._type(f"/side {question}".strip())
-        return self._press_enter()
+    def _amend(self, reading: Reading) -> Reading:
+        reading = self._main_run.reading
+        if reading.running or not self._has_working_subagent:
+            return reading
+        # Ctrl+C would quit Codex, and cut the subagent off.
+        reading = reading._replace(source="file", running=True, outcome="", runs=0)
+        return reading._replace(prompt_is_free=True, is_in_background=True, menu=self._sight.menu)
+
+    async def _rollout(self, path: str) -> SubagentRollout:
+        rollout = self._rollouts.setdefault(path, SubagentRollout(path))
+        await rollout.update()
+        return rollout
+
+    async def _read_open_rollouts(self) -> None:
+        """Without its daemon, Codex holds the rollout of each of its subagents open."""
+        pty = self.terminal.pty
+        if not (self.latest.running and os.path.isdir("/proc/self")):
+            self._pids = set()
+            return
+        if not self._pids:
+            self._pids = await terminal_readers(self._host, pty.foreground_group(), pty.path)
+        paths = [path for pid in self._pids for path in open_files(pid) if "/rollout-" in path]
+        rollouts = [await self._rollout(path) for path in paths]
+        self._has_working_subagent = any(rollout.is_working for rollout in rollouts)
+
+    async def _look(self, receipt: Receipt, record: RecordFiles | None, entered_at: float) -> bool:
+        is_in_the_editor = await super()._look(receipt, record, entered_at)
+        for thread in receipt.running_tasks:
+            await self._look_at_subagent(receipt, thread)
+        # A hook's refusal is in no log, so its reason comes from the screen.
+        if receipt.has_run and not (receipt.has_arrived or self.latest.running):
+            self._sight.look()
+            if refusal := re.search(CODEX_HOOKS_REFUSAL, self._sight.text):
+                reason = one_line(refusal[1]).lstrip("└ ")
+                receipt.add(Entry(Step.REFUSAL, reason or "no reason given"))
+        return is_in_the_editor
+
+    async def _look_at_subagent(self, receipt: Receipt, thread: str) -> None:
+        """Only a subagent's own rollout tells of its end. Codex starts no follow-up turn."""
+        import glob  # Few runs need it.
+
+        ending = f"-{thread}.jsonl"
+        folder = glob.escape(self._own_folder("CODEX_HOME", "~/.codex"))
+        pattern = os.path.join(folder, CODEX_ROLLOUTS.replace(".jsonl", glob.escape(ending)))
+        known = [path for path in self._rollouts if path.endswith(ending)]
+        for path in known or glob.glob(pattern):
+            ended_at = (await self._rollout(path)).ended_at
+            is_within_the_turn = receipt.phase not in PARKED_PHASES or ended_at <= receipt.ended_at
+            if ended_at and is_within_the_turn:
+                receipt.add(Entry(Step.TASK_TOLD, thread))
+                receipt.dismiss_tasks_told()
+            elif ended_at:
+                receipt.add(Entry(Step.TASK_ENDED, thread))
 
 
 # ==== Gemini ======================================================================================
 # Gemini CLI tells its state in its title, and writes each conversation to a transcript.
 
-GEMINI_FAILURES = r"\W*(?:A potential loop|Response (?:stopped|truncated)|The session has reached)"
+# These are the beginnings of its "info" lines. Any other makes the ending unknown.
+GEMINI_FAILURES = (
+    r"\W*(?:A potential loop|Response (?:stopped|truncated)|The session has reached"
+    r"|Agent execution stopped)"
+)
+GEMINI_HARMLESS_INFO = r"\W*(?:Context compressed|Chat history compressed)"
+# In a Mac's sandbox it keeps them in the second place.
+GEMINI_TRANSCRIPTS = (".gemini/tmp/*/chats/*.jsonl", ".cache/.gemini/tmp/*/chats/*.jsonl")
 GEMINI_REFUSAL = "Agent execution blocked: "
 # Its title does not tell of these dialogs: trust, a quota, a missing model, a login, a loop.
 GEMINI_UNTITLED_DIALOG = (
@@ -7982,61 +8484,80 @@ def gemini_entries(line: Message) -> Iterator[Entry]:
         yield Entry(Step.PROMPT, text)
     elif kind == "user" or (kind == "gemini" and line.get("toolCalls")):
         yield Entry(Step.WORK)
-    elif kind == "gemini" and text:
+    elif kind == "gemini" and text_in(line, "content"):  # A compaction's copies are lists.
+        # It records no reason for stopping, but writes a bad one as an info before the answer.
         yield Entry(Step.ANSWER, text)
-        yield Entry(Step.DONE)
+        yield Entry(Step.GOOD_REASON)
+        yield Entry(Step.END)
     elif kind == "warning" and text.startswith(GEMINI_REFUSAL):
         yield Entry(Step.REFUSAL, text.removeprefix(GEMINI_REFUSAL))
     elif kind == "error" or (kind == "info" and re.match(GEMINI_FAILURES, text)):
         yield Entry(Step.ERROR, text)
     elif kind == "info" and text.startswith("Request cancelled"):
         yield Entry(Step.INTERRUPTED)
+    elif kind == "info" and not re.match(GEMINI_HARMLESS_INFO, text):
+        yield Entry(Step.ODD)
 
 
 class GeminiAgent(MainAgent):
     """Gemini CLI on its pty."""
 
-    shared_record = SharedRecord(
-        "GEMINI_CLI_HOME", "~", ".gemini/tmp/*/chats/*.jsonl", gemini_entries
-    )
+    shared_record = SharedRecord("GEMINI_CLI_HOME", "~", GEMINI_TRANSCRIPTS, gemini_entries)
 
     def keys(self) -> AgentKeys:
         keys = super().keys()
         return keys.also_looking("tab") if self._sight.shows(GEMINI_SHELL_WANTS_KEYS) else keys
 
-    def follow(self, reading: Reading) -> Reading:
+    def _amend(self, reading: Reading) -> Reading:
         sight = self._sight
         signals = self.terminal.signals
         has_title = reading.running or signals.title.text.startswith("◇")
         if signals.shell.has_shell:
             return reading
         if sight.shows(GEMINI_UNTITLED_DIALOG):
-            reading = Reading("screen", True, Dialog.ASKED)
+            reading = Reading("screen", True, Dialog.ASKED, pattern="Gemini's untitled dialog")
         elif not has_title and sight.is_blocked and sight.shows(GEMINI_OPTIONS):
-            reading = Reading("screen", True, Dialog.ASKED)
+            reading = Reading("screen", True, Dialog.ASKED, pattern="Gemini's options")
         elif not has_title and sight.shows(GEMINI_SPINNER, GEMINI_FOOTER_ROWS):
-            reading = Reading("screen", True, menu=sight.menu)
+            reading = Reading("screen", True, menu=sight.menu, pattern="Gemini's spinner")
         if reading.running and reading.dialog is Dialog.NONE and sight.shows(GEMINI_SHELL_HAS_KEYS):
             reading = reading._replace(dialog=Dialog.OPENED)
-        return super().follow(reading)
+        return reading
 
 
 # ==== Records =====================================================================================
-# GitHub Copilot CLI and Kimi Code write each conversation to a file of events.
+# GitHub Copilot CLI, Qwen Code and Kimi Code write each conversation to a file of events.
 
-KIMI_ENDINGS = {"completed": Step.DONE, "cancelled": Step.INTERRUPTED}
+COPILOT_SHELLS_ONLY = "Waiting for background shells"  # in its title and its footer
+COPILOT_REASONS = {
+    "stop": Entry(Step.GOOD_REASON),
+    "length": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
+    "content_filter": Entry(Step.ERROR, "a safety filter stopped the answer"),
+}
+KIMI_REASONS = {
+    "end_turn": Entry(Step.GOOD_REASON),
+    "max_tokens": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
+}
+KIMI_ENDINGS = {"completed": Step.END, "cancelled": Step.INTERRUPTED, "failed": Step.ERROR}
+# Qwen 0.24.4, just above its editor: "●︎ ⚠  Response truncated due to token limits."
+QWEN_CUT_ANSWER = r"^\W*⚠\W* (Response (?:truncated|stopped).*)\n(?: {4,}.*\n)*─{8,}"
 
 
 def copilot_entries(line: Message) -> Iterator[Entry]:
     kind = "" if "agentId" in line else line.get("type")  # Only a subagent's events have that id.
     data = object_in(line, "data")
+    usage = object_in(data, "usage")
     if kind == "user.message":
         yield Entry(Step.PROMPT, text_in(data, "content"))
+    elif kind == "session.usage_record" and usage.get("interactionType") == "conversation-agent":
+        yield Entry(Step.WORK)  # This line comes before the message that it is about.
+        if reason := COPILOT_REASONS.get(text_in(usage, "finishReason")):
+            yield reason
     elif kind == "assistant.message" and data.get("toolRequests"):
         yield Entry(Step.WORK)
     elif kind == "assistant.message":
         yield Entry(Step.ANSWER, text_in(data, "content"))
-        yield Entry(Step.DONE)
+        yield Entry(Step.END)
     elif kind == "session.error":
         yield Entry(Step.ERROR, text_in(data, "message"))
     elif kind == "abort":
@@ -8047,8 +8568,71 @@ class CopilotAgent(MainAgent):
     """GitHub Copilot CLI on its pty."""
 
     shared_record = SharedRecord(
-        "COPILOT_HOME", "~/.copilot", "session-state/*/events.jsonl", copilot_entries
+        "COPILOT_HOME", "~/.copilot", ["session-state/*/events.jsonl"], copilot_entries
     )
+    own_side_command = "/btw"
+
+    def __init__(self, terminal: AgentTerminal) -> None:
+        super().__init__(terminal)
+        self._folder = self._own_folder("COPILOT_HOME", "~/.copilot")
+        self._is_working = False  # by its file of open sessions
+        self._watch_state_file(self._read_open_sessions)
+
+    async def _read_open_sessions(self) -> None:
+        sessions = optional_document(self._folder, "open-sessions-state.json")
+        working = [name for name in sessions if object_in(sessions, name).get("working") is True]
+        self._is_working = any(map(self._is_ours, working))
+
+    def _is_ours(self, session: str) -> bool:
+        """All Copilots share the file, and one that was killed stays in it for good."""
+        names = " ".join(names_in(os.path.join(self._folder, "session-state", session)))
+        for pid in re.findall(r"inuse\.(\d{1,9})\.lock", names):
+            with contextlib.suppress(OSError):
+                if os.getsid(int(pid)) == os.getsid(self.terminal.pty.pid):
+                    return True
+        return False
+
+    def _amend(self, reading: Reading) -> Reading:
+        title = self.terminal.signals.title.text
+        # A server in a background shell would otherwise hold the lock for good.
+        has_only_shells = COPILOT_SHELLS_ONLY in title or self._sight.shows(COPILOT_SHELLS_ONLY, 1)
+        if reading.running or has_only_shells or not self._is_working:
+            return reading
+        return Reading("file", True, menu=self._sight.menu)
+
+
+def qwen_entries(line: Message) -> Iterator[Entry]:
+    """Its log has no reason for stopping, and no mark of an end. A reply's telemetry serves."""
+    kind = line.get("type")
+    parts = list_in(object_in(line, "message"), "parts", dict)
+    text = "".join(text_in(part, "text") for part in parts if not part.get("thought"))
+    event = object_in(object_in(line, "systemPayload"), "uiEvent")
+    event_name = "" if event.get("subagent_name") else event.get("event.name")
+    if kind == "user":
+        yield Entry(Step.PROMPT, text)
+    elif event_name == "qwen-code.api_response":
+        yield Entry(Step.WORK)
+        yield Entry(Step.GOOD_REASON if event.get("response_text") else Step.ODD)
+    elif event_name == "qwen-code.api_error":
+        yield Entry(Step.ERROR, text_in(event, "error_message"))
+    elif object_in(line, "toolCallResult").get("status") == "cancelled":
+        yield Entry(Step.INTERRUPTED)
+    elif line.get("subtype") == "chat_compression" or any("functionCall" in p for p in parts):
+        yield Entry(Step.WORK)
+    elif kind == "assistant":
+        yield Entry(Step.ANSWER, text)
+        yield Entry(Step.CUT)
+        yield Entry(Step.END)
+
+
+class QwenAgent(MainAgent):
+    """Qwen Code on its pty."""
+
+    shared_record = SharedRecord(
+        "QWEN_RUNTIME_DIR QWEN_HOME", "~/.qwen", ["projects/*/chats/*.jsonl"], qwen_entries
+    )
+    failure_screen = QWEN_CUT_ANSWER
+    own_side_command = "/btw"
 
 
 def kimi_entries(line: Message) -> Iterator[Entry]:
@@ -8060,8 +8644,10 @@ def kimi_entries(line: Message) -> Iterator[Entry]:
         yield Entry(Step.WORK)
     elif part.get("type") == "text":
         yield Entry(Step.ANSWER, text_in(part, "text"))
+    elif event.get("type") == "step.end" and text_in(event, "finishReason") in KIMI_REASONS:
+        yield KIMI_REASONS[event["finishReason"]]
     elif line.get("type") == "turn.ended":
-        ending = KIMI_ENDINGS.get(text_in(line, "reason"), Step.ERROR)
+        ending = KIMI_ENDINGS.get(text_in(line, "reason"), Step.ODD)
         yield Entry(ending, text_in(object_in(line, "error"), "message"))
 
 
@@ -8069,8 +8655,14 @@ class KimiAgent(MainAgent):
     """Kimi Code on its pty."""
 
     shared_record = SharedRecord(
-        "KIMI_CODE_HOME", "~/.kimi-code", "sessions/*/*/agents/main/wire.jsonl", kimi_entries
+        "KIMI_CODE_HOME", "~/.kimi-code", ["sessions/*/*/agents/main/wire.jsonl"], kimi_entries
     )
+    own_side_command = "/btw"
+
+    @staticmethod
+    def variables_for_launch(host: Host) -> dict[str, str]:
+        """Under a multiplexer, Kimi reports its state only if it is told to."""
+        return {"PI_PROGRAM_STATUS": host.environment.get("PI_PROGRAM_STATUS", "1")}
 
 
 # ==== Opencode ====================================================================================
@@ -8096,11 +8688,13 @@ async function tui(api) {
   let sentView;
 
   function relayMessages(root) {
-    for (const { id, role, parentID, time, finish, error } of session.messages(root)) {
+    for (const { id, role, parentID, time, finish, error, summary } of session.messages(root)) {
       if (relayed.has(id) || !(role === "user" ? part(id).length : time.completed)) continue;
       relayed.add(id);
       const content = part(id).filter(({ type, synthetic }) => type === "text" && !synthetic);
-      send({ type: "message", root, id, role, parentID, time, finish, error, content });
+      const parts = part(id).map(({ type }) => type);
+      const facts = { id, role, parentID, time, finish, error, is_summary: summary === true };
+      send({ type: "message", root, ...facts, parts, content });
     }
   }
 
@@ -8119,7 +8713,8 @@ async function tui(api) {
       has_picker: api.ui.dialog.open,
       has_editor: api.state.ready && focus?.traits?.role === "prompt",
       is_completing: focus?.traits?.capture?.includes("escape"),
-      has_draft: Boolean(focus?.plainText),
+      is_shell: focus?.traits?.status === "SHELL",
+      draft: focus?.plainText?.slice(0, 100),
     });
     if (view !== sentView) socket.write((sentView = view) + "\n");
   }
@@ -8146,6 +8741,14 @@ async function tui(api) {
 export default { id: "inputlock", tui };
 """
 OPENCODE_CONFIG_VARIABLE = "OPENCODE_TUI_CONFIG"
+# By the last entry of the last message. A run that ends on a tool call has had that call declined.
+OPENCODE_OUTCOMES: Mapping[Step | None, str] = {
+    Step.END: "done",
+    Step.ERROR: "error",
+    Step.INTERRUPTED: "interrupted",
+    Step.WORK: "interrupted",
+}
+OPENCODE_SHELL_MODE = r"\besc exit shell mode"
 
 
 class OpencodeView(NamedTuple):
@@ -8158,18 +8761,28 @@ class OpencodeView(NamedTuple):
     has_picker: bool = False
     has_editor: bool = False
     is_completing: bool = False
-    has_draft: bool = False
+    is_shell: bool = False  # The editor is in shell mode.
+    draft: str = ""  # the start of the editor's text
 
 
 def opencode_ending(message: Message) -> list[Entry]:
     """What a finished message of the model says."""
     error = object_in(message, "error")
-    said = Entry(Step.ANSWER, text_of(message))
+    finish = message.get("finish")
+    is_summary = message.get("is_summary")  # of a compaction
+    said = [Entry(Step.WORK), Entry(Step.ANSWER, "" if is_summary else text_of(message))]
     if error.get("name") == "MessageAbortedError":
-        return [said, Entry(Step.INTERRUPTED)]
-    if error or message.get("finish") in ("length", "content-filter", "error"):
-        return [said, Entry(Step.ERROR, text_in(object_in(error, "data"), "message"))]
-    return [Entry(Step.WORK)] if message.get("finish") == "tool-calls" else [said, Entry(Step.DONE)]
+        return [*said, Entry(Step.INTERRUPTED)]
+    if error or finish in ("content-filter", "error"):
+        return [*said, Entry(Step.ERROR, text_in(object_in(error, "data"), "message"))]
+    if finish == "length":
+        return [*said, Entry(Step.ERROR, TOKEN_LIMIT_REASON)]
+    # Some providers give "stop" as the reason beside a tool call too.
+    if finish == "tool-calls" or "tool" in list_in(message, "parts", str):
+        return [Entry(Step.WORK)]
+    if finish == "stop" and not is_summary:
+        return [*said, Entry(Step.GOOD_REASON), Entry(Step.END)]
+    return [*said, Entry(Step.ODD)]
 
 
 class OpencodeAgent(MainAgent):
@@ -8178,6 +8791,7 @@ class OpencodeAgent(MainAgent):
     def __init__(self, terminal: AgentTerminal) -> None:
         super().__init__(terminal)
         self._view: OpencodeView | None = None
+        self._typed = ""  # the last prompt that we typed
         self._unanswered: dict[str, Entry] = {}  # prompts, by the id of their message
         self._endings: dict[str, list[Entry]] = {}  # of each conversation's last message
         self._runs = 0
@@ -8219,10 +8833,17 @@ class OpencodeAgent(MainAgent):
     def _take_message(self, message: Message) -> None:
         created_ms = object_in(message, "time").get("created")
         at = timestamp(created_ms / 1000) if isinstance(created_ms, int) else ""
+        if message.get("role") == "user" and "compaction" in list_in(message, "parts", str):
+            self._relay(Entry(Step.WORK, at=at))
+            return
         if message.get("role") == "user":
             queued = Entry(Step.QUEUED, text_of(message), at)
             self._unanswered[text_in(message, "id")] = queued
             self._endings.pop(text_in(message, "root"), None)
+            for receipt in self._receipts:
+                # A command is recorded as the text that it stands for, without its name.
+                if receipt.is_a_command and not (receipt.is_accepted or receipt.is_behind_a_run):
+                    receipt.also_known_as(queued.text)
             self._relay(queued)
             return
         # The model has now had each prompt up to the one that it answers.
@@ -8237,14 +8858,13 @@ class OpencodeAgent(MainAgent):
         """The plugin relays the record, so there is no file to read."""
         return RecordFiles(list, opencode_ending) if self._view else None
 
-    def follow(self, reading: Reading) -> Reading:
+    def _amend(self, reading: Reading) -> Reading:
         view = self._view
         if view is None:
-            return super().follow(reading)
+            return reading
         is_running = view.status != "idle" or bool(view.asked)
         last_step = self._endings[view.root][-1].step if view.root in self._endings else None
-        # A run that ends on a tool call has had that call declined.
-        outcome = Step.INTERRUPTED if last_step is Step.WORK else last_step
+        outcome = OPENCODE_OUTCOMES.get(last_step, "") if self._runs and not is_running else ""
         dialog = Dialog.OPENED if view.has_picker else Dialog.NONE
         words = [text_in(each, "question") for each in list_in(view.asked, "questions", dict)]
         words += [text_in(view.asked, "permission"), *list_in(view.asked, "patterns", str)]
@@ -8254,7 +8874,7 @@ class OpencodeAgent(MainAgent):
             Dialog.ASKED if view.asked else dialog,
             question=zlib.crc32(text_in(view.asked, "id").encode()),
             question_text=" ".join(words),
-            outcome=outcome.value if outcome and self._runs and not is_running else "",
+            outcome=outcome,
             menu=Menu.IN_EDITOR if view.is_completing else Menu.NONE,
             is_in_side_view=view.shown != view.root,
             runs=self._runs,
@@ -8271,7 +8891,28 @@ class OpencodeAgent(MainAgent):
             return EditorState.HIDDEN if is_starting else super().editor_state()
         if not self._view.has_editor:
             return EditorState.HIDDEN
-        return EditorState.DRAFT if self._view.has_draft else EditorState.EMPTY
+        return EditorState.DRAFT if self._view.draft else EditorState.EMPTY
+
+    def _type(self, text: str) -> None:
+        self._sight.look()
+        is_shell = self._view.is_shell if self._view else self._sight.shows(OPENCODE_SHELL_MODE)
+        if is_shell:
+            raise Refusal("the agent is in shell mode, which would run the prompt; leave it first")
+        super()._type(text)
+        self._typed = text
+
+    async def _press_enter(self) -> None:
+        """For a command of the user's own, the first Enter only completes the name."""
+        await super()._press_enter()
+        if not re.fullmatch(r"/\S+", self._typed):
+            return
+
+        def draft() -> str:
+            return self._view.draft if self._view else ""
+
+        await Until(lambda: draft() != self._typed, RECORD_WAIT_S)
+        if draft() == f"{self._typed} ":
+            await super()._press_enter()
 
     async def last_answer(self) -> str | None:
         if self._view is None:
@@ -8336,12 +8977,17 @@ def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
             yield flag, as_absolute_paths(values) if flag in CLAUDE_PATH_VALUES else values
 
 
+def queued_prompt(entry: Message) -> object:
+    """The content that this line of the transcript gives to the run under way, if any."""
+    attachment = object_in(entry, "attachment")
+    return attachment.get("prompt") if attachment.get("type") == "queued_command" else None
+
+
 def claude_turns(entry: Message) -> Iterator[Turn]:
     """What one line of Claude's transcript says."""
     role = text_in(entry, "type")
-    attachment = object_in(entry, "attachment")
-    if attachment.get("type") == "queued_command":  # It was typed during a run.
-        yield Turn("user", text_of({"content": attachment.get("prompt")}))
+    if prompt := queued_prompt(entry):
+        yield Turn("user", text_of({"content": prompt}))
     is_machinery = entry.get("isMeta") or entry.get("rowSource") in ("local", "harness")
     if role not in ("user", "assistant") or entry.get("isSidechain") or is_machinery:
         return
@@ -8357,7 +9003,10 @@ def claude_turns(entry: Message) -> Iterator[Turn]:
 
 def claude_entries(line: Message) -> Iterator[Entry]:
     """What one line of Claude's transcript says of a prompt or its run."""
+    yield from claude_task_entries(line)
     ending = object_in(object_in(line, "promptSubmitEnding"), "ending")
+    attachment = object_in(line, "attachment")
+    origin = object_in(line, "origin").get("kind", "human")
     turns = list(claude_turns(line))
     role, text = turns[-1] if turns else ("", "")
     if line.get("operation") == "enqueue":
@@ -8366,16 +9015,43 @@ def claude_entries(line: Message) -> Iterator[Entry]:
         yield Entry(Step.REFUSAL, text_in(ending, "reason") or "no reason given")
     elif line.get("commandRun"):
         yield Entry(Step.COMMAND)
+        if object_in(line, "commandOutcome").get("kind") == "failed":
+            yield Entry(Step.ERROR, re.sub("</?local-command[^>]*>", "", text_in(line, "content")))
+    elif attachment.get("type") == "hook_stopped_continuation":
+        yield Entry(Step.ERROR, f"a hook halted it: {text_in(attachment, 'message')}")
     elif line.get("subtype") == "turn_duration":
-        yield Entry(Step.DONE)
+        yield Entry(Step.END)
     elif line.get("isApiErrorMessage") and turns:
         yield Entry(Step.ERROR, text)
     elif role == "user" and text.startswith("[Request interrupted by user"):
         yield Entry(Step.INTERRUPTED)
-    elif role == "user" and object_in(line, "origin").get("kind", "human") == "human":
+    elif role == "user" and origin == "human":
         yield Entry(Step.PROMPT, as_typed_into_claude(text))
+    elif role == "assistant":
+        yield Entry(Step.ANSWER, text)
+        if object_in(line, "message").get("stop_reason") == "end_turn":
+            yield Entry(Step.GOOD_REASON)
     elif role:
-        yield Entry(Step.ANSWER, text) if role == "assistant" else Entry(Step.WORK)
+        yield Entry(Step.WORK)
+
+
+def claude_task_entries(line: Message) -> Iterator[Entry]:
+    """What it says of shells and subagents in the background."""
+    result = {} if line.get("isSidechain") else object_in(line, "toolUseResult")
+    if result.get("backgroundTaskId"):
+        yield Entry(Step.TASK_BEGUN, text_in(result, "backgroundTaskId"))
+    elif result.get("status") == "async_launched":
+        yield Entry(Step.TASK_BEGUN, text_in(result, "agentId"))
+    elif result.get("task_id"):  # The model has stopped it.
+        yield Entry(Step.TASK_TOLD, text_in(result, "task_id"))
+    # Claude queues a notification, and then gives it to the turn under way or to a new one.
+    step, notification = Step.TASK_TOLD, text_of({"content": queued_prompt(line)})
+    if line.get("operation") == "enqueue":
+        step, notification = Step.TASK_ENDED, text_in(line, "content")
+    elif object_in(line, "origin").get("kind") == "task-notification":
+        step, notification = Step.FOLLOW_UP, text_of(object_in(line, "message"))
+    for task in re.findall(r"<task-id>([^<]*)</task-id>", notification):
+        yield Entry(step, task)
 
 
 def as_typed_into_claude(text: str) -> str:
@@ -8404,13 +9080,6 @@ def is_asked_only_by_us(request: Message) -> bool:
     pattern = text_in(object_in(request, "input"), "pattern")
     leaves_its_folder = request.get("tool_name") == "Glob" and re.search(r"^[/~]|\.\.", pattern)
     return is_ours and "matched_ask_rule" not in request and not leaves_its_folder
-
-
-def claude_document(*path: str) -> Message:
-    """A file that is missing or broken gives an empty one."""
-    with contextlib.suppress(Refusal):
-        return read_document(os.path.join(*path))
-    return {}
 
 
 class Excerpt:
@@ -8602,8 +9271,8 @@ class ClaudeChat(ChatBackend):
         settings = read_document(given) if is_a_path else parse_object(given)
         self._given_settings = dict(settings)
         # Which servers are approved must be known before a side Claude starts, and can tell.
-        layers = [claude_document(self._cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
-        layers += [claude_document(self._main.folder, "settings.json"), settings]
+        layers = [optional_document(self._cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
+        layers += [optional_document(self._main.folder, "settings.json"), settings]
         disabled = list_in(settings, "disabledMcpjsonServers", str)
         settings["disabledMcpjsonServers"] = disabled + unapproved_servers(self._cwd, layers)
         permissions = object_in(settings, "permissions")
@@ -8619,7 +9288,7 @@ class ClaudeChat(ChatBackend):
         if self.origin is None:
             self.origin = await self._main.conversation()
             self._cwd = self._main.cwd
-        self._seen = await self._main.read(self.origin, Excerpt())
+        self._seen = await self._main.excerpt(self.origin, Excerpt())
         self._main_model = self._seen.model
         given = list(claude_flags(self._command.arguments))
         self._write_settings("".join(dict(given).get("--settings", [])))
@@ -8680,12 +9349,12 @@ class ClaudeChat(ChatBackend):
             doubt, _ = await self._gates.judge("UserPromptSubmit", "", {"prompt": question})
         if doubt and not await self._user_allows("Send this question?", doubt):
             raise Refusal("The question was not sent")
-        news = await self._main.read(self.origin, self._seen)
+        news = await self._main.excerpt(self.origin, self._seen)
         if news.is_rewound and with_history:  # Only a new fork forgets what was undone.
             self.suspend()
             self._fork_end = 0
             await self.start()
-            news = await self._main.read(self.origin, self._seen)
+            news = await self._main.excerpt(self.origin, self._seen)
         if news.model not in ("", self._main_model):
             if self._main_model and not self._chosen_model:
                 with telling(self._log.complain, "The chat keeps its model: "):
@@ -8731,7 +9400,7 @@ class ClaudeChat(ChatBackend):
     async def fork_context(self) -> dict[str, list[Turn]]:
         if not (self.origin and self._fork_end):
             return {}
-        excerpt = await self._main.read(self.origin, Excerpt(), self._fork_end)
+        excerpt = await self._main.excerpt(self.origin, Excerpt(), self._fork_end)
         framing = Turn("user", self._lane.fill("framing"))
         return {"Fork context": excerpt.turns, "Framing": [framing]}
 
@@ -8823,24 +9492,48 @@ class ClaudeAgent(MainAgent):
 
     idle_message = r"(\d+ (shell|monitor)s?,? )+still running"
     expand_keys = ("ctrl+o",)
-    has_its_own_btw = True
+    own_side_command = "/btw"
 
     def __init__(self, terminal: AgentTerminal) -> None:
         super().__init__(terminal)
         self.has_our_chat = not terminal.command.is_out_of_reach
         self._claudes_pid = 0  # once it has been found
         self._started_after = time.time() - CLOCK_SLACK_S
-        self.folder = os.path.expanduser(self._environment.get("CLAUDE_CONFIG_DIR") or "~/.claude")
+        self.folder = self._own_folder("CLAUDE_CONFIG_DIR", "~/.claude")
         self._sessions = os.path.join(self.folder, "sessions")
-        if self.has_our_chat:
+        self._process_file: Message = {}  # what Claude last wrote there about itself
+        if not self._is_remote:
             Feature("Following Claude", self._host, self.notify).start(self._watch_session())
+        self._watch_state_file(self._read_process_file)
 
-    def follow(self, reading: Reading) -> Reading:
-        has_shell = self.terminal.signals.shell.has_shell
-        if reading.source != "status" and not has_shell and self._sight.shows(CLAUDE_DIALOG):
-            reading = Reading("screen", True, Dialog.ASKED)
+    def _amend(self, reading: Reading) -> Reading:
+        if reading.source != "status" and not self.terminal.signals.shell.has_shell:
+            if self._sight.shows(CLAUDE_DIALOG):
+                reading = Reading("screen", True, Dialog.ASKED, pattern="Claude's dialog")
+            elif not reading.running:
+                reading = self._reading_from_file() or reading
         is_free = reading.running and self._sight.shows(CLAUDE_FREE_PROMPT)
-        return super().follow(reading._replace(prompt_is_free=is_free))
+        return reading._replace(prompt_is_free=is_free, is_in_background=is_free)
+
+    def _reading_from_file(self) -> Reading | None:
+        """It serves a Claude before 2.1.295, and one whose title is off: neither sends reports."""
+        status = self._process_file.get("status")
+        if status == "busy":
+            return Reading("file", True, menu=self._sight.menu)
+        if status != "waiting":
+            return None
+        if self._process_file.get("waitingFor") != "dialog open":
+            return Reading("file", True, Dialog.ASKED)
+        # One of its own pickers hides whether a run goes on.
+        return Reading("file", True, menu=Menu.PICKER) if self.latest.running else None
+
+    async def _read_process_file(self) -> None:
+        if self.terminal.signals.status.reading is not None:
+            self._process_file = {}
+        elif not is_alive(self._claudes_pid):
+            self._process_file = {}
+        elif record := self._registration(self._claudes_pid):  # It may be half written.
+            self._process_file = record
 
     def editor_state(self) -> EditorState:
         editor = super().editor_state()
@@ -8848,21 +9541,18 @@ class ClaudeAgent(MainAgent):
         plain = self.terminal.command.launcher and re.search(CLAUDE_PLAIN_EDITOR, self._sight.text)
         if editor is EditorState.HIDDEN and plain:
             return EditorState.DRAFT if plain[1] else EditorState.EMPTY
-        # After a run, Claude suggests a prompt in its empty editor, in dim letters.
-        is_at_its_start = len(self._sight.before_cursor.split()) == 1
-        is_dim = is_at_its_start and self.terminal.display.mirror.current().is_dim_past_cursor()
-        return EditorState.EMPTY if editor is EditorState.DRAFT and is_dim else editor
+        return editor
 
     def _live_registration(self) -> Message:
         """Left, in an empty editor, moves the conversation to a process in the background."""
         record = self._registration(self._claudes_pid)
         if job := record.get("parkedJobId"):
-            others = (claude_document(self._sessions, name) for name in names_in(self._sessions))
+            others = (optional_document(self._sessions, name) for name in names_in(self._sessions))
             return next((other for other in others if other.get("jobId") == job), {})
         return record
 
     def _registration(self, pid: int) -> Message:
-        record = claude_document(self._sessions, f"{pid}.json")
+        record = optional_document(self._sessions, f"{pid}.json")
         # A Claude that was killed leaves its file, and its pid may have come round again.
         started_ms = record.get("startedAt")
         is_ours = isinstance(started_ms, int) and started_ms / 1000 > self._started_after
@@ -8924,7 +9614,7 @@ class ClaudeAgent(MainAgent):
             raise Refusal("the conversation cannot be told for certain: it has several files")
         return "".join(found)
 
-    async def read(self, session: Session, after: Excerpt, end: int = 0) -> Excerpt:
+    async def excerpt(self, session: Session, after: Excerpt, end: int = 0) -> Excerpt:
         """What follows an earlier excerpt. With no end, it reads only the newest part of that."""
         path = self.transcript(session)
         if not path:
@@ -8953,10 +9643,10 @@ class ClaudeAgent(MainAgent):
         give_up = self._host.now + RECORD_WAIT_S
         age_s = self._host.now - self.terminal.desk.lock.run_began_at + REPORT_LAG_S
         began_at = timestamp(max(0.0, time.time() - age_s))
-        excerpt = await self.read(self.session, Excerpt())
+        excerpt = await self.excerpt(self.session, Excerpt())
         while excerpt.settled_at < began_at and self.latest.is_at_rest and self._host.now < give_up:
             await pause(POLL_S)
-            excerpt = await self.read(self.session, Excerpt())
+            excerpt = await self.excerpt(self.session, Excerpt())
         if not excerpt.end and self.terminal.desk.lock.runs:
             return None
         # The answer is what the assistant said after the last prompt or tool call.
@@ -9385,6 +10075,8 @@ PI_SCROLL_ACTIONS = [
         " bottom"
     ).split()
 ]
+# By the stopReason of a run's last message. One that ends on a tool call was halted by a gate.
+PI_OUTCOMES = {"stop": "done", "error": "error", "length": "error", "toolUse": "error"}
 PI_READING_TOOLS = ["read", "grep", "find", "ls"]
 PI_WRITING_TOOLS = ["bash", "edit", "write"]
 PI_TOOLS = PI_READING_TOOLS + PI_WRITING_TOOLS
@@ -9511,9 +10203,18 @@ def pi_entries(message: Message) -> list[Entry]:
         return [Entry(Step.PROMPT, text)]
     if reason == "toolUse":
         return [Entry(Step.WORK)]
-    endings = {"stop": Step.DONE, "aborted": Step.INTERRUPTED}
-    ending = endings.get(str(reason), Step.ERROR)
-    return [Entry(Step.ANSWER, text), Entry(ending, text_in(message, "errorMessage"))]
+    endings = {
+        "stop": [Entry(Step.GOOD_REASON), Entry(Step.END)],
+        "aborted": [Entry(Step.INTERRUPTED)],
+        "error": [Entry(Step.ERROR, text_in(message, "errorMessage"))],
+        "length": [Entry(Step.ERROR, TOKEN_LIMIT_REASON)],
+    }
+    # Pi may try again after a failure, so each message begins afresh.
+    return [
+        Entry(Step.WORK),
+        Entry(Step.ANSWER, text),
+        *endings.get(str(reason), [Entry(Step.ODD)]),
+    ]
 
 
 def text_message(text: str) -> Message:
@@ -9621,8 +10322,7 @@ class PiRun:
             self._is_running = True
             self.is_compacting = False
         elif name == "agent_end":
-            has_failed = event.get("stopReason") == "error"
-            self._outcome = "error" if has_failed else "done"
+            self._outcome = PI_OUTCOMES.get(text_in(event, "stopReason"), "")
         elif name == "agent_settled":
             self._is_running = False
             self._causes = []
@@ -10321,20 +11021,20 @@ class PiAgent(MainAgent):
         if message.get("type") == "hello" and message.get("mode") == "tui":
             self.pi.calls.tell("own.watchEditor")
             self._bindings = object_in(message, "bindings")
-        elif message.get("name") == "agent_settled" and self.latest.outcome == "interrupted":
-            self.aborts += 1
+        elif message.get("name") in ("agent_start", "agent_settled"):
+            self.read(self._input.reading)  # A merge that waits must learn of an abort at once.
         elif message.get("type") == "said":
             self._take_said(message)
 
     # ---- Its state
 
-    def follow(self, reading: Reading) -> Reading:
+    def _amend(self, reading: Reading) -> Reading:
         reading = self.pi.latest if self.pi.alive else reading
         return reading._replace(dialog=Dialog.PROGRAM) if self._has_handed_over else reading
 
     @property
     def latest(self) -> Reading:
-        return self.follow(self._input.reading)
+        return self._amend(self._input.reading)
 
     @property
     def can_be_steered(self) -> bool:
@@ -10385,25 +11085,30 @@ class PiAgent(MainAgent):
         await Until(lambda: not (pi.alive and pi.run.is_compacting))
         if not await Until(lambda: pi.is_ready and pi.alive, START_WAIT_S):
             raise Refusal("the agent is not ready for a prompt")
-        receipt = Receipt(text, self.latest.running, can_be_shown=True)
+        receipt = Receipt(text, self.latest, can_be_shown=True)
         handing_in = self._following.start(self._hand_in(receipt))
 
         async def look() -> None:
             await Until(lambda: receipt.has_arrived or handing_in.is_done)
 
-        self._following.start(self._follow_prompt(receipt, look))
+        self._track(receipt, look)
         return receipt
 
     async def _hand_in(self, receipt: Receipt) -> None:
         """Pi answers once the prompt is queued, an extension has taken it, or its run is over."""
         prompts = self._prompts
-        with telling(receipt.close):
-            reply = await self.pi.calls.get("own.submit", receipt.text, timeout=None)
-            if queued := text_in(reply, "queued"):
-                receipt.also_known_as(queued)  # An extension may have rewritten it.
-                receipt.take(Entry(Step.QUEUED, queued))
-            elif reply.get("known") and prompts == self._prompts:
-                raise Refusal("an extension took the prompt, so no model saw it")
+        calls = self.pi.calls
+        try:
+            reply = await calls.get("own.submit", receipt.text, timeout=None)
+        except Refusal as refusal:
+            if calls.link.alive:  # A Pi that has gone has refused nothing.
+                receipt.close(str(refusal))
+            return
+        if queued := text_in(reply, "queued"):
+            receipt.also_known_as(queued)  # An extension may have rewritten it.
+            receipt.add(Entry(Step.QUEUED, queued))
+        elif reply.get("known") and prompts == self._prompts:
+            receipt.close("an extension took the prompt, so no model saw it")
 
     def _take_said(self, message: Message) -> None:
         if message.get("role") == "user":
@@ -12851,6 +13556,8 @@ class Hints:
             return Hint(["a dialog waits until you send or clear your message", "a dialog waits"])
         if desk.lock.state is State.OVERRIDE:
             return self._for_override()
+        if reading.menu is Menu.SIDE_ANSWER:
+            return Hint(["Esc closes the side answer"])
         unlocks = f"{self._toggle} unlocks"
         if desk.lock.running and self._takes_commands:
             stops = "/stop stops the run"
@@ -13343,7 +14050,7 @@ class ChatCommands:
         add("hide", "", "hide the chat", lambda _: view.hide())
         add("help", "", "list these", lambda _: view.help())
         # An agent that has a /btw itself keeps it in its own editor.
-        places = ~TypedIn.EDITOR if chat.main.has_its_own_btw else TypedIn.ANYWHERE
+        places = ~TypedIn.EDITOR if chat.main.own_side_command else TypedIn.ANYWHERE
         desk.commands.add(self._side, self._side._replace(names="btw", places=places))
 
     def _model(self, name: str) -> Job:
@@ -13742,6 +14449,9 @@ PROMPT_LIMIT = 1024 * 1024  # bytes
 LOOK_AFTER_S = 0.03  # from output to reading the screen
 PROGRAM_START_S = 5.0  # from a shortcut to the start of the program that it opens, at the latest
 PROGRAM_LOOK_EVERY_S = 0.08
+BLIND_SECONDS = 4  # in each of which the agent must draw
+BLIND_NOTICE = "inputlock sees no run, and is not locking · try inputlock --doctor"
+BLIND_NOTICE_S = 30.0
 
 
 class ControlRequest(NamedTuple):
@@ -13757,6 +14467,7 @@ class ControlReply(NamedTuple):
     outcome: str = ""  # of the run that ask has caused
     reason: str = ""  # why that failed
     is_unproven: bool = False  # No record shows that the prompt went, or what its answer is.
+    phase: str = ""  # the name of the one in which that run's receipt closed
     status: Status = Status()
 
 
@@ -13803,6 +14514,22 @@ class Launch(NamedTuple):
     speaks_for_pane: bool = True
 
 
+def without_secrets(argv: Sequence[str]) -> str:
+    """The command line, without the value of any variable or of --api-key."""
+    name = r"[A-Za-z_]\w*="
+    # A word may be one assignment, or a whole script with several, as after sh -c or ssh.
+    value = r"""(?:"[^"]*"|'[^']*'|\\.|\S)*"""
+    words = []
+    for word in argv:
+        if assignment := re.match(name, word):
+            words.append(f"{assignment[0]}...")
+        else:
+            words.append(
+                re.sub(rf"((?:(?<![\w-])|\A-[a-z](?=[A-Z])){name}){value}", r"\1...", word)
+            )
+    return re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(words))
+
+
 class Services:
     """Owns what works without a terminal."""
 
@@ -13813,7 +14540,7 @@ class Services:
             name=launch.name or os.path.basename(directory),
             is_named=bool(launch.name),
             agent=launch.command.name,
-            command=re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(launch.argv)),
+            command=without_secrets(launch.argv),
             directory=directory,
         )
         self.board = StatusBoard(status)
@@ -13905,6 +14632,30 @@ class ProgramWatch:
         return reading._replace(dialog=Dialog.PROGRAM) if self._has_terminal else reading
 
 
+async def warn_when_blind(terminal: AgentTerminal) -> None:
+    """Says once that a prompt has set the agent drawing, though we have seen no run."""
+    desk = terminal.desk
+    editor = terminal.keyboard.editor
+
+    async def draws_unseen() -> bool:
+        runs = desk.lock.runs
+        prompted_at = editor.prompted_at
+        for _ in range(BLIND_SECONDS):
+            drawn_at = desk.agent.drawn_at
+            await pause(1.0)
+            has_drawn = desk.agent.drawn_at != drawn_at
+            is_typed_at = editor.latest.at != prompted_at  # Then it may only echo.
+            if is_typed_at or desk.lock.runs != runs or not has_drawn:
+                return False
+        return desk.agent.reading.is_at_rest
+
+    while True:
+        await change_in(lambda: editor.prompted_at)
+        if desk.lock.enabled and not desk.lock.running and await draws_unseen():
+            desk.notices.say(BLIND_NOTICE, BLIND_NOTICE_S)
+            return
+
+
 class Observer:
     """Owns the latest reading of the agent. It hands that to the keyboard, and to the Status."""
 
@@ -13981,7 +14732,7 @@ class Observer:
         signals = self._signals
         was_running = self._desk.agent.reading.running
         signals.update(was_running)
-        reading = signals.hook.follow(self.main.follow(signals.reading(was_running)))
+        reading = signals.hook.follow(self.main.read(signals.reading(was_running)))
         self._needs_the_screen = self._is_watching or signals.needs_the_screen(reading)
         if self._is_watching:
             reading = self._watched(reading)
@@ -14095,7 +14846,7 @@ class ControlServer:
         elif action == "focus":
             await self._focus()
         elif action == "watch":
-            await link.keep_posting(self._status_for_watchers)
+            await link.keep_posting(self._status_for_watchers, self._is_between_statuses)
         elif action != "status":
             raise Refusal("not an action that inputlock knows")
         return None
@@ -14166,6 +14917,7 @@ class ControlServer:
         if receipt is None:
             raise Refusal("no ask has left a run to resume")
         await Until(lambda: self._dialog != self._told_of)
+        await self._main.await_follow_up(receipt)
         return await self._result_of(receipt)
 
     async def _send(self, request: ControlRequest) -> Receipt:
@@ -14183,23 +14935,32 @@ class ControlServer:
             self._unawaited = receipt
             return receipt
 
-    async def _await_end(self, receipt: Receipt | None) -> None:
+    async def _await_end(
+        self, receipt: Receipt | None, is_enough: Callable[[], bool] = never
+    ) -> None:
         """Returns at a dialog, or once the agent is idle and there is no more to learn."""
-        await Until(lambda: self._is(Activity.BLOCKED) or self._is_over(receipt))
+        await Until(lambda: self._is(Activity.BLOCKED) or self._is_over(receipt) or is_enough())
         if receipt and receipt.is_closed and receipt is self._unawaited:
             self._unawaited = None
         if receipt and receipt.refusal:
             raise Refusal(receipt.refusal)
 
     async def _result_of(self, receipt: Receipt) -> ControlReply:
-        await self._await_end(receipt)
+        def leaves_only_tasks() -> bool:
+            """The agent may count as working, but not on this prompt's turn."""
+            has_tasks = receipt.phase is Phase.BACKGROUND or self._main.latest.is_in_background
+            return receipt.is_closed and has_tasks
+
+        await self._await_end(receipt, leaves_only_tasks)
         if not receipt.is_closed:
             self._unanswered = receipt
             self._told_of = self._dialog
             return ControlReply()
-        self._unanswered = None
-        if receipt.has_arrived and receipt.outcome:
-            return ControlReply(receipt.answer, receipt.outcome, receipt.reason)
+        self._unanswered = receipt if receipt.phase is Phase.BACKGROUND else None
+        self._told_of = 0.0, ""
+        reply = ControlReply(receipt.answer, receipt.outcome, receipt.reason)
+        if receipt.has_arrived and receipt.can_be_shown:
+            return reply._replace(phase=receipt.phase.name)
         await pause(DRAWING_LAG_S)  # An agent reports the end of a run before it draws the answer.
         return self._screen()._replace(outcome=receipt.outcome)
 
@@ -14228,6 +14989,13 @@ class ControlServer:
     def _is_over(self, receipt: Receipt | None) -> bool:
         return self._is(Activity.IDLE) and (receipt is None or receipt.is_closed)
 
+    def _is_between_statuses(self) -> bool:
+        """A watcher hears of the end of a run together with its outcome."""
+        if self._main.is_reading_an_ending:
+            return True
+        self._look_again()
+        return False
+
     def _status_for_watchers(self) -> Status:
         # The record can end a run that the status never showed.
         has_result = self._unawaited is not None and self._is_over(self._unawaited)
@@ -14240,7 +15008,8 @@ class ControlServer:
 
 NEW_SIZE_WAIT_S = 0.02
 ENDING_SIGNALS = {signal.SIGHUP, signal.SIGTERM}
-FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
+KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
+FORWARDED_SIGNALS = (*ENDING_SIGNALS, *KEYBOARD_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Relay:
@@ -14462,6 +15231,7 @@ OWN_WAYS: Mapping[str, type[MainAgent]] = {
     "gemini": GeminiAgent,
     "kimi": KimiAgent,
     "opencode": OpencodeAgent,
+    "qwen": QwenAgent,
 }
 
 
@@ -14506,6 +15276,8 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
     host.log(services.board.current.summary)
     observer = Observer(main, services, launch.watch)
     banner = Banner(desk, keyboard, services.board, greeting_for(launch, host.settings, main))
+    if launch.command.name:
+        feature("Checking that runs are seen").start(warn_when_blind(terminal))
     ctl = feature("ctl")
     switchboard.add(ControlRequest.__name__, ControlServer(ctl, observer).serve, ctl)
     switchboard.add("hello", main.serve, feature("The link to the agent"))
@@ -15399,6 +16171,7 @@ class Exit(enum.IntEnum):
     RUN_FAILED = 6
     RUN_BLOCKED = 7
     NO_EVIDENCE = 8
+    WORK_GOES_ON = 9
 
 
 class Failure(Refusal):
@@ -15430,7 +16203,17 @@ def parse_options(
 
 
 def print_text(text: str) -> None:
-    print(printable(text), flush=True)
+    try:
+        print(printable(text), flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try again as it exits.
+        raise Refusal(f"cannot write the output: {error.strerror}") from error
+
+
+def print_json(value: object) -> None:
+    print_text(json.dumps(value))
 
 
 def public(status: Status) -> Message:
@@ -15456,7 +16239,12 @@ def table_of(wrappers: Iterable[Status]) -> str:
 
 
 def read_operand(operand: str) -> str:
-    data = sys.stdin.buffer.read(PROMPT_LIMIT + 1) if operand == "-" else os.fsencode(operand)
+    data = os.fsencode(operand)
+    if operand == "-":
+        with refusing("cannot read the prompt from stdin"):
+            if sys.stdin is None:
+                raise Refusal("it is closed")
+            data = sys.stdin.buffer.read(PROMPT_LIMIT + 1)
     if len(data) > PROMPT_LIMIT:
         raise Refusal(f"a prompt can be {PROMPT_LIMIT // 1024} KB at most")
     with refusing("the prompt is not UTF-8 text"):
@@ -15570,12 +16358,18 @@ class Watcher:
 
 def judge_run(reply: ControlReply) -> int:
     """The exit status of an ask. Whatever is no success gets its reason on stderr."""
-    if reply.outcome == Step.DONE.value:
+    if reply.outcome == "done":
         return 0
     if reply.outcome:
         failure = f"the run failed. {one_line(reply.reason)}".strip()
-        warn("the run was interrupted" if reply.outcome == Step.INTERRUPTED.value else failure)
+        warn("the run was interrupted" if reply.outcome == "interrupted" else failure)
         return Exit.RUN_FAILED
+    if reply.phase == Phase.BACKGROUND.name:
+        warn("the turn has ended, but work that it began goes on; ask --resume waits for that")
+        return Exit.WORK_GOES_ON
+    if reply.phase:
+        warn("the agent's log does not show that the run ended well, or with an answer")
+        return Exit.NO_EVIDENCE
     if reply.is_unproven:
         warn(UNPROVEN["ask"])
         return Exit.NO_EVIDENCE
@@ -15599,7 +16393,7 @@ class ControlClient:
             return int(self._loop.run(self._in_time(understand(self._options, operands))))
         except Refusal as refusal:
             if "--json" in self._options:
-                print(json.dumps({"error": str(refusal), "code": refusal.status}))
+                print_json({"error": str(refusal), "code": refusal.status})
             raise
         finally:
             self._loop.let_go()
@@ -15618,7 +16412,7 @@ class ControlClient:
 
     def _print(self, value: object, text: str) -> None:
         if "--json" in self._options:
-            print(json.dumps(value), flush=True)
+            print_json(value)
         elif text:
             print_text(text)
 
@@ -15668,7 +16462,7 @@ class ControlClient:
             return judge_run(reply)
         if reply.is_unproven:
             warn(UNPROVEN[action])
-        if action == "read" and status.outcome in (Step.ERROR.value, Step.INTERRUPTED.value):
+        if action == "read" and status.outcome in ("error", "interrupted"):
             warn(f"the last run {RESULTS[status.outcome]}, so this is not a whole answer")
         return 0
 
@@ -16252,13 +17046,13 @@ def dispatch(arguments: list[str]) -> int:
     else:
         options, operands = parse_options(arguments, OPTIONS)
     if "--help" in options or "-h" in options:
-        print(USAGE, end="")
+        print_text(USAGE.rstrip())
         return 0
     if is_ctl:
         free_descriptors()
         return ControlClient(users_environment(), options).run(operands)
     if "--version" in options:
-        print(f"inputlock {__version__}")
+        print_text(f"inputlock {__version__}")
         return 0
     if "--pane" in options:
         return run_pane(options["--pane"])
