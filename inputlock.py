@@ -4994,11 +4994,15 @@ class Command(NamedTuple):
     def spelling(self) -> str:
         return f"/{self.names.split()[0]} {self.usage}".strip()
 
+    @property
+    def takes_any_text(self) -> bool:
+        """If such a command is refused, the user's words must not be lost."""
+        return self.usage not in ("[N]", self.usage.lower())
+
     def accepts(self, operand: str) -> bool:
         if self.usage == "[N]":
             return re.fullmatch("[0-9]{0,6}", operand) is not None
-        takes_any_text = self.usage != self.usage.lower()
-        return takes_any_text or operand in ["", *re.findall(r"\w+", self.usage)]
+        return self.takes_any_text or operand in ["", *re.findall(r"\w+", self.usage)]
 
     def run(self, operand: str, show: Show) -> bool:
         """Shows what the handler has to say, or why it refused. Says whether it went ahead."""
@@ -5073,7 +5077,7 @@ STRAY_RETURN_S = 60.0
 RESTORABLE_LIMIT = 20
 REST_PIECES_LIMIT = 4096
 SHAPE_REACH = 2000  # Only this many characters are looked at to tell a sentence from a stray.
-SIGN_OF_A_SENTENCE = r"\S\s|\s\S|\w[,:，：、]"
+SIGN_OF_A_SENTENCE = r"\S[^\S\n]|\s\S|\w[,:，：、]"  # A copied token may end in a newline.
 ENDS_IN_A_SEAM = r"[\s,.:;?!，．。、：；？！]"
 BEGINS_WITH_A_SEAM = (" ", "\u3000", ",", "，")
 NEW_LINE = Event(Kind.KEY, b"", text="\n")
@@ -5515,7 +5519,8 @@ class AgentInput:
         self.outbox.add(key.raw)
         self._has_press[key.base_key] = True
         is_shortcut = "+" in key.name or key.name in FUNCTION_KEYS
-        if is_shortcut and key.name not in (*EDITING_KEYS, *ENTERS, *self.keys.interrupt):
+        keys = self.keys
+        if is_shortcut and key.name not in (*EDITING_KEYS, *ENTERS, *keys.interrupt, *keys.look):
             self.note_shortcut()
 
     def note_shortcut(self) -> None:
@@ -5654,7 +5659,8 @@ class AgentEditor:
         desk.agent.insert(BACKSPACE.raw * sum(1 for char in typed if cells(char)))
         self.forget()
         command, operand = found
-        if not command.run(operand, desk.notices.say) and operand:
+        has_gone_ahead = command.run(operand, desk.notices.say)
+        if operand and command.takes_any_text and not has_gone_ahead:
             self._insert(Event(Kind.PASTE, b"", text=typed))
         return True
 
@@ -5957,6 +5963,13 @@ class Router:
                 return *found, text
         return None
 
+    def update(self) -> None:
+        """Call it after each reading of the agent."""
+        if self._desk.agent.reading.menu is Menu.NONE:
+            self._escaped_at = NEVER
+        if not self.typing_passes:
+            self._line_has_the_keys = False
+
     def settle_line(self, key: Event) -> None:
         """Decides, before the key is routed, whether it goes on with what was typed earlier."""
         draft = self._desk.draft
@@ -6065,9 +6078,6 @@ class Router:
         else:
             self._drop_at_lock(key)
 
-    def note_menu_closed(self) -> None:
-        self._escaped_at = NEVER
-
     def _discard(self, key: Event) -> None:
         self._dialogs.discard(key)
 
@@ -6105,7 +6115,7 @@ class Router:
 
     def _clear(self, key: Event) -> None:
         if self._desk.draft.clear():
-            self._desk.notices.say("cleared · /restore brings it back")
+            self._desk.notices.say("text cleared · /restore brings it back")
         if self._desk.agent.reading.dialog.has_the_keys:
             self._dialogs.turn_to()
 
@@ -6132,7 +6142,7 @@ class Router:
         desk = self._desk
         desk.draft.remove_command(text)
         has_gone_ahead = command.run(operand, desk.notices.say)
-        if operand and not has_gone_ahead:
+        if operand and command.takes_any_text and not has_gone_ahead:
             refused = Line([Event(Kind.KEY, b"", text=text)])
             refused.end(desk.host.now)
             desk.draft.begin(refused)
@@ -6237,8 +6247,7 @@ class Keyboard:
         lock.follow(reading.running)
         lock.note_dialog(reading.dialog is not Dialog.NONE or reading.menu is Menu.PICKER)
         self.dialogs.update(before, reading)
-        if reading.menu is Menu.NONE:
-            self.router.note_menu_closed()
+        self.router.update()
         if (state, before.dialog) != (lock.state, reading.dialog):
             desk.notices.forget_drop()
         if reading.dialog is not before.dialog:
@@ -6468,6 +6477,8 @@ class LockCommands:
     def _toggle(self) -> None:
         desk = self._desk
         if not desk.draft and desk.lock.state is State.IDLE:
+            if desk.draft.has_put_text_away:
+                desk.notices.say("the text has left this row · type /restore to bring it back")
             return
         self._turn_to_the_agent()
         if not desk.draft:
@@ -13581,6 +13592,8 @@ class Hints:
         is_ended = bool(desk.draft.line) and not desk.draft.line.is_open
         if hint := self.for_dropped_key():
             return hint
+        if is_ended and (hint := self._for_dialog()):
+            return warning(*(dotted("not sent", form) for form in hint.forms))
         if message := desk.notices.text or (news if owner not in LOCKED_OWNERS else ""):
             unsent = "not sent" if is_ended else ""
             return warning(dotted(unsent, message), dotted(unsent, one_line(message, 30)))
@@ -13589,8 +13602,10 @@ class Hints:
         if owner in LINE_OWNERS and (names := self._commands_being_typed()):
             return Hint([" ".join(names[:count]) for count in range(len(names), 0, -1)])
         if hint := self._for_dialog():
-            forms = [dotted("not sent", form) for form in hint.forms]
-            return warning(*forms, "not sent") if is_ended else hint
+            return hint
+        is_mistyped = is_ended and re.fullmatch(r"/\w+", desk.draft.line.editor.part(0, 20))
+        if is_mistyped and desk.lock.running and self._takes_commands:
+            return warning("not sent, and no command of inputlock · / lists them", "not sent")
         if is_ended or self._keyboard.editor.takes_typing:
             return self._for_unsent()
         return Hint(self._way_to_the_prompt())
@@ -13598,7 +13613,7 @@ class Hints:
     def _commands_being_typed(self) -> list[str]:
         typed = self._desk.draft.line.possible_commands()[:1]
         commands = self._desk.commands.could_become(typed[0], TypedIn.LINE) if typed else []
-        names = [f"/{command.names.split()[0]}" for command in commands]
+        names = [f"/{command.names.split()[0]}" for command in commands if command.has_a_use()]
         return sorted(names, key=lambda name: name != "/stop")
 
     def _way_to_the_prompt(self) -> list[str]:
@@ -13681,6 +13696,7 @@ class Banner:
         hint = self._hints.for_dropped_key() or self._hints.for_state()
         if notices.drop or notices.text:
             news = "" if notices.drop else notices.text
+            hint = hint if hint.is_warning else Hint()
         elif badge is NO_BADGE and not (hint.forms or news):
             news = self._first_words()
         news = one_line(news, max(STATE_CELLS, room - STATE_CELLS if badge.name else room))
@@ -15952,6 +15968,9 @@ class Pump:
         self.terminal_gone = False
         self._deadline: float | None = 0.0
         self._unrelayed = b""
+        # After a long absence of ours, a full pty means that the agent is blocked in a write.
+        self._turns_since_absence = 0
+        self._read_since_absence = 0  # bytes
 
     def run(self, is_done: Callable[[], object], patience: float | None = None) -> None:
         give_up = None if patience is None else time.monotonic() + patience
@@ -15986,18 +16005,22 @@ class Pump:
         # The order matters: no key is judged before the signals that came with it.
         last_turn_at = self._loop.now
         ready = self._loop.turn(readers, writers, deadline)
+        # If we were stopped just after select, the keys that came meanwhile show a turn later.
+        self._turns_since_absence += 1
+        if is_backed_up or self._loop.now > last_turn_at + LONG_ABSENCE_S:
+            self._turns_since_absence = 0
+            self._read_since_absence = 0
         if self._loop.caught:
             self._take_signals()
         has_keys = terminal.reader in ready or relay.has_keys_to_judge()
         if has_keys and (child.master in ready or is_backed_up):
             # The report of a dialog can lie behind other output. A flood must not keep keys out.
-            enough = min(len(relay.to_terminal) + PTY_CAPACITY, 4 * OUTPUT_QUEUE_LIMIT)
-            was_away = is_backed_up or self._loop.now > last_turn_at + LONG_ABSENCE_S
-            if self._drain(enough) >= PTY_MAY_BE_FULL and was_away:
-                relay.note_backlog()
+            self._drain(enough=min(len(relay.to_terminal) + PTY_CAPACITY, 4 * OUTPUT_QUEUE_LIMIT))
         elif child.master in ready:
             self._read_agent()
         if terminal.reader in ready:
+            if self._turns_since_absence <= 1 and self._read_since_absence >= PTY_MAY_BE_FULL:
+                relay.note_backlog()
             keys = read_some(terminal.reader)
             self.terminal_gone = keys == b""
             if keys:
@@ -16023,23 +16046,19 @@ class Pump:
             self._child.resize(self.relay.agent_size)
         self._write()
 
-    def _read_agent(self) -> int:
-        """Returns how many bytes there were."""
+    def _read_agent(self) -> bool:
         data = self._child.read()
+        self._read_since_absence += len(data)
         self._unrelayed = data
         self.relay.from_agent(data)
         self._unrelayed = b""
-        return len(data)
+        return bool(data)
 
-    def _drain(self, enough: float = math.inf) -> int:
-        """Reads until the pty is empty, or enough bytes wait for the terminal. Returns how many."""
-        total = 0
+    def _drain(self, enough: float = math.inf) -> None:
+        """Reads until the pty is empty, or until enough bytes wait for the terminal."""
         for _ in range(FINAL_READS):
-            count = self._read_agent()
-            total += count
-            if not count or len(self.relay.to_terminal) > enough:
-                break
-        return total
+            if not self._read_agent() or len(self.relay.to_terminal) > enough:
+                return
 
     def _write(self) -> None:
         to_terminal = self.relay.to_terminal
