@@ -10,7 +10,14 @@ import shlex
 import pytest
 
 from harness import INPUTLOCK, hands_off, program, until
-from harness.agents import THREE_MORE, answer_dialog, await_prompt, begin_run, started
+from harness.agents import (
+    THREE_MORE,
+    answer_dialog,
+    await_prompt,
+    begin_run,
+    press_the_stop_keys,
+    started,
+)
 from harness.model import Call, Fail, Hold
 from harness.scripts import in_background
 from harness.terminals import TOGGLE
@@ -45,15 +52,6 @@ def lock_states(world):
     """The first letter of each state that the log has."""
     words = re.findall(r"(IDLE|WATCH|OVERRIDE);", (world.root / "log").read_text())
     return "".join(word[0] for word in words)
-
-
-def press_the_stop_keys(pane):
-    """Copilot stops only if the second Esc comes soon after the first."""
-    pane.press("\x1b")
-    hands_off(0.2)
-    pane.send("\x1b")
-    pane.press("\x03")
-    pane.banner_shows("key dropped")
 
 
 def locks_while_it_compacts(world, pane):

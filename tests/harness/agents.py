@@ -96,6 +96,16 @@ def kimi(world):
     return []
 
 
+def older_claude(world):
+    claude(world)
+    return ["--permission-mode", "default"]
+
+
+def older_codex(world):
+    codex(world)
+    return []
+
+
 class Recipe(NamedTuple):
     set_up: object
     ready: str  # on screen once it takes a prompt
@@ -104,7 +114,8 @@ class Recipe(NamedTuple):
     folder: str = "agents"  # in which it is installed
 
     def command(self, world):
-        return [installed(self.folder, self.set_up.__name__), *self.set_up(world)]
+        program = self.set_up.__name__.removeprefix("older_")
+        return [installed(self.folder, program), *self.set_up(world)]
 
     def shell(self, command, **more):
         if self.shell_tool == "exec_command":
@@ -126,6 +137,11 @@ THREE_MORE = {
     "kimi": Recipe(kimi, "context: ", "Bash", "Approve once", "more-agents"),
 }
 EVERY_RECIPE = {**ALL_FIVE, **THREE_MORE}
+OLDER = {
+    "older-claude": RECIPES["claude"]._replace(set_up=older_claude, folder="older-agents"),
+    "older-codex": RECIPES["codex"]._replace(set_up=older_codex, folder="older-agents"),
+}
+EVERY_VERSION = {**EVERY_RECIPE, **OLDER}
 all_five = pytest.mark.parametrize(
     "name", ["pi", *(pytest.param(name, marks=pytest.mark.agents) for name in RECIPES)]
 )
@@ -133,7 +149,7 @@ all_five = pytest.mark.parametrize(
 
 def await_prompt(pane, name):
     """Each agent draws its prompt before it listens."""
-    pane.shows(EVERY_RECIPE[name].ready)
+    pane.shows(EVERY_VERSION[name].ready)
 
     def takes_keys():
         pane.press("\x15~")
@@ -147,7 +163,7 @@ def await_prompt(pane, name):
 
     until(takes_keys, pane.text)
     pane.send("\x15")
-    if name == "codex":  # It reports work for a moment as it starts, and the lock may hold a key.
+    if "codex" in name:  # It reports work for a moment as it starts, and the lock may hold a key.
         until(is_cleared, pane.text)
 
 
@@ -156,7 +172,7 @@ def started(world, name, *options, wrapped=True, tells_colours=True, **size):
     if tells_colours:
         world.tmux("set", "-g", "window-style", "fg=#dddddd,bg=#101010")
     wrapper = [*INPUTLOCK, "--log", world.root / "log", *options] if wrapped else []
-    pane = world.pane(*wrapper, *EVERY_RECIPE[name].command(world), **size)
+    pane = world.pane(*wrapper, *EVERY_VERSION[name].command(world), **size)
     await_prompt(pane, name)
     return pane
 
@@ -176,8 +192,17 @@ def begin_run(world, pane, prompt, *ending, then=()):
     return hold
 
 
+def press_the_stop_keys(pane):
+    """Copilot stops only if the second Esc comes soon after the first."""
+    pane.press("\x1b")
+    hands_off(0.2)
+    pane.send("\x1b")
+    pane.press("\x03")
+    pane.banner_shows("key dropped")
+
+
 def answer_dialog(pane, name):
-    pane.shows(EVERY_RECIPE[name].dialog)
+    pane.shows(EVERY_VERSION[name].dialog)
     pane.banner_shows("DIALOG")
     pane.press("\r")
 
