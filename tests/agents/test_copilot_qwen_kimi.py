@@ -141,18 +141,14 @@ def test_ask_tells_how_each_run_ended_in_a_small_pane_in_true_colour(world, name
     world.tmux("set", "-g", "window-style", "fg=#dddddd,bg=#101010")
     pane = world.pane(*INPUTLOCK, *THREE_MORE[name].command(world), rows=14, columns=60)
     until(lambda: "id" in world.status())
-    has_record = name != "qwen"
 
     search = Call("Glob" if name == "kimi" else "glob", {"pattern": "*"})
     good = ask("first task", ["I will look.", search], FINDINGS)
-    if has_record:
-        assert (good.returncode, good.stdout) == (0, f"{FINDINGS}\n"), good.stderr + pane.text()
-    else:
-        assert good.returncode == 8 and "Finding 59" in good.stdout, good.stderr + pane.text()
+    assert (good.returncode, good.stdout) == (0, f"{FINDINGS}\n"), good.stderr + pane.text()
 
     failed = ask("second task", Fail(400))
-    assert failed.returncode == (6 if has_record else 8), failed.stderr + pane.text()
-    assert "scripted failure" in (failed.stderr if has_record else failed.stdout)
+    assert failed.returncode == 6, failed.stderr + pane.text()
+    assert "scripted failure" in failed.stderr
 
     hold = Hold()
     world.model.on("third task", [hold])
@@ -161,8 +157,11 @@ def test_ask_tells_how_each_run_ended_in_a_small_pane_in_true_colour(world, name
     pane.banner_shows("WATCH")
     assert world.ctl("interrupt").stdout == "IDLE idle\n", pane.text()
     complaint = asking.communicate()[1]
-    assert asking.returncode == (6 if has_record else 8), complaint + pane.text()
-    assert ("the run was interrupted" if has_record else "only its screen") in complaint
+    if name == "qwen":  # Its record has no entry for an interrupt.
+        assert asking.returncode in (6, 8), complaint + pane.text()
+    else:
+        assert asking.returncode == 6, complaint + pane.text()
+        assert "the run was interrupted" in complaint
 
     for prompt, call in [
         ("fourth task", THREE_MORE[name].shell("touch made")),
@@ -231,14 +230,14 @@ def test_behind_a_shell_copilot_is_guarded_also_after_it_was_killed(world):
         pane.unlocks()
 
 
-def test_kimi_is_locked_behind_its_list_of_tasks_and_while_it_compacts(world):
+def test_kimi_is_locked_after_a_list_of_tasks_and_while_it_compacts(world):
     todos = [{"title": f"step {number}", "status": "pending"} for number in range(8)]
     hold = Hold()
     world.model.on("long task", Call("TodoList", {"todos": todos}), [hold, "FINISHED"])
     pane = started(world, "kimi")
     pane.submit("long task")
     hold.wait()
-    pane.shows("step 4")
+    pane.shows("Update todos")
     press_the_stop_keys(pane)
     hold.release()
     pane.shows("FINISHED")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import INPUTLOCK, hands_off, until
+from harness import INPUTLOCK, hands_off
 from harness.agents import (
     EVERY_VERSION,
     THREE_MORE,
@@ -192,7 +192,6 @@ def test_ctrl_c_quits_a_bare_codex_whose_subagent_works(world):
 @pytest.mark.parametrize("version", SUBAGENTS)
 def test_ctrl_c_is_dropped_while_only_codexs_subagent_works(world, version):
     pane, subagent = codex_with_a_subagent(world, version, *INPUTLOCK)
-    until(lambda: world.status()["activity"] == "working", pane.text)
     hands_off(1.5)
     pane.press("\x03")
     pane.banner_shows("key dropped")

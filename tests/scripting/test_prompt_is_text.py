@@ -4,6 +4,7 @@ import pytest
 
 from harness import hands_off, until
 from harness.agents import EVERY_VERSION, begin_run, prompts, started, update_settings
+from harness.scripts import in_background
 from harness.world import write
 
 LIKE_COMMANDS = (
@@ -85,6 +86,22 @@ def test_nor_does_gemini_with_vims_keys_whose_editor_then_looks_as_usual(world, 
 
     monkeypatch.setitem(EVERY_VERSION, "gemini", recipe._replace(set_up=gemini, ready="[INSERT]"))
     sends_nothing_to_the_shell(world, started(world, "gemini"), "gemini")
+
+
+@pytest.mark.agents
+def test_a_prompt_reaches_a_gemini_that_is_slow_to_read_it(world):
+    """Gemini takes an Enter that it reads along with a paste for a line break."""
+    pane = started(world, "gemini")
+    world.model.on("first task", "HEARD")
+    commands = pane.processes().items()
+    geminis = [pid for pid, command in commands if command.split()[0].endswith("node")]
+    hands_off(1.5)
+    world.run("kill", "-STOP", *geminis)
+    asking = in_background(world, "ask", "first task")
+    hands_off(3)
+    world.run("kill", "-CONT", *geminis)
+    answer, complaint = asking.communicate()
+    assert (asking.returncode, answer) == (0, "HEARD\n"), complaint + pane.text()
 
 
 @pytest.mark.agents
