@@ -58,7 +58,7 @@ class ScriptedBackend(inputlock.ChatBackend):
 class ScriptedAgent(inputlock.MainAgent):
     """Works and rests as its pty says, and keeps the merges that it is given."""
 
-    has_our_chat = True
+    forks_for_a_chat = True
 
     def __init__(self, terminal):
         super().__init__(terminal)

@@ -3,7 +3,7 @@
 from harness.model import Hold
 
 ALT_W = "\x1bw"
-TITLE = "── btw ·"
+TITLE = "╭─ side chat ·"
 SETUPS = {
     "fullscreen": ("pi", "--tui-mode", "fullscreen"),
     "regular": ("pi", "--tui-mode", "regular"),
