@@ -54,7 +54,7 @@ def test_a_run_with_a_retry_a_tool_and_a_dialog_survives_the_keyboard(world, nam
     ):
         pane.press(keys)
     pane.shows("my draft")
-    pane.banner_shows("…x")
+    pane.banner_shows("› x · not sent")
     pane.press("\x1b")
     pane.send(TOGGLE + "\x15")
     pane.lacks("my draft")
@@ -131,4 +131,4 @@ def test_geminis_hand_on_a_quiet_build_does_not_unlock(world):
     until(lambda: "✦" in pane["pane_title"] or "⏲" in pane["pane_title"])
     until(lambda: "✋" in pane["pane_title"], pane.text, timeout=90)
     pane.press("\x1b")
-    pane.banner_shows("WATCH · key dropped")
+    pane.banner_shows("WATCH · Esc ignored")

@@ -20,7 +20,7 @@ def test_a_dialog_that_the_title_omits_gets_its_keys(world, reply, option, key):
     world.model.on("a task", *[reply] * 12)
     assert world.ctl("ask", "a task").returncode == 7, pane.text()
     pane.shows(option)
-    pane.banner_shows("keys pass")
+    pane.banner_shows("Enter answers it")
     pane.press(key)
     pane.lacks(option)
     until(lambda: world.status()["outcome"] == "error", pane.text)

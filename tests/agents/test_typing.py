@@ -20,7 +20,7 @@ from harness.agents import (
 from harness.model import Call, Hold
 from harness.terminals import TOGGLE, pasted
 from harness.world import write
-from inputlock import RELOCK_AFTER_ENTER_S
+from inputlock import PAUSE_S, RELOCK_AFTER_ENTER_S
 
 FIRST_HALF = "and then "
 SECOND_HALF = "also update the 2 readme files"
@@ -50,14 +50,15 @@ def test_a_sentence_does_not_answer_the_dialog_that_opens_under_it(world, name):
     pane.spell(FIRST_HALF)
     hold.release()
     pane.spell(SECOND_HALF)
-    pane.banner_shows("a dialog waits")
+    pane.banner_shows("Enter ends this line")
     pane.send("\r")
     assert is_waiting(world, pane, name)
     answer_dialog(pane, name)
     pane.shows("FINISHED")
     assert (world.project / "made").exists()
-    pane.banner_shows("Enter sends")
-    pane.send(TOGGLE)
+    pane.banner_shows("/restore brings it back")
+    assert SECOND_HALF not in str(world.model.requests)
+    pane.spell("/restore\r")
     pane.shows(FIRST_HALF + SECOND_HALF)
 
 
@@ -79,10 +80,15 @@ def test_a_sentence_arrives_whole_across_the_end_of_a_run_and_across_the_toggle(
     pane.banner_shows("WATCH")
     pane.spell("Do NOT ")
     first.release()
-    pane.banner_shows("Enter sends")
+    pane.banner_shows("DRAFT › Do NOT")
+    hands_off(PAUSE_S + 0.5)
     second = Hold()
     world.model.on("users table", ["Begun.\n\n", second, "SPARED"])
     pane.spell("drop the users table\r")
+    pane.banner_shows("Do NOT drop the users table · not sent")
+    assert "users table" not in str(world.model.requests)
+    pane.send(TOGGLE)
+    pane.press("\r")
     hears(world, pane, "Do NOT drop the users table")
 
     pane.banner_shows("WATCH")
@@ -94,7 +100,7 @@ def test_a_sentence_arrives_whole_across_the_end_of_a_run_and_across_the_toggle(
     pane.spell("orders\r")
     pane.banner_shows("WATCH")
     pane.send("\x1b")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Esc ignored")
     second.release()
     hears(world, pane, "nor 表 orders")
 
@@ -142,9 +148,9 @@ def test_with_only_a_subagent_at_work_claude_gets_typing_and_no_interrupt(world)
     pane.submit("delegate")
     subagent.wait()
     pane.banner_shows("GUARD")
-    for key in ("\x1b", "\x03"):
+    for key, label in {"\x1b": "Esc", "\x03": "Ctrl+C"}.items():
         pane.press(key)
-        pane.banner_shows("key dropped")
+        pane.banner_shows(f"{label} ignored")
     pane.spell("next one\r")
     hears(world, pane, "next one")
     assert world.status()["activity"] == "working"
@@ -182,7 +188,7 @@ def test_the_click_that_focuses_the_window_does_not_press_opencodes_allow(world)
     click = f"{place}M{place}m"
     pane.press("\x1b[O")
     pane.press("\x1b[I" + click)
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Click ignored")
     assert is_waiting(world, pane, "opencode")
     pane.press(click)
     until((world.project / "made").exists, pane.text)
@@ -221,10 +227,13 @@ def test_an_unlock_does_not_lapse_while_the_user_reads_a_picker(world, name):
 @all_five
 @pytest.mark.parametrize(
     ("first", "rest", "whole"),
-    [("port 80", "\x7f\x7f443", "port 443"), ("edit build", "/old\nnow", "edit build/old\nnow")],
+    [
+        ("use ", "port 80\x7f\x7f443", "use port 443"),
+        ("edit build", "/old\nnow", "edit build/old\nnow"),
+    ],
     ids=["backspace", "slash"],
 )
-def test_the_halves_of_a_sentence_join_as_bare_typing_would(world, name, first, rest, whole):
+def test_the_toggle_joins_the_line_to_the_editors_text_as_typed(world, name, first, rest, whole):
     pane = started(world, name)
     hold = begin_run(world, pane, "long task", "FINISHED")
     pane.banner_shows("WATCH")
@@ -234,7 +243,8 @@ def test_the_halves_of_a_sentence_join_as_bare_typing_would(world, name, first, 
     pane.banner_shows("WATCH")
     pane.spell(rest)
     hold.release()
-    pane.banner_shows("Enter sends")
+    pane.banner_shows("DRAFT")
+    pane.press(TOGGLE)
     pane.press("\r")
     hears(world, pane, whole)
 
@@ -296,7 +306,7 @@ def test_in_guard_esc_closes_a_menu_and_the_run_goes_on(world, name):
         pane.press("\x1b")
         pane.lacks(menu)
         pane.press("\x1b")
-        pane.banner_shows("key dropped")
+        pane.banner_shows("Esc ignored")
         pane.press("x")
     hold.release()
     pane.shows("FINISHED")

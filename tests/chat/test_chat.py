@@ -168,7 +168,7 @@ def test_dialogs_on_both_sides(world):
     pane.press("another\r")
     pane.shows(" ok", "Esc closes")
     pane.send("\x1b[27u\r")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Enter ignored")
     assert not (world.project / "ran").exists()
     pane.press("\r")
     until((world.project / "ran").exists)

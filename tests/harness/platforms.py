@@ -26,6 +26,7 @@ LINUX_ONLY = [
 BSD_RUN = [
     "tests/mac/*",
     "tests/system/test_wrapper.py::*",
+    "tests/system/test_stall.py::*",
     "tests/scripting/test_ctl.py::*",
     "tests/companion/test_processes.py::*",
     "tests/companion/test_patterns.py::*",

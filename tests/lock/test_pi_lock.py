@@ -33,7 +33,7 @@ def test_the_run_and_the_draft_survive_a_lean_on_the_keyboard(world, setup):
     pane.send(TOGGLE)
     pane.press(MASHING + "\x1b[5~")
     pane.press("\x1b")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Esc ignored")
     hold.release()
     pane.shows("FINISHED")
     pane.unlocks()
@@ -43,9 +43,7 @@ def test_the_run_and_the_draft_survive_a_lean_on_the_keyboard(world, setup):
     assert not [line for line in pane.history() if "WATCH" in line or "aborted" in line]
 
 
-@pytest.mark.parametrize(
-    "keys", [[TOGGLE, "\x1b"], ["\x1d", "\x1b"], ["/stop\r", TOGGLE]], ids=repr
-)
+@pytest.mark.parametrize("keys", [[TOGGLE, "\x1b"], ["\x1d", "\x1b"], ["/stop\r"]], ids=repr)
 def test_a_run_can_be_stopped_and_the_follow_up_is_still_there(world, keys):
     pane, _ = working(world)
     pane.press("and also this\r")
@@ -54,6 +52,10 @@ def test_a_run_can_be_stopped_and_the_follow_up_is_still_there(world, keys):
         pane.press(key)
     pane.shows("aborted")
     pane.unlocks()
+    if keys == ["/stop\r"]:  # Unlike the toggle, it does not put the text in Pi's editor.
+        pane.banner_shows("/restore brings it back")
+        pane.submit("/restore")
+    pane.shows("and also this")
     assert len(world.model.requests) == 1
     pane.press("\r")
     hears(world, pane, "and also this")
@@ -95,7 +97,7 @@ def test_retries_and_compaction_stay_locked(world, version):
     hold.wait()
     pane.banner_shows("WATCH")
     pane.send("\x1b")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Esc ignored")
     hold.release()
     pane.unlocks()
     assert "cancelled" not in pane.text().lower()
@@ -138,7 +140,7 @@ def test_a_dialog_of_several_steps_loses_no_key(world):
     assert world.model.tool_results() == ["green/Ada"]
 
 
-def test_a_picker_and_an_external_editor_get_the_keys(world):
+def test_a_picker_and_an_editor_that_reads_whole_lines_get_the_keys(world):
     world.env["EDITOR"] = str(
         write(world.root / "editor", "#!/bin/sh\necho EDITING; read x; echo $x >$1")
     )
@@ -152,10 +154,10 @@ def test_a_picker_and_an_external_editor_get_the_keys(world):
     pane.banner_shows("WATCH")
     pane.send(TOGGLE + "\x07")
     pane.shows("EDITING")
-    pane.send(TOGGLE)
-    pane.banner_shows("DIALOG")
+    pane.banner_shows("EDITOR")
     pane.send("from outside\r")
     pane.shows("from outside", "Working")
+    pane.press(TOGGLE)
     pane.banner_shows("WATCH")
 
 
@@ -168,7 +170,7 @@ def test_the_expand_key_passes_only_if_allowed(world):
     pane.shows("118", "WATCH")
     assert " 103" not in pane.text()
     pane.press("\x0f")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Ctrl+O ignored")
     pane.press("\x19")
     pane.shows(" 103")
 
@@ -177,11 +179,11 @@ def test_in_guard_the_users_own_stop_key_is_dropped_and_typing_passes(world):
     write(world.pi_folder / "keybindings.json", {"app.interrupt": "f8", "app.exit": "f7"})
     pane, hold = working(world, options=["--lock-mode", "interrupts"])
     pane.banner_shows("GUARD")
-    for key in ("\x1b[19~", "\x1b[18~", "\x03"):
+    for key, label in {"\x1b[19~": "F8", "\x1b[18~": "F7", "\x03": "Ctrl+C"}.items():
         pane.press(key)
-        pane.banner_shows("key dropped")
+        pane.banner_shows(f"{label} ignored")
         pane.press("x\x7f")
-        pane.lacks("key dropped")
+        pane.lacks("ignored")
     pane.press("and  more\x01\x04\x04\x04\x04\x04\r")
     hold.release()
     hears(world, pane, "more")
@@ -197,7 +199,7 @@ def test_jumping_to_the_top_and_the_end_passes_in_fullscreen(world):
     pane.shows("row 0")
     pane.press("\x1b[1;5F")
     pane.shows("row 39")
-    assert "dropped" not in pane.banner()
+    assert "ignored" not in pane.banner()
 
 
 def test_scrolling_passes_and_clicks_on_the_editor_do_not(world):

@@ -32,7 +32,7 @@ def test_lock_unlock_toggle_and_hooks(world):
     assert {step: world.ctl(*step.split()).stdout.strip() for step in steps} == steps
     world.ctl("lock")
     pane.send("\x03")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Ctrl+C ignored")
     assert puppet.heard() == b""
 
 
@@ -178,7 +178,7 @@ def test_send_and_wait_with_pi(world):
     assert world.ctl("wait").stdout == "blocked\n"
     said = [text_of(m) for m in world.model.requests[-1]["messages"] if m["role"] == "user"]
     assert said == ["/first\nline", "second"]
-    pane.banner_shows("Enter turns to the dialog")
+    pane.banner_shows("Enter switches to the dialog")
     pane.press("\r")
     answer_dialog(pane, "pi")
     pane.unlocks()

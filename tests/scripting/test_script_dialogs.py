@@ -47,7 +47,7 @@ def test_resume_waits_for_a_person_to_answer(world):
     pane = at_a_dialog(world, "pi")
     assert world.ctl("ask", "--resume", "--timeout", "0.5").returncode == 4
     resuming = background(world, *world.ctl_command("ask", "--resume"))
-    pane.banner_shows("keys pass ·")
+    pane.banner_shows("DIALOG · Enter answers it")
     pane.press("\r")
     assert resuming.communicate()[0] == "FINISHED\n"
 

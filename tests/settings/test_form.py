@@ -5,6 +5,7 @@ import json
 import pytest
 
 from harness.model import Hold
+from harness.puppet import WORKING
 from harness.rig import Rig
 from harness.world import write
 from inputlock import SCHEMA, InputDecoder, SettingsForm
@@ -88,6 +89,31 @@ def test_discard_and_reset_draft_write_nothing_by_themselves(tmp_path):
     assert not form.path.exists()
     form.type(SAVE)
     assert json.loads(form.path.read_text()) == {"unlockPolicy": "agent-settled"}
+
+
+@pytest.mark.parametrize("toggle_key", ["f9", "ctrl+alt+i"])
+@pytest.mark.parametrize("way", ["the button", "the command"])
+def test_a_reset_removes_keys_from_the_file_so_the_second_toggle_works_again(
+    tmp_path, way, toggle_key
+):
+    chosen = {"toggleKey": toggle_key, "relockAfterMs": 9000, "process": {"backend": "off"}}
+    write(tmp_path / "inputlock/config.json", {**chosen, "future": 1})
+    form = Form(tmp_path)
+    if way == "the button":
+        form.type(RESET + SAVE)
+    else:
+        form.view.open("reset")
+        form.rig.wait(1)
+        form.type("\r")
+    stored = json.loads(form.path.read_text())
+    assert stored["future"] == 1
+    assert not set(stored) & set(chosen)
+
+    form.rig.say(WORKING)
+    form.rig.wait(1)
+    assert "Ctrl+] unlocks" in form.rig.banner()
+    form.type("\x1d")
+    assert "OVERRIDE" in form.rig.banner()
 
 
 def test_the_draft_survives_a_file_that_does_not_parse(tmp_path):
@@ -194,7 +220,7 @@ def test_saving_and_resetting_take_effect_at_once(world):
     pane.submit("/herdr-config reset")
     pane.shows("Unlock key: f9 → ctrl+alt+i")
     pane.press("\r")
-    pane.shows("The defaults are in force", "Ctrl+Alt+I or Ctrl+] locks")
+    pane.shows("The defaults are in force", "Ctrl+] locks")
     assert "f9" in world.config.with_suffix(".json.bak").read_text()
     hold.release()
     pane.banner_shows("future is not a setting")

@@ -147,7 +147,7 @@ def test_an_error_in_the_companion_or_the_bridge_leaves_the_lock_on(world, funct
     pane.shows(notice)
     second.wait()
     pane.press("\x1b")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Esc ignored")
     second.release()
     pane.shows("FINISHED")
     logged_once(world)

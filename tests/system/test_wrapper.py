@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from harness import INPUTLOCK, hands_off, is_alive, program, until
-from harness.puppet import BLOCKED, WORKING, Puppet
+from harness import INPUTLOCK, is_alive, program, until
+from harness.puppet import WORKING, Puppet
 from harness.terminals import TOGGLE
 from harness.world import write
 
@@ -273,7 +273,7 @@ def test_watch_lets_a_password_through_and_holds_for_the_rest(world):
     pane.banner_shows("WATCH")
     pane.press("stray\x03")
     pane.press("\x03")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Ctrl+C ignored")
     pane.send(TOGGLE + "yes\r")
     pane.shows("answer yes", "[exit 0]")
     log = (world.project / "log").read_text()
@@ -315,23 +315,6 @@ def test_doctor_shows_settings_problems_and_keys(world):
     terminal.send("q")
     assert terminal.wait() == 1
     assert terminal.is_restored()
-
-
-@pytest.mark.parametrize("kilobytes", [1, 10])  # A pty holds 11 KB at least.
-def test_after_a_stall_all_that_the_agent_has_said_is_read_before_any_key(world, kilobytes):
-    puppet = Puppet(world)
-    terminal = world.pty(*INPUTLOCK, "--lock-mode", "interrupts", *puppet.argv)
-    puppet.say(WORKING)
-    terminal.expect("GUARD")
-    terminal.send("and ")
-    until(lambda: puppet.heard() == b"and ")
-    terminal.process.send_signal(signal.SIGSTOP)
-    puppet.say("output.\r\n" * 113 * kilobytes + BLOCKED)
-    hands_off()
-    terminal.send("then yes\r")
-    terminal.process.send_signal(signal.SIGCONT)
-    terminal.expect("then yes")
-    assert puppet.heard() == b"and "
 
 
 @pytest.mark.parametrize("typed", ["", "my own words\r"])
