@@ -23,15 +23,21 @@ def set_editor(world):
     """Returns the file that will hold the keys that the editor gets."""
     record = write(world.root / "editor.keys", "")
     command = shlex.join([sys.executable, "-S", raw_editor.__file__, str(record)])
-    script = write(world.root / "raw-editor", f'#!/bin/sh\nexec {command} "$@"\n')
+    # Gemini gives up the terminal only to an editor whose name it knows.
+    script = write(world.root / "nano", f'#!/bin/sh\nexec {command} "$@"\n')
     script.chmod(0o755)
     world.env["EDITOR"] = str(script)
     return record
 
 
-def open_editor(pane, name):
-    for key in ("\x18", "e") if name == "opencode" else (CTRL_G,):
-        pane.press(key)
+def open_editor(pane, name, mode):
+    if name != "opencode":
+        pane.press(CTRL_G)
+    elif mode == "all":
+        pane.press("\x18")
+        pane.send("e")
+    else:  # GUARD drops Ctrl+X, since Ctrl+X, Q quits.
+        pane.submit("/editor")
     pane.shows(GREETING)
     pane.banner_shows("EDITOR · every key passes")
 
@@ -55,7 +61,7 @@ def test_the_editor_gets_every_key_and_the_run_is_guarded_afterwards(world, name
     if mode == "all":
         pane.press(TOGGLE)
 
-    open_editor(pane, name)
+    open_editor(pane, name, mode)
     for key in (ESC, "\x03", "\x1d", "\r"):
         reaches_the_editor(pane, record, key)
     hands_off(RELOCK_AFTER_ENTER_S + 1)
