@@ -141,7 +141,6 @@ def test_a_user_adds_and_changes_rows(tmp_path):
     rig = Rig(tmp_path, "mine")
     rig.say("\x1b]9;4;3\x07")
     assert rig.press("\x1b[A\x0f") == b"\x0f"
-    rig.wait(2)  # Just after a shortcut, an agent may only be making way for an editor.
     rig.say("\x1b]9;4;0\x07")
     assert rig.state == "IDLE"
     rig = Rig(tmp_path, "gemini")
