@@ -16,6 +16,7 @@ numbers = itertools.count(1)
 class Call(NamedTuple):
     name: str
     arguments: dict
+    namespace: str = ""  # Only Codex has tools in namespaces.
 
 
 class Think(NamedTuple):
@@ -24,6 +25,16 @@ class Think(NamedTuple):
 
 class Fail(NamedTuple):
     status: int
+
+
+class End(NamedTuple):
+    """How a reply ends. Each API has its own words for "length" and "filter"."""
+
+    reason: str = ""
+    tokens: int = 0  # that the request is said to have held; many make an agent compact
+
+
+PLAIN_END = End()
 
 
 class Hold:
@@ -61,7 +72,7 @@ class Hold:
                 yield self.tick.format(self.ticks)
 
 
-def chat_completions(steps):
+def chat_completions(steps, end=PLAIN_END):
     def chunk(delta, finish=None):
         choice = {"index": 0, "delta": delta, "finish_reason": finish}
         return {"id": "c", "object": "chat.completion.chunk", "model": "m", "choices": [choice]}
@@ -78,13 +89,15 @@ def chat_completions(steps):
             yield chunk({"reasoning_content": step.text})
         else:
             yield chunk({"content": step})
-    usage = {"prompt_tokens": 10, "completion_tokens": 10, "total_tokens": 20}
-    yield {**chunk({}, "tool_calls" if calls else "stop"), "usage": usage}
+    tokens = end.tokens or 10
+    usage = {"prompt_tokens": tokens, "completion_tokens": 10, "total_tokens": tokens + 10}
+    reason = {"filter": "content_filter"}.get(end.reason, end.reason)
+    yield {**chunk({}, reason or ("tool_calls" if calls else "stop")), "usage": usage}
     yield "[DONE]"
 
 
-def anthropic(steps):
-    usage = {"input_tokens": 10, "output_tokens": 10}
+def anthropic(steps, end=PLAIN_END):
+    usage = {"input_tokens": end.tokens or 10, "output_tokens": 10}
     message = {"id": f"msg_{next(numbers)}", "type": "message", "role": "assistant", "model": "m"}
     yield {"type": "message_start", "message": {**message, "content": [], "usage": usage}}
     reason = "end_turn"
@@ -100,11 +113,12 @@ def anthropic(steps):
         for delta in deltas:
             yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
+    reason = {"length": "max_tokens", "filter": "refusal"}.get(end.reason, end.reason) or reason
     yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage}
     yield {"type": "message_stop"}
 
 
-def responses(steps):
+def responses(steps, end=PLAIN_END):
     response = {"id": f"resp_{next(numbers)}"}
     yield {"type": "response.created", "response": response}
     for is_text, group in itertools.groupby(steps, lambda step: type(step) is str):
@@ -120,11 +134,19 @@ def responses(steps):
             call = next(group)
             item = {"type": "function_call", "call_id": f"call_{next(numbers)}", "name": call.name}
             item["arguments"] = json.dumps(call.arguments)
+            if call.namespace:
+                item["namespace"] = call.namespace
         yield {"type": "response.output_item.done", "item": item}
-    yield {"type": "response.completed", "response": response}
+    if end.tokens:
+        usage = {"input_tokens": end.tokens, "output_tokens": 10, "total_tokens": end.tokens + 10}
+        response = {**response, "usage": usage}
+    reason = {"length": "max_output_tokens", "filter": "content_filter"}.get(end.reason, end.reason)
+    if reason:
+        response = {**response, "status": "incomplete", "incomplete_details": {"reason": reason}}
+    yield {"type": "response.incomplete" if reason else "response.completed", "response": response}
 
 
-def gemini(steps):
+def gemini(steps, end=PLAIN_END):
     def chunk(part, **rest):
         return {"candidates": [{"content": {"role": "model", "parts": [part]}, **rest}]}
 
@@ -132,7 +154,11 @@ def gemini(steps):
         is_call = isinstance(step, Call)
         call = is_call and {"functionCall": {"name": step.name, "args": step.arguments}}
         yield chunk(call or {"text": step})
-    yield chunk({"text": ""}, finishReason="STOP")
+    reason = {"length": "MAX_TOKENS", "filter": "SAFETY"}.get(end.reason, end.reason)
+    last = chunk({"text": ""}, finishReason=reason or "STOP")
+    if end.tokens:
+        last["usageMetadata"] = {"promptTokenCount": end.tokens, "totalTokenCount": end.tokens}
+    yield last
 
 
 APIS = {
@@ -148,6 +174,13 @@ def text_of(message):
     return content if isinstance(content, str) else "".join(b.get("text", "") for b in content)
 
 
+def send_json(http, value):
+    http.send_response(200)
+    http.send_header("Content-Type", "application/json")
+    http.end_headers()
+    http.wfile.write(json.dumps(value).encode())
+
+
 class Model:
     """`on(words, reply...)` scripts the replies to a prompt. Each is a step, or a list."""
 
@@ -156,6 +189,7 @@ class Model:
         self.keys = []
         self.times = []
         self.answers_as = None  # the name that a gateway gives the model in its answers
+        self.summary = ""  # for Gemini, which compacts by a request that does not stream
         self._scripts = {}
         self._holds = []
         model = self
@@ -194,7 +228,8 @@ class Model:
 
     def _reply_to(self, body):
         messages = body.get("messages") or body.get("input") or body.get("contents")
-        talk = json.dumps([message for message in messages if message.get("role") == "user"])
+        # What a Codex subagent is told has a recipient, and no role.
+        talk = json.dumps([m for m in messages if m.get("role") == "user" or "recipient" in m])
         latest = max(self._scripts, key=talk.rfind, default="")
         replies, needs_tools = self._scripts.get(latest, ([], False))
         is_scripted = replies and latest in talk and (body.get("tools") or not needs_tools)
@@ -202,14 +237,15 @@ class Model:
 
     def _answer(self, http, body):
         api = next((api for path, api in APIS.items() if path in http.path), None)
+        if ":generateContent" in http.path and self.summary:
+            self.requests.append(body)
+            send_json(http, next(gemini([self.summary])))
+            return
         if api is None or "count_tokens" in http.path:
             http.send_error(404)
             return
         if api is anthropic and body.get("max_tokens") == 1:  # Claude checks that a model exists.
-            http.send_response(200)
-            http.send_header("Content-Type", "application/json")
-            http.end_headers()
-            http.wfile.write(json.dumps(next(anthropic([]))["message"]).encode())
+            send_json(http, next(anthropic([]))["message"])
             return
         self.requests.append(body)
         self.times.append(time.monotonic())
@@ -222,8 +258,10 @@ class Model:
         http.send_response(200)
         http.send_header("Content-Type", "text/event-stream")
         http.end_headers()
+        end = next((step for step in reply if type(step) is End), PLAIN_END)
+        reply = [step for step in reply if step is not end]
         steps = (piece for step in reply for piece in (step if type(step) is Hold else [step]))
-        for event in api(steps):
+        for event in api(steps, end):
             if "message" in event:  # Claude keeps this name in its transcript.
                 event["message"]["model"] = self.answers_as or body["model"]
             name = f"event: {event['type']}\n" if "type" in event else ""

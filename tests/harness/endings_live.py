@@ -1,0 +1,328 @@
+"""How to bring each real agent to each ending. Each function in SCENES plays one of them."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from typing import NamedTuple
+
+from harness import INPUTLOCK, PATIENCE_S, hands_off, until
+from harness.agents import EVERY_RECIPE, await_prompt, update_settings
+from harness.model import Call, End, Fail, Hold
+from harness.scripts import in_background
+from harness.world import write
+
+PROMPT = "do the task"
+ANSWER = "THE ANSWER"
+HALF = "HALF AN ANSWER"
+SO_FAR = "THE WORK HAS BEGUN"
+SUMMARY = "THE SUMMARY"
+EARLIER = " ".join(str(number * 7919) for number in range(60))
+HALT_REASON = "the hook says stop"
+RETRIES = 30  # An agent may ask again after a bad reply, and must then get the same.
+TURN_END_S = 10  # An ask that waits for background work must not hold up a recording.
+SIZE = {"rows": 30, "columns": 100}
+
+HARMLESS_CALLS = {
+    "pi": Call("bash", {"command": "echo hello"}),
+    "claude": Call("Bash", {"command": "echo hello"}),
+    "codex": Call("exec_command", {"cmd": "echo hello"}),
+    "kimi": Call("Glob", {"pattern": "*"}),
+}
+GLOB = Call("glob", {"pattern": "*"})
+NEARLY_FULL = {
+    "pi": 120_000,
+    "claude": 990_000,
+    "codex": 260_000,
+    "opencode": 99_000,
+    "gemini": 900_000,
+    "copilot": 125_000,
+    "qwen": 172_000,
+    "kimi": 250_000,
+}
+# Words of the request by which each agent asks for a summary.
+ASKS_FOR_A_SUMMARY = {
+    "pi": "checkpoint",
+    "claude": "detailed summary",
+    "codex": "CHECKPOINT COMPACTION",
+    "opencode": "summary",
+    "gemini": "state_snapshot",
+    "copilot": "summary",
+    "qwen": "<analysis> block",
+    "kimi": "summary",
+}
+HOOK_FILES = {
+    "claude": ".claude/settings.json",
+    "codex": ".codex/hooks.json",
+    "gemini": ".gemini/settings.json",
+}
+UNTIL_GO = "until [ -e go ]; do sleep 0.1; done"
+
+
+class Result(NamedTuple):
+    """What one `ask` gave, and the bottom row after it."""
+
+    code: int
+    answer: str
+    complaint: str
+    row: str
+    is_early: bool = False  # It returned while the work still went on.
+
+
+class Stage:
+    """A real agent in a wrapper, and the results of the asks so far."""
+
+    def __init__(self, world, name):
+        self.world = world
+        self.name = name
+        self.command = EVERY_RECIPE[name].command(world)
+        self.harmless_call = HARMLESS_CALLS.get(name, GLOB)
+        self.results = []
+        self.pane = None
+        self._asking = None
+        self._is_early = False
+        world.env["CLAUDE_CODE_TMPDIR"] = str(world.root)  # Claude keeps a task's output there.
+        world.env["KIMI_LOOP_MAX_ATTEMPTS_PER_STEP"] = "2"  # It would try for minutes.
+        if name == "pi":
+            world.extension("gate", "")
+
+    def start(self, has_hooks=False):
+        self.pane = self.world.pane(*INPUTLOCK, *self.command, **SIZE)
+        if has_hooks and self.name == "codex":
+            self.pane.shows("Trust all and continue", "DIALOG")
+            self.pane.press("2")
+            self.pane.press("\r")
+        await_prompt(self.pane, self.name)
+
+    def script(self, *replies, words=PROMPT):
+        """The last reply is given as often as the agent asks."""
+        self.world.model.on(words, *replies, *replies[-1:] * RETRIES)
+
+    def ctl(self, *arguments):
+        self.world.ctl(*arguments)
+
+    def begin(self, *arguments):
+        self._asking = in_background(self.world, "ask", *arguments)
+
+    def let_it_wait(self):
+        hands_off(1)
+        self._is_early = self._asking.poll() is not None
+
+    def collect(self, patience_s=2 * PATIENCE_S):
+        try:
+            answer, complaint = self._asking.communicate(timeout=patience_s)
+        except subprocess.TimeoutExpired:
+            self._asking.terminate()
+            answer, complaint = "", "ask never returned"
+        code = self._asking.wait()
+        self.results.append(Result(code, answer, complaint, self.row(), self._is_early))
+
+    def row(self):
+        return self.pane.banner()
+
+    def ask(self, *arguments):
+        self.begin(*arguments)
+        self.collect()
+
+
+def replying(*replies):
+    def play(stage):
+        stage.script(*replies, words="")  # After a cut, Pi compacts the prompt away and goes on.
+        stage.start()
+        stage.ask(PROMPT)
+
+    return play
+
+
+def good(stage):
+    replying(["I will look.", stage.harmless_call], ANSWER)(stage)
+
+
+def empty_after_a_tool(stage):
+    replying(["I will look.", stage.harmless_call], [End()])(stage)
+
+
+def unknown_reason(stage):
+    """opencode asks again for as long as it gets this reason."""
+    way_out = [ANSWER] if stage.name == "opencode" else []
+    replying([HALF, End("novel_reason")], *way_out)(stage)
+
+
+def compacting_before(last_reply):
+    def play(stage):
+        world, name = stage.world, stage.name
+        if name == "opencode":
+            file = ".config/opencode/opencode.json"
+            providers = json.loads((world.home / file).read_text())["provider"]
+            providers["mock"]["models"]["m"] = {"limit": {"context": 100_000, "output": 4000}}
+            update_settings(world, file, {"provider": providers})
+        summary = f"<state_snapshot>{SUMMARY}: carry on now</state_snapshot>"
+        world.model.summary = summary
+        # Qwen takes this count for what the summary has saved.
+        summaries = [[summary, End(tokens=NEARLY_FULL[name] - 20_000)]] * RETRIES
+        world.model.on(ASKS_FOR_A_SUMMARY[name], *summaries, needs_tools=False)
+        stage.script(last_reply, words="next steps, or" if name == "opencode" else "carry on now")
+        stage.script(EARLIER, words="an earlier task")
+        full = ["I will look.", stage.harmless_call, End(tokens=NEARLY_FULL[name])]
+        stage.script(full, last_reply)
+        stage.start()
+        stage.ask("an earlier task")  # Some agents compact only what came before the prompt.
+        stage.ask(PROMPT)
+
+    return play
+
+
+def failed_compact_command(stage):
+    stage.script(ANSWER)
+    stage.world.model.on(ASKS_FOR_A_SUMMARY[stage.name], *[Fail(400)] * RETRIES, needs_tools=False)
+    stage.start()
+    stage.ask(PROMPT)
+    stage.ask("/compact")
+
+
+def declined(stage):
+    EVERY_RECIPE[stage.name].command(stage.world)  # This gives Pi its dialog back.
+    stage.script(["I will try.", EVERY_RECIPE[stage.name].shell("touch made")], ANSWER)
+    stage.start()
+    stage.ask(PROMPT)
+    stage.pane.shows(EVERY_RECIPE[stage.name].dialog)
+    stage.ctl("keys", "escape")
+    stage.ask("--resume")
+    assert not (stage.world.project / "made").exists()
+
+
+def halt_at(stage, event):
+    output = json.dumps({"continue": False, "stopReason": HALT_REASON})
+    hooks = {event: [{"hooks": [{"type": "command", "command": f"echo '{output}'"}]}]}
+    update_settings(stage.world, HOOK_FILES[stage.name], {"hooks": hooks})
+
+
+def halted_at_the_end(stage):
+    halt_at(stage, "AfterAgent" if stage.name == "gemini" else "Stop")
+    stage.script(HALF)
+    stage.start(has_hooks=True)
+    stage.ask(PROMPT)
+
+
+def halted_at_a_tool(stage):
+    if stage.name == "pi":
+        verdict = json.dumps({"block": True, "terminate": True, "reason": HALT_REASON})
+        stage.world.extension("gate", f'pi.on("tool_call", () => ({verdict}))')
+    else:
+        halt_at(stage, "AfterTool" if stage.name == "gemini" else "PostToolUse")
+    stage.script([HALF, stage.harmless_call], ANSWER)
+    stage.start(has_hooks=True)
+    stage.ask(PROMPT)
+
+
+def begin_an_answer(stage):
+    hold = Hold()
+    stage.script([f"{HALF}\n\n", "and more\n\n", hold])
+    stage.start()
+    stage.begin(PROMPT)
+    hold.wait()
+    stage.pane.shows(HALF)
+    stage.pane.banner_shows("WATCH")
+
+
+def interrupted(stage):
+    begin_an_answer(stage)
+    stage.ctl("interrupt")
+    stage.collect()
+
+
+def killed(stage):
+    begin_an_answer(stage)
+    spared = (stage.pane.pid(), int(stage.world.status()["id"]))
+    for pid in set(stage.pane.processes()) - set(spared):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    stage.collect()
+
+
+def start_a_shell(stage, *follow_up):
+    update_settings(stage.world, HOOK_FILES["claude"], {"permissions": {"allow": ["Bash"]}})
+    script = write(stage.world.project / "tests.sh", UNTIL_GO)
+    shell = EVERY_RECIPE["claude"].shell(f"sh {script.name}", run_in_background=True)
+    stage.script(shell, SO_FAR, *follow_up)
+    stage.start()
+    stage.begin(PROMPT)
+    stage.pane.shows(SO_FAR)
+    stage.collect(TURN_END_S)
+
+
+def shell_followed_by(reply):
+    def play(stage):
+        start_a_shell(stage, reply)
+        stage.begin("--resume")
+        stage.let_it_wait()
+        write(stage.world.project / "go", "")
+        until(lambda: stage.world.model.asked("<task-notification>"), stage.pane.text)
+        stage.collect()
+
+    return play
+
+
+def earlier_server(stage):
+    start_a_shell(stage)
+    stage.begin("--resume")  # It waits for ever, and must hold back no other prompt.
+    stage.script(ANSWER, words="another task")
+    stage.ask("another task")
+
+
+def subagent(last_step, protocol=1):
+    """Codex has two protocols for its subagents."""
+
+    def play(stage):
+        world, hold = stage.world, Hold()
+        if stage.name == "claude":
+            task = {"description": "look", "prompt": "the subjob", "run_in_background": True}
+            call = Call("Agent", task)
+        elif protocol == 1:
+            call = Call("spawn_agent", {"message": "the subjob"}, "multi_agent_v1")
+        else:
+            stage.command += ["--enable", "multi_agent_v2"]
+            task = {"message": "the subjob", "task_name": "look", "fork_turns": "all"}
+            call = Call("spawn_agent", task, "collaboration")
+        stage.script([hold, stage.harmless_call], last_step, words="the subjob")
+        stage.script(call, SO_FAR, ANSWER)
+        stage.start()
+        stage.begin(PROMPT)
+        hold.wait()
+        stage.pane.shows(SO_FAR)
+        stage.collect(TURN_END_S)
+        stage.begin("--resume")
+        stage.let_it_wait()
+        requests = len(world.model.requests)
+        hold.release()
+        until(lambda: len(world.model.requests) > requests, stage.pane.text)
+        stage.collect()
+
+    return play
+
+
+SCENES = {
+    "good": good,
+    "http_error": replying(Fail(400)),
+    "token_limit": replying([HALF, End("length")]),
+    "filter": replying([HALF, End("filter")]),
+    "empty": replying([End()]),
+    "empty_after_a_tool": empty_after_a_tool,
+    "unknown_reason": unknown_reason,
+    "compaction_then_good": compacting_before(ANSWER),
+    "compaction_then_error": compacting_before(Fail(400)),
+    "failed_compact_command": failed_compact_command,
+    "declined": declined,
+    "halted_at_the_end": halted_at_the_end,
+    "halted_at_a_tool": halted_at_a_tool,
+    "interrupted": interrupted,
+    "killed": killed,
+    "shell_then_good": shell_followed_by(ANSWER),
+    "shell_then_error": shell_followed_by(Fail(400)),
+    "earlier_server": earlier_server,
+    "subagent": subagent("THE SUBAGENT'S"),
+    "subagent_fails": subagent(Fail(400)),
+    "subagent_v2": subagent("THE SUBAGENT'S", protocol=2),
+    "subagent_v2_fails": subagent(Fail(400), protocol=2),
+}

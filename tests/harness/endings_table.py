@@ -1,0 +1,70 @@
+"""What `ctl ask` must give for each ending of each agent. harness.endings_live plays each."""
+
+from typing import NamedTuple, Optional
+
+from harness.agents import EVERY_RECIPE
+from harness.endings_live import ANSWER, EARLIER, HALF, HALT_REASON, SO_FAR
+
+
+class Verdict(NamedTuple):
+    """What one ask must give."""
+
+    code: int
+    answer: Optional[str] = None  # None where it prints a part of an answer, or the screen
+    reason: str = ""  # on stderr
+
+
+GOOD = Verdict(0, ANSWER)
+KILLED = Verdict(5, "")
+FAILED = Verdict(6)
+HTTP_ERROR = Verdict(6, "", "scripted failure")
+HALTED = Verdict(6, reason=HALT_REASON)
+INTERRUPTED = Verdict(6, reason="interrupted")
+AT_A_DIALOG = Verdict(7, "")
+UNPROVEN = Verdict(8)
+GOES_ON = Verdict(9, SO_FAR)
+BEFORE = Verdict(0, EARLIER)
+
+
+def on(names, *verdicts):
+    return dict.fromkeys(names.split(), verdicts)
+
+
+def on_all(*verdicts):
+    return dict.fromkeys(EVERY_RECIPE, verdicts)
+
+
+# For each ending and each agent that can have it, one verdict for each ask of the scene.
+TABLE = {
+    "good": on_all(GOOD),
+    "http_error": on_all(HTTP_ERROR),
+    "token_limit": on_all(FAILED),
+    "filter": on_all(FAILED),
+    # Some agents record an empty reply as an error of their own.
+    "empty": on_all(UNPROVEN) | on("gemini copilot kimi", FAILED),
+    "empty_after_a_tool": on_all(UNPROVEN) | on("gemini kimi", FAILED),
+    "unknown_reason": (
+        on("claude copilot kimi", UNPROVEN)
+        | on("pi codex", Verdict(6, reason="novel_reason"))
+        | on("opencode", GOOD)  # It asks the model again.
+        | on("gemini qwen", Verdict(0, HALF))  # Neither record nor screen shows the reason.
+    ),
+    "compaction_then_good": on_all(BEFORE, GOOD),
+    "compaction_then_error": on_all(BEFORE, HTTP_ERROR),
+    "failed_compact_command": on("claude", GOOD, HTTP_ERROR),
+    # Pi and Kimi tell the model that the tool was declined, and the run goes on.
+    "declined": on_all(AT_A_DIALOG, FAILED) | on("pi kimi", AT_A_DIALOG, GOOD),
+    "halted_at_the_end": on("claude codex gemini", HALTED),
+    "halted_at_a_tool": on("claude gemini", HALTED) | on("pi", FAILED),
+    "interrupted": on_all(INTERRUPTED),
+    "killed": on_all(KILLED),
+    "shell_then_good": on("claude", GOES_ON, GOOD),
+    "shell_then_error": on("claude", GOES_ON, HTTP_ERROR),
+    "earlier_server": on("claude", GOES_ON, GOOD),
+    # Claude takes another turn when its subagent ends, and Codex does not.
+    "subagent": on("claude", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
+    "subagent_fails": on("claude", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
+    "subagent_v2": on("codex", GOES_ON, UNPROVEN),
+    "subagent_v2_fails": on("codex", GOES_ON, UNPROVEN),
+}
+CASES = [(name, ending) for name in EVERY_RECIPE for ending in TABLE if name in TABLE[ending]]
