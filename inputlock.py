@@ -50,12 +50,13 @@ Read each section as a file. It has one job, and uses only the sections above it
     Control    reading the agent's state, and the server behind `inputlock ctl`
     Wrapper    puts the parts together, and routes bytes among them
     System     the loop, ptys, signals, sockets and other processes
+    Demo       the practice agent behind `inputlock --demo`
     Ctl        the client, `inputlock ctl`
     Main       the command line
 
 The sections above Files touch no file. From Files on, a section may read and write local files,
-small ones whole and large ones in slices. Only System, Ctl and Main wait, start or signal a
-process, or change directory. The others ask the Host for that, and await the result.
+small ones whole and large ones in slices. Only System and the sections after it wait, start or
+signal a process, or change directory. The others ask the Host for that, and await the result.
 
 An error in a feature, such as the side chat, ends that feature. After an error in the keys, the
 lock or the display, System falls back to a plain relay.
@@ -103,6 +104,10 @@ from collections.abc import (
     Sequence,
 )
 from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol, TypeVar, Union, cast
+
+# A Python before 3.8 cannot parse this file, and shows its user the first line that it fails on.
+if (PYTHON := sys.version_info[:2]) < (3, 9):  # inputlock needs Python 3.9 or newer.
+    sys.exit("inputlock needs Python 3.9 or newer, and this is {}.{}".format(*PYTHON))
 
 __version__ = "0.3.0"
 
@@ -6195,7 +6200,10 @@ class Router:
     def _end_line(self) -> None:
         desk = self._desk
         desk.draft.line.end(desk.host.now)
-        if desk.draft.line.is_sentence and not self._editor.takes_typing:
+        makes_way_for_a_dialog = desk.agent.reading.dialog.has_the_keys
+        if desk.draft.line.is_sentence and not (
+            self._editor.takes_typing or makes_way_for_a_dialog
+        ):
             self._ended_sentences += 1
             if self._ended_sentences == 2:  # Someone who talks to the agent wants the other mode.
                 desk.notices.say(OTHER_MODE_TIP, ENDED_LINE_LIFE_S + LONG_NOTICE_S)
@@ -6526,6 +6534,7 @@ class LockCommands:
                 desk.notices.say("the text has left this row · type /restore to bring it back")
             return
         self._turn_to_the_agent()
+        desk.notices.forget_text()
         if not desk.draft:
             desk.lock.toggle(lapses=True)
             return
@@ -13987,6 +13996,7 @@ PROCESS_ROWS = 5
 COPY_SLICE_ROWS = 40
 COPYING_PROGRAMS = [["wl-copy"], ["xclip", "-selection", "clipboard"], ["pbcopy"]]
 QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
+GREETING_S = 5.0
 STATE_CELLS = 16  # that the state's name takes, beside a notice
 NAMED_LINE_CELLS = 40  # In a narrower pane, only the state's icon stands before the line.
 LEAST_LINE_CELLS = 12  # that a warning leaves for the line
@@ -14246,7 +14256,7 @@ class Banner:
         self._settings = desk.host.settings
         self._board = board
         self._greeting = greeting
-        self._greeting_until = desk.host.now + NOTICE_S
+        self._greeting_until = desk.host.now + GREETING_S
         self._runs_at_load: dict[int, int] = {}  # by the version of the settings
 
     @property
@@ -14313,7 +14323,8 @@ class Banner:
     def _first_words(self) -> str:
         if self._problem:
             return f"inputlock: {self._problem}"
-        return self._greeting if self._desk.host.now < self._greeting_until else ""
+        is_outdated = self._desk.lock.runs or self._desk.host.now >= self._greeting_until
+        return "" if is_outdated else self._greeting
 
     def _row_with_text(self, columns: int, news: str) -> Row:
         """The user's text gets the room first, and the hint what is left."""
@@ -15940,7 +15951,10 @@ def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
     if launch.command.name:
         chat = f"{settings['sideChatKey'].title()} or /side opens a side chat"
         return dotted(f"inputlock guards {launch.command.name}", chat * main.has_our_chat)
-    return "inputlock: no agent recognised · --agent NAME tells it"
+    program = one_line(launch.command.program, 20)
+    if program in REMOTE_SHELLS:
+        return f"the agent behind {program} is not known, so it may not lock · use --agent NAME"
+    return f"{program} is not a known agent, so nothing will lock · --watch locks any command"
 
 
 OWN_WAYS: Mapping[str, type[MainAgent]] = {
@@ -16522,6 +16536,23 @@ class Terminal:
             tty.setraw(self.reader, termios.TCSANOW)
         self._is_raw = True
 
+    def events(
+        self, decoder: InputDecoder, wait_s: Callable[[], float | None] = lambda: None
+    ) -> Iterator[Event | None]:
+        """Blocks, so it is not for the wrapper. It yields None after wait_s without input."""
+        while True:
+            timeout = wait_s()
+            if decoder.deadline is not None:
+                timeout = max(0.0, decoder.deadline - time.monotonic())
+            is_ready = select.select([self.reader], [], [], timeout)[0]
+            data = read_some(self.reader) if is_ready else None
+            if data == b"":  # The terminal has gone.
+                return
+            events = decoder.feed(data or b"", time.monotonic())
+            yield from events
+            if not events:
+                yield None
+
     def restore(self) -> None:
         if self._is_raw:  # A job in the background would be stopped for trying.
             with contextlib.suppress(termios.error):
@@ -16855,6 +16886,215 @@ def is_detached_copy() -> bool:
     os._exit(0)
 
 
+# ==== Demo ========================================================================================
+# `inputlock --demo` wraps the practice agent below, in a process of its own, as it would any agent.
+# It is also a worked example for the authors of agents: report_state is all that the lock needs.
+
+DEMO_AGENT = "demo"
+DEMO_FRAME_EVERY_S = 0.25
+DEMO_TEXT_COLUMNS = 76
+DEMO_QUOTED_ROWS = 3
+DEMO_WELCOME = (
+    "This is a practice agent. It is no model: it reads nothing, runs nothing, and uses no network."
+    "\nType any prompt and press Enter to start a run. Ctrl+D leaves."
+)
+DEMO_UNGUARDED = "No inputlock guards this run. Press Esc, as if by accident."
+DEMO_DIALOG = (
+    "Permission needed: run `rm -rf build`? (It will not really run.)"
+    "\nGo on typing your sentence: even a y in it answers nothing. End it with Enter."
+    "\nThen, after a moment, press y to allow it or n to refuse."
+)
+DEMO_FAREWELL = (
+    "The lock is open again."
+    "\nTo wrap pi, claude, codex or another real agent, put inputlock before it:"
+    "\n    {inputlock} claude"
+    "\nPress Ctrl+D to leave, or type a prompt for another run."
+)
+
+
+class Lesson(enum.Enum):
+    """What the practice agent asks the user to try, in order."""
+
+    STRAY_KEYS = (
+        "The run has begun, so the lock has shut: see the bottom row."
+        "\nPress Esc, and then Ctrl+C. Without the lock, either would kill this run."
+    )
+    TYPING = (
+        "Type a few words, and press Enter."
+        "\nThey show in the bottom row and are not sent: the count of keys below stays as it is."
+    )
+    DIALOG = (
+        "Type half a sentence, such as: please do not"
+        "\nThen press Down. I will ask for a permission while you are in mid-sentence."
+    )
+    SIDE_CHAT = (
+        "Press {chat_key}, or type /side and Enter, and ask anything. The run goes on meanwhile."
+        "\nEsc closes the side chat."
+    )
+    STEERING = "To say something to me, press {toggle} to unlock. Then type it, and press Enter."
+    STOPPING = "To stop a run on purpose, type /stop and press Enter."
+
+
+LESSONS = list(Lesson)
+
+
+def report_state(state: str, message: str = "") -> None:
+    """Tells the terminal, by OSC 7501, that we are working, blocked, done or idle."""
+    encoded = b2a_base64(message.encode(), newline=False).decode()
+    print(f"\x1b]7501;state={state}:msg={encoded}\x1b\\", end="", flush=True)
+
+
+class PracticeAgent:
+    """Acts as a coding agent does: it takes a prompt, works, asks, and dies of one Esc."""
+
+    def __init__(self, names: Mapping[str, str], is_guarded: bool) -> None:
+        """names has the words that fill the gaps in its texts."""
+        self._names = names
+        self._is_guarded = is_guarded
+        self._terminal = Terminal()
+        self._editor = LineEditor()
+        self._lesson: Lesson | None = None  # None between runs
+        self._is_asking = False
+        self._began_at = 0.0
+        self._keys_received = 0
+
+    def run(self) -> None:
+        self._terminal.make_raw()
+        try:
+            print(set_mode(PASTE_MODE, True), end="")
+            report_state("idle")
+            self._say(DEMO_WELCOME)
+            self._draw_input()
+            for key in self._terminal.events(InputDecoder(), self._frame_wait_s):
+                if key and key.name == "ctrl+d":
+                    return
+                if key and key.kind in (Kind.KEY, Kind.PASTE):
+                    self._handle_key(key)
+                self._draw_input()
+        finally:
+            print(f"\r\x1b[K{set_mode(PASTE_MODE, False)}", end="", flush=True)
+            self._terminal.restore()
+
+    def _frame_wait_s(self) -> float | None:
+        return DEMO_FRAME_EVERY_S if self._lesson else None
+
+    # ---- Keys
+
+    def _handle_key(self, key: Event) -> None:
+        if self._lesson and key.name in INTERRUPTS:
+            self._end_run("idle", "The run has been stopped.")
+        elif self._is_asking:
+            self._answer_dialog(key)
+        elif self._lesson and key.name == "down":
+            self._move_on(self._lesson)
+        elif key.name == "ctrl+c":
+            self._editor.replace("")
+            self._say("Press Ctrl+D to leave.")
+        elif key.name == "enter":
+            self._submit()
+        else:
+            self._keys_received += len(key.text)
+            with contextlib.suppress(Refusal):  # The editor is full.
+                self._editor.key(key)
+
+    def _submit(self) -> None:
+        text = one_line(self._editor.text)
+        self._editor.replace("")
+        if not text:
+            return
+        self._say(f"> {text}")
+        if self._lesson is None:
+            self._begin_run()
+            return
+        self._say("I have your message, and the run goes on. The lock shuts again by itself.")
+        if self._lesson is Lesson.STEERING:
+            self._move_on(self._lesson)
+
+    def _answer_dialog(self, key: Event) -> None:
+        answers = {"y": "You allowed it.", "n": "You refused it."}
+        if answer := answers.get(key.text.lower()):
+            self._is_asking = False
+            report_state("working")
+            self._say(answer)
+            self._teach(Lesson.SIDE_CHAT)
+
+    # ---- The run
+
+    def _begin_run(self) -> None:
+        self._began_at = time.monotonic()
+        self._keys_received = 0
+        report_state("working")
+        if self._is_guarded:
+            self._teach(LESSONS[0])
+        else:
+            self._lesson = LESSONS[-1]
+            self._say(DEMO_UNGUARDED)
+
+    def _move_on(self, lesson: Lesson) -> None:
+        if lesson is Lesson.DIALOG:
+            self._is_asking = True
+            report_state("blocked", "Run rm -rf build?")
+            self._say(DEMO_DIALOG)
+        elif lesson is LESSONS[-1]:
+            self._end_run("done", "The run has finished.")
+        else:
+            self._teach(LESSONS[LESSONS.index(lesson) + 1])
+
+    def _teach(self, lesson: Lesson) -> None:
+        self._lesson = lesson
+        self._say(f"Step {LESSONS.index(lesson) + 1} of {len(LESSONS)}. {self._fill(lesson.value)}")
+
+    def _end_run(self, state: str, reason: str) -> None:
+        self._lesson = None
+        self._is_asking = False
+        report_state(state)
+        self._say(f"{reason} {self._fill(DEMO_FAREWELL)}" if self._is_guarded else reason)
+
+    # ---- Drawing
+
+    def _fill(self, text: str) -> str:
+        return text.format_map(self._names)
+
+    @property
+    def _columns(self) -> int:
+        return (self._terminal.size().columns or DEMO_TEXT_COLUMNS) - 1
+
+    def _say(self, text: str) -> None:
+        """Writes a paragraph in place of the input row, which is then drawn again below it."""
+        print("\r\x1b[K", end="")
+        for line in printable(text).split("\n"):
+            for start, end in breaks(line, max(1, self._columns)):
+                print(line[start:end], end="\r\n")
+        print(end="\r\n")
+
+    def _draw_input(self) -> None:
+        status = ""
+        if self._is_asking:
+            status = "y or n? "
+        elif self._lesson:
+            age = duration(time.monotonic() - self._began_at)
+            status = f"working {age}, {self._keys_received} keys received; Down for the next step "
+        typed = "" if self._is_asking else f"> {self._editor.text[-DEMO_TEXT_COLUMNS:]}"
+        row = re.sub("[\n\t]", " ", status + typed)
+        end_of_row = clip(row[::-1], self._columns)[::-1]
+        print(f"\r\x1b[K{end_of_row}", end="", flush=True)
+
+
+def practice_answer(prompt: str) -> str:
+    """The demo's sideChatCommand. It shows that it was given the screen, by quoting it."""
+    screen = prompt.partition("<screen>")[2].partition("</screen>")[0]
+    rows = [row for row in screen.split("\n") if row.strip()]
+    quoted = [f"> {row}" for row in rows[-DEMO_QUOTED_ROWS:]]
+    return "\n".join(
+        [
+            "I am a script, and no model. Your question came with the screen, which ends:",
+            *quoted,
+            "Around Pi or Claude Code, a copy of the agent answers here. It knows the conversation,"
+            " and can read your files.",
+        ]
+    )
+
+
 # ==== Ctl =========================================================================================
 # `inputlock ctl`: finds a wrapper, asks it, and prints the reply.
 
@@ -16866,6 +17106,51 @@ CTL_WITH_TEXT = ("state", "send", "ask")
 CTL_ACTIONS = (
     "ask events focus interrupt keys list lock read send state status toggle unlock wait".split()
 )
+CTL_USAGE = """\
+usage: inputlock ctl [OPTION...] ACTION
+
+Lets a script see and drive an agent that runs under inputlock.
+
+  inputlock ctl list
+  inputlock ctl --target claude ask 'Fix the failing test' && git push
+  git diff | inputlock ctl --target api send -
+
+Actions:
+  list                        the running wrappers
+  status                      the state of the lock and of the agent
+  ask TEXT                    submit a prompt, wait for its run, and print the answer
+  ask --resume                go on waiting, after an ask has exited with 4, 7 or 9
+  send TEXT                   submit a prompt, and do not wait. A TEXT of - is read from stdin
+  wait [--any]                wait until the agent, or any agent, is idle or at a dialog
+  read                        print the last answer, or the dialog that is open
+  keys KEY...                 press keys past the lock, such as: down enter
+  interrupt                   stop the run
+  lock, unlock, toggle        shut or open the lock
+  events                      print a line for each change in any wrapper
+  focus                       go to the target's pane, or to the one that has waited longest
+  state working|blocked|idle  tell the lock the agent's state, from a hook of that agent
+
+Options:
+  --target WHICH     an id, a pane, a --name, an agent or a folder's name, as list shows them.
+                     It is not needed inside a wrapper, or while only one runs
+  --timeout SECONDS  give up after so long. The run itself goes on
+  --when-idle        with ask and send: first wait for the run under way to end
+  --json             print JSON
+  --force            let ask, send and interrupt type into a program that is no known agent.
+                     The text could then answer a dialog, or run in a shell
+
+Exit codes:
+  0  done. For ask: the run ended without error, which does not prove its work right
+  1  refused; stderr says why
+  2  a mistake in the command line
+  3  no such wrapper, or several
+  4  timed out
+  5  the wrapper or its agent has ended
+  6  ask: the run failed, or was interrupted
+  7  ask: the run waits at a dialog
+  8  ask: nothing shows that the run ended well
+  9  ask: the agent has answered, but work that it started still runs in the background
+"""
 CTL_WITHOUT_LIMIT = ("wait", "send", "ask", "resume", "events")
 ACTIONS_OF_OPTIONS = {"--any": ("wait",), "--resume": ("ask",), "--when-idle": ("send", "ask")}
 PUBLIC_FIELDS = (
@@ -16902,6 +17187,14 @@ class Failure(Refusal):
         self.status = status
 
 
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The words to put after an error about an unknown word, if a known one is close to it."""
+    import difflib  # Few runs need it.
+
+    nearest = difflib.get_close_matches(word[:COMMAND_NAME_LIMIT], list(known), n=1, cutoff=0.7)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
 def parse_options(
     arguments: Sequence[str], known: Mapping[str, bool], anywhere: bool = False
 ) -> tuple[Options, list[str]]:
@@ -16915,8 +17208,11 @@ def parse_options(
             operands.append(word)
             if not anywhere:
                 break
-        elif name not in known or (equals and not known[name]):
-            raise Failure(Exit.USAGE, f"unknown option {word}; see inputlock --help")
+        elif name not in known:
+            advice = did_you_mean(name, known) or "; --help lists them"
+            raise Failure(Exit.USAGE, f"unknown option {name}{advice}")
+        elif equals and not known[name]:
+            raise Failure(Exit.USAGE, f"{name} takes no value")
         elif known[name] and not (value if equals else words):
             raise Failure(Exit.USAGE, f"{name} needs a value")
         else:
@@ -16983,7 +17279,9 @@ def read_key(spelling: str) -> str:
 def understand(options: Options, operands: Sequence[str]) -> ControlRequest:
     action, text = padded(operands, 2)
     if action not in CTL_ACTIONS:
-        raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(CTL_ACTIONS)}")
+        if advice := did_you_mean(action, CTL_ACTIONS):
+            raise Failure(Exit.USAGE, f"ctl has no action {action}{advice}")
+        raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(CTL_ACTIONS)}; see ctl --help")
     for option, actions in ACTIONS_OF_OPTIONS.items():
         if option in options and action not in actions:
             raise Failure(Exit.USAGE, f"{option} goes with {either(actions)}")
@@ -17304,50 +17602,57 @@ def warn(text: str) -> None:
 # The command line, and one function for each way in which inputlock runs.
 
 USAGE = """\
+inputlock --demo          try it on a practice agent, with no model, key or network
+inputlock claude          lock the keyboard whenever this agent works
+inputlock --watch make    lock it for as long as any command runs
+
 usage: inputlock [OPTION...] [--] COMMAND [ARG...]
-       inputlock ctl [--target WHICH] [--json] [--timeout SECONDS] [--force] ACTION
+       inputlock ctl ACTION      for scripts; see inputlock ctl --help
 
-Runs COMMAND, and locks the keyboard while the agent in it works. What you type meanwhile is not
-sent. To stop a run, type /stop and Enter. Ctrl+] or Ctrl+Alt+I unlocks, and puts your text in the
-agent's prompt. Around Pi and Claude Code, Alt+W or /side opens a side chat.
+It knows pi, claude, codex, opencode, gemini, copilot, qwen and kimi. While the agent works, Esc and
+Ctrl+C are ignored, and what you type shows in the bottom row and is not sent. Dialogs get through.
 
-  --agent NAME      which agent COMMAND is: pi, claude, codex and so on, or your own
-  --name NAME       a name by which ctl finds this wrapper, in place of its folder's
-  --lock-mode MODE  all, or interrupts to let typing through
+While it is locked, type one of these and press Enter:
+  /stop             stop the run
+  /lock             unlock. Ctrl+] or Ctrl+Alt+I does that too, and puts your text in the prompt
+  /restore          put text that has left the bottom row in the agent's prompt
+  /side [QUESTION]  ask a question on the side, without disturbing the run. So does Alt+W
+  /help             name the keys
+
+Options:
+  --lock-mode MODE  all, or interrupts: let typing through, and hold back only keys that stop a run
   --toggle-key KEY  another key to unlock with, such as f9
-  --watch           stay locked for the whole run, for any command
-  --config FILE     settings, in place of ~/.config/inputlock/config.json
-  --no-banner       leave the bottom row to COMMAND, and show the lock in the title
-  --log FILE        append states, the agent's titles and reports, and errors; never keystrokes
-  --doctor          show the settings in force, what was found, and each key pressed
+  --watch           stay locked until COMMAND ends, whatever it is
+  --agent NAME      say which agent COMMAND starts, as behind ssh or in a script
+  --name NAME       a name by which ctl finds this wrapper, in place of its folder's
+  --config FILE     read settings from FILE, in place of ~/.config/inputlock/config.json
+  --no-banner       leave the bottom row to COMMAND, and show the lock in the window's title
+  --log FILE        append states, the agent's reports and errors to FILE; never keystrokes
+  --doctor [--all]  check the set-up, and show how each key arrives. --all lists every setting
   --install         write ~/.local/bin/inputlock, a command that runs this file
+  --uninstall       remove that command
+  --demo            wrap the practice agent. --practice-agent runs it bare, to compare
   --help, --version
 
-Actions of ctl, where WHICH is an id, a name, a pane or an agent:
-  list                        the running wrappers
-  status, lock, unlock, toggle
-  send [--when-idle] TEXT     submit a prompt past the lock; - reads it from stdin
-  wait [--any]                return once the agent, or any agent, is idle or blocked
-  read                        print the last answer, or the dialog that is open
-  ask TEXT                    send, wait, and print that prompt's answer
-  ask --resume                go on waiting, after an ask has left at a dialog or a timeout
-  keys KEY...                 press keys past the lock, such as: down enter
-  interrupt                   stop the run
-  events                      print a line for each change in any wrapper
-  focus                       go to the target's pane, or to the one that has waited longest
-  state working|blocked|idle  report from an agent's hook
+Around a program that has no side chat, name one that reads a prompt on stdin and prints an answer.
+It is sent the screen with each question. In the settings file:
+  {"sideChatCommand": "pi -p --no-tools --no-extensions --no-session"}
 """
-# Whether each option takes a value. --pane is how inputlock starts itself in a new pane.
+# Whether each option takes a value. inputlock starts itself with --pane and --practice-answer.
 OPTIONS = {
-    **dict.fromkeys("--watch --no-banner --doctor --install --help -h --version".split(), False),
+    **dict.fromkeys("--watch --no-banner --doctor --all --install --uninstall".split(), False),
+    **dict.fromkeys("--demo --practice-agent --practice-answer --help -h --version".split(), False),
     **dict.fromkeys("--agent --name --lock-mode --toggle-key --config --log --pane".split(), True),
 }
+OPTIONS_THAT_SPOIL_THE_DEMO = ("--watch", "--agent", "--lock-mode")
+VERSION_NUMBER = r"\d+\.\d+\.\d+"
 SETTING_OPTIONS = {"--toggle-key": "toggleKey", "--lock-mode": "lockMode"}
 NAME_LIMIT = 40
 LOCK_MODES_HELP = """\
 There are two ways to lock. While the agent works:
   inputlock AGENT                         what you type is not sent
   inputlock --lock-mode interrupts AGENT  lets typing through; holds back keys that stop a run"""
+INSTALLED_PATH = "~/.local/bin/inputlock"
 INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
 APPLES_TOOLS = "/Developer/"  # The Python of Xcode, and that of its command line tools, lies there.
 ADDED_BY_APPLE = {
@@ -17383,8 +17688,33 @@ def users_environment() -> dict[str, str]:
     return environment
 
 
+def name_as_run() -> str:
+    """How the user has started us, for advice that they can copy."""
+    import shlex  # Few runs need it.
+
+    return f"python3 {shlex.quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else "inputlock"
+
+
+def demo_advice() -> str:
+    return f"To try it with no agent: {name_as_run()} --demo"
+
+
+def without_bytecode(*arguments: str) -> list[str]:
+    """Like own_command, but it is slower to start, and leaves no cache beside this file."""
+    return [sys.executable, absolute(OWN_FILE), *arguments]
+
+
+def demo_settings() -> Message:
+    """The demo keeps the user's keys, but its lessons need the default way of locking."""
+    import shlex  # Few runs need it.
+
+    defaults = {key: SCHEMA[key].default for key in ("enabled", "lockMode", "unlockPolicy")}
+    answerer = shlex.join(without_bytecode("--practice-answer"))
+    return {**defaults, "agents": {DEMO_AGENT: {}}, CHAT_COMMAND: answerer}
+
+
 def read_settings(options: Options, argv: list[str], environment: Mapping[str, str]) -> Settings:
-    layers = {}
+    layers = {"--demo": demo_settings()} if "--demo" in options else {}
     for option, key in SETTING_OPTIONS.items():
         try:
             if option in options:
@@ -17399,7 +17729,8 @@ def read_launch(options: Options, argv: list[str], settings: Settings, task: PiT
     known = {**AGENTS, **settings["agents"]}
     told = options.get("--agent", "")
     if told and told not in known:
-        raise Failure(Exit.USAGE, f"--agent {told} is not one of {', '.join(known)}")
+        advice = did_you_mean(told, known)
+        raise Failure(Exit.USAGE, f"--agent {told} is not one of {', '.join(known)}{advice}")
     name = options.get("--name", "")
     if name != one_line(name, NAME_LIMIT) or name.isdecimal() or name.startswith("%"):
         rule = f"one line of at most {NAME_LIMIT} characters, unlike a pid or a pane's id"
@@ -17449,8 +17780,15 @@ class Invocation:
         self._loop = Loop(environment, settings, options.get("--log", ""))
 
     def run(self) -> int:
-        if self._wraps:
-            return self._wrap()
+        try:
+            return self._wrap() if self._wraps else self._become_the_command()
+        except CannotStart as failure:
+            if failure.number == errno.ENOENT and self._launch.command.name in AGENTS:
+                warn(f"{failure}. {demo_advice()}")
+                return failure.status
+            raise
+
+    def _become_the_command(self) -> NoReturn:
         argv = self._launch.argv
         has_panes = self._pane and self._loop.settings["process.backend"] != "off"
         if self._takes_the_bridge and self._launch.command.opens_an_interface and has_panes:
@@ -17667,45 +18005,146 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     return 0
 
 
-def doctor(options: Options, argv: list[str]) -> int:
+# ---- --demo
+
+
+def run_demo(options: Options, operands: list[str]) -> int:
+    if operands or not set(options).isdisjoint(OPTIONS_THAT_SPOIL_THE_DEMO):
+        spoilers = either(OPTIONS_THAT_SPOIL_THE_DEMO)
+        raise Failure(Exit.USAGE, f"--demo takes no command, and no {spoilers}")
+    require_a_terminal("--demo")
+    environment = users_environment()
+    settings = read_settings(options, [], environment)
+    toggle = key_label(toggle_keys(settings)[-1])
+    chat_key = key_label(settings["sideChatKey"])
+    argv = without_bytecode("--practice-agent", toggle, chat_key, name_as_run())
+    return Invocation({**options, "--agent": DEMO_AGENT}, argv, environment, PaneOrders()).run()
+
+
+def run_practice_agent(operands: list[str]) -> int:
+    """The operands are the names that run_demo passes. With none, it runs bare."""
+    require_a_terminal("--practice-agent")
+    names = dict(zip(["toggle", "chat_key", "inputlock"], padded(operands, 3)))
+    PracticeAgent(names, is_guarded=bool(operands)).run()
+    return 0
+
+
+def require_a_terminal(option: str) -> None:
+    if not (os.isatty(0) and os.isatty(1)):
+        raise Refusal(f"{option} needs a terminal")
+
+
+# ---- --doctor
+
+
+class InstalledAgent(NamedTuple):
+    name: str
+    path: str
+    version: str  # empty if it did not tell
+
+    @property
+    def is_tested(self) -> bool:
+        def numbers(version: str) -> list[int]:
+            return list(map(int, version.split(".")))
+
+        tested = re.findall(VERSION_NUMBER, AGENTS[self.name].tested)
+        if not self.version:
+            return False
+        return numbers(tested[0]) <= numbers(self.version) <= numbers(tested[-1])
+
+    @property
+    def description(self) -> str:
+        return (
+            f"{self.version or 'version unknown'} (tested: {AGENTS[self.name].tested}) {self.path}"
+        )
+
+
+def agents_on_path() -> dict[str, str]:
+    """The path of each known agent that is installed, by its name."""
+    import shutil  # It is slow to import.
+
+    return {name: path for name in AGENTS if (path := shutil.which(name))}
+
+
+async def installed_agents(host: Host) -> list[InstalledAgent]:
+    async def examine(name: str, path: str) -> InstalledAgent:
+        output = ""
+        with contextlib.suppress(Refusal):
+            output = await output_of(host, path, "--version")
+        version = re.search(VERSION_NUMBER, output)
+        return InstalledAgent(name, path, version[0] if version else "")
+
+    tasks = [host.jobs.start(examine(name, path)) for name, path in agents_on_path().items()]
+    return [await task.join() for task in tasks]
+
+
+def describe_machine(loop: Loop) -> dict[str, str]:
     import importlib.util
     import shutil
 
-    free_descriptors()
-    environment = users_environment()
-    settings = read_settings(options, argv, environment)
-    loop = Loop(environment, settings)
-    panes = loop.run(find_panes(loop, settings["process.backend"]))
-    problems = settings.problems + Lane(settings).problems
+    path = loop.settings.path
+    panes = loop.run(find_panes(loop, loop.settings["process.backend"]))
     try:
         sockets = loop.places.root()
     except Refusal as refusal:
         sockets = str(refusal)
-    with telling(problems.append), refusing("cannot read the working directory"):
-        problems += ProjectLayer(os.getcwd()).problems
     has_wcwidth = importlib.util.find_spec("wcwidth")
-    found = {
+    return {
         "inputlock": f"{__version__}, on Python {sys.version.split()[0]}",
         "wcwidth": "installed" if has_wcwidth else "not installed (optional)",
-        "TERM": environment.get("TERM", "not set"),
+        "TERM": loop.environment.get("TERM", "not set"),
         "panes": f"{panes.name}, {panes.own}" if panes else "none",
         "sockets": sockets,
-        "settings": settings.path + ("" if os.path.exists(settings.path) else " (no such file)"),
-        **{name: shutil.which(name) or "not found" for name in [*AGENTS, "git", "ps"]},
+        "settings": path if os.path.exists(path) else f"{path} (no such file)",
+        **{name: shutil.which(name) or "not found" for name in ("git", "ps")},
     }
-    lines = [f"{name:10} {value}" for name, value in found.items()]
-    for topic, keys in SETTINGS_BY_TOPIC.items():
-        lines += ["", topic]
-        for key in keys:
+
+
+def describe_settings(settings: Settings, lists_all: bool) -> list[str]:
+    lines = []
+    for topic, schema in SETTINGS_BY_TOPIC.items():
+        # Just naming toggleKey frees Ctrl+], so its default differs from leaving it out.
+        changed = [key for key, setting in schema.items() if settings[key] != setting.default]
+        changed += [key for key in schema if key == "toggleKey" and key in settings.origins]
+        shown = [key for key in schema if lists_all or key in changed]
+        if shown:
+            lines += ["", topic]
+        for key in shown:
             origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
             lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
     for name, profile in settings["agents"].items():
         retired = [key for key in profile if key in RETIRED_FIELDS]
         lines += [f"note: agents.{name}.{key} has no effect" for key in retired]
-    lines += [f"PROBLEM: {problem}" for problem in problems]
-    print_text("\n".join(lines))
+    return lines or ["", "Every setting has its default. --doctor --all lists them."]
+
+
+def verdict_on(problems: Sequence[str], agents: Sequence[InstalledAgent]) -> str:
+    if problems:
+        count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
+        return "\n".join([*(f"PROBLEM: {each}" for each in problems), f"Verdict: {count}."])
+    if not agents:
+        return f"Verdict: no problem, but no known agent is on your PATH. {demo_advice()}"
+    if untested := [agent.name for agent in agents if not agent.is_tested]:
+        return f"Verdict: no problem, but your version is untested for: {', '.join(untested)}."
+    return "Verdict: no problem found."
+
+
+def doctor(options: Options, argv: list[str]) -> int:
+    free_descriptors()
+    environment = users_environment()
+    settings = read_settings(options, argv, environment)
+    loop = Loop(environment, settings)
+    problems = settings.problems + Lane(settings).problems
+    with telling(problems.append), refusing("cannot read the working directory"):
+        problems += ProjectLayer(os.getcwd()).problems
+    agents = loop.run(installed_agents(loop))
+    found = {**describe_machine(loop), **dict.fromkeys(AGENTS, "not found")}
+    found.update({agent.name: agent.description for agent in agents})
+    lines = [f"{name:10} {value}" for name, value in found.items()]
+    print_text("\n".join([*lines, *describe_settings(settings, "--all" in options)]))
     if os.isatty(0) and os.isatty(1):
         show_keys(settings, InputDecoder(escape_wait_s(environment)))
+    print_text(f"\n{verdict_on(problems, agents)}")
     return Exit.REFUSED if problems else 0
 
 
@@ -17716,74 +18155,127 @@ def show_keys(settings: Settings, decoder: InputDecoder) -> None:
         roles.update(dict.fromkeys(key_aliases(key), "  <- toggleKey"))
     terminal.make_raw()
     try:
-        print("\r\nPress keys to see how they arrive. q or Ctrl+C ends.\r", flush=True)
-        while True:
-            wait = decoder.deadline and max(0.0, decoder.deadline - time.monotonic())
-            is_ready = select.select([terminal.reader], [], [], wait)[0]
-            data = os.read(terminal.reader, READ_SIZE) if is_ready else b""
-            if is_ready and not data:
+        print("\r\nPress keys to see how they arrive. Press q for the verdict.\r", flush=True)
+        for event in filter(None, terminal.events(decoder)):
+            if event.text == "q" or event.name == "ctrl+c":
                 return
-            for event in decoder.feed(data, time.monotonic()):
-                if event.text == "q" or event.name == "ctrl+c":
-                    return
-                name = one_line(event.name or event.text, 40)
-                line = f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}"
-                print(f"{line}\r", flush=True)
+            name = one_line(event.name or event.text, 40)
+            line = f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}"
+            print(f"{line}\r", flush=True)
     finally:
         terminal.restore()
 
 
-def install(environment: dict[str, str]) -> int:
-    """Writes a command that imports this very file, so that Python keeps its bytecode."""
-    path = os.path.expanduser("~/.local/bin/inputlock")
-    source = absolute(OWN_FILE)
-    is_ours = not os.path.islink(path) and os.path.isfile(path)
-    is_ours = is_ours and f"\n{INSTALLED_MARK}\n".encode() in read_file(path, LINE_LIMIT)[:1000]
+# ---- --install
+
+
+def installed_command() -> str:
+    """The path that --install writes to. It refuses if another program's file lies there."""
+    path = os.path.expanduser(INSTALLED_PATH)
+    is_a_file = os.path.isfile(path) and not os.path.islink(path)
+    is_ours = is_a_file and f"\n{INSTALLED_MARK}\n".encode() in read_file(path, LINE_LIMIT)[:1000]
     if os.path.lexists(path) and not is_ours:
-        raise Refusal(f"{path} exists, and --install did not write it; move it away first")
+        raise Refusal(f"{path} exists, and --install did not write it, so it is left as it is")
+    return path
+
+
+def launcher_script(python: str, source: str) -> str:
+    """It imports the source where that lies, so that Python keeps its bytecode."""
+    remedy = "run `python3 inputlock.py --install` where it is now"
+    gone = f"inputlock: {one_line(source, 1000)} has gone; {remedy}"
+    lines = [
+        f"#!{python}",
+        INSTALLED_MARK,
+        "import os, sys",
+        f"source = {source!a}",
+        "if not os.path.isfile(source):",
+        f"    print({gone!a}, file=sys.stderr)",
+        f"    sys.exit({NOT_FOUND_STATUS})",
+        "sys.argv.insert(1, source)",
+        *IMPORT_AND_RUN,
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def install(environment: dict[str, str]) -> int:
+    path = installed_command()
+    source = absolute(OWN_FILE)
     python = sys.executable
     loop = Loop(environment)
     with contextlib.suppress(Refusal):
         loop.run(output_of(loop, "python3", "-c", "import sys; assert sys.version_info >= (3, 9)"))
         python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
-    lines = [f"#!{python}", INSTALLED_MARK, *IMPORT_AND_RUN]
-    script = "\n".join(lines).replace("sys.argv.pop(1)", ascii(source)) + "\n"
-    replace_file(path, os.fsencode(script))
+    replace_file(path, os.fsencode(launcher_script(python, source)))
     with refusing(path):
         os.chmod(path, 0o755)
     folder = os.path.dirname(path)
     said = [f"{path} now runs {source}"]
     if folder not in map(os.path.normpath, environment.get("PATH", "").split(os.pathsep)):
         said += [f"{folder} is not on your PATH. Add:", '  export PATH="$HOME/.local/bin:$PATH"']
-    said.append("To lock your agents whenever you start them, add to your shell's start-up file:")
-    said += [f"  alias {agent}='inputlock {agent}'" for agent in AGENTS]
+    if agents := agents_on_path():
+        said.append("To lock your agents whenever you start them, add to your shell's rc file:")
+        said += [f"  alias {agent}='inputlock {agent}'" for agent in agents]
+    else:
+        said.append("No known agent is on your PATH. To try it with none: inputlock --demo")
     print_text("\n".join([*said, "", LOCK_MODES_HELP]))
     return 0
 
 
+def uninstall() -> int:
+    path = installed_command()
+    if not os.path.exists(path):
+        raise Refusal(f"{path} does not exist; if pip, pipx or uv installed inputlock, ask that")
+    with refusing(f"cannot remove {path}"):
+        os.unlink(path)
+    print_text(
+        f"{path} is removed. Your settings and stored chats are kept.\n"
+        "Remove any alias that names inputlock from your shell's rc file."
+    )
+    return 0
+
+
+# ---- Choosing among them
+
+
+def run_ctl(arguments: list[str]) -> int:
+    options, operands = parse_options(arguments, CTL_OPTIONS, anywhere=True)
+    if "--help" in options or "-h" in options:
+        print_text(CTL_USAGE.rstrip())
+        return 0
+    free_descriptors()
+    return ControlClient(users_environment(), options).run(operands)
+
+
 def dispatch(arguments: list[str]) -> int:
-    is_ctl = arguments[:1] == ["ctl"]
-    if is_ctl:
-        options, operands = parse_options(arguments[1:], CTL_OPTIONS, anywhere=True)
-    else:
-        options, operands = parse_options(arguments, OPTIONS)
+    if arguments[:1] == ["ctl"]:
+        return run_ctl(arguments[1:])
+    options, operands = parse_options(arguments, OPTIONS)
     if "--help" in options or "-h" in options:
         print_text(USAGE.rstrip())
         return 0
-    if is_ctl:
-        free_descriptors()
-        return ControlClient(users_environment(), options).run(operands)
     if "--version" in options:
         print_text(f"inputlock {__version__}")
         return 0
+    if "--practice-answer" in options:
+        print_text(practice_answer(sys.stdin.buffer.read().decode(errors="replace")))
+        return 0
+    if "--practice-agent" in options:
+        return run_practice_agent(operands)
     if "--pane" in options:
         return run_pane(options["--pane"])
     if "--doctor" in options:
         return doctor(options, operands)
+    if "--all" in options:
+        raise Failure(Exit.USAGE, "--all goes with --doctor")
+    if "--demo" in options:
+        return run_demo(options, operands)
     if "--install" in options:
         return install(users_environment())
+    if "--uninstall" in options:
+        return uninstall()
     if not operands:
-        raise Failure(Exit.USAGE, "name a command, such as: inputlock pi. See inputlock --help")
+        example = f"{name_as_run()} pi"
+        raise Failure(Exit.USAGE, f"name a command, such as: {example}\n{demo_advice()}")
     return Invocation(options, operands, users_environment(), PaneOrders()).run()
 
 

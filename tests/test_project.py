@@ -66,7 +66,7 @@ def test_each_section_uses_only_those_above_it():
 def test_each_section_touches_the_system_only_as_the_docstring_says():
     assert min(sections_that_name(TOUCHES_A_FILE)) == SECTIONS.index("Files")
     acting = {SECTIONS[index] for index in sections_that_name(WAITS_OR_ACTS)}
-    assert acting == {"System", "Ctl", "Main"}
+    assert acting == {"System", "Demo", "Ctl", "Main"}
 
 
 def test_pis_api_is_named_in_one_section():
@@ -134,13 +134,13 @@ def test_install_gives_a_copied_file_a_command(world):
     copy = shutil.copy(MODULE, write(world.home / "dot files/keep", "").parent)
     command = world.home / ".local/bin/inputlock"
     said = world.run(sys.executable, copy, "--install").stdout
-    assert "is not on your PATH" in said and "alias claude='inputlock claude'" in said
+    assert "is not on your PATH" in said
     write(world.project / "json.py", "raise SystemExit('the project was imported')")
     world.pty(command, "--watch", "cat").expect("WATCH")
     assert list(world.home.glob("dot files/__pycache__/inputlock.*.pyc"))
     world.env["PATH"] += f":{command.parent}/"
     again = world.run(sys.executable, MODULE, "--install")
-    assert again.returncode == 0 and "PATH" not in again.stdout
+    assert again.returncode == 0 and "is not on your PATH" not in again.stdout
     assert str(MODULE) in command.read_text()
 
 

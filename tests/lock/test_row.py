@@ -105,7 +105,9 @@ def test_new_text_is_not_labelled_cleared(rig):
 def test_enter_ends_the_line_and_only_later_answers(rig):
     rig.spell("do not")
     rig.say(BLOCKED)
-    assert rig.banner() == "💬 DIALOG › do not  · Enter ends this line; it will not answer the dialog"
+    assert (
+        rig.banner() == "💬 DIALOG › do not  · Enter ends this line; it will not answer the dialog"
+    )
     rig.type("\r")
     assert rig.banner() == "💬 DIALOG › do not · not sent · keys answer it in a moment"
     rig.wait(1.5)
@@ -285,5 +287,3 @@ def test_the_line_borrows_the_last_row_and_puts_it_back(tmp_path):
     rig.written()
     assert rig.terminal.redraw() + rig.terminal.cursor() == bare.redraw() + bare.cursor()
     assert rig.wrapper.agent_size.rows == 5
-
-
