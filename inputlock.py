@@ -186,7 +186,9 @@ def unix_lines(text: str) -> str:
 def printable(text: str) -> str:
     """Text in which only newline and tab are left of all that a terminal would obey."""
     text = unix_lines(text)
-    return text.translate(STAND_INS) if UNSAFE.search(text) else text  # The search is far quicker.
+    if not UNSAFE.search(text):  # Searching is far quicker than translating.
+        return text
+    return text.translate(STAND_INS)
 
 
 def one_line(text: str, room: int = 200) -> str:
@@ -221,7 +223,9 @@ def row_text(row: Row) -> str:
 def joined(rows: Iterable[Row], separator: Span) -> Row:
     spans: Row = []
     for index, row in enumerate(rows):
-        spans += [separator, *row] if index else row
+        if index:
+            spans.append(separator)
+        spans += row
     return spans
 
 
@@ -250,7 +254,8 @@ def breaks(text: str, room: int) -> Iterator[tuple[int, int]]:
             yield start, len(text)
             return
         space = text.rfind(" ", start + (end - start) // 2, end)
-        end = end if space < 0 else space + 1
+        if space >= 0:
+            end = space + 1
         yield start, end
         start = end
 
@@ -275,6 +280,7 @@ BULLETS = "•◦▪"
 CACHED_TEXTS = 256
 QUOTE_BAR = "│ "
 
+# The marks within a line: \*, `code`, [label](target), a bare URL, *stars*, _bars_ and ~~struck~~.
 INLINE = (
     r"\\(?P<escaped>[!-/:-@\[-`{-~])"
     r"|(?<!`)(?P<ticks>`{1,3})(?!`)(?P<code>.{1,300}?)(?<!`)(?P=ticks)(?!`)"
@@ -286,10 +292,11 @@ INLINE = (
     r"|~~(?=\S)(?P<struck>.{1,300}?)(?<=\S)~~"
 )
 EMPHASIS = {1: "italic", 2: "bold", 3: "bold italic"}
-FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"
-RULE = r" *([-*_])(?: *\1){2,} *"
-TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"
-# One rule for all languages. A quote after a letter is an apostrophe, and // in a URL follows ":".
+FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"  # ```python
+RULE = r" *([-*_])(?: *\1){2,} *"  # ---
+TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"  # |---|--:|
+# A string or a comment, in any language. A quote after a letter is only an apostrophe, and the //
+# of a URL follows a colon, so it starts no comment.
 CODE_TOKEN = (
     r"""("(?:[^"\\]|\\.){0,300}"|(?<![\w&<])'(?:[^'\\]|\\.){0,300}'|`[^`]{0,300}`)"""
     r"|((?<!\S)(?:#(?!\w|\[)|//|--(?= )).*|/\*.*?(?:\*/|$)|<!--.*?(?:-->|$))"
@@ -430,17 +437,23 @@ class Table:
 # characters.
 
 ESC = b"\x1b"
-ST = b"\x1b\\"
+ST = b"\x1b\\"  # String Terminator. BEL also ends a string.
 PARAMETER_LIMIT = 65535
+PARAMETER_COUNT_LIMIT = 32
 UNFINISHED_LIMIT = 64 * 1024
 
-STRING_BODY = r"[^\x07\x18\x1a\x1b]*"
+# A "string" is a sequence with a body of any length, such as a title or an image. It opens with
+# ESC and one of these: OSC, DCS, APC, PM and SOS.
+STRING_OPENERS = b"]P_^X"
+STRING_BODY = r"[^\x07\x18\x1a\x1b]*"  # BEL, CAN, SUB and ESC each end it.
 SEQUENCE = (
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]"
-    rf"|[\]P_^X]{STRING_BODY}(?:\x07|\x1b\\)?"
-    r"|[ -/]*[0-~])"
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]"  # CSI, such as ESC [ 1 m
+    rf"|[\]P_^X]{STRING_BODY}(?:\x07|\x1b\\)?"  # a string, such as ESC ] 0 ; title BEL
+    r"|[ -/]*[0-~])"  # a short one, such as ESC 7
 )
+# The same three kinds, when their end has not come yet.
 UNFINISHED = re.compile(rf"\x1b(?:\[[0-?]*[ -/]*|[\]P_^X]{STRING_BODY}\x1b?|[ -/]*)".encode())
+# The first bytes of a UTF-8 character, at the very end of the data.
 HALF_CHARACTER = re.compile(
     rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z"
 )
@@ -460,10 +473,10 @@ def complete_length(data: bytes) -> int:
 
 def parameters(text: str, count: int = 0, separator: str = ";") -> list[int]:
     """At least count numbers. A missing or malformed one is 0."""
-    numbers = [
-        min(int(part.lstrip("0")[:6] or 0), PARAMETER_LIMIT) if part.isdecimal() else 0
-        for part in text.split(separator)[:32]
-    ]
+    numbers = []
+    for part in text.split(separator)[:PARAMETER_COUNT_LIMIT]:
+        digits = part.lstrip("0")[:6] if part.isdecimal() else ""
+        numbers.append(min(int(digits or 0), PARAMETER_LIMIT))
     return numbers + [0] * (count - len(numbers))
 
 
@@ -490,7 +503,7 @@ class Cutter:
         length = complete_length(data)
         self.unfinished = data[length:]
         if len(self.unfinished) > UNFINISHED_LIMIT:
-            self.in_long_string = self.unfinished[1] in b"]P_^X"
+            self.in_long_string = self.unfinished[1] in STRING_OPENERS
             string_start = self.unfinished.removesuffix(ESC)
             self.unfinished = self.unfinished[len(string_start) :]
         return string_end, data[:length], string_start
@@ -499,11 +512,11 @@ class Cutter:
 # ==== Keys ========================================================================================
 # In: the terminal's input, cut anywhere, and the time. Out: named events that keep their bytes.
 
-PASTE_START = b"\x1b[200~"
+PASTE_START = b"\x1b[200~"  # With bracketed paste switched on, these two surround each paste.
 PASTE_END = b"\x1b[201~"
 REPLY_LIMIT = 1024 * 1024
 KEYSTROKE_BYTES = 32
-FOCUS_IN = b"\x1b[I"
+FOCUS_IN = b"\x1b[I"  # The terminal reports that its window has gained or lost the focus.
 FOCUS_OUT = b"\x1b[O"
 
 # Only silence tells a key from the start of a sequence. The longer the start, the less like a key.
@@ -511,7 +524,7 @@ ESC_WAIT_S = 0.025
 SLOW_ESC_WAIT_S = 0.1
 SEQUENCE_WAIT_S = 0.5
 ONE_PRESS_S = 0.005  # a terminal writes all the bytes of one key at once
-SEQUENCE_OPENERS = b"[O]P_"
+SEQUENCE_OPENERS = b"[O]P_"  # After ESC, these begin a CSI, SS3, OSC, DCS or APC sequence.
 
 # A paste can lose its end. A slow link resumes one in bulk, so after a silence a few bytes are a
 # person's key.
@@ -519,6 +532,7 @@ PASTE_STALL_S = 0.5
 PASTE_STALL_BEFORE_ESC_S = 0.1
 PASTE_WAIT_S = 30.0
 
+# The bits by which a key's sequence tells which modifiers were held.
 SHIFT = 1
 ALT = 2
 CTRL = 4
@@ -538,17 +552,20 @@ LEGACY_MOUSE_OFFSET = 32
 
 ARROWS = ("up", "down", "right", "left")
 FUNCTION_KEYS = [f"f{number}" for number in range(1, 13)]
+# Keys by the last letter of their sequence, as in ESC [ A, and by its number, as in ESC [ 3 ~.
 LETTER_KEYS = dict(zip("ABCDHFPQRSM", [*ARROWS, "home", "end", *FUNCTION_KEYS[:4], "enter"]))
 TILDE_KEYS = {
     **dict(enumerate(["home", "insert", "delete", "end", "pageup", "pagedown", "home", "end"], 1)),
     **dict(zip([11, 12, 13, 14, 15, 17, 18, 19, 20, 21, 23, 24], FUNCTION_KEYS)),
 }
 KEYPAD = "left right up down pageup pagedown home end insert delete".split()
+# Keys by their code. Kitty's protocol gives the keypad and the modifier keys codes from 57344 on.
 CODE_KEYS = {
     **{8: "backspace", 9: "tab", 13: "enter", 27: "escape", 32: "space", 127: "backspace"},
     **dict(enumerate([*"0123456789./*-+", "enter", "=", ",", *KEYPAD], 57399)),
     **dict.fromkeys([*range(57358, 57361), *range(57441, 57455)], "modifier"),
 }
+# What to send for a key, where every terminal sends the same.
 COMMON_KEYS = {
     **{name: f"\x1b[{code}~" for code, name in TILDE_KEYS.items()},
     **{name: f"\x1b[{letter}" for letter, name in zip("ABCDHF", [*ARROWS, "home", "end"])},
@@ -564,19 +581,25 @@ TWIN_KEYS = {"ctrl+alt+i": "alt+tab", "ctrl+alt+m": "alt+enter", "ctrl+alt+[": "
 
 TYPED_TEXT = re.compile(rb"[^\x00-\x1f\x7f]+")
 INPUT_CSI = re.compile(rb"\x1b\[([0-?]{0,200})([ -/]{0,2}[@-~])")
+# What a terminal sends in answer to a program's query. None of it is a key.
 CSI_REPLY = re.compile(
-    rb"\x1b\[(?:\?[\d;]*[cnuRS]|>[\d;]*[cm]|=[\d;]*c|\??[\d;]+\$y|[03]n|[\d;]+t|[IO])"
+    rb"\x1b\[(?:\?[\d;]*[cnuRS]"  # DA1, a private DSR, kitty's key flags, DECXCPR, XTSMGRAPHICS
+    rb"|>[\d;]*[cm]|=[\d;]*c"  # DA2, XTQMODKEYS, DA3
+    rb"|\??[\d;]+\$y"  # DECRPM, the state of a mode
+    rb"|[03]n|[\d;]+t|[IO])"  # DSR, XTWINOPS (a size), a change of focus
 )
+# Answers that are strings: OSC (a colour, a title), DCS (a version, a setting), kitty's graphics.
 STRING_OPENER = rb"\x1b(?:\](?:\d{1,5};|[lL])|P(?:[>!]\||[01][+$]r)|_G)[^\x00-\x1f\x7f]*"
 STRING_REPLY = re.compile(rb"%s\x1b\\|(?=\x1b\]\d)%s\x07" % (STRING_OPENER, STRING_OPENER))
+# The start of any of the sequences here, which more input may complete.
 UNFINISHED_INPUT = re.compile(
     rb"\x1b(?:\[[0-?]{0,200}[ -/]{0,2}|\[M[ -\xff]{0,2}|O|\]\d{0,5}|P(?:[>!]|[01][+$]?)?|_)?|"
     + STRING_OPENER
     + rb"\x1b?"
 )
-LEGACY_MOUSE = re.compile(rb"\x1b\[M[ -\xff]{3}")
-SS3_KEY = re.compile(rb"\x1bO[A-DHFMP-S]")
-ALT_KEY = re.compile(rb"\x1b(?:[\xc2-\xf4][\x80-\xbf]{1,3}|[^\x1b])")
+LEGACY_MOUSE = re.compile(rb"\x1b\[M[ -\xff]{3}")  # X10: the button, the column and the row
+SS3_KEY = re.compile(rb"\x1bO[A-DHFMP-S]")  # arrows and F1 to F4, in application mode
+ALT_KEY = re.compile(rb"\x1b(?:[\xc2-\xf4][\x80-\xbf]{1,3}|[^\x1b])")  # ESC, then a character
 
 
 class Kind(enum.Enum):
@@ -691,18 +714,20 @@ def mouse_event(raw: bytes, code: int, x: int, y: int, released: bool) -> Event:
 def csi_event(raw: bytes, fields: str, final: str) -> Event:
     if CSI_REPLY.fullmatch(raw):
         return Event(Kind.REPLY, raw)
-    if final == "R" and re.fullmatch(r"\d+;\d+", fields):
+    if final == "R" and re.fullmatch(r"\d+;\d+", fields):  # CPR, the cursor's position
         y, x = parameters(fields)
         return Event(Kind.REPLY, raw, "position", x=x - 1, y=y - 1)
-    if fields.startswith("<") and final in "Mm":
+    if fields.startswith("<") and final in "Mm":  # an SGR mouse report; "m" is a release
         button, x, y = parameters(fields[1:], 3)[:3]
         return mouse_event(raw, button, x, y, released=final == "m")
     first, second, third = padded(fields.split(";"), 3)
     modifiers, phase = parameters(second, 2, ":")[:2]
     modifiers = max(0, modifiers - 1)
     text = ""
-    if final == "u" or (final, first) == ("~", "27"):
-        name, text = coded_key((first if final == "u" else third).split(":"), modifiers)
+    if final == "u":  # kitty's protocol: CSI code ; modifiers u
+        name, text = coded_key(first.split(":"), modifiers)
+    elif (final, first) == ("~", "27"):  # xterm's modifyOtherKeys: CSI 27 ; modifiers ; code ~
+        name, text = coded_key(third.split(":"), modifiers)
     elif final == "~":
         name = key_name(TILDE_KEYS.get(parameters(first)[0], "unknown"), modifiers)
     elif final == "Z":
@@ -710,7 +735,8 @@ def csi_event(raw: bytes, fields: str, final: str) -> Event:
     else:
         name = key_name(LETTER_KEYS.get(final, "unknown"), modifiers)
     # A modifier on its own types nothing, so it is treated as a release is.
-    kind = Kind.RELEASE if phase == RELEASE_PHASE or name.endswith("modifier") else Kind.KEY
+    is_release = phase == RELEASE_PHASE or name.endswith("modifier")
+    kind = Kind.RELEASE if is_release else Kind.KEY
     return Event(kind, raw, name, text, repeat=phase == REPEAT_PHASE)
 
 
@@ -785,7 +811,9 @@ class InputDecoder:
             return False
         if len(data) > KEYSTROKE_BYTES and not data.startswith(PASTE_START):
             return silence >= PASTE_WAIT_S
-        return silence >= (PASTE_STALL_BEFORE_ESC_S if data.startswith(ESC) else PASTE_STALL_S)
+        if data.startswith(ESC):
+            return silence >= PASTE_STALL_BEFORE_ESC_S
+        return silence >= PASTE_STALL_S
 
     def _split(self, data: bytes, timed_out: bool) -> list[Event]:
         half = None if timed_out else HALF_CHARACTER.search(data, max(0, len(data) - 3))
@@ -837,31 +865,81 @@ class InputDecoder:
 # Where terminals differ, this follows tmux. No agent needs tab stops, origin or insert mode.
 
 TOKEN = re.compile(rf"({SEQUENCE}|\r\n|[\x00-\x1f\x7f-\x9f])")
+# Latin text, punctuation, arrows, box drawing and braille: each of these takes exactly one cell.
 NARROW_TEXT = re.compile("[ -\u02ff\u2010-\u2027\u2190-\u2319\u2500-\u25fc\u2800-\u28ff]*")
+# What letters stand for once a program has chosen the DEC line-drawing character set.
 LINE_DRAWING = str.maketrans("`afgjklmnopqrstuvwxyz{|}~", "◆▒°±┘┐┌└┼⎺⎻─⎼⎽├┤┴┬│≤≥π≠£·")
-ALTERNATE_MODES = (47, 1047, 1049)
-SAVING_ALTERNATE_MODE = 1049
-AUTOWRAP_MODE = 7
+ALTERNATE_MODES = (47, 1047, 1049)  # Each switches to the alternate screen.
+SAVING_ALTERNATE_MODE = 1049  # This one saves the cursor too.
+AUTOWRAP_MODE = 7  # DECAWM
 TAB_STOP_EVERY = 8
+LINK_START = "\x1b]8;"  # OSC 8, a hyperlink
 LINK_END = "\x1b]8;;\x1b\\"
+CSI = "\x1b["
+# The last character of a CSI sequence says what it does. Screen.COUNTED has more of them.
+SET_MODE = "h"  # DECSET
+RESET_MODE = "l"  # DECRST
+SET_STYLE = "m"  # SGR
+ERASE_IN_DISPLAY = "J"  # ED
+ERASE_IN_LINE = "K"  # EL
+SET_REGION = "r"  # DECSTBM, the rows that scroll
+MOVE_TO_CELL = ("H", "f")  # CUP and HVP
+MOVE_TO_ROW = "d"  # VPA
+MOVE_DOWN_FREELY = "e"  # VPR
+# What the number of an ED or an EL sequence erases.
+AFTER_CURSOR, BEFORE_CURSOR, EVERYTHING, SCROLLBACK = range(4)
+
+SAVE = "\x1b7"  # DECSC saves the cursor and its pen, in a slot that holds only one.
+RESTORE = "\x1b8"  # DECRC
+ERASE_ROW = "\x1b[2K"  # EL 2
+SHIFT_IN = "\x0f"  # SI chooses the character set G0, and SO chooses G1.
+SHIFT_OUT = "\x0e"
+
 CELL_LIMIT = 32  # characters in one cell, combining marks included
 CACHED_TOKENS = 8192
 CACHED_TOKEN_LENGTH = 64
 LINK_LIMIT = 2100
 SCROLLED_OFF_LIMIT = 300  # rows
-DIM_PEN = r"(1;)?2\b"
+DIM_PEN = r"(1;)?2\b"  # SGR 2, perhaps after bold
 
+# SGR codes that replace each other share a slot. The slots 38 and 48 are the two colours.
 SGR_SLOTS = {
     **{code: code for code in (1, 2, 3, 4, 5, 7, 8, 9, 53, 58)},
     **{6: 5, 21: 4},
     **dict.fromkeys([*range(30, 39), *range(90, 98)], 38),
     **dict.fromkeys([*range(40, 49), *range(100, 108)], 48),
 }
+# The codes that switch something off, and the slots that each clears.
 SGR_ENDS = {
     **{22: (1, 2), 23: (3,), 24: (4,), 25: (5,), 27: (7,), 28: (8,), 29: (9,)},
     **{39: (38,), 49: (48,), 55: (53,), 59: (58,)},
 }
 SGR_ITEM = re.compile(r"(?:^|;)([345]8;5;\d*|[345]8;2;\d*;\d*;\d*|[\d:]*)")
+
+
+def cursor_to(row: int, column: int) -> str:
+    """CUP. Like the functions below, it counts rows and columns from 1."""
+    return f"\x1b[{row};{column}H"
+
+
+def cursor_to_row(row: int) -> str:
+    """CUP, to the row's first column."""
+    return f"\x1b[{row}H"
+
+
+def cursor_to_column(column: int) -> str:
+    """CHA."""
+    return f"\x1b[{column}G"
+
+
+def cursor_up(count: int) -> str:
+    """CUU. It stops at the top of the scroll region."""
+    return f"\x1b[{count}A"
+
+
+def cursor_down(count: int) -> str:
+    """CUD. It stops at the bottom of the scroll region, and never scrolls."""
+    return f"\x1b[{count}B"
 
 
 @functools.lru_cache(maxsize=CACHED_TOKENS)
@@ -1031,7 +1109,7 @@ class Screen:
         return "".join(parts) + change_pen(last_pen, "")
 
     def redraw(self) -> str:
-        return "".join(f"\x1b[{y + 1}H\x1b[2K{self.styled(y)}" for y in range(self.rows))
+        return "".join(cursor_to_row(y + 1) + ERASE_ROW + self.styled(y) for y in range(self.rows))
 
     def position(self) -> tuple[int, int]:
         """The cursor's row and column, counted from 1."""
@@ -1039,7 +1117,7 @@ class Screen:
 
     def cursor(self) -> str:
         """Puts the cursor, the pen and the character sets as they are here."""
-        move = "\x1b[{};{}H".format(*self.position())
+        move = cursor_to(*self.position())
         return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
 
     def cursor_from_saved(self) -> str:
@@ -1047,19 +1125,20 @@ class Screen:
         down = self._lowest - self._saved.y
         up = self._lowest - self.y
         right = self.x - self._saved.x
-        move = "\x1b8"
+        move = RESTORE
         if down > 0:  # This stops at the margin, as the agent's line feeds did.
-            move += f"\x1b[{down}B"
+            move += cursor_down(down)
         if up > 0:
-            move += f"\x1b[{up}A"
+            move += cursor_up(up)
         if down or up or right < 0:
-            move += f"\x1b[{min(self.x + 1, self.columns)}G"
+            move += cursor_to_column(min(self.x + 1, self.columns))
         elif right:
-            move += f"\x1b[{right}C"
+            move += f"\x1b[{right}C"  # CUF, forward
         return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
 
     def charsets(self) -> str:
-        return "\x1b({}\x1b){}".format(*self._charsets) + "\x0f\x0e"[self._shift]
+        designate_both = "\x1b({}\x1b){}".format(*self._charsets)  # SCS, for G0 and G1
+        return designate_both + (SHIFT_OUT if self._shift else SHIFT_IN)
 
     def rewrap(self) -> str:
         """Any move loses a pending wrap. Printing the last cell again brings it back."""
@@ -1068,7 +1147,8 @@ class Screen:
         chars = self._chars[self.y]
         x = self.columns - (1 if chars[-1] else 2)
         pen = self._pens[self.y][x]
-        return f"\x1b[{x + 1}G{change_pen(self.pen, pen)}{chars[x]}{change_pen(pen, self.pen)}"
+        last_cell = change_pen(self.pen, pen) + chars[x] + change_pen(pen, self.pen)
+        return cursor_to_column(x + 1) + last_cell
 
     # ---- Parsing
 
@@ -1095,24 +1175,28 @@ class Screen:
         bind = functools.partial
         if token in self.CONTROLS:
             return bind(self.CONTROLS[token], self)
-        if token.startswith("\x1b]8;"):
+        if token.startswith(LINK_START):
             return bind(self._set_link, token)
-        if len(token) == 3 and token[1] in "()":
+        if len(token) == 3 and token[1] in "()":  # SCS chooses a character set.
             return bind(self._designate, "()".index(token[1]), token[2])
         fields = token[2:-1]
         final = token[-1:]
-        if token.startswith("\x1b[?") and final in "hl":
-            return bind(self._set_private_modes, parameters(fields[1:]), final == "h")
-        if token.startswith("\x1b[") and not fields.strip("0123456789;:"):
-            if final == "m":
+        if token.startswith(f"{CSI}?") and final in (SET_MODE, RESET_MODE):
+            return bind(self._set_private_modes, parameters(fields[1:]), final == SET_MODE)
+        if token.startswith(CSI) and not fields.strip("0123456789;:"):
+            if final == SET_STYLE:
                 return bind(self._set_style, fields[:256])
             first, second = parameters(fields, 2)[:2]
             if final in self.COUNTED:
                 return bind(self.COUNTED[final], self, first or 1)
-            if final in "JK":
-                return bind(self._erase_in_line if final == "K" else self._erase_in_display, first)
-            if final in "Hfr":
-                return bind(self._set_region if final == "r" else self._move, first, second)
+            if final == ERASE_IN_LINE:
+                return bind(self._erase_in_line, first)
+            if final == ERASE_IN_DISPLAY:
+                return bind(self._erase_in_display, first)
+            if final == SET_REGION:
+                return bind(self._set_region, first, second)
+            if final in MOVE_TO_CELL:
+                return bind(self._move, first, second)
         return lambda: None
 
     # ---- Text
@@ -1201,9 +1285,8 @@ class Screen:
 
     def _move(self, row: int, column: int) -> None:
         self.is_placed = True
-        y = row - 1 if row else 0
-        self.y = y if y < self.rows else self.rows - 1
-        self.x = (column - 1 if column <= self.columns else self.columns - 1) if column else 0
+        self.y = min(row or 1, self.rows) - 1
+        self.x = min(column or 1, self.columns) - 1
 
     def _to_row(self, row: int) -> None:
         self.is_placed = True
@@ -1213,12 +1296,14 @@ class Screen:
         self.x = min(column, self.columns) - 1
 
     def _up(self, count: int) -> None:
-        self.place(max(self.y - count, self.top if self.y >= self.top else 0), self.x)
+        highest = self.top if self.y >= self.top else 0
+        self.place(max(self.y - count, highest), self.x)
 
     def _down(self, count: int) -> None:
         if self.y > self.bottom and self.y + count >= self.rows:
             self.overshot = True
-        self.place(min(self.y + count, self.bottom if self.y <= self.bottom else self.rows), self.x)
+        lowest = self.bottom if self.y <= self.bottom else self.rows
+        self.place(min(self.y + count, lowest), self.x)
         self._lowest = max(self._lowest, self.y)
 
     def _right(self, count: int) -> None:
@@ -1332,18 +1417,23 @@ class Screen:
         self._pens[self.y][start:end] = [self._background] * (end - start)
 
     def _erase_in_line(self, which: int) -> None:
-        if which <= 2:
-            end = min(self.x + 1, self.columns) if which == 1 else self.columns
-            self._erase(0 if which else self.x, end)
+        if which == AFTER_CURSOR:
+            self._erase(self.x, self.columns)
+        elif which == BEFORE_CURSOR:
+            self._erase(0, min(self.x + 1, self.columns))
+        elif which == EVERYTHING:
+            self._erase(0, self.columns)
 
     def _erase_in_display(self, which: int) -> None:
-        if which == 2 or (which == self.y == self.x == 0):
+        is_from_the_start = which == AFTER_CURSOR and self.y == self.x == 0
+        if which == EVERYTHING or is_from_the_start:
             self._clear()
-        elif which == 3:
+        elif which == SCROLLBACK:
             self._scrolled_off.clear()
-        elif which < 2:
+        elif which in (AFTER_CURSOR, BEFORE_CURSOR):
             self._erase_in_line(which)
-            for y in range(self.y) if which else range(self.y + 1, self.rows):
+            other_rows = range(self.y) if which == BEFORE_CURSOR else range(self.y + 1, self.rows)
+            for y in other_rows:
                 self._remove_row(y, y)
 
     # ---- Modes
@@ -1372,25 +1462,46 @@ class Screen:
             self._main = None
 
     CONTROLS: Mapping[str, Callable[[Screen], None]] = {
-        **dict.fromkeys(["\n", "\v", "\f", "\x1bD"], _line_feed),
-        **dict.fromkeys(["\r\n", "\x1bE"], _new_line),
-        **dict.fromkeys(["\x1b7", "\x1b[s"], _save),
-        **dict.fromkeys(["\x1b8", "\x1b[u"], _restore),
-        "\r": _return,
-        "\b": _left,
-        "\t": _tab,
-        "\x0e": functools.partial(_shift_to, index=1),
-        "\x0f": functools.partial(_shift_to, index=0),
-        "\x1bM": _reverse_feed,
-        "\x1bc": _reset,
-        "\x1b[!p": _soft_reset,
+        "\n": _line_feed,  # LF
+        "\v": _line_feed,  # VT
+        "\f": _line_feed,  # FF
+        "\x1bD": _line_feed,  # IND
+        "\r\n": _new_line,  # The pair is so common that it is one token.
+        "\x1bE": _new_line,  # NEL
+        SAVE: _save,
+        "\x1b[s": _save,  # SCOSC
+        RESTORE: _restore,
+        "\x1b[u": _restore,  # SCORC
+        "\r": _return,  # CR
+        "\b": _left,  # BS
+        "\t": _tab,  # HT
+        SHIFT_OUT: functools.partial(_shift_to, index=1),
+        SHIFT_IN: functools.partial(_shift_to, index=0),
+        "\x1bM": _reverse_feed,  # RI
+        "\x1bc": _reset,  # RIS
+        "\x1b[!p": _soft_reset,  # DECSTR
     }
-    # The CSI sequences whose number defaults to 1, by their last letter.
+    # The CSI sequences whose number defaults to 1, by their last character.
     COUNTED: Mapping[str, Callable[[Screen, int], None]] = {
-        **{"A": _up, "B": _down, "C": _right, "D": _left, "E": _next_line, "F": _previous_line},
-        **{"G": _to_column, "`": _to_column, "d": _to_row, "e": _down, "Z": _back_tab},
-        **{"L": _insert_rows, "M": _delete_rows, "S": _scroll_up, "T": _scroll_down},
-        **{"@": _insert_cells, "P": _delete_cells, "X": _erase_cells, "b": _repeat},
+        "A": _up,  # CUU
+        "B": _down,  # CUD
+        "C": _right,  # CUF
+        "D": _left,  # CUB
+        "E": _next_line,  # CNL
+        "F": _previous_line,  # CPL
+        "G": _to_column,  # CHA
+        "`": _to_column,  # HPA
+        MOVE_TO_ROW: _to_row,
+        MOVE_DOWN_FREELY: _down,
+        "Z": _back_tab,  # CBT
+        "L": _insert_rows,  # IL
+        "M": _delete_rows,  # DL
+        "S": _scroll_up,  # SU
+        "T": _scroll_down,  # SD
+        "@": _insert_cells,  # ICH
+        "P": _delete_cells,  # DCH
+        "X": _erase_cells,  # ECH
+        "b": _repeat,  # REP
     }
 
 
@@ -1454,43 +1565,77 @@ class Mirror:
 # ==== Painting ====================================================================================
 # In: rows of spans, and the modes that the agent switches. Out: text for this kind of terminal.
 
-COLUMN_MODE = 3
-ORIGIN_MODE = 6
-CURSOR_MODE = 25
+# Private modes, which a program switches with CSI ? number h, and CSI ? number l.
+APPLICATION_CURSOR_MODE = 1  # DECCKM
+COLUMN_MODE = 3  # DECCOLM. Switching it clears the screen and the scroll region.
+REVERSE_VIDEO_MODE = 5  # DECSCNM
+ORIGIN_MODE = 6  # DECOM
+CURSOR_MODE = 25  # DECTCEM. The cursor is visible.
+APPLICATION_KEYPAD_MODE = 66  # DECNKM
+FOCUS_REPORTS_MODE = 1004
 PIXEL_MOUSE_MODE = 1016
-PASTE_MODE = 2004
-SYNC_MODE = 2026
+PASTE_MODE = 2004  # bracketed paste
+SYNC_MODE = 2026  # While it is on, the terminal collects one frame, and shows none of it.
+THEME_REPORTS_MODE = 2031
+SIZE_REPORTS_MODE = 2048
+# The first four choose which mouse events are reported, and the others how they are encoded.
 MOUSE_MODES = (9, 1000, 1002, 1003, 1005, 1006, 1015, PIXEL_MOUSE_MODE)
 # The modes that a program can leave a terminal broken in, each as a shell expects to find it.
 RESTING_MODES = {
-    **dict.fromkeys([1, 5, ORIGIN_MODE, 66, *MOUSE_MODES, 1004, 2031, 2048], False),
-    **{PASTE_MODE: False, SYNC_MODE: False, AUTOWRAP_MODE: True, CURSOR_MODE: True},
+    APPLICATION_CURSOR_MODE: False,
+    REVERSE_VIDEO_MODE: False,
+    ORIGIN_MODE: False,
+    APPLICATION_KEYPAD_MODE: False,
+    **dict.fromkeys(MOUSE_MODES, False),
+    FOCUS_REPORTS_MODE: False,
+    THEME_REPORTS_MODE: False,
+    SIZE_REPORTS_MODE: False,
+    PASTE_MODE: False,
+    SYNC_MODE: False,
+    AUTOWRAP_MODE: True,
+    CURSOR_MODE: True,
 }
 # Other lasting switches: how a sequence that sets one ends, and the sequence that undoes it.
-SWITCHES = {b"m": b"\x1b[>4m", b"q": b"\x1b[0 q", b"=": b"\x1b>", b"u": b"\x1b[=0u"}
+SWITCHES = {
+    b"m": b"\x1b[>4m",  # XTMODKEYS, xterm's encoding of keys
+    b"q": b"\x1b[0 q",  # DECSCUSR, the cursor's shape
+    b"=": b"\x1b>",  # DECKPAM, the keypad's mode
+    b"u": b"\x1b[=0u",  # the flags of kitty's encoding of keys
+}
+# Those flags also have a stack, one for each screen. CSI > flags u pushes, and CSI < count u pops.
+PUSH_KEY_FLAGS = b"\x1b[>"
+POP_KEY_FLAGS = b"\x1b[<"
 KEY_FLAGS_DEPTH = 64
 PASTE_MODE_ON = b"\x1b[?2004h"
 PASTE_MODE_OFF = b"\x1b[?2004l"
+PLAIN_STYLE = "\x1b[m"  # SGR 0
+ERASE_TO_END_OF_ROW = "\x1b[K"  # EL 0
+ERASE_TO_END_OF_SCREEN = "\x1b[J"  # ED 0
 
 
 def set_mode(mode: int, on: bool) -> str:
-    return f"\x1b[?{mode}{'h' if on else 'l'}"
+    return f"{CSI}?{mode}{SET_MODE if on else RESET_MODE}"
+
+
+def pop_key_flags(count: int) -> str:
+    return f"{POP_KEY_FLAGS.decode()}{count}u" if count else ""
 
 
 def fresh_row(y: int) -> str:
-    return f"\x1b[{y + 1}H\x1b[m\x1b[K"
+    """Goes to the row with this index, and erases it."""
+    return cursor_to_row(y + 1) + PLAIN_STYLE + ERASE_TO_END_OF_ROW
 
 
 class Painter:
     """Owns this terminal's styles, which it has from curses' terminfo layer."""
 
-    # Many entries lack the second, and without it struck words would read as meant.
+    # These serve where terminfo has no code. Without "struck", deleted words would read as meant.
     ANSI = {"reverse": "\x1b[7m", "struck": "\x1b[9m"}
     CAPABILITIES = {
         **{"bold": "bold", "dim": "dim", "italic": "sitm", "reverse": "rev"},
         **{"underline": "smul", "alternate screen": "smcup"},
     }
-    # Of 8 colours, and of 256. The latter are middle tones, which read on white and on black.
+    # Each colour's number among 8, and among 256. The latter read well on both white and black.
     COLOURS = {
         "red": (1, 160),
         "green": (2, 28),
@@ -1499,6 +1644,7 @@ class Painter:
         "cyan": (6, 30),
         "violet": (5, 134),
     }
+    # What stands in for our symbols where the locale is not UTF-8.
     ASCII = str.maketrans(
         {
             **dict(zip("─│┼·•◦▪…↑↓→↵▸✓✗⊘–●○‹›", "-|+-*-+~^v>$>+x#-*o<>")),
@@ -1537,7 +1683,8 @@ class Painter:
             elif set_colour := curses.tigetstr("setaf"):
                 codes[name] = curses.tparm(set_colour, of_8)
         known = {name: code.decode("latin-1") for name, code in codes.items() if code}
-        return {name: re.sub(r"\$<[\d.*/]+>", "", code) for name, code in known.items()}
+        delay = r"\$<[\d.*/]+>"  # terminfo's request for padding, which a terminal would print
+        return {name: re.sub(delay, "", code) for name, code in known.items()}
 
     def render(self, row: Row, room: int) -> str:
         """The one way by which our text reaches the terminal, so it is made safe here."""
@@ -1551,7 +1698,7 @@ class Painter:
                 text = text.translate(self.ASCII)
                 text = "".join(char if char.isascii() else "?" * cells(char) for char in text)
             codes = "".join(self._styles.get(name, "") for name in style.split())
-            parts.append(f"{codes}{text}\x1b[m" if codes and text else text)
+            parts.append(codes + text + PLAIN_STYLE if codes and text else text)
         return "".join(parts)
 
 
@@ -1576,14 +1723,16 @@ class Modes:
 
     def note(self, sequence: bytes) -> None:
         stack = self._alternate_key_flags if self.alternate else self._main_key_flags
-        if sequence.startswith(b"\x1b[>") and sequence.endswith(b"u"):
+        if sequence.startswith(PUSH_KEY_FLAGS) and sequence.endswith(b"u"):
             stack.append(sequence)
-        elif sequence.startswith(b"\x1b[<"):
+        elif sequence.startswith(POP_KEY_FLAGS):
             count = parameters(sequence[3:-1].decode())[0] or 1
             for _ in range(min(len(stack), count)):
                 stack.pop()
-        elif sequence in (*SWITCHES.values(), b"\x1b[>4;0m"):
-            self._switches.pop(b"=" if sequence == b"\x1b>" else sequence[-1:], None)
+        elif sequence == SWITCHES[b"="]:  # Only this switch is undone by another last character.
+            self._switches.pop(b"=", None)
+        elif sequence in (*SWITCHES.values(), b"\x1b[>4;0m"):  # XTMODKEYS has two ways to say off.
+            self._switches.pop(sequence[-1:], None)
         else:
             self._switches[sequence[-1:]] = sequence
 
@@ -1605,15 +1754,12 @@ class Modes:
         return [mode for mode, on in self.private.items() if on != RESTING_MODES[mode]]
 
     def undo(self) -> str:
-        def pop(stack: deque[bytes]) -> str:
-            return f"\x1b[<{len(stack)}u" if stack else ""
-
         leave = ""
         if self.alternate:
-            leave = pop(self._alternate_key_flags) + set_mode(self.alternate, False)
+            leave = pop_key_flags(len(self._alternate_key_flags)) + set_mode(self.alternate, False)
         modes = "".join(set_mode(mode, RESTING_MODES[mode]) for mode in self._changed())
         switches = b"".join(SWITCHES[key] for key in self._switches).decode()
-        return leave + pop(self._main_key_flags) + modes + switches
+        return leave + pop_key_flags(len(self._main_key_flags)) + modes + switches
 
     def redo(self) -> str:
         enter = ""
@@ -1626,8 +1772,26 @@ class Modes:
 
 # ==== Display =====================================================================================
 # In: the agent's output, our row and overlay, and the time. Out: the bytes for the terminal.
-# The agent's bytes pass unchanged, except those that would reach the reserved row. We never ask
-# the terminal anything, since a late answer would land at the shell's prompt.
+#
+# tmux parses all output into a grid, and draws that grid. We do not: the agent's bytes go to the
+# terminal as they came, so scrollback, links and images work as without us, and output stays fast.
+# Three things keep the last row ours all the same:
+#
+# - The agent's pty is one row shorter than the terminal, so it does not know of that row.
+# - A scroll region ends above the row, so line feeds scroll the others and leave it alone.
+# - OutputFilter mends the few sequences that would still reach it. One regular expression finds
+#   them, and no other Python runs per sequence.
+#
+# For example, in a terminal of 30 rows the agent sends CSI r, to scroll "the whole screen". That
+# would take in our row, so OutputFilter sends CSI 1;29 r in its place. Then the lock shuts, and
+# Display.draw waits for the end of the agent's frame. BannerRow saves the cursor, goes to row 30,
+# writes the banner, and restores the cursor. The agent notices nothing.
+#
+# An overlay, such as the side chat, needs the whole screen. Cover then holds the agent's output
+# back, and replays it when the overlay closes, so the screen and the scrollback end up exact.
+#
+# We never ask the terminal anything, not even where the cursor is, since a late answer would land
+# at the shell's prompt. What we need to know of the screen comes from the Mirror.
 
 FRAME_EVERY_S = 0.05
 OVERLAY_FRAME_EVERY_S = 0.025
@@ -1635,40 +1799,55 @@ FRAME_PATIENCE_S = 0.5  # for the agent to finish its own frame
 SILENCE_S = 0.25  # After this long, none of the agent's lines is still on its way.
 RESIZE_QUIET_S = 0.35  # tmux tells of a new size up to 0.25 s late.
 REPAIR_LAG_LIMIT = 1024  # bytes by which the mirror may lag, for a line to be protected
-SLIP_REACH = 4096
-CATCH_UP_LIMIT = 2 * SLICE_BYTES
-REPLAY_LIMIT = 2 * 1024 * 1024
+SLIP_REACH = 4096  # bytes of a chunk that are searched for a place to slip the banner in
+CATCH_UP_LIMIT = 2 * SLICE_BYTES  # A frame of ours waits while the mirror lags by more.
+REPLAY_LIMIT = 2 * 1024 * 1024  # bytes that are held back under an overlay
 OUTPUT_QUEUE_LIMIT = 256 * 1024  # Past these two, System stops reading from the other side.
 INPUT_QUEUE_LIMIT = 1024 * 1024
-LARGEST_SIDE = 2000
+LARGEST_SIDE = 2000  # A terminal that reports more rows or columns is not believed.
 SMALLEST_WITH_BANNER = 3  # A scroll region needs two rows.
 TITLE_CELLS = 60
 
-SAVE = "\x1b7"
-RESTORE = "\x1b8"
-FULL_REGION = f"{SAVE}\x1b[r{RESTORE}"
-PLAIN_TEXT = "\x1b[?6l\x1b(B\x0f\x1b[m"
-RESTING_PEN = "\x1b[4l\x1b(B\x0f\x1b[m"
-PUSH_TITLE = b"\x1b[22;2t"
+RESET_REGION = "\x1b[r"  # DECSTBM with no rows. It also moves the cursor home.
+FULL_REGION = SAVE + RESET_REGION + RESTORE
+TO_THE_BOTTOM = cursor_down(2000)
+INDEX = "\x1bD"  # IND: one row down, scrolling if need be, in the same column
+ASCII_LETTERS = "\x1b(B" + SHIFT_IN  # It ends the line-drawing character set.
+PLAIN_TEXT = set_mode(ORIGIN_MODE, False) + ASCII_LETTERS + PLAIN_STYLE
+RESTING_PEN = "\x1b[4l" + ASCII_LETTERS + PLAIN_STYLE  # The first switches IRM, inserting, off.
+OSC = b"\x1b]"
+BEL = b"\x07"
+SET_TITLES = (b"\x1b]0;", b"\x1b]2;")  # OSC 0 sets the icon's name too.
+PUSH_TITLE = b"\x1b[22;2t"  # XTWINOPS
 POP_TITLE = b"\x1b]2;\x07\x1b[23;2t"  # A terminal with no stack is left with its default title.
 SYNC_END = b"\x1b[?2026l"  # It ends a frame.
-ASK_POSITION = b"\x1b[6n"
-STATUS_QUERY = b"\x1b]7501;?"
-TMUX_PASSTHROUGH = b"\x1bPtmux;"
-RESTORES = (b"\x1b8", b"\x1b[u")
+ASK_POSITION = b"\x1b[6n"  # DSR 6
+STATUS_QUERY = b"\x1b]7501;?"  # "Do you take reports by OSC 7501?" The answer repeats it.
+TMUX_PASSTHROUGH = b"\x1bPtmux;"  # A DCS that tmux hands to the terminal outside it.
+SAVES = (b"\x1b7", b"\x1b[s")  # DECSC and SCOSC
+RESTORES = (b"\x1b8", b"\x1b[u")  # DECRC and SCORC
+FULL_RESET = b"\x1bc"  # RIS
+SOFT_RESET = b"\x1b[!p"  # DECSTR
 # Kitty's flag 1 tells Shift+Enter from Enter, and flag 4 gives the Latin key on other layouts.
 OVERLAY_KEY_FLAGS = "\x1b[>5u"
-OVERLAY_MODES = (1002, 1006, PASTE_MODE)
-HIDE_IMAGES = "\x1b_Ga=d,d=a,q=2\x1b\\"
+OVERLAY_MODES = (1002, 1006, PASTE_MODE)  # The first two report the mouse's buttons and drags.
+KITTY_GRAPHICS = b"\x1b_G"
+HIDE_IMAGES = "\x1b_Ga=d,d=a,q=2\x1b\\"  # in that protocol
 
 # Sequences that draw nothing and must not wait for an overlay to close.
 URGENT = (
+    # Queries: DA, kitty's key flags, DSR, DECRQM, XTVERSION, XTQMODKEYS, XTWINOPS, XTSMGRAPHICS
     rb"\x1b(?:\[(?:[>=]?0?c|\?u|\??\d+n|\??\d+\$p|>0?q|\?4m|1[1345689]t|\?[\d;]+S)"
+    # OSC: a title, progress, the clipboard, a notification, a status report, a query for a colour
     rb"|\](?:(?:[012]|9|52|99|777|7501);[^\x07\x1b]*|[\d;]+\?[\d;?]*)(?:\x07|\x1b\\)"
+    # XTGETTCAP, DECRQSS, and the query of kitty's graphics
     rb"|(?:P[+$]q|_G[^\x1b;]*a=q)[^\x1b]*\x1b\\)"
 )
+# CUP, HVP, VPA, DECSTBM, DSR 6 and the alternate screen: the region must be set before any of them.
 NAMES_A_ROW = rb"\x1b\[(?:[\d;]*[Hfdr]|6n|\?(?:1049|1047|47)h)"
-FORGETS_THE_WRAP = rb"\r|\x1b\[[\d;]*H"
+FORGETS_THE_WRAP = rb"\r|\x1b\[[\d;]*H"  # CR and CUP. After these no wrap is pending.
+# XTWINOPS: 4 is the size in pixels, 8 and 9 are sizes in cells, and 48 has both.
+SIZE_REPORT = rb"\x1b\[(48|[489]);([\d;]+)t"
 
 
 class Size(NamedTuple):
@@ -1726,11 +1905,17 @@ def watched_sequences(rows: int) -> re.Pattern[bytes]:
         (
             rf"\x1b(?!\[(?:{'|'.join(harmless)}))"
             r"(?:\[(?:"
+            # CUP, HVP and VPA to a row below the agent's last
             rf"(?:{numbers_above(rows)})(?:;\d*)?[Hfd]"
+            # DECSTBM, ED, VPR, DSR 6, SCOSC and SCORC, DECSTR, DECSCUSR
             r"|\d*(?:;\d*)?r|[02]?J|\d*e|6n|[su]|!p|\d? q"
+            # DECSET and DECRST, DECSED, kitty's key flags, XTMODKEYS
             r"|\?(?:[\d;]+[hl]|[02]?J)|[<>=][\d;]*u|>4(?:;\d*)?m)"
+            # OSC: a title, a status report, progress, the start of a shell's prompt
             r"|\](?:[02];|7501;|9;4;|133;A)[^\x07\x1b]*(?:\x07|\x1b\\)"
+            # A status report that is wrapped for tmux
             r"|Ptmux;\x1b\x1b\]7501;[^\x07\x1b]*\x1b\x1b\\\x1b\\"
+            # DECSC, DECRC, RIS, DECKPAM, DECKPNM
             r"|[78c=>])"
         ).encode()
     )
@@ -1738,7 +1923,7 @@ def watched_sequences(rows: int) -> re.Pattern[bytes]:
 
 def make_room(rows_below: int) -> str:
     """Scrolls only if the agent's text reaches the last row."""
-    return "\x1bD" * (rows_below + 1) + f"\x1b[{rows_below + 1}A"
+    return INDEX * (rows_below + 1) + cursor_up(rows_below + 1)
 
 
 class CursorSlot:
@@ -1773,7 +1958,8 @@ class CursorSlot:
         """Writes text elsewhere, and puts the cursor back."""
         if self.is_the_agents:
             screen = self._mirror.current()
-            return text + (screen.cursor() if screen.is_placed else screen.cursor_from_saved())
+            way_back = screen.cursor() if screen.is_placed else screen.cursor_from_saved()
+            return text + way_back
         self.take()
         return SAVE + text + RESTORE
 
@@ -1824,7 +2010,7 @@ class BannerRow:
 
     def _set_region(self) -> str:
         top, bottom = self.region
-        return f"\x1b[{top + 1};{bottom + 1}r"
+        return f"{CSI}{top + 1};{bottom + 1}{SET_REGION}"
 
     def renew_region_after(self, sequence: str) -> str:
         self._slot.free()
@@ -1838,8 +2024,9 @@ class BannerRow:
         screen = self._mirror.current()
         self.has_region = True
         self._slot.free()
-        room = make_room(self._rows_below(screen) if rows_below is None else rows_below)
-        return room + self._slot.aside(self._set_region()) + screen.rewrap()
+        if rows_below is None:
+            rows_below = self._rows_below(screen)
+        return make_room(rows_below) + self._slot.aside(self._set_region()) + screen.rewrap()
 
     def release(self) -> str:
         self._slot.free()
@@ -1861,7 +2048,7 @@ class BannerRow:
         self.geometry = geometry
         self._wanted_row = None
         self._slot.free()
-        text = self._slot.aside("\x1b[r") if self.has_region else ""
+        text = self._slot.aside(RESET_REGION) if self.has_region else ""
         self.has_region = False
         if self.shown:
             text += self._erase_after_resize(screen, old, is_silent)
@@ -1875,27 +2062,32 @@ class BannerRow:
         return text
 
     def _erase_after_resize(self, screen: Screen, old: Geometry, is_silent: bool) -> str:
+        """Erases the old banner, which the terminal has moved or wrapped along with the text.
+
+        We do not know its row any more, only that it lies below all of the agent's text.
+        """
         below = self._rows_below(screen)
-        rewrapped = max(0, below - (screen.used_rows() - 1 - screen.y))
+        rewrapped = max(0, below - (screen.used_rows() - 1 - screen.y))  # rows gained by that text
         shown_width = width(without_sequences(self.shown))
         self.shown = ""
         if not old.reserves_a_row and screen.used_rows() == screen.rows:
             # It was the agent's row, which the agent now draws anew.
-            return self._slot.aside(f"\x1b[{LARGEST_SIDE}B\r\x1b[m\x1b[K")
+            return self._slot.aside(f"{TO_THE_BOTTOM}\r{PLAIN_STYLE}{ERASE_TO_END_OF_ROW}")
         text = ""
+        erase_below = f"\r{PLAIN_STYLE}{ERASE_TO_END_OF_SCREEN}"
         rows, columns = self.geometry.terminal[:2]
-        wrapped = 0 if self._modes.alternate else (shown_width - 1) // columns
+        wrapped = 0 if self._modes.alternate else (shown_width - 1) // columns  # and by the banner
         if wrapped and self._painter.is_vs_code and rows >= old.terminal.rows:
-            # It moves the cursor down for each row that wraps, even for one below the cursor.
-            text += f"\x1b[{wrapped}A" if is_silent else "\x1b[K"
+            # VS Code moves the cursor down for each row that wraps, even for one below the cursor.
+            text += cursor_up(wrapped) if is_silent else ERASE_TO_END_OF_ROW
         if is_silent and self._painter.is_kitty and not self._modes.alternate:
             scrolled = old.terminal.rows - rows + wrapped + rewrapped
             text += self._undo_kittys_scroll(screen, scrolled, wrapped, below)
         if is_silent and rewrapped and rows == old.terminal.rows:
             # Some terminals move the cursor as text below it wraps, but the banner stays last.
-            upwards = f"\x1b[{wrapped}A" if wrapped and self._painter.is_vs_code else ""
-            text += self._slot.aside(f"\x1b[{LARGEST_SIDE}B{upwards}\r\x1b[m\x1b[J")
-        return text + make_room(below) + self._slot.aside(f"\x1b[{below + 1}B\r\x1b[m\x1b[J")
+            upwards = cursor_up(wrapped) if wrapped and self._painter.is_vs_code else ""
+            text += self._slot.aside(TO_THE_BOTTOM + upwards + erase_below)
+        return text + make_room(below) + self._slot.aside(cursor_down(below + 1) + erase_below)
 
     @staticmethod
     def _undo_kittys_scroll(screen: Screen, scrolled: int, wrapped: int, below: int) -> str:
@@ -1904,8 +2096,8 @@ class BannerRow:
             return ""
         spare = screen.rows - screen.used_rows() + wrapped
         back = min(spare, scrolled)
-        unscroll = f"\x1b[{back}+T" if back else ""
-        return f"{unscroll}\x1b[{LARGEST_SIDE}B\x1b[{below + 1 + spare - back}A"
+        unscroll = f"{CSI}{back}+T" if back else ""  # kitty's own: it takes rows from scrollback.
+        return unscroll + TO_THE_BOTTOM + cursor_up(below + 1 + spare - back)
 
     def protect_line(self, text: bytes) -> bytes:
         """A resize drops our region before we hear of it, and the next line meets the banner."""
@@ -1915,10 +2107,13 @@ class BannerRow:
         is_at_bottom = screen.y == screen.bottom == screen.rows - 1
         if not is_at_bottom:
             return text
-        text = text.replace(b"\n", b"\n\x1b[K", 1)
+        erase = ERASE_TO_END_OF_ROW.encode()
+        text = text.replace(b"\n", b"\n" + erase, 1)
         # In VS Code the cursor itself can land on the banner. On a blank row this erases nothing.
         may_be_on_banner = self._painter.is_vs_code and not screen.line(screen.y).strip()
-        return b"\x1b[K" + text if may_be_on_banner and screen.x == 0 else text
+        if may_be_on_banner and screen.x == 0:
+            return erase + text
+        return text
 
     # ---- Drawing
 
@@ -1938,7 +2133,8 @@ class BannerRow:
     def draw(self, screen: Screen | None, is_blank: bool = False) -> str:
         """With no screen, the caller has made sure that no wrap is pending."""
         unlink = change_pen(screen.pen, "") if screen else ""
-        frame = self._slot.aside(PLAIN_TEXT + unlink + self._row("" if is_blank else self.wanted))
+        row = self._row("" if is_blank else self.wanted)
+        frame = self._slot.aside(PLAIN_TEXT + unlink + row)
         if screen and screen.overshot and self.geometry.reserves_a_row:
             # Below the agent's own region nothing stops its cursor, so it has been on our row.
             screen.note_repair()
@@ -1947,7 +2143,8 @@ class BannerRow:
             frame += screen.cursor()
         elif screen:
             frame += screen.rewrap()
-            frame += change_pen("", screen.pen) if LINK_END in unlink else ""
+            if LINK_END in unlink:  # Restoring the cursor does not open the agent's link again.
+                frame += change_pen("", screen.pen)
         if self._modes.private[CURSOR_MODE]:
             frame = set_mode(CURSOR_MODE, False) + frame + set_mode(CURSOR_MODE, True)
         return frame
@@ -1974,9 +2171,9 @@ class Title:
         return self._both() if before else PUSH_TITLE + self._both()
 
     def _both(self) -> bytes:
-        opener = self._agents[:4] or b"\x1b]2;"
-        theirs = self._agents[4:].removesuffix(b"\x07").removesuffix(ST)
-        return opener + b" | ".join(filter(None, [self._ours.encode(), theirs])) + b"\x07"
+        opener = self._agents[:4] or SET_TITLES[-1]
+        theirs = self._agents[4:].removesuffix(BEL).removesuffix(ST)
+        return opener + b" | ".join(filter(None, [self._ours.encode(), theirs])) + BEL
 
 
 class Outbox:
@@ -2041,6 +2238,7 @@ class OutputFilter:
         self._is_covered = is_covered
         layout = self.layout
         parts: list[bytes] = []
+        # Three offsets into data: how far it is in parts, has been examined, and is in the mirror.
         sent = 0
         seen = 0
         mirrored = 0
@@ -2053,7 +2251,7 @@ class OutputFilter:
                 mirrored = needed
                 layout = self.layout
             replacement = self._replace(sequence)
-            if sequence == b"\x1b8" and data.endswith(FULL_REGION.encode(), 0, seen):
+            if sequence in RESTORES and data.endswith(FULL_REGION.encode(), 0, seen):
                 self._slot.free()  # Claude saves its cursor only to reset the region.
             if replacement != sequence:
                 parts += data[sent : found.start()], replacement
@@ -2064,7 +2262,7 @@ class OutputFilter:
 
     def _needs_the_mirror_up_to(self, found: re.Match[bytes]) -> int | None:
         sequence = found[0]
-        if sequence.endswith(b"J") and self._slot.is_the_agents:
+        if sequence.endswith(ERASE_IN_DISPLAY.encode()) and self._slot.is_the_agents:
             return found.start()
         is_answered_by_us = sequence == ASK_POSITION and self._is_covered
         if is_answered_by_us or (self._slot.is_ours and sequence in RESTORES):
@@ -2077,50 +2275,66 @@ class OutputFilter:
             inner = sequence.removeprefix(TMUX_PASSTHROUGH).removesuffix(ST)
             self.reports.append(inner.replace(ESC + ESC, ESC))
             return sequence
-        if not sequence.startswith(b"\x1b]"):
-            text = sequence.decode()
-            return self._replace_control(text, text[2:-1], text[-1]).encode()
+        if not sequence.startswith(OSC):
+            return self._replace_control(sequence)
         if sequence.startswith(STATUS_QUERY):
             self._to_agent.add(sequence)
             return sequence
         self.reports.append(sequence)
-        is_title = sequence.startswith((b"\x1b]0;", b"\x1b]2;"))
-        return self._title.pass_on(sequence) if is_title else sequence
-
-    def _replace_control(self, sequence: str, fields: str, final: str) -> str:
-        if final in "hl":
-            return self._switch_modes(sequence, parameters(fields[1:]), final == "h")
-        if final == "J":
-            return self._banner.blank() + sequence
-        if final in "Hfder":
-            return self._keep_off_our_row(sequence, fields, final)
-        if final in "cp":
-            return self._reset(sequence, is_full=final == "c")
-        if final == "n" and self._is_covered:
-            self._to_agent.add(b"\x1b[%d;%dR" % self._mirror.current().position())
-            return ""
-        if final == "n":
-            self._position_queries += 1
-        elif final in "7s":
-            self._slot.note_agents_save()
-        elif sequence.encode() not in RESTORES:
-            self._modes.note(sequence.encode())
-        elif self._slot.is_ours:
-            return self._slot.restore_for_agent()
+        if sequence.startswith(SET_TITLES):
+            return self._title.pass_on(sequence)
         return sequence
+
+    def _replace_control(self, sequence: bytes) -> bytes:
+        """Handles the sequences that have no parameter, and hands the others on."""
+        if sequence == ASK_POSITION:
+            return self._ask_position()
+        if sequence in (FULL_RESET, SOFT_RESET):
+            return self._reset(sequence)
+        if sequence in SAVES:
+            self._slot.note_agents_save()
+            return sequence
+        if sequence in RESTORES and self._slot.is_ours:
+            return self._slot.restore_for_agent().encode()
+        if sequence in RESTORES:
+            return sequence
+        return self._replace_by_final(sequence.decode()).encode()
+
+    def _replace_by_final(self, sequence: str) -> str:
+        fields = sequence[2:-1]
+        final = sequence[-1]
+        if final in (SET_MODE, RESET_MODE):
+            return self._switch_modes(sequence, parameters(fields[1:]), final == SET_MODE)
+        if final == ERASE_IN_DISPLAY:
+            return self._banner.blank() + sequence
+        if final in (*MOVE_TO_CELL, MOVE_TO_ROW, MOVE_DOWN_FREELY, SET_REGION):
+            return self._keep_off_our_row(sequence, fields, final)
+        self._modes.note(sequence.encode())
+        return sequence
+
+    def _ask_position(self) -> bytes:
+        """Under an overlay the terminal's cursor is ours, so we answer from the mirror."""
+        if self._is_covered:
+            self._to_agent.add(b"\x1b[%d;%dR" % self._mirror.current().position())  # CPR
+            return b""
+        self._position_queries += 1
+        return ASK_POSITION
 
     def _keep_off_our_row(self, sequence: str, fields: str, final: str) -> str:
         rows = self._banner.geometry.agent.rows
         first, second = parameters(fields, 2)[:2]
-        if final == "r":
+        if final == SET_REGION:
             self._banner.note_region(first, second)
         if not self._banner.geometry.reserves_a_row:
             return sequence
-        if final == "e":
-            return f"\x1b[{fields}B"  # Unlike that one, this move stops at the region's edge.
-        if final == "r":
-            return sequence if 0 < second <= rows else f"\x1b[{first or 1};{rows}r"
-        return f"\x1b[{rows}{sequence[2:].lstrip('0123456789')}" if first > rows else sequence
+        if final == MOVE_DOWN_FREELY:
+            return f"{CSI}{fields}B"  # VPR ignores the scroll region, so we send CUD.
+        if final == SET_REGION and not 0 < second <= rows:
+            return f"{CSI}{first or 1};{rows}{SET_REGION}"
+        if final != SET_REGION and first > rows:
+            after_the_row = sequence.removeprefix(CSI).lstrip("0123456789")
+            return f"{CSI}{rows}{after_the_row}"
+        return sequence
 
     def _switch_modes(self, sequence: str, modes: list[int], on: bool) -> str:
         for mode in modes:
@@ -2132,13 +2346,13 @@ class OutputFilter:
                 sequence = self._banner.renew_region_after(sequence)
         return sequence
 
-    def _reset(self, sequence: str, is_full: bool) -> str:
+    def _reset(self, sequence: bytes) -> bytes:
         self._banner.note_region()
-        if is_full:
+        if sequence == FULL_RESET:
             self._modes.reset()
             self._is_paste_mode_forced = False
-            self.reports.append(sequence.encode())
-        return self._banner.renew_region_after(sequence)
+            self.reports.append(sequence)
+        return self._banner.renew_region_after(sequence.decode()).encode()
 
     # ---- The terminal's answers
 
@@ -2152,7 +2366,7 @@ class OutputFilter:
             self._position_queries -= 1
         elif event.raw.startswith(STATUS_QUERY):
             return None  # The agent has had our answer.
-        elif found := re.fullmatch(rb"\x1b\[(48|[489]);([\d;]+)t", event.raw):
+        elif found := re.fullmatch(SIZE_REPORT, event.raw):
             return event._replace(raw=self._adapt_size(found))
         return event
 
@@ -2162,7 +2376,7 @@ class OutputFilter:
             return event
         if event.name in ("press", "button"):
             return None
-        if event.raw.startswith(b"\x1b[M"):
+        if LEGACY_MOUSE.match(event.raw):
             return event._replace(raw=event.raw[:-1] + bytes([rows + LEGACY_MOUSE_OFFSET]))
         return event._replace(raw=re.sub(rb"\d+(?=[Mm])", b"%d" % rows, event.raw))
 
@@ -2215,12 +2429,13 @@ class Cover:
             back = set_mode(SAVING_ALTERNATE_MODE, False) + screen.rewrap() + screen.charsets()
         else:
             # Erasing a row leaves an image on it, and only the agent can place that again.
-            text += HIDE_IMAGES if self._has_images else ""
+            if self._has_images:
+                text += HIDE_IMAGES
             last_row = fresh_row(self._banner.geometry.terminal.rows - 1)
             back = last_row + screen.redraw() + screen.cursor()
             self._needs_repaint |= screen.stale or self._has_images
         theirs = [mode for mode in (*MOUSE_MODES, PASTE_MODE) if private[mode]]
-        self._way_back = "\x1b[<u" + swap_modes(OVERLAY_MODES, theirs) + back
+        self._way_back = pop_key_flags(1) + swap_modes(OVERLAY_MODES, theirs) + back
         self._way_back += set_mode(CURSOR_MODE, private[CURSOR_MODE])
         self.is_on = True
         self._painted = []
@@ -2237,7 +2452,7 @@ class Cover:
 
     def pass_on(self, data: bytes) -> bytes:
         """While an overlay shows, it gives only the part that cannot wait."""
-        if b"_" in data and b"\x1b_G" in data:
+        if b"_" in data and KITTY_GRAPHICS in data:  # One byte is far quicker to look for.
             self._has_images = True
         if not self.is_on:
             return data
@@ -2250,7 +2465,9 @@ class Cover:
         return len(self._replay) > REPLAY_LIMIT
 
     def paint(self, overlay: Frame) -> str:
-        opening = set_mode(SYNC_MODE, True) + ("" if self.is_on else self._put_on())
+        opening = set_mode(SYNC_MODE, True)
+        if not self.is_on:
+            opening += self._put_on()
         screen = self._mirror.current()
         rows = [self._painter.render(row, screen.columns) for row in overlay.rows[: screen.rows]]
         # The agent's editor is at the end of its output, which may be high on the screen.
@@ -2269,7 +2486,7 @@ class Cover:
             opening += set_mode(CURSOR_MODE, False) + changes
         if overlay.cursor:
             y, x = overlay.cursor
-            opening += f"\x1b[{y + 1};{x + 1}H" + set_mode(CURSOR_MODE, True)
+            opening += cursor_to(y + 1, x + 1) + set_mode(CURSOR_MODE, True)
         return opening + set_mode(SYNC_MODE, False)
 
 
@@ -2307,7 +2524,7 @@ class Display:
 
     def ring(self) -> None:
         """It waits for the next frame, since a bell would end a string that is under way."""
-        self._owed_bell = b"\x07"
+        self._owed_bell = BEL
 
     # ---- Taking the terminal, and giving it back
 
@@ -2379,8 +2596,9 @@ class Display:
         if banner.is_borrowed:
             return banner.blank().encode(errors="replace"), data
         if banner.geometry.reserves_a_row and not banner.has_region:
-            is_needed = re.search(NAMES_A_ROW, data)
-            return banner.reserve().encode(errors="replace") if is_needed else b"", data
+            if re.search(NAMES_A_ROW, data):
+                return banner.reserve().encode(errors="replace"), data
+            return b"", data
         if self._waiting_since is None:
             return b"", data
         if self.filter.cutter.in_long_string:
@@ -2436,7 +2654,8 @@ class Display:
 
     def _note_frame(self, now: float) -> None:
         self._waiting_since = None
-        self._next_frame = now + (OVERLAY_FRAME_EVERY_S if self.cover.is_on else FRAME_EVERY_S)
+        interval_s = OVERLAY_FRAME_EVERY_S if self.cover.is_on else FRAME_EVERY_S
+        self._next_frame = now + interval_s
 
     def _may_draw(self, now: float) -> bool:
         if now < self._next_frame:
@@ -2457,10 +2676,24 @@ class Display:
 
 
 # ==== Jobs ========================================================================================
-# Work of many steps is a coroutine that awaits conditions, and the loop resumes it. Other
-# processes appear here as buffers, which System fills and empties.
+# Work that has to wait, without threads and without asyncio, which is slow to import.
+#
+# A job is a coroutine, and all that it ever awaits is an Until: a condition, with a timeout or
+# none. Nothing notifies a job. After each turn, the loop calls Jobs.run, which tests the condition
+# of every waiting job and resumes those that hold. So a condition must be cheap, and nothing polls:
+# while no byte moves and no timeout is due, the loop sleeps.
+#
+# For example, run_program starts git, and awaits Until(lambda: process.status is not None). The
+# loop goes on relaying keys. When git exits, SIGCHLD wakes the loop, which stores the status and
+# calls Jobs.run. The condition now holds, so run_program goes on from its await.
+#
+# Only one job runs at a time, and it runs until its next await, so state needs no locks between
+# awaits. Long work awaits next_turn() between slices, so that keys and output never wait for it.
+#
+# A job does no I/O with other processes itself. They appear here as a Pipe, a pair of buffers that
+# System fills and empties. A Link carries lines of JSON on a Pipe.
 
-LINE_LIMIT = 64 * 1024 * 1024  # of one JSON line, and of a program's output
+PIPE_LIMIT = 64 * 1024 * 1024  # bytes that a Pipe holds unread, and so of one line on a Link
 RETRY_AFTER_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 REPLY_WAIT_S = 10.0
 QUICK_REPLY_S = 2.0  # from a process that only has to be awake to answer
@@ -2761,8 +2994,8 @@ class Pipe:
         self.incoming += data
         self.has_lines = self.has_lines or b"\n" in data
         self.ended = self.ended or not data
-        if len(self.incoming) > LINE_LIMIT:  # Nobody reads it, and the end is what matters.
-            del self.incoming[: LINE_LIMIT // 2]
+        if len(self.incoming) > PIPE_LIMIT:  # Nobody reads it, and the end is what matters.
+            del self.incoming[: PIPE_LIMIT // 2]
             self.overflowed = True
 
 
@@ -2804,7 +3037,7 @@ class Link:
         self._send_line(json.dumps(message).encode())
 
     def _send_line(self, line: bytes) -> None:
-        if len(self.pipe.outgoing) > 2 * LINE_LIMIT:
+        if len(self.pipe.outgoing) > 2 * PIPE_LIMIT:  # The peer has stopped reading.
             self.pipe.abort()
         self.pipe.write(line + b"\n")
 
@@ -2825,10 +3058,10 @@ class Link:
         # Escapes would double the size of Japanese. Half a surrogate pair still gets one.
         text = json.dumps({"re": request.get("id"), "value": value}, ensure_ascii=False)
         line = text.encode(errors="backslashreplace")
-        if len(line) < LINE_LIMIT:
+        if len(line) < PIPE_LIMIT:
             self._send_line(line)
         else:
-            self.refuse(request, f"the answer is larger than {LINE_LIMIT >> 20} MB")
+            self.refuse(request, f"the answer is larger than {PIPE_LIMIT >> 20} MB")
 
     def refuse(self, request: Message, refusal: Notice) -> None:
         self.send(re=request.get("id"), error=printable(str(refusal)))
@@ -2884,7 +3117,9 @@ def closed_link() -> Link:
 # ==== Files =======================================================================================
 # Where our files live, and how they are read and written. They belong on a local disk.
 
-FILE_LIMIT = 1024 * 1024
+FILE_LIMIT = 1024 * 1024  # bytes of a file that a person writes, such as the settings
+LARGE_FILE_LIMIT = 64 * 1024 * 1024  # of any other file that is read whole
+LOG_LINE_LIMIT = 64 * 1024 * 1024  # of one line in an agent's session log
 SOCKET_PATH_LIMIT = 100  # macOS allows 104 bytes, Linux 108
 SOCKET_NAME = "socket"
 LONGEST_OWN_PATH = f"/headless-4194304-99/{SOCKET_NAME}"
@@ -2946,8 +3181,9 @@ async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tu
             return
         for piece in io.BytesIO(data):
             position += len(piece)
-            is_overlong = position - line_start > LINE_LIMIT
-            line += b"" if is_overlong else piece
+            is_overlong = position - line_start > LOG_LINE_LIMIT
+            if not is_overlong:
+                line += piece
             if piece.endswith(b"\n"):
                 yield OVERLONG_LINE if is_overlong else parse_object(line), position
                 line = bytearray()
@@ -2980,12 +3216,14 @@ def create_numbered(stem: str, suffix: str, data: bytes) -> str:
 def replace_file(path: str, data: bytes) -> None:
     """Atomic, and through a symlink, which is how dotfiles are kept."""
     target = os.path.realpath(path)
-    draft = f"{target}.{random_name()}.tmp"
+    temporary = f"{target}.{random_name()}.tmp"
     with refusing(f"cannot write {path}"):
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        mode = stat.S_IMODE(os.stat(target).st_mode) if os.path.exists(target) else PRIVATE_FILE
-        create_file(draft, data, mode)
-        os.replace(draft, target)
+        mode = PRIVATE_FILE
+        if os.path.exists(target):
+            mode = stat.S_IMODE(os.stat(target).st_mode)
+        create_file(temporary, data, mode)
+        os.replace(temporary, target)
 
 
 def remove_file(path: str) -> None:
@@ -3028,6 +3266,12 @@ def lock_folder(folder: str) -> contextlib.ExitStack:
         held.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return held.pop_all()
+
+
+def clear_if_abandoned(folder: str) -> None:
+    """Removes the folder if nobody holds its lock, which means that its owner was killed."""
+    with contextlib.suppress(OSError), lock_folder(folder):
+        remove_folder(folder)
 
 
 class Places:
@@ -3079,13 +3323,13 @@ class Places:
         if flaw := self._flaw_of(root):
             raise Refusal(f"{root} {flaw}")
         # It gets its name once it is locked, or another process could take it for abandoned.
-        draft = os.path.join(root, f".{random_name()}")
+        temporary = os.path.join(root, f".{random_name()}")
         with refusing(f"cannot create {self.own}"):
-            os.mkdir(draft, PRIVATE_FOLDER)
+            os.mkdir(temporary, PRIVATE_FOLDER)
             self._lock.close()
             with contextlib.suppress(OSError):  # Some file systems have no such locks.
-                self._lock = lock_folder(draft)
-            os.rename(draft, self.own)
+                self._lock = lock_folder(temporary)
+            os.rename(temporary, self.own)
 
     def release(self) -> None:
         remove_folder(self.own)
@@ -3107,8 +3351,7 @@ class Places:
             names = [name for name in names_in(root) if re.fullmatch(rf"{kind}-[\d-]+", name)]
             folders += [os.path.join(root, name) for name in names]
         for folder in folders:
-            with contextlib.suppress(OSError), lock_folder(folder):
-                remove_folder(folder)
+            clear_if_abandoned(folder)
         return [os.path.join(folder, SOCKET_NAME) for folder in folders if os.path.lexists(folder)]
 
     def lasting(self, *names: str) -> str:
@@ -3163,7 +3406,7 @@ JSON_STRING = r'"(?:[^"\\\n]|\\.)*"?'
 JSON_COMMENT = r"//[^\r\n]*|#[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)"
 TRAILING_COMMA = r",(?=\s*[\]}])"
 
-Check = Callable[[Any], Any]  # gives the value in its plain form, or refuses
+Check = Callable[[Any], Any]  # It returns the value in its plain form, or raises Refusal.
 
 
 def one_of(*choices: object) -> Check:
@@ -3310,51 +3553,63 @@ def check_agents(value: Any) -> dict[str, Message]:
 
 class Setting(NamedTuple):
     label: str
+    help: str
     default: Any
     check: Check
-    hint: str = ""  # what the label leaves unsaid
     choices: tuple[Any, ...] = ()
 
 
-def choice(label: str, *choices: object, hint: str = "") -> Setting:
-    """The first choice is the default."""
-    return Setting(label, choices[0], one_of(*choices), hint, choices)
+def choice(label: str, help: str, *choices: object) -> Setting:
+    """A setting that has one of a few values. The first is the default."""
+    return Setting(label, help, choices[0], one_of(*choices), choices)
 
 
 def prompt_file(label: str) -> Setting:
-    return Setting(label, "", check_text, "A file that replaces this built-in prompt")
+    return Setting(label, "A file that replaces this built-in prompt", "", check_text)
 
 
 SETTINGS_BY_TOPIC = {
     "Every agent": {
-        "enabled": choice("Lock during runs", True, False),
-        "toggleKey": Setting("Unlock key", "ctrl+alt+i", check_hotkey, "It also locks again"),
-        "lockMode": choice("Keys held back", *LOCK_MODES, hint="All, or those that stop a run"),
-        "bell": choice("Ring the bell", False, True, hint="At a dialog, and when a long run ends"),
-        "relockAfterMs": Setting(
-            "Lock again after (ms)", 60000, between(0, DAY_MS), "So long without a key; 0 is never"
+        "enabled": choice(
+            "Lock during runs", "Lock the keyboard while the agent works", True, False
         ),
-        "unlockPolicy": choice("What unlocks", *POLICIES, hint="The run's end, or only the key"),
-        "allowToolExpandInWatch": choice("Expand tools while locked", False, True),
-        "agents": Setting("Profiles of agents", {}, check_agents, "Agents to add, or to change"),
-        "process.backend": choice("Program for panes", "auto", "herdr", "tmux", "off"),
+        "toggleKey": Setting(
+            "Unlock key", "The key that unlocks, and locks again", "ctrl+alt+i", check_hotkey
+        ),
+        "lockMode": choice("Keys held back", "All, or only those that stop a run", *LOCK_MODES),
+        "bell": choice("Ring the bell", "At a dialog, and when a long run ends", False, True),
+        "relockAfterMs": Setting(
+            "Lock again after (ms)", "So long without a key; 0 is never", 60000, between(0, DAY_MS)
+        ),
+        "unlockPolicy": choice("What unlocks", "The end of the run, or only the key", *POLICIES),
+        "allowToolExpandInWatch": choice(
+            "Expand tools while locked", "Let the key that expands tool output pass", False, True
+        ),
+        "agents": Setting("Profiles of agents", "Agents to add, or to change", {}, check_agents),
+        "process.backend": choice(
+            "Program for panes", "Where panes open", "auto", "herdr", "tmux", "off"
+        ),
     },
     "The side chat": {
-        "sideChatKey": Setting("Chat key", "alt+w", check_hotkey, "It shows and hides the chat"),
-        "sideChatModel": Setting("Model of the chat", "", check_text),
+        "sideChatKey": Setting(
+            "Chat key", "The key that shows and hides the side chat", "alt+w", check_hotkey
+        ),
+        "sideChatModel": Setting(
+            "Model of the chat", "If empty, it follows the main agent's", "", check_text
+        ),
         CHAT_COMMAND: Setting(
             "Program that answers",
+            "Where there is no other side chat; it reads a prompt on stdin",
             "",
             check_command,
-            "Where there is no other side chat; it reads a prompt on stdin",
         ),
         ALLOWLIST: Setting(
             "More read-only tools",
+            "Tools that the read-only chat may use; the lists of all files add up",
             ["web_search", "source_check", "fetch_content", "get_search_content"],
             check_names,
-            "The lists of all settings files add up",
         ),
-        EXCLUDED: Setting("Tools left out", [], check_names, "Tools to take off that list"),
+        EXCLUDED: Setting("Tools left out", "Tools to take off that list", [], check_names),
         "promptPack.framing": prompt_file("Prompt after the fork"),
         "promptPack.focusAnchor": prompt_file("Prompt with each question"),
         "promptPack.laneReminders.preamble": prompt_file("Prompt while read-only"),
@@ -3363,21 +3618,40 @@ SETTINGS_BY_TOPIC = {
         "promptPack.laneReminders.failedNote": prompt_file("Prompt for a failed call"),
     },
     "Pi only: processes in panes": {
-        "runtime.injectSystemPrompt": choice("Tell the model about panes", True, False),
-        "process.defaultDirection": choice("Where a pane opens", "down", "right"),
-        "process.defaultRatio": Setting("Share of a new pane", 0.35, between(0.1, 0.9)),
-        "process.readyTimeoutMs": Setting("Wait until ready (ms)", 60000, between(100, 600000)),
-        "process.defaultLifetime": choice("Lifetime of a process", "session", "persistent"),
-        "process.defaultShell": choice("Process shell", "bash", "pane", hint="pane is your shell"),
+        "runtime.injectSystemPrompt": choice(
+            "Tell the model about panes", "Tell the model when to use herdr_process", True, False
+        ),
+        "process.defaultDirection": choice(
+            "Where a pane opens", "The side of Pi on which a new pane opens", "down", "right"
+        ),
+        "process.defaultRatio": Setting(
+            "Share of a new pane", "A new pane's share of the space", 0.35, between(0.1, 0.9)
+        ),
+        "process.readyTimeoutMs": Setting(
+            "Wait until ready (ms)", "How long a start waits", 60000, between(100, 600000)
+        ),
+        "process.defaultLifetime": choice(
+            "Lifetime of a process", "Whether it ends with Pi's session", "session", "persistent"
+        ),
+        "process.defaultShell": choice(
+            "Process shell", "Run commands in bash, or in your own shell (pane)", "bash", "pane"
+        ),
     },
     "Pi only: when the pane counts as blocked": {
-        "blocked.events": Setting("Events that block", [], check_rules, "Those of extensions"),
+        "blocked.events": Setting(
+            "Events that block", "Extension events that mark the pane as blocked", [], check_rules
+        ),
         "blocked.tools": Setting(
-            "Tools that block", [{"name": "ask_user_question", "label": "question"}], check_rules
+            "Tools that block",
+            "Tools that mark the pane as blocked while they run",
+            [{"name": "ask_user_question", "label": "question"}],
+            check_rules,
         ),
     },
     "Pi only: the replaced extensions": {
-        READ_OLDER: choice("Read the extensions' files", True, False),
+        READ_OLDER: choice(
+            "Read the extensions' files", "Those of the three replaced extensions", True, False
+        ),
     },
 }
 SCHEMA = {key: setting for topic in SETTINGS_BY_TOPIC.values() for key, setting in topic.items()}
@@ -3727,7 +4001,7 @@ async def run_program(
     if not has_ended:
         raise Refusal(f"{argv[0]} did not finish in {timeout:g} s")
     if process.stdio.overflowed:
-        raise Refusal(f"{argv[0]} printed more than {LINE_LIMIT >> 20} MB")
+        raise Refusal(f"{argv[0]} printed more than {PIPE_LIMIT >> 20} MB")
     output = os.fsdecode(bytes(process.stdio.incoming))
     errors = os.fsdecode(bytes(process.errors.incoming))
     return Result(process.status or 0, output, errors.strip())
@@ -3796,6 +4070,7 @@ def with_descendants(pids: Iterable[int], table: Mapping[int, tuple[int, str]]) 
 # ==== Agents ======================================================================================
 # The table of agents, and which of them a command line starts.
 
+ALL_ROWS = sys.maxsize
 PAGING = ("pageup", "pagedown")
 JUMPING = ("ctrl+home", "ctrl+end")
 STOP_KEYS = ("escape", "ctrl+c", "ctrl+d", "ctrl+z", "ctrl+\\")
@@ -4013,7 +4288,7 @@ AGENTS["kimi"] = Agent(
     # Panels of any height can follow the spinner, so all rows count. An answer is indented further.
     working_screen=r"^  [🌑-🌘\u2800-\u28ff](?: |$)|^ [● ] Compacting context…(?:.*\n){1,6} [─╭]",
     blocked_screen=r"^   (?:↑/?↓ select|[Tt]ype (?:feedback|answer)) .*\n ─{8,}(?:\n.*){0,3}\Z",
-    screen_rows=LARGEST_SIDE,
+    screen_rows=ALL_ROWS,
     progress=True,
     editor_screen=r"^ │ [>!] .*(?:\n │.*)*\n ╰─",
     empty_screen=r"^ ╭.*\n │ > +│\n ╰─",
@@ -4129,7 +4404,7 @@ def find_agent(argv: list[str], told: str, user_profiles: Mapping[str, Message])
 # In: status reports, titles, hooks, the screen and the time. Out: whether the agent is running,
 # and whether a dialog wants the keyboard. Each source has a class, and Signals.reading ranks them.
 
-RECORD_LIMIT = 64
+STATUS_IDS_LIMIT = 64  # tasks of one program that can each have a state of their own
 REPORT_NAMES = {"0": "title", "2": "title", "9": "progress", "7501": "status report"}
 REPORT_LIMIT = 4096
 DIALOG_DELAY_S = 2.0  # from the report of a dialog until it counts, drawn or not
@@ -4270,7 +4545,7 @@ class Sight:
             self._complain(f"agents.{self.agent.name}.{field} is off: {refusal}")
             return False
 
-    def shows(self, pattern: str, last_rows: int = LARGEST_SIDE) -> bool:
+    def shows(self, pattern: str, last_rows: int = ALL_ROWS) -> bool:
         if (pattern, last_rows) not in self._matches:
             text = "\n".join(self._rows[-last_rows:])
             self._matches[pattern, last_rows] = self.matches(pattern, text)
@@ -4371,7 +4646,7 @@ class StatusSource:
     def _store(self, name: str, state: str, message: str) -> None:
         old_state, old_message = self._records.get(name, ("", ""))
         was_running = self._is_running
-        if name in self._records or not name or len(self._records) < RECORD_LIMIT:
+        if name in self._records or not name or len(self._records) < STATUS_IDS_LIMIT:
             self._records[name] = state, message
         if state == "blocked" and (state, message) != (old_state, old_message):
             self._questions += 1
@@ -8479,7 +8754,7 @@ class MainAgent:
         if self.latest.dialog.has_the_keys:
             self._input.outbox.add(ESC)
             await Until(lambda: not self.latest.dialog.has_the_keys, STOP_WAIT_S)
-            await Until(lambda: not self.latest.running, EXIT_WAIT_S)
+            await Until(lambda: not self.latest.running, INTERRUPT_GAP_S)
         for name in names:
             if self.latest.running:
                 self._input.outbox.add(key_bytes(name) or ESC)
@@ -10462,6 +10737,9 @@ MID_CONVERSATION_TOOLS = (
     "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
     " supportsToolSearch"
 ).split()
+BLOCKING_CAUSES_LIMIT = 64
+NOTES_LIMIT = 64  # that wait for the model's next request
+STEERING_LAG_S = 1.0  # by which Pi may report a steering message after the end of its run
 ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
 PEEK_STEPS = 20
 PEEK_STEPS_LIMIT = 50
@@ -10687,7 +10965,7 @@ class PiRun:
     def note_cause(self, rules: list[Message], name: str, cause: str, is_active: bool) -> None:
         """For a tool call or an extension's event, which one of the user's rules may name."""
         for label in (one_line(rule["label"]) for rule in rules if rule["name"] == name):
-            if is_active and len(self._causes) < RECORD_LIMIT:
+            if is_active and len(self._causes) < BLOCKING_CAUSES_LIMIT:
                 self._causes.append((cause, label))
             elif not is_active and (cause, label) in self._causes:
                 self._causes.remove((cause, label))
@@ -10912,7 +11190,7 @@ class Pi:
 
     def inform_model(self, note: str) -> None:
         """The model gets it in its next request. It starts no run."""
-        self._notes = [*self._notes[-RECORD_LIMIT:], printable(note)]
+        self._notes = [*self._notes[-NOTES_LIMIT:], printable(note)]
         if not self.latest.running:
             self._send_notes({"triggerTurn": False})
 
@@ -11533,7 +11811,7 @@ class PiAgent(MainAgent):
         self._last_prompt = ""
         self.pi.calls.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
         await Until(lambda: self._last_prompt == text or self.pi.latest.is_at_rest)
-        has_arrived = await Until(lambda: self._last_prompt == text, EXIT_WAIT_S)
+        has_arrived = await Until(lambda: self._last_prompt == text, STEERING_LAG_S)
         return Delivery.MERGED if has_arrived else Delivery.KEPT
 
     async def interrupt(self) -> None:
@@ -11546,7 +11824,7 @@ class PiAgent(MainAgent):
     async def last_answer(self) -> str | None:
         if not self.pi.alive:
             return None
-        history = await self.pi.calls.history(1, LINE_LIMIT, only_words=True)
+        history = await self.pi.calls.history(1, PIPE_LIMIT, only_words=True)
         return "".join(turn.text for turn in history.turns[-1:] if turn.role != "user")
 
     def notify(self, text: Notice) -> None:
@@ -11790,7 +12068,9 @@ class RemovalCheck:
             # Where earlier entries have expired, only an entry's old id holds the commit before it.
             log = os.path.join(self._top, await git("rev-parse", "--git-path", f"logs/{ref}"))
             if os.path.isfile(log):
-                known += re.findall(r"(?m)^[0-9a-f]+", os.fsdecode(read_file(log, LINE_LIMIT)))
+                known += re.findall(
+                    r"(?m)^[0-9a-f]+", os.fsdecode(read_file(log, LARGE_FILE_LIMIT))
+                )
         tips = "".join(f"{commit}\n" for commit in " ".join(known).split()).encode()
         options = ["--ignore-missing", "--parents", "--stdin"]
         unheld = await git("rev-list", *options, "--not", *SHARED_REFS, stdin=tips)
@@ -11877,7 +12157,9 @@ class RemovalCheck:
         for path in filtered:
             argv = ["git", "cat-file", "--filters", f"HEAD:{path}"]
             checked_out = await run_program(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
-            if os.fsencode(checked_out.output) != read_file(f"{self._top}/{path}", LINE_LIMIT):
+            if os.fsencode(checked_out.output) != read_file(
+                f"{self._top}/{path}", LARGE_FILE_LIMIT
+            ):
                 changed.append(path)
         return changed
 
@@ -11958,7 +12240,7 @@ def session_key(session: Session) -> str:
 
 def read_stored(path: str) -> Message:
     with contextlib.suppress(Refusal):
-        return parse_object(read_file(path, LINE_LIMIT))
+        return parse_object(read_file(path, LARGE_FILE_LIMIT))
     return {}
 
 
@@ -15138,7 +15420,7 @@ class SettingsForm(View):
         if self._is_resetting:
             return Frame([title, *self._reset_rows(rows, columns)])
         item = self.ITEMS[self._chosen]
-        about = ("dim", f"{SCHEMA[item].hint} ({item})".lstrip() if item in SCHEMA else "")
+        about = ("dim", f"{SCHEMA[item].help} ({item})" if item in SCHEMA else "")
         hint = "↑↓ choose · Enter changes · Ctrl+S saves · Esc closes"
         entry = Frame([])
         if self._editor is not None:
@@ -15175,6 +15457,7 @@ class SettingsForm(View):
 # In: the agent's signals, and requests on our socket. Out: the Status, and calls on other parts.
 
 PROMPT_LIMIT = 1024 * 1024  # bytes
+INTERRUPT_WAIT_S = 4.0  # for a run to end, once the keys that stop it have been pressed
 LOOK_AFTER_S = 0.03  # from output to reading the screen
 PROGRAM_START_S = 5.0  # from a shortcut to the start of the program that it opens, at the latest
 PROGRAM_LOOK_EVERY_S = 0.08
@@ -15705,7 +15988,7 @@ class ControlServer:
         if self._is(Activity.IDLE):
             return
         await self._main.interrupt()
-        if not await Until(lambda: self._is(Activity.IDLE), STOP_WAIT_S + EXIT_WAIT_S):
+        if not await Until(lambda: self._is(Activity.IDLE), INTERRUPT_WAIT_S):
             raise Refusal("the agent was told to stop, and is still at work")
 
     async def _focus(self) -> None:
@@ -17942,7 +18225,7 @@ class Invocation:
 
 def run_pane(path: str) -> int:
     """Does what the wrapper that opened this pane wrote down for it."""
-    orders = from_message(PaneOrders, parse_object(read_file(path, LINE_LIMIT)))
+    orders = from_message(PaneOrders, parse_object(read_file(path, LARGE_FILE_LIMIT)))
     is_the_panes = re.compile(PANE_VARIABLES).fullmatch
     callers = {name: value for name, value in orders.environment.items() if not is_the_panes(name)}
     panes = {name: value for name, value in users_environment().items() if is_the_panes(name)}
@@ -18173,7 +18456,8 @@ def installed_command() -> str:
     """The path that --install writes to. It refuses if another program's file lies there."""
     path = os.path.expanduser(INSTALLED_PATH)
     is_a_file = os.path.isfile(path) and not os.path.islink(path)
-    is_ours = is_a_file and f"\n{INSTALLED_MARK}\n".encode() in read_file(path, LINE_LIMIT)[:1000]
+    start = read_file(path, LARGE_FILE_LIMIT)[:1000] if is_a_file else b""
+    is_ours = f"\n{INSTALLED_MARK}\n".encode() in start
     if os.path.lexists(path) and not is_ours:
         raise Refusal(f"{path} exists, and --install did not write it, so it is left as it is")
     return path
