@@ -197,6 +197,10 @@ def one_line(text: str, room: int = 200) -> str:
     return line if is_whole else clip(line, room - 1) + "…"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def first_word(text: str) -> list[str]:
     """The first word, and the rest."""
     return padded(text.split(None, 1), 2)
@@ -3893,9 +3897,18 @@ class Host(Protocol):
     def settings(self) -> Settings: ...
 
     def launch(
-        self, argv: Sequence[str], cwd: str, variables: Mapping[str, str], contained: bool = False
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        variables: Mapping[str, str],
+        contained: bool = False,
+        input_path: str = "",
     ) -> Process:
-        """variables are its environment. Nothing that a contained program starts outlives it."""
+        """variables are its environment. Nothing that a contained program starts outlives it.
+
+        Its stdin and stdout are one socket, on which Linux cannot open /dev/stdin or /dev/stdout.
+        With input_path, they are that file and a pipe.
+        """
 
     def kill(self, process: Process) -> None: ...
 
@@ -4089,7 +4102,8 @@ LAUNCHERS = {
 }
 LAUNCHER_WORD = r"[-$].*|\d[\w.,-]*|.*=.*|dlx|exec|x|run"
 REMOTE_SHELLS = ("ssh", "mosh", "et", "docker", "podman", "kubectl")
-LOCAL_SHELLS = ("sh", "bash", "dash", "zsh", "fish", "tmux", "sudo", "su")
+SHELLS = ("sh", "bash", "dash", "zsh", "fish")
+LOCAL_SHELLS = (*SHELLS, "tmux", "sudo", "su")
 
 
 class PlainUses(NamedTuple):
@@ -4405,15 +4419,27 @@ def find_agent(argv: list[str], told: str, user_profiles: Mapping[str, Message])
 # and whether a dialog wants the keyboard. Each source has a class, and Signals.reading ranks them.
 
 STATUS_IDS_LIMIT = 64  # tasks of one program that can each have a state of their own
-REPORT_NAMES = {"0": "title", "2": "title", "9": "progress", "7501": "status report"}
+# The numbers of the OSC sequences that tell of the agent's state.
+TITLE_CODES = ("0", "2")
+PROGRESS_CODE = "9"  # OSC 9;4;STATE, where 1 is a percentage, and 3 is work of unknown length
+SHELL_PROMPT_CODE = "133"
+STATUS_CODE = "7501"
+REPORT_NAMES = {
+    **dict.fromkeys(TITLE_CODES, "title"),
+    PROGRESS_CODE: "progress",
+    STATUS_CODE: "status report",
+}
 REPORT_LIMIT = 4096
 DIALOG_DELAY_S = 2.0  # from the report of a dialog until it counts, drawn or not
 SHELL_SILENCE_S = 1.0  # A working agent never stops drawing for this long.
 OUTCOMES = {"done": "done", "error": "error", "idle": "interrupted"}
 PASSWORD_WORDS = r"(?i)pass(word|phrase|code)|\bpin\b|verification code"
-PROMPT_END = r"[:：?>]\s*\**$"
+PROMPT_END = r"[:：?>]\s*\**$"  # "[sudo] password for me: ***"
+# "Do you want to continue? [Y/n] ", or ssh's "(yes/no/[fingerprint])? "
 YES_OR_NO = r"(?i)[\[(]\s*(y(es)?\s*/\s*no?|no?\s*/\s*y(es)?)(/\S{1,30})?\s*[\])][\s:?>]*\S{0,80}$"
-SHELL_PROMPT = r"(^|\S ?)([$#]|(?<!\d)%) $"
+SHELL_PROMPT = r"(^|\S ?)([$#]|(?<!\d)%) $"  # "me@host:~$ ", but not "45% "
+# Agents draw in frames or open the alternate screen, and shells do neither.
+SIGNS_OF_AN_AGENT = [set_mode(mode, True).encode() for mode in (SYNC_MODE, SAVING_ALTERNATE_MODE)]
 
 
 class Activity(enum.Enum):
@@ -4505,7 +4531,8 @@ def prompt_on(before_cursor: str, echoes: bool, reads_lines: bool) -> Dialog:
         return Dialog.ASKED
     if echoes or not re.search(PROMPT_END, before_cursor):
         return Dialog.NONE
-    return Dialog.SECRET if reads_lines or re.search(PASSWORD_WORDS, before_cursor) else Dialog.NONE
+    is_secret = reads_lines or re.search(PASSWORD_WORDS, before_cursor)
+    return Dialog.SECRET if is_secret else Dialog.NONE
 
 
 class Sight:
@@ -4624,7 +4651,8 @@ class StatusSource:
         reading = Reading("status", self._is_running, runs=self._runs, reports=self._reports)
         if asking := self._questions_asked:
             reading = reading._replace(dialog=Dialog.ASKED, question_text=asking[0])
-        return reading._replace(question=self._questions if asking else 0, outcome=self._outcome)
+            reading = reading._replace(question=self._questions)
+        return reading._replace(outcome=self._outcome)
 
     def clear(self, name: str = "") -> None:
         for other in list(self._records):
@@ -4745,8 +4773,7 @@ class ShellLookout:
         self.has_shell = False
 
     def note_output(self, data: bytes, is_running: bool) -> None:
-        # Agents draw in frames or open the alternate screen, and shells do neither.
-        if b"\x1b[?2026h" in data or b"\x1b[?1049h" in data:
+        if any(sign in data for sign in SIGNS_OF_AN_AGENT):
             self.note_agent()
         if is_running:
             self.deadline = self._clock.now + SHELL_SILENCE_S
@@ -4788,22 +4815,22 @@ class Signals:
         self._logged: dict[str, str] = {}  # the last report of each kind
 
     def report(self, sequence: bytes) -> None:
-        body = sequence[2:].removesuffix(ST).removesuffix(b"\x07").decode(errors="replace")
+        body = sequence[2:].removesuffix(ST).removesuffix(BEL).decode(errors="replace")
         code, _, rest = body.partition(";")
         if code in REPORT_NAMES and rest != self._logged.get(code):
             self._logged[code] = rest
             self._host.log(f"{REPORT_NAMES[code]}: {one_line(rest, REPORT_LIMIT)}")
-        if sequence == b"\x1bc" or code == "133":
+        if sequence == FULL_RESET or code == SHELL_PROMPT_CODE:
             self.status.clear()
         elif sequence == PASTE_MODE_ON:
             self.shell.note_line_editor()
-        elif code == "7501" and len(sequence) <= REPORT_LIMIT:
+        elif code == STATUS_CODE and len(sequence) <= REPORT_LIMIT:
             self.status.take(rest)
             self.has_reported = self.has_reported or self.status.reading is not None
             self.shell.note_agent()
-        elif code == "9":
+        elif code == PROGRESS_CODE:
             self.title.take_progress(rest[2:3] in ("1", "3"))
-        elif code in ("0", "2"):
+        elif code in TITLE_CODES:
             self.title.take_title(rest)
             if self.title.is_working or self.title.is_blocked:
                 self.shell.note_agent()  # Gemini draws no frames, so this is its sign of life.
@@ -5449,6 +5476,7 @@ class Line:
         self.edited_at = NEVER
         self.ended_at: float | None = None  # by Enter
         self._is_reopened = False  # by the toggle, which shows that the text is meant
+        self._is_meant = False  # The user has tried to send it, so even one word is no stray.
         self._pastes: list[str] = []
         self._command_starts: list[int] = []  # the index of each slash that may begin one
         for key in keys:
@@ -5467,7 +5495,7 @@ class Line:
 
     @property
     def is_stray(self) -> bool:
-        is_meant = self._is_reopened or self.ended_at is not None
+        is_meant = self._is_reopened or self._is_meant
         return not is_meant and is_stray(self.editor.part(0, SHAPE_REACH))
 
     @property
@@ -5499,8 +5527,9 @@ class Line:
             if " " in self.editor.part(start, min(cursor, start + COMMAND_NAME_LIMIT))
         ]
 
-    def end(self, now: float) -> None:
+    def end(self, now: float, is_meant: bool = True) -> None:
         self.ended_at = now
+        self._is_meant = is_meant
 
     def reopen(self) -> None:
         self.ended_at = None
@@ -5729,7 +5758,7 @@ class Draft:
         if now >= self._key_at + PAUSE_S:
             self.has_paused = True
         if has_passed(self._line_goes_at(dialog_waits), now):
-            if self.line.is_stray:
+            if self.line.is_open and self.line.is_stray:
                 self._stray = self.line
             self.put_away()
         if self._stray and now >= self._key_at + STRAY_RETURN_S:
@@ -6283,7 +6312,9 @@ class Router:
     def command(self) -> tuple[Command, str, str] | None:
         """The command that Enter would run, its operand, and its whole text."""
         part = self._desk.draft.open
-        for text in part.possible_commands() if part else []:
+        if part is None:
+            return None
+        for text in part.possible_commands():
             if found := self._desk.commands.parse(text, TypedIn.LINE):
                 return *found, text
         return None
@@ -6321,6 +6352,8 @@ class Router:
     def _step_for(self, key: Event, owner: KeyOwner) -> Callable[[Router, Event], bool | None]:
         if owner in (*EDITOR_OWNERS, KeyOwner.LINE) and self._is_left_over(key):
             return Router._drop_as_too_soon
+        if owner in EDITOR_OWNERS and self._would_send_half_a_sentence(key):
+            return Router._drop_at_lock
         steps = self.ROUTES[owner]
         for kind, step in steps.items():
             if kind != "any" and self._is_of_kind(key, kind):
@@ -6328,6 +6361,7 @@ class Router:
         return steps["any"]
 
     def _is_of_kind(self, key: Event, kind: str) -> bool:
+        keys = self._desk.agent.keys
         if kind == "edit":
             return is_typing(key) or key.name in LINE_KEYS
         if kind == "closes a side answer":
@@ -6337,8 +6371,8 @@ class Router:
         names: dict[str, Container[str]] = {
             "enter": ENTERS,
             "interrupt": INTERRUPTS,
-            "stop": self._desk.agent.keys.stop,
-            "look": self._desk.agent.keys.look,
+            "stop": keys.stop,
+            "look": keys.look,
         }
         return key.name in names[kind]
 
@@ -6350,6 +6384,13 @@ class Router:
         if key.name in ENTERS:
             return max(self._editor.latest.at, self._desk.draft.line.edited_at) < focus.changed_at
         return key.name in self._desk.agent.keys.stop
+
+    def _would_send_half_a_sentence(self, key: Event) -> bool:
+        """Whether it is a second Enter for an ended line, whose first half may be in the editor."""
+        ended_at = self._desk.draft.line.ended_at
+        if key.name not in ENTERS or ended_at is None:
+            return False
+        return self._editor.holds_text and self._editor.latest.at < ended_at
 
     # ---- Steps that hand a key on
 
@@ -6458,10 +6499,11 @@ class Router:
         if found := self.command:
             self._run_command(*found)
             return
-        if desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED):
+        is_at_a_dialog = desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED)
+        if is_at_a_dialog:
             self._dialogs.turn_to()
         if draft.line.is_open:
-            self._end_line()
+            self._end_line(is_at_a_dialog)
 
     def _run_command(self, command: Command, operand: str, text: str) -> None:
         desk = self._desk
@@ -6472,13 +6514,11 @@ class Router:
             refused.end(desk.host.now)
             desk.draft.begin(refused)
 
-    def _end_line(self) -> None:
+    def _end_line(self, is_at_a_dialog: bool) -> None:
         desk = self._desk
-        desk.draft.line.end(desk.host.now)
-        makes_way_for_a_dialog = desk.agent.reading.dialog.has_the_keys
-        if desk.draft.line.is_sentence and not (
-            self._editor.takes_typing or makes_way_for_a_dialog
-        ):
+        # At a dialog, the Enter after a stray was most likely meant as the answer.
+        desk.draft.line.end(desk.host.now, is_meant=not is_at_a_dialog)
+        if desk.draft.line.is_sentence and not (self._editor.takes_typing or is_at_a_dialog):
             self._ended_sentences += 1
             if self._ended_sentences == 2:  # Someone who talks to the agent wants the other mode.
                 desk.notices.say(OTHER_MODE_TIP, ENDED_LINE_LIFE_S + LONG_NOTICE_S)
@@ -6917,11 +6957,11 @@ class Status(NamedTuple):
     @property
     def ending(self) -> str:
         mark = RESULT_MARKS.get(self.result, "")
-        return self.result and f"{mark}{self.result} {duration(self.took)}"
+        return f"{mark}{self.result} {duration(self.took)}" if self.result else ""
 
     @property
     def summary(self) -> str:
-        pattern = self.pattern and f" ({self.pattern})"
+        pattern = f" ({self.pattern})" if self.pattern else ""
         return f"{self.state.upper()}; {self.activity}, by {self.source}{pattern}"
 
 
@@ -7397,14 +7437,17 @@ class Transcript:
         if not continues:
             indent = len(text) - len(text.lstrip(" "))
             text = text[min(indent, self._fence_indent) :]
-        self.last_code.append(text if continues or not self.last_code else f"\n{text}")
+        starts_a_line = self.last_code and not continues
+        self.last_code.append(f"\n{text}" if starts_a_line else text)
         self._append(self._code_kind, text, continues)
 
     def _append(self, kind: str, text: str, continues: bool = False) -> None:
         line = SourceLine(self._count, kind, text, continues, self._table)
         self._count += 1
-        for lines in [self.all] if kind in DETAIL_KINDS else [self.all, self.brief]:
-            lines.append(line)
+        self.all.append(line)
+        if kind not in DETAIL_KINDS:
+            self.brief.append(line)
+        for lines in (self.all, self.brief):
             if len(lines) > TRANSCRIPT_LINES:
                 del lines[: TRANSCRIPT_LINES // 4]
 
@@ -7460,7 +7503,8 @@ class ChatLog:
         self.turns = list(earlier.turns)
         self.unmerged = self.turns[max(0, len(self.turns) - earlier.unmerged) :]
         self.unsaved: list[Turn] = []
-        self.doing = ""  # what the model is busy with
+        self.doing = ""  # what the model is busy with, in words for the user
+        self._is_thinking = False
         self.streamed: list[str] = []  # the pieces of the message under way
         self._titles: dict[str, str] = {}  # of the tool calls under way
         self._questions: list[Question] = []
@@ -7492,8 +7536,9 @@ class ChatLog:
         self.transcript.add("error", problem)
 
     async def stream(self, text: str, is_thought: bool = False) -> None:
-        if is_thought and self.doing != "thinking":
+        if is_thought and not self._is_thinking:
             self.transcript.add("tool", "▸ thinking")
+        self._is_thinking = is_thought
         self.doing = "thinking" if is_thought else ""
         if not is_thought:
             self.streamed.append(text)
@@ -7514,8 +7559,10 @@ class ChatLog:
             self.add(Turn("assistant", text))
         self.streamed = []
         self.doing = ""
+        self._is_thinking = False
 
     def begin_call(self, call: str, tool: str, arguments: Message) -> None:
+        self._is_thinking = False
         self.doing = describe_call(tool, arguments)
         self._titles[call] = self.doing
 
@@ -7549,11 +7596,13 @@ class ChatLog:
     def has_news(self) -> bool:
         return any(turn.role == "assistant" for turn in self.unmerged)
 
-    def take_news(self) -> list[Turn]:
+    @property
+    def news(self) -> list[Turn]:
         """The turns that a merge sends. There are none unless an answer is among them."""
-        news = self.unmerged if self.has_news else []
-        self.unmerged = self.unmerged[len(news) :]
-        return news
+        return self.unmerged if self.has_news else []
+
+    def note_merged(self, count: int) -> None:
+        self.unmerged = self.unmerged[count:]
 
     def give_back(self, count: int) -> None:
         """That many turns count as news again, since their merge was withdrawn."""
@@ -7607,6 +7656,10 @@ class Delivery(enum.Enum):
     WITHDRAWN = "The merge is withdrawn."
     STOPPED = "The run was stopped, so the merge is withdrawn. The side chat is unchanged."
 
+    @property
+    def is_taken_back(self) -> bool:
+        return self in (Delivery.WITHDRAWN, Delivery.STOPPED)
+
 
 def timestamp(seconds: float) -> str:
     """A time since the epoch, as Pi and Claude write it. Such texts sort as their times do."""
@@ -7627,7 +7680,7 @@ def dialogue(turns: Iterable[Turn], limit: int) -> str:
 def recap(earlier: Iterable[Turn]) -> str:
     """Tells a new process what was said in the chat before it."""
     so_far = dialogue(earlier, RECAP_BYTES)
-    return so_far and f"This side chat so far:\n\n{so_far}"
+    return f"This side chat so far:\n\n{so_far}" if so_far else ""
 
 
 def catch_up(turns: Sequence[Turn], is_complete: bool) -> str:
@@ -8089,13 +8142,19 @@ class Tracker:
     """Brings one receipt up to date with the agent's log and state, until it can be closed."""
 
     def __init__(
-        self, clock: Host, receipt: Receipt, latest: Callable[[], Reading], look: Callable[[], Job]
+        self,
+        clock: Host,
+        receipt: Receipt,
+        latest: Callable[[], Reading],
+        look: Callable[[], Job],
+        log_lag_s: float,
     ) -> None:
         """look reads the log into the receipt. It returns True while the prompt is only typed."""
         self._clock = clock
         self.receipt = receipt
         self._latest = latest
         self._look = look
+        self._log_lag_s = log_lag_s
 
     async def run(self) -> None:
         receipt = self.receipt
@@ -8111,12 +8170,8 @@ class Tracker:
             is_working = reading.is_in_turn or self._latest().is_in_turn
             now = self._clock.now
             awaits_a_task = receipt.phase is Phase.RESUMED and receipt.running_tasks
-            if (
-                is_working
-                or awaits_a_task
-                or is_in_the_editor
-                or receipt.has_arrived != had_arrived
-            ):
+            has_just_arrived = receipt.has_arrived != had_arrived
+            if is_working or awaits_a_task or is_in_the_editor or has_just_arrived:
                 busy_at = now
             if now >= began_at + START_WAIT_S:
                 receipt.note_unconfirmed()
@@ -8147,6 +8202,8 @@ class Tracker:
         receipt = self.receipt
         if receipt.has_run and not (receipt.can_be_shown or receipt.is_behind_a_run):
             return 0.0
+        if receipt.has_run and receipt.phase not in (*ENDED_PHASES, *PARKED_PHASES):
+            return self._log_lag_s
         has_a_sign = receipt.has_run or receipt.has_arrived or receipt.reason
         return RECORD_WAIT_S if has_a_sign or receipt.is_a_command else START_WAIT_S
 
@@ -8217,12 +8274,20 @@ class CommandChat(ChatBackend):
 
     async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
         self._path = self._host.places.scratch("")
+        prompt_path = self._host.places.scratch(".txt")
         with refusing(f"cannot create {self._path}"):
             os.mkdir(self._path, PRIVATE_FOLDER)
+            create_file(prompt_path, self._prompt(question, earlier).encode(errors="replace"))
         environment = {**without_pane_identity(self._host.environment), "PWD": self._path}
-        process = self._host.launch(self._argv, self._path, environment, contained=True)
-        process.stdio.write(self._prompt(question, earlier).encode(errors="replace"))
-        process.stdio.end_input()
+        try:
+            process = self._host.launch(
+                self._argv, self._path, environment, contained=True, input_path=prompt_path
+            )
+        except Refusal:
+            remove_folder(self._path)
+            raise
+        finally:
+            remove_file(prompt_path)
         self._process = process
         self._begin()
         self._listening = self._feature.start(self._show_answer(process))
@@ -8311,7 +8376,8 @@ class RecordFiles:
         self.path = ""  # of the one that has the prompt
 
     async def _sizes(self) -> AsyncIterator[tuple[str, int]]:
-        for count, path in enumerate([self.path] if self.path else self._find(), 1):
+        paths = [self.path] if self.path else self._find()
+        for count, path in enumerate(paths, 1):
             with contextlib.suppress(OSError):
                 yield path, os.path.getsize(path)
             if count % FILES_PER_TURN == 0:
@@ -8333,19 +8399,26 @@ class RecordFiles:
         return entries
 
     async def read_into(self, receipt: Receipt) -> None:
-        """Hands the receipt what its file has gained. Until that file is known, any file's news."""
+        """Hands the receipt the new entries. The first file that shows its prompt is its file."""
         news = {}
         async for path, size in self._sizes():
             if size != self._read_to.get(path, 0):
                 news[path] = await self._new_entries(path, size)
-        holders = [path for path in news if any(map(receipt.is_named_by, news[path]))]
-        if len(holders) > 1:  # An agent with no wrapper has had the same text.
-            receipt.close()
-        if holders and not self.path:
+        if not self.path:
+            self._choose_the_file(receipt, news)
+        if self.path:
+            receipt.add(*news.get(self.path, []))
+            return
+        # A hook may have refused the prompt, in which case no file will ever have it.
+        for entries in news.values():
+            receipt.add(*entries)
+
+    def _choose_the_file(self, receipt: Receipt, news: Mapping[str, list[Entry]]) -> None:
+        holders = [path for path, entries in news.items() if any(map(receipt.is_named_by, entries))]
+        if len(holders) == 1:
             self.path = holders[0]
-        for path, entries in news.items():
-            if self.path in ("", path):
-                receipt.add(*entries)
+        elif holders:  # An agent with no wrapper has had the same text, so we cannot tell.
+            receipt.close()
 
 
 class SharedRecord(NamedTuple):
@@ -8391,6 +8464,7 @@ class MainAgent:
     shared_record: SharedRecord | None = None
     forks_for_a_chat = False  # A second copy of it answers in our side chat.
     failure_screen = ""  # It finds the reason of a bad ending that the log shows as a good one.
+    log_lag_s = RECORD_WAIT_S  # by which its log can be behind its screen
     own_side_command = ""  # by which it answers a side question itself
     rows_below_editor = 0  # that we have had it show
     deadline: float | None = None  # by which to call read again
@@ -8443,17 +8517,24 @@ class MainAgent:
         """Returns the agent's state, given what its pty says. This alone keeps the books."""
         self._observe(from_pty)
         reading = self._amend(from_pty)
-        last_run = self._last_run
-        if last_run and not last_run.is_closed:
-            last_run.note_reading(reading)
-        if last_run and last_run.is_closed and reading.is_in_turn:
-            self._last_run = None  # Another run has begun.
-        elif last_run and not reading.running:
-            reading = reading._replace(outcome=last_run.outcome_for_status(reading.outcome))
+        if self._last_run:
+            reading = self._judge_by_receipt(reading, self._last_run)
         if reading.outcome == "interrupted" and reading.outcome != self._last_outcome:
             self.aborts += 1
         self._last_outcome = reading.outcome
         return reading
+
+    def _judge_by_receipt(self, reading: Reading, receipt: Receipt) -> Reading:
+        """How a sent prompt's run has ended is for its log to say, until another run begins."""
+        if not receipt.is_closed:
+            receipt.note_reading(reading)
+        # The log can show a turn's end, with its work left running, before the agent reports it.
+        is_same_turn = receipt.phase in PARKED_PHASES and self.latest.is_in_turn
+        if receipt.is_closed and reading.is_in_turn and not is_same_turn:
+            self._last_run = None
+        if reading.running:
+            return reading
+        return reading._replace(outcome=receipt.outcome_for_status(reading.outcome))
 
     @property
     def is_reading_an_ending(self) -> bool:
@@ -8556,6 +8637,21 @@ class MainAgent:
         """Whether we can tell when it would take typed text as a prompt, and not as a command."""
         return bool(self._sight.agent.name) or self.terminal.signals.has_reported
 
+    @property
+    def is_at_a_shells_prompt(self) -> bool:
+        """Whether we wrap an interactive shell, in which no program runs at this moment."""
+        command = self.terminal.command
+        pty = self.terminal.pty
+        has_a_script = any(not re.fullmatch(r"--.*|-[^c]*", word) for word in command.arguments[1:])
+        is_interactive = command.program in SHELLS and not has_a_script
+        return is_interactive and pty.foreground_group() == pty.pid
+
+    @property
+    def takes_merges(self) -> bool:
+        """A shell outlives the agent that it ran, so there we must be able to see the editor."""
+        is_behind_a_shell = self.terminal.command.is_out_of_reach
+        return self.is_known and bool(self._sight.agent.empty_screen or not is_behind_a_shell)
+
     def refuse_a_dialog(self) -> None:
         if self.latest.dialog in (Dialog.OPENED, Dialog.PROGRAM):
             raise Refusal("a picker or another program has the agent's keyboard; close it first")
@@ -8603,10 +8699,8 @@ class MainAgent:
 
     def _track(self, receipt: Receipt, look: Callable[[], Job]) -> None:
         self._last_run = receipt
-        self._following.start(self._run_tracker(Tracker(self._host, receipt, self._now, look)))
-
-    def _now(self) -> Reading:
-        return self.latest
+        tracker = Tracker(self._host, receipt, lambda: self.latest, look, self.log_lag_s)
+        self._following.start(self._run_tracker(tracker))
 
     async def _run_tracker(self, tracker: Tracker) -> None:
         receipt = tracker.receipt
@@ -8725,7 +8819,8 @@ class MainAgent:
         """A prompt that did not go can be left in the editor, where it would spoil the next."""
         await Until(lambda: self.latest.dialog in (Dialog.NONE, Dialog.DEFERRED))
         is_left = self.editor_state() is EditorState.DRAFT and not self._receipts
-        if is_left and self.terminal.keyboard.editor.latest.at < typed_at:
+        user_has_typed = self.terminal.keyboard.editor.latest.at >= typed_at
+        if is_left and not user_has_typed:
             rows = text.count("\n") + len(text) // self.terminal.display.geometry.agent.columns
             self._input.insert(ERASE_A_LINE * min(2 * rows + 2, ERASED_LINES_LIMIT))
 
@@ -8765,7 +8860,8 @@ class MainAgent:
         run = self._last_run
         if run and not self.latest.running:
             await Until(lambda: run.is_closed, RECORD_WAIT_S)
-        return run.answer if run and run.is_closed and run.has_arrived and run.outcome else None
+        is_logged = run and run.can_be_shown and run.is_closed and run.outcome
+        return run.answer if run and is_logged else None
 
     def notify(self, text: Notice) -> None:
         self.terminal.desk.notices.say(text, 2 * NOTICE_S)
@@ -9161,6 +9257,7 @@ class QwenAgent(MainAgent):
         "QWEN_RUNTIME_DIR QWEN_HOME", "~/.qwen", ["projects/*/chats/*.jsonl"], qwen_entries
     )
     failure_screen = QWEN_CUT_ANSWER
+    log_lag_s = 10.0  # It writes from a queue, which falls seconds behind on a busy machine.
     own_side_command = "/btw"
 
 
@@ -9192,6 +9289,10 @@ class KimiAgent(MainAgent):
     def variables_for_launch(host: Host) -> dict[str, str]:
         """Under a multiplexer, Kimi reports its state only if it is told to."""
         return {"PI_PROGRAM_STATUS": host.environment.get("PI_PROGRAM_STATUS", "1")}
+
+    def _amend(self, reading: Reading) -> Reading:
+        """Kimi reports "idle" after an interrupt and after /compact, so that proves neither."""
+        return reading._replace(outcome="") if reading.outcome == "interrupted" else reading
 
 
 # ==== Opencode ====================================================================================
@@ -9362,7 +9463,10 @@ class OpencodeAgent(MainAgent):
     def _take_message(self, message: Message) -> None:
         created_ms = object_in(message, "time").get("created")
         at = timestamp(created_ms / 1000) if isinstance(created_ms, int) else ""
-        if message.get("role") == "user" and "compaction" in list_in(message, "parts", str):
+        parts = list_in(message, "parts", str)
+        # After a compaction opencode bids the model go on, by a text that the plugin leaves out.
+        is_synthetic = parts == ["text"] and not text_of(message)
+        if message.get("role") == "user" and ("compaction" in parts or is_synthetic):
             self._relay(Entry(Step.WORK, at=at))
             return
         if message.get("role") == "user":
@@ -9456,6 +9560,8 @@ class OpencodeAgent(MainAgent):
 
 TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
 CLOCK_SLACK_S = 5.0
+# Claude names its conversation after it shows its prompt, so we ask again after each of these.
+CLAUDE_NAMING_WAITS_S = (0.0, 0.25, 0.5, 1.0, 2.0)
 CLAUDE_FREE_PROMPT = (
     r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
     r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  [●⏺] main"
@@ -9495,7 +9601,10 @@ CLAUDE_BUILT_IN_AGENTS = ("claude", "general-purpose", "Explore", "Plan")
 # In a transcript, these give the folder of a skill that was used, and the name of a command.
 SKILL_FOLDER = rb"Base directory for this skill: ((?:[^\\\"]|\\[^n]){1,1000})"
 SKILL_NAME = rb'(?:<command-name>|"skill":")/?([\w:.-]{1,200})'
+AGENT_NAME = rb'"agentSetting":"([^"]{1,200})"'  # A resumed conversation keeps its agent.
 SKILL_MARK_REACH = 2100  # bytes, which is more than either matches
+# A key of YAML or JSON whose value is a list, as in `PreToolUse:` and then `- matcher: Read`.
+HOOK_EVENT_KEY = r"""(?m)(?:^|[{,])[ \t]*["']?([A-Z]\w+)["']? *:(?=\s*[-\[#&*!])"""
 ALWAYS = "Yes, for the rest of this chat"
 UNSEEN_RESULT = "Your PostToolUse hook cannot see its result."
 
@@ -9580,11 +9689,14 @@ def claude_task_entries(line: Message) -> Iterator[Entry]:
     elif result.get("task_id"):  # The model has stopped it.
         yield Entry(Step.TASK_TOLD, text_in(result, "task_id"))
     # Claude queues a notification, and then gives it to the turn under way or to a new one.
-    step, notification = Step.TASK_TOLD, text_of({"content": queued_prompt(line)})
+    step = Step.TASK_TOLD
+    notification = text_of({"content": queued_prompt(line)})
     if line.get("operation") == "enqueue":
-        step, notification = Step.TASK_ENDED, text_in(line, "content")
+        step = Step.TASK_ENDED
+        notification = text_in(line, "content")
     elif object_in(line, "origin").get("kind") == "task-notification":
-        step, notification = Step.FOLLOW_UP, text_of(object_in(line, "message"))
+        step = Step.FOLLOW_UP
+        notification = text_of(object_in(line, "message"))
     for task in re.findall(r"<task-id>([^<]*)</task-id>", notification):
         yield Entry(step, task)
 
@@ -9644,8 +9756,10 @@ class Excerpt:
         # Behind a gateway, the name in an answer is none that could be requested.
         identity = object_in(object_in(entry, "attachment"), "identity")
         requested = "" if entry.get("isSidechain") else text_in(entry, "requestedModel")
-        is_news = not self.model.startswith(requested)
-        self.model = text_in(identity, "modelId") or (requested if is_news else self.model)
+        if model := text_in(identity, "modelId"):
+            self.model = model
+        elif not self.model.startswith(requested):
+            self.model = requested
         was_cut_short = entry.get("isApiErrorMessage") or "interruptedMessageId" in entry
         if entry.get("subtype") == "turn_duration" or was_cut_short:
             self.settled_at = text_in(entry, "timestamp")
@@ -9689,13 +9803,14 @@ def declared_hooks(owner: str, text: str) -> Iterator[Message]:
 
     We have no parser for YAML, so a hook matches every tool unless its matcher is plain to see.
     """
-    _, *parts = re.split(r"\b([A-Z][a-z]+(?:[A-Z][a-z]+)*)[\"']?\s*:", text)
+    _, *parts = re.split(HOOK_EVENT_KEY, text)
     for event, body in zip(parts[::2], parts[1::2]):
         matchers = re.findall(r"""matcher["']?\s*: *["']?([\w|.*-]+)["']? *(?:[,}]|\r?\n)""", body)
         if len(matchers) != len(re.findall(r"""hooks["']?\s*:""", body)):
             matchers = []
-        for matcher in (matchers or [""]) if event in GATE_EVENTS else []:
-            yield {"event": event, "matcher": matcher, "displayText": f"in {owner}"}
+        if event in GATE_EVENTS:
+            for matcher in matchers or [""]:
+                yield {"event": event, "matcher": matcher, "displayText": f"in {owner}"}
 
 
 def front_matter(path: str) -> str:
@@ -9729,6 +9844,7 @@ class FrontMatterHooks:
         self._read_to = 0  # in the transcript
         self._skill_folders: set[str] = set()
         self._skill_names: set[str] = set()
+        self._agents: set[str] = set()
 
     async def find(self, transcript: str, cwd: str, agent_in_settings: str) -> list[Message]:
         if transcript:
@@ -9737,7 +9853,8 @@ class FrontMatterHooks:
         projects = ["/".join([*steps[:count], ".claude"]) for count in range(len(steps), 0, -1)]
         folders = [*projects, self._user_folder]
         agent = "".join(self._flags.get("--agent", [])) or agent_in_settings
-        hooks = self._of_agent(agent, folders) if agent else []
+        agents = sorted({agent, *self._agents} - {""})
+        hooks = [hook for name in agents for hook in self._of_agent(name, folders)]
         for folder in self._skill_folders:
             if "bundled-skills" not in folder:  # Claude's own have no such file.
                 hooks += hooks_in_file(
@@ -9759,6 +9876,7 @@ class FrontMatterHooks:
                         folder = parse_object(b'{"folder": "%s"}' % found[1])
                         self._skill_folders.add(text_in(folder, "folder"))
                 self._skill_names.update(map(os.fsdecode, re.findall(SKILL_NAME, data)))
+                self._agents.update(map(os.fsdecode, re.findall(AGENT_NAME, data)))
                 await next_turn()
             self._read_to = max(self._read_to, size - SKILL_MARK_REACH)
 
@@ -9810,9 +9928,8 @@ class ClaudeGates:
         managed = object_in(sources, "policySettings")
         are_off = settings.get("disableAllHooks") or managed.get("allowManagedHooksOnly")
         # Claude does not wait for a hook in the background, so such a one can refuse nothing.
-        self._hooks = (
-            [] if are_off else [hook for hook in hooks if not hook.get("runsInBackground")]
-        )
+        can_refuse = [hook for hook in hooks if not hook.get("runsInBackground")]
+        self._hooks = [] if are_off else can_refuse
         permissions = [object_in(layer, "permissions") for layer in layers]
         self.rules_to_ask = [rule for each in permissions for rule in list_in(each, "ask", str)]
         denied = [rule for each in permissions for rule in list_in(each, "deny", str)]
@@ -9847,7 +9964,7 @@ class ClaudeGates:
 
     async def judge(self, event: str, tool: str, facts: Message) -> tuple[str, Message]:
         """Gives what read_verdict does, for all the hooks of this event together."""
-        doubts = ""
+        doubts = []
         arguments: Message = {}
         for hook in self._matching(event, tool):
             try:
@@ -9859,9 +9976,10 @@ class ClaudeGates:
                 doubt, given = str(refusal), {}
             if doubt:
                 name = one_line(text_in(hook, "displayText"), 60)
-                doubts = f"Your hook {name}: {one_line(doubt)}"
+                doubts.append(f"Your hook {name}: {one_line(doubt)}")
             arguments = given or arguments
-        return doubts, arguments
+        # A lasting Yes is given to this text, so it must name every hook that has a doubt.
+        return "\n".join(dict.fromkeys(doubts)), arguments
 
     async def _run(self, hook: Message, facts: Message) -> tuple[str, Message]:
         cwd = self._facts["cwd"]
@@ -10081,7 +10199,8 @@ class ClaudeChat(ChatBackend):
             self._log.note_doing("retrying")
         elif kind == "result":
             reason = text_in(line, "result") or " ".join(list_in(line, "errors", str))
-            self._finish(reason or "The model failed" if line.get("is_error") else "")
+            failure = reason or "The model failed"
+            self._finish(failure if line.get("is_error") else "")
 
     async def _take_block(self, block: Message, is_answer: bool) -> None:
         if block.get("type") == "text" and is_answer:
@@ -10241,6 +10360,7 @@ class ClaudeAgent(MainAgent):
 
     async def _watch_session(self) -> None:
         """Only an Enter can have resumed or cleared a conversation."""
+        editor = self.terminal.keyboard.editor
         await self.started()
         while True:
             self.look_up_session()
@@ -10249,7 +10369,7 @@ class ClaudeAgent(MainAgent):
                     if self.session.id or await self.conversation():
                         break
                 await pause(wait_s)
-            await change_in(lambda: self.terminal.keyboard.editor.submitted_at)
+            await change_in(lambda: editor.submitted_at)
             await pause(DRAWING_LAG_S)
 
     def is_saved(self, session: Session) -> bool:
@@ -10282,11 +10402,17 @@ class ClaudeAgent(MainAgent):
         return excerpt
 
     async def _record(self) -> RecordFiles | None:
-        if not self.is_saved(self.session):
+        if self._is_remote or not self.is_saved(self.session):
             return None
-        with contextlib.suppress(Refusal):
-            await self.conversation()
-            return RecordFiles(lambda: self._transcripts(self._latest_session()), claude_entries)
+
+        def find() -> list[str]:
+            return self._transcripts(self._latest_session())
+
+        for wait_s in CLAUDE_NAMING_WAITS_S:
+            await pause(wait_s)
+            with contextlib.suppress(Refusal):
+                await self.conversation()
+                return RecordFiles(find, claude_entries)
         return None
 
     async def last_answer(self) -> str | None:
@@ -10940,11 +11066,13 @@ async def use_tool(tool: Tool | None, link: Link, request: Message, aborted: set
     def is_aborted() -> bool:
         return text_in(request, "call") in aborted or not link.alive
 
-    with telling(functools.partial(link.refuse, request)):
+    try:
         if tool is None:
             raise Refusal("this tool is switched off")
         job = tool.handler(object_in(request, "params"), is_aborted)
         link.reply(request, await tool.feature.run(job))
+    except Refusal as refusal:
+        link.refuse(request, refusal)
 
 
 class PiRun:
@@ -11118,7 +11246,9 @@ class PiAdditions:
         """Gives Pi the commands that it lacks, and asks for the events that the settings name."""
         events = {rule["name"] for rule in settings["blocked.events"]}
         self._remote.tell("own.listenOnlyTo", list(events))
-        for command in commands.at(TypedIn.EDITOR) if self._has_screen else []:
+        if not self._has_screen:
+            return
+        for command in commands.at(TypedIn.EDITOR):
             description = ": ".join(filter(None, [command.usage, command.help]))
             for name in set(command.names.split()) - self._command_names:
                 self._command_names.add(name)
@@ -11613,7 +11743,8 @@ class PiChat(ChatBackend):
         history = await self._main.calls.history(CATCH_UP_BYTES, 400, after)
         turns = history.turns[-max(1, min(count, PEEK_STEPS_LIMIT)) :]
         steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
-        return "\n".join([f"The main agent is {self._main.latest.activity.value}.", *steps])
+        activity = self._main.latest.activity.value
+        return "\n".join([f"The main agent is {activity}.", *steps])
 
     # ---- The side Pi's events
 
@@ -11913,6 +12044,17 @@ def listing_by_kind(paths: Iterable[str]) -> str:
     return printable(", ".join(names))
 
 
+def names_folder(pattern: str, folder: str) -> bool:
+    """Whether a pattern of .worktreeinclude leads through a folder, or takes all of a parent."""
+    import fnmatch  # Few runs need it.
+
+    steps = [step for step in pattern.split("/") if step.strip("*")]
+    *parents, name = folder.split("/")
+    if any(fnmatch.fnmatch(name, step) for step in steps):
+        return True
+    return bool(steps and fnmatch.filter(parents, steps[-1]))
+
+
 class Git:
     """Runs git in one directory."""
 
@@ -11984,11 +12126,8 @@ class Git:
 
     async def _folders_not_to_enter(self) -> list[str]:
         """Those that are wholly ignored, such as node_modules, and that no pattern names."""
-        import fnmatch  # Few runs need it.
-
         text = read_file(os.path.join(self.cwd, INCLUDE_FILE)).decode("utf-8-sig", errors="replace")
         patterns = [line.strip() for line in text.splitlines() if not line.startswith(("#", "!"))]
-        names = {name for pattern in patterns for name in pattern.split("/") if name.strip("*")}
         listed = await self.fields(
             "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
         )
@@ -12000,7 +12139,7 @@ class Git:
         return [
             f"{folder}/"
             for folder in ignored
-            if not any(fnmatch.filter(folder.split("/"), name) for name in names)
+            if not any(names_folder(pattern, folder) for pattern in patterns)
         ]
 
     async def remote_branch(self, branch: str) -> str:
@@ -12063,7 +12202,8 @@ class RemovalCheck:
     async def _strays(self, head: str, branch: str) -> list[str]:
         git = self._git
         known = [head, await git.ask("rev-parse", "--verify", "-q", "ORIG_HEAD")]
-        for ref in ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]:
+        refs = ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]
+        for ref in refs:
             known.append(await git("rev-list", "--walk-reflogs", ref, "--"))
             # Where earlier entries have expired, only an entry's old id holds the commit before it.
             log = os.path.join(self._top, await git("rev-parse", "--git-path", f"logs/{ref}"))
@@ -12247,9 +12387,10 @@ def read_stored(path: str) -> Message:
 def chat_path(places: Places, session: Session) -> str:
     """A chat that a later release has stored stays as it is, and ours goes beside it."""
     path = places.lasting("chats", f"{session_key(session)}.json")
-    if read_stored(path).get("format", CHAT_FORMAT) == CHAT_FORMAT:
-        return path
-    return places.lasting("chats", f"{session_key(session)}.format-{CHAT_FORMAT}.json")
+    beside = places.lasting("chats", f"{session_key(session)}.format-{CHAT_FORMAT}.json")
+    if os.path.exists(beside) or read_stored(path).get("format", CHAT_FORMAT) != CHAT_FORMAT:
+        return beside
+    return path
 
 
 def drop_old_files(folder: str) -> None:
@@ -12278,7 +12419,8 @@ def load_chat(places: Places, session: Session) -> StoredChat:
     return from_message(StoredChat, stored)._replace(turns=turns)
 
 
-def save_chat(places: Places, session: Session, chat: StoredChat) -> None:
+def save_chat(places: Places, session: Session, chat: StoredChat) -> Sequence[Turn]:
+    """Returns the turns for which there was room."""
     newest: deque[Message] = deque()
     room = STORED_CHAT_LIMIT
     for turn in reversed(chat.turns):
@@ -12287,6 +12429,7 @@ def save_chat(places: Places, session: Session, chat: StoredChat) -> None:
         room -= len(turn.text)
     stored = {"format": CHAT_FORMAT, "session": session, **chat._asdict(), "turns": list(newest)}
     replace_file(chat_path(places, session), json.dumps(stored).encode())
+    return chat.turns[len(chat.turns) - len(newest) :]
 
 
 class Conversation:
@@ -12307,6 +12450,7 @@ class Conversation:
         self.queue: deque[str] = deque()  # The first is being answered.
         self._model_to_pick: str | None = model
         self.adds_to_stored = False  # Otherwise its next save replaces the stored chat.
+        self._stored_alone = earlier.turns  # what the file holds if no other wrapper has written
         self._falling_asleep: Task | None = None
         if self.backend.introduction and not earlier.turns:
             self.transcript.add("note", self.backend.introduction)
@@ -12317,8 +12461,10 @@ class Conversation:
     @property
     def doing(self) -> str:
         if self.backend.is_answering:
-            return "stopping" if self.backend.is_stopped else self.log.doing or "working"
-        return "starting" if self.queue or not self._preparing.is_done else ""
+            activity = self.log.doing or "working"
+            return "stopping" if self.backend.is_stopped else activity
+        is_starting = self.queue or not self._preparing.is_done
+        return "starting" if is_starting else ""
 
     @property
     def is_unused(self) -> bool:
@@ -12482,13 +12628,15 @@ class Conversation:
         if not (origin and self._main.is_saved(origin)):
             return
         chat = self.log.stored
-        if self.adds_to_stored:
-            # Another wrapper on the same conversation may have stored turns of its own meanwhile.
-            turns = [*load_chat(self._host.places, origin).turns, *self.log.unsaved]
-            if (theirs := len(turns) - len(chat.turns)) > 0:
-                chat = chat._replace(turns=turns, unmerged=chat.unmerged + theirs)
+        stored = load_chat(self._host.places, origin) if self.adds_to_stored else StoredChat()
+        is_shared = stored.turns and stored.turns != self._stored_alone
+        if is_shared:
+            # We cannot tell what the other wrapper has merged, so whatever was news stays so.
+            unmerged = max(chat.unmerged, stored.unmerged + len(self.log.unsaved))
+            chat = chat._replace(turns=[*stored.turns, *self.log.unsaved], unmerged=unmerged)
         with telling(self.log.complain, "This chat is not stored: "):
-            save_chat(self._host.places, origin, chat)
+            saved = save_chat(self._host.places, origin, chat)
+            self._stored_alone = [] if is_shared else saved
             self.log.note_saved()
             self.continue_stored()
 
@@ -12557,10 +12705,6 @@ class Merges:
                 os.replace(path, f"{path}.damaged")
             raise Refusal(f"A kept merge is damaged. Its file is now {path}.damaged")
         return merge
-
-    def forget(self, session: Session) -> None:
-        for path in self.kept_for(session):
-            self.discard(path)
 
     def forget_prompt(self, path: str, merge: Merge) -> None:
         """Keeps the text of a stopped merge whose chat has gone, but not its order."""
@@ -12649,6 +12793,8 @@ class Merges:
             return Delivery.KEPT if path in self.waiting else Delivery.WITHDRAWN
 
     async def _hand_over(self, session: Session, path: str) -> Delivery | None:
+        if not os.path.exists(path):  # Another wrapper on this conversation has taken it.
+            return Delivery.WITHDRAWN
         async with self._handing_over:
             return await self._main.deliver(session, self._read(path))
 
@@ -12723,8 +12869,11 @@ class SideChat:
         return conversation
 
     def start_blank(self) -> None:
-        remove_file(chat_path(self._places, self.main.session))
-        self.merges.forget(self.main.session)
+        session = self.main.session
+        for path, merge in self.merges.kept_for(session).items():
+            self.merges.discard(path)
+            self._give_back(session, merge.turns)  # After /back they can be merged again.
+        remove_file(chat_path(self._places, session))
         # A blank chat with no screen would be of no use around a plain command.
         self.begin(StoredChat(with_history=not self.main.forks_for_a_chat), "A blank chat.")
 
@@ -12738,8 +12887,10 @@ class SideChat:
         self.conversation = Conversation(self.feature, self.main, self.input, earlier, model)
         if replaced and replaced.log.turns:
             replaced.set_aside()
-            self._previous, replaced = replaced, self._previous
-        if replaced:
+            if self._previous:
+                self._previous.close()
+            self._previous = replaced
+        elif replaced:
             replaced.close()
         if note:
             way_back = " /back returns to the last one." if self._previous else ""
@@ -12791,41 +12942,64 @@ class SideChat:
         self, prompt: str, steers: bool, on_its_way: Callable[[], None]
     ) -> Delivery | None:
         """Returns None if the user cancels the question for a prompt."""
-        if not self.main.is_known:
-            raise Refusal("this program is no agent that inputlock knows; /copy copies the answer")
+        if not self.main.takes_merges:
+            raise Refusal("inputlock cannot tell that an agent would get it; use /copy")
         if prompt:
-            self.input.remember(f"/{'steer' if steers else 'merge'} {prompt}")
+            verb = "steer" if steers else "merge"
+            self.input.remember(f"/{verb} {prompt}")
         aborts = self.main.aborts
         session = await self._session_to_merge_into()
         conversation = self.conversation
-        log = conversation.log if conversation else ChatLog(StoredChat())
-        if not prompt:  # The bare command is also the way to deliver what was kept.
-            delivery = await self._deliver_kept(steers)
-            if delivery and not log.has_news:
+
+        # The bare command is also the way to deliver what was kept.
+        if not prompt and (delivery := await self._deliver_kept(steers)):
+            has_news = conversation is not None and conversation.log.has_news
+            if delivery.is_taken_back or not has_news:
                 return delivery
+
+        # A question does not go without its answer.
         if conversation and conversation.queue:
             if prompt:
                 on_its_way()
-            if delivery := await self._await_answer(conversation, session, prompt):
+            if delivery := await self._await_answer(conversation, session, prompt, aborts):
                 return delivery
-        may_steer_alone = steers and bool(prompt or conversation)
-        if not (log.has_news or may_steer_alone):
-            raise Refusal("the side chat has no new answer to merge")
-        if not prompt:
-            question = Question(MERGE_QUESTION, is_expected=True)
-            prompt = await log.pose(question, lambda: self.conversation is not conversation) or ""
+
+        prompt = await self._prompt_for_merge(conversation, prompt, steers)
         if not prompt.strip():
             return None
-        news = log.unmerged if log.has_news else []
-        path = self.merges.post(session, news, prompt, taken=len(news))
+        path, taken = self._post_news(conversation, session, prompt)
         on_its_way()
-        log.take_news()
-        if conversation:
-            conversation.save()
         delivery = await self.merges.deliver(session, path, steers, aborts)
-        if delivery in (Delivery.WITHDRAWN, Delivery.STOPPED):
-            self._give_back(session, len(news))
+        if delivery.is_taken_back:
+            self._give_back(session, taken)
         return delivery
+
+    async def _prompt_for_merge(
+        self, conversation: Conversation | None, given: str, steers: bool
+    ) -> str:
+        """Refuses if there is nothing to send. Returns "" if the user cancels the question."""
+        if steers and given:  # A steering message may go with no chat at all.
+            return given
+        if conversation is None or not (steers or conversation.log.has_news):
+            raise Refusal("the side chat has no new answer to merge")
+        if given:
+            return given
+        question = Question(MERGE_QUESTION, is_expected=True)
+        answer = await conversation.log.pose(
+            question, lambda: self.conversation is not conversation
+        )
+        return answer or ""
+
+    def _post_news(
+        self, conversation: Conversation | None, session: Session, prompt: str
+    ) -> tuple[str, int]:
+        """Moves the chat's news into a merge's file. Returns its path, and the number of turns."""
+        news = conversation.log.news if conversation else []
+        path = self.merges.post(session, news, prompt, taken=len(news))
+        if conversation:
+            conversation.log.note_merged(len(news))
+            conversation.save()
+        return path, len(news)
 
     def _give_back(self, session: Session, count: int) -> None:
         """The turns of a withdrawn merge go with the next one."""
@@ -12863,16 +13037,23 @@ class SideChat:
         return session
 
     async def _await_answer(
-        self, asked: Conversation, session: Session, prompt: str
+        self, asked: Conversation, session: Session, prompt: str, aborts: int
     ) -> Delivery | None:
-        """A question does not go without its answer. Gives what became of the merge meanwhile."""
+        """Waits for the answer under way. Returns None, unless the merge was settled meanwhile."""
         # The merge is a file from now on, so that it outlasts a hang-up.
         prompt = prompt or DEFAULT_MERGE_PROMPT
         path = self.merges.post(session, asked.unmerged_so_far, prompt)
+
+        def is_stopped() -> bool:
+            return self.main.aborts != aborts
+
         with self.merges.holding(path):
-            await Until(lambda: not asked.queue or path not in self.merges.waiting)
+            await Until(lambda: not asked.queue or path not in self.merges.waiting or is_stopped())
             if path not in self.merges.waiting:
                 return Delivery.WITHDRAWN
+        if is_stopped():
+            self.merges.discard(path)
+            return Delivery.STOPPED
         if asked is not self.conversation:
             self.merges.post(session, asked.unmerged_so_far, prompt, path)
             return Delivery.KEPT
@@ -12884,7 +13065,7 @@ class SideChat:
         delivery = None
         for path, merge in self.merges.kept_for(session).items():
             delivery = await self.merges.deliver(session, path, steers, self.main.aborts)
-            if delivery in (Delivery.WITHDRAWN, Delivery.STOPPED):
+            if delivery.is_taken_back:
                 self._give_back(session, merge.turns)
             if delivery is Delivery.STOPPED and not merge.turns:
                 self.merges.forget_prompt(path, merge)
@@ -13378,7 +13559,17 @@ class ProcessState(NamedTuple):
     def summary(self) -> str:
         if self.has_exited:
             return f"exited ({self.status})"
-        return "running" if self.is_ready or self.complaint else "starting"
+        return "starting" if self._is_starting else "running"
+
+    @property
+    def icon(self) -> str:
+        if self.has_exited:
+            return "✗" if self.status else "✓"
+        return "○" if self._is_starting else "●"
+
+    @property
+    def _is_starting(self) -> bool:
+        return not (self.is_ready or self.complaint)
 
     @property
     def row(self) -> str:
@@ -13695,16 +13886,14 @@ PLAN_PROMPT = (
     " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
     " say what is missing."
 )
-PANE_CHAT_GREETING = (
-    "This pane is a side chat. /btw merge sends it to the main agent; see /btw help."
-)
+PANE_CHAT_GREETING = "This pane is a side chat. /merge sends it to the main agent; see /btw help."
 PANE_CHAT_LABEL = "side chat, not saved"
 WIDE_PANE_COLUMNS = 160  # Each half of such a pane is wide enough for Pi.
 PANE_CHAT_HELP = (
     "This pane is a side chat: a second Pi on a fork of the main conversation, with that one's"
     " tools. Nothing here is saved.\n"
-    "/btw merge [PROMPT] sends it to the main agent once that is idle, and closes this pane.\n"
-    "/btw steer [PROMPT] sends it into the run under way.\n"
+    "/merge [PROMPT] sends it to the main agent once that is idle, and closes this pane.\n"
+    "/steer [PROMPT] sends it into the run under way.\n"
     "/new, /resume and /fork end the link."
 )
 
@@ -13843,6 +14032,8 @@ class Worktrees:
         for name in await self._git.branches():
             if name != branch and folded(name) == folded(branch):
                 raise Refusal(f"on some disks {branch} would be the same branch as {name}")
+            if name.startswith(f"{branch}/") or branch.startswith(f"{name}/"):
+                raise Refusal(f"git cannot make {branch}, since there is a branch {name}")
         for checkout in await self._git.checkouts():
             if checkout.branch == branch:
                 raise Refusal(f"{branch} already has a worktree, {checkout.path}")
@@ -13861,6 +14052,7 @@ class Worktrees:
             arguments = ["--track", *arguments, upstream]
         panes = self._multiplexer.required()
         place = functools.partial(panes.open_worktree, path=path, label=branch, main=main)
+        self._pi.calls.notify(f"Making the worktree {path}…")  # A hook can take minutes.
         try:
             await self._check_out(path, arguments)
             task = PiTask(prompt=plan, plan_file=plan_file)
@@ -14006,7 +14198,7 @@ class PaneChat:
         with contextlib.suppress(Refusal):
             owner = self._host.connect(self._task.owner)
             delivery = Delivery[await owner.request("the main Pi", None, as_message(request))]
-        if delivery in (Delivery.WITHDRAWN, Delivery.STOPPED):
+        if delivery.is_taken_back:
             self._merged_up_to = after
         latest = await pi.calls.history(1, 1)
         has_gone_on = latest.leaf != history.leaf or not (pi.latest.is_at_rest and pi.editor.empty)
@@ -14105,7 +14297,11 @@ def part_between(ends: Iterable[tuple[Position, int]], at: Position) -> tuple[in
     (first, start), (last, end) = sorted(ends)
     if not first <= at <= last:
         return 0, 0
-    return start if at == first else 0, end if at == last else sys.maxsize
+    if at != first:
+        start = 0
+    if at != last:
+        end = sys.maxsize
+    return start, end
 
 
 class Page:
@@ -14145,12 +14341,16 @@ class Page:
             if line is None or line.number < number:
                 return
             rows = rows_of(line, columns)
-            yield from rows[min(start.row, len(rows) - 1) :] if line.number == start.line else rows
+            if line.number == start.line:
+                rows = rows[min(start.row, len(rows) - 1) :]
+            yield from rows
             number = line.number + 1
 
     def _rows_above(self, end: Position) -> Iterator[PageRow]:
         """The nearest comes first."""
-        ended = (self._lines[index] for index in reversed(range(self._index_of(end.line + 1))))
+        lines = self._lines
+        count = self._index_of(end.line + 1)
+        ended = (lines[index] for index in reversed(range(count)))
         growing = self.transcript.growing(self.with_details)
         for line in itertools.chain([growing] if growing else [], ended):
             yield from (row for row in reversed(rows_of(line, self._columns)) if row.at < end)
@@ -14413,6 +14613,8 @@ class Hints:
             ways = [f"{self._toggle} unlocks"]
         elif drop is Drop.TOO_SOON:
             ways = ["it came too soon; pause, then press it again", "press it again"]
+        elif owner is KeyOwner.EDITOR and desk.draft:
+            ways = self._way_to_the_prompt()
         else:
             ways = list((self._for_dialog() or Hint()).forms)
         return warning(*(dotted(ignored, way) for way in ways), ignored)
@@ -14595,7 +14797,8 @@ class Banner:
             hint = hint if hint.is_warning else Hint()
         elif badge is NO_BADGE and not (hint.forms or news):
             news = self._first_words()
-        news = one_line(news, max(STATE_CELLS, room - STATE_CELLS if badge.name else room))
+        news_room = room - STATE_CELLS if badge.name else room
+        news = one_line(news, max(STATE_CELLS, news_room))
         name = (self._style_of(badge), badge.text)
         rows = [dotted_row(name, ("", dotted(form, news))) for form in [*hint.forms, ""]]
         if badge.name:
@@ -14614,7 +14817,7 @@ class Banner:
         badge = DRAFT_BADGE if self._badge is NO_BADGE else self._badge
         name = badge.text if columns >= NAMED_LINE_CELLS else badge.icon
         more_lines = draft.line.editor.newlines
-        count = f" (+{more_lines} line{'s' if more_lines > 1 else ''})" if more_lines else ""
+        count = f" (+{counted(more_lines, 'line')})" if more_lines else ""
         room = columns - 1 - width(f"{name} › {count}")
         hint = self._hints.for_text(news)
         forms = [f" · {form}" for form in hint.forms]
@@ -14637,11 +14840,13 @@ async def copy_text(host: Host, display: Display, text: str) -> str:
     """Gives a notice for the user."""
     data = text.encode(errors="replace")
     # Over SSH these would fill the clipboard of the wrong machine.
-    for program in [] if is_over_ssh(host.environment) else COPYING_PROGRAMS:
+    programs = [] if is_over_ssh(host.environment) else COPYING_PROGRAMS
+    for program in programs:
         with contextlib.suppress(Refusal):
             await output_of(host, *program, stdin=data, timeout=QUICK_REPLY_S)
             return "copied"
-    display.write(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07")
+    encoded = b2a_base64(data, newline=False).decode()
+    display.write(f"\x1b]52;c;{encoded}\x07")  # OSC 52 sets the terminal's clipboard.
     return "copied, if the terminal allows OSC 52"
 
 
@@ -14906,7 +15111,10 @@ class ChatView(View):
         cursor = entry.cursor and (entry.cursor[0], entry.cursor[1] + 1)
         entry = Frame([between_chat_edges(row, columns) for row in entry.rows], cursor)
         below = [chat_edge("╰╯", [("dim", self._hint(columns - 6))], columns)]
-        frame = stacked(above, entry, below) if most >= 4 else stacked(above[: most - 1], entry, [])
+        if most < 4:  # The input has the first claim on so few rows.
+            above = above[: most - 1]
+            below = []
+        frame = stacked(above, entry, below)
         self._height = len(frame.rows)
         return frame
 
@@ -14949,7 +15157,7 @@ class ChatView(View):
             return "Tab completes"
         hides = f"{self._key} hides"
         details = "Ctrl+O details" if self.conversation.backend.is_an_agent else ""
-        steer = "/steer" if self.chat.main.is_known else ""
+        steer = "/steer" if self.chat.main.takes_merges else ""
         forms = [
             dotted("Enter sends", escape, hides, mode, details, steer, "/help"),
             dotted("Enter sends", escape, hides, mode, steer, "/help"),
@@ -15027,7 +15235,7 @@ class ChatCommands:
             ),
             self._command(
                 "copy",
-                "copy the selection, the last answer, or its last code block",
+                "copy the selection, or the last answer or its code",
                 self._copy,
                 usage="[code]",
             ),
@@ -15045,7 +15253,7 @@ class ChatCommands:
         chat = self._view.chat
         merge = self._command(
             "merge",
-            "send the side chat, then PROMPT, once the main agent is idle",
+            "send the side chat, then PROMPT, after the run",
             lambda prompt: self._run_side(f"merge {prompt}"),
             usage="[PROMPT]",
         )
@@ -15059,8 +15267,8 @@ class ChatCommands:
         # Only Pi tells us whether the user has commands of these names.
         places = TypedIn.ANYWHERE if self._panes else ~TypedIn.EDITOR
         return [
-            merge._replace(places=places, has_a_use=lambda: chat.main.is_known),
-            steer._replace(places=places, has_a_use=lambda: chat.main.is_known),
+            merge._replace(places=places, has_a_use=lambda: chat.main.takes_merges),
+            steer._replace(places=places, has_a_use=lambda: chat.main.takes_merges),
             unmerge._replace(places=TypedIn.ANYWHERE, has_a_use=lambda: chat.has_a_merge),
         ]
 
@@ -15076,16 +15284,22 @@ class ChatCommands:
 
     async def _copy(self, what: str) -> str:
         log = self._view.conversation.log
-        pieces = []
-        for piece in log.transcript.last_code if what else self._view.page.selected_pieces():
-            pieces.append(piece)
-            if len(pieces) % COPY_SLICE_ROWS == 0:
-                await next_turn()
-        answers = [turn.text for turn in log.turns_so_far if "assistant" in turn.role]
-        text = "".join(pieces if what or any(pieces) else answers[-1:])
+        if what == "code":
+            text = "".join(log.transcript.last_code)
+        else:
+            answers = [turn.text for turn in log.turns_so_far if turn.role.startswith("assistant")]
+            text = await self._selected_text() or "".join(answers[-1:])
         if not text:
             raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
         return await copy_text(self._desk.host, self._display, printable(text))
+
+    async def _selected_text(self) -> str:
+        pieces = []
+        for piece in self._view.page.selected_pieces():
+            pieces.append(piece)
+            if len(pieces) % COPY_SLICE_ROWS == 0:
+                await next_turn()
+        return "".join(pieces)
 
     # ---- From outside the chat
 
@@ -15126,7 +15340,6 @@ class ProcessList(View):
     """Owns the choice among the managed processes. Pi shows the lines below its editor."""
 
     rank = Rank.LIST
-    ICONS = {"starting": "○", "running": "●"}
     VERBS = {"s": "Stop", "r": "Restart"}
     STEPS = {"up": -1, "down": 1, "right": 0}
 
@@ -15224,10 +15437,10 @@ class ProcessList(View):
         for index in window(len(processes), processes.index(chosen) if chosen else 0, PROCESS_ROWS):
             process = processes[index]
             state = process.state
-            icon = self.ICONS.get(state.summary, "✗" if state.status else "✓")
             facts = [one_line(process.plan.label).ljust(label_room), state.summary.ljust(8)]
             facts += [one_line(state.pane), one_line(process.plan.command)]
-            lines.append(f"{'›' if process is chosen else ' '} {icon} {'  '.join(facts)}")
+            pointer = "›" if process is chosen else " "
+            lines.append(f"{pointer} {state.icon} {'  '.join(facts)}")
         return lines
 
 
@@ -15249,7 +15462,9 @@ def as_shown(key: str, value: Any) -> str:
         return "built-in"
     if not value and key == "sideChatModel":
         return "the main agent's"
-    return one_line(as_form_text(key, value).replace("\n", "; ")) if value or value == 0 else "none"
+    if not value and value != 0:
+        return "none"
+    return one_line(as_form_text(key, value).replace("\n", "; "))
 
 
 def from_form_text(key: str, text: str) -> Any:
@@ -15263,9 +15478,11 @@ def from_form_text(key: str, text: str) -> Any:
         return text.replace(",", " ").split()
     if isinstance(SCHEMA[key].default, str):
         return check(text.strip())
-    with contextlib.suppress(ValueError, RecursionError):
-        return check(json.loads(text))
-    return check(text)  # It says what the text should have been.
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = text  # The check then says what it should have been.
+    return check(value)
 
 
 class SettingsForm(View):
@@ -15276,7 +15493,7 @@ class SettingsForm(View):
     DISCARD = "Discard changes"
     RESET = "Reset draft"
     ITEMS = [*SCHEMA, SAVE, DISCARD, RESET]
-    STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1}
+    STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1, "wheelup": -1, "wheeldown": 1}
     JUMPS = {"pageup": -10, "pagedown": 10, "home": -len(ITEMS), "end": len(ITEMS)}
 
     def __init__(self, desk: Desk, notify: Callable[[str], None]) -> None:
@@ -15332,16 +15549,23 @@ class SettingsForm(View):
                 self._answer_reset(key)
             elif self._editor is None:
                 self._browse(item, key)
-            elif key.name == "enter":
-                self._draft[item] = from_form_text(item, self._editor.text)
-                self._editor = None
-            elif key.name == "escape":
-                self._editor = None
             else:
-                self._editor.key(key)
+                self._edit(item, self._editor, key)
         except Refusal as refusal:
             is_editing = self._editor is not None
             self._problem = f"{item} {refusal}" if is_editing else f"Not saved: {refusal}"
+
+    def mouse(self, event: Event) -> None:
+        if event.name in self.STEPS and self._editor is None and not self._is_resetting:
+            self.take(event)
+
+    def _edit(self, item: str, editor: LineEditor, key: Event) -> None:
+        if key.name == "enter":
+            self._draft[item] = from_form_text(item, editor.text)
+        if key.name in ("enter", "escape"):
+            self._editor = None
+        else:
+            editor.key(key)
 
     def _answer_reset(self, key: Event) -> None:
         if self._focus.is_too_soon(key.at):
@@ -15410,7 +15634,8 @@ class SettingsForm(View):
         for topic, keys in SETTINGS_BY_TOPIC.items():
             rows.append([("bold", topic)])
             for key in keys:
-                chosen = len(rows) if key == self.ITEMS[self._chosen] else chosen
+                if key == self.ITEMS[self._chosen]:
+                    chosen = len(rows)
                 rows.append(self._setting_row(key))
         return [rows[index] for index in window(len(rows), chosen or len(rows), room)]
 
@@ -15542,20 +15767,30 @@ def without_secrets(argv: Sequence[str]) -> str:
     return re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(words))
 
 
+def first_status(host: Host, launch: Launch) -> Status:
+    directory = host.environment.get("PWD", "")
+    return Status(
+        id=owner_id(host.places.socket) or str(os.getpid()),
+        name=launch.name or os.path.basename(directory),
+        is_named=bool(launch.name),
+        agent=launch.command.name,
+        command=without_secrets(launch.argv),
+        directory=directory,
+    )
+
+
+def tell_watchers(host: Host) -> None:
+    """A connection makes each `ctl events` or `ctl wait --any` look for new wrappers."""
+    for path in host.places.sockets("watcher"):
+        with contextlib.suppress(Refusal):
+            host.connect(path).close()
+
+
 class Services:
     """Owns what works without a terminal."""
 
     def __init__(self, host: Host, launch: Launch, complain: Show) -> None:
-        directory = host.environment.get("PWD", "")
-        status = Status(
-            id=owner_id(host.places.socket) or str(os.getpid()),
-            name=launch.name or os.path.basename(directory),
-            is_named=bool(launch.name),
-            agent=launch.command.name,
-            command=without_secrets(launch.argv),
-            directory=directory,
-        )
-        self.board = StatusBoard(status)
+        self.board = StatusBoard(first_status(host, launch))
         self.multiplexer = Multiplexer(host, launch.inherited_options)
         self.switchboard = Switchboard(Feature("inputlock's socket", host, complain))
         self.switchboard.add("PaneArrival", self.multiplexer.receive)
@@ -15898,6 +16133,8 @@ class ControlServer:
                 "this program has no profile and has never reported its state, so the keys could"
                 " answer a dialog; --force sends them anyway"
             )
+        if self._main.is_at_a_shells_prompt:
+            raise Refusal("the shell would run the keys, and no agent; --force sends them anyway")
 
     async def _await_start(self) -> None:
         """A prompt on the agent's command line begins its run just after the agent is ready."""
@@ -16073,7 +16310,7 @@ class Tee(Relay):
         self._log(data)
 
     def say(self, text: str) -> None:
-        self.to_terminal += f"\r\n\x1b[m[{one_line(text)}]\r\n".encode(errors="replace")
+        self.to_terminal += f"\r\n{PLAIN_STYLE}[{one_line(text)}]\r\n".encode(errors="replace")
 
 
 class Wrapper(Relay):
@@ -16233,7 +16470,7 @@ def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
         return "inputlock: the lock is off"
     if launch.command.name:
         chat = f"{settings['sideChatKey'].title()} or /side opens a side chat"
-        return dotted(f"inputlock guards {launch.command.name}", chat * main.has_our_chat)
+        return dotted(f"inputlock guards {launch.command.name}", chat if main.has_our_chat else "")
     program = one_line(launch.command.program, 20)
     if program in REMOTE_SHELLS:
         return f"the agent behind {program} is not known, so it may not lock · use --agent NAME"
@@ -16550,7 +16787,7 @@ class Loop:
         self.now = time.monotonic()
         self.jobs = Jobs(self.log)
         self.caught: set[int] = set()  # signals that nobody has acted on yet
-        self.log_path = log_path and absolute(log_path)
+        self.log_path = absolute(log_path) if log_path else ""
         self._pipes: dict[int, Connection] = {}
         self._clients: list[Connection] = []
         self._processes: dict[int, Process] = {}
@@ -16666,8 +16903,7 @@ class Loop:
             self._clients.append(pipe)
             accept(Link(pipe))
         else:
-            refusal = f"the wrapper has {CONNECTION_LIMIT} clients already; end some"
-            Link(pipe).refuse({"id": 1}, refusal)
+            Link(pipe).send(error=f"the wrapper has {CONNECTION_LIMIT} clients already; end some")
             pipe.close()
 
     def drop_connections(self) -> None:
@@ -16682,7 +16918,12 @@ class Loop:
     # ---- Processes
 
     def launch(
-        self, argv: Sequence[str], cwd: str, variables: Mapping[str, str], contained: bool = False
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        variables: Mapping[str, str],
+        contained: bool = False,
+        input_path: str = "",
     ) -> Process:
         if not os.path.isdir(cwd):
             raise Refusal(f"the directory {cwd} no longer exists")
@@ -16690,20 +16931,23 @@ class Loop:
         if contained:
             variables = {**variables, SPEAKER_VARIABLE: pane_named_by(variables)}
         with refusing(f"cannot start {argv[0]}"):
-            stdio, their_stdio = socket.socketpair()
+            if input_path:
+                stdio, their_stdio = os.pipe()
+            else:
+                stdio, their_stdio = (end.detach() for end in socket.socketpair())
             errors, their_errors = os.pipe()  # A git hook cannot open /dev/stderr on a socket.
-        streams = self.attach(stdio.detach()), self.attach(errors)
+        streams = self.attach(stdio), self.attach(errors)
 
         def prepare() -> None:
             os.setsid()
-            os.dup2(their_stdio.fileno(), 0)
-            os.dup2(their_stdio.fileno(), 1)
+            os.dup2(os.open(input_path, os.O_RDONLY) if input_path else their_stdio, 0)
+            os.dup2(their_stdio, 1)
             os.dup2(their_errors, 2)
             os.chdir(cwd)
             if contained:
                 fork_a_reaper(self)
 
-        with their_stdio, open(their_errors, "wb"), refusing("cannot start"):
+        with open(their_stdio, "wb"), open(their_errors, "wb"), refusing("cannot start"):
             pid = spawn(argv, variables, prepare)
         return self.adopt(Process(pid, *streams, contained))
 
@@ -16802,9 +17046,10 @@ class Terminal:
     @staticmethod
     def _reopen(descriptor: int) -> int:
         """O_NONBLOCK on the descriptor that we were given would be set for the shell too."""
-        with contextlib.suppress(OSError):  # After su, the device is another user's.
+        try:
             return os.open(os.ttyname(descriptor), os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
-        return os.dup(descriptor)
+        except OSError:  # After su, the device is another user's.
+            return os.dup(descriptor)
 
     def size(self) -> Size:
         packed = bytes(WINDOW_SIZE.size)
@@ -16934,8 +17179,9 @@ class Child:
         return number if kind == self.STOPPED else 0
 
     def signal(self, *numbers: int) -> None:
-        for number in numbers if self.status is None else ():
-            send_signal(-self.pid, number)
+        if self.status is None:
+            for number in numbers:
+                send_signal(-self.pid, number)
 
     def resize(self, size: Size) -> None:
         self.size = size
@@ -17143,16 +17389,16 @@ class Fallback(Relay):
             display.release()
         rows, columns = display.geometry.terminal[:2]
         line = clip(one_line(notice), columns - 1)
-        display.write(f"{SAVE}\x1b[{rows}H\x1b[m\x1b[K{line}{RESTORE}")
+        display.write(SAVE + fresh_row(rows - 1) + line + RESTORE)
         self.to_terminal += display.filter.cutter.unfinished
 
     def leave(self) -> None:
         """It cannot know the agent's modes, so it resets all."""
         modes = "".join(set_mode(mode, on) for mode, on in RESTING_MODES.items())
-        pop_key_flags = f"\x1b[<{KEY_FLAGS_DEPTH}u"
+        pop_all = pop_key_flags(KEY_FLAGS_DEPTH)
         # Unlike 1049, 1047 leaves the cursor alone where the agent is on the main screen already.
-        screens = pop_key_flags + set_mode(1047, False) + pop_key_flags
-        self.to_terminal += f"{screens}{SAVE}{modes}\x1b[r{RESTORE}{RESTING_PEN}".encode()
+        screens = pop_all + set_mode(1047, False) + pop_all
+        self.to_terminal += (screens + SAVE + modes + RESET_REGION + RESTORE + RESTING_PEN).encode()
         self.to_terminal += b"".join(SWITCHES.values())
 
 
@@ -17255,7 +17501,7 @@ class PracticeAgent:
                     self._handle_key(key)
                 self._draw_input()
         finally:
-            print(f"\r\x1b[K{set_mode(PASTE_MODE, False)}", end="", flush=True)
+            print(f"\r{ERASE_ROW}{set_mode(PASTE_MODE, False)}", end="", flush=True)
             self._terminal.restore()
 
     def _frame_wait_s(self) -> float | None:
@@ -17344,7 +17590,7 @@ class PracticeAgent:
 
     def _say(self, text: str) -> None:
         """Writes a paragraph in place of the input row, which is then drawn again below it."""
-        print("\r\x1b[K", end="")
+        print(f"\r{ERASE_ROW}", end="")
         for line in printable(text).split("\n"):
             for start, end in breaks(line, max(1, self._columns)):
                 print(line[start:end], end="\r\n")
@@ -17360,7 +17606,7 @@ class PracticeAgent:
         typed = "" if self._is_asking else f"> {self._editor.text[-DEMO_TEXT_COLUMNS:]}"
         row = re.sub("[\n\t]", " ", status + typed)
         end_of_row = clip(row[::-1], self._columns)[::-1]
-        print(f"\r\x1b[K{end_of_row}", end="", flush=True)
+        print(f"\r{ERASE_TO_END_OF_ROW}{end_of_row}", end="", flush=True)
 
 
 def practice_answer(prompt: str) -> str:
@@ -17499,7 +17745,8 @@ def parse_options(
         elif known[name] and not (value if equals else words):
             raise Failure(Exit.USAGE, f"{name} needs a value")
         else:
-            options[name] = words.popleft() if known[name] and not equals else value
+            has_value_apart = known[name] and not equals
+            options[name] = words.popleft() if has_value_apart else value
     return options, [*operands, *words]
 
 
@@ -17523,7 +17770,7 @@ def public(status: Status) -> Message:
 
 
 def cells_of(status: Status, columns: Sequence[str], room: int = LABEL_CELLS) -> list[str]:
-    age = status.since and duration(time.time() - status.since)
+    age = duration(time.time() - status.since) if status.since else ""
     fields = {**public(status), "for": age, "result": status.ending}
     return [one_line(fields[column] or "-", room) for column in columns]
 
@@ -17596,7 +17843,9 @@ def matching(wrappers: Mapping[str, Status], target: str) -> list[str]:
         lambda status: status.agent == target,
         lambda status: status.name == target and target not in AGENTS,
     ]
-    for is_meant in senses if target else []:
+    if not target:
+        return []
+    for is_meant in senses:
         if paths := [path for path, status in wrappers.items() if is_meant(status)]:
             return paths
     return []
@@ -17628,7 +17877,7 @@ class Watcher:
     def follow(self, path: str) -> None:
         if path not in self._followed:
             with contextlib.suppress(Refusal):
-                link = Link(self._loop.connect(path).pipe, answered=lambda _: None)
+                link = self._loop.connect(path)
                 self._loop.jobs.start(self._listen(path, link))
                 self._followed.add(path)
 
@@ -17779,6 +18028,8 @@ class ControlClient:
             advice = ". A sandbox may forbid it" if isinstance(cause, PermissionError) else ""
             raise Failure(Exit.NO_TARGET, f"{refusal}{advice}") from cause
         reply = await link.exchange(as_message(request), timeout)
+        if reply is None and not link.alive:
+            reply = await link.receive()  # A full wrapper says so before it reads any request.
         if reply is None and not link.alive:
             raise Failure(Exit.ENDED, "the wrapper has ended")
         if reply is None or "error" in reply:
@@ -18200,10 +18451,7 @@ class Invocation:
             loop.tick()
             wrapper = assemble(loop, self._launch, display, child)
             loop.accept_with(wrapper.services.switchboard.accept)
-            # A connection makes each ctl that watches all wrappers look for new ones.
-            for path in loop.places.sockets("watcher"):
-                with contextlib.suppress(Refusal):
-                    loop.connect(path).close()
+            tell_watchers(loop)
             pump.run_to_the_end(wrapper, lambda: wrapper.services.multiplexer.is_leaving)
             parting = loop.jobs.start(wrapper.finish())
             pump.run(lambda: parting.is_done, TERMINATE_WAIT_S)
@@ -18241,11 +18489,12 @@ def run_pane(path: str) -> int:
 def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, str]) -> int:
     """Runs a Keeper in this pane, until its process is stopped."""
     loop = Loop(environment)
+    places = loop.places
     terminal = Terminal()
     loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH)
     loop.listen("process")
     adopt_orphans()
-    script = loop.places.scratch(".sh")
+    script = places.scratch(".sh")
     with refusing("cannot write the command"):
         create_file(script, f"{plan.command}\n".encode(errors="replace"))
     shell = ["bash"] if plan.shell == "bash" else [environment.get("SHELL") or "sh", "-i"]
@@ -18253,7 +18502,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     relay = Tee(child.size, child.outbox, lambda data: feature.call(keeper.feed, data))
     feature = Feature("This process's log", loop, relay.say)
     pane = environment.get("TMUX_PANE" if orders.backend == "tmux" else "HERDR_PANE_ID", "")
-    keeper = Keeper(feature, ProcessState(plan, pane, loop.places.socket))
+    keeper = Keeper(feature, ProcessState(plan, pane, places.socket))
     pump = Pump(loop, terminal, child, relay)
 
     def is_hung_up() -> bool:
@@ -18278,7 +18527,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
             # The pty's leader goes by itself.
             loop.run(end_descendants(loop, patience_s, child.leader))
         child.signal(signal.SIGKILL)
-        loop.places.release()
+        places.release()
         terminal.restore()
     # Herdr removes a pane whose process has ended. tmux does not, under remain-on-exit.
     if orders.backend == "tmux" and not is_hung_up():
@@ -18403,7 +18652,7 @@ def describe_settings(settings: Settings, lists_all: bool) -> list[str]:
 
 def verdict_on(problems: Sequence[str], agents: Sequence[InstalledAgent]) -> str:
     if problems:
-        count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
+        count = counted(len(problems), "problem")
         return "\n".join([*(f"PROBLEM: {each}" for each in problems), f"Verdict: {count}."])
     if not agents:
         return f"Verdict: no problem, but no known agent is on your PATH. {demo_advice()}"
@@ -18484,11 +18733,12 @@ def launcher_script(python: str, source: str) -> str:
 def install(environment: dict[str, str]) -> int:
     path = installed_command()
     source = absolute(OWN_FILE)
-    python = sys.executable
+    python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
     loop = Loop(environment)
-    with contextlib.suppress(Refusal):
+    try:
         loop.run(output_of(loop, "python3", "-c", "import sys; assert sys.version_info >= (3, 9)"))
-        python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
+    except Refusal:
+        python = sys.executable
     replace_file(path, os.fsencode(launcher_script(python, source)))
     with refusing(path):
         os.chmod(path, 0o755)
