@@ -1,65 +1,125 @@
 #!/usr/bin/env python3
 """Lock the keyboard while a coding agent works.
 
-    python inputlock.py pi
+    python inputlock.py pi          # or --demo, which needs no agent
 
-The agent runs on a pty one row shorter than the terminal. Its output passes through as it came,
-and the bottom row shows the lock. While the agent works, typing goes to a line in that row, and
-keys that would stop the run are dropped. Inside Pi a small extension, the bridge, tells us what Pi
-is doing, and carries the side chat and the companion.
+One stray Esc or Ctrl+C can kill an hour's run. inputlock sits between the terminal and the agent,
+which it runs on a pty one row shorter, and it has three features:
 
-Read each section as a file. It has one job, and uses only the sections above it.
+The lock        While the agent works, keys do not reach it. Typing shows in the bottom row, and
+                the agent's dialogs get through. `inputlock ctl` lets scripts use the same facts.
+The side chat   An overlay in which a second copy of the agent answers questions during the run.
+The companion   Around Pi: dev servers, git worktrees and a second Pi, in panes of tmux or Herdr.
 
-    Text       cell widths, wrapping, making foreign text safe to show
-    Markdown   an answer's lines and tables, as styled spans
-    Sequences  cutting a byte stream between escape sequences
-    Keys       naming keys, pastes, mouse reports and replies, in every encoding
-    Screen     what the agent's screen holds, and the bytes that redraw it
-    Painting   this terminal's codes and quirks, and the modes that the agent switches
-    Display    what reaches the terminal: the output filter, the banner row, the cover
-    Jobs       tasks, and JSON lines between processes
-    Files      where our files live, and how they are written
-    Settings   one schema, its layers, its errors
-    Host       what System lends to the others; features that fail alone; running a program
-    Agents     the table of agents, and which of them a command line starts
-    Signals    from reports, titles and the screen to working, blocked or idle
-    Editor     a text and its cursor
-    Lock       IDLE, WATCH, OVERRIDE, and when an unlock lapses
-    Focus      the stack of views that can have the keyboard; the table of typed commands
-    Line       what the bottom row holds, and when that goes away
-    Keyboard   the five rules: who gets each key, dialogs, held keys, the mouse
-    Status     what this wrapper is doing, as one published value
-    Lane       what the side chat may do, and its prompts
-    Turns      what is said in a side chat: its log, its transcript, its dialogs
-    Contracts  ChatBackend and Receipt: what every agent gives in its own way
-    AnyChat    a side chat around any command, by a program of the user's
-    Pty        MainAgent: the wrapped agent on its pty, and the files of its record
-    Codex      Codex's record, and its own side chat
-    Gemini     Gemini CLI's record, and what its title omits
-    Records    Copilot CLI, Qwen Code and Kimi Code, which need only their files read
-    Opencode   the plugin, and opencode as seen through it
-    Claude     Claude Code's conversation, and a side chat on it
-    Pi         the bridge, Pi as seen through it, and a side chat on it
-    Git        checkouts, and whether removing one would lose anything
-    Chat       the side chat's queue, merges, store and export
-    Panes      Herdr and tmux, behind one small interface, and what they show of our pane
-    Processes  commands that the model runs in panes of their own
-    Companion  worktrees, and a second Pi in a pane
-    Page       the part of a transcript that is on screen
-    Views      the banner, the chat, the process list, the settings form
-    Control    reading the agent's state, and the server behind `inputlock ctl`
-    Wrapper    puts the parts together, and routes bytes among them
-    System     the loop, ptys, signals, sockets and other processes
-    Demo       the practice agent behind `inputlock --demo`
-    Ctl        the client, `inputlock ctl`
-    Main       the command line
+How a key travels. Pump reads it from the terminal, and InputDecoder makes an Event of it. Keyboard
+queues it, and Router works out who has the keyboard: the agent's editor, its dialog, the line in
+the bottom row, or a view of ours. What is for the agent leaves through AgentInput.
+
+How output travels. Pump reads it from the pty, and Display passes it to the terminal as it came,
+but for the few sequences that would reach our row. On the way it picks out titles and reports,
+and feeds a model of the screen. From those, Observer makes a Reading: whether the agent works, and
+whether it shows a dialog. That Reading is what shuts and opens the Lock.
+
+Read these four sections first: Lock, Signals, Keyboard and Wrapper. Each section is under a line
+that begins with "# ====". Read it as a file: it has one job, and uses only the sections above it.
+
+Text and bytes
+    Text          cell widths, wrapping, making foreign text safe to show
+    Markdown      an answer's lines and tables, as styled spans
+    Sequences     cutting a byte stream between escape sequences
+    Keys          naming keys, pastes, mouse reports and replies, in every encoding
+
+The terminal
+    Screen        a model of the agent's screen, and the bytes that redraw it
+    Painting      this terminal's styles, and the modes that the agent switches
+    Display       what reaches the terminal: the agent's output, our row, an overlay
+
+Plumbing
+    Jobs          coroutines that wait for conditions; lines of JSON between processes
+    Files         where our files live, and how they are written
+    Settings      every key, with its default and its check
+    Host          what the loop lends to the other sections; features that fail alone
+
+The lock
+    Agents        the profile of each agent, and which one a command line starts
+    Signals       from reports, titles and the screen to working, blocked or idle
+    Editor        a text and its cursor
+    Lock          IDLE, WATCH, OVERRIDE, and when an unlock lapses
+    Focus         the views that can have the keyboard; the table of typed commands
+    Line          the text in the bottom row, and when it goes away
+    Keyboard      who gets each key: dialogs, held keys, the mouse
+    Status        what this wrapper is doing, as one published value
+
+What all agents share
+    Writes        which files a tool call would write
+    Policy        what the side chat's model may do, and its prompts
+    Turns         what is said in a side chat
+    Contracts     ChatBackend: what the side chat needs from an agent
+    Receipts      what became of a prompt that we sent
+    AnyChat       a side chat around any command, by a program of the user's
+    SessionLogs   reading the files in which an agent writes down its conversation
+    MainAgent     the wrapped agent: typing a prompt into it, and stopping it
+
+Each agent's own ways
+    Codex         its log, its subagents, and its own side chat
+    Gemini        its log, and the dialogs that its title omits
+    Copilot       its log, and its list of open sessions
+    Qwen          its log
+    Kimi          its log
+    Opencode      our plugin, and opencode as seen through it
+    ClaudeLog     Claude Code's transcript
+    ClaudeHooks   the user's hooks, as they apply to the side chat
+    Claude        its state, its conversation, and a side chat on it
+    Bridge        our extension inside Pi, in JavaScript
+    PiFlags       the command line of a second Pi
+    PiLink        our end of the bridge
+    PiChat        a side chat on Pi
+    Pi            Pi as the main agent
+
+The side chat and the companion
+    Git           checkouts, and whether removing one would lose anything
+    ChatStore     chats on disk
+    Conversation  one chat's queue of questions
+    Merges        handing a chat to the main agent
+    Chat          which chat shows, and when it is merged
+    Panes         Herdr and tmux, behind one small interface
+    Reports       what the multiplexer is told about our pane
+    Processes     commands that the model runs in panes of their own
+    SecondPi      starting another Pi in a pane
+    Worktrees     /herdr-worktree
+    PaneChat      /btw pane
+
+What we draw
+    Page          the part of a chat that is on screen
+    Rows          pieces that the views share
+    Banner        the bottom row
+    ChatView      the side chat's overlay and its commands
+    ProcessList   the managed processes, below Pi's editor
+    Form          the settings form
+
+Putting it together
+    Services      the socket, the Status and the multiplexer
+    Observer      one Reading from all that tells of the agent
+    Control       the server behind `inputlock ctl`
+    Wrapper       builds the parts, and routes bytes among them
+    System        the loop, ptys, Unix signals, sockets and other processes
+
+Commands
+    Demo          the practice agent behind --demo
+    CommandLine   options, printing and exit codes
+    Ctl           the client, `inputlock ctl`
+    Run           wrapping a command
+    Doctor        --doctor
+    Install       --install and --uninstall
+    Main          choosing among these
 
 The sections above Files touch no file. From Files on, a section may read and write local files,
 small ones whole and large ones in slices. Only System and the sections after it wait, start or
 signal a process, or change directory. The others ask the Host for that, and await the result.
 
-An error in a feature, such as the side chat, ends that feature. After an error in the keys, the
-lock or the display, System falls back to a plain relay.
+An expected failure is a Refusal, whose text is for the user; "it refuses" means that it raises one.
+Any other error in a feature, such as the side chat, ends only that feature. After an error in the
+keys, the lock or the display, System falls back to a plain relay, so the agent runs on.
 
 MIT licence. The text is in LICENSE, beside this file in its repository.
 """
@@ -4415,8 +4475,25 @@ def find_agent(argv: list[str], told: str, user_profiles: Mapping[str, Message])
 
 
 # ==== Signals =====================================================================================
-# In: status reports, titles, hooks, the screen and the time. Out: whether the agent is running,
-# and whether a dialog wants the keyboard. Each source has a class, and Signals.reading ranks them.
+# In: status reports, titles, hooks, the screen and the time. Out: a Reading, which says whether the
+# agent is running, and whether a dialog wants the keyboard. These are not Unix signals.
+#
+# Agents tell their state in different ways, and some ways are surer than others. Each source has a
+# class, and the surest one that has anything to say decides:
+#
+#     hook     `ctl state`, from a hook of the user's      until another source says something new
+#     bridge   our own code inside Pi or opencode          added later, by MainAgent._amend
+#     status   the agent's own reports, by OSC 7501
+#     title    the window's title, or its progress bar
+#     screen   a pattern from the agent's profile, such as "esc to interrupt"
+#     none     The agent counts as idle, so a program that we cannot read is never locked for good.
+#
+# For example, Claude reports "working", and the lock shuts. Then it reports "blocked", but it draws
+# its dialog half a second later, and an Esc in that gap would kill the run. So ReportedDialog calls
+# the dialog COMING, and keys stay locked, until the screen shows it. Then it is ASKED, and keys
+# pass. Claude reports "working" again, and at last "done", which opens the lock.
+#
+# Nothing here polls. A report is handled as it passes, and the screen is read only after output.
 
 STATUS_IDS_LIMIT = 64  # tasks of one program that can each have a state of their own
 # The numbers of the OSC sequences that tell of the agent's state.
@@ -6988,46 +7065,15 @@ def ring_for_news(settings: Settings, display: Display, before: Status, status: 
         display.ring()
 
 
-# ==== Lane ========================================================================================
-# In: a tool call of the side chat's model. Out: whether it may run, and what the model is told.
+# ==== Writes ======================================================================================
+# In: a tool call. Out: the files that it would write. A shell command is only searched for the
+# common ways, so this can warn of a clash with the main agent, but it proves nothing.
 
 WRITTEN_FILES_LIMIT = 10_000
 SCRIPT_LIMIT = 64 * 1024  # of a shell command, as far as it is searched for writes
 WRITTEN_BY_CALL_LIMIT = 200
 COMPARED_FILE_LIMIT = 128 * 1024  # A larger file is judged by its time, and not by its content.
 TOUCHED_LIMIT = 100  # more names than a question has room for
-STRIKES_THAT_END_A_TURN = 2
-
-PROMPTS = {
-    "promptPack.framing": (
-        "Everything above is a copy of another conversation, between the user and the main agent,"
-        " which may still be at work in {{cwd}}. It is background. You are a separate assistant"
-        " ({{model}}) in a side chat. The main agent's task, plans and unfinished tool calls are"
-        " its own: do not continue, finish or repeat them. Answer what the user asks from here on."
-    ),
-    "promptPack.focusAnchor": (
-        "Side chat: answer the user's latest message, directly and briefly, and then stop. Leave"
-        " the main task to the main agent."
-    ),
-    "promptPack.laneReminders.preamble": (
-        "This chat is read-only. Look with the tools that read and search. Tools that run"
-        " commands or change files are blocked, even though they are listed."
-    ),
-    "promptPack.laneReminders.base": (
-        "{{tool}} is blocked in this side chat (blocked call {{count}}). Do not try another way"
-        " round. Answer from what you can read, or say what the user would have to run."
-    ),
-    "promptPack.laneReminders.escalated": (
-        "{{tool}} is blocked, and that makes {{count}} blocked calls, so this turn ends here. Next"
-        " time, answer with the tools that are allowed."
-    ),
-    "promptPack.laneReminders.failedNote": (
-        "{{tool}} failed. Do not repair anything or turn to the main task. Look another way, or"
-        " tell the user what you could not find."
-    ),
-}
-EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
-NEVER_READ_ONLY = {"bash", "edit", "write", "powershell", "herdr_process"}
 
 # Programs that run their operands, each with its options that take a value.
 COMMAND_PREFIXES = {
@@ -7049,9 +7095,6 @@ SHELL_TOKEN = (
     r"""|(?P<word>(?:[^\s;&|()<>'"\\`$]+|\$(?!\()|\\.|'[^']*'|"(?:[^"\\]|\\.)*"|['"])+)"""
 )
 SHELL_QUOTING = r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\""""
-
-
-# ---- What a shell command writes
 
 
 def shell_tokens(script: str) -> Iterator[tuple[str, str]]:
@@ -7207,6 +7250,43 @@ class WrittenFiles:
 
         touched = (path for name, path in self._paths.items() if is_touched(f"{name}/"))
         return [os.path.relpath(path, cwd) for path in itertools.islice(touched, TOUCHED_LIMIT)]
+
+
+# ==== Policy ======================================================================================
+# In: a tool call of the side chat's model. Out: whether it may run, and what the model is told.
+
+STRIKES_THAT_END_A_TURN = 2
+
+PROMPTS = {
+    "promptPack.framing": (
+        "Everything above is a copy of another conversation, between the user and the main agent,"
+        " which may still be at work in {{cwd}}. It is background. You are a separate assistant"
+        " ({{model}}) in a side chat. The main agent's task, plans and unfinished tool calls are"
+        " its own: do not continue, finish or repeat them. Answer what the user asks from here on."
+    ),
+    "promptPack.focusAnchor": (
+        "Side chat: answer the user's latest message, directly and briefly, and then stop. Leave"
+        " the main task to the main agent."
+    ),
+    "promptPack.laneReminders.preamble": (
+        "This chat is read-only. Look with the tools that read and search. Tools that run"
+        " commands or change files are blocked, even though they are listed."
+    ),
+    "promptPack.laneReminders.base": (
+        "{{tool}} is blocked in this side chat (blocked call {{count}}). Do not try another way"
+        " round. Answer from what you can read, or say what the user would have to run."
+    ),
+    "promptPack.laneReminders.escalated": (
+        "{{tool}} is blocked, and that makes {{count}} blocked calls, so this turn ends here. Next"
+        " time, answer with the tools that are allowed."
+    ),
+    "promptPack.laneReminders.failedNote": (
+        "{{tool}} failed. Do not repair anything or turn to the main task. Look another way, or"
+        " tell the user what you could not find."
+    ),
+}
+EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
+NEVER_READ_ONLY = {"bash", "edit", "write", "powershell", "herdr_process"}
 
 
 class Lane:
@@ -7616,12 +7696,19 @@ class ChatLog:
 
 
 # ==== Contracts ===================================================================================
-# What every agent gives in its own way: a back end for the side chat, and the fate of a prompt.
+# What the side chat needs from any agent, so that the sections below need not know which it is.
+#
+# A side chat is a second process that has a copy of the main conversation, which we call a fork.
+# Each agent forks and talks in its own way. A subclass of ChatBackend hides that: it starts the
+# process, sends it questions, and writes what comes back to a ChatLog, which the view shows.
+#
+# For example, the user asks "why did it pick Redis?" around Pi. Conversation calls start, and
+# PiChat copies Pi's session to a file and launches a second Pi on it. Then ask sends what the main
+# conversation has gained since the fork, and the question. _listen hands each line of that process
+# to _handle_line, which streams the text to the log. At the answer's end it calls _finish, and
+# Conversation, which was waiting for is_answering to turn false, takes the next question.
 
 ARRIVAL_WAIT_S = 15.0  # for our code in another process to connect to us
-START_WAIT_S = 30.0  # for an agent, or a run, to start
-RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
-BUSY_POLL_S = 0.25  # between two looks at the log during a run
 REPORT_LAG_S = 0.25  # by which an agent's report and its screen can differ
 STOP_WAIT_S = 3.0
 TOKEN_LIMIT_REASON = "the answer reached the token limit"
@@ -7715,9 +7802,6 @@ def pick_model(wanted: str, models: Sequence[str]) -> str:
     if matches:
         raise Refusal(f"{wanted} could be {one_line(', '.join(matches))}")
     raise Refusal(f"there is no model {wanted}; /model lists them")
-
-
-# ---- The side chat's back end
 
 
 class ChatBackend:
@@ -7860,7 +7944,8 @@ class ChatBackend:
         return f"{ending} {last_words(process)}".strip()
 
 
-# ---- A prompt that we sent
+# ==== Receipts ====================================================================================
+# In: the entries of an agent's session log. Out: what became of a prompt that we sent.
 #
 # A script that runs `ctl ask … && git push` must get 0 only after a run that ended well. So we list
 # what is good, and call all else unknown. Each agent's section turns the lines of its session log
@@ -7874,6 +7959,10 @@ class ChatBackend:
 #     turn_duration                            END          DONE
 #
 # With a stop_reason that we have never seen there is no GOOD_REASON, so END leads to UNKNOWN.
+
+START_WAIT_S = 30.0  # for an agent, or a run, to start
+RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
+BUSY_POLL_S = 0.25  # between two looks at the log during a run
 
 
 class Step(enum.Enum):
@@ -8329,39 +8418,10 @@ class CommandChat(ChatBackend):
         remove_folder(folder)
 
 
-# ==== Pty =========================================================================================
-# The wrapped agent, as we reach it through its pty: by its screen, by pastes and by keys. Most
-# also keep a record, which tells what became of a prompt. The next sections add what one needs.
+# ==== SessionLogs =================================================================================
+# In: the files in which an agent writes down its conversation. Out: their new entries.
 
-INTERRUPT_GAP_S = 1.0  # Sooner, Claude would take two Escs for the key of its history.
-ERASE_A_LINE = b"\x15\x7f"  # Ctrl+U, and Backspace for the line's end
-ERASED_LINES_LIMIT = 500
 FILES_PER_TURN = 300
-PARKED_LIMIT = 20
-TAKE_WAIT_S = 15.0  # for a busy agent to draw a paste, and to act on the Enter after it
-SCREEN_QUIET_S = 0.12  # After this long without output, an agent has drawn the end of its run.
-STATE_FILE_EVERY_S = 0.1  # An agent writes such a file a little after it has drawn.
-BRIDGE_VARIABLE = "INPUTLOCK_BRIDGE"
-# Most agents run a prompt that begins with "!" in a shell, and some skip these to find it.
-BEFORE_A_SHELL_MARK = r"\A[\s\u200b-\u200f\u2060\ufeff]*(?=!)"
-# At the end of a prompt, these open a menu or continue the line, and either would take the Enter.
-TAKES_THE_ENTER = r"(?:\\|(?<!\S)[@$#:]\S*)\Z"
-
-
-def install_script(places: Places, name: str, source: str) -> str:
-    """Pi can hand this path to the terminal as part of a resume command, so it must last."""
-    data = source.encode()
-    name = f"bridge-{zlib.crc32(data):08x}/{name}"
-    path = places.lasting(name)
-    with contextlib.suppress(Refusal):
-        if read_file(path) == data:
-            return path
-    try:
-        replace_file(path, data)
-    except Refusal:
-        path = os.path.join(places.root(), name)  # The home's disk may be full.
-        replace_file(path, data)
-    return path
 
 
 class RecordFiles:
@@ -8428,6 +8488,40 @@ class SharedRecord(NamedTuple):
     default_folder: str
     patterns: Sequence[str]  # of the files, within that folder
     entries_of: Callable[[Message], Iterable[Entry]]
+
+
+# ==== MainAgent ===================================================================================
+# The wrapped agent, as we reach it through its pty: by its screen, by pastes and by keys. This
+# serves any program. Each of the next sections adds what one agent needs, in a subclass.
+
+INTERRUPT_GAP_S = 1.0  # Sooner, Claude would take two Escs for the key of its history.
+ERASE_A_LINE = b"\x15\x7f"  # Ctrl+U, and Backspace for the line's end
+ERASED_LINES_LIMIT = 500
+PARKED_LIMIT = 20
+TAKE_WAIT_S = 15.0  # for a busy agent to draw a paste, and to act on the Enter after it
+SCREEN_QUIET_S = 0.12  # After this long without output, an agent has drawn the end of its run.
+STATE_FILE_EVERY_S = 0.1  # An agent writes such a file a little after it has drawn.
+BRIDGE_VARIABLE = "INPUTLOCK_BRIDGE"
+# Most agents run a prompt that begins with "!" in a shell, and some skip these to find it.
+BEFORE_A_SHELL_MARK = r"\A[\s\u200b-\u200f\u2060\ufeff]*(?=!)"
+# At the end of a prompt, these open a menu or continue the line, and either would take the Enter.
+TAKES_THE_ENTER = r"(?:\\|(?<!\S)[@$#:]\S*)\Z"
+
+
+def install_script(places: Places, name: str, source: str) -> str:
+    """Pi can hand this path to the terminal as part of a resume command, so it must last."""
+    data = source.encode()
+    name = f"bridge-{zlib.crc32(data):08x}/{name}"
+    path = places.lasting(name)
+    with contextlib.suppress(Refusal):
+        if read_file(path) == data:
+            return path
+    try:
+        replace_file(path, data)
+    except Refusal:
+        path = os.path.join(places.root(), name)  # The home's disk may be full.
+        replace_file(path, data)
+    return path
 
 
 class Pty(Protocol):
@@ -9150,8 +9244,8 @@ class GeminiAgent(MainAgent):
         return reading
 
 
-# ==== Records =====================================================================================
-# GitHub Copilot CLI, Qwen Code and Kimi Code write each conversation to a file of events.
+# ==== Copilot =====================================================================================
+# GitHub Copilot CLI writes each conversation to a file of events, and lists its open sessions.
 
 COPILOT_SHELLS_ONLY = "Waiting for background shells"  # in its title and its footer
 COPILOT_REASONS = {
@@ -9159,13 +9253,6 @@ COPILOT_REASONS = {
     "length": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
     "content_filter": Entry(Step.ERROR, "a safety filter stopped the answer"),
 }
-KIMI_REASONS = {
-    "end_turn": Entry(Step.GOOD_REASON),
-    "max_tokens": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
-}
-KIMI_ENDINGS = {"completed": Step.END, "cancelled": Step.INTERRUPTED, "failed": Step.ERROR}
-# Qwen 0.24.4, just above its editor: "●︎ ⚠  Response truncated due to token limits."
-QWEN_CUT_ANSWER = r"^\W*⚠\W* (Response (?:truncated|stopped).*)\n(?: {4,}.*\n)*─{8,}"
 
 
 def copilot_entries(line: Message) -> Iterator[Entry]:
@@ -9226,6 +9313,13 @@ class CopilotAgent(MainAgent):
         return Reading("file", True, menu=self._sight.menu)
 
 
+# ==== Qwen ========================================================================================
+# Qwen Code tells its state in its title, and writes each conversation to a file of events.
+
+# Qwen 0.24.4, just above its editor: "●︎ ⚠  Response truncated due to token limits."
+QWEN_CUT_ANSWER = r"^\W*⚠\W* (Response (?:truncated|stopped).*)\n(?: {4,}.*\n)*─{8,}"
+
+
 def qwen_entries(line: Message) -> Iterator[Entry]:
     """Its log has no reason for stopping, and no mark of an end. A reply's telemetry serves."""
     kind = line.get("type")
@@ -9259,6 +9353,16 @@ class QwenAgent(MainAgent):
     failure_screen = QWEN_CUT_ANSWER
     log_lag_s = 10.0  # It writes from a queue, which falls seconds behind on a busy machine.
     own_side_command = "/btw"
+
+
+# ==== Kimi ========================================================================================
+# Kimi Code writes each conversation to a file of events, apart from those of its subagents.
+
+KIMI_REASONS = {
+    "end_turn": Entry(Step.GOOD_REASON),
+    "max_tokens": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
+}
+KIMI_ENDINGS = {"completed": Step.END, "cancelled": Step.INTERRUPTED, "failed": Step.ERROR}
 
 
 def kimi_entries(line: Message) -> Iterator[Entry]:
@@ -9554,71 +9658,8 @@ class OpencodeAgent(MainAgent):
         return "".join(entry.text for entry in entries if entry.step is Step.ANSWER)
 
 
-# ==== Claude ======================================================================================
-# Claude Code keeps its conversation in a file, and can fork it in a second process. That gives
-# it a side chat, and `ctl read` its last answer.
-
-TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
-CLOCK_SLACK_S = 5.0
-# Claude names its conversation after it shows its prompt, so we ask again after each of these.
-CLAUDE_NAMING_WAITS_S = (0.0, 0.25, 0.5, 1.0, 2.0)
-CLAUDE_FREE_PROMPT = (
-    r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
-    r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  [●⏺] main"
-)
-# It serves where Claude's title is switched off, since its reports then are too.
-CLAUDE_DIALOG = r"^ ?Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z"
-CLAUDE_PLAIN_EDITOR = r"(?m)^\$( .*)?\Z"  # for a screen reader
-CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
-CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
-CLAUDE_SIDE_FLAGS = (
-    "-p --input-format stream-json --output-format stream-json --verbose"
-    " --include-partial-messages --no-session-persistence --permission-mode manual"
-    " --permission-prompt-tool stdio --allowedTools=Grep,Glob"
-).split()
-# The side Claude takes these from the main one, so that its request begins the same.
-CLAUDE_SHARED_SWITCHES = set(
-    "--bare --restricted --safe-mode --strict-mcp-config --disable-slash-commands".split()
-)
-CLAUDE_SHARED_VALUES = set(
-    "--agent --agents --effort --setting-sources --plugin-dir --system-prompt --system-prompt-file"
-    " --append-system-prompt --append-system-prompt-file".split()
-)
-CLAUDE_SHARED_LISTS = set(
-    "--tools --allowedTools --allowed-tools --disallowedTools --disallowed-tools --mcp-config"
-    " --betas --add-dir".split()
-)
-CLAUDE_PATH_VALUES = set(
-    "--mcp-config --add-dir --plugin-dir --system-prompt-file --append-system-prompt-file".split()
-)
-HOOK_WAIT_S = 60.0
-HOOK_REFUSES = 2  # as an exit status
-CLAUDE_INTERRUPT = {"subtype": "interrupt"}
-GATE_EVENTS = ("PreToolUse", "PostToolUse", "PermissionRequest", "UserPromptSubmit")
-HOOK_ALLOWS = (None, "allow", "approve")
-HOOK_DENIES = ("block", "deny")
-CLAUDE_BUILT_IN_AGENTS = ("claude", "general-purpose", "Explore", "Plan")
-# In a transcript, these give the folder of a skill that was used, and the name of a command.
-SKILL_FOLDER = rb"Base directory for this skill: ((?:[^\\\"]|\\[^n]){1,1000})"
-SKILL_NAME = rb'(?:<command-name>|"skill":")/?([\w:.-]{1,200})'
-AGENT_NAME = rb'"agentSetting":"([^"]{1,200})"'  # A resumed conversation keeps its agent.
-SKILL_MARK_REACH = 2100  # bytes, which is more than either matches
-# A key of YAML or JSON whose value is a list, as in `PreToolUse:` and then `- matcher: Read`.
-HOOK_EVENT_KEY = r"""(?m)(?:^|[{,])[ \t]*["']?([A-Z]\w+)["']? *:(?=\s*[-\[#&*!])"""
-ALWAYS = "Yes, for the rest of this chat"
-UNSEEN_RESULT = "Your PostToolUse hook cannot see its result."
-
-
-def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each flag that matters to a side Claude, with its values."""
-    valued = {*CLAUDE_SHARED_VALUES, *CLAUDE_SHARED_LISTS, "--settings", "--model"}
-    most = dict.fromkeys(CLAUDE_SHARED_LISTS, math.inf)
-    for word, values in with_values(arguments, valued, lambda flag: most.get(flag, 0)):
-        flag, equals, value = word.partition("=")
-        values = [value] if equals else values
-        if flag in valued | CLAUDE_SHARED_SWITCHES:
-            # The side Claude may start in another directory, as under --worktree.
-            yield flag, as_absolute_paths(values) if flag in CLAUDE_PATH_VALUES else values
+# ==== ClaudeLog ===================================================================================
+# In: the lines of Claude's transcript. Out: turns for the side chat, and entries for a Receipt.
 
 
 def queued_prompt(entry: Message) -> object:
@@ -9709,26 +9750,6 @@ def as_typed_into_claude(text: str) -> str:
     return re.sub(r"</?pasted_content[^<>\n]*>", "", text)
 
 
-def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
-    """Claude asks before it starts a project's MCP server, but not when it has no terminal."""
-    if any(layer.get("enableAllProjectMcpServers") is True for layer in layers):
-        return []
-    approved = {name for layer in layers for name in list_in(layer, "enabledMcpjsonServers", str)}
-    steps = cwd.split("/")
-    paths = ["/".join([*steps[:count], ".mcp.json"]) for count in range(1, len(steps) + 1)]
-    documents = map(read_document, filter(os.path.isfile, paths))
-    names = {name for document in documents for name in object_in(document, "mcpServers")}
-    return sorted(names - approved)
-
-
-def is_asked_only_by_us(request: Message) -> bool:
-    """Whether the main Claude, which lacks our rule to ask about all, would just go ahead."""
-    is_ours = request.get("decision_reason_rule_source") == "flagSettings"
-    pattern = text_in(object_in(request, "input"), "pattern")
-    leaves_its_folder = request.get("tool_name") == "Glob" and re.search(r"^[/~]|\.\.", pattern)
-    return is_ours and "matched_ask_rule" not in request and not leaves_its_folder
-
-
 class Excerpt:
     """Owns the turns that some lines of a transcript leave standing. /rewind deletes no line."""
 
@@ -9765,6 +9786,27 @@ class Excerpt:
             self.settled_at = text_in(entry, "timestamp")
         elif said:
             self.settled_at = ""
+
+
+# ==== ClaudeHooks =================================================================================
+# The user's hooks can keep Claude from reading a secret, so they must hold in the side chat too.
+# But Claude has one switch for all hooks, and with it on, the side Claude would fire those that
+# act when work ends. So it is off, and we run the hooks that can refuse. We run only those that we
+# can run exactly as Claude does. For any other that could match, we ask the user.
+
+HOOK_WAIT_S = 60.0
+HOOK_REFUSES = 2  # as an exit status
+GATE_EVENTS = ("PreToolUse", "PostToolUse", "PermissionRequest", "UserPromptSubmit")
+HOOK_ALLOWS = (None, "allow", "approve")
+HOOK_DENIES = ("block", "deny")
+CLAUDE_BUILT_IN_AGENTS = ("claude", "general-purpose", "Explore", "Plan")
+# In a transcript, these give the folder of a skill that was used, and the name of a command.
+SKILL_FOLDER = rb"Base directory for this skill: ((?:[^\\\"]|\\[^n]){1,1000})"
+SKILL_NAME = rb'(?:<command-name>|"skill":")/?([\w:.-]{1,200})'
+AGENT_NAME = rb'"agentSetting":"([^"]{1,200})"'  # A resumed conversation keeps its agent.
+SKILL_MARK_REACH = 2100  # bytes, which is more than either matches
+# A key of YAML or JSON whose value is a list, as in `PreToolUse:` and then `- matcher: Read`.
+HOOK_EVENT_KEY = r"""(?m)(?:^|[{,])[ \t]*["']?([A-Z]\w+)["']? *:(?=\s*[-\[#&*!])"""
 
 
 def read_verdict(result: Result) -> tuple[str, Message]:
@@ -10003,6 +10045,80 @@ class ClaudeGates:
         except Refusal as refusal:
             return str(refusal), {}
         return read_verdict(result)
+
+
+# ==== Claude ======================================================================================
+# Claude Code names its conversation in a file, and can fork it in a second process. That gives it
+# a side chat, and `ctl read` its last answer.
+
+TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
+CLOCK_SLACK_S = 5.0
+# Claude names its conversation after it shows its prompt, so we ask again after each of these.
+CLAUDE_NAMING_WAITS_S = (0.0, 0.25, 0.5, 1.0, 2.0)
+CLAUDE_FREE_PROMPT = (
+    r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
+    r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  [●⏺] main"
+)
+# It serves where Claude's title is switched off, since its reports then are too.
+CLAUDE_DIALOG = r"^ ?Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z"
+CLAUDE_PLAIN_EDITOR = r"(?m)^\$( .*)?\Z"  # for a screen reader
+CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
+CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
+CLAUDE_SIDE_FLAGS = (
+    "-p --input-format stream-json --output-format stream-json --verbose"
+    " --include-partial-messages --no-session-persistence --permission-mode manual"
+    " --permission-prompt-tool stdio --allowedTools=Grep,Glob"
+).split()
+# The side Claude takes these from the main one, so that its request begins the same.
+CLAUDE_SHARED_SWITCHES = set(
+    "--bare --restricted --safe-mode --strict-mcp-config --disable-slash-commands".split()
+)
+CLAUDE_SHARED_VALUES = set(
+    "--agent --agents --effort --setting-sources --plugin-dir --system-prompt --system-prompt-file"
+    " --append-system-prompt --append-system-prompt-file".split()
+)
+CLAUDE_SHARED_LISTS = set(
+    "--tools --allowedTools --allowed-tools --disallowedTools --disallowed-tools --mcp-config"
+    " --betas --add-dir".split()
+)
+CLAUDE_PATH_VALUES = set(
+    "--mcp-config --add-dir --plugin-dir --system-prompt-file --append-system-prompt-file".split()
+)
+CLAUDE_INTERRUPT = {"subtype": "interrupt"}
+ALWAYS = "Yes, for the rest of this chat"
+UNSEEN_RESULT = "Your PostToolUse hook cannot see its result."
+
+
+def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each flag that matters to a side Claude, with its values."""
+    valued = {*CLAUDE_SHARED_VALUES, *CLAUDE_SHARED_LISTS, "--settings", "--model"}
+    most = dict.fromkeys(CLAUDE_SHARED_LISTS, math.inf)
+    for word, values in with_values(arguments, valued, lambda flag: most.get(flag, 0)):
+        flag, equals, value = word.partition("=")
+        values = [value] if equals else values
+        if flag in valued | CLAUDE_SHARED_SWITCHES:
+            # The side Claude may start in another directory, as under --worktree.
+            yield flag, as_absolute_paths(values) if flag in CLAUDE_PATH_VALUES else values
+
+
+def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
+    """Claude asks before it starts a project's MCP server, but not when it has no terminal."""
+    if any(layer.get("enableAllProjectMcpServers") is True for layer in layers):
+        return []
+    approved = {name for layer in layers for name in list_in(layer, "enabledMcpjsonServers", str)}
+    steps = cwd.split("/")
+    paths = ["/".join([*steps[:count], ".mcp.json"]) for count in range(1, len(steps) + 1)]
+    documents = map(read_document, filter(os.path.isfile, paths))
+    names = {name for document in documents for name in object_in(document, "mcpServers")}
+    return sorted(names - approved)
+
+
+def is_asked_only_by_us(request: Message) -> bool:
+    """Whether the main Claude, which lacks our rule to ask about all, would just go ahead."""
+    is_ours = request.get("decision_reason_rule_source") == "flagSettings"
+    pattern = text_in(object_in(request, "input"), "pattern")
+    leaves_its_folder = request.get("tool_name") == "Glob" and re.search(r"^[/~]|\.\.", pattern)
+    return is_ours and "matched_ask_rule" not in request and not leaves_its_folder
 
 
 class ClaudeChat(ChatBackend):
@@ -10436,9 +10552,23 @@ class ClaudeAgent(MainAgent):
         return ClaudeChat(feature, lane, log, self)
 
 
-# ==== Pi ==========================================================================================
-# Pi's events, commands and tools can be reached only from inside Pi. The extension below, the
-# bridge, relays them over our socket. No other section names any of Pi's API.
+# ==== Bridge ======================================================================================
+# Pi's events, commands and tools can be reached only from inside Pi. So we start it with one small
+# extension, the bridge, which is the JavaScript below. It relays, and decides nothing.
+#
+# The bridge connects to our socket, and the two exchange lines of JSON. From Pi come events, and
+# requests that wait for our reply. To Pi go calls, as a path and arguments: the bridge looks the
+# path up on pi, ctx, tui or its own helpers, calls it, and returns the result. So most new uses of
+# Pi's API need no new JavaScript.
+#
+# For example, a run begins. Pi fires agent_start, and the bridge sends {"type": "event", "name":
+# "agent_start"}. PiRun notes it, and the lock shuts. The user types /stop. We send {"path":
+# "ctx.abort", "args": []}, the bridge calls ctx.abort(), and the next event opens the lock.
+#
+# The same bridge runs in the side chat's Pi, in another role. There it asks us before each tool
+# call, and keeps the user's extensions from hearing that work has ended.
+#
+# Only this section and the next four name any of Pi's API.
 
 BRIDGE_SOURCE = r"""// Written by inputlock for Pi. Without a wrapper it does nothing.
 import { writeFileSync } from "node:fs";
@@ -10821,6 +10951,20 @@ SIDE_HOOKS = [
     *FILTER_HOOKS,
 ]
 
+
+def install_bridge(places: Places) -> str:
+    return install_script(places, "inputlock.mjs", BRIDGE_SOURCE)
+
+
+def bridge_orders(places: Places, role: str = "main") -> dict[str, str]:
+    """The variable by which the bridge finds us."""
+    hooks = [] if role == "main" else SIDE_HOOKS
+    return {BRIDGE_VARIABLE: json.dumps({"role": role, "socket": places.socket, "hooks": hooks})}
+
+
+# ==== PiFlags =====================================================================================
+# In: Pi's command line. Out: that of a second Pi which is like the first, and has no more access.
+
 # A second Pi takes these from the first, and each flag that Pi does not know: an extension's.
 PI_PATH_VALUES = set(
     "--extension -e --skill --prompt-template --theme --agent-dir --system-prompt"
@@ -10844,52 +10988,6 @@ PI_OWN_SWITCHES = set(
 )
 PI_VALUES = PI_PATH_VALUES | PI_SHARED_VALUES | PI_ACCESS_VALUES | PI_OWN_VALUES
 PI_SWITCHES = PI_SHARED_SWITCHES | PI_ACCESS_SWITCHES | PI_OWN_SWITCHES
-REPLACED_EXTENSIONS = ("pi-input-lock", "pi-better-btw", "pi-herdr-companion")
-
-PI_STOP_ACTIONS = ("app.interrupt", "app.clear", "app.exit", "app.suspend")
-PI_SCROLL_ACTIONS = [
-    f"tui.altScreen.{name}"
-    for name in (
-        "pageUp pageDown halfPageUp halfPageDown lineUp lineDown previousPrompt nextPrompt top"
-        " bottom"
-    ).split()
-]
-# By the stopReason of a run's last message. One that ends on a tool call was halted by a gate.
-PI_OUTCOMES = {"stop": "done", "error": "error", "length": "error", "toolUse": "error"}
-PI_READING_TOOLS = ["read", "grep", "find", "ls"]
-PI_WRITING_TOOLS = ["bash", "edit", "write"]
-PI_TOOLS = PI_READING_TOOLS + PI_WRITING_TOOLS
-MID_CONVERSATION_TOOLS = (
-    "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
-    " supportsToolSearch"
-).split()
-BLOCKING_CAUSES_LIMIT = 64
-NOTES_LIMIT = 64  # that wait for the model's next request
-STEERING_LAG_S = 1.0  # by which Pi may report a steering message after the end of its run
-ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
-PEEK_STEPS = 20
-PEEK_STEPS_LIMIT = 50
-STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
-PEEK_PARAMETERS = {
-    "lines": {"type": "integer", "description": "How many steps: 20 by default, at most 50"},
-    "since_fork": {"type": "boolean", "description": "Only those since this chat began"},
-}
-PEEK_TOOL: Message = {
-    "name": "peek_main",
-    "label": "Peek at main",
-    "description": "Show the main agent's latest activity, as of now.",
-    "parameters": {"type": "object", "properties": PEEK_PARAMETERS},
-}
-
-
-def install_bridge(places: Places) -> str:
-    return install_script(places, "inputlock.mjs", BRIDGE_SOURCE)
-
-
-def bridge_orders(places: Places, role: str = "main") -> dict[str, str]:
-    """The variable by which the bridge finds us."""
-    hooks = [] if role == "main" else SIDE_HOOKS
-    return {BRIDGE_VARIABLE: json.dumps({"role": role, "socket": places.socket, "hooks": hooks})}
 
 
 class PiSetup(NamedTuple):
@@ -10960,6 +11058,26 @@ class ApiKey(NamedTuple):
     key: str = ""
 
 
+# ==== PiLink ======================================================================================
+# Our end of the bridge: what the main Pi has told us, and the calls that we make inside it.
+
+REPLACED_EXTENSIONS = ("pi-input-lock", "pi-better-btw", "pi-herdr-companion")
+
+PI_STOP_ACTIONS = ("app.interrupt", "app.clear", "app.exit", "app.suspend")
+PI_SCROLL_ACTIONS = [
+    f"tui.altScreen.{name}"
+    for name in (
+        "pageUp pageDown halfPageUp halfPageDown lineUp lineDown previousPrompt nextPrompt top"
+        " bottom"
+    ).split()
+]
+# By the stopReason of a run's last message. One that ends on a tool call was halted by a gate.
+PI_OUTCOMES = {"stop": "done", "error": "error", "length": "error", "toolUse": "error"}
+BLOCKING_CAUSES_LIMIT = 64
+NOTES_LIMIT = 64  # that wait for the model's next request
+ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
+
+
 def tool_calls(message: Message) -> list[Message]:
     return [block for block in list_in(message, "content", dict) if block.get("type") == "toolCall"]
 
@@ -11001,38 +11119,6 @@ def pi_entries(message: Message) -> list[Entry]:
 
 def text_message(text: str) -> Message:
     return {"content": [{"type": "text", "text": text}], "timestamp": int(time.time() * 1000)}
-
-
-def stand_in_results(entries: Iterable[Message]) -> list[Message]:
-    """An entry for each tool call that has no result yet."""
-    unanswered: dict[str, str] = {}
-    for message in (object_in(entry, "message") for entry in entries):
-        if message.get("role") in ("user", "assistant"):
-            has_failed = message.get("stopReason") in ("aborted", "error")
-            calls = [] if has_failed else tool_calls(message)
-            unanswered = {text_in(call, "id"): text_in(call, "name") for call in calls}
-        unanswered.pop(text_in(message, "toolCallId"), None)
-    result = {"role": "toolResult", "isError": False, **text_message(STAND_IN_RESULT)}
-    return [
-        {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
-        for call, name in unanswered.items()
-    ]
-
-
-def is_built_in(tool: Message) -> bool:
-    """Pi's own extensions start in a side Pi too, and add their tools themselves."""
-    return text_in(object_in(tool, "sourceInfo"), "path").startswith(("builtin:", "<"))
-
-
-def hidden_message(kind: str, text: str) -> Message:
-    return {"customType": kind, "content": text, "display": False}
-
-
-class Fork(NamedTuple):
-    setup: PiSetup
-    origin: Session
-    leaf: str  # the last entry that both conversations share
-    last: str  # the last entry before the side chat's own
 
 
 class History(NamedTuple):
@@ -11441,6 +11527,63 @@ class Pi:
         link.reply(goodbye)
 
 
+# ==== PiChat ======================================================================================
+# The side chat around Pi: a second Pi, in RPC mode, on a copy of the conversation.
+
+PI_READING_TOOLS = ["read", "grep", "find", "ls"]
+PI_WRITING_TOOLS = ["bash", "edit", "write"]
+PI_TOOLS = PI_READING_TOOLS + PI_WRITING_TOOLS
+MID_CONVERSATION_TOOLS = (
+    "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
+    " supportsToolSearch"
+).split()
+PEEK_STEPS = 20
+PEEK_STEPS_LIMIT = 50
+STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
+PEEK_PARAMETERS = {
+    "lines": {"type": "integer", "description": "How many steps: 20 by default, at most 50"},
+    "since_fork": {"type": "boolean", "description": "Only those since this chat began"},
+}
+PEEK_TOOL: Message = {
+    "name": "peek_main",
+    "label": "Peek at main",
+    "description": "Show the main agent's latest activity, as of now.",
+    "parameters": {"type": "object", "properties": PEEK_PARAMETERS},
+}
+
+
+def stand_in_results(entries: Iterable[Message]) -> list[Message]:
+    """An entry for each tool call that has no result yet."""
+    unanswered: dict[str, str] = {}
+    for message in (object_in(entry, "message") for entry in entries):
+        if message.get("role") in ("user", "assistant"):
+            has_failed = message.get("stopReason") in ("aborted", "error")
+            calls = [] if has_failed else tool_calls(message)
+            unanswered = {text_in(call, "id"): text_in(call, "name") for call in calls}
+        unanswered.pop(text_in(message, "toolCallId"), None)
+    result = {"role": "toolResult", "isError": False, **text_message(STAND_IN_RESULT)}
+    return [
+        {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
+        for call, name in unanswered.items()
+    ]
+
+
+def is_built_in(tool: Message) -> bool:
+    """Pi's own extensions start in a side Pi too, and add their tools themselves."""
+    return text_in(object_in(tool, "sourceInfo"), "path").startswith(("builtin:", "<"))
+
+
+def hidden_message(kind: str, text: str) -> Message:
+    return {"customType": kind, "content": text, "display": False}
+
+
+class Fork(NamedTuple):
+    setup: PiSetup
+    origin: Session
+    leaf: str  # the last entry that both conversations share
+    last: str  # the last entry before the side chat's own
+
+
 async def write_fork(pi: Pi, path: str, lane: Lane, with_history: bool) -> Fork:
     origin = pi.session
     remove_file(path)  # An earlier try may have left it.
@@ -11797,6 +11940,12 @@ class PiChat(ChatBackend):
         if answer is None:
             given = {"cancelled": True}
         link.send(type="extension_ui_response", id=request.get("id"), **given)
+
+
+# ==== Pi ==========================================================================================
+# Pi as the main agent. The bridge tells its state exactly, and takes prompts with no typing.
+
+STEERING_LAG_S = 1.0  # by which Pi may report a steering message after the end of its run
 
 
 class PiAgent(MainAgent):
@@ -12304,73 +12453,13 @@ class RemovalCheck:
         return changed
 
 
-# ==== Chat ========================================================================================
-# The side chat, around any back end. In: questions. Out: answers, merges, stored chats and exports.
+# ==== ChatStore ===================================================================================
+# The last side chat of each conversation is a file, so that it is there again after a restart.
 
-MERGE_LIMIT = 48 * 1024
-MERGE_PROMPT_LIMIT = 16 * 1024
-QUEUE_LIMIT = 20
-MERGE_QUESTION = "What should the main agent do with this chat?"
-DEFAULT_MERGE_PROMPT = "Take note of this."  # for one that is kept before its prompt is asked for
-FOLLOW_MAIN = "main"
-CHAT_IDLE_S = 300.0  # for which the process of a closed chat stays, so that it reopens at once
 CHAT_FORMAT = 1
 STORED_CHAT_LIMIT = 1024 * 1024  # characters
 STORED_CHAT_DAYS = 30
-DIFF_LIMIT = 64 * 1024  # characters
 DIFF_QUESTION = "What has been changed so far?"
-HISTORY_LIMIT = 100
-MID_WORD_S = 1.5
-
-
-class ChatInput:
-    """Owns the chat's input line, and the earlier questions that Up brings back."""
-
-    def __init__(self) -> None:
-        self.editor = LineEditor()
-        self._history: deque[str] = deque(maxlen=HISTORY_LIMIT)
-        self._recalled = 0
-        self._draft = ""
-        self.typed_at = NEVER  # while a sentence is under way
-        self.entered_at = NEVER
-
-    def edit(self, key: Event) -> None:
-        self.typed_at = key.at
-        if not self.editor.key(key) and key.name in ("up", "down"):
-            self._recall(1 if key.name == "up" else -1)
-
-    def _recall(self, step: int) -> None:
-        if not 0 <= self._recalled + step <= len(self._history):
-            return
-        if not self._recalled:
-            self._draft = self.editor.text
-        self._recalled += step
-        self.editor.replace(self._history[-self._recalled] if self._recalled else self._draft)
-
-    def is_mid_word(self, key: Event) -> bool:
-        cursor = self.editor.cursor
-        follows_a_letter = self.editor.part(cursor - 1, cursor).isalpha()
-        return follows_a_letter or (bool(self.editor) and key.at - self.typed_at < MID_WORD_S)
-
-    def remember(self, text: str) -> None:
-        if text and text not in list(self._history)[-1:]:
-            self._history.append(text)
-
-    def end_sentence(self, at: float) -> None:
-        self.typed_at = NEVER
-        self.entered_at = at
-
-    def take(self, entered_at: float) -> str:
-        text = self.editor.text.strip()
-        self.editor.replace("")
-        self._recalled = 0
-        self.remember(text)
-        self.end_sentence(entered_at)
-        return text
-
-    def put_back(self, texts: Iterable[str]) -> None:
-        if given := "\n".join(texts):
-            self.editor.replace(f"{given}\n{self.editor.text}" if self.editor else given)
 
 
 def session_key(session: Session) -> str:
@@ -12430,6 +12519,66 @@ def save_chat(places: Places, session: Session, chat: StoredChat) -> Sequence[Tu
     stored = {"format": CHAT_FORMAT, "session": session, **chat._asdict(), "turns": list(newest)}
     replace_file(chat_path(places, session), json.dumps(stored).encode())
     return chat.turns[len(chat.turns) - len(newest) :]
+
+
+# ==== Conversation ================================================================================
+# One side chat, around any back end. In: questions. Out: answers, and an export.
+
+QUEUE_LIMIT = 20
+CHAT_IDLE_S = 300.0  # for which the process of a closed chat stays, so that it reopens at once
+DIFF_LIMIT = 64 * 1024  # characters
+HISTORY_LIMIT = 100
+MID_WORD_S = 1.5
+
+
+class ChatInput:
+    """Owns the chat's input line, and the earlier questions that Up brings back."""
+
+    def __init__(self) -> None:
+        self.editor = LineEditor()
+        self._history: deque[str] = deque(maxlen=HISTORY_LIMIT)
+        self._recalled = 0
+        self._draft = ""
+        self.typed_at = NEVER  # while a sentence is under way
+        self.entered_at = NEVER
+
+    def edit(self, key: Event) -> None:
+        self.typed_at = key.at
+        if not self.editor.key(key) and key.name in ("up", "down"):
+            self._recall(1 if key.name == "up" else -1)
+
+    def _recall(self, step: int) -> None:
+        if not 0 <= self._recalled + step <= len(self._history):
+            return
+        if not self._recalled:
+            self._draft = self.editor.text
+        self._recalled += step
+        self.editor.replace(self._history[-self._recalled] if self._recalled else self._draft)
+
+    def is_mid_word(self, key: Event) -> bool:
+        cursor = self.editor.cursor
+        follows_a_letter = self.editor.part(cursor - 1, cursor).isalpha()
+        return follows_a_letter or (bool(self.editor) and key.at - self.typed_at < MID_WORD_S)
+
+    def remember(self, text: str) -> None:
+        if text and text not in list(self._history)[-1:]:
+            self._history.append(text)
+
+    def end_sentence(self, at: float) -> None:
+        self.typed_at = NEVER
+        self.entered_at = at
+
+    def take(self, entered_at: float) -> str:
+        text = self.editor.text.strip()
+        self.editor.replace("")
+        self._recalled = 0
+        self.remember(text)
+        self.end_sentence(entered_at)
+        return text
+
+    def put_back(self, texts: Iterable[str]) -> None:
+        if given := "\n".join(texts):
+            self.editor.replace(f"{given}\n{self.editor.text}" if self.editor else given)
 
 
 class Conversation:
@@ -12668,6 +12817,28 @@ class Conversation:
         return f"exported to {os.path.relpath(create_numbered(stem, '.md', bytes(page)), folder)}"
 
 
+# ==== Merges ======================================================================================
+# A merge hands what was said in the side chat to the main agent, with a prompt of the user's.
+#
+# It may have to wait an hour for the run to end, and the user may quit meanwhile. So a merge is a
+# file from the start, in a folder of the conversation that it is for, and the file goes only once
+# its fate is known. While a job waits to deliver it, it is "waiting". With no such job it is
+# "kept", and only a bare /merge in that conversation sends it. It is never sent unasked.
+#
+# For example, the user types /merge use Redis, during a run. SideChat posts the chat's new turns
+# and that prompt, and deliver waits until the agent is idle and the keyboard is quiet. Then:
+#
+#     the run ends                       MainAgent.deliver hands it over, and the file is removed
+#     the user types /stop or /unmerge   the file is removed, and the turns count as new again
+#     the user quits, or types /new      the file stays, and the user is told of it next time
+#
+# /steer is a merge that does not wait for the end of the run, but joins it at the next chance.
+
+MERGE_LIMIT = 48 * 1024
+MERGE_PROMPT_LIMIT = 16 * 1024
+DEFAULT_MERGE_PROMPT = "Take note of this."  # for one that is kept before its prompt is asked for
+
+
 class MergeRequest(NamedTuple):
     """From a pane's chat, to the wrapper that opened it."""
 
@@ -12797,6 +12968,13 @@ class Merges:
             return Delivery.WITHDRAWN
         async with self._handing_over:
             return await self._main.deliver(session, self._read(path))
+
+
+# ==== Chat ========================================================================================
+# The side chat as the user sees it: which conversation shows, and the commands that merge it.
+
+MERGE_QUESTION = "What should the main agent do with this chat?"
+FOLLOW_MAIN = "main"
 
 
 class SideChat:
@@ -13090,8 +13268,6 @@ class SideChat:
 
 LABEL_CELLS = 80
 HERDR_SOURCE = "custom:inputlock"
-# Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
-HERDR_DEAF_S = 2.0
 SELF_REPORTING = ("pi", "opencode")  # Herdr's integration for these reports the state too.
 SPEAKER_VARIABLE = "INPUTLOCK_PANE"  # names the pane that an ancestor of ours reports on
 PANE_VARIABLES = (
@@ -13408,6 +13584,13 @@ class Multiplexer:
         if path in self._arrivals:
             self._arrivals[path] = link
         return path in self._arrivals
+
+
+# ==== Reports =====================================================================================
+# In: the Status. Out: what the multiplexer shows for our pane.
+
+# Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
+HERDR_DEAF_S = 2.0
 
 
 class Reporter:
@@ -13874,28 +14057,10 @@ class Processes:
             await self.stop(*(each for each in self.all if each.plan.lifetime == "session"))
 
 
-# ==== Companion ===================================================================================
-# What Pi does in other panes: worktrees, a second Pi for a side chat, and the processes above.
+# ==== SecondPi ====================================================================================
+# Starts another Pi in a pane of its own, under its own inputlock, and gives it its task.
 
-DISCUSSION_LIMIT = 48_000
-PLAN_TOKENS = 4096
-PLAN_PROMPT = (
-    "You write the brief for a coding agent that will work in a fresh git worktree and will see"
-    " nothing but your text. From the discussion that follows, write a first line `Branch: NAME`"
-    " with a short git branch name, a blank line, then the goal, the decisions made, the steps and"
-    " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
-    " say what is missing."
-)
 PANE_CHAT_GREETING = "This pane is a side chat. /merge sends it to the main agent; see /btw help."
-PANE_CHAT_LABEL = "side chat, not saved"
-WIDE_PANE_COLUMNS = 160  # Each half of such a pane is wide enough for Pi.
-PANE_CHAT_HELP = (
-    "This pane is a side chat: a second Pi on a fork of the main conversation, with that one's"
-    " tools. Nothing here is saved.\n"
-    "/merge [PROMPT] sends it to the main agent once that is idle, and closes this pane.\n"
-    "/steer [PROMPT] sends it into the run under way.\n"
-    "/new, /resume and /fork end the link."
-)
 
 
 class PiTask(NamedTuple):
@@ -13919,6 +14084,50 @@ async def open_pi(pi: Pi, multiplexer: Multiplexer, task: PiTask, cwd: str, plac
     arguments = (*multiplexer.inherited_options, "--agent", "pi", "--", *command)
     task = task._replace(arguments=arguments, tools=setup.tools, api_key=pi.api_key)
     (await multiplexer.launch(task, cwd, place)).close()
+
+
+async def begin_task(main: PiAgent, task: PiTask) -> None:
+    """What a wrapper does first when another has started it in a pane."""
+    pi = main.pi
+    await Until(lambda: pi.is_ready)
+    if task.fork:
+        pi.calls.notify(PANE_CHAT_GREETING)
+    # An extension may have narrowed the first Pi's tools, which no flag of its shows.
+    await pi.calls.keep_only_tools(task.tools)
+    if task.prompt:
+        await main.submit(task.prompt)
+    if task.plan_file and await Until(lambda: pi.latest.runs, START_WAIT_S):
+        remove_file(task.plan_file)
+
+
+async def tell_herdrs_integration(pi: Pi, multiplexer: Multiplexer) -> None:
+    """Where Herdr's own Pi integration runs, Herdr ignores us. That counts these events."""
+
+    def cause() -> str:
+        reading = pi.latest
+        question = reading.question_text or "dialog"
+        return reading.label or (question if reading.activity is Activity.BLOCKED else "")
+
+    while True:
+        await Until(lambda: pi.is_ready and isinstance(multiplexer.panes, Herdr) and cause())
+        calls = pi.calls  # With a new session, the count starts again.
+        calls.tell_herdrs_integration(True, one_line(cause(), LABEL_CELLS))
+        await change_in(lambda: (pi.calls, bool(cause())))
+        calls.tell_herdrs_integration(False, "")
+
+
+# ==== Worktrees ===================================================================================
+# /herdr-worktree: hands a plan to a second Pi in a new git worktree, and removes that afterwards.
+
+DISCUSSION_LIMIT = 48_000
+PLAN_TOKENS = 4096
+PLAN_PROMPT = (
+    "You write the brief for a coding agent that will work in a fresh git worktree and will see"
+    " nothing but your text. From the discussion that follows, write a first line `Branch: NAME`"
+    " with a short git branch name, a blank line, then the goal, the decisions made, the steps and"
+    " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
+    " say what is missing."
+)
 
 
 def split_plan(text: str) -> tuple[str, str]:
@@ -14122,18 +14331,18 @@ class Worktrees:
         return "\n".join(lines)
 
 
-async def begin_task(main: PiAgent, task: PiTask) -> None:
-    """What a wrapper does first when another has started it in a pane."""
-    pi = main.pi
-    await Until(lambda: pi.is_ready)
-    if task.fork:
-        pi.calls.notify(PANE_CHAT_GREETING)
-    # An extension may have narrowed the first Pi's tools, which no flag of its shows.
-    await pi.calls.keep_only_tools(task.tools)
-    if task.prompt:
-        await main.submit(task.prompt)
-    if task.plan_file and await Until(lambda: pi.latest.runs, START_WAIT_S):
-        remove_file(task.plan_file)
+# ==== PaneChat ====================================================================================
+# /btw pane: a side chat that is a whole second Pi, in a pane beside the first.
+
+PANE_CHAT_LABEL = "side chat, not saved"
+WIDE_PANE_COLUMNS = 160  # Each half of such a pane is wide enough for Pi.
+PANE_CHAT_HELP = (
+    "This pane is a side chat: a second Pi on a fork of the main conversation, with that one's"
+    " tools. Nothing here is saved.\n"
+    "/merge [PROMPT] sends it to the main agent once that is idle, and closes this pane.\n"
+    "/steer [PROMPT] sends it into the run under way.\n"
+    "/new, /resume and /fork end the link."
+)
 
 
 class PaneChat:
@@ -14205,22 +14414,6 @@ class PaneChat:
         if delivery is Delivery.MERGED and not has_gone_on:
             pi.calls.quit()
         return delivery.value
-
-
-async def tell_herdrs_integration(pi: Pi, multiplexer: Multiplexer) -> None:
-    """Where Herdr's own Pi integration runs, Herdr ignores us. That counts these events."""
-
-    def cause() -> str:
-        reading = pi.latest
-        question = reading.question_text or "dialog"
-        return reading.label or (question if reading.activity is Activity.BLOCKED else "")
-
-    while True:
-        await Until(lambda: pi.is_ready and isinstance(multiplexer.panes, Herdr) and cause())
-        calls = pi.calls  # With a new session, the count starts again.
-        calls.tell_herdrs_integration(True, one_line(cause(), LABEL_CELLS))
-        await change_in(lambda: (pi.calls, bool(cause())))
-        calls.tell_herdrs_integration(False, "")
 
 
 # ==== Page ========================================================================================
@@ -14466,69 +14659,16 @@ class Page:
             self._reach = Position(at.line, sys.maxsize), 0
 
 
-# ==== Views =======================================================================================
-# In: keys, the mouse and a size. Out: rows of spans for the Painter, and calls on the models above.
+# ==== Rows ========================================================================================
+# Small pieces that the views below build their rows from.
 
-CHAT_ACCENT = "violet"
-COMPLETIONS_SHOWN = 20
-WHEEL_ROWS = 3
 INPUT_ROWS = 5
-SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
-PROCESS_ROWS = 5
-COPY_SLICE_ROWS = 40
-COPYING_PROGRAMS = [["wl-copy"], ["xclip", "-selection", "clipboard"], ["pbcopy"]]
-QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
-GREETING_S = 5.0
-STATE_CELLS = 16  # that the state's name takes, beside a notice
-NAMED_LINE_CELLS = 40  # In a narrower pane, only the state's icon stands before the line.
-LEAST_LINE_CELLS = 12  # that a warning leaves for the line
 WORD_PAUSE_S = 0.25  # A key that follows the last one sooner than this is part of a word.
-CHAT_HELP = (
-    "Ask about the run, or anything else. The main agent hears none of it.\n"
-    "Enter sends, Shift+Enter or Ctrl+J adds a line, Esc stops the answer or closes, {key} hides.\n"
-    "PgUp, PgDn, Shift+Up, Shift+Down and the wheel scroll. Ctrl+Home and Ctrl+End jump.\n"
-    "Drag to select, and Ctrl+C copies. Tab completes a command, or a path after @."
-)
 
 
 def rule(label: Row, columns: int) -> Row:
     start: Row = [("dim", "── "), *label, ("", " ")] if label else []
     return [*start, ("dim", "─" * (columns - width(row_text(start))))]
-
-
-def chat_edge(corners: str, label: Row, columns: int) -> Row:
-    """A row of the chat's frame that goes across, with a label in it."""
-    if row_text(label):
-        label = [("", " "), *fitted(label, columns - 6, pads=False), ("", " ")]
-    line = "─" * (columns - 3 - width(row_text(label)))
-    return [(CHAT_ACCENT, f"{corners[0]}─"), *label, (CHAT_ACCENT, line + corners[1])]
-
-
-def between_chat_edges(row: Row, columns: int) -> Row:
-    return [(CHAT_ACCENT, "│"), *fitted(row, columns - 2, pads=True), (CHAT_ACCENT, "│")]
-
-
-def fitted(row: Row, room: int, pads: bool) -> Row:
-    """The row as it will be shown, cut to this many cells, and perhaps filled up to them."""
-    spans = []
-    for style, text in row:
-        text = clip(re.sub("[\n\t]", " ", printable(text)), room)
-        room -= width(text)
-        spans.append((style, text))
-    return [*spans, ("", " " * room)] if pads else spans
-
-
-def completed_path(typed: str, cwd: str) -> tuple[str, list[str]]:
-    """What can be added to the start of a path for certain, and the names that could follow."""
-    folder, start = os.path.split(typed)
-    place = os.path.join(cwd, os.path.expanduser(folder))
-    names = [name for name in names_in(place) if name.startswith(start)]
-    if not start:
-        names = [name for name in names if not name.startswith(".")]
-    addition = os.path.commonprefix(names)[len(start) :]
-    if len(names) == 1:
-        addition += "/" if os.path.isdir(os.path.join(place, names[0])) else " "
-    return addition, names
 
 
 def stacked(above: list[Row], middle: Frame, below: list[Row]) -> Frame:
@@ -14546,6 +14686,15 @@ def dotted_row(*spans: Span) -> Row:
 
 def either(ways: Sequence[str]) -> str:
     return " or ".join(filter(None, [", ".join(ways[:-1]), ways[-1]]))
+
+
+# ==== Banner ======================================================================================
+# In: the state of the lock and the line. Out: the bottom row, as spans for the Painter.
+
+GREETING_S = 5.0
+STATE_CELLS = 16  # that the state's name takes, beside a notice
+NAMED_LINE_CELLS = 40  # In a narrower pane, only the state's icon stands before the line.
+LEAST_LINE_CELLS = 12  # that a warning leaves for the line
 
 
 class Badge(NamedTuple):
@@ -14833,7 +14982,57 @@ class Banner:
         return [*start, *text, ("dim", count), (hint_style, shown_hint)]
 
 
-# ---- The side chat
+# ==== ChatView ====================================================================================
+# The side chat's overlay. In: keys, the mouse and a size. Out: a frame, and calls on SideChat.
+
+CHAT_ACCENT = "violet"
+COMPLETIONS_SHOWN = 20
+WHEEL_ROWS = 3
+SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
+COPY_SLICE_ROWS = 40
+COPYING_PROGRAMS = [["wl-copy"], ["xclip", "-selection", "clipboard"], ["pbcopy"]]
+QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
+CHAT_HELP = (
+    "Ask about the run, or anything else. The main agent hears none of it.\n"
+    "Enter sends, Shift+Enter or Ctrl+J adds a line, Esc stops the answer or closes, {key} hides.\n"
+    "PgUp, PgDn, Shift+Up, Shift+Down and the wheel scroll. Ctrl+Home and Ctrl+End jump.\n"
+    "Drag to select, and Ctrl+C copies. Tab completes a command, or a path after @."
+)
+
+
+def chat_edge(corners: str, label: Row, columns: int) -> Row:
+    """A row of the chat's frame that goes across, with a label in it."""
+    if row_text(label):
+        label = [("", " "), *fitted(label, columns - 6, pads=False), ("", " ")]
+    line = "─" * (columns - 3 - width(row_text(label)))
+    return [(CHAT_ACCENT, f"{corners[0]}─"), *label, (CHAT_ACCENT, line + corners[1])]
+
+
+def between_chat_edges(row: Row, columns: int) -> Row:
+    return [(CHAT_ACCENT, "│"), *fitted(row, columns - 2, pads=True), (CHAT_ACCENT, "│")]
+
+
+def fitted(row: Row, room: int, pads: bool) -> Row:
+    """The row as it will be shown, cut to this many cells, and perhaps filled up to them."""
+    spans = []
+    for style, text in row:
+        text = clip(re.sub("[\n\t]", " ", printable(text)), room)
+        room -= width(text)
+        spans.append((style, text))
+    return [*spans, ("", " " * room)] if pads else spans
+
+
+def completed_path(typed: str, cwd: str) -> tuple[str, list[str]]:
+    """What can be added to the start of a path for certain, and the names that could follow."""
+    folder, start = os.path.split(typed)
+    place = os.path.join(cwd, os.path.expanduser(folder))
+    names = [name for name in names_in(place) if name.startswith(start)]
+    if not start:
+        names = [name for name in names if not name.startswith(".")]
+    addition = os.path.commonprefix(names)[len(start) :]
+    if len(names) == 1:
+        addition += "/" if os.path.isdir(os.path.join(place, names[0])) else " "
+    return addition, names
 
 
 async def copy_text(host: Host, display: Display, text: str) -> str:
@@ -15333,7 +15532,10 @@ class ChatCommands:
         return None
 
 
-# ---- The list of processes
+# ==== ProcessList =================================================================================
+# The list of managed processes below Pi's editor, and the keys that stop or restart one.
+
+PROCESS_ROWS = 5
 
 
 class ProcessList(View):
@@ -15444,7 +15646,8 @@ class ProcessList(View):
         return lines
 
 
-# ---- The settings
+# ==== Form ========================================================================================
+# /inputlock-config: a form for the settings file.
 
 
 def as_form_text(key: str, value: Any) -> str:
@@ -15678,34 +15881,8 @@ class SettingsForm(View):
         return [heading, *body, [note], rule([("dim", "Enter resets · Esc cancels")], columns)]
 
 
-# ==== Control =====================================================================================
-# In: the agent's signals, and requests on our socket. Out: the Status, and calls on other parts.
-
-PROMPT_LIMIT = 1024 * 1024  # bytes
-INTERRUPT_WAIT_S = 4.0  # for a run to end, once the keys that stop it have been pressed
-LOOK_AFTER_S = 0.03  # from output to reading the screen
-PROGRAM_START_S = 5.0  # from a shortcut to the start of the program that it opens, at the latest
-PROGRAM_LOOK_EVERY_S = 0.08
-BLIND_SECONDS = 4  # in each of which the agent must draw
-BLIND_NOTICE = "inputlock sees no run, and is not locking · try inputlock --doctor"
-BLIND_NOTICE_S = 30.0
-
-
-class ControlRequest(NamedTuple):
-    action: str = ""
-    text: str = ""
-    force: bool = False
-    when_idle: bool = False
-    keys: tuple[str, ...] = ()
-
-
-class ControlReply(NamedTuple):
-    answer: str = ""  # for read and ask
-    outcome: str = ""  # of the run that ask has caused
-    reason: str = ""  # why that failed
-    is_unproven: bool = False  # No record shows that the prompt went, or what its answer is.
-    phase: str = ""  # the name of the one in which that run's receipt closed
-    status: Status = Status()
+# ==== Services ====================================================================================
+# What works with no terminal too: our socket, the Status, and the multiplexer.
 
 
 class Switchboard:
@@ -15798,6 +15975,17 @@ class Services:
         reports.start(self.multiplexer.configure())
         reports.start(at_each_change(lambda: host.settings.version, self.multiplexer.configure))
         self.reporter = Reporter(reports, self.multiplexer, self.board, launch.speaks_for_pane)
+
+
+# ==== Observer ====================================================================================
+# In: all that tells of the agent's state. Out: one Reading for the keyboard, and the Status.
+
+LOOK_AFTER_S = 0.03  # from output to reading the screen
+PROGRAM_START_S = 5.0  # from a shortcut to the start of the program that it opens, at the latest
+PROGRAM_LOOK_EVERY_S = 0.08
+BLIND_SECONDS = 4  # in each of which the agent must draw
+BLIND_NOTICE = "inputlock sees no run, and is not locking · try inputlock --doctor"
+BLIND_NOTICE_S = 30.0
 
 
 def facts_of(reading: Reading) -> Message:
@@ -16021,6 +16209,30 @@ class Observer:
         if status.summary != before.summary:
             self._desk.host.log(status.summary)
         ring_for_news(self._desk.host.settings, self._display, before, status)
+
+
+# ==== Control =====================================================================================
+# The server behind `inputlock ctl`. In: requests on our socket. Out: replies, once they are due.
+
+PROMPT_LIMIT = 1024 * 1024  # bytes
+INTERRUPT_WAIT_S = 4.0  # for a run to end, once the keys that stop it have been pressed
+
+
+class ControlRequest(NamedTuple):
+    action: str = ""
+    text: str = ""
+    force: bool = False
+    when_idle: bool = False
+    keys: tuple[str, ...] = ()
+
+
+class ControlReply(NamedTuple):
+    answer: str = ""  # for read and ask
+    outcome: str = ""  # of the run that ask has caused
+    reason: str = ""  # why that failed
+    is_unproven: bool = False  # No record shows that the prompt went, or what its answer is.
+    phase: str = ""  # the name of the one in which that run's receipt closed
+    status: Status = Status()
 
 
 class ControlServer:
@@ -16572,7 +16784,22 @@ def assemble_headless(host: Host, launch: Launch) -> Services:
 
 
 # ==== System ======================================================================================
-# Descriptors, processes, signals and the clock. One loop on select does all the waiting.
+# Descriptors, processes, Unix signals and the clock. One loop on select does all the waiting.
+#
+#     terminal <-> wrapper <-> pty <-> session leader -> agent
+#                     |
+#                     +-> sockets: ctl, the bridge, other panes, programs that we start
+#
+# Loop has the select, every socket and every program, and is the Host of the sections above.
+# Terminal is the user's side, and Child the agent's. Pump moves bytes between those two through a
+# Relay, which is the Wrapper unless that has failed. No descriptor blocks: each has a queue, and
+# while a queue is full we stop reading what fills it, so a slow terminal slows the agent down.
+#
+# For example, the agent reports a dialog just as the user presses Enter, and select returns with
+# both descriptors ready. Pump reads the pty first, to its end, so that the key is judged knowing of
+# the dialog. It reads the key, and writes what is due to either side. Only 3 ms later does it call
+# Relay.refresh, which brings the Status and the bottom row up to date: an echo must not wait for
+# that. refresh returns the next time at which anything is due. With none, select sleeps for good.
 
 READ_SIZE = 64 * 1024
 PTY_FULL_READ = 512  # bytes. After a read this long, more is likely to be waiting.
@@ -17624,17 +17851,13 @@ def practice_answer(prompt: str) -> str:
     )
 
 
-# ==== Ctl =========================================================================================
-# `inputlock ctl`: finds a wrapper, asks it, and prints the reply.
+# ==== CommandLine =================================================================================
+# Parsing options, printing, and exit codes, for the commands below.
 
 CTL_OPTIONS = {
     **dict.fromkeys(["--target", "--timeout"], True),
     **dict.fromkeys("--json --any --force --resume --when-idle --help -h".split(), False),
 }
-CTL_WITH_TEXT = ("state", "send", "ask")
-CTL_ACTIONS = (
-    "ask events focus interrupt keys list lock read send state status toggle unlock wait".split()
-)
 CTL_USAGE = """\
 usage: inputlock ctl [OPTION...] ACTION
 
@@ -17680,19 +17903,6 @@ Exit codes:
   8  ask: nothing shows that the run ended well
   9  ask: the agent has answered, but work that it started still runs in the background
 """
-CTL_WITHOUT_LIMIT = ("wait", "send", "ask", "resume", "events")
-ACTIONS_OF_OPTIONS = {"--any": ("wait",), "--resume": ("ask",), "--when-idle": ("send", "ask")}
-PUBLIC_FIELDS = (
-    "id name agent command directory pane state activity source since outcome question result"
-).split()
-LIST_COLUMNS = "id state activity for result name agent pane directory command".split()
-EVENT_COLUMNS = "id name agent state activity outcome question".split()
-UNPROVEN = {
-    "send": "the prompt was typed, but no record of the agent's shows that it has arrived",
-    "ask": "no record of the agent's shows how this prompt's run ended, so this is only its screen",
-    "read": "no record of the agent's holds its last answer, so this is only its screen",
-}
-SHORTEST_WAIT_S = 0.1  # Even a timeout of 0 leaves the wrapper time to answer at once.
 
 
 Options = dict[str, str]  # of a command line. One that takes no value has an empty one.
@@ -17758,6 +17968,33 @@ def print_text(text: str) -> None:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try again as it exits.
         raise Refusal(f"cannot write the output: {error.strerror}") from error
+
+
+def warn(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"inputlock: {printable(text)}\n".encode(errors="replace"))
+
+
+# ==== Ctl =========================================================================================
+# `inputlock ctl`: finds a wrapper, asks it, and prints the reply.
+
+CTL_WITH_TEXT = ("state", "send", "ask")
+CTL_ACTIONS = (
+    "ask events focus interrupt keys list lock read send state status toggle unlock wait".split()
+)
+CTL_WITHOUT_LIMIT = ("wait", "send", "ask", "resume", "events")
+ACTIONS_OF_OPTIONS = {"--any": ("wait",), "--resume": ("ask",), "--when-idle": ("send", "ask")}
+PUBLIC_FIELDS = (
+    "id name agent command directory pane state activity source since outcome question result"
+).split()
+LIST_COLUMNS = "id state activity for result name agent pane directory command".split()
+EVENT_COLUMNS = "id name agent state activity outcome question".split()
+UNPROVEN = {
+    "send": "the prompt was typed, but no record of the agent's shows that it has arrived",
+    "ask": "no record of the agent's shows how this prompt's run ended, so this is only its screen",
+    "read": "no record of the agent's holds its last answer, so this is only its screen",
+}
+SHORTEST_WAIT_S = 0.1  # Even a timeout of 0 leaves the wrapper time to answer at once.
 
 
 def print_json(value: object) -> None:
@@ -18127,67 +18364,17 @@ class ControlClient:
                 return status
 
 
-def warn(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"inputlock: {printable(text)}\n".encode(errors="replace"))
+# ==== Run =========================================================================================
+# Runs the user's command: on a pty if it opens an interface, and otherwise in our place.
 
-
-# ==== Main ========================================================================================
-# The command line, and one function for each way in which inputlock runs.
-
-USAGE = """\
-inputlock --demo          try it on a practice agent, with no model, key or network
-inputlock claude          lock the keyboard whenever this agent works
-inputlock --watch make    lock it for as long as any command runs
-
-usage: inputlock [OPTION...] [--] COMMAND [ARG...]
-       inputlock ctl ACTION      for scripts; see inputlock ctl --help
-
-It knows pi, claude, codex, opencode, gemini, copilot, qwen and kimi. While the agent works, Esc and
-Ctrl+C are ignored, and what you type shows in the bottom row and is not sent. Dialogs get through.
-
-While it is locked, type one of these and press Enter:
-  /stop             stop the run
-  /lock             unlock. Ctrl+] or Ctrl+Alt+I does that too, and puts your text in the prompt
-  /restore          put text that has left the bottom row in the agent's prompt
-  /side [QUESTION]  ask a question on the side, without disturbing the run. So does Alt+W
-  /help             name the keys
-
-Options:
-  --lock-mode MODE  all, or interrupts: let typing through, and hold back only keys that stop a run
-  --toggle-key KEY  another key to unlock with, such as f9
-  --watch           stay locked until COMMAND ends, whatever it is
-  --agent NAME      say which agent COMMAND starts, as behind ssh or in a script
-  --name NAME       a name by which ctl finds this wrapper, in place of its folder's
-  --config FILE     read settings from FILE, in place of ~/.config/inputlock/config.json
-  --no-banner       leave the bottom row to COMMAND, and show the lock in the window's title
-  --log FILE        append states, the agent's reports and errors to FILE; never keystrokes
-  --doctor [--all]  check the set-up, and show how each key arrives. --all lists every setting
-  --install         write ~/.local/bin/inputlock, a command that runs this file
-  --uninstall       remove that command
-  --demo            wrap the practice agent. --practice-agent runs it bare, to compare
-  --help, --version
-
-Around a program that has no side chat, name one that reads a prompt on stdin and prints an answer.
-It is sent the screen with each question. In the settings file:
-  {"sideChatCommand": "pi -p --no-tools --no-extensions --no-session"}
-"""
 # Whether each option takes a value. inputlock starts itself with --pane and --practice-answer.
 OPTIONS = {
     **dict.fromkeys("--watch --no-banner --doctor --all --install --uninstall".split(), False),
     **dict.fromkeys("--demo --practice-agent --practice-answer --help -h --version".split(), False),
     **dict.fromkeys("--agent --name --lock-mode --toggle-key --config --log --pane".split(), True),
 }
-OPTIONS_THAT_SPOIL_THE_DEMO = ("--watch", "--agent", "--lock-mode")
-VERSION_NUMBER = r"\d+\.\d+\.\d+"
 SETTING_OPTIONS = {"--toggle-key": "toggleKey", "--lock-mode": "lockMode"}
 NAME_LIMIT = 40
-LOCK_MODES_HELP = """\
-There are two ways to lock. While the agent works:
-  inputlock AGENT                         what you type is not sent
-  inputlock --lock-mode interrupts AGENT  lets typing through; holds back keys that stop a run"""
-INSTALLED_PATH = "~/.local/bin/inputlock"
-INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
 APPLES_TOOLS = "/Developer/"  # The Python of Xcode, and that of its command line tools, lies there.
 ADDED_BY_APPLE = {
     "SDKROOT": r".*/MacOSX\.sdk",
@@ -18537,36 +18724,10 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     return 0
 
 
-# ---- --demo
+# ==== Doctor ======================================================================================
+# `inputlock --doctor`: reports what was found on this machine, and ends with a verdict.
 
-
-def run_demo(options: Options, operands: list[str]) -> int:
-    if operands or not set(options).isdisjoint(OPTIONS_THAT_SPOIL_THE_DEMO):
-        spoilers = either(OPTIONS_THAT_SPOIL_THE_DEMO)
-        raise Failure(Exit.USAGE, f"--demo takes no command, and no {spoilers}")
-    require_a_terminal("--demo")
-    environment = users_environment()
-    settings = read_settings(options, [], environment)
-    toggle = key_label(toggle_keys(settings)[-1])
-    chat_key = key_label(settings["sideChatKey"])
-    argv = without_bytecode("--practice-agent", toggle, chat_key, name_as_run())
-    return Invocation({**options, "--agent": DEMO_AGENT}, argv, environment, PaneOrders()).run()
-
-
-def run_practice_agent(operands: list[str]) -> int:
-    """The operands are the names that run_demo passes. With none, it runs bare."""
-    require_a_terminal("--practice-agent")
-    names = dict(zip(["toggle", "chat_key", "inputlock"], padded(operands, 3)))
-    PracticeAgent(names, is_guarded=bool(operands)).run()
-    return 0
-
-
-def require_a_terminal(option: str) -> None:
-    if not (os.isatty(0) and os.isatty(1)):
-        raise Refusal(f"{option} needs a terminal")
-
-
-# ---- --doctor
+VERSION_NUMBER = r"\d+\.\d+\.\d+"
 
 
 class InstalledAgent(NamedTuple):
@@ -18698,7 +18859,15 @@ def show_keys(settings: Settings, decoder: InputDecoder) -> None:
         terminal.restore()
 
 
-# ---- --install
+# ==== Install =====================================================================================
+# `inputlock --install` and `--uninstall`: a small command that runs this file where it lies.
+
+LOCK_MODES_HELP = """\
+There are two ways to lock. While the agent works:
+  inputlock AGENT                         what you type is not sent
+  inputlock --lock-mode interrupts AGENT  lets typing through; holds back keys that stop a run"""
+INSTALLED_PATH = "~/.local/bin/inputlock"
+INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
 
 
 def installed_command() -> str:
@@ -18768,7 +18937,73 @@ def uninstall() -> int:
     return 0
 
 
-# ---- Choosing among them
+# ==== Main ========================================================================================
+# Chooses what to do from the command line.
+
+USAGE = """\
+inputlock --demo          try it on a practice agent, with no model, key or network
+inputlock claude          lock the keyboard whenever this agent works
+inputlock --watch make    lock it for as long as any command runs
+
+usage: inputlock [OPTION...] [--] COMMAND [ARG...]
+       inputlock ctl ACTION      for scripts; see inputlock ctl --help
+
+It knows pi, claude, codex, opencode, gemini, copilot, qwen and kimi. While the agent works, Esc and
+Ctrl+C are ignored, and what you type shows in the bottom row and is not sent. Dialogs get through.
+
+While it is locked, type one of these and press Enter:
+  /stop             stop the run
+  /lock             unlock. Ctrl+] or Ctrl+Alt+I does that too, and puts your text in the prompt
+  /restore          put text that has left the bottom row in the agent's prompt
+  /side [QUESTION]  ask a question on the side, without disturbing the run. So does Alt+W
+  /help             name the keys
+
+Options:
+  --lock-mode MODE  all, or interrupts: let typing through, and hold back only keys that stop a run
+  --toggle-key KEY  another key to unlock with, such as f9
+  --watch           stay locked until COMMAND ends, whatever it is
+  --agent NAME      say which agent COMMAND starts, as behind ssh or in a script
+  --name NAME       a name by which ctl finds this wrapper, in place of its folder's
+  --config FILE     read settings from FILE, in place of ~/.config/inputlock/config.json
+  --no-banner       leave the bottom row to COMMAND, and show the lock in the window's title
+  --log FILE        append states, the agent's reports and errors to FILE; never keystrokes
+  --doctor [--all]  check the set-up, and show how each key arrives. --all lists every setting
+  --install         write ~/.local/bin/inputlock, a command that runs this file
+  --uninstall       remove that command
+  --demo            wrap the practice agent. --practice-agent runs it bare, to compare
+  --help, --version
+
+Around a program that has no side chat, name one that reads a prompt on stdin and prints an answer.
+It is sent the screen with each question. In the settings file:
+  {"sideChatCommand": "pi -p --no-tools --no-extensions --no-session"}
+"""
+OPTIONS_THAT_SPOIL_THE_DEMO = ("--watch", "--agent", "--lock-mode")
+
+
+def run_demo(options: Options, operands: list[str]) -> int:
+    if operands or not set(options).isdisjoint(OPTIONS_THAT_SPOIL_THE_DEMO):
+        spoilers = either(OPTIONS_THAT_SPOIL_THE_DEMO)
+        raise Failure(Exit.USAGE, f"--demo takes no command, and no {spoilers}")
+    require_a_terminal("--demo")
+    environment = users_environment()
+    settings = read_settings(options, [], environment)
+    toggle = key_label(toggle_keys(settings)[-1])
+    chat_key = key_label(settings["sideChatKey"])
+    argv = without_bytecode("--practice-agent", toggle, chat_key, name_as_run())
+    return Invocation({**options, "--agent": DEMO_AGENT}, argv, environment, PaneOrders()).run()
+
+
+def run_practice_agent(operands: list[str]) -> int:
+    """The operands are the names that run_demo passes. With none, it runs bare."""
+    require_a_terminal("--practice-agent")
+    names = dict(zip(["toggle", "chat_key", "inputlock"], padded(operands, 3)))
+    PracticeAgent(names, is_guarded=bool(operands)).run()
+    return 0
+
+
+def require_a_terminal(option: str) -> None:
+    if not (os.isatty(0) and os.isatty(1)):
+        raise Refusal(f"{option} needs a terminal")
 
 
 def run_ctl(arguments: list[str]) -> int:
