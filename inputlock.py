@@ -201,6 +201,7 @@ UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 @functools.lru_cache(maxsize=16384)
 def cells(char: str) -> int:
+    """Returns how many cells of the terminal a character takes: 0, 1 or 2."""
     category = unicodedata.category(char)
     if category == "Cn":
         # wcwidth is slow to import, so it is asked only about characters newer than this Python.
@@ -215,11 +216,12 @@ def cells(char: str) -> int:
 
 
 def width(text: str) -> int:
+    """Returns how many cells of the terminal a text takes."""
     return len(text) if text.isascii() else sum(map(cells, text))
 
 
 def clip(text: str, room: int) -> str:
-    """The longest start of text that fits in room cells."""
+    """Returns the longest start of text that fits in room cells."""
     if text.isascii():
         return text[: max(0, room)]
     for index, char in enumerate(text):
@@ -230,11 +232,12 @@ def clip(text: str, room: int) -> str:
 
 
 def first_that_fits(texts: Sequence[str], room: int) -> str:
+    """Returns the first text that fits in room cells, or else the last one."""
     return next((text for text in texts if width(text) <= room), texts[-1])
 
 
 def window(count: int, chosen: int, room: int) -> range:
-    """As many of count items as fit, with the chosen one among them."""
+    """Returns the indices of the items that fit in room, with the chosen one near the middle."""
     first = max(0, min(chosen - room // 2, count - room))
     return range(first, min(count, first + room))
 
@@ -244,7 +247,7 @@ def unix_lines(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text in which only newline and tab are left of all that a terminal would obey."""
+    """Makes foreign text safe to show: every control but newline and tab becomes a symbol."""
     text = unix_lines(text)
     if not UNSAFE.search(text):  # Searching is far quicker than translating.
         return text
@@ -252,6 +255,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str, room: int = 200) -> str:
+    """Makes foreign text safe to show in one row of room cells, with "…" where it is cut."""
     line = " ".join(printable(text[: room * 8]).split())
     is_whole = len(text) <= room * 8 and width(line) <= room
     return line if is_whole else clip(line, room - 1) + "…"
@@ -262,7 +266,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def first_word(text: str) -> list[str]:
-    """The first word, and the rest."""
+    """Splits text into its first word and the remainder. Either may be empty."""
     return padded(text.split(None, 1), 2)
 
 
@@ -271,12 +275,12 @@ def without_spaces(text: str) -> str:
 
 
 def padded(texts: Sequence[str], count: int) -> list[str]:
-    """The first count texts. Those that are missing are empty."""
+    """Returns exactly count texts, by cutting the list or adding empty ones."""
     return [*texts[:count], *[""] * (count - len(texts))]
 
 
 def numbered(stem: str) -> Iterator[str]:
-    """stem, stem-2, stem-3 and so on."""
+    """Yields stem, stem-2, stem-3 and so on, for finding a name that is free."""
     return itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
 
 
@@ -285,6 +289,7 @@ def row_text(row: Row) -> str:
 
 
 def joined(rows: Iterable[Row], separator: Span) -> Row:
+    """Joins several rows into one, with a separator between them."""
     spans: Row = []
     for index, row in enumerate(rows):
         if index:
@@ -294,7 +299,7 @@ def joined(rows: Iterable[Row], separator: Span) -> Row:
 
 
 def split_row(row: Row, ends: Iterable[int]) -> list[Row]:
-    """The row in parts, which end after these numbers of characters."""
+    """Cuts a row into parts that end at these character offsets, keeping the styles."""
     unplaced = deque(span for span in row if span[1])
     parts: list[Row] = []
     start = 0
@@ -310,7 +315,7 @@ def split_row(row: Row, ends: Iterable[int]) -> list[Row]:
 
 
 def breaks(text: str, room: int) -> Iterator[tuple[int, int]]:
-    """Where each row of a wrapped line starts and ends. No character is left out."""
+    """Yields where each row of a wrapped line starts and ends. No character is left out."""
     start = 0
     while True:
         end = start + max(1, len(clip(text[start : start + room * 4], room)))
@@ -325,11 +330,12 @@ def breaks(text: str, room: int) -> Iterator[tuple[int, int]]:
 
 
 def wrap(row: Row, room: int) -> list[Row]:
+    """Wraps a row at room cells, between words where it can."""
     return split_row(row, (end for _, end in breaks(row_text(row), room)))
 
 
 def folded(name: str) -> str:
-    """Names that are equal in this form are one file on a Mac's disk."""
+    """Returns a name as a Mac's disk compares it, ignoring case and composition."""
     return unicodedata.normalize("NFD", name).casefold()
 
 
@@ -374,7 +380,7 @@ Paragraph = tuple[Row, str]  # a line before it is wrapped; the mark that it han
 
 @functools.lru_cache(maxsize=CACHED_TEXTS)
 def inline_spans(text: str, style: str = "") -> Row:
-    """Each frame asks again for what is on screen, so the row is shared, and must not change."""
+    """Turns one line's Markdown marks into styles. The result is cached, so do not change it."""
     row: Row = []
     start = 0
     for found in re.finditer(INLINE, text):
@@ -386,6 +392,7 @@ def inline_spans(text: str, style: str = "") -> Row:
 
 
 def marked_spans(found: re.Match[str], style: str) -> Row:
+    """Returns the spans for one match of INLINE."""
     if found["escaped"]:
         return [(style, found["escaped"])]
     if found["code"]:
@@ -403,7 +410,7 @@ def marked_spans(found: re.Match[str], style: str) -> Row:
 
 
 def prose(text: str, style: str = "") -> Paragraph:
-    """A line outside code and tables."""
+    """Parses a line outside code and tables: a quote, a heading, a list's item or plain text."""
     if quote := re.match(r"(?: {0,3}> ?)+", text):
         bars = QUOTE_BAR * quote[0].count(">")
         spans, mark = prose(text[quote.end() :], "italic")
@@ -438,7 +445,7 @@ def table_cells(line: str) -> list[str]:
 
 
 class Table:
-    """Owns what the rows of one table share: each column's alignment and widest cell."""
+    """Lays out one Markdown table. Its columns widen as more of its rows stream in."""
 
     def __init__(self, heading: str, rule: str) -> None:
         self._alignments = table_cells(rule)
@@ -446,19 +453,20 @@ class Table:
         self.measure(heading)
 
     def _cells(self, line: str) -> list[str]:
-        """One for each column. Those past the last join it."""
+        """Returns one cell for each column. Any cells past the last column join it."""
         cells = table_cells(line)
         last = len(self._widest) - 1
         return [*padded(cells, last), " | ".join(cells[last:])]
 
     def measure(self, line: str) -> None:
+        """Widens the columns for one more row."""
         for column, cell in enumerate(self._cells(line)):
             if width(cell) > self._widest[column]:
                 shown = width(row_text(inline_spans(cell)))
                 self._widest[column] = max(self._widest[column], shown)
 
     def _widths(self, room: int) -> list[int]:
-        """Narrow columns keep their width, and wide ones share the rest. Empty if too cramped."""
+        """Shares room among the columns, the narrow ones first. Returns [] if it is too little."""
         room -= len(COLUMN_GAP) * (len(self._widest) - 1)
         widths = list(self._widest)
         narrowest_first = sorted(range(len(widths)), key=widths.__getitem__)
@@ -470,11 +478,13 @@ class Table:
         return widths
 
     def rule(self, room: int) -> Row:
+        """Returns the line between the heading and the body."""
         widths = self._widths(room)
         text = "─┼─".join("─" * each for each in widths) if widths else "─" * room
         return [("dim", text)]
 
     def rows(self, line: str, room: int, style: str = "") -> list[Row]:
+        """Returns the screen rows for one row of the table, whose cells may wrap."""
         cells = [inline_spans(cell, style) for cell in self._cells(line)]
         widths = self._widths(room)
         if not widths:
@@ -525,7 +535,7 @@ REST_OF_STRING = re.compile(rf"{STRING_BODY}(\x07|\x1b\\|(?=[\x18\x1a]|\x1b[^\\]
 
 
 def complete_length(data: bytes) -> int:
-    """How much of data is left once an unfinished sequence or character is taken off its end."""
+    """Returns the length of data without an unfinished sequence or character at its end."""
     last = data.rfind(ESC)
     if last >= 0 and UNFINISHED.fullmatch(data, last):
         opener = data.rfind(ESC, 0, last)
@@ -536,7 +546,7 @@ def complete_length(data: bytes) -> int:
 
 
 def parameters(text: str, count: int = 0, separator: str = ";") -> list[int]:
-    """At least count numbers. A missing or malformed one is 0."""
+    """Parses a sequence's numbers, and returns at least count. A missing or bad one is 0."""
     numbers = []
     for part in text.split(separator)[:PARAMETER_COUNT_LIMIT]:
         digits = part.lstrip("0")[:6] if part.isdecimal() else ""
@@ -549,14 +559,19 @@ def without_sequences(text: str) -> str:
 
 
 class Cutter:
-    """Holds back an unfinished sequence. A string too long for that, an image, passes in pieces."""
+    """Cuts a stream so that no escape sequence and no character is split between two pieces.
+
+    An unfinished one is held back until its end comes. A string that is too long to hold, such as
+    an image, passes on in pieces, and in_long_string warns that nothing may be written between
+    them.
+    """
 
     def __init__(self) -> None:
         self.unfinished = b""
         self.in_long_string = False
 
     def feed(self, data: bytes) -> tuple[bytes, bytes, bytes]:
-        """Gives a long string's end, whole sequences and characters, and a long string's start."""
+        """Returns three parts: the end of a long string, whole sequences, and the start of one."""
         data = self.unfinished + data
         string_end = b""
         string_start = b""
@@ -667,6 +682,8 @@ ALT_KEY = re.compile(rb"\x1b(?:[\xc2-\xf4][\x80-\xbf]{1,3}|[^\x1b])")  # ESC, th
 
 
 class Kind(enum.Enum):
+    """What sort of thing the terminal has sent. A REPLY answers a program's query."""
+
     KEY = "key"
     RELEASE = "release"
     PASTE = "paste"
@@ -675,7 +692,7 @@ class Kind(enum.Enum):
 
 
 class Event(NamedTuple):
-    """One thing that the terminal sent."""
+    """One thing that the terminal sent. raw has its exact bytes, for passing it on."""
 
     kind: Kind
     raw: bytes
@@ -692,16 +709,17 @@ class Event(NamedTuple):
 
     @property
     def base_key(self) -> str:
-        """What a press and its release have in common."""
+        """The key without its modifiers, by which a release is matched with its press."""
         return self.text[-1:].lower() or self.name.rpartition("+")[2]
 
 
 def key_name(key: str, modifiers: int) -> str:
+    """Returns our name for a key with these modifier bits, such as "ctrl+alt+i"."""
     return "+".join([*(name for name, bit in MODIFIERS.items() if modifiers & bit), key])
 
 
 def parse_key(spelling: str) -> str | None:
-    """The name of a key as a person wrote it, or None if there is no such key."""
+    """Returns our name for a key as a person wrote it, or None if there is no such key."""
     *held, key = (KEY_SPELLINGS.get(word, word) for word in re.split(r"\s*\+\s*", spelling.lower()))
     is_key = len(key) == 1 or key in TILDE_KEYS.values() or key in CODE_KEYS.values()
     if not is_key or not key.isprintable() or not set(held) <= set(MODIFIERS):
@@ -710,7 +728,7 @@ def parse_key(spelling: str) -> str | None:
 
 
 def key_bytes(name: str) -> bytes:
-    """What every terminal sends for this key, or nothing if they differ."""
+    """Returns the bytes that every terminal sends for this key, or b"" if terminals differ."""
     if name.startswith("alt+"):
         plain = key_bytes(name.removeprefix("alt+"))
         return ESC + plain if len(plain) == 1 else b""
@@ -720,18 +738,19 @@ def key_bytes(name: str) -> bytes:
 
 
 def key_aliases(name: str) -> set[str]:
-    """The names under which a key can arrive."""
+    """Returns all the names under which this key can arrive."""
     return {name, TWIN_KEYS.get(name, name)}
 
 
 def as_paste(text: str, bracketed: bool) -> bytes:
-    """Input that inserts text and can do nothing else."""
+    """Encodes text as input that inserts it, and cannot press Enter or any other key."""
     if bracketed:
         return PASTE_START + printable(text).encode(errors="replace") + PASTE_END
     return re.sub("[\n\t]", " ", printable(text)).encode(errors="replace")
 
 
 def legacy_key(raw: bytes, char: str, modifiers: int) -> Event:
+    """Names a key in the old encoding, where Ctrl gives a control code and Alt an ESC before it."""
     code = ord(char)
     if code in CODE_KEYS:
         char = CODE_KEYS[code]
@@ -745,7 +764,7 @@ def legacy_key(raw: bytes, char: str, modifiers: int) -> Event:
 
 
 def coded_key(codes: list[str], modifiers: int) -> tuple[str, str]:
-    """The name and the text of a key in kitty's or modifyOtherKeys' encoding."""
+    """Returns the name and the text of a key in kitty's or modifyOtherKeys' encoding."""
     code, shifted, base = (int(part) if part.isdecimal() else 0 for part in padded(codes, 3))
     key = CODE_KEYS.get(code) or (chr(code) if 0x20 < code <= sys.maxunicode else "unknown")
     is_shortcut = modifiers & ~(SHIFT | CAPS_LOCK | NUM_LOCK)
@@ -763,6 +782,7 @@ def coded_key(codes: list[str], modifiers: int) -> tuple[str, str]:
 
 
 def mouse_event(raw: bytes, code: int, x: int, y: int, released: bool) -> Event:
+    """Names a mouse report by its button code. The event's x and y count from 0."""
     button = code & BUTTON_BITS
     if code & WHEEL_BIT:
         name = ("wheelup", "wheeldown", "wheelleft", "wheelright")[button]
@@ -776,6 +796,7 @@ def mouse_event(raw: bytes, code: int, x: int, y: int, released: bool) -> Event:
 
 
 def csi_event(raw: bytes, fields: str, final: str) -> Event:
+    """Names a CSI sequence from the terminal: a reply, a mouse report or a key."""
     if CSI_REPLY.fullmatch(raw):
         return Event(Kind.REPLY, raw)
     if final == "R" and re.fullmatch(r"\d+;\d+", fields):  # CPR, the cursor's position
@@ -805,6 +826,7 @@ def csi_event(raw: bytes, fields: str, final: str) -> Event:
 
 
 def next_event(data: bytes, start: int) -> Event:
+    """Returns the event that begins at this offset. Its raw tells how many bytes it took."""
     if found := TYPED_TEXT.match(data, start):
         return Event(Kind.KEY, found[0], text=found[0].decode(errors="replace"))
     if found := LEGACY_MOUSE.match(data, start):
@@ -826,13 +848,17 @@ def is_over_ssh(environment: Mapping[str, str]) -> bool:
 
 
 def escape_wait_s(environment: Mapping[str, str]) -> float:
-    """How long a lone ESC may be the start of a sequence. It is never less than in Pi."""
+    """Returns how long to wait after a lone ESC for more of a sequence. Pi's wait is the least."""
     wait_s = SLOW_ESC_WAIT_S if is_over_ssh(environment) else ESC_WAIT_S
     return max(wait_s, parameters(environment.get("PI_TUI_ESC_TIMEOUT", ""))[0] / 1000)
 
 
 class InputDecoder:
-    """Splits terminal input into events, wherever the reads were cut."""
+    """Splits terminal input into events, wherever the reads were cut.
+
+    The Esc key sends the byte with which every sequence starts, so only silence tells them apart.
+    While something is unfinished, deadline says when to give up waiting for its end.
+    """
 
     def __init__(self, escape_wait_s: float = ESC_WAIT_S) -> None:
         self._escape_wait_s = escape_wait_s
@@ -842,6 +868,7 @@ class InputDecoder:
         self.deadline: float | None = None  # call feed(b"", now) by then
 
     def feed(self, data: bytes, now: float) -> list[Event]:
+        """Returns the events that are now whole. Empty data says that only time has passed."""
         timed_out = not data
         if timed_out and (self.deadline is None or now < self.deadline):
             return []
@@ -862,12 +889,13 @@ class InputDecoder:
         return events
 
     def postpone(self, now: float) -> None:
-        """Silence means nothing while the terminal is not being read."""
+        """Restarts the wait. Silence means nothing while we are not reading the terminal."""
         self._read_at = now
         if self._unfinished:
             self.deadline = now + SEQUENCE_WAIT_S
 
     def _ends_a_stalled_paste(self, data: bytes, silence: float) -> bool:
+        """Guesses whether a paste has lost its end marker, and this is a person's key."""
         whole = self._unfinished + data
         if PASTE_END.startswith(whole) and whole != ESC:
             return False
@@ -880,6 +908,7 @@ class InputDecoder:
         return silence >= PASTE_STALL_S
 
     def _split(self, data: bytes, timed_out: bool) -> list[Event]:
+        """Returns the whole events in data, and keeps what is unfinished for the next call."""
         half = None if timed_out else HALF_CHARACTER.search(data, max(0, len(data) - 3))
         whole = data[: half.start()] if half else data
         events = []
@@ -902,6 +931,7 @@ class InputDecoder:
         return events
 
     def _paste_piece(self, data: bytes, timed_out: bool) -> Event:
+        """Returns as much of a paste as has come. A long paste is several events."""
         continues = self._pasting
         text_start = 0 if continues else len(PASTE_START)
         body, marker, _ = data.partition(PASTE_END)
@@ -1008,7 +1038,10 @@ def cursor_down(count: int) -> str:
 
 @functools.lru_cache(maxsize=CACHED_TOKENS)
 def restyle(style: str, change: str) -> tuple[str, str]:
-    """The style after an SGR sequence, and its background alone, with which erasing paints."""
+    """Applies an SGR sequence to a style.
+
+    Returns the new style, and its background colour alone.
+    """
     slots: dict[int, str] = {}
     for item in SGR_ITEM.findall(f"{style or 0};{change}"):
         code = 24 if item == "4:0" else parameters(item.replace(":", ";"))[0]
@@ -1022,6 +1055,7 @@ def restyle(style: str, change: str) -> tuple[str, str]:
 
 
 def change_pen(old: str, new: str) -> str:
+    """Returns the sequences that switch the terminal from one pen to another."""
     style, escape, link = new.partition("\x1b")
     end_of_old_link = LINK_END if "\x1b" in old else ""
     reset_and_style = f"0;{style}" if style else "0"
@@ -1029,13 +1063,15 @@ def change_pen(old: str, new: str) -> str:
 
 
 def region_of(top: int, bottom: int, rows: int) -> tuple[int, int] | None:
-    """The rows, from 0, that a request for a scroll region gives. None if it is ignored."""
+    """Returns the scroll region, counted from 0, that a DECSTBM asks for. None if it is invalid."""
     top = top or 1
     bottom = min(bottom or rows, rows)
     return (top - 1, bottom - 1) if top < bottom else None
 
 
 class SavedCursor(NamedTuple):
+    """What DECSC saves."""
+
     y: int = 0
     x: int = 0
     style: str = ""
@@ -1044,10 +1080,11 @@ class SavedCursor(NamedTuple):
 
 
 class Screen:
-    """Owns a grid of cells and a cursor.
+    """A model of the agent's screen: a grid of cells, and a cursor.
 
-    A wide character's second cell is empty. With x equal to columns, a wrap is pending. A pen is
-    SGR parameters, then the open link, if any.
+    A wide character takes two cells, and the second is empty. A "pen" is a cell's style: its SGR
+    parameters, and then the sequence of the open link, if any. After a character in the last
+    column, x equals columns and a wrap is "pending": the next character will start a new row.
     """
 
     def __init__(self, rows: int, columns: int) -> None:
@@ -1112,17 +1149,19 @@ class Screen:
         self.is_placed = False
 
     def place(self, y: int, x: int) -> None:
+        """Moves the cursor, and keeps it on the screen."""
         self.y = max(0, min(y, self.rows - 1))
         self.x = max(0, min(x, self.columns - 1))
 
     def forget_place(self) -> None:
+        """Records that the terminal's cursor may be on a lower row than ours."""
         self.is_placed = False
 
     def note_repair(self) -> None:
         self.overshot = False
 
     def skip_to(self, alternate: bool, region: tuple[int, int]) -> None:
-        """Carries on after output that was never fed."""
+        """Carries on after some output was skipped, in the layout that this has left."""
         self._switch_screen(alternate)
         self.top, self.bottom = region
         self.stale = True
@@ -1131,6 +1170,7 @@ class Screen:
     # ---- Reading
 
     def line(self, y: int, end: int | None = None) -> str:
+        """Returns the text of row y, up to a column if end is given."""
         return "".join(self._chars[y][:end])
 
     def is_dim_past_cursor(self) -> bool:
@@ -1140,7 +1180,7 @@ class Screen:
         return bool(pens) and all(re.match(DIM_PEN, pen) for pen in pens)
 
     def used_rows(self) -> int:
-        """The rows down to the last that holds text or the cursor."""
+        """Returns the number of rows down to the last that holds text or the cursor."""
         upwards = range(self.rows - 1, self.y, -1)
         return 1 + next((y for y in upwards if self.line(y).strip()), self.y)
 
@@ -1152,6 +1192,7 @@ class Screen:
         return max(0, rows - full_rows_before_cursor - 1)
 
     def texts(self) -> list[str]:
+        """Returns the text of each row."""
         return [self.line(y).rstrip() for y in range(self.rows)]
 
     def texts_with_scrollback(self) -> list[str]:
@@ -1159,7 +1200,7 @@ class Screen:
         return [*("".join(row).rstrip() for row in self._scrolled_off), *self.texts()]
 
     def styled(self, y: int) -> str:
-        """Row y, to be written on an erased row with the default pen."""
+        """Returns row y with its styles, to be written on an erased row with the default pen."""
         chars = self._chars[y]
         pens = self._pens[y]
         end = self.columns
@@ -1173,6 +1214,7 @@ class Screen:
         return "".join(parts) + change_pen(last_pen, "")
 
     def redraw(self) -> str:
+        """Returns the sequences that draw the whole screen again."""
         return "".join(cursor_to_row(y + 1) + ERASE_ROW + self.styled(y) for y in range(self.rows))
 
     def position(self) -> tuple[int, int]:
@@ -1180,12 +1222,12 @@ class Screen:
         return self.y + 1, min(self.x + 1, self.columns)
 
     def cursor(self) -> str:
-        """Puts the cursor, the pen and the character sets as they are here."""
+        """Returns the sequences that put the cursor, its pen and the character sets in place."""
         move = cursor_to(*self.position())
         return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
 
     def cursor_from_saved(self) -> str:
-        """The same without knowing the row: by way of the position that the agent saved."""
+        """Like cursor, for when we do not know the row: it moves from the agent's saved cursor."""
         down = self._lowest - self._saved.y
         up = self._lowest - self.y
         right = self.x - self._saved.x
@@ -1201,11 +1243,12 @@ class Screen:
         return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
 
     def charsets(self) -> str:
+        """Returns the sequences that choose the character sets as they are here."""
         designate_both = "\x1b({}\x1b){}".format(*self._charsets)  # SCS, for G0 and G1
         return designate_both + (SHIFT_OUT if self._shift else SHIFT_IN)
 
     def rewrap(self) -> str:
-        """Any move loses a pending wrap. Printing the last cell again brings it back."""
+        """Returns what brings a pending wrap back after a move: the last cell, printed again."""
         if self.x < self.columns:
             return ""
         chars = self._chars[self.y]
@@ -1217,6 +1260,7 @@ class Screen:
     # ---- Parsing
 
     def feed(self, data: bytes) -> None:
+        """Interprets output, which must hold only whole sequences and characters."""
         parts = TOKEN.split(data.decode(errors="replace"))
         parts.append("")
         actions = self._actions
@@ -1228,6 +1272,7 @@ class Screen:
             (actions.get(token) or self._learn(token))()
 
     def _learn(self, token: str) -> Callable[[], None]:
+        """Parses a token, and caches its action, since agents send the same few over and over."""
         action = self._parse(token)
         if len(self._actions) >= CACHED_TOKENS:
             self._actions.clear()
@@ -1236,6 +1281,7 @@ class Screen:
         return action
 
     def _parse(self, token: str) -> Callable[[], None]:
+        """Returns the action for one control or sequence. One that we do not model does nothing."""
         bind = functools.partial
         if token in self.CONTROLS:
             return bind(self.CONTROLS[token], self)
@@ -1266,6 +1312,7 @@ class Screen:
     # ---- Text
 
     def _write(self, text: str) -> None:
+        """Prints text at the cursor. This is the quick way, for text that stays within the row."""
         if self._charsets[self._shift] == "0":
             text = text.translate(LINE_DRAWING)
         run = text if text.isascii() or NARROW_TEXT.fullmatch(text) else self._spread(text)
@@ -1282,6 +1329,7 @@ class Screen:
         self.x = end
 
     def _spread(self, text: str) -> list[str]:
+        """Returns one string for each cell of text. A combining mark joins the cell before it."""
         run: list[str] = []
         for char in text:
             size = cells(char)
@@ -1298,6 +1346,7 @@ class Screen:
         return run
 
     def _write_to_the_edge(self, run: Sequence[str]) -> None:
+        """Prints cells that reach the last column, and wraps if that is switched on."""
         start = 0
         columns = self.columns
         while start < len(run):
@@ -1577,7 +1626,11 @@ Layout = tuple[bool, tuple[int, int]]  # on the alternate screen; the region's t
 
 
 class Mirror:
-    """Owns a Screen, and brings it up to date in slices, or when someone needs it."""
+    """A Screen that is updated lazily, so that output never waits for the model.
+
+    Output joins a backlog, which is interpreted in slices when the agent pauses, or at once when
+    someone calls current. In a flood the oldest part is skipped, and the Screen is marked stale.
+    """
 
     def __init__(self, rows: int, columns: int) -> None:
         self.screen = Screen(rows, columns)  # It lags, unless it has just come from current.
@@ -1588,6 +1641,10 @@ class Mirror:
         self.deadline: float | None = None
 
     def feed(self, data: bytes, layout: Layout, now: float) -> None:
+        """Adds output to the backlog.
+
+        layout is that at its start, in case what comes before is skipped.
+        """
         if not data:
             return
         self._backlog.append((data, layout))
@@ -1602,10 +1659,12 @@ class Mirror:
             self.deadline = now + SLICE_EVERY_S
 
     def work(self, now: float) -> None:
+        """Interprets one slice of the backlog. Call it at the deadline."""
         self._interpret(SLICE_BYTES)
         self.deadline = max(now, self._fed_at + SLICE_EVERY_S) if self._backlog else None
 
     def current(self) -> Screen:
+        """Interprets the whole backlog, and returns the Screen."""
         self._interpret(self.behind)
         self.deadline = None
         return self.screen
@@ -1691,7 +1750,7 @@ def fresh_row(y: int) -> str:
 
 
 class Painter:
-    """Owns this terminal's styles, which it has from curses' terminfo layer."""
+    """Turns rows of styled spans into text for this terminal, by curses' terminfo."""
 
     # These serve where terminfo has no code. Without "struck", deleted words would read as meant.
     ANSI = {"reverse": "\x1b[7m", "struck": "\x1b[9m"}
@@ -1730,6 +1789,7 @@ class Painter:
         self.has_alternate = "alternate screen" in codes and "STY" not in environment
 
     def _look_up(self, term: str) -> dict[str, str]:
+        """Returns the terminal's code for each of our styles. An unknown one counts as an xterm."""
         try:
             import curses
         except ImportError:  # A Python built from source may lack it.
@@ -1751,7 +1811,10 @@ class Painter:
         return {name: re.sub(delay, "", code) for name, code in known.items()}
 
     def render(self, row: Row, room: int) -> str:
-        """The one way by which our text reaches the terminal, so it is made safe here."""
+        """Returns a row as text for the terminal.
+
+        All our text goes this way, and is made safe here.
+        """
         parts = []
         for style, text in row:
             if not text.isprintable():
@@ -1767,7 +1830,10 @@ class Painter:
 
 
 class Modes:
-    """Owns what the agent has switched on in the terminal. Unlike the Mirror, it never lags."""
+    """Records what the agent has switched on in the terminal, so that we can undo it and redo it.
+
+    Unlike the Mirror, it never lags.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -1780,12 +1846,14 @@ class Modes:
         self._alternate_key_flags: deque[bytes] = deque(maxlen=KEY_FLAGS_DEPTH)
 
     def note_private(self, mode: int, on: bool) -> None:
+        """Records a DECSET or a DECRST."""
         if mode in RESTING_MODES:
             self.private[mode] = on
         elif mode in ALTERNATE_MODES:
             self.alternate = mode if on else 0
 
     def note(self, sequence: bytes) -> None:
+        """Records a sequence that sets one of SWITCHES, or pushes or pops kitty's key flags."""
         stack = self._alternate_key_flags if self.alternate else self._main_key_flags
         if sequence.startswith(PUSH_KEY_FLAGS) and sequence.endswith(b"u"):
             stack.append(sequence)
@@ -1801,7 +1869,10 @@ class Modes:
             self._switches[sequence[-1:]] = sequence
 
     def note_frames(self, data: bytes, start: int, end: int) -> None:
-        """Agents switch these two in every frame, so only the last switch is looked for."""
+        """Records the cursor's and the frame's mode.
+
+        Agents switch both so often that we seek the last.
+        """
         if data.find(b"?", start, end) < 0:  # One byte is far quicker to look for.
             return
         for mode, opener in (CURSOR_MODE, b"\x1b[?25"), (SYNC_MODE, b"\x1b[?2026"):
@@ -1818,6 +1889,7 @@ class Modes:
         return [mode for mode, on in self.private.items() if on != RESTING_MODES[mode]]
 
     def undo(self) -> str:
+        """Returns the sequences that leave the terminal as a shell expects it."""
         leave = ""
         if self.alternate:
             leave = pop_key_flags(len(self._alternate_key_flags)) + set_mode(self.alternate, False)
@@ -1826,6 +1898,7 @@ class Modes:
         return leave + pop_key_flags(len(self._main_key_flags)) + modes + switches
 
     def redo(self) -> str:
+        """Returns the sequences that put the agent's modes back, as after Ctrl+Z and fg."""
         enter = ""
         if self.alternate:
             enter = set_mode(self.alternate, True) + b"".join(self._alternate_key_flags).decode()
@@ -1915,6 +1988,8 @@ SIZE_REPORT = rb"\x1b\[(48|[489]);([\d;]+)t"
 
 
 class Size(NamedTuple):
+    """A terminal's size, as the kernel stores it."""
+
     rows: int
     columns: int
     x_pixels: int = 0
@@ -1922,7 +1997,7 @@ class Size(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """How the terminal is shared out."""
+    """How the terminal's rows are divided between the agent and our bottom row."""
 
     reported: Size
     terminal: Size  # the same, unless that is absurd
@@ -1935,6 +2010,10 @@ class Geometry(NamedTuple):
 
 
 def share_out(reported: Size, wants_row: bool) -> Geometry:
+    """Divides a terminal of this size.
+
+    One that is tiny, or of unknown size, gets no row of ours.
+    """
     is_known = 0 < reported.rows <= LARGEST_SIDE and 0 < reported.columns <= LARGEST_SIDE
     if not is_known:
         return Geometry(reported, Size(24, 80), Size(24, 80), reported)
@@ -1946,7 +2025,7 @@ def share_out(reported: Size, wants_row: bool) -> Geometry:
 
 
 def numbers_above(limit: int) -> str:
-    """A pattern for the decimal numbers greater than limit."""
+    """Returns a regular expression for the decimal numbers greater than limit."""
     digits = str(limit)
     same_length = [
         digits[:index] + f"[{int(digit) + 1}-9]" + r"\d" * (len(digits) - index - 1)
@@ -1958,7 +2037,7 @@ def numbers_above(limit: int) -> str:
 
 @functools.lru_cache(maxsize=8)
 def watched_sequences(rows: int) -> re.Pattern[bytes]:
-    """All that must be seen as it passes. It is the only step that every byte of output takes."""
+    """Returns the pattern of all that OutputFilter must see. Every byte of output meets it."""
     # Most of the traffic is ruled out first: colours, moves, the edges of frames. Each repeat or
     # option costs the matcher a step, so the commonest have as few as can be.
     harmless = ["0m", "[34]8;[25];"]
@@ -1986,12 +2065,12 @@ def watched_sequences(rows: int) -> re.Pattern[bytes]:
 
 
 def make_room(rows_below: int) -> str:
-    """Scrolls only if the agent's text reaches the last row."""
+    """Returns sequences that free a row below the agent's text, scrolling only if they must."""
     return INDEX * (rows_below + 1) + cursor_up(rows_below + 1)
 
 
 class CursorSlot:
-    """Owns the question of whose cursor is in the terminal's one slot for a saved one.
+    """Keeps track of whose cursor is saved in the terminal, which has only one slot for that.
 
     We draw between ESC 7 and ESC 8, which needs no mirror and so works in a flood. Once the agent
     saves its cursor there, we leave the slot alone, and find the way back from the mirror.
@@ -2007,19 +2086,21 @@ class CursorSlot:
         self.is_ours = False
 
     def free(self) -> None:
-        """The rows have moved under what the agent saved, or it has no more use for it."""
+        """Records that the agent's saved cursor is of no more use, as after the rows have moved."""
         self.is_the_agents = False
 
     def take(self) -> None:
+        """Records that we have saved our cursor there, over whatever the agent had saved."""
         self.is_the_agents = False
         self.is_ours = True
 
     def restore_for_agent(self) -> str:
+        """Returns what stands in for the agent's DECRC, after we have used the slot."""
         self.is_ours = False
         return self._mirror.current().cursor() + SAVE
 
     def aside(self, text: str) -> str:
-        """Writes text elsewhere, and puts the cursor back."""
+        """Returns text wrapped in sequences that put the cursor back afterwards."""
         if self.is_the_agents:
             screen = self._mirror.current()
             way_back = screen.cursor() if screen.is_placed else screen.cursor_from_saved()
@@ -2029,7 +2110,7 @@ class CursorSlot:
 
 
 class Canvas(NamedTuple):
-    """What the three parts of the display share."""
+    """What OutputFilter, BannerRow and Cover share."""
 
     painter: Painter
     mirror: Mirror
@@ -2038,9 +2119,10 @@ class Canvas(NamedTuple):
 
 
 class BannerRow:
-    """Owns the terminal's last row, and the scroll region that keeps the agent off it.
+    """Draws the terminal's last row, and sets the scroll region that keeps the agent off it.
 
-    Where no row is reserved, it borrows the agent's last one. Its methods give text to write.
+    Where no row is reserved, as under --no-banner, it borrows the agent's last row while the user
+    types a line. Its methods write nothing, but return the text to write.
     """
 
     def __init__(self, canvas: Canvas, geometry: Geometry) -> None:
@@ -2053,6 +2135,7 @@ class BannerRow:
         self._wanted_row: Row | None = None
 
     def want(self, row: Row) -> None:
+        """Sets what the row should show. draw then shows it."""
         if row != self._wanted_row:
             self._wanted_row = row
             room = self.geometry.terminal.columns - 1  # The last cell would leave a wrap pending.
@@ -2070,6 +2153,7 @@ class BannerRow:
     # ---- The region
 
     def note_region(self, top: int = 0, bottom: int = 0) -> None:
+        """Records the scroll region that the agent has asked for."""
         self.region = region_of(top, bottom, self.geometry.agent.rows) or self.region
 
     def _set_region(self) -> str:
@@ -2077,12 +2161,14 @@ class BannerRow:
         return f"{CSI}{top + 1};{bottom + 1}{SET_REGION}"
 
     def renew_region_after(self, sequence: str) -> str:
+        """Wraps a sequence that resets the scroll region, so that ours is set again."""
         self._slot.free()
         if not self.geometry.reserves_a_row:
             return sequence
         return self.blank() + sequence + self._slot.aside(self._set_region())
 
     def reserve(self, rows_below: int | None = None) -> str:
+        """Frees the last row and sets the scroll region, unless that is done."""
         if self.has_region or not self.geometry.reserves_a_row:
             return ""
         screen = self._mirror.current()
@@ -2093,6 +2179,7 @@ class BannerRow:
         return make_room(rows_below) + self._slot.aside(self._set_region()) + screen.rewrap()
 
     def release(self) -> str:
+        """Erases the row, and lets the whole screen scroll again."""
         self._slot.free()
         self.has_region = False
         return self.blank() + (FULL_REGION if self.geometry.reserves_a_row else "")
@@ -2106,7 +2193,10 @@ class BannerRow:
     # ---- Resizing
 
     def resize(self, geometry: Geometry, is_silent: bool) -> str:
-        """The size may be out of date already, so nothing that this gives names a row."""
+        """Adapts to a new size. That may be out of date already, so no sequence here names a row.
+
+        is_silent says that none of the agent's lines can still be on its way to the terminal.
+        """
         screen = self._mirror.current()
         old = self.geometry
         self.geometry = geometry
@@ -2164,7 +2254,10 @@ class BannerRow:
         return unscroll + TO_THE_BOTTOM + cursor_up(below + 1 + spare - back)
 
     def protect_line(self, text: bytes) -> bytes:
-        """A resize drops our region before we hear of it, and the next line meets the banner."""
+        """Returns text with an erase after its first line feed, if the cursor is on the last row.
+
+        A resize drops our region before we hear of it, and the next line would land on the banner.
+        """
         if self._mirror.behind > REPAIR_LAG_LIMIT or not self.shown or b"\n" not in text:
             return text
         screen = self._mirror.current()
@@ -2189,13 +2282,13 @@ class BannerRow:
         return fresh_row(self.geometry.terminal.rows - 1) + text
 
     def blank(self) -> str:
-        """Erasing or scrolling the screen can copy it to scrollback, so the banner goes first."""
+        """Erases the row. A screen that is cleared may be copied to scrollback, banner and all."""
         if self.is_borrowed:
             return self.draw(self._mirror.current(), is_blank=True)
         return self._slot.aside(PLAIN_TEXT + self._row("")) if self.shown else ""
 
     def draw(self, screen: Screen | None, is_blank: bool = False) -> str:
-        """With no screen, the caller has made sure that no wrap is pending."""
+        """Draws the row. Without a screen, the caller must be sure that no wrap is pending."""
         unlink = change_pen(screen.pen, "") if screen else ""
         row = self._row("" if is_blank else self.wanted)
         frame = self._slot.aside(PLAIN_TEXT + unlink + row)
@@ -2215,17 +2308,22 @@ class BannerRow:
 
 
 class Title:
-    """Owns the window's title, which shows the lock where no row is reserved for it."""
+    """Shows the lock in the window's title, before the agent's own, where no row is reserved."""
 
     def __init__(self) -> None:
         self._agents = b""  # the last sequence by which it set one
         self._ours = ""
 
     def pass_on(self, sequence: bytes) -> bytes:
+        """Returns what to send in place of the agent's sequence that sets a title."""
         self._agents = sequence
         return self._both() if self._ours else sequence
 
     def show(self, text: str) -> bytes:
+        """Returns the sequence that shows this text of ours.
+
+        With none, the agent's title returns.
+        """
         before = self._ours
         self._ours = text
         if text == before:
@@ -2241,19 +2339,20 @@ class Title:
 
 
 class Outbox:
-    """Owns the bytes on their way to the agent."""
+    """The queue of bytes on their way to the agent."""
 
     def __init__(self, send: Callable[[bytearray], object]) -> None:
-        """send removes from the queue what the pty has taken."""
+        """send writes from the queue to the pty, and removes what that has taken."""
         self.waiting = bytearray()
         self._send = send
         self._is_urgent = False
 
     def hurry(self) -> None:
-        """The next bytes go at once, so that a key's echo does not wait for our bookkeeping."""
+        """Makes the next bytes go at once, so that an echo does not wait for our bookkeeping."""
         self._is_urgent = True
 
     def add(self, data: bytes) -> None:
+        """Queues bytes. They go at the next flush, unless hurry was called."""
         self.waiting += data
         if self._is_urgent:
             self.flush()
@@ -2266,7 +2365,7 @@ class Outbox:
 
 
 class OutputFilter:
-    """Owns the agent's stream. It notes what that switches, and keeps it off the reserved row."""
+    """Mends the agent's sequences that would reach our row, and notes its modes and reports."""
 
     def __init__(self, canvas: Canvas, banner: BannerRow, title: Title, to_agent: Outbox) -> None:
         _, self._mirror, self._modes, self._slot = canvas
@@ -2280,6 +2379,7 @@ class OutputFilter:
         self._is_paste_mode_forced = False
 
     def take_reports(self) -> list[bytes]:
+        """Returns and forgets the sequences that tell of the agent's state."""
         reports = self.reports
         self.reports = []
         return reports
@@ -2289,7 +2389,7 @@ class OutputFilter:
         return bool(self._modes.alternate), self._banner.region
 
     def force_paste_mode(self, is_forced: bool) -> str:
-        """Without it, a paste cannot be told from typing."""
+        """Returns the sequence that has the terminal mark pastes, though the agent did not ask."""
         is_the_agents = self._modes.private[PASTE_MODE]
         is_forced = is_forced and not is_the_agents
         if is_forced == self._is_paste_mode_forced or self.cutter.in_long_string:
@@ -2298,7 +2398,7 @@ class OutputFilter:
         return set_mode(PASTE_MODE, is_forced or is_the_agents)
 
     def rewrite(self, data: bytes, is_covered: bool, now: float) -> bytes:
-        """Takes whole sequences, feeds the mirror, and gives what the terminal should get."""
+        """Takes whole sequences, feeds the mirror, and returns what the terminal should get."""
         self._is_covered = is_covered
         layout = self.layout
         parts: list[bytes] = []
@@ -2325,6 +2425,7 @@ class OutputFilter:
         return b"".join([*parts, data[sent:]]) if parts else data
 
     def _needs_the_mirror_up_to(self, found: re.Match[bytes]) -> int | None:
+        """Returns how far the mirror must be fed before this sequence is handled, if at all."""
         sequence = found[0]
         if sequence.endswith(ERASE_IN_DISPLAY.encode()) and self._slot.is_the_agents:
             return found.start()
@@ -2334,6 +2435,7 @@ class OutputFilter:
         return None
 
     def _replace(self, sequence: bytes) -> bytes:
+        """Notes one watched sequence, and returns what to send in its place."""
         if sequence.startswith(TMUX_PASSTHROUGH):
             # Kimi wraps its reports for the terminal outside tmux, which doubles each ESC.
             inner = sequence.removeprefix(TMUX_PASSTHROUGH).removesuffix(ST)
@@ -2385,6 +2487,7 @@ class OutputFilter:
         return ASK_POSITION
 
     def _keep_off_our_row(self, sequence: str, fields: str, final: str) -> str:
+        """Returns a move or a scroll region, cut back to the agent's last row."""
         rows = self._banner.geometry.agent.rows
         first, second = parameters(fields, 2)[:2]
         if final == SET_REGION:
@@ -2421,7 +2524,7 @@ class OutputFilter:
     # ---- The terminal's answers
 
     def adapt(self, event: Event) -> Event | None:
-        """A reply or a mouse report as the agent should see it, or None if it should not."""
+        """Fits a reply or a mouse report to the agent's shorter screen. None drops it."""
         if event.kind is Kind.MOUSE:
             return self._adapt_mouse(event)
         if event.name == "position":
@@ -2458,12 +2561,13 @@ class OutputFilter:
 
 
 def swap_modes(old: Iterable[int], new: Iterable[int]) -> str:
+    """Returns the sequences that switch the old modes off, and the new ones on."""
     off = [set_mode(mode, False) for mode in old]
     return "".join(off + [set_mode(mode, True) for mode in new])
 
 
 class Cover:
-    """Owns the screen while an overlay shows. It holds the agent's output back, and replays it."""
+    """Shows an overlay. Meanwhile it holds the agent's output back, and replays that afterwards."""
 
     def __init__(self, canvas: Canvas, banner: BannerRow) -> None:
         self._painter, self._mirror, self._modes, self._slot = canvas
@@ -2476,14 +2580,14 @@ class Cover:
         self._needs_repaint = False
 
     def take_repaint(self) -> bool:
-        """Whether only the agent can put its screen right. It says so once."""
+        """Returns True, once, if only the agent itself can put its screen right."""
         needs_repaint = self._needs_repaint and not self.is_on
         if needs_repaint:
             self._needs_repaint = False
         return needs_repaint
 
     def _put_on(self) -> str:
-        """Notes how to get back to this moment. From there, a replay makes everything exact."""
+        """Switches to the overlay, and notes how to get back. From there, the replay is exact."""
         screen = self._mirror.current()
         private = self._modes.private
         text = self._banner.blank()
@@ -2507,6 +2611,7 @@ class Cover:
         return text + swap_modes(theirs, OVERLAY_MODES)
 
     def take_off(self, is_mid_string: bool) -> bytes:
+        """Returns what removes the overlay, and then all output that was held back."""
         self.is_on = False
         data = (set_mode(SYNC_MODE, True) + self._way_back).encode(errors="replace") + self._replay
         self._replay = bytearray()
@@ -2515,7 +2620,10 @@ class Cover:
         return data + set_mode(SYNC_MODE, self._modes.private[SYNC_MODE]).encode()
 
     def pass_on(self, data: bytes) -> bytes:
-        """While an overlay shows, it gives only the part that cannot wait."""
+        """Returns the part of the output that goes to the terminal now.
+
+        Under an overlay, little does.
+        """
         if b"_" in data and KITTY_GRAPHICS in data:  # One byte is far quicker to look for.
             self._has_images = True
         if not self.is_on:
@@ -2529,6 +2637,10 @@ class Cover:
         return len(self._replay) > REPLAY_LIMIT
 
     def paint(self, overlay: Frame) -> str:
+        """Returns what draws the overlay, with the agent's last rows below it.
+
+        Only changed rows go.
+        """
         opening = set_mode(SYNC_MODE, True)
         if not self.is_on:
             opening += self._put_on()
@@ -2555,7 +2667,7 @@ class Cover:
 
 
 class Display:
-    """Owns the bytes for the terminal, and decides when the three parts above may add to them."""
+    """Collects all bytes for the terminal, and decides when ours may go between the agent's."""
 
     def __init__(self, size: Size, painter: Painter, wants_banner: bool, to_agent: Outbox) -> None:
         self.to_terminal = bytearray()
@@ -2581,31 +2693,34 @@ class Display:
         return self._banner.geometry
 
     def takes_pastes(self) -> bool:
+        """Whether the agent has switched bracketed paste on."""
         return self.modes.private[PASTE_MODE]
 
     def write(self, text: str) -> None:
+        """Queues a sequence of our own for the terminal."""
         self.to_terminal += text.encode(errors="replace")
 
     def ring(self) -> None:
-        """It waits for the next frame, since a bell would end a string that is under way."""
+        """Rings the bell with the next frame. Sooner, it could end a string of the agent's."""
         self._owed_bell = BEL
 
     # ---- Taking the terminal, and giving it back
 
     def enter(self) -> None:
+        """Takes the terminal over, at the start or after a suspension."""
         self.write(self.modes.redo())
         self.mirror.current().forget_place()
         self.write(self._banner.reserve(0))
 
     def resize(self, size: Size, now: float, is_aside: bool = False) -> None:
-        """While we stand aside, the agent gets every row."""
+        """Adapts to a new size. With is_aside the agent gets every row, as for a nested wrapper."""
         self._uncover()
         geometry = share_out(size, self._wants_banner and not is_aside)
         self.write(self._banner.resize(geometry, is_silent=now > self._line_fed_at + SILENCE_S))
         self._next_frame = now + RESIZE_QUIET_S
 
     def release(self) -> None:
-        """Gives up all that is ours, and leaves the agent's modes as they are."""
+        """Returns up all that is ours, and leaves the agent's modes as they are."""
         self._uncover()
         self.force_paste_mode(False)
         self.to_terminal += self._title.show("")
@@ -2622,6 +2737,7 @@ class Display:
         self.write(RESTING_PEN)
 
     def force_paste_mode(self, is_forced: bool) -> None:
+        """Has the terminal mark pastes while the line takes the keys, to tell them from typing."""
         if not self.cover.is_on:
             self.write(self.filter.force_paste_mode(is_forced))
 
@@ -2633,6 +2749,7 @@ class Display:
     # ---- The agent's output
 
     def feed(self, data: bytes, now: float) -> None:
+        """Takes one read of the agent's output."""
         banner = self._banner
         cutter = self.filter.cutter
         if b"\n" in data:
@@ -2655,7 +2772,7 @@ class Display:
             self.write(banner.draw(self.mirror.current()))
 
     def _prepare_for(self, data: bytes, now: float) -> tuple[bytes, bytes]:
-        """What must reach the terminal before this output, and the output that is then left."""
+        """Returns what must reach the terminal before this output, and the output that is left."""
         banner = self._banner
         if banner.is_borrowed:
             return banner.blank().encode(errors="replace"), data
@@ -2671,7 +2788,10 @@ class Display:
         return self._slip_banner_in(data, now)
 
     def _slip_banner_in(self, data: bytes, now: float) -> tuple[bytes, bytes]:
-        """In a flood the mirror lags, so the banner goes where no wrap can be pending."""
+        """Draws our row in the middle of a flood, at a place where no wrap can be pending.
+
+        A flood never pauses, and the mirror lags too far to tell us where the cursor is.
+        """
         is_busy = self.cover.is_on or self.modes.private[SYNC_MODE] or self._slot.is_the_agents
         if is_busy or not self._banner.has_region or now < self._next_frame:
             return b"", data
@@ -2691,7 +2811,7 @@ class Display:
     def draw(
         self, row: Row, overlay: Callable[[], Frame | None] | None, now: float, title: str = ""
     ) -> None:
-        """Brings the terminal up to date, or sets the deadline at which to try again."""
+        """Shows this bottom row, overlay and title, or sets the deadline at which to try again."""
         self._banner.want(row)
         if not self.filter.cutter.in_long_string:
             self.to_terminal += self._title.show(self._painter.render([("", title)], TITLE_CELLS))
@@ -2722,6 +2842,7 @@ class Display:
         self._next_frame = now + interval_s
 
     def _may_draw(self, now: float) -> bool:
+        """Whether a frame of ours may go now. It waits, for a while, for the agent's own frame."""
         if now < self._next_frame:
             return False
         is_mid_frame = self.modes.private[SYNC_MODE] and not self.cover.is_on
@@ -2731,7 +2852,7 @@ class Display:
         return now >= (self._waiting_since or 0.0) + FRAME_PATIENCE_S
 
     def deadline(self, now: float) -> float | None:
-        """When to call draw again."""
+        """Returns when to call draw again, if anything waits to be drawn."""
         if self._waiting_since is None:
             return None
         if self._next_frame > now:
@@ -2784,7 +2905,7 @@ Server = Callable[["Link", Message], Job]  # of a connection, given its first li
 
 @contextlib.contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """Turns an error of the system, or another refusal, into one that begins with what."""
+    """Turns an OSError or a Refusal in the block into a Refusal whose text begins with what."""
     try:
         yield
     except (OSError, UnicodeError, Refusal) as error:
@@ -2793,7 +2914,7 @@ def refusing(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def telling(show: Callable[[str], object], opening: str = "") -> Iterator[None]:
-    """A refusal ends the block, and is shown after the opening."""
+    """Catches a Refusal in the block, and passes its text to show, after the opening."""
     try:
         yield
     except Refusal as refusal:
@@ -2804,23 +2925,25 @@ def telling(show: Callable[[str], object], opening: str = "") -> Iterator[None]:
 
 
 def text_in(message: Message, key: str) -> str:
-    """Like the two below, it reads a field from another process, which may send anything."""
+    """Returns a field that should be text, or "". Another process may send anything."""
     value = message.get(key)
     return value if isinstance(value, str) else ""
 
 
 def object_in(message: Message, key: str) -> Message:
+    """Returns a field that should be an object, or an empty one."""
     value = message.get(key)
     return value if isinstance(value, dict) else {}
 
 
 def list_in(message: Message, key: str, kind: type) -> list[Any]:
+    """Returns the items of this type in a field that should be a list."""
     value = message.get(key)
     return [item for item in value if isinstance(item, kind)] if isinstance(value, list) else []
 
 
 def as_message(record: NamedTuple) -> Message:
-    """What our own processes say to each other is a NamedTuple, named by its class."""
+    """Turns a NamedTuple into a message for another inputlock. Its "type" is the class's name."""
     fields = {
         name: as_message(value) if hasattr(value, "_fields") else value
         for name, value in record._asdict().items()
@@ -2829,7 +2952,7 @@ def as_message(record: NamedTuple) -> Message:
 
 
 def from_message(kind: type[Shape], message: Message) -> Shape:
-    """A field that is missing, or not of its default's type, gets that default."""
+    """Turns a message into a NamedTuple. A field that is missing or mistyped gets its default."""
     fields: Message = {}
     for name, default in kind._field_defaults.items():
         value = message.get(name)
@@ -2846,7 +2969,7 @@ def from_message(kind: type[Shape], message: Message) -> Shape:
 
 
 def parse_object(line: bytes | bytearray | str) -> Message:
-    """One line of JSON. What is no object gives an empty one."""
+    """Parses JSON that should be an object. Anything else returns an empty one."""
     try:
         message = json.loads(line)
     except (ValueError, RecursionError):
@@ -2858,11 +2981,12 @@ def parse_object(line: bytes | bytearray | str) -> Message:
 
 
 def earliest(*deadlines: float | None) -> float | None:
+    """Returns the first of some deadlines. None means no deadline."""
     return min([deadline for deadline in deadlines if deadline is not None], default=None)
 
 
 def next_of(now: float, *moments: float) -> float | None:
-    """The first of these that is still to come."""
+    """Returns the first of these moments that is still to come, or None."""
     return earliest(*(moment for moment in moments if moment > now))
 
 
@@ -2871,7 +2995,7 @@ def has_passed(deadline: float | None, now: float) -> bool:
 
 
 class Until:
-    """Awaiting it gives True once the condition holds, or False once the timeout has passed."""
+    """Awaiting it returns True once the condition holds, or False once the timeout has passed."""
 
     def __init__(self, condition: Callable[[], object], timeout: float | None = None) -> None:
         self.condition = condition
@@ -2897,11 +3021,13 @@ def next_turn() -> Until:
 
 
 def change_in(observe: Callable[[], object]) -> Until:
+    """Waits until observe returns something else than it does now."""
     before = observe()
     return Until(lambda: observe() != before)
 
 
 async def at_each_change(observe: Callable[[], object], react: Callable[[], Job | None]) -> None:
+    """Calls react whenever observe returns something new, and awaits the job that it returns."""
     while True:
         await change_in(observe)
         if job := react():
@@ -2912,7 +3038,7 @@ async def at_each_change(observe: Callable[[], object], react: Callable[[], Job 
 
 
 class Task:
-    """Owns one job, which can be cancelled and joined."""
+    """One running job, which can be cancelled and joined."""
 
     def __init__(self, job: Job, on_error: Callable[[], None] | None) -> None:
         self._job = job
@@ -2924,7 +3050,7 @@ class Task:
         self.deadline: float | None = 0.0
 
     def step_if_ready(self, now: float) -> bool:
-        """Says whether it took a step."""
+        """Resumes the job if what it awaits has come, and returns whether it did."""
         try:
             if self.is_done or not (self._wait.condition() or has_passed(self.deadline, now)):
                 return False
@@ -2947,12 +3073,13 @@ class Task:
         return True
 
     def cancel(self) -> None:
-        """The job goes no further than its `finally` clauses."""
+        """Ends the job. It runs nothing more but its `finally` clauses."""
         self.is_done = True
         if not getattr(self._job, "cr_running", False):
             self._job.close()
 
     def outcome(self) -> Any:
+        """Returns the job's result, or raises its Refusal."""
         if self.refusal:
             raise self.refusal
         return self._result
@@ -2961,12 +3088,13 @@ class Task:
         return Until(lambda: self.is_done)
 
     async def join(self) -> Any:
+        """Waits for the job's end, and returns its outcome."""
         await self.wait()
         return self.outcome()
 
 
 class Jobs:
-    """Owns the tasks that have not ended."""
+    """Runs the tasks that have not ended."""
 
     def __init__(self, log: Callable[[str], None]) -> None:
         self._tasks: list[Task] = []
@@ -2975,14 +3103,14 @@ class Jobs:
         self.steps = 0  # taken so far; while it stands still, no job has changed anything
 
     def start(self, job: Job, on_error: Callable[[], None] | None = None) -> Task:
-        """on_error must cancel the task. Without it, an error reaches whoever runs the loop."""
+        """Adds a job. At an error on_error is called; without one, the error reaches the loop."""
         task = Task(job, on_error)
         self._tasks.append(task)
         self.deadline = 0.0
         return task
 
     def run(self, now: float) -> bool:
-        """Resumes tasks until all are waiting, and says whether any ran."""
+        """Resumes tasks until all are waiting, and returns whether any ran."""
         steps_before = self.steps
         while stepped := [task for task in self._tasks if task.step_if_ready(now)]:
             self.steps += len(stepped)
@@ -2994,6 +3122,7 @@ class Jobs:
         return self.steps != steps_before
 
     def abandon(self) -> None:
+        """Cancels every task."""
         while self._tasks:
             with contextlib.suppress(Exception):
                 self._tasks.pop().cancel()
@@ -3001,7 +3130,7 @@ class Jobs:
 
 
 class Turnstile:
-    """Lets one job at a time through `async with`."""
+    """Lets one job at a time into an `async with` block."""
 
     def __init__(self) -> None:
         self.is_taken = False
@@ -3018,7 +3147,7 @@ class Turnstile:
 
 
 class Pipe:
-    """Owns the buffers at our end of a connection."""
+    """The two buffers at our end of a connection. System moves the bytes."""
 
     def __init__(self, closing: bool = False) -> None:
         self.incoming = bytearray()
@@ -3044,17 +3173,20 @@ class Pipe:
         return data
 
     def end_input(self) -> None:
+        """Tells the peer that no more will come, once all has been sent."""
         self.owes_end_of_input = True
 
     def close(self) -> None:
+        """Closes the connection, once all has been sent."""
         self.closing = True
 
     def abort(self) -> None:
+        """Closes the connection, and drops what has not been sent."""
         self.outgoing.clear()
         self.close()
 
     def note_received(self, data: bytes) -> None:
-        """No data is the end."""
+        """Adds what System has read. Empty data is the end of the stream."""
         self.incoming += data
         self.has_lines = self.has_lines or b"\n" in data
         self.ended = self.ended or not data
@@ -3064,7 +3196,7 @@ class Pipe:
 
 
 class Process:
-    """Owns the streams and the exit status of a program that we started."""
+    """A program that we started: its streams, and its exit status once it has ended."""
 
     def __init__(self, pid: int, stdio: Pipe, errors: Pipe, is_contained: bool = False) -> None:
         self.pid = pid
@@ -3078,12 +3210,12 @@ class Process:
 
 
 class Link:
-    """Owns the JSON lines on a Pipe. A line that is no object, or is too long, is skipped."""
+    """Carries lines of JSON on a Pipe, and matches replies to requests. Bad lines are skipped."""
 
     def __init__(
         self, pipe: Pipe, answered: Callable[[Message], object] = lambda line: line.get("re")
     ) -> None:
-        """answered gives the id of the request to which a line is the reply, or None."""
+        """answered returns the id of the request to which a line is the reply, or None."""
         self.pipe = pipe
         self._answered = answered
         self._inbox: deque[Message] = deque()
@@ -3098,6 +3230,7 @@ class Link:
         self.pipe.close()
 
     def send(self, **message: object) -> None:
+        """Sends one message, whose fields are the keyword arguments."""
         self._send_line(json.dumps(message).encode())
 
     def _send_line(self, line: bytes) -> None:
@@ -3106,19 +3239,23 @@ class Link:
         self.pipe.write(line + b"\n")
 
     def post(self, record: NamedTuple) -> None:
+        """Sends a NamedTuple."""
         self.send(**as_message(record))
 
     async def keep_posting(
         self, observe: Callable[[], NamedTuple], is_unsettled: Callable[[], bool] = never
     ) -> None:
-        """Now, and at each change, for as long as the link lasts. It skips unsettled values."""
+        """Sends a value now and at each change, while the link lasts.
+
+        Unsettled ones are skipped.
+        """
         while self.alive:
             self.post(observe())
             await change_in(lambda: (observe(), self.alive))
             await Until(lambda: not is_unsettled())
 
     def reply(self, request: Message, value: object = None) -> None:
-        """Refuses the request instead if the peer would skip so long a line."""
+        """Answers a request. If the peer would skip so long a line, it gets an error instead."""
         # Escapes would double the size of Japanese. Half a surrogate pair still gets one.
         text = json.dumps({"re": request.get("id"), "value": value}, ensure_ascii=False)
         line = text.encode(errors="backslashreplace")
@@ -3128,17 +3265,18 @@ class Link:
             self.refuse(request, f"the answer is larger than {PIPE_LIMIT >> 20} MB")
 
     def refuse(self, request: Message, refusal: Notice) -> None:
+        """Answers a request with an error."""
         self.send(re=request.get("id"), error=printable(str(refusal)))
 
     async def receive(self, timeout: float | None = None) -> Message | None:
-        """The next message, or None at the end or the timeout."""
+        """Returns the next message that is no reply, or None at the end or the timeout."""
         await self._until(lambda: self._inbox, timeout)
         return self._inbox.popleft() if self._inbox else None
 
     async def exchange(
         self, request: Message, timeout: float | None, id_field: str = "id"
     ) -> Message | None:
-        """The reply as it came, or None at the end or the timeout."""
+        """Sends a request, and returns its reply as it came, or None at the end or the timeout."""
         name = str(next(self._numbers))
         self._replies[name] = None
         self.send(**request, **{id_field: name})
@@ -3149,7 +3287,10 @@ class Link:
             del self._replies[name]
 
     async def request(self, peer: str, timeout: float | None, message: Message) -> Any:
-        """For a peer that runs our own code."""
+        """Sends a request to our own code in another process.
+
+        Returns the reply's value, or refuses.
+        """
         reply = await self.exchange(message, timeout)
         if reply is None:
             raise Refusal(f"{peer} did not answer" if self.alive else f"{peer} has gone")
@@ -3175,6 +3316,7 @@ class Link:
 
 
 def closed_link() -> Link:
+    """Returns a Link that is not alive, to stand in until there is a real one."""
     return Link(Pipe(closing=True))
 
 
@@ -3200,22 +3342,24 @@ def random_name() -> str:
 
 
 def home_path(environment: Mapping[str, str], variable: str, default: str) -> str:
-    """The folder that an XDG variable names, or its default under the home folder."""
+    """Returns the folder that an XDG variable names, or its default under the home folder."""
     folder = environment.get(variable, "")
     return folder if os.path.isabs(folder) else os.path.expanduser(f"~/{default}")
 
 
 def absolute(path: str) -> str:
+    """Like os.path.abspath, but it refuses if the working directory has been removed."""
     with refusing(f"cannot find {path}, since the working directory has gone"):
         return os.path.abspath(path)
 
 
 def as_absolute_paths(words: Iterable[str]) -> list[str]:
-    """Words that name no file stay as they are."""
+    """Makes each word that names a file absolute, and leaves the others."""
     return [absolute(word) if os.path.exists(word) else word for word in words]
 
 
 def read_file(path: str, limit: int = FILE_LIMIT) -> bytes:
+    """Reads a whole file. It refuses one that is larger than the limit."""
     with refusing(path), open(path, "rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:
@@ -3224,15 +3368,16 @@ def read_file(path: str, limit: int = FILE_LIMIT) -> bytes:
 
 
 def open_file(path: str, mode: str = "rb") -> BinaryIO:
-    """For a file too large to take in one step. The caller closes it."""
+    """Opens a file that is too large to read in one step. The caller closes it."""
     with refusing(path):
         return cast(BinaryIO, open(path, mode))
 
 
 async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tuple[Message, int]]:
-    """Each whole line of JSON between two offsets, and where it ends. It reads in slices.
+    """Yields each whole line of JSON between two offsets, with the offset of its end.
 
-    A line past the limit is never held whole, and gives OVERLONG_LINE.
+    It reads in slices, and lets the loop turn between them. A line past the limit is never held
+    whole, and yields OVERLONG_LINE.
     """
     position = start
     line_start = start
@@ -3256,7 +3401,7 @@ async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tu
 
 
 def create_file(path: str, data: bytes, mode: int = PRIVATE_FILE) -> None:
-    """Never over another file, and never half of one."""
+    """Writes a new file. It never overwrites one, and leaves none behind if it fails."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         with open(descriptor, "wb") as file:
@@ -3267,7 +3412,7 @@ def create_file(path: str, data: bytes, mode: int = PRIVATE_FILE) -> None:
 
 
 def create_numbered(stem: str, suffix: str, data: bytes) -> str:
-    """Writes under the first name that is free, and gives that."""
+    """Writes a new file under the first name that is free, and returns its path."""
     with refusing(f"cannot write {stem}{suffix}"):
         os.makedirs(os.path.dirname(stem), exist_ok=True)
         for path in (name + suffix for name in numbered(stem)):
@@ -3278,7 +3423,7 @@ def create_numbered(stem: str, suffix: str, data: bytes) -> str:
 
 
 def replace_file(path: str, data: bytes) -> None:
-    """Atomic, and through a symlink, which is how dotfiles are kept."""
+    """Writes a file atomically. It follows a symlink, since that is how dotfiles are kept."""
     target = os.path.realpath(path)
     temporary = f"{target}.{random_name()}.tmp"
     with refusing(f"cannot write {path}"):
@@ -3291,11 +3436,13 @@ def replace_file(path: str, data: bytes) -> None:
 
 
 def remove_file(path: str) -> None:
+    """Removes a file, if it can."""
     with contextlib.suppress(OSError):
         os.unlink(path)
 
 
 def names_in(folder: str) -> list[str]:
+    """Returns a folder's names in order. One that cannot be read has none."""
     with contextlib.suppress(OSError):
         return sorted(os.listdir(folder))
     return []
@@ -3309,6 +3456,7 @@ def remove_folder(folder: str) -> None:
 
 
 def is_private(folder: str, create: bool = False) -> bool:
+    """Whether this is a real folder of ours, which no other user can enter."""
     try:
         if create:
             os.makedirs(folder, PRIVATE_FOLDER, exist_ok=True)
@@ -3320,7 +3468,7 @@ def is_private(folder: str, create: bool = False) -> bool:
 
 
 def lock_folder(folder: str) -> contextlib.ExitStack:
-    """Closing the result lets go. It raises BlockingIOError if another process has the lock.
+    """Locks a folder until the result is closed. Raises BlockingIOError if it is locked already.
 
     A pid means nothing in another PID namespace, so this lock is what shows that an owner lives.
     systemd's cleaner also leaves a locked folder alone.
@@ -3339,7 +3487,11 @@ def clear_if_abandoned(folder: str) -> None:
 
 
 class Places:
-    """Owns this process's private folder, which goes when it ends, and finds those of others."""
+    """Knows where our files go: a private folder for each running process, and the lasting state.
+
+    A private folder is named KIND-PID, and holds that process's socket. ctl finds wrappers by
+    listing them.
+    """
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         state_home = home_path(environment, "XDG_STATE_HOME", ".local/state")
@@ -3367,6 +3519,7 @@ class Places:
         return ""
 
     def root(self) -> str:
+        """Returns the first usable folder in which the private folders can lie, or refuses."""
         for root in self._roots:
             if not self._flaw_of(root):
                 return root
@@ -3374,6 +3527,7 @@ class Places:
         raise Refusal(f"no private folder for sockets: {flaws}")
 
     def claim(self, kind: str) -> None:
+        """Creates this process's private folder. kind is "wrapper", "watcher" and so on."""
         self.sockets(kind)
         stem = os.path.join(self.root(), f"{kind}-{os.getpid()}")
         self.own = next(path for path in numbered(stem) if not os.path.lexists(path))
@@ -3396,6 +3550,7 @@ class Places:
             os.rename(temporary, self.own)
 
     def release(self) -> None:
+        """Removes this process's private folder."""
         remove_folder(self.own)
 
     @property
@@ -3403,13 +3558,14 @@ class Places:
         return os.path.join(self.own, SOCKET_NAME)
 
     def scratch(self, suffix: str) -> str:
+        """Returns a new path in this process's private folder."""
         if not self.own:
             raise Refusal("there is no private folder; see inputlock --doctor")
         self.rebuild()
         return os.path.join(self.own, random_name() + suffix)
 
     def sockets(self, kind: str) -> list[str]:
-        """The sockets of those that run. Folders whose owner was killed are cleared on the way."""
+        """Returns the sockets of the running processes of this kind, and clears dead ones away."""
         folders = []
         for root in filter(is_private, filter(os.path.isabs, self._roots)):
             names = [name for name in names_in(root) if re.fullmatch(rf"{kind}-[\d-]+", name)]
@@ -3419,12 +3575,17 @@ class Places:
         return [os.path.join(folder, SOCKET_NAME) for folder in folders if os.path.lexists(folder)]
 
     def lasting(self, *names: str) -> str:
-        """A path that outlives this run. With no usable home, it lasts as long as /tmp does."""
+        """Returns a path that outlives this run. With no usable home, it lasts as long as /tmp."""
         folder = self._state if self._has_usable_state() else self.root()
         return os.path.join(folder, *names)
 
     async def claim_text(self, text: str) -> Callable[[], None]:
-        """Waits until no other wrapper is sending this text. Gives the way to let go of it."""
+        """Waits until no other wrapper is sending this prompt.
+
+        Returns a function that ends the claim.
+
+        Some agents share one folder of logs, where only a prompt's text tells whose log it is.
+        """
         if self._texts is None:
             self._texts = open_file(self.lasting("prompts.lock"), "ab")
         place = zlib.crc32(without_spaces(text).encode(errors="replace"))
@@ -3436,7 +3597,7 @@ class Places:
             await pause(POLL_S)
 
     def _has_usable_state(self) -> bool:
-        """A backup or a manager of dotfiles may have brought it back as a link, or readable."""
+        """Creates the state folder, or makes it private again, as after a restore from a backup."""
         if not os.path.isabs(self._state):
             return False
         folder = os.path.realpath(self._state)
@@ -3449,7 +3610,7 @@ class Places:
 
 
 def owner_id(socket_path: str) -> str:
-    """The id in the name of a socket's folder: its owner's pid, made unique."""
+    """Returns the id of the wrapper that listens on this socket: its pid, made unique."""
     return os.path.basename(os.path.dirname(socket_path)).partition("-")[2]
 
 
@@ -3474,6 +3635,8 @@ Check = Callable[[Any], Any]  # It returns the value in its plain form, or raise
 
 
 def one_of(*choices: object) -> Check:
+    """Returns a check that accepts only these values."""
+
     def check(value: Any) -> Any:
         if isinstance(value, str):
             value = value.strip().lower()
@@ -3485,6 +3648,8 @@ def one_of(*choices: object) -> Check:
 
 
 def between(low: float, high: float) -> Check:
+    """Returns a check for a number in this range. If low is an int, the number must be whole."""
+
     def check(value: Any) -> Any:
         whole = isinstance(low, int)
         if whole and isinstance(value, float) and value.is_integer():
@@ -3542,6 +3707,7 @@ def check_keys(value: Any) -> list[str]:
 
 
 def check_hotkey(value: Any) -> str:
+    """Accepts a key that we can take for ourselves: one that types nothing, and has no twin."""
     name = check_key(value)
     *held, key = name.split("+")
     if key not in FUNCTION_KEYS and not set(held) - {"shift"}:
@@ -3554,6 +3720,7 @@ def check_hotkey(value: Any) -> str:
 
 
 def check_rules(value: Any) -> list[Message]:
+    """Accepts a list of the tools or events that mark a pane as blocked, each with its label."""
     if not isinstance(value, list) or not all(isinstance(rule, dict) for rule in value):
         raise Refusal('must be a list of {"name": …, "label": …}')
     names = [text_in(rule, "name") for rule in value]
@@ -3587,7 +3754,10 @@ AGENT_FIELDS: dict[str, Check] = {
 
 
 def sift_agents(value: Any) -> tuple[dict[str, Message], list[str]]:
-    """The profiles with each field that is right, and a complaint for each that is not."""
+    """Checks the user's profiles.
+
+    Returns the fields that are right, and a complaint for each other.
+    """
     if not isinstance(value, dict):
         raise Refusal("must be an object with an object for each agent")
     profiles: dict[str, Message] = {}
@@ -3616,6 +3786,8 @@ def check_agents(value: Any) -> dict[str, Message]:
 
 
 class Setting(NamedTuple):
+    """One key of the settings file: its words in the form, its default and its check."""
+
     label: str
     help: str
     default: Any
@@ -3734,12 +3906,13 @@ def blank_out(pattern: str, text: str) -> str:
 
 
 def read_json_text(path: str) -> str:
+    """Reads a file in whichever encoding JSON allows, with or without a byte order mark."""
     data = read_file(path)
     return data.decode(json.detect_encoding(data))
 
 
 def read_document(path: str) -> Message:
-    """A JSON object as people write one, with comments and trailing commas."""
+    """Reads a JSON object as people write one, with comments and trailing commas."""
     try:
         text = blank_out(TRAILING_COMMA, blank_out(JSON_COMMENT, read_json_text(path)))
         document = json.loads(text) if text.strip() else {}
@@ -3753,13 +3926,14 @@ def read_document(path: str) -> Message:
 
 
 def optional_document(*path: str) -> Message:
-    """For another program's file. One that is missing or broken gives an empty object."""
+    """Reads another program's JSON file. One that is missing or broken counts as empty."""
     with contextlib.suppress(Refusal):
         return read_document(os.path.join(*path))
     return {}
 
 
 def flatten(document: Message, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each setting of a nested document under its dotted key, such as process.backend."""
     for name, value in document.items():
         if prefix + name in GROUPS and isinstance(value, dict):
             yield from flatten(value, f"{prefix}{name}.")
@@ -3768,6 +3942,7 @@ def flatten(document: Message, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def read_layer(path: str, problems: list[str]) -> Message:
+    """Returns the valid settings of one file, and adds a message to problems for each other."""
     document = {}
     with telling(problems.append):
         document = read_document(path)
@@ -3797,9 +3972,10 @@ def store(document: Message, key: str, value: object) -> None:
 
 
 class Settings:
-    """Owns the values in force.
+    """The settings in force, and where each came from.
 
-    Later layers win: the defaults, the replaced extensions' files, our file, then overrides.
+    Later layers win: the defaults, the replaced extensions' files, our file, and then the
+    environment and the command line.
     """
 
     def __init__(
@@ -3838,6 +4014,7 @@ class Settings:
         return lock + existing("pi-better-btw/config.json", companion)
 
     def load(self) -> None:
+        """Reads all layers again. version counts the loads, so that others can notice one."""
         self.problems = []
         self.origins = {}
         self._values = {key: setting.default for key, setting in SCHEMA.items()}
@@ -3883,12 +4060,15 @@ class Settings:
         return False
 
     def save(self, changes: Message) -> str:
-        """Writes these keys, and keeps the rest. Gives the path of a copy, if comments go."""
+        """Writes these keys, and keeps the others.
+
+        Returns the path of a backup, if comments were lost.
+        """
         document = read_document(self.path) if os.path.exists(self.path) else {}
         return self._write(document, changes, keeps_a_copy=self.has_comments)
 
     def reset(self) -> str:
-        """Puts the defaults in force. Gives the path of a copy, if there was a file."""
+        """Puts the defaults in force. Returns the path of a backup, if there was a file."""
         document = {}
         with contextlib.suppress(Refusal):
             document = read_document(self.path)
@@ -3906,6 +4086,7 @@ class Settings:
 
 
 def read_prompt(path: str) -> str:
+    """Reads a file of the user's that replaces one of the side chat's prompts."""
     if not os.path.isfile(path):
         raise Refusal(f"{path}: no such file")
     data = read_file(path)
@@ -3914,7 +4095,7 @@ def read_prompt(path: str) -> str:
 
 
 class ProjectLayer:
-    """Owns a project's settings. They come with a clone, so they count once the user agrees."""
+    """A project's own settings for the side chat. They come with a clone, so the user is asked."""
 
     def __init__(self, project: str) -> None:
         self.path = os.path.join(project, PROJECT_FILE)
@@ -3934,7 +4115,10 @@ class ProjectLayer:
                 self.prompts[key] = read_prompt(path)
 
     def digest(self) -> str:
-        """Names the user's agreement on disk, so what goes into it must never change."""
+        """Returns the name of the file that stores the user's agreement.
+
+        Its input must never change.
+        """
         import hashlib  # It is slow to import.
 
         content = json.dumps([self.path, self.allowed, self.prompts])
@@ -3946,7 +4130,10 @@ class ProjectLayer:
 
 
 class Host(Protocol):
-    """The clock, the files and the settings of this run, and all that must wait or act."""
+    """What the loop lends to the other sections: the time, jobs, settings, sockets and programs.
+
+    Loop is the real one. Tests give one whose clock they move themselves.
+    """
 
     now: float
     jobs: Jobs
@@ -3970,21 +4157,24 @@ class Host(Protocol):
         With input_path, they are that file and a pipe.
         """
 
-    def kill(self, process: Process) -> None: ...
+    def kill(self, process: Process) -> None:
+        """Ends a program that launch has started, and its children."""
 
-    def connect(self, path: str) -> Link: ...
+    def connect(self, path: str) -> Link:
+        """Connects to a Unix socket, or refuses."""
 
     def search(self, pattern: str, text: str) -> bool:
-        """For a pattern that a user or a model wrote. It refuses a match that runs too long."""
+        """Matches a pattern that a user or a model wrote, and refuses if that takes too long."""
 
-    def log(self, text: str) -> None: ...
+    def log(self, text: str) -> None:
+        """Adds a line to the file of --log, if there is one."""
 
     def log_error(self) -> str:
-        """Logs the traceback of the exception being handled, and gives the log's path."""
+        """Logs the traceback of the exception being handled, and returns the log's path."""
 
 
 class Feature:
-    """Owns the tasks of one part of the product. An error ends that part, and no other."""
+    """The tasks of one part of the product. An unexpected error ends that part, and no other."""
 
     def __init__(self, name: str, host: Host, notify: Callable[[str], None]) -> None:
         self.name = name
@@ -3995,6 +4185,7 @@ class Feature:
         self.failure = ""  # for the user
 
     def start(self, job: Job) -> Task:
+        """Starts a job as part of this feature. If that has failed, the job never runs."""
         task = self.host.jobs.start(job, self.fail)
         self._tasks = [other for other in self._tasks if not other.is_done]
         self._tasks.append(task)
@@ -4003,13 +4194,13 @@ class Feature:
         return task
 
     async def run(self, job: Job) -> Any:
-        """Runs a job as ours, for a caller that belongs to another feature."""
+        """Runs a job as part of this feature and awaits it, for a caller in another feature."""
         result = await self.start(job).join()
         self.require()
         return result
 
     def attempt(self, job: Job, show: Show) -> None:
-        """Starts a job that nobody waits for. It shows the notice that it gives, or its refusal."""
+        """Starts a job that nobody awaits, and shows the notice that it returns, or its refusal."""
 
         async def run() -> None:
             try:
@@ -4021,14 +4212,19 @@ class Feature:
         self.start(run())
 
     def require(self) -> None:
+        """Refuses if this feature has failed."""
         if self.failure:
             raise Refusal(self.failure)
 
     def on_failure(self, clean_up: Callable[[], object]) -> None:
+        """Registers what to clear away if this feature fails."""
         self._clean_ups.append(clean_up)
 
     def call(self, action: Callable[..., object], *arguments: object) -> Any:
-        """Gives the action's result, or None if the feature has ended, or ends by its error."""
+        """Calls a function as part of this feature.
+
+        Returns None if that has failed, or fails now.
+        """
         try:
             return None if self.failure else action(*arguments)
         except Refusal:
@@ -4038,6 +4234,7 @@ class Feature:
             return None
 
     def fail(self) -> None:
+        """Logs the exception being handled, ends the feature, and tells the user."""
         if self.failure:
             return
         self.failure = f"{self.name} failed, and is off. See {self.host.log_error()}"
@@ -4049,6 +4246,8 @@ class Feature:
 
 
 class Result(NamedTuple):
+    """How a program ended, and what it printed."""
+
     status: int
     output: str
     errors: str
@@ -4062,6 +4261,7 @@ async def run_program(
     timeout: float = REPLY_WAIT_S,
     environment: Mapping[str, str] | None = None,
 ) -> Result:
+    """Runs a program to its end without blocking the loop. It refuses at the timeout."""
     process = host.launch(argv, cwd, environment or host.environment)
     process.stdio.write(stdin)
     process.stdio.end_input()
@@ -4081,6 +4281,7 @@ async def run_program(
 
 
 async def output_of(host: Host, *argv: str, **options: Any) -> str:
+    """Runs a program, and returns what it printed. It refuses if the program fails."""
     result = await run_program(host, *argv, **options)
     if result.status:
         raise Refusal(f"{argv[0]}: {result.errors or f'exit status {result.status}'}")
@@ -4120,7 +4321,7 @@ async def terminal_readers(host: Host, group: int, terminal: str) -> set[int]:
 
 
 def open_files(pid: int) -> Iterator[str]:
-    """It finds none where there is no /proc."""
+    """Yields the paths that a process has open. Where there is no /proc, it finds none."""
     for descriptor in names_in(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
             yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
@@ -4167,7 +4368,10 @@ LOCAL_SHELLS = (*SHELLS, "tmux", "sudo", "su")
 
 
 class PlainUses(NamedTuple):
-    """The ways to run an agent that open no interface. Each field is a list of words."""
+    """The ways to run an agent that open no interface, which we do not wrap.
+
+    Each is a list of words.
+    """
 
     subcommands: str = ""
     flags: str = ""
@@ -4402,7 +4606,7 @@ def agent_for(word: str, user_profiles: Mapping[str, Message]) -> str:
 def with_values(
     arguments: Sequence[str], needs_one: Container[str], may_take: Callable[[str], float]
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each word of an agent's command line before "--". A flag comes with its values.
+    """Yields each word of an agent's command line before "--", a flag together with its values.
 
     may_take says how many values a flag has at most, of words that look like no flag or file.
     """
@@ -4425,11 +4629,13 @@ class AgentCommand(NamedTuple):
 
     @property
     def program(self) -> str:
+        """The name of the program that is really started, behind any launcher such as npx."""
         argv = [*self.launcher, *self.arguments]
         return os.path.basename(argv[launched_word(argv)]) if argv else ""
 
     @property
     def opens_an_interface(self) -> bool:
+        """False for a use such as `claude -p` or `codex login`, which needs no lock."""
         uses = AGENTS.get(self.name, Agent()).plain_uses
         if not (self.launcher and uses):
             return True
@@ -4459,7 +4665,7 @@ def launched_word(argv: Sequence[str], launchers: Mapping[str, str] = LAUNCHERS)
 
 
 def find_agent(argv: list[str], told: str, user_profiles: Mapping[str, Message]) -> AgentCommand:
-    """told is what --agent says, if anything."""
+    """Works out which agent a command line starts. told is what --agent says, if anything."""
     uncut = AgentCommand(told, [], argv, is_out_of_reach=bool(argv))
     if not argv or uncut.program in REMOTE_SHELLS:
         return uncut
@@ -4520,12 +4726,16 @@ SIGNS_OF_AN_AGENT = [set_mode(mode, True).encode() for mode in (SYNC_MODE, SAVIN
 
 
 class Activity(enum.Enum):
+    """What an agent is doing, as ctl and the multiplexer are told. BLOCKED means at a dialog."""
+
     IDLE = "idle"
     WORKING = "working"
     BLOCKED = "blocked"
 
 
 class Dialog(enum.Enum):
+    """What, if anything, has taken the keyboard from the agent's editor."""
+
     NONE = "none"
     COMING = "coming"  # The agent has reported one, and not yet drawn it.
     DEFERRED = "deferred"  # The agent holds it back while its editor has a draft.
@@ -4536,6 +4746,7 @@ class Dialog(enum.Enum):
 
     @property
     def has_the_keys(self) -> bool:
+        """Whether the next key would answer it."""
         return self in (Dialog.ASKED, Dialog.SECRET, Dialog.OPENED)
 
 
@@ -4549,6 +4760,8 @@ class Menu(enum.Enum):
 
 
 class EditorState(enum.Enum):
+    """What the agent's own editor holds, as far as we can see."""
+
     UNKNOWN = "unknown"
     HIDDEN = "hidden"
     EMPTY = "empty"
@@ -4556,7 +4769,7 @@ class EditorState(enum.Enum):
 
 
 class Reading(NamedTuple):
-    """What one source says of the agent. Unknown is idle."""
+    """The agent's state at one moment, as one source tells it. With no source, it is idle."""
 
     source: str = "none"
     running: bool = False
@@ -4581,10 +4794,12 @@ class Reading(NamedTuple):
 
     @property
     def is_in_turn(self) -> bool:
+        """Whether the model itself is at work, and not only something that it left running."""
         return self.running and not self.is_in_background
 
     @property
     def is_at_rest(self) -> bool:
+        """Whether it neither runs nor shows a dialog."""
         return not self.running and self.dialog is Dialog.NONE
 
 
@@ -4599,11 +4814,12 @@ class AgentKeys(NamedTuple):
     lacks_our_commands: bool = False  # They do only because we take them back from there.
 
     def also_looking(self, *names: str) -> AgentKeys:
+        """Returns a copy in which these keys pass the lock too."""
         return self._replace(look=self.look.union(names))
 
 
 def prompt_on(before_cursor: str, echoes: bool, reads_lines: bool) -> Dialog:
-    """Whether a plain command, under --watch, waits for an answer."""
+    """Guesses whether a plain command, under --watch, waits for a yes, a no or a password."""
     if re.search(YES_OR_NO, before_cursor):
         return Dialog.ASKED
     if echoes or not re.search(PROMPT_END, before_cursor):
@@ -4613,7 +4829,7 @@ def prompt_on(before_cursor: str, echoes: bool, reads_lines: bool) -> Dialog:
 
 
 class Sight:
-    """Owns the agent's profile and the latest look at its screen, and matches patterns."""
+    """Matches the patterns of the agent's profile against a snapshot of its screen."""
 
     def __init__(self, host: Host, name: str, mirror: Mirror, complain: Show) -> None:
         self._host = host
@@ -4627,9 +4843,11 @@ class Sight:
         self._given_up: set[str] = set()
 
     def read_profile(self) -> None:
+        """Applies the user's changes to the profile again, after the settings were loaded."""
         self.agent = agent_named(self.agent.name, self._host.settings["agents"])
 
     def look(self) -> None:
+        """Takes a new snapshot of the screen."""
         screen = self._mirror.current()
         self._rows = list(filter(None, screen.texts()))
         self.text = "\n".join(self._rows)
@@ -4637,6 +4855,7 @@ class Sight:
         self._matches = {}
 
     def matches(self, pattern: str, text: str) -> bool:
+        """Matches a pattern against any text. A user's pattern that is too slow is switched off."""
         if not pattern or pattern in self._given_up:
             return False
         if pattern not in self.agent.users_patterns:
@@ -4650,6 +4869,7 @@ class Sight:
             return False
 
     def shows(self, pattern: str, last_rows: int = ALL_ROWS) -> bool:
+        """Whether the snapshot's last rows match a pattern. Blank rows are left out."""
         if (pattern, last_rows) not in self._matches:
             text = "\n".join(self._rows[-last_rows:])
             self._matches[pattern, last_rows] = self.matches(pattern, text)
@@ -4657,11 +4877,13 @@ class Sight:
 
     @property
     def is_blocked(self) -> bool:
+        """Whether the screen shows a dialog."""
         is_drawn = self.shows(self.agent.blocked_screen, self.agent.screen_rows)
         return is_drawn and not self.shows(self.agent.side_screen)
 
     @property
     def has_editor(self) -> bool:
+        """Whether the screen shows the agent's editor."""
         return self.shows(self.agent.editor_screen)
 
     @property
@@ -4683,7 +4905,7 @@ class Sight:
 
 
 class TitleSource:
-    """Owns the window's title and the progress bar, as the agent last set them."""
+    """The agent's state according to the window's title and the progress bar."""
 
     def __init__(self, sight: Sight) -> None:
         self._sight = sight
@@ -4700,7 +4922,11 @@ class TitleSource:
 
 
 class StatusSource:
-    """Owns what a program has reported by OSC 7501. The record with no id is its main one."""
+    """The agent's state according to its reports by OSC 7501.
+
+    A report with no id is about the agent itself, and one with an id about a task of its own. The
+    agent runs if its own report says so, but a dialog counts whichever report has it.
+    """
 
     def __init__(self, idle_message: str) -> None:
         """A report of work counts as idle if its message matches idle_message."""
@@ -4723,6 +4949,7 @@ class StatusSource:
 
     @property
     def reading(self) -> Reading | None:
+        """None until the first report, and after all have been cleared."""
         if not self._records:
             return None
         reading = Reading("status", self._is_running, runs=self._runs, reports=self._reports)
@@ -4732,11 +4959,13 @@ class StatusSource:
         return reading._replace(outcome=self._outcome)
 
     def clear(self, name: str = "") -> None:
+        """Forgets one id and those below it, or with no id everything."""
         for other in list(self._records):
             if not name or f"{other}/".startswith(f"{name}/"):
                 del self._records[other]
 
     def take(self, body: str) -> None:
+        """Parses a report's body, such as "state=blocked:id=7:msg=" and then base64."""
         fields = dict(field.partition("=")[::2] for field in body.split(":"))
         name = fields.get("id", "")
         state = fields.get("state", "")
@@ -4749,6 +4978,7 @@ class StatusSource:
             self._store(name, state, message)
 
     def _store(self, name: str, state: str, message: str) -> None:
+        """Records a report, and counts the runs and the dialogs that it begins."""
         old_state, old_message = self._records.get(name, ("", ""))
         was_running = self._is_running
         if name in self._records or not name or len(self._records) < STATUS_IDS_LIMIT:
@@ -4769,7 +4999,7 @@ class StatusSource:
 
 
 class HookSource:
-    """Owns what `ctl state` has said. It stands until any other source says something new."""
+    """The agent's state according to `ctl state`. It stands until another source has news."""
 
     def __init__(self) -> None:
         self.reading: Reading | None = None
@@ -4780,7 +5010,7 @@ class HookSource:
         self.reading = Reading("hook", activity is not Activity.IDLE, dialog)
 
     def follow(self, others: Reading) -> Reading:
-        """Gives the reading that counts."""
+        """Returns the hook's reading, or that of the other sources once they have news."""
         if (others.activity, others.reports) != (self._others.activity, self._others.reports):
             self.reading = None
         self._others = others
@@ -4788,7 +5018,7 @@ class HookSource:
 
 
 def guessed_reading(title: TitleSource, sight: Sight, was_running: bool) -> Reading:
-    """The title outranks the screen, and a dialog outranks work."""
+    """Reads the title and the screen. The title outranks the screen, and a dialog outranks work."""
     agent = sight.agent
     if title.is_blocked:
         # Gemini's title also asks for action when a command is only silent.
@@ -4809,7 +5039,7 @@ def guessed_reading(title: TitleSource, sight: Sight, was_running: bool) -> Read
 
 
 class ReportedDialog:
-    """Owns whether a dialog that was reported is on the screen yet.
+    """Works out whether a dialog that the agent has reported is on its screen yet.
 
     Claude and Codex report one before they show it, and an Esc in between kills the turn.
     """
@@ -4822,6 +5052,10 @@ class ReportedDialog:
         self.state = Dialog.ASKED
 
     def follow(self, question: int, title: TitleSource) -> None:
+        """Moves state on.
+
+        While the editor still shows, the dialog is coming, and later deferred.
+        """
         sight = self._sight
         now = self._clock.now
         is_back_at_editor = sight.has_editor and self.state is Dialog.ASKED
@@ -4840,7 +5074,10 @@ class ReportedDialog:
 
 
 class ShellLookout:
-    """Owns the signs that an agent behind ssh or a shell has died, while the wrapper runs on."""
+    """Notices that an agent behind ssh or a shell has died in mid-run, so that the lock opens.
+
+    Such an agent never reports its end, and the wrapper runs on.
+    """
 
     def __init__(self, clock: Host, sight: Sight) -> None:
         self._clock = clock
@@ -4850,6 +5087,7 @@ class ShellLookout:
         self.has_shell = False
 
     def note_output(self, data: bytes, is_running: bool) -> None:
+        """Restarts the wait for a silence. A working agent never stops drawing for long."""
         if any(sign in data for sign in SIGNS_OF_AN_AGENT):
             self.note_agent()
         if is_running:
@@ -4866,7 +5104,7 @@ class ShellLookout:
         self._saw_line_editor = True
 
     def finds_a_shell(self, is_running: bool) -> bool:
-        """It looks once, after a silence."""
+        """Looks once, after a silence in a run, and returns whether a shell's prompt shows."""
         if not has_passed(self.deadline, self._clock.now):
             return False
         self.deadline = None
@@ -4878,7 +5116,7 @@ class ShellLookout:
 
 
 class Signals:
-    """Owns the sources that the pty gives, and hands each report to its source."""
+    """Holds the sources that the pty gives us, hands each report to its source, and ranks them."""
 
     def __init__(self, host: Host, sight: Sight, idle_message: str) -> None:
         self._host = host
@@ -4892,6 +5130,7 @@ class Signals:
         self._logged: dict[str, str] = {}  # the last report of each kind
 
     def report(self, sequence: bytes) -> None:
+        """Takes one sequence that OutputFilter has picked out of the agent's output."""
         body = sequence[2:].removesuffix(ST).removesuffix(BEL).decode(errors="replace")
         code, _, rest = body.partition(";")
         if code in REPORT_NAMES and rest != self._logged.get(code):
@@ -4913,6 +5152,7 @@ class Signals:
                 self.shell.note_agent()  # Gemini draws no frames, so this is its sign of life.
 
     def take_hook(self, activity: Activity) -> None:
+        """Takes what `ctl state` says."""
         self.hook.take(activity)
         self.has_reported = True
         self.shell.note_agent()
@@ -4928,7 +5168,7 @@ class Signals:
             self._dialog.follow(reported.question, self.title)
 
     def reading(self, was_running: bool) -> Reading:
-        """A report outranks the title and the screen."""
+        """Returns the agent's state by its pty. A report outranks the title and the screen."""
         reading = self.status.reading or guessed_reading(self.title, self.sight, was_running)
         if self.shell.has_shell and reading.source == "screen":
             return Reading()  # The dead agent's last screen is still there.
@@ -4963,7 +5203,10 @@ NEWLINE_KEYS = ("shift+enter", "alt+enter", "ctrl+j")
 
 
 class LineEditor:
-    """Owns a text and a cursor. The text is UTF-32 in a bytearray, so that no key copies it."""
+    """An editable text with a cursor.
+
+    It is stored as UTF-32 in a bytearray, so no key copies it.
+    """
 
     def __init__(self, text: str = "") -> None:
         self._buffer = bytearray()
@@ -4979,14 +5222,16 @@ class LineEditor:
         return self.part(0, len(self))
 
     def part(self, start: int, end: int) -> str:
+        """Returns the characters between two indices, without decoding the whole text."""
         data = self._buffer[max(0, start) * CHARACTER_BYTES : end * CHARACTER_BYTES]
         return data.decode("utf-32-le")
 
     def replace(self, text: str) -> None:
+        """Replaces the whole text, and puts the cursor at its end."""
         self._splice(0, len(self), printable(text))
 
     def insert(self, text: str) -> None:
-        """Past the limit it inserts as much as fits, and refuses. No later piece then fits."""
+        """Inserts text at the cursor. Past the limit it inserts what fits, and then refuses."""
         room = max(0, INPUT_LIMIT - len(self))
         self._splice(self.cursor, self.cursor, printable(text[:room]))
         if len(text) > room:
@@ -5045,7 +5290,7 @@ class LineEditor:
     }
 
     def key(self, event: Event) -> bool:
-        """Says whether the key had a use here."""
+        """Applies a key, and returns whether it had a use here."""
         if event.name in self.MOVES:
             self.cursor = self.MOVES[event.name](self)
         elif event.name in self.DELETIONS:
@@ -5074,7 +5319,7 @@ class LineEditor:
     # ---- Drawing
 
     def frame(self, columns: int, most: int) -> Frame:
-        """The rows around the cursor. Only they are wrapped, however long the text is."""
+        """Returns the wrapped rows around the cursor, and no more than most of them."""
         room = max(1, columns - 3)
         # The start moves in whole steps, so that the rows do not wrap anew at each key.
         offset = max(0, (self.cursor // EDITOR_REACH - 1) * EDITOR_REACH)
@@ -5114,12 +5359,16 @@ RELOCK_AFTER_ENTER_S = 5.0
 
 
 class State(enum.Enum):
+    """The state of the lock."""
+
     IDLE = "idle"  # keys pass
     WATCH = "watch"  # the lock is shut
     OVERRIDE = "override"  # the agent works, and the user has unlocked
 
 
 class Cause(enum.Enum):
+    """What can change it: a run starts, a run settles, the toggle, or a time without keys."""
+
     STARTED = "started"
     SETTLED = "settled"
     TOGGLED = "toggled"
@@ -5137,7 +5386,7 @@ TRANSITIONS = {
 
 
 class Lock:
-    """Owns the state, and the time at which an unlock lapses."""
+    """The lock's state. It follows the agent's runs, and shuts again when an unlock is not used."""
 
     def __init__(self, host: Host, is_forced: bool) -> None:
         """With is_forced, the settings cannot switch it off."""
@@ -5169,12 +5418,14 @@ class Lock:
             self.opened_at = self._clock.now
 
     def enable(self, enabled: bool) -> None:
+        """Switches the automatic lock on or off, for this wrapper only."""
         if enabled != self.enabled:
             self.enabled = enabled
             self._is_pinned = False
             self.state = State.WATCH if enabled and self.running else State.IDLE
 
     def follow(self, running: bool) -> None:
+        """Takes whether the agent runs. Only a change does anything."""
         if running == self.running:
             return
         self.running = running
@@ -5188,12 +5439,14 @@ class Lock:
             self._advance(Cause.SETTLED)
 
     def toggle(self, lapses: bool) -> None:
+        """Opens or shuts the lock. With lapses, it shuts again after a time without keys."""
         self._is_pinned = False
         self._lapses = lapses
         self.note_key(has_submitted=False)
         self._advance(Cause.TOGGLED if self.running else Cause.SETTLED)
 
     def unlock(self, lapses: bool) -> None:
+        """Opens the lock, if it is shut. Without lapses, it stays open until the run ends."""
         if self.state is State.WATCH:
             self.toggle(lapses)
         elif lapses:
@@ -5209,22 +5462,26 @@ class Lock:
     # ---- Quiet
 
     def note_key(self, has_submitted: bool) -> None:
+        """Puts off the lapse of an unlock. After a prompt is submitted, that comes much sooner."""
         self._quiet_since = self._clock.now
         self.has_submitted = has_submitted
 
     def note_dialog(self, is_open: bool) -> None:
+        """An unlock does not lapse at a dialog, and its time starts again afterwards."""
         if self._in_dialog and not is_open:
             self._quiet_since = self._clock.now
         self._in_dialog = is_open
 
     @property
     def deadline(self) -> float | None:
+        """When an unlock will lapse, if it will."""
         quiet_s: float = self._settings["relockAfterMs"] / 1000
         if self.state is not State.OVERRIDE or self._in_dialog or not (self._lapses and quiet_s):
             return None
         return self._quiet_since + (RELOCK_AFTER_ENTER_S if self.has_submitted else quiet_s)
 
     def tick(self) -> None:
+        """Applies the time, and a change of the setting "enabled"."""
         if self._is_set_on != self._settings["enabled"]:
             self._is_set_on = self._settings["enabled"]
             self.enable(self._is_set_on or self._is_forced)
@@ -5283,24 +5540,30 @@ class View:
         self._focus.pop(self)
 
     async def finish(self) -> None:
-        """The agent has ended."""
+        """Clears away whatever the view has started, once the agent has ended."""
         self.hide()
 
     def follow(self, columns: int) -> None:
-        """Catches up with what has happened by itself."""
+        """Catches up with what has happened by itself. It is called before each frame."""
 
     def take(self, key: Event) -> None:
+        """Handles a key, while this view is on top."""
         raise NotImplementedError
 
     def mouse(self, event: Event) -> None:
-        """Only a view that covers the agent gets the mouse, and gives a frame."""
+        """Handles the mouse. Only a view that covers the agent gets it."""
 
     def frame(self, rows: int, columns: int) -> Frame:
+        """Returns what to draw. Only a view that covers the agent is asked."""
         return Frame([])
 
 
 class Focus:
-    """Owns the stack of views that have the keyboard, and the delay after a change of hands."""
+    """The stack of our views that can have the keyboard.
+
+    A key that comes just after the keyboard has changed hands was meant for whoever had it before.
+    So this also keeps the time until which the new owner takes none.
+    """
 
     def __init__(self, clock: Host) -> None:
         self._clock = clock
@@ -5319,6 +5582,7 @@ class Focus:
         return self.top if self.top and self.top.rank >= Rank.CHAT else None
 
     def push(self, view: View, cause: Handover = Handover.REQUESTED) -> None:
+        """Shows a view, in the place of its rank."""
         if view not in self.stack:
             self.stack.append(view)
             self.stack.sort(key=lambda each: each.rank)
@@ -5326,13 +5590,14 @@ class Focus:
                 self.change_hands(cause)
 
     def pop(self, view: View, cause: Handover = Handover.SUDDEN) -> None:
+        """Hides a view."""
         if view is self.top:
             self.change_hands(cause)
         if view in self.stack:
             self.stack.remove(view)
 
     def change_hands(self, cause: Handover, since: float | None = None) -> None:
-        """The delay counts from now, or from an earlier key."""
+        """Records that the keyboard has a new owner. The delay counts from since, or from now."""
         self.changed_at = self._clock.now
         self.changes += 1
         if cause is Handover.REQUESTED:
@@ -5366,6 +5631,7 @@ class Notices:
         self.dropped_key = ""  # Its name is empty if it was text.
 
     def say(self, text: Notice, seconds: float = NOTICE_S) -> None:
+        """Shows a message in the bottom row for some seconds."""
         self._text = one_line(str(text))
         self._text_until = self._clock.now + seconds
         self.forget_drop()
@@ -5374,6 +5640,7 @@ class Notices:
         self._text_until = NEVER
 
     def note_drop(self, key: Event, reason: Drop) -> None:
+        """Has the bottom row say that this key did nothing, and why."""
         self._drop = reason
         self.dropped_key = key.name if key.kind is not Kind.MOUSE else "click"
         self._drop_until = self._clock.now + LONG_NOTICE_S
@@ -5387,6 +5654,7 @@ class Notices:
 
     @property
     def drop(self) -> Drop | None:
+        """Why the last key was dropped, for as long as the row should say so."""
         return self._drop if self._clock.now < self._drop_until else None
 
     @property
@@ -5407,7 +5675,7 @@ Handler = Callable[[str], Union[str, Job, None]]
 
 
 class Command(NamedTuple):
-    """The handler gets what follows the name. It may refuse, or give a notice or a job."""
+    """A typed command. Its handler gets the text after the name, and returns a notice or a job."""
 
     feature: Feature  # An error in the handler ends it.
     names: str  # separated by spaces
@@ -5425,7 +5693,7 @@ class Command(NamedTuple):
 
     @property
     def takes_any_text(self) -> bool:
-        """If such a command is refused, the user's words must not be lost."""
+        """Whether the user's own words follow it. If it is refused, those must not be lost."""
         return self.usage not in ("[N]", self.usage.lower())
 
     def accepts(self, operand: str) -> bool:
@@ -5434,7 +5702,7 @@ class Command(NamedTuple):
         return self.takes_any_text or operand in ["", *re.findall(r"\w+", self.usage)]
 
     def run(self, operand: str, show: Show) -> bool:
-        """Shows what the handler has to say, or why it refused. Says whether it went ahead."""
+        """Runs it, and shows its notice or why it refused. Returns whether it went ahead."""
         try:
             self.feature.require()
             if not self.accepts(operand):
@@ -5451,7 +5719,7 @@ class Command(NamedTuple):
 
 
 class Commands:
-    """Owns the one table of typed commands."""
+    """The one table of typed commands. Each feature adds its own."""
 
     def __init__(self) -> None:
         self._table: list[Command] = []
@@ -5460,9 +5728,11 @@ class Commands:
         self._table += commands
 
     def at(self, place: TypedIn) -> list[Command]:
+        """Returns the commands that can be typed in this place."""
         return [command for command in self._table if place & command.places]
 
     def named(self, name: str, place: TypedIn) -> Command | None:
+        """Returns the command of this name, if it can be typed in this place."""
         # An input method may type the name in full-width letters.
         name = unicodedata.normalize("NFKC", name[:COMMAND_NAME_LIMIT])
         return next((each for each in self.at(place) if name in each.names.split()), None)
@@ -5477,7 +5747,7 @@ class Commands:
         ]
 
     def parse(self, text: str, place: TypedIn) -> tuple[Command, str] | None:
-        """The command that text is, and its operand. "/lock the door" is none."""
+        """Returns the command that text is, and its operand. "/lock the door" is no command."""
         if not text.startswith(SLASHES) or text[1:2].isspace():
             return None
         name, operand = first_word(text[1:])
@@ -5519,6 +5789,7 @@ ENTERS = ("enter", "alt+enter")
 
 
 def is_typing(key: Event) -> bool:
+    """Whether this is text or a paste, and no key such as Enter or Left."""
     return bool(key.text) or key.kind is Kind.PASTE
 
 
@@ -5535,13 +5806,14 @@ def is_wide(char: str) -> bool:
 
 
 def is_sentence(text: str) -> bool:
-    """Languages that are written in wide characters put no spaces between their words."""
+    """Whether text looks like more than one word. Wide scripts put no spaces between words."""
     if re.search(SIGN_OF_A_SENTENCE, text):
         return True
     return not text.isascii() and sum(map(is_wide, text)) >= 2
 
 
 def is_stray(text: str) -> bool:
+    """Whether text looks like keys that were brushed: one word, and no command."""
     return not (is_sentence(text) or text.startswith(SLASHES))
 
 
@@ -5564,6 +5836,7 @@ class Line:
 
     @property
     def is_open(self) -> bool:
+        """Whether it holds text that Enter has not ended."""
         return bool(self) and self.ended_at is None
 
     @property
@@ -5580,7 +5853,7 @@ class Line:
         return self.editor.part(self.editor.cursor - 1, self.editor.cursor)
 
     def edit(self, key: Event, follows_a_pause: bool = False) -> bool:
-        """Says whether the key had a use here. It refuses text past the limit."""
+        """Returns whether the key had a use here. It refuses text past the limit."""
         cursor = self.editor.cursor
         if is_typed_slash(key) and (follows_a_pause or not cursor):
             self._command_starts.append(cursor)
@@ -5605,10 +5878,12 @@ class Line:
         ]
 
     def end(self, now: float, is_meant: bool = True) -> None:
+        """Ends the line, as Enter does. It still shows for a while, but takes no more keys."""
         self.ended_at = now
         self._is_meant = is_meant
 
     def reopen(self) -> None:
+        """Opens an ended line again, as a sentence, so that it keeps the keys from a dialog."""
         self.ended_at = None
         self._is_reopened = True
 
@@ -5658,7 +5933,7 @@ class Rest:
         return self.pieces[-1].text[-1:]
 
     def edit(self, key: Event, follows_a_pause: bool) -> bool:
-        """Says whether the key had a use here. It refuses text past the limit."""
+        """Returns whether the key had a use here. It refuses text past the limit."""
         if key.name and key.name not in REST_KEYS:
             return False
         if key.name == "backspace" and self.pieces and is_typed_text(self.pieces[-1]):
@@ -5677,6 +5952,7 @@ class Rest:
         return True
 
     def add(self, piece: Event) -> None:
+        """Appends a piece. Typing joins the typing before it, and a paste its earlier pieces."""
         pieces = self.pieces
         if pieces and len(pieces) != self._command_index:
             is_more_typing = is_typed_text(piece) and is_typed_text(pieces[-1])
@@ -5686,6 +5962,7 @@ class Rest:
             pieces.append(piece)
 
     def possible_commands(self) -> list[str]:
+        """Returns the last piece, if that began with a slash after a pause."""
         is_last = bool(self.pieces) and self._command_index == len(self.pieces) - 1
         return [self.pieces[-1].text] if is_last and is_typed_text(self.pieces[-1]) else []
 
@@ -5698,12 +5975,13 @@ class Rest:
         return self.pieces.popleft()
 
     def row(self, room: int) -> Row:
+        """Returns the pieces as one row, in which an editing key shows by its name."""
         shown = [piece.text[-room:] or f"‹{piece.name.title()}›" for piece in self.pieces]
         return LineEditor("…" + "".join(shown[-room:])).row(room)
 
 
 class Draft:
-    """What the bottom row holds, which is a line or a rest, and the texts that have left it."""
+    """The text in the bottom row, which is a line or a rest, and the texts that have left it."""
 
     def __init__(self, clock: Host, lock: Lock) -> None:
         self._clock = clock
@@ -5731,12 +6009,13 @@ class Draft:
 
     @property
     def has_hidden_stray(self) -> bool:
+        """Whether a stray has gone that the next key could still bring back."""
         return bool(self._stray)
 
     # ---- Keys
 
     def bring_back_stray(self, key: Event) -> None:
-        """Call it before each key that does more than scroll, and note_key afterwards."""
+        """Makes a stray that has gone the line again, if this key could follow a word."""
         if not self._stray:
             return
         follows_a_word = key.text.startswith(BEGINS_WITH_A_SEAM) or key.continues
@@ -5752,7 +6031,7 @@ class Draft:
         self.has_paused = False
 
     def edit(self, key: Event, continues_a_sentence: bool) -> bool:
-        """Says whether the key had a use here."""
+        """Returns whether the key had a use here."""
         if self.line.is_open:
             return self.line.edit(key, self.has_paused)
         if self.rest or continues_a_sentence:
@@ -5764,12 +6043,13 @@ class Draft:
         return self.line.edit(key)
 
     def begin(self, line: Line) -> None:
+        """Replaces the line. The old one is kept for /restore."""
         self.put_away()
         self._stray = Line()
         self.line = line
 
     def remove_command(self, text: str) -> None:
-        """Text before it in the line is put away. A rest keeps waiting for its first half."""
+        """Removes a command that has been run. Any text before it is kept for /restore."""
         if self.line.is_open:
             self.line.drop_end(text)
             self.put_away()
@@ -5779,7 +6059,7 @@ class Draft:
     # ---- Between the line and the rest
 
     def queue(self, line: Line) -> None:
-        """On its way to the agent's editor, a text waits as a rest does."""
+        """Moves a line's text to the rest, from where it is inserted in the agent's editor."""
         for piece in line.pieces():
             self.rest.add(piece)
         if line is self.line:
@@ -5788,20 +6068,21 @@ class Draft:
             self._noticed_until_run = -1
 
     def turn_rest_into_line(self) -> None:
+        """For when the lock shuts over a rest, which can then no longer join its first half."""
         self.line = Line([*self.rest.pieces, *self.line.pieces()])
         self.rest = Rest()
 
     # ---- Going away
 
     def keep(self, line: Line) -> bool:
-        """Stores it for /restore, unless it is a stray. Says whether it did."""
+        """Stores it for /restore, unless it is a stray. Returns whether it did."""
         if line.is_stray:
             return False
         self.restorable.appendleft(line)
         return True
 
     def clear(self) -> bool:
-        """For the user's Esc. Says whether /restore can bring the text back."""
+        """Clears the row, as Esc does. Returns whether /restore can bring the text back."""
         line = self.line or Line(self.rest.pieces)
         if not self.line:
             self.rest = Rest()
@@ -5825,12 +6106,17 @@ class Draft:
         return self._key_at + (PAUSE_S if line.is_stray else ENDED_LINE_LIFE_S)
 
     def deadline(self, dialog_waits: bool) -> float | None:
+        """Returns when tick next has something to do."""
         pause_at = None if self.has_paused else self._key_at + PAUSE_S
         forget_at = self._key_at + STRAY_RETURN_S if self._stray else None
         return earliest(pause_at, forget_at, self._line_goes_at(dialog_waits))
 
     def tick(self, dialog_waits: bool) -> None:
-        """Only this notes a pause. So a stall of our own, with keys waiting unread, is none."""
+        """Notes a pause, and removes a line whose time is up.
+
+        Only this notes a pause, and it is not called while keys wait. So a stall of our own is
+        none.
+        """
         now = self._clock.now
         if now >= self._key_at + PAUSE_S:
             self.has_paused = True
@@ -5887,13 +6173,18 @@ OTHER_MODE_TIP = "--lock-mode interrupts lets typing through"
 
 
 class Presses:
-    """Owns the latest key, to tell when it comes again. Most terminals do not mark a repeat."""
+    """Tells a key that is held down from one that is pressed again, by its pace.
+
+    Most terminals do not mark a repeat. The second key may be either, so it is marked only as
+    `again`. A third that follows closely shows that the key is held.
+    """
 
     def __init__(self) -> None:
         self.latest = Event(Kind.KEY, b"", at=NEVER)
         self._is_down = False
 
     def mark(self, key: Event, now: float) -> Event:
+        """Returns the key with its time, and with whether it is, or may be, a repeat."""
         latest = self.latest
         pause = now - latest.at
         follows_closely = latest.again and pause <= SECOND_REPEAT_S
@@ -5909,12 +6200,16 @@ class Presses:
         return self.latest
 
     def release(self, event: Event) -> None:
+        """Notes that a key has gone up, if the terminal says so. Its next is then a new press."""
         if event.base_key == self.latest.base_key:
             self._is_down = False
 
 
 class AgentInput:
-    """Owns the way to the agent: what has been sent, and what must wait before it is."""
+    """Writes to the agent, and knows how long the next key must wait behind what was written.
+
+    It also holds the latest reading of the agent, by which keys are judged.
+    """
 
     def __init__(self, clock: Host, outbox: Outbox, takes_pastes: Callable[[], bool]) -> None:
         self._clock = clock
@@ -5931,13 +6226,16 @@ class AgentInput:
         self.shortcut_at = NEVER  # when it last got a key that could start another program
 
     def follow(self, reading: Reading, keys: AgentKeys) -> None:
+        """Stores the agent's state, and what keys do to it in that state."""
         self.reading = reading
         self.keys = keys
 
     def note_drawing(self) -> None:
+        """Records that the agent has just printed something."""
         self.drawn_at = self._clock.now
 
     def shows_the_effect_of(self, key_at: float) -> bool:
+        """Whether the agent has had the time to draw what a key at that moment did."""
         return self.drawn_at > key_at and self._clock.now >= key_at + DRAWING_LAG_S
 
     def expect(self, key: Event) -> None:
@@ -5947,6 +6245,7 @@ class AgentInput:
         self._has_press[key.base_key] = False
 
     def send(self, key: Event) -> None:
+        """Passes on a key of the user's, as it came."""
         self.outbox.add(key.raw)
         self._has_press[key.base_key] = True
         is_shortcut = "+" in key.name or key.name in FUNCTION_KEYS
@@ -5958,11 +6257,14 @@ class AgentInput:
         self.shortcut_at = self._clock.now
 
     def note_backlog(self) -> None:
-        """Its pty was full, so the report of a dialog may still be stuck in its write."""
+        """Makes keys wait a moment.
+
+        The pty was full, so a dialog's report may be stuck in a write.
+        """
         self._backlog_at = self._clock.now
 
     def release(self, event: Event, by_default: bool) -> None:
-        """A release goes where its press went."""
+        """Passes on a key's release if its press was passed on."""
         if self._has_press.pop(event.base_key, by_default):
             self.outbox.add(event.raw)
 
@@ -5972,17 +6274,19 @@ class AgentInput:
         self._inserted_at = self._clock.now
 
     def paste(self, text: str) -> None:
+        """Inserts text in the agent's editor, as a paste."""
         self.insert(as_paste(text, self._takes_pastes()))
 
     def note_answer(self, key: Event) -> None:
+        """Makes the next key wait a moment, to see whether this one has closed the dialog."""
         self._answer = key._replace(at=self._clock.now)
 
     def hold_keys(self, seconds: float) -> None:
-        """While we type into the agent, the user's keys wait."""
+        """Makes the user's keys wait, while we type into the agent."""
         self._held_until = self._clock.now + seconds
 
     def due(self, key: Event) -> float:
-        """The time from which this key can be judged."""
+        """Returns the time from which this key can be judged."""
         gap_s = ENTER_AFTER_PASTE_S if key.name in ENTERS else KEY_AFTER_PASTE_S
         caught_up_at = min(key.at, self._backlog_at) + BLOCKED_WRITE_S
         due = max(self._held_until, self._inserted_at + gap_s, caught_up_at)
@@ -5994,7 +6298,7 @@ class AgentInput:
 
 
 class Desk(NamedTuple):
-    """What everyone who takes keys works with."""
+    """The objects that everything which handles keys needs. It has no state of its own."""
 
     host: Host
     focus: Focus
@@ -6005,11 +6309,15 @@ class Desk(NamedTuple):
     draft: Draft
 
     def complain(self, notice: Notice) -> None:
+        """Shows a problem in the bottom row, for long enough to be read."""
         self.notices.say(notice, LONG_NOTICE_S)
 
 
 class AgentEditor:
-    """Owns what we know of the text in the agent's own editor, and moves the draft there."""
+    """Stands for the agent's own editor. It tracks the text there by the keys that we sent.
+
+    It also inserts the text of the bottom row there, after the toggle or a dialog.
+    """
 
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
@@ -6023,6 +6331,7 @@ class AgentEditor:
 
     @property
     def holds_text(self) -> bool:
+        """Whether text was typed there, and has been neither sent nor cleared since."""
         return bool(self._text)
 
     @property
@@ -6047,11 +6356,13 @@ class AgentEditor:
         return reading.prompt_is_free or reading.dialog is Dialog.DEFERRED
 
     def take(self, key: Event) -> None:
+        """Passes a key on, unless it is the Enter after a command of ours."""
         if not (key.name == "enter" and self._run_typed_command()):
             self._desk.agent.send(key)
             self._follow(key)
 
     def _follow(self, key: Event) -> None:
+        """Applies a key that the agent has had to our copy of its text."""
         adds_a_line = key.name == "enter" and self.latest.text.endswith("\\")
         submits = key.name in self._desk.agent.keys.submit and not adds_a_line
         self.latest = key._replace(at=self._desk.host.now)
@@ -6074,12 +6385,15 @@ class AgentEditor:
             self._text.key(key._replace(text=key.text[:FOLLOWED_TEXT_LIMIT]))
 
     def forget(self) -> None:
-        """The editor is empty."""
+        """Records that the editor is empty."""
         self._text.replace("")
         self.shows_history = False
 
     def _run_typed_command(self) -> bool:
-        """An agent that cannot be taught our commands would refuse them, so we take them back."""
+        """Runs a command of ours that was typed there, and erases it. Returns whether it did.
+
+        Only Pi can be taught our commands. Any other agent would refuse them.
+        """
         desk = self._desk
         if not (desk.agent.keys.lacks_our_commands and self._is_plainly_typed):
             return False
@@ -6098,6 +6412,7 @@ class AgentEditor:
     # ---- Moving the draft
 
     def receive_rest(self) -> None:
+        """Starts inserting the rest in the editor, a piece at a time."""
         self.is_receiving = bool(self._desk.draft.rest)
 
     def receive(self, line: Line) -> None:
@@ -6106,7 +6421,10 @@ class AgentEditor:
         self.receive_rest()
 
     def receive_next_piece(self) -> None:
-        """If a dialog or the lock comes between two pieces, the others stay in the row."""
+        """Inserts one piece.
+
+        If a dialog or the lock has come between, the others stay in the row.
+        """
         if self.is_reachable and self.takes_typing:
             self._insert(self._desk.draft.rest.pop_first())
             self.receive_rest()
@@ -6117,6 +6435,7 @@ class AgentEditor:
         self.is_receiving = False
 
     def _insert(self, piece: Event) -> None:
+        """Writes one piece as it first came: a key as that key, and a paste as a paste."""
         agent = self._desk.agent
         if piece.name:
             agent.insert(piece.raw)
@@ -6155,6 +6474,7 @@ class Dialogs:
         self._chosen_at = NEVER  # by a key that may pick an option all alone
 
     def update(self, before: Reading, reading: Reading) -> None:
+        """Compares two readings, and handles a dialog that has opened, closed or changed."""
         if (before.dialog, before.question) == (reading.dialog, reading.question):
             return
         now = self._desk.host.now
@@ -6175,6 +6495,7 @@ class Dialogs:
             self._desk.focus.change_hands(cause, since)
 
     def _open(self, reading: Reading) -> None:
+        """Hands the keyboard to a dialog. Keys wait a moment, unless the user expects it."""
         if self._is_next_step(reading):
             self._change_hands(Handover.REQUESTED)
         elif self._was_opened_by_user(reading):
@@ -6204,6 +6525,10 @@ class Dialogs:
         return used_a_shortcut or not self._editor.holds_text
 
     def _close(self, before: Reading, is_replaced: bool) -> None:
+        """Takes the keyboard back from a dialog.
+
+        An answer that it has cut short moves to the line.
+        """
         came_in_a_run = before.running and before.dialog is not Dialog.OPENED
         self._change_hands(Handover.SUDDEN if came_in_a_run else Handover.REQUESTED)
         answer = self._answer
@@ -6220,13 +6545,16 @@ class Dialogs:
             self.turn_away()
 
     def turn_to(self) -> None:
+        """Records that the user has turned to the dialog, so that keys go to it."""
         self.phase = DialogPhase.TURNED_TO
 
     def turn_away(self) -> None:
+        """Records that the user is typing a sentence, which keeps the keys from a dialog."""
         if self.phase is DialogPhase.TURNED_TO:
             self.phase = DialogPhase.UNSEEN
 
     def note_enter_in_line(self) -> None:
+        """Keeps the keys from a dialog for a moment, in case another sentence follows."""
         self._entered_at = self._desk.host.now
         if self._desk.agent.reading.dialog.has_the_keys:
             self._desk.focus.change_hands(Handover.AFTER_ENTER)
@@ -6235,6 +6563,7 @@ class Dialogs:
         self._answer = Line()
 
     def answer_with(self, key: Event) -> None:
+        """Passes a key to the dialog, and keeps a copy in case that closes in mid-answer."""
         desk = self._desk
         desk.agent.send(key)
         is_secret = desk.agent.reading.dialog is Dialog.SECRET
@@ -6248,7 +6577,7 @@ class Dialogs:
         if desk.lock.state is not State.IDLE and key.name not in EDITING_KEYS:
             desk.agent.note_answer(key)
 
-    # ---- The rest of a password
+    # ---- A password whose prompt has gone
 
     @property
     def discards_until(self) -> float:
@@ -6256,6 +6585,7 @@ class Dialogs:
         return self._key_at + PASSWORD_REST_S if is_discarding else NEVER
 
     def discard(self, key: Event) -> None:
+        """Drops a key that may belong to a password whose prompt has gone."""
         self._key_at = self._desk.host.now
         if key.name in ANSWERING_KEYS:
             self.stop_discarding()
@@ -6266,7 +6596,11 @@ class Dialogs:
 
 
 class Pointer:
-    """Owns the state of the mouse's button, and decides which reports reach the agent."""
+    """Decides which mouse reports reach the agent.
+
+    A click could answer a dialog or press a stop button, so the lock holds it back. Scrolling and
+    selecting pass.
+    """
 
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
@@ -6275,12 +6609,17 @@ class Pointer:
         self._focusing_until = NEVER  # A click before then is the one that focuses the window.
 
     def note_focus(self, has_focus: bool) -> None:
+        """Records that the window has gained or lost the focus.
+
+        The click that does so answers nothing.
+        """
         self._focusing_until = self._desk.host.now + FOCUS_CLICK_S if has_focus else math.inf
 
     def note_key(self) -> None:
         self._focusing_until = NEVER
 
     def take(self, event: Event, is_locked: bool, is_harmless: bool) -> None:
+        """Passes a report on or drops it. is_harmless says that a click there changes nothing."""
         press = self._undecided
         if event.name in ("press", "button"):
             self._press(event, is_locked, is_harmless)
@@ -6336,7 +6675,7 @@ MAY_REPEAT = True
 
 
 class Router:
-    """Gives each key to whoever has the keyboard, by the table ROUTES at its end."""
+    """Returns each key to whoever has the keyboard, by the table ROUTES at its end."""
 
     def __init__(self, desk: Desk, editor: AgentEditor, dialogs: Dialogs) -> None:
         self._desk = desk
@@ -6387,7 +6726,7 @@ class Router:
 
     @property
     def command(self) -> tuple[Command, str, str] | None:
-        """The command that Enter would run, its operand, and its whole text."""
+        """The command that Enter would run, with its operand and its whole text."""
         part = self._desk.draft.open
         if part is None:
             return None
@@ -6415,7 +6754,7 @@ class Router:
             draft.put_away()
 
     def route(self, key: Event, owner: KeyOwner) -> bool:
-        """Says whether the key may act again while it is held down."""
+        """Returns whether the key may act again while it is held down."""
         desk = self._desk
         step = self._step_for(key, owner)
         self._last_was_dropped = False
@@ -6427,6 +6766,7 @@ class Router:
             return False
 
     def _step_for(self, key: Event, owner: KeyOwner) -> Callable[[Router, Event], bool | None]:
+        """Returns the step that this key takes. Two guards come before the table."""
         if owner in (*EDITOR_OWNERS, KeyOwner.LINE) and self._is_left_over(key):
             return Router._drop_as_too_soon
         if owner in EDITOR_OWNERS and self._would_send_half_a_sentence(key):
@@ -6438,6 +6778,7 @@ class Router:
         return steps["any"]
 
     def _is_of_kind(self, key: Event, kind: str) -> bool:
+        """Whether a key is of one of the kinds that ROUTES names."""
         keys = self._desk.agent.keys
         if kind == "edit":
             return is_typing(key) or key.name in LINE_KEYS
@@ -6513,6 +6854,7 @@ class Router:
             self._drop(key, Drop.WOULD_STOP)
 
     def _drop_unless_at_menu(self, key: Event) -> None:
+        """Lets an Esc through that only closes a menu, but no second one before that is drawn."""
         desk = self._desk
         is_drawn = self._escaped_at == NEVER or desk.agent.shows_the_effect_of(self._escaped_at)
         if key.name == "escape" and desk.agent.reading.menu is not Menu.NONE and is_drawn:
@@ -6527,6 +6869,7 @@ class Router:
     # ---- Steps of the line
 
     def _to_line(self, key: Event) -> bool | None:
+        """Returns a key to the line, or to the rest of a sentence that a dialog has cut."""
         desk = self._desk
         editor = self._editor
         is_cut_by_a_dialog = editor.holds_text and editor.takes_typing and not editor.is_reachable
@@ -6540,7 +6883,7 @@ class Router:
         return MAY_REPEAT
 
     def _try_for_a_command(self, key: Event) -> bool:
-        """In GUARD, the row has just offered /stop, which must work whatever the editor holds."""
+        """Opens a line for a slash in GUARD, since the row has just offered /stop."""
         self._trial = Line()
         self._desk.draft.begin(self._trial)
         self._trial.edit(key)
@@ -6549,7 +6892,7 @@ class Router:
         return MAY_REPEAT
 
     def _end_trial_unless_a_command(self) -> None:
-        """Any other typing passes in GUARD, so it goes on to the editor as it was typed."""
+        """Moves that line to the editor once it can be no command, as typing passes in GUARD."""
         draft = self._desk.draft
         text = draft.line.editor.text
         may_be_a_command = self.command or self._desk.commands.could_become(text, TypedIn.LINE)
@@ -6566,6 +6909,10 @@ class Router:
         self._dialogs.turn_to()
 
     def _enter(self, key: Event) -> None:
+        """Runs the line's command, or ends the line.
+
+        After a backslash it adds a new line instead.
+        """
         desk = self._desk
         draft = desk.draft
         if key.name == "enter" and draft.open and draft.open.before_cursor == "\\":
@@ -6634,7 +6981,10 @@ class Router:
 
 
 class Keyboard:
-    """The queue of keys on their way. It keeps the lock and the dialogs in step with the agent."""
+    """Queues the user's keys, and lets each out to the Router once it can be judged.
+
+    It also keeps the lock and the dialogs in step with the agent.
+    """
 
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
@@ -6658,6 +7008,7 @@ class Keyboard:
 
     @property
     def owner(self) -> KeyOwner:
+        """Who would get a key that was pressed now."""
         return self.router.owner(self._desk.host.now)
 
     @property
@@ -6671,6 +7022,7 @@ class Keyboard:
         return max(0.0, latest + DELIVERY_QUIET_S - self._desk.host.now)
 
     async def until_quiet(self) -> None:
+        """Waits until the user has pressed no key for a while, so that we may type."""
         while self.quiet_in_s:
             await pause(self.quiet_in_s)
 
@@ -6705,7 +7057,7 @@ class Keyboard:
     # ---- Input
 
     def on_key(self, event: Event) -> None:
-        """For a key, a paste or a release."""
+        """Takes a key, a paste or a release from the terminal."""
         if event.kind is Kind.RELEASE:
             self._presses.release(event)
         else:
@@ -6715,10 +7067,11 @@ class Keyboard:
         self.pointer.note_key()
 
     def offer_again(self, *keys: Event) -> None:
-        """For keys that a view took, and that were not its own after all."""
+        """Queues keys again that a view has taken, and that were not its own after all."""
         self._waiting.extendleft(key._replace(again=False, repeat=False) for key in reversed(keys))
 
     def on_mouse(self, event: Event, is_harmless: bool) -> None:
+        """Takes a mouse report. is_harmless says that a click at its place changes nothing."""
         if view := self._desk.focus.cover:
             view.feature.call(view.mouse, event)
             return
@@ -6754,6 +7107,7 @@ class Keyboard:
 
     @property
     def _next_key_at(self) -> float | None:
+        """When the next key may leave the queue."""
         if self.editor.is_receiving:
             return self._desk.agent.due(NEW_LINE)  # Each piece waits as any typing does.
         if not self._waiting:
@@ -6774,6 +7128,7 @@ class Keyboard:
                 self._let_out(self._waiting.popleft())
 
     def _let_out(self, key: Event) -> None:
+        """Handles one key from the queue. A repeat that could do harm is dropped here."""
         desk = self._desk
         if key.kind is Kind.RELEASE:
             passes = self.router.owner(key.at) not in (*LOCKED_OWNERS, KeyOwner.VIEW)
@@ -6805,6 +7160,7 @@ class Keyboard:
         return self.router.typing_passes and self.router.owner(key.at) is KeyOwner.LINE
 
     def _press(self, key: Event) -> None:
+        """Runs a key of ours, or routes any other, and remembers what this press has done."""
         desk = self._desk
         desk.agent.expect(key)
         self._changes_before_press = desk.focus.changes
@@ -6827,7 +7183,7 @@ class Keyboard:
         desk.draft.note_key()
 
     def _only_scrolls(self, key: Event) -> bool:
-        """Such a key makes no difference to the line, nor to the lapse of an unlock."""
+        """Whether a key only looks, and so counts for neither the line nor an unlock's lapse."""
         if not key.name:
             return False
         edits_the_line = key.name in LINE_KEYS and self._desk.draft.open is not None
@@ -6855,6 +7211,7 @@ class Keyboard:
         return self._desk.agent.reading.dialog not in (Dialog.NONE, Dialog.PROGRAM)
 
     def tick(self) -> None:
+        """Does what has become due by time alone."""
         desk = self._desk
         if has_passed(self._rejoin_at, desk.host.now):
             self._rejoin_at = None
@@ -6869,6 +7226,7 @@ class Keyboard:
 
     @property
     def deadline(self) -> float | None:
+        """When tick next has something to do."""
         desk = self._desk
         return earliest(
             self._next_key_at,
@@ -6920,6 +7278,10 @@ class LockCommands:
         return desk.lock.state is not State.IDLE or is_soon_after_a_run or speaks_of_text
 
     def _toggle(self) -> None:
+        """Opens or shuts the lock.
+
+        If the row holds text, it unlocks and moves that to the editor.
+        """
         desk = self._desk
         if not desk.draft and desk.lock.state is State.IDLE:
             if desk.draft.has_put_text_away:
@@ -6975,12 +7337,12 @@ class LockCommands:
 
 
 def key_label(name: str) -> str:
-    """A key's name as it is written on the screen."""
+    """Returns a key's name as we show it, such as "Ctrl+C"."""
     return name.title().replace("Escape", "Esc")
 
 
 def toggle_keys(settings: Settings) -> list[str]:
-    """A key of the user's replaces both of ours."""
+    """Returns the keys that toggle the lock. A key of the user's replaces both of ours."""
     if "toggleKey" in settings.origins or settings["sideChatKey"] == SECOND_TOGGLE:
         return [settings["toggleKey"]]
     return [settings["toggleKey"], SECOND_TOGGLE]
@@ -6999,6 +7361,7 @@ LONG_RUN_S = 10.0
 
 
 def duration(seconds: float) -> str:
+    """Returns a time as 45s, 3m07s or 1h05m."""
     minutes, seconds = divmod(max(0, int(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:
@@ -7007,7 +7370,10 @@ def duration(seconds: float) -> str:
 
 
 class Status(NamedTuple):
-    """An empty text is something that is not known."""
+    """What this wrapper is doing, as ctl prints it.
+
+    An empty text is something that is not known.
+    """
 
     id: str = ""
     name: str = ""
@@ -7033,22 +7399,25 @@ class Status(NamedTuple):
 
     @property
     def ending(self) -> str:
+        """How the last run ended, such as "✓ done 3m07s", until the user's next key."""
         mark = RESULT_MARKS.get(self.result, "")
         return f"{mark}{self.result} {duration(self.took)}" if self.result else ""
 
     @property
     def summary(self) -> str:
+        """The state in one line, for the file of --log."""
         pattern = f" ({self.pattern})" if self.pattern else ""
         return f"{self.state.upper()}; {self.activity}, by {self.source}{pattern}"
 
 
 class StatusBoard:
-    """Owns the current Status."""
+    """Holds the current Status. Whoever cares watches `current` for a change."""
 
     def __init__(self, status: Status) -> None:
         self.current = status._replace(since=time.time())
 
     def publish(self, **fields: Any) -> None:
+        """Changes these fields, and restarts `since` if the state or the activity is new."""
         before = self.current
         status = before._replace(**fields)
         # A dialog has waited for as long as it has been open, whatever the lock did meanwhile.
@@ -7059,6 +7428,7 @@ class StatusBoard:
 
 
 def ring_for_news(settings: Settings, display: Display, before: Status, status: Status) -> None:
+    """Rings the bell at a new dialog and at the end of a long run, if the user wants that."""
     asks = status.activity == Activity.BLOCKED.value and before.activity != status.activity
     has_ended = status.took > LONG_RUN_S and not before.took
     if settings["bell"] and (asks or has_ended):
@@ -7098,7 +7468,10 @@ SHELL_QUOTING = r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\""""
 
 
 def shell_tokens(script: str) -> Iterator[tuple[str, str]]:
-    """The kind and text of each token. shlex is too slow, and knows no here-documents."""
+    """Yields the kind and the text of each token.
+
+    shlex is too slow, and knows no here-documents.
+    """
     token = re.compile(SHELL_TOKEN, re.DOTALL)
     delimiters: list[str] = []
     position = 0
@@ -7122,6 +7495,7 @@ def unquoted(word: str) -> str:
 
 
 def written_by_git(command: list[str]) -> list[str]:
+    """Returns the paths in the working tree that one git command may change."""
     start = launched_word(command, {"git": "-C -c"})
     folders = [value for option, value in zip(command, command[1:start]) if option == "-C"]
     verb, *words = command[start:]
@@ -7186,6 +7560,7 @@ def written_by_script(script: str) -> list[str]:
 
 
 def written_by_call(tool: str, arguments: Message, cwd: str) -> list[str]:
+    """Returns the absolute paths that a call of one of Pi's tools may write to."""
     paths = []
     if tool == "bash":
         paths = written_by_script(text_in(arguments, "command"))
@@ -7198,7 +7573,10 @@ def written_by_call(tool: str, arguments: Message, cwd: str) -> list[str]:
 
 
 def fingerprint(path: str) -> object:
-    """A value that differs once the file has changed. `sed -i` may rewrite one to no effect."""
+    """Returns a value that changes with the file's content.
+
+    `sed -i` may rewrite one to no effect.
+    """
     try:
         found = os.stat(path)
     except OSError:
@@ -7211,7 +7589,7 @@ def fingerprint(path: str) -> object:
 
 
 def fingerprints(paths: Iterable[str]) -> dict[str, object]:
-    """Those of some paths, and of the files that they match as a shell's patterns."""
+    """Returns the fingerprints of some paths, and of the files that they match as patterns."""
     import glob  # Few runs need it.
 
     matches = (match for path in paths for match in itertools.chain([path], glob.iglob(path)))
@@ -7221,18 +7599,19 @@ def fingerprints(paths: Iterable[str]) -> dict[str, object]:
 
 
 class WrittenFiles:
-    """Owns the paths that the main agent has written."""
+    """The files that the main agent has written, so that the side chat asks before it edits one."""
 
     def __init__(self) -> None:
         self._paths: dict[str, str] = {}  # by their folded form
 
     def note_call(self, tool: str, arguments: Message, cwd: str) -> None:
+        """Records what one of the main agent's tool calls writes."""
         self._paths.update({folded(path): path for path in written_by_call(tool, arguments, cwd)})
         while len(self._paths) > WRITTEN_FILES_LIMIT:
             del self._paths[next(iter(self._paths))]
 
     def touched_by(self, tool: str, arguments: Message, cwd: str) -> list[str]:
-        """Those that this call would change, relative to cwd."""
+        """Returns those of the files that this call would change, relative to cwd."""
         import fnmatch  # Few runs need it.
 
         targets = list(map(folded, written_by_call(tool, arguments, cwd)))
@@ -7290,7 +7669,11 @@ NEVER_READ_ONLY = {"bash", "edit", "write", "powershell", "herdr_process"}
 
 
 class Lane:
-    """Owns what one chat may do, its prompts, and the count of its blocked calls in this turn."""
+    """What one side chat may do, and the prompts that tell its model so.
+
+    A chat is read-only unless the user switches edit mode on. Each blocked call is a strike, and
+    the second ends the turn, so that a model cannot go on trying ways round.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -7308,9 +7691,11 @@ class Lane:
                 self._prompts[key] = read_prompt(path)
 
     def learn(self, **facts: object) -> None:
+        """Stores values for the {{names}} in the prompts."""
         self._facts.update(facts)
 
     def fill(self, name: str, **facts: object) -> str:
+        """Returns the prompt of this name, with its {{names}} filled in."""
         known = {**self._facts, **facts}
         template = self._prompts[f"promptPack.{name}"]
         return re.sub(r"\{\{(\w+)\}\}", lambda found: str(known.get(found[1], found[0])), template)
@@ -7319,13 +7704,14 @@ class Lane:
         self.is_editing = not self.is_editing
 
     def apply(self, project: ProjectLayer, is_agreed: bool) -> None:
-        """What a project takes away needs nobody's agreement."""
+        """Applies a project's settings. What they take away needs no agreement of the user's."""
         self._project_excludes = project.excluded
         if is_agreed:
             self._project_allows = project.allowed
             self._prompts.update(project.prompts)
 
     def is_allowlisted(self, tool: str) -> bool:
+        """Whether the settings admit this tool to the read-only chat."""
         if tool in self._settings[EXCLUDED] or tool in self._project_excludes:
             return False
         is_listed = tool in self._settings[ALLOWLIST] or tool in self._project_allows
@@ -7339,18 +7725,19 @@ class Lane:
         return self._strikes >= STRIKES_THAT_END_A_TURN
 
     def block(self, tool: str) -> str:
-        """Counts a blocked call, and gives the reason for the model."""
+        """Counts a blocked call, and returns the reason for the model."""
         self._strikes += 1
         name = "laneReminders.escalated" if self.ends_the_turn else "laneReminders.base"
         return self.fill(name, tool=tool, count=self._strikes)
 
     def failure_note(self, tool: str) -> str:
+        """Returns what the model is told after a tool has failed, so that it repairs nothing."""
         if self.is_editing:
             return ""
         return self.fill("laneReminders.failedNote", tool=tool, count=self._strikes)
 
     def reminder(self) -> str:
-        """What goes with each question."""
+        """Returns the instructions that go with each question."""
         mode = EDIT_MODE_NOTE if self.is_editing else self.fill("laneReminders.preamble")
         return f"{self.fill('focusAnchor')}\n\n{mode}"
 
@@ -7371,7 +7758,7 @@ YES = "Yes"
 
 
 class ToolResult(enum.Enum):
-    """The value marks the call's title."""
+    """How a tool call of the side chat has ended. Each value is the form of that call's title."""
 
     DONE = "✓ {}"
     FAILED = "✗ {} · failed"
@@ -7380,6 +7767,8 @@ class ToolResult(enum.Enum):
 
 
 class Turn(NamedTuple):
+    """One message, tool call or result in a conversation."""
+
     role: str = ""  # user, assistant, tool, result, error, or what the agent calls the entry
     text: str = ""
 
@@ -7390,6 +7779,7 @@ class Turn(NamedTuple):
 
 
 def describe_call(name: str, arguments: Message) -> str:
+    """Returns a tool call in one line, such as "read src/app.py"."""
     keys = ("action", "command", "pattern", "query", "url", "path", "file_path")
     given = " ".join(filter(None, (text_in(arguments, key) for key in keys)))
     if arguments and not given:
@@ -7408,7 +7798,11 @@ class SourceLine(NamedTuple):
 
 
 class Transcript:
-    """Owns the chat's lines. They are only ever added, and the last may still be growing."""
+    """The lines that a side chat shows, each with its kind, such as "answer" or "code".
+
+    An answer streams in, so its Markdown blocks are recognised line by line. Lines are only ever
+    added, and the last may still be growing.
+    """
 
     def __init__(self) -> None:
         self.all: list[SourceLine] = []
@@ -7428,6 +7822,7 @@ class Transcript:
         return self._count
 
     def growing(self, with_details: bool) -> SourceLine | None:
+        """Returns the line that is still streaming in, if there is one to show."""
         is_hidden = self._growing_kind in DETAIL_KINDS and not with_details
         if not self._growing or is_hidden:
             return None
@@ -7435,6 +7830,7 @@ class Transcript:
         return SourceLine(self._count, kind, self._growing, self._growing_continues)
 
     def add(self, kind: str, text: str) -> None:
+        """Adds a whole text, such as a question or a tool's output. A very long one is cut."""
         if kind != "note":  # One can come in the middle of an answer, which then goes on.
             self.finish()
         if kind == "user" and self.all and self.all[-1].text:
@@ -7449,6 +7845,7 @@ class Transcript:
             self._append("note", "")
 
     def stream(self, delta: str, kind: str = "answer") -> None:
+        """Adds the next piece of an answer or of a thought."""
         if kind != self._growing_kind:
             self.finish()
             self._growing_kind = kind
@@ -7459,13 +7856,14 @@ class Transcript:
         self._growing = self._cut_down(rest)
 
     def finish(self) -> None:
+        """Ends the streaming text, and any code block or table that is open."""
         if self._growing:
             self._end_line(self._growing)
         self._fence = ""
         self._table = None
 
     def _cut_down(self, line: str) -> str:
-        """Ends all pieces of a line that is too long but the last, and gives that."""
+        """Ends all but the last piece of a line that is too long, and returns that piece."""
         if len(line) <= SOURCE_LINE_LIMIT:
             return line
         *pieces, last = (line[start:end] for start, end in breaks(line, SOURCE_LINE_LIMIT))
@@ -7475,6 +7873,7 @@ class Transcript:
         return last
 
     def _end_line(self, text: str) -> None:
+        """Adds a finished line of the stream, as code, a table's row or prose."""
         continues = self._growing_continues
         self._growing = ""
         self._growing_continues = False
@@ -7533,7 +7932,7 @@ class Transcript:
 
 
 class Question:
-    """A dialog in the chat. It owns the answer under way, which is text if there are no options."""
+    """A dialog in the side chat, with its answer so far. With no options, the answer is text."""
 
     def __init__(
         self, title: str, options: Sequence[str] = (), prefill: str = "", is_expected: bool = False
@@ -7555,6 +7954,7 @@ class Question:
         return {"y": YES, "n": no}.get(key.text.lower(), "")
 
     def take(self, key: Event) -> None:
+        """Handles a key. Enter, Esc, or a y or an n closes the question."""
         if key.name == "enter":
             self.answer = self.options[self.chosen] if self.options else self.editor.text
         elif option := self.option_for(key):
@@ -7569,13 +7969,19 @@ class Question:
 
 
 class StoredChat(NamedTuple):
+    """What is kept of a side chat: enough to show it again, and to tell a new process of it."""
+
     turns: Sequence[Turn] = ()
     unmerged: int = 0  # how many of the last turns
     with_history: bool = True
 
 
 class ChatLog:
-    """Owns what has been said in one chat, as turns and on its transcript, and its dialogs."""
+    """What has been said in one side chat. A back end writes here, and the view reads.
+
+    The turns are for storing, merging and exporting, and the transcript is for the screen. "News"
+    are the turns that no merge has taken yet.
+    """
 
     def __init__(self, earlier: StoredChat) -> None:
         self.with_history = earlier.with_history
@@ -7613,9 +8019,11 @@ class ChatLog:
         self.doing = doing
 
     def complain(self, problem: str) -> None:
+        """Shows an error in the chat."""
         self.transcript.add("error", problem)
 
     async def stream(self, text: str, is_thought: bool = False) -> None:
+        """Adds the next piece of the model's answer, or of its thinking."""
         if is_thought and not self._is_thinking:
             self.transcript.add("tool", "▸ thinking")
         self._is_thinking = is_thought
@@ -7629,11 +8037,13 @@ class ChatLog:
             self.transcript.stream(piece, "thought" if is_thought else "answer")
 
     async def end_message(self, whole: str) -> None:
+        """Ends one message of the model's, given its whole text."""
         if not self.streamed:  # Some models do not stream.
             await self.stream(whole)
         self.finish(whole)
 
     def finish(self, whole: str = "") -> None:
+        """Makes a turn of the answer so far."""
         self.transcript.finish()
         if text := whole or "".join(self.streamed):
             self.add(Turn("assistant", text))
@@ -7642,11 +8052,13 @@ class ChatLog:
         self._is_thinking = False
 
     def begin_call(self, call: str, tool: str, arguments: Message) -> None:
+        """Shows that a tool is running. call is the id by which end_call finds it."""
         self._is_thinking = False
         self.doing = describe_call(tool, arguments)
         self._titles[call] = self.doing
 
     def end_call(self, call: str, result: ToolResult, output: str, is_diff: bool = False) -> None:
+        """Adds a finished tool call, with its output."""
         self.doing = ""
         title = result.value.format(self._titles.pop(call, "a tool"))
         self.add(Turn("tool", title))
@@ -7657,9 +8069,11 @@ class ChatLog:
 
     @property
     def question(self) -> Question | None:
+        """The dialog that waits for the user, if any."""
         return next((each for each in self._questions if not each.is_closed), None)
 
     async def pose(self, question: Question, is_moot: Callable[[], object] = never) -> str | None:
+        """Asks the user, and returns the answer. None if they cancel, or is_moot turns true."""
         self._questions.append(question)
         try:
             await Until(lambda: question.is_closed or is_moot())
@@ -7669,6 +8083,7 @@ class ChatLog:
 
     @property
     def turns_so_far(self) -> list[Turn]:
+        """The turns, with the answer that is still streaming in."""
         unfinished = [Turn("assistant, unfinished", "".join(self.streamed))]
         return self.turns + unfinished if self.streamed else self.turns
 
@@ -7691,6 +8106,7 @@ class ChatLog:
 
     @property
     def stored(self) -> StoredChat:
+        """The part of the chat that is kept on disk."""
         turns = [turn for turn in self.turns if turn.is_lasting]
         return StoredChat(turns, len(self.unmerged), self.with_history)
 
@@ -7718,11 +8134,15 @@ LAST_WORDS_BYTES = 600
 
 
 class Session(NamedTuple):
+    """Names one conversation of the main agent."""
+
     id: str = ""
     file: str = ""  # A fork of Pi's keeps the id, so only both together name a conversation.
 
 
 class Merge(NamedTuple):
+    """Some turns of a side chat, as text, and the user's prompt to the main agent about them."""
+
     id: str = ""
     text: str = ""
     prompt: str = ""
@@ -7749,29 +8169,30 @@ class Delivery(enum.Enum):
 
 
 def timestamp(seconds: float) -> str:
-    """A time since the epoch, as Pi and Claude write it. Such texts sort as their times do."""
+    """Returns a time as Pi and Claude write it. Such texts sort as their times do."""
     whole = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
     return f"{whole}.{int(seconds % 1 * 1000):03}Z"
 
 
 def last_bytes(text: str, limit: int) -> str:
+    """Returns as much of the end of text as fits in limit bytes of UTF-8."""
     return text[-limit:].encode(errors="replace")[-limit:].decode(errors="ignore")
 
 
 def dialogue(turns: Iterable[Turn], limit: int) -> str:
-    """The newest of what the user and the assistant said."""
+    """Returns the newest of what the user and the assistant said, as one text."""
     said = [f"{role.title()}: {text}" for role, text in turns if role in ("user", "assistant")]
     return last_bytes("\n\n".join(said), limit)
 
 
 def recap(earlier: Iterable[Turn]) -> str:
-    """Tells a new process what was said in the chat before it."""
+    """Returns the text that tells a new process what was said in the chat before it."""
     so_far = dialogue(earlier, RECAP_BYTES)
     return f"This side chat so far:\n\n{so_far}" if so_far else ""
 
 
 def catch_up(turns: Sequence[Turn], is_complete: bool) -> str:
-    """Tells the side chat's model what the main conversation has gained."""
+    """Returns the text that tells the side chat's model what the main conversation has gained."""
     if not turns:
         return ""
     steps = "\n".join(f"[{role}] {text[:CATCH_UP_TURN_LIMIT]}" for role, text in turns)
@@ -7782,19 +8203,19 @@ def catch_up(turns: Sequence[Turn], is_complete: bool) -> str:
 
 
 def text_of(message: Message) -> str:
-    """A model's message has a text, or blocks of which some are text."""
+    """Returns the text of a model's message, whose content is a string or a list of blocks."""
     blocks = list_in(message, "content", dict)
     texts = (text_in(block, "text") for block in blocks if block.get("type") == "text")
     return text_in(message, "content") or "\n".join(texts)
 
 
 def last_words(process: Process) -> str:
-    """The end of what it wrote to stderr."""
+    """Returns the end of what a program wrote to stderr."""
     return without_sequences(process.errors.incoming[-LAST_WORDS_BYTES:].decode(errors="replace"))
 
 
 def pick_model(wanted: str, models: Sequence[str]) -> str:
-    """The model of that name, or the only one whose name holds it."""
+    """Returns the model of that name, or the only one whose name contains it, or refuses."""
     exact = [model for model in models if wanted in (model, model.partition("/")[2])]
     matches = exact or [model for model in models if wanted.lower() in model.lower()]
     if len(matches) == 1:
@@ -7805,7 +8226,7 @@ def pick_model(wanted: str, models: Sequence[str]) -> str:
 
 
 class ChatBackend:
-    """Owns one fork, and the process that answers on it. That is started again if it has died.
+    """One fork, and the process that answers on it. That is started again if it has died.
 
     A subclass launches its process, writes questions to it, and enters its lines in the log.
     """
@@ -7833,7 +8254,7 @@ class ChatBackend:
         self.is_stopped = False  # by the user
         self.failure = ""  # of the last answer
 
-    # ---- For each back end to give
+    # ---- What each back end must implement
 
     @property
     def model(self) -> str:
@@ -7849,10 +8270,11 @@ class ChatBackend:
         raise NotImplementedError
 
     async def models(self) -> list[str]:
+        """Returns the names of the models that the user can choose from."""
         raise NotImplementedError
 
     async def use_model(self, name: str) -> None:
-        """With no name, it follows the main agent's."""
+        """Chooses the model for the next question. With no name, it follows the main agent's."""
         raise NotImplementedError
 
     async def guards_files(self) -> bool:
@@ -7879,6 +8301,7 @@ class ChatBackend:
         return False
 
     async def stop(self) -> None:
+        """Stops the answer under way. A process that does not obey is ended."""
         self.is_stopped = True
         self._link.send(**self.interruption)
         if not await Until(lambda: not self.is_answering, STOP_WAIT_S):
@@ -7894,6 +8317,7 @@ class ChatBackend:
         self._finish()
 
     def close(self) -> None:
+        """Ends the process, and removes the fork."""
         self.suspend()
         remove_file(self._path)
 
@@ -7914,7 +8338,7 @@ class ChatBackend:
             self.failure = "" if self.is_stopped or self._lane.ends_the_turn else failure
 
     async def _ask_user(self, question: Question) -> str | None:
-        """The question lapses with the process, and with the answer that it came up in."""
+        """Asks in the chat. The question lapses with the process, or with its answer."""
         link = self._link
         was_answering = self.is_answering
 
@@ -7988,6 +8412,8 @@ class Step(enum.Enum):
 
 
 class Entry(NamedTuple):
+    """One thing that an agent's session log says, in our own terms."""
+
     step: Step
     text: str = ""
     at: str = ""  # as a timestamp, if the log has one
@@ -8054,7 +8480,7 @@ class Receipt:
     """What the agent's session log has shown of one prompt that we sent."""
 
     def __init__(self, text: str, before: Reading, can_be_shown: bool) -> None:
-        """before is the agent's state as it is sent. can_be_shown says that we can read a log."""
+        """before is the agent's state as it is sent. can_be_shown says that we can read its log."""
         self.text = text
         self.is_behind_a_run = before.is_in_turn
         self.can_be_shown = can_be_shown
@@ -8076,14 +8502,17 @@ class Receipt:
 
     @property
     def outcome(self) -> str:
+        """ "done", "error" or "interrupted", or "" while that is not known."""
         return OUTCOME_OF_PHASE.get(self.phase, "")
 
     @property
     def is_accepted(self) -> bool:
+        """Whether the agent has the prompt, if only in its queue."""
         return self.phase not in (Phase.TYPED, Phase.UNCONFIRMED)
 
     @property
     def has_arrived(self) -> bool:
+        """Whether the prompt has reached the conversation."""
         return self.phase not in NOT_ARRIVED
 
     @property
@@ -8106,6 +8535,7 @@ class Receipt:
     # ---- Entries
 
     def also_known_as(self, text: str) -> None:
+        """Adds another spelling under which the log may show this prompt."""
         self._spellings.add(without_spaces(text))
 
     def _is_old(self, entry: Entry) -> bool:
@@ -8113,6 +8543,7 @@ class Receipt:
         return bool(entry.at) and entry.at < self._sent_at
 
     def is_named_by(self, entry: Entry) -> bool:
+        """Whether this entry is our prompt, as it turns up in the log."""
         if self._is_old(entry) or entry.step not in BEFORE_ARRIVAL:
             return False
         if entry.step is Step.COMMAND:
@@ -8130,6 +8561,7 @@ class Receipt:
         return False
 
     def add(self, *entries: Entry) -> None:
+        """Applies the next entries of the log."""
         for entry in entries:
             if self.is_closed or self._is_old(entry):
                 continue
@@ -8183,31 +8615,37 @@ class Receipt:
                 self.phase = Phase.UNKNOWN
 
     def dismiss_tasks_told(self) -> None:
-        """For an agent whose log shows only later that its tasks ended within the turn."""
+        """Leaves the background phase, if the log has since shown that the tasks ended in time."""
         if self.phase is Phase.BACKGROUND and not self._tasks:
             self.phase = Phase.DONE if self.answer.strip() else Phase.UNKNOWN
 
     # ---- The agent's state
 
     def note_reading(self, reading: Reading) -> None:
+        """Records whether the agent's state shows a run since the prompt was sent."""
         if reading.is_in_turn or reading.runs != self._runs_before:
             self.has_run = True
 
     def note_unconfirmed(self) -> None:
+        """Lets whoever waits in `sent` go on, though nothing has confirmed the prompt."""
         if self.phase is Phase.TYPED:
             self.phase = Phase.UNCONFIRMED
 
     def close(self, refusal: str = "") -> None:
+        """Stops looking for more entries. A refusal says that the prompt did not go."""
         self.refusal = refusal or self.refusal
         self.is_closed = True
 
     def reopen(self) -> None:
-        """For one that closed in the background phase, to wait for the follow-up."""
+        """Opens a receipt again that closed in the background phase, to wait for the follow-up."""
         self.phase = Phase.RESUMED
         self.is_closed = False
 
     def conclude(self, reported_outcome: str) -> None:
-        """The log has fallen silent. A report of a failure counts, but none of success does."""
+        """Closes it once the log is silent.
+
+        The agent's report of a failure counts, but not of success.
+        """
         is_missing = self.can_be_shown and not (self.is_accepted or self.is_a_command)
         is_undecided = not self.outcome and self.phase not in PARKED_PHASES
         if self.reason and not self.has_arrived:
@@ -8246,6 +8684,7 @@ class Tracker:
         self._log_lag_s = log_lag_s
 
     async def run(self) -> None:
+        """Reads the log again and again, until the agent is idle and the log says no more."""
         receipt = self.receipt
         began_at = self._clock.now
         busy_at = began_at
@@ -8312,6 +8751,7 @@ SCREEN_FRAMING = (
 
 
 def without_pane_identity(environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns an environment for a program that must not report on the agent's pane."""
     return {name: value for name, value in environment.items() if name not in PANE_IDENTITY}
 
 
@@ -8382,6 +8822,7 @@ class CommandChat(ChatBackend):
         self._listening = self._feature.start(self._show_answer(process))
 
     async def _show_answer(self, process: Process) -> None:
+        """Streams the program's output into the chat, until it ends or has printed too much."""
         output = process.stdio
         cutter = Cutter()
         size = 0
@@ -8425,7 +8866,7 @@ FILES_PER_TURN = 300
 
 
 class RecordFiles:
-    """Owns how far each file has been read in which a prompt may turn up, and then which has it."""
+    """Reads the new lines of each file in which a prompt may turn up, until one has it."""
 
     def __init__(
         self, find: Callable[[], Iterable[str]], entries_of: Callable[[Message], Iterable[Entry]]
@@ -8444,6 +8885,7 @@ class RecordFiles:
                 await next_turn()
 
     async def skip_to_their_ends(self) -> None:
+        """Call it before the prompt is typed, so that only what follows is read."""
         self._read_to = {path: size async for path, size in self._sizes()}
 
     async def _new_entries(self, path: str, size: int) -> list[Entry]:
@@ -8482,7 +8924,7 @@ class RecordFiles:
 
 
 class SharedRecord(NamedTuple):
-    """Files that all agents of one kind write, so only a prompt's text tells which is whose."""
+    """Where all agents of one kind keep their logs. Only a prompt's text tells which is whose."""
 
     variables: str  # that can name their folder, separated by spaces; the first that is set counts
     default_folder: str
@@ -8509,7 +8951,10 @@ TAKES_THE_ENTER = r"(?:\\|(?<!\S)[@$#:]\S*)\Z"
 
 
 def install_script(places: Places, name: str, source: str) -> str:
-    """Pi can hand this path to the terminal as part of a resume command, so it must last."""
+    """Writes a script of ours for an agent to load, and returns its path.
+
+    The path lasts, since Pi can print it as part of the command that resumes a conversation.
+    """
     data = source.encode()
     name = f"bridge-{zlib.crc32(data):08x}/{name}"
     path = places.lasting(name)
@@ -8551,7 +8996,10 @@ class AgentTerminal(NamedTuple):
 
 
 class MainAgent:
-    """What the rest needs from the wrapped agent. It owns the prompts that we have sent there."""
+    """The wrapped agent, as the other sections use it.
+
+    It also tracks the prompts that we send it.
+    """
 
     idle_message = ""  # of a report of work that does not count as a run
     expand_keys: Sequence[str] = ()  # that show more of a tool's output
@@ -8584,15 +9032,17 @@ class MainAgent:
 
     @staticmethod
     def variables_for_launch(host: Host) -> dict[str, str]:
+        """Returns the variables to add to this agent's environment."""
         return {}
 
     async def serve(self, link: Link, hello: Message) -> None:
-        """Serves our code inside the agent, if it has any."""
+        """Serves the connection from our own code inside the agent, if it has any."""
 
     # ---- Its state
 
     @property
     def latest(self) -> Reading:
+        """The latest reading of its state."""
         return self._input.reading
 
     @property
@@ -8605,10 +9055,10 @@ class MainAgent:
         return False
 
     def note_report(self, sequence: bytes) -> None:
-        """Hears of the sequences in its output that tell of its state."""
+        """Takes each sequence in its output that tells of its state."""
 
     def read(self, from_pty: Reading) -> Reading:
-        """Returns the agent's state, given what its pty says. This alone keeps the books."""
+        """Returns the agent's state, given what its pty says. Subclasses add to it in _amend."""
         self._observe(from_pty)
         reading = self._amend(from_pty)
         if self._last_run:
@@ -8637,10 +9087,13 @@ class MainAgent:
         return bool(run and run.has_run and not run.is_closed and not self.latest.running)
 
     def _observe(self, from_pty: Reading) -> None:
-        """For a subclass that must remember something from one reading to the next."""
+        """Lets a subclass remember something from one reading to the next."""
 
     def _amend(self, reading: Reading) -> Reading:
-        """Adds what is known in this agent's own way. It changes nothing."""
+        """Returns the reading with what only this agent's subclass knows.
+
+        It must change nothing.
+        """
         return reading
 
     def _watch_state_file(self, look: Callable[[], Job]) -> None:
@@ -8657,10 +9110,12 @@ class MainAgent:
             Feature("Reading the agent's files", self._host, self.notify).start(watch())
 
     def _own_folder(self, variables: str, default: str) -> str:
+        """Returns the agent's folder: the first of these variables that is set, or the default."""
         named = filter(None, map(self._environment.get, variables.split()))
         return os.path.expanduser(next(named, default))
 
     def keys(self) -> AgentKeys:
+        """Returns what keys do to the agent at this moment."""
         agent = self._sight.agent
         keys = AgentKeys(frozenset(agent.stop_keys), frozenset(agent.pass_keys))
         is_known = bool(agent.name)
@@ -8671,6 +9126,7 @@ class MainAgent:
         return keys.also_looking(*self.expand_keys) if may_expand else keys
 
     def editor_state(self) -> EditorState:
+        """Looks at the screen, and returns what the agent's editor holds."""
         self._sight.look()
         editor = self._sight.editor
         # Claude and Codex suggest a prompt in their empty editor, in dim letters.
@@ -8680,7 +9136,7 @@ class MainAgent:
         return editor
 
     async def started(self) -> None:
-        """Returns once it has started up, or has had the time to."""
+        """Waits until the agent has started up, or has had the time to."""
 
         def is_ready() -> bool:
             shows_editor = self.editor_state() is not EditorState.HIDDEN
@@ -8695,13 +9151,13 @@ class MainAgent:
 
     @property
     def has_our_chat(self) -> bool:
-        """The setting never replaces a chat that the agent has already."""
+        """Whether /side opens our overlay. sideChatCommand never replaces an agent's own chat."""
         if self.forks_for_a_chat:
             return True
         return bool(self._host.settings[CHAT_COMMAND]) and not self.own_side_command
 
     async def conversation(self) -> Session:
-        """Refuses where it cannot be told for certain."""
+        """Returns the agent's present conversation, or refuses if that is not certain."""
         return self.session
 
     def look_up_session(self) -> None:
@@ -8716,9 +9172,11 @@ class MainAgent:
         return False
 
     def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
+        """Returns the back end for a new side chat."""
         return CommandChat(feature, lane, log, self.terminal.display.mirror, self.session)
 
     def open_own_chat(self, question: str) -> Job:
+        """Types the agent's own command for a side question. The job then presses Enter."""
         if not self.own_side_command:
             raise Refusal(f"For a side chat here, set {CHAT_COMMAND}; see inputlock --help")
         self._type(f"{self.own_side_command} {question}".strip())
@@ -8742,11 +9200,12 @@ class MainAgent:
 
     @property
     def takes_merges(self) -> bool:
-        """A shell outlives the agent that it ran, so there we must be able to see the editor."""
+        """Whether a merge is sure to reach an agent, and not a shell that has outlived it."""
         is_behind_a_shell = self.terminal.command.is_out_of_reach
         return self.is_known and bool(self._sight.agent.empty_screen or not is_behind_a_shell)
 
     def refuse_a_dialog(self) -> None:
+        """Refuses if text that we typed now would answer a dialog."""
         if self.latest.dialog in (Dialog.OPENED, Dialog.PROGRAM):
             raise Refusal("a picker or another program has the agent's keyboard; close it first")
         if self.latest.dialog is not Dialog.NONE:
@@ -8768,7 +9227,10 @@ class MainAgent:
         return RecordFiles(find, entries_of)
 
     async def begin_prompt(self, text: str) -> Receipt:
-        """From its return on, the prompt is on its way, whatever becomes of the caller."""
+        """Types a prompt, and returns its receipt.
+
+        It then goes on, whatever becomes of the caller.
+        """
         await self.started()
         self._following.require()
         self.refuse_a_dialog()
@@ -8789,6 +9251,7 @@ class MainAgent:
         return receipt
 
     async def submit(self, text: str) -> None:
+        """Sends a prompt, and waits until the agent has taken it."""
         await (await self.begin_prompt(text)).sent()
 
     def _track(self, receipt: Receipt, look: Callable[[], Job]) -> None:
@@ -8822,12 +9285,12 @@ class MainAgent:
                     self._last_run = receipt
 
     def _relay(self, *entries: Entry) -> None:
-        """For a record that comes to us by itself."""
+        """Hands entries to the open receipts, for an agent that sends us its log by itself."""
         for receipt in self._receipts:
             receipt.add(*entries)
 
     async def _await_empty_editor(self) -> None:
-        """The screen may still show the prompt before this one, or be half drawn."""
+        """Waits a little for an empty editor. The screen may still show the prompt before."""
         keyboard = self.terminal.keyboard
 
         def is_decided() -> bool:
@@ -8839,7 +9302,10 @@ class MainAgent:
         await keyboard.until_quiet()
 
     def _type(self, text: str) -> None:
-        """Refuses unless the editor is empty. The user's keys wait until _press_enter is done."""
+        """Pastes text, or refuses unless the editor is empty.
+
+        The user's keys wait for _press_enter.
+        """
         self.refuse_a_dialog()
         if self.latest.is_in_side_view:
             raise Refusal("the agent shows a side view; leave it first")
@@ -8855,6 +9321,7 @@ class MainAgent:
         self._input.hold_keys(REPLY_WAIT_S + TAKE_WAIT_S)
 
     async def _press_enter(self) -> None:
+        """Presses Enter once the agent has drawn the paste, unless a dialog has come meanwhile."""
         try:
             await Until(lambda: not self.terminal.display.to_agent.waiting)
             # A busy Gemini would read the paste and the Enter together, as one paste.
@@ -8868,7 +9335,7 @@ class MainAgent:
     async def _see_through(
         self, receipt: Receipt, record: RecordFiles | None, claim: contextlib.ExitStack
     ) -> None:
-        """Once the text is in the editor, this goes on even if the caller gives up."""
+        """Presses Enter, tracks the prompt, and erases it from the editor if it did not go."""
         typed_at = self._host.now
         with claim:
             with telling(receipt.close):
@@ -8880,7 +9347,7 @@ class MainAgent:
             await self._erase(receipt.text, typed_at)
 
     async def _look(self, receipt: Receipt, record: RecordFiles | None, entered_at: float) -> bool:
-        """Reads the log into the receipt. Says whether the prompt still lies in the editor."""
+        """Reads the log into the receipt. Returns whether the prompt still lies in the editor."""
         if record:
             await record.read_into(receipt)
         if self.failure_screen and receipt.phase is Phase.DONE and not self.latest.is_in_turn:
@@ -8901,6 +9368,7 @@ class MainAgent:
         return True
 
     async def _look_for_failure(self, receipt: Receipt) -> None:
+        """Waits for the screen to settle, and fails the receipt if failure_screen matches."""
         give_up = self._host.now + DRAWING_LAG_S
         await pause(SCREEN_QUIET_S)
         while self._host.now < min(give_up, self._input.drawn_at + SCREEN_QUIET_S):
@@ -8910,7 +9378,7 @@ class MainAgent:
             receipt.add(Entry(Step.ERROR, one_line(failure[1]).lstrip("└ ")))
 
     async def _erase(self, text: str, typed_at: float) -> None:
-        """A prompt that did not go can be left in the editor, where it would spoil the next."""
+        """Erases a prompt that did not go. Left in the editor, it would spoil the next."""
         await Until(lambda: self.latest.dialog in (Dialog.NONE, Dialog.DEFERRED))
         is_left = self.editor_state() is EditorState.DRAFT and not self._receipts
         user_has_typed = self.terminal.keyboard.editor.latest.at >= typed_at
@@ -8918,10 +9386,13 @@ class MainAgent:
             rows = text.count("\n") + len(text) // self.terminal.display.geometry.agent.columns
             self._input.insert(ERASE_A_LINE * min(2 * rows + 2, ERASED_LINES_LIMIT))
 
-    # ---- The rest
+    # ---- Merging, stopping and reading
 
     async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
-        """For an agent at rest, or one that can be steered. None asks for another try."""
+        """Hands a merge to an agent that is idle, or can be steered.
+
+        Returns None to ask for a retry.
+        """
         if await self.conversation() != session:
             return Delivery.KEPT
         if self.terminal.keyboard.quiet_in_s:  # What is being typed may be /clear.
@@ -8931,6 +9402,7 @@ class MainAgent:
         return Delivery.SENT
 
     async def interrupt(self) -> None:
+        """Presses the keys that stop this agent's run, and no more of them than it takes."""
         if self.latest.is_in_side_view:
             raise Refusal("the agent shows a side view, which would get the key; leave it first")
         if self.latest.dialog is Dialog.PROGRAM:
@@ -8950,7 +9422,7 @@ class MainAgent:
                 await Until(lambda: not self.latest.running, INTERRUPT_GAP_S)
 
     async def last_answer(self) -> str | None:
-        """None where no record tells."""
+        """Returns the last run's answer, or None where no log tells it."""
         run = self._last_run
         if run and not self.latest.running:
             await Until(lambda: run.is_closed, RECORD_WAIT_S)
@@ -8958,9 +9430,11 @@ class MainAgent:
         return run.answer if run and is_logged else None
 
     def notify(self, text: Notice) -> None:
+        """Tells the user something, in the bottom row unless the agent has a better place."""
         self.terminal.desk.notices.say(text, 2 * NOTICE_S)
 
     def repaint(self) -> None:
+        """Asks the agent to draw its whole screen again."""
         self.terminal.pty.ask_for_repaint()
 
 
@@ -8984,6 +9458,7 @@ def codex_event(line: Message) -> Message:
 
 
 def codex_entries(line: Message) -> Iterator[Entry]:
+    """Yields what one line of a rollout, Codex's session log, says of a prompt or its run."""
     event = codex_event(line)
     kind = event.get("type")
     item = object_in(event, "item") if kind == "item_completed" else {}
@@ -9018,6 +9493,7 @@ class SubagentRollout:
         self.ended_at = ""  # the timestamp of the end of its last turn, if that is over
 
     async def update(self) -> None:
+        """Reads the lines that are new since the last call."""
         with contextlib.suppress(Refusal, OSError):
             size = os.path.getsize(self._path)
             if size == self._read_to or not self._is_a_subagents:
@@ -9061,7 +9537,7 @@ class CodexMainRun:
         return next_of(self._clock.now, self._grace_until)
 
     def update(self, shown: Reading, log_has_an_end: bool) -> None:
-        """shown is the state of the thread on the screen."""
+        """Works out the main run's state. shown is that of whichever thread is on the screen."""
         sight = self._sight
         last = self.reading
         has_cursor = sight.matches(CODEX_CURSOR_IN_SIDE_VIEW, sight.before_cursor)
@@ -9194,6 +9670,7 @@ GEMINI_SHELL_WANTS_KEYS = r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to f
 
 
 def gemini_entries(line: Message) -> Iterator[Entry]:
+    """Yields what one line of Gemini's transcript says of a prompt or its run."""
     kind = line.get("type")
     parts = list_in(line, "displayContent", dict) or list_in(line, "content", dict)
     text = text_in(line, "content") or "".join(text_in(part, "text") for part in parts)
@@ -9228,6 +9705,7 @@ class GeminiAgent(MainAgent):
         return keys.also_looking("tab") if self._sight.shows(GEMINI_SHELL_WANTS_KEYS) else keys
 
     def _amend(self, reading: Reading) -> Reading:
+        """Adds the dialogs that its title omits, and reads the screen where the title is off."""
         sight = self._sight
         signals = self.terminal.signals
         has_title = reading.running or signals.title.text.startswith("◇")
@@ -9256,6 +9734,7 @@ COPILOT_REASONS = {
 
 
 def copilot_entries(line: Message) -> Iterator[Entry]:
+    """Yields what one of Copilot's events says of a prompt or its run."""
     kind = "" if "agentId" in line else line.get("type")  # Only a subagent's events have that id.
     data = object_in(line, "data")
     usage = object_in(data, "usage")
@@ -9296,7 +9775,10 @@ class CopilotAgent(MainAgent):
         self._is_working = any(map(self._is_ours, working))
 
     def _is_ours(self, session: str) -> bool:
-        """All Copilots share the file, and one that was killed stays in it for good."""
+        """Whether our Copilot has this session open.
+
+        One that was killed stays in the list for good.
+        """
         names = " ".join(names_in(os.path.join(self._folder, "session-state", session)))
         for pid in re.findall(r"inuse\.(\d{1,9})\.lock", names):
             with contextlib.suppress(OSError):
@@ -9321,7 +9803,10 @@ QWEN_CUT_ANSWER = r"^\W*⚠\W* (Response (?:truncated|stopped).*)\n(?: {4,}.*\n)
 
 
 def qwen_entries(line: Message) -> Iterator[Entry]:
-    """Its log has no reason for stopping, and no mark of an end. A reply's telemetry serves."""
+    """Yields what one of Qwen's events says.
+
+    It marks no end, so a reply's telemetry serves as one.
+    """
     kind = line.get("type")
     parts = list_in(object_in(line, "message"), "parts", dict)
     text = "".join(text_in(part, "text") for part in parts if not part.get("thought"))
@@ -9366,6 +9851,7 @@ KIMI_ENDINGS = {"completed": Step.END, "cancelled": Step.INTERRUPTED, "failed": 
 
 
 def kimi_entries(line: Message) -> Iterator[Entry]:
+    """Yields what one of Kimi's events says of a prompt or its run."""
     event = object_in(line, "event")
     part = object_in(event, "part")
     if line.get("type") in ("turn.prompt", "turn.steer"):
@@ -9520,7 +10006,7 @@ def opencode_ending(message: Message) -> list[Entry]:
 
 
 class OpencodeAgent(MainAgent):
-    """opencode on its pty. It owns what the plugin has relayed."""
+    """opencode on its pty, with the state and the messages that our plugin relays."""
 
     def __init__(self, terminal: AgentTerminal) -> None:
         super().__init__(terminal)
@@ -9565,6 +10051,7 @@ class OpencodeAgent(MainAgent):
             self._relay(Entry(Step.COMMAND, "new"), Entry(Step.COMMAND, "clear"))
 
     def _take_message(self, message: Message) -> None:
+        """Turns one of opencode's messages into entries for the open receipts."""
         created_ms = object_in(message, "time").get("created")
         at = timestamp(created_ms / 1000) if isinstance(created_ms, int) else ""
         parts = list_in(message, "parts", str)
@@ -9596,6 +10083,10 @@ class OpencodeAgent(MainAgent):
         return RecordFiles(list, opencode_ending) if self._view else None
 
     def _amend(self, reading: Reading) -> Reading:
+        """Returns the plugin's view of the state.
+
+        Without the plugin, the screen's reading stands.
+        """
         view = self._view
         if view is None:
             return reading
@@ -9751,7 +10242,11 @@ def as_typed_into_claude(text: str) -> str:
 
 
 class Excerpt:
-    """Owns the turns that some lines of a transcript leave standing. /rewind deletes no line."""
+    """The turns in one part of Claude's transcript.
+
+    /rewind deletes no line, but gives the next prompt an earlier parent. So each line's id is kept,
+    and the turns after that parent are dropped.
+    """
 
     def __init__(self, start: int = 0, leaf: str = "", is_complete: bool = True) -> None:
         self.turns: list[Turn] = []
@@ -9764,6 +10259,7 @@ class Excerpt:
         self._turns_up_to = {leaf: 0}  # each line, by its id
 
     def take(self, entry: Message, end: int) -> None:
+        """Adds one line of the transcript, which ends at this offset."""
         self.end = end
         said = list(claude_turns(entry))
         if said and object_in(entry, "origin").get("kind") == "human" and self.leaf:
@@ -9810,7 +10306,7 @@ HOOK_EVENT_KEY = r"""(?m)(?:^|[{,])[ \t]*["']?([A-Z]\w+)["']? *:(?=\s*[-\[#&*!])
 
 
 def read_verdict(result: Result) -> tuple[str, Message]:
-    """A hook answers by its exit status, or by JSON. This refuses if the hook does.
+    """Interprets what a hook answered, by its exit status or in JSON. It refuses if the hook does.
 
     It returns why the user must decide, if so, and the arguments that replace the call's own.
     """
@@ -9856,12 +10352,17 @@ def declared_hooks(owner: str, text: str) -> Iterator[Message]:
 
 
 def front_matter(path: str) -> str:
+    """Returns the YAML between the two "---" lines at the top of a Markdown file."""
     text = read_file(path).decode("utf-8-sig", errors="replace")
     found = re.match(r"(?s)\s*---[^\n]*(\n.*?\n)---", text)
     return found[1] if found else ""
 
 
 def hooks_in_file(owner: str, path: str) -> list[Message]:
+    """Returns the hooks that a file's front matter declares.
+
+    One that is unreadable may have any.
+    """
     try:
         head = front_matter(path)
     except Refusal:
@@ -9889,6 +10390,7 @@ class FrontMatterHooks:
         self._agents: set[str] = set()
 
     async def find(self, transcript: str, cwd: str, agent_in_settings: str) -> list[Message]:
+        """Returns all such hooks that may be in force in this conversation."""
         if transcript:
             await self._note_skills(transcript)
         steps = cwd.split("/")
@@ -9908,6 +10410,7 @@ class FrontMatterHooks:
         return hooks
 
     async def _note_skills(self, transcript: str) -> None:
+        """Searches the new part of the transcript for the skills and agents that were used."""
         with open_file(transcript) as file:
             size = file.seek(0, os.SEEK_END)
             for start in range(self._read_to, size, FILE_LIMIT):
@@ -9923,6 +10426,7 @@ class FrontMatterHooks:
             self._read_to = max(self._read_to, size - SKILL_MARK_REACH)
 
     def _of_agent(self, name: str, folders: Sequence[str]) -> list[Message]:
+        """Returns the hooks of the agent of this name, from --agents or from its file."""
         import glob  # Few runs need it.
 
         owner = f"the agent {name}"
@@ -9939,7 +10443,7 @@ class FrontMatterHooks:
         return [] if name in CLAUDE_BUILT_IN_AGENTS or ":" in name else [unknown_hook(owner)]
 
     def _files_of_command(self, name: str, folders: Sequence[str]) -> list[str]:
-        """A command is a skill of one file. Most names here are Claude's own, and have none."""
+        """Returns the files of a custom command. Most names are Claude's own, and have none."""
         import glob  # Few runs need it.
 
         file = name.replace(":", "/")
@@ -9952,13 +10456,14 @@ class FrontMatterHooks:
 
 
 def covers_reading(rules: Iterable[str]) -> bool:
+    """Whether any of these permission rules applies to the Read tool."""
     return any(rule.startswith(("Read", "*")) for rule in rules)
 
 
 class ClaudeGates:
-    """Owns the user's hooks and rules, as the side Claude lists them, and runs the hooks.
+    """The user's hooks and permission rules, which we apply to the side chat in Claude's place.
 
-    Claude has one switch for all hooks. It is off in the side chat, so that none acts as work ends.
+    A "doubt" is a reason to ask the user, such as a hook that we cannot run.
     """
 
     def __init__(self, host: Host, facts: Message, hooks: list[Message], sources: Message) -> None:
@@ -9996,16 +10501,20 @@ class ClaudeGates:
         return True
 
     def sees_results_of(self, tool: str) -> bool:
-        """Such a hook may blank secrets out, and we never get a result before the model does."""
+        """Whether a PostToolUse hook matches.
+
+        It may blank out secrets, which we cannot do in time.
+        """
         return any(self._matching("PostToolUse", tool))
 
     @property
     def watch_reading(self) -> bool:
+        """Whether any hook or rule has a say in which files are read."""
         has_rule = covers_reading(self.rules_to_ask)
         return has_rule or self.sees_results_of("Read") or any(self._matching("PreToolUse", "Read"))
 
     async def judge(self, event: str, tool: str, facts: Message) -> tuple[str, Message]:
-        """Gives what read_verdict does, for all the hooks of this event together."""
+        """Runs all hooks for this event. Returns their doubts and new arguments, or refuses."""
         doubts = []
         arguments: Message = {}
         for hook in self._matching(event, tool):
@@ -10024,6 +10533,7 @@ class ClaudeGates:
         return "\n".join(dict.fromkeys(doubts)), arguments
 
     async def _run(self, hook: Message, facts: Message) -> tuple[str, Message]:
+        """Runs one hook, if it is a plain command. Any other is a doubt."""
         cwd = self._facts["cwd"]
         config = object_in(object_in(hook, "editable"), "config")
         # Any other hook needs something of Claude's that we could only imitate.
@@ -10102,7 +10612,10 @@ def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
 
 
 def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
-    """Claude asks before it starts a project's MCP server, but not when it has no terminal."""
+    """Returns the project's MCP servers that the user has not approved.
+
+    Claude asks before it starts one, but not when it has no terminal, as in the side chat.
+    """
     if any(layer.get("enableAllProjectMcpServers") is True for layer in layers):
         return []
     approved = {name for layer in layers for name in list_in(layer, "enabledMcpjsonServers", str)}
@@ -10153,7 +10666,10 @@ class ClaudeChat(ChatBackend):
     # ---- Starting
 
     def _write_settings(self, given: str) -> None:
-        """A later --settings replaces an earlier one, so ours takes the user's in."""
+        """Writes the side Claude's settings.
+
+        A later --settings replaces the user's, so they join ours.
+        """
         is_a_path = given and not given.lstrip().startswith("{")
         settings = read_document(given) if is_a_path else parse_object(given)
         self._given_settings = dict(settings)
@@ -10200,7 +10716,7 @@ class ClaudeChat(ChatBackend):
         self._has_started = True
 
     async def _learn_gates(self) -> ClaudeGates:
-        """They are asked for at each question, since the user may have changed them."""
+        """Asks the side Claude for the user's hooks and rules, which may have changed."""
         assert self.origin
         with refusing("This Claude does not list your hooks and rules"):
             listing = await self._control("get_hooks_listing")
@@ -10219,6 +10735,7 @@ class ClaudeChat(ChatBackend):
         return ClaudeGates(self._host, facts, hooks, layers)
 
     async def _control(self, subtype: str, timeout: float = REPLY_WAIT_S, **more: str) -> Message:
+        """Sends one of Claude's control requests, and returns its response, or refuses."""
         request = {"type": "control_request", "request": {"subtype": subtype, **more}}
         line = await self._link.exchange(request, timeout, "request_id")
         reply = object_in(line or {}, "response")
@@ -10337,6 +10854,7 @@ class ClaudeChat(ChatBackend):
         link.send(type="control_response", response={**reply, "request_id": line.get("request_id")})
 
     async def _judge(self, request: Message) -> Message:
+        """Decides on a tool call: by our policy first, and then by the user's hooks and rules."""
         tool = text_in(request, "tool_name")
         call = text_in(request, "tool_use_id")
         if tool == "ToolSearch":  # It only describes tools, and Grep and Glob come that way.
@@ -10355,7 +10873,7 @@ class ClaudeChat(ChatBackend):
         return {"behavior": "allow", "updatedInput": arguments}
 
     async def _pass_gates(self, gates: ClaudeGates, tool: str, request: Message) -> Message:
-        """Gives the arguments that the call may run with, or refuses."""
+        """Returns the arguments that the call may run with, or refuses."""
         arguments = object_in(request, "input")
         facts = {"tool_name": tool, "tool_input": arguments}
         facts["tool_use_id"] = text_in(request, "tool_use_id")
@@ -10404,7 +10922,10 @@ class ClaudeAgent(MainAgent):
         return reading._replace(prompt_is_free=is_free, is_in_background=is_free)
 
     def _reading_from_file(self) -> Reading | None:
-        """It serves a Claude before 2.1.295, and one whose title is off: neither sends reports."""
+        """Reads the state in Claude's file.
+
+        One before 2.1.295, or with its title off, reports none.
+        """
         status = self._process_file.get("status")
         if status == "busy":
             return Reading("file", True, menu=self._sight.menu)
@@ -10432,7 +10953,10 @@ class ClaudeAgent(MainAgent):
         return editor
 
     def _live_registration(self) -> Message:
-        """Left, in an empty editor, moves the conversation to a process in the background."""
+        """Returns the file of the process that has our conversation.
+
+        Left, in an empty editor, moves the conversation to a process in the background.
+        """
         record = self._registration(self._claudes_pid)
         if job := record.get("parkedJobId"):
             others = (optional_document(self._sessions, name) for name in names_in(self._sessions))
@@ -10440,6 +10964,7 @@ class ClaudeAgent(MainAgent):
         return record
 
     def _registration(self, pid: int) -> Message:
+        """Returns what the Claude with this pid has written about itself, if that is valid."""
         record = optional_document(self._sessions, f"{pid}.json")
         # A Claude that was killed leaves its file, and its pid may have come round again.
         started_ms = record.get("startedAt")
@@ -10467,7 +10992,7 @@ class ClaudeAgent(MainAgent):
         return Session(text_in(self._live_registration(), "sessionId"))
 
     def continues(self, session: Session) -> bool:
-        """The conversation had another name before it moved to the background."""
+        """Whether the conversation is that one, renamed as it moved to the background."""
         record = self._registration(self._claudes_pid)
         return bool(record.get("parkedJobId")) and session.id == record["sessionId"]
 
@@ -10475,7 +11000,7 @@ class ClaudeAgent(MainAgent):
         self.session = self._latest_session()
 
     async def _watch_session(self) -> None:
-        """Only an Enter can have resumed or cleared a conversation."""
+        """Keeps `session` up to date. Only an Enter can have resumed or cleared a conversation."""
         editor = self.terminal.keyboard.editor
         await self.started()
         while True:
@@ -10497,14 +11022,17 @@ class ClaudeAgent(MainAgent):
         return [path for path in paths if os.path.isfile(path)]
 
     def transcript(self, session: Session) -> str:
-        """Its path, or "" while the conversation has no message."""
+        """Returns the path of a conversation's transcript, or "" while that has no message."""
         found = self._transcripts(session)
         if len(found) > 1:
             raise Refusal("the conversation cannot be told for certain: it has several files")
         return "".join(found)
 
     async def excerpt(self, session: Session, after: Excerpt, end: int = 0) -> Excerpt:
-        """What follows an earlier excerpt. With no end, it reads only the newest part of that."""
+        """Reads the transcript after an earlier excerpt.
+
+        With no end, it reads only the newest part.
+        """
         path = self.transcript(session)
         if not path:
             return Excerpt()
@@ -10532,7 +11060,10 @@ class ClaudeAgent(MainAgent):
         return None
 
     async def last_answer(self) -> str | None:
-        """Claude writes its transcript late, and until then the previous answer looks final."""
+        """Reads it from the transcript.
+
+        That is written late, so this waits for the run's last line.
+        """
         if not await self._record():
             return None
         give_up = self._host.now + RECORD_WAIT_S
@@ -10953,11 +11484,12 @@ SIDE_HOOKS = [
 
 
 def install_bridge(places: Places) -> str:
+    """Writes the bridge to a file that Pi can load, and returns its path."""
     return install_script(places, "inputlock.mjs", BRIDGE_SOURCE)
 
 
 def bridge_orders(places: Places, role: str = "main") -> dict[str, str]:
-    """The variable by which the bridge finds us."""
+    """Returns the variable that tells the bridge our socket and its role."""
     hooks = [] if role == "main" else SIDE_HOOKS
     return {BRIDGE_VARIABLE: json.dumps({"role": role, "socket": places.socket, "hooks": hooks})}
 
@@ -11029,6 +11561,7 @@ class PiCommand:
         self._approves = "-a" in flags or "--approve" in flags
 
     def with_bridge(self, bridge: str, session: str = "") -> list[str]:
+        """Returns the user's command line, with our extension added."""
         extension = [] if bridge in self._arguments else ["-e", bridge]
         resume = ["--session", session] if session else []
         return [*self._launcher, *extension, *resume, *self._arguments]
@@ -11040,11 +11573,12 @@ class PiCommand:
         return [*self._launcher, *arguments, *self._shared, *model]
 
     def side(self, setup: PiSetup, bridge: str, fork: str) -> list[str]:
+        """Returns the command line of the side chat's Pi."""
         trust = "--approve" if setup.is_trusted else "--no-approve"
         return self._sibling(setup, "-e", bridge, "--mode", "rpc", "--session", fork, trust)
 
     def in_a_pane(self, setup: PiSetup, is_same_folder: bool) -> list[str]:
-        """A second Pi with this one's model and extensions, and no more access than it has."""
+        """Returns that of a second Pi with this one's model and extensions, and no more access."""
         trust = [] if setup.is_trusted else ["--no-approve"]
         if setup.is_trusted and (is_same_folder or self._approves):
             trust = ["--approve"]
@@ -11052,7 +11586,7 @@ class PiCommand:
 
 
 class ApiKey(NamedTuple):
-    """What --api-key gave. It is for that one provider."""
+    """The key that --api-key gave, and the one provider that it is for."""
 
     provider: str = ""
     key: str = ""
@@ -11122,6 +11656,8 @@ def text_message(text: str) -> Message:
 
 
 class History(NamedTuple):
+    """The newest part of Pi's conversation."""
+
     turns: list[Turn]
     leaf: str  # the conversation's last entry
     is_complete: bool  # Nothing was left out at the start.
@@ -11138,7 +11674,7 @@ class EditorView(NamedTuple):
 
 
 class Tool(NamedTuple):
-    """A tool of ours. Its handler gets the parameters, and a way to see that it was aborted."""
+    """A tool that we add to Pi. Its handler gets the parameters, and a way to see an abort."""
 
     feature: Feature
     definition: Message
@@ -11147,7 +11683,10 @@ class Tool(NamedTuple):
 
 
 async def use_tool(tool: Tool | None, link: Link, request: Message, aborted: set[str]) -> None:
-    """aborted has the ids of the calls that Pi gives up meanwhile."""
+    """Runs a call of one of our tools, and replies.
+
+    aborted gains the ids of calls that Pi gives up.
+    """
 
     def is_aborted() -> bool:
         return text_in(request, "call") in aborted or not link.alive
@@ -11162,7 +11701,7 @@ async def use_tool(tool: Tool | None, link: Link, request: Message, aborted: set
 
 
 class PiRun:
-    """Owns what Pi's events say of its run and its dialogs."""
+    """Pi's run and its dialogs, as its events tell them."""
 
     def __init__(self, is_running: bool, before: Reading) -> None:
         self.is_compacting = False
@@ -11177,7 +11716,7 @@ class PiRun:
         self._causes: list[tuple[str, str]] = []  # for which the pane is blocked: an id, a label
 
     def note_cause(self, rules: list[Message], name: str, cause: str, is_active: bool) -> None:
-        """For a tool call or an extension's event, which one of the user's rules may name."""
+        """Starts or ends a reason to count the pane as blocked, if a user's rule names it."""
         for label in (one_line(rule["label"]) for rule in rules if rule["name"] == name):
             if is_active and len(self._causes) < BLOCKING_CAUSES_LIMIT:
                 self._causes.append((cause, label))
@@ -11185,6 +11724,7 @@ class PiRun:
                 self._causes.remove((cause, label))
 
     def follow(self, name: str, event: Message) -> None:
+        """Applies one of Pi's events."""
         self._reports += 1
         if name == "agent_start":
             if not (self._is_running or self.is_compacting):
@@ -11210,6 +11750,7 @@ class PiRun:
             self._outcome = "interrupted"
 
     def reading(self, editor: EditorView) -> Reading:
+        """Returns Pi's state. An editor that has lost the focus means that a picker is open."""
         is_running = self._is_running or self.is_compacting
         dialog = Dialog.NONE if editor.focused else Dialog.OPENED
         return Reading(
@@ -11233,18 +11774,20 @@ class PiCalls:
         self.link = link
 
     def tell(self, path: str, *args: object) -> None:
+        """Makes a call, and waits for no result."""
         self.link.send(path=path, args=args)
 
     async def call(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Any:
+        """Makes a call, and returns its result, or refuses."""
         return await self.link.request("Pi", timeout, {"path": path, "args": args})
 
     async def get(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Message:
-        """For a call that gives an object."""
+        """Makes a call whose result is an object."""
         value = await self.call(path, *args, timeout=timeout)
         return value if isinstance(value, dict) else {}
 
     async def use_key(self, key: ApiKey) -> None:
-        """Does what --api-key does, but not on a command line."""
+        """Gives Pi an API key, as --api-key does, but not where ps would show it."""
         if key.key:
             with refusing("This Pi cannot be given your --api-key"):
                 await self.call("ctx.modelRegistry.runtime.setRuntimeApiKey", *key)
@@ -11263,14 +11806,16 @@ class PiCalls:
         return from_message(PiSetup, await self.get("own.setup"))
 
     async def edit_text(self, title: str, prefill: str = "") -> str | None:
+        """Opens Pi's own editor dialog. Returns the text, or None if the user cancels."""
         text = await self.call("ctx.ui.editor", title, printable(prefill), timeout=None)
         return text if isinstance(text, str) else None
 
     async def confirm(self, title: str, text: str) -> bool:
+        """Asks yes or no, in Pi's own dialog."""
         return await self.call("ctx.ui.confirm", title, printable(text), timeout=None) is True
 
     async def complete(self, title: str, instructions: str, text: str, max_tokens: int) -> str:
-        """One answer of the main model, outside the conversation. Esc cancels it."""
+        """Returns one answer of the main model, outside the conversation. Esc cancels it."""
         message = {"role": "user", **text_message(text)}
         request = {"systemPrompt": instructions, "messages": [message]}
         options = {"maxTokens": max_tokens}
@@ -11303,12 +11848,13 @@ class PiCalls:
         self.tell("pi.setActiveTools", [name for name in active if name in names])
 
     def notify(self, notice: Notice, level: str = "info") -> None:
+        """Shows a notice in Pi's transcript. A Refusal shows as an error."""
         level = "error" if isinstance(notice, Refusal) else level
         self.tell("ctx.ui.notify", printable(str(notice)), level)
 
 
 class PiAdditions:
-    """Owns the tools and typed commands that we add to one session of the main Pi."""
+    """The tools and typed commands that we add to one session of the main Pi."""
 
     def __init__(self, remote: PiCalls, hello: Message) -> None:
         self._remote = remote
@@ -11319,6 +11865,7 @@ class PiAdditions:
         self._command_names = {name.partition(":")[0] for name in theirs}  # ours included, later
 
     def add_tool(self, tool: Tool) -> None:
+        """Adds a tool, unless an extension of the user's has one of that name."""
         if tool.definition["name"] not in self._foreign_tools:
             self.tools[tool.definition["name"]] = tool
             self._remote.tell("own.addTool", tool.definition)
@@ -11329,7 +11876,7 @@ class PiAdditions:
             self._remote.tell("own.dropTools")
 
     def offer(self, commands: Commands, settings: Settings) -> None:
-        """Gives Pi the commands that it lacks, and asks for the events that the settings name."""
+        """Returns Pi the commands that it lacks, and asks for the events that the settings name."""
         events = {rule["name"] for rule in settings["blocked.events"]}
         self._remote.tell("own.listenOnlyTo", list(events))
         if not self._has_screen:
@@ -11365,7 +11912,10 @@ def pi_keys(
 
 
 class Pi:
-    """The bridge's server. It owns the link to the main Pi, and what Pi has said over it."""
+    """Serves the bridge in the main Pi, and keeps what that has told us.
+
+    Pi connects anew for each session, so `calls`, `run` and `additions` are replaced then.
+    """
 
     def __init__(
         self, feature: Feature, command: AgentCommand, commands: Commands, api_key: ApiKey
@@ -11401,11 +11951,11 @@ class Pi:
         return self.run.reading(self.editor) if self.alive else Reading()
 
     def before(self, moment: str, feature: Feature, duty: Callable[[], Job]) -> None:
-        """Pi waits for the duty before the "start" or the "end" of each session."""
+        """Registers a duty that Pi waits for, before the "start" or the "end" of each session."""
         self._duties[moment] = lambda: feature.start(duty()).wait()
 
     def inform_model(self, note: str) -> None:
-        """The model gets it in its next request. It starts no run."""
+        """Returns the model a note with its next request. That starts no run."""
         self._notes = [*self._notes[-NOTES_LIMIT:], printable(note)]
         if not self.latest.running:
             self._send_notes({"triggerTurn": False})
@@ -11417,10 +11967,14 @@ class Pi:
             self._notes = []
 
     def expect_side(self, role: str, serve: Server) -> None:
+        """Registers who serves the side Pi that will connect under this role."""
         self._sides[role] = serve
 
     async def serve(self, link: Link, hello: Message, hear: Callable[[Message], None]) -> None:
-        """hear gets each message of the main Pi, once it has been taken in here."""
+        """Serves one connection of a bridge.
+
+        hear gets each message of the main Pi, after we have.
+        """
         if side := self._sides.pop(text_in(hello, "role"), None):
             await side(link, hello)
         if hello.get("role") != "main":
@@ -11452,7 +12006,7 @@ class Pi:
             hear(message)
 
     def _warn(self, commands: list[Message]) -> None:
-        """Of each extension that we replace, once, and of the settings' problems."""
+        """Warns once of each extension that we replace, and of any problem in the settings."""
         for command, name in itertools.product(commands, REPLACED_EXTENSIONS):
             path = text_in(command, "path")
             if name in self._named_extensions or not re.search(rf"/{name}([/.@]|$)", path):
@@ -11467,6 +12021,7 @@ class Pi:
             self.calls.notify("\n".join(problems), "warning")
 
     def _take(self, link: Link, message: Message) -> None:
+        """Handles one message of the bridge in the main Pi."""
         kind = message.get("type")
         name = text_in(message, "name")
         if editor := object_in(message, "editor"):
@@ -11510,7 +12065,7 @@ class Pi:
             await next_turn()
 
     async def _pause_between_turns(self, link: Link, turn: Message) -> None:
-        """Pi waits for our reply, so what is sent before it joins the next request."""
+        """Holds Pi for one turn of our loop, so that a steering message joins its next request."""
         if not turn.get("aborted"):
             if turn.get("tools"):
                 self._send_notes({"deliverAs": "steer"})
@@ -11553,7 +12108,7 @@ PEEK_TOOL: Message = {
 
 
 def stand_in_results(entries: Iterable[Message]) -> list[Message]:
-    """An entry for each tool call that has no result yet."""
+    """Returns a made-up result for each tool call under way. Providers refuse a call with none."""
     unanswered: dict[str, str] = {}
     for message in (object_in(entry, "message") for entry in entries):
         if message.get("role") in ("user", "assistant"):
@@ -11569,15 +12124,18 @@ def stand_in_results(entries: Iterable[Message]) -> list[Message]:
 
 
 def is_built_in(tool: Message) -> bool:
-    """Pi's own extensions start in a side Pi too, and add their tools themselves."""
+    """Whether a tool is Pi's own. A side Pi has those anyway."""
     return text_in(object_in(tool, "sourceInfo"), "path").startswith(("builtin:", "<"))
 
 
 def hidden_message(kind: str, text: str) -> Message:
+    """Returns a message that the model gets and Pi does not show."""
     return {"customType": kind, "content": text, "display": False}
 
 
 class Fork(NamedTuple):
+    """A copy of Pi's conversation, and where it branches from the original."""
+
     setup: PiSetup
     origin: Session
     leaf: str  # the last entry that both conversations share
@@ -11585,6 +12143,7 @@ class Fork(NamedTuple):
 
 
 async def write_fork(pi: Pi, path: str, lane: Lane, with_history: bool) -> Fork:
+    """Has Pi copy its conversation to a file, and appends the side chat's framing to that."""
     origin = pi.session
     remove_file(path)  # An earlier try may have left it.
     reply = await pi.calls.get("own.fork", path, with_history)
@@ -11610,7 +12169,7 @@ async def write_fork(pi: Pi, path: str, lane: Lane, with_history: bool) -> Fork:
 
 
 def as_started(extension: Message, main: PiSetup) -> Message:
-    """With the tools and hooks that it adds only at its start, as the main Pi shows."""
+    """Returns an extension's description, with the tools and hooks that it adds at its start."""
     path = text_in(extension, "path")
     late = [each for each in main.definitions if object_in(each, "sourceInfo").get("path") == path]
     tools = [*list_in(extension, "tools", str), *(text_in(each, "name") for each in late)]
@@ -11619,7 +12178,10 @@ def as_started(extension: Message, main: PiSetup) -> Message:
 
 
 def serves_the_chat(extension: Message, lane: Lane) -> bool:
-    """Only such an extension gets session_start, at which another could start its own work."""
+    """Whether an extension gives the chat a provider, a gate, a filter or a tool that it may use.
+
+    Only those get session_start, at which any other could begin work of its own.
+    """
     hooks = extension["hooks"]
     tools = extension["tools"]
     is_usable = any(tool in PI_TOOLS or lane.is_allowlisted(tool) for tool in tools)
@@ -11742,6 +12304,7 @@ class PiChat(ChatBackend):
             self._in_force = wanted
 
     async def _prompt(self, question: str) -> None:
+        """Sends the question, and ends the answer at once if an extension has swallowed it."""
         link = self._link
         try:
             # Pi would take a leading slash for one of its commands.
@@ -11779,6 +12342,7 @@ class PiChat(ChatBackend):
     # ---- The side Pi's bridge
 
     async def _serve(self, link: Link, hello: Message) -> None:
+        """Serves the bridge in the side Pi: its hello, its hooks, and its calls of our tools."""
         side = PiCalls(link)
         try:
             # The bridge has sent itself two events, and withheld one as it does an end hook.
@@ -11806,7 +12370,7 @@ class PiChat(ChatBackend):
                 link.reply(request, self._hook(text_in(request, "name"), request))
 
     def _add_missing_tools(self, side: PiCalls, started: list[Message], present: list[str]) -> None:
-        """The list of tools stays the main Pi's, so that the provider's cache can hit."""
+        """Adds stand-ins for the main Pi's other tools, so that the provider's cache hits."""
         present += [tool for each in started for tool in each["tools"]]
         ours = [*(tool.definition for tool in self._main.additions.tools.values()), PEEK_TOOL]
         theirs = [each for each in self._fork.setup.definitions if not is_built_in(each)]
@@ -11815,6 +12379,10 @@ class PiChat(ChatBackend):
                 side.tell("own.addTool", {"label": name, **definition})
 
     def _hook(self, name: str, request: Message) -> object:
+        """Answers one of the side Pi's hooks.
+
+        It also notes which files a call has really changed.
+        """
         tool = text_in(request, "toolName")
         call = text_in(request, "toolCallId")
         arguments = object_in(request, "input")
@@ -11835,7 +12403,7 @@ class PiChat(ChatBackend):
         return self._turn_opening() if name == "before_agent_start" else None
 
     def _may_read_with(self, tool: str) -> bool:
-        """A side Pi never has more access than the main one."""
+        """Whether this is a reading tool that gives no more access than the main Pi has."""
         return tool in PI_READING_TOOLS and not {tool, "read", "bash"}.isdisjoint(self._main_tools)
 
     def _edit_mode_allows(self, tool: str) -> bool:
@@ -11852,7 +12420,10 @@ class PiChat(ChatBackend):
         return is_listed or tool == PEEK_TOOL["name"] or self._may_read_with(tool)
 
     def _verdict(self, tool: str, arguments: Message) -> Message:
-        """What the bridge returns to Pi. With "unless", it first asks the user that."""
+        """Returns Pi's answer to a tool_call hook.
+
+        With "unless", the bridge first asks the user that.
+        """
         if self._only_reads(tool, arguments):
             return {}
         if not (self._lane.is_editing and self._edit_mode_allows(tool)):
@@ -11866,6 +12437,7 @@ class PiChat(ChatBackend):
         return {"block": True, "reason": reason, "unless": question}
 
     def _turn_opening(self) -> Message:
+        """Returns what goes before each question: our reminder, and the main Pi's system prompt."""
         opening: Message = {"message": hidden_message("btw-focus", self._lane.reminder())}
         # Where tools can be added mid-conversation, Pi keeps the prefix itself.
         compat = self._fork.setup.compat
@@ -11928,6 +12500,7 @@ class PiChat(ChatBackend):
             self._finish(self._last_error)
 
     async def _relay_dialog(self, link: Link, request: Message) -> None:
+        """Shows a dialog of one of the user's extensions in the chat, and sends the answer back."""
         method = request.get("method")
         if method == "notify" and request.get("notifyType") in ("warning", "error"):
             self._log.transcript.add("note", text_in(request, "message"))
@@ -12006,7 +12579,7 @@ class PiAgent(MainAgent):
         return self._keys[1]
 
     def is_output_row(self, y: int) -> bool:
-        """Pi's editor lies between the last two rules on the screen."""
+        """Whether the row is above Pi's editor, which lies between the last two rules."""
         screen = self.terminal.display.mirror.current()
         rules = [row for row in range(screen.rows) if screen.line(row, 2) == "──"]
         return len(rules) >= 2 and y < rules[-2] and not self.pi.editor.completing
@@ -12024,7 +12597,10 @@ class PiAgent(MainAgent):
             self._has_handed_over = False
 
     def is_saved(self, session: Session) -> bool:
-        """The file of a chat in a pane lies in our own folder, and goes with it."""
+        """Whether Pi keeps it.
+
+        The file of a chat in a pane lies in our own folder, and goes with it.
+        """
         return bool(session.file) and os.path.dirname(session.file) != self._host.places.own
 
     # ---- Driving it
@@ -12033,6 +12609,7 @@ class PiAgent(MainAgent):
         await Until(lambda: self.pi.is_ready or self._bindings, START_WAIT_S)
 
     async def begin_prompt(self, text: str) -> Receipt:
+        """Hands the prompt to Pi through the bridge, so text in its editor is not in the way."""
         pi = self.pi
         self._following.require()
         await Until(lambda: not (pi.alive and pi.run.is_compacting))
@@ -12048,7 +12625,10 @@ class PiAgent(MainAgent):
         return receipt
 
     async def _hand_in(self, receipt: Receipt) -> None:
-        """Pi answers once the prompt is queued, an extension has taken it, or its run is over."""
+        """Submits the prompt.
+
+        Pi answers once it is queued, an extension has taken it, or its run is over.
+        """
         prompts = self._prompts
         calls = self.pi.calls
         try:
@@ -12087,7 +12667,7 @@ class PiAgent(MainAgent):
         return Delivery.MERGED
 
     async def _steer(self, text: str) -> Delivery:
-        """It is one message, since Pi answers each steering message in a request of its own."""
+        """Sends text into the run. It is one message, since Pi makes a request for each."""
         self._last_prompt = ""
         self.pi.calls.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
         await Until(lambda: self._last_prompt == text or self.pi.latest.is_at_rest)
@@ -12160,6 +12740,8 @@ GIT_IN_PROGRESS = {
 
 
 class Checkout(NamedTuple):
+    """One working tree of a repository."""
+
     path: str
     branch: str  # empty when detached
 
@@ -12178,6 +12760,7 @@ class Removal(NamedTuple):
 
 
 def listing(names: Iterable[str]) -> str:
+    """Returns names as one short line, for a message."""
     return one_line(", ".join(names))
 
 
@@ -12217,17 +12800,17 @@ class Git:
         return await output_of(self._host, "git", *arguments, stdin=stdin, **options)
 
     async def fields(self, *arguments: str, stdin: bytes = b"") -> list[str]:
-        """For a command that ends each with a NUL."""
+        """Runs a command that ends each field of its output with a NUL, and returns the fields."""
         return (await self(*arguments, stdin=stdin)).split("\0")[:-1]
 
     async def ask(self, *arguments: str) -> str:
-        """For a question to which failing means no."""
+        """Runs a command whose failure only means no. It then returns ""."""
         with contextlib.suppress(Refusal):
             return await self(*arguments)
         return ""
 
     async def checkouts(self) -> list[Checkout]:
-        """The main one is first."""
+        """Returns the repository's working trees. The main one is first."""
         listed = await self("worktree", "list", "--porcelain")
         entry = r"(?m)^worktree (.*)\n(?:HEAD .*\nbranch refs/heads/(.*))?"
         found = [Checkout(path, branch) for path, branch in re.findall(entry, listed)]
@@ -12237,7 +12820,7 @@ class Git:
         return found
 
     async def branches(self) -> dict[str, str]:
-        """Each as git spells it, with the ref that it stands for if it is symbolic."""
+        """Returns each branch as git spells it, with its target if it is a symbolic ref."""
         refs = await self("for-each-ref", "--format=%(refname:lstrip=2) %(symref)", "refs/heads")
         return dict(map(first_word, refs.splitlines()))
 
@@ -12248,14 +12831,14 @@ class Git:
         return await self("diff", "--no-ext-diff", "--no-textconv", "--no-color", *form, base, "--")
 
     async def keep(self, commits: Sequence[str], reason: str) -> None:
-        """The ref itself moves on, so that git lets them expire as it does any lost commit."""
+        """Puts commits in the reflog of REMOVED_REF, where they expire as any lost one does."""
         for commit in commits:
             await self("update-ref", "--create-reflog", "-m", reason, REMOVED_REF, commit)
         if commits:
             await self.ask("update-ref", "-m", "(the main checkout)", REMOVED_REF, "HEAD")
 
     async def copy_included(self, target: str) -> None:
-        """Gives a new worktree the ignored files that this one's .worktreeinclude names."""
+        """Returns a new worktree the ignored files that this one's .worktreeinclude names."""
         if not os.path.isfile(os.path.join(self.cwd, INCLUDE_FILE)):
             return
         others = ("ls-files", "-z", "--others", "--ignored")
@@ -12274,7 +12857,7 @@ class Git:
                 raise Refusal(f"not all that {INCLUDE_FILE} names was copied: {done.errors}")
 
     async def _folders_not_to_enter(self) -> list[str]:
-        """Those that are wholly ignored, such as node_modules, and that no pattern names."""
+        """Returns the wholly ignored folders, such as node_modules, that no pattern names."""
         text = read_file(os.path.join(self.cwd, INCLUDE_FILE)).decode("utf-8-sig", errors="replace")
         patterns = [line.strip() for line in text.splitlines() if not line.startswith(("#", "!"))]
         listed = await self.fields(
@@ -12292,7 +12875,7 @@ class Git:
         ]
 
     async def remote_branch(self, branch: str) -> str:
-        """The one that `git switch` would track for this name, or nothing."""
+        """Returns the remote branch that `git switch` would track for this name, or ""."""
         listed = await self("for-each-ref", "--format=%(refname)", "refs/remotes")
         remotes = (await self("remote")).split()
         holders = [name for name in remotes if f"refs/remotes/{name}/{branch}" in listed.split()]
@@ -12304,7 +12887,7 @@ class Git:
         return f"refs/remotes/{holders[0]}/{branch}" if holders else ""
 
     async def worktrees_folder(self, main: str) -> str:
-        """It lies beside the outermost project, so that no repository sees it as untracked."""
+        """Returns where new worktrees go: beside the outermost project, so that none sees them."""
         outer = main
         question = ("rev-parse", "--show-superproject-working-tree")
         while parent := await Git(self._host, outer).ask(*question):
@@ -12321,6 +12904,7 @@ class RemovalCheck:
         self._git = Git(host, top, {"GIT_OPTIONAL_LOCKS": "0"})
 
     async def run(self) -> Removal:
+        """Returns what a removal would take with it, or refuses."""
         git = self._git
         main, *linked = await git.checkouts()
         here = next((each for each in linked if os.path.realpath(each.path) == self._top), None)
@@ -12349,6 +12933,7 @@ class RemovalCheck:
         return Removal(here, main.path, head, unique, is_listed, strays, ignored, exports)
 
     async def _strays(self, head: str, branch: str) -> list[str]:
+        """Returns the tips of the commits that only this worktree's reflogs hold."""
         git = self._git
         known = [head, await git.ask("rev-parse", "--verify", "-q", "ORIG_HEAD")]
         refs = ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]
@@ -12368,6 +12953,7 @@ class RemovalCheck:
         return [commit for commit, *_ in reversed(families) if commit not in parents]
 
     async def _check_git_folder(self) -> None:
+        """Refuses if the worktree's own git directory holds anything but bookkeeping."""
         git = self._git
         folder = await git("rev-parse", "--absolute-git-dir")
         names = names_in(folder)
@@ -12400,7 +12986,7 @@ class RemovalCheck:
             raise Refusal(f"it holds a submodule, another worktree or a repository: {folders}")
 
     async def _check_files(self) -> tuple[list[str], list[str]]:
-        """Gives the ignored files and our exports."""
+        """Refuses at uncommitted or untracked files. Returns the ignored files, and our exports."""
         # A file system that keeps no modes shows each file as executable, even this one.
         keeps_modes = not os.access(f"{self._top}/.git", os.X_OK)
         thorough = [*THOROUGH, "-c", "core.fileMode=true"] if keeps_modes else THOROUGH
@@ -12431,7 +13017,7 @@ class RemovalCheck:
         return sorted(ignored), sorted(exports)
 
     async def _hidden_by_filters(self, tracked: list[str]) -> list[str]:
-        """A clean filter, such as one that strips a notebook's output, hides what it removes."""
+        """Returns the files whose changes a clean filter hides, such as a notebook's output."""
         paths = os.fsencode("".join(entry.partition("\t")[2] + "\0" for entry in tracked))
         found = await self._git.fields("check-attr", "-z", "--stdin", "filter", stdin=paths)
         filtered = [
@@ -12463,18 +13049,19 @@ DIFF_QUESTION = "What has been changed so far?"
 
 
 def session_key(session: Session) -> str:
-    """It names stored files, so it must never change."""
+    """Returns the name under which a conversation's files are stored. It must never change."""
     return f"{zlib.crc32(json.dumps(session).encode()):08x}"
 
 
 def read_stored(path: str) -> Message:
+    """Reads a stored chat or merge. One that is missing or damaged counts as empty."""
     with contextlib.suppress(Refusal):
         return parse_object(read_file(path, LARGE_FILE_LIMIT))
     return {}
 
 
 def chat_path(places: Places, session: Session) -> str:
-    """A chat that a later release has stored stays as it is, and ours goes beside it."""
+    """Returns the file of a conversation's chat. Beside one of a later format, ours has its own."""
     path = places.lasting("chats", f"{session_key(session)}.json")
     beside = places.lasting("chats", f"{session_key(session)}.format-{CHAT_FORMAT}.json")
     if os.path.exists(beside) or read_stored(path).get("format", CHAT_FORMAT) != CHAT_FORMAT:
@@ -12491,7 +13078,7 @@ def drop_old_files(folder: str) -> None:
 
 
 def drop_old_chats(places: Places) -> None:
-    """A kept merge holds its chat's text, so it goes with that chat."""
+    """Removes the chats that are too old, and their kept merges, which hold their text."""
     with contextlib.suppress(Refusal):
         drop_old_files(places.lasting("chats"))
         with_a_chat = {name.partition(".")[0] for name in names_in(places.lasting("chats"))}
@@ -12500,6 +13087,7 @@ def drop_old_chats(places: Places) -> None:
 
 
 def load_chat(places: Places, session: Session) -> StoredChat:
+    """Returns the stored chat of a conversation, or an empty one."""
     drop_old_chats(places)
     stored = read_stored(chat_path(places, session))
     if stored.get("format") != CHAT_FORMAT or stored.get("session") != list(session):
@@ -12532,7 +13120,7 @@ MID_WORD_S = 1.5
 
 
 class ChatInput:
-    """Owns the chat's input line, and the earlier questions that Up brings back."""
+    """The side chat's input line, and the earlier questions that Up brings back."""
 
     def __init__(self) -> None:
         self.editor = LineEditor()
@@ -12543,6 +13131,7 @@ class ChatInput:
         self.entered_at = NEVER
 
     def edit(self, key: Event) -> None:
+        """Applies a key. Up and Down go through the history once the cursor can go no further."""
         self.typed_at = key.at
         if not self.editor.key(key) and key.name in ("up", "down"):
             self._recall(1 if key.name == "up" else -1)
@@ -12556,6 +13145,7 @@ class ChatInput:
         self.editor.replace(self._history[-self._recalled] if self._recalled else self._draft)
 
     def is_mid_word(self, key: Event) -> bool:
+        """Whether the user seems to be typing a word, so that an Alt key may be an AltGr letter."""
         cursor = self.editor.cursor
         follows_a_letter = self.editor.part(cursor - 1, cursor).isalpha()
         return follows_a_letter or (bool(self.editor) and key.at - self.typed_at < MID_WORD_S)
@@ -12565,10 +13155,12 @@ class ChatInput:
             self._history.append(text)
 
     def end_sentence(self, at: float) -> None:
+        """Records that no sentence is under way, so that a question need not wait for one."""
         self.typed_at = NEVER
         self.entered_at = at
 
     def take(self, entered_at: float) -> str:
+        """Empties the line, remembers its text for Up, and returns that."""
         text = self.editor.text.strip()
         self.editor.replace("")
         self._recalled = 0
@@ -12577,12 +13169,13 @@ class ChatInput:
         return text
 
     def put_back(self, texts: Iterable[str]) -> None:
+        """Puts questions that were not sent before whatever the line holds."""
         if given := "\n".join(texts):
             self.editor.replace(f"{given}\n{self.editor.text}" if self.editor else given)
 
 
 class Conversation:
-    """Owns one chat's queue of questions, and the back end that answers them."""
+    """One side chat: its queue of questions, its log, and the back end that answers."""
 
     def __init__(
         self, feature: Feature, main: MainAgent, line: ChatInput, earlier: StoredChat, model: str
@@ -12609,6 +13202,7 @@ class Conversation:
 
     @property
     def doing(self) -> str:
+        """What the chat is busy with, in words for the user, or ""."""
         if self.backend.is_answering:
             activity = self.log.doing or "working"
             return "stopping" if self.backend.is_stopped else activity
@@ -12617,12 +13211,13 @@ class Conversation:
 
     @property
     def is_unused(self) -> bool:
+        """Whether nothing has been asked, so that a fresh fork would lose nothing."""
         return self.log.with_history and not (self.log.turns or self.queue)
 
     # ---- Starting and ending
 
     async def _prepare(self, project: ProjectLayer | None = None) -> None:
-        """Nothing starts before the user has seen what the project's file wants."""
+        """Starts the back end, but only once the user has seen what the project's file wants."""
         try:
             if project:
                 self.lane.apply(project, is_agreed=await self._agrees_to(project))
@@ -12632,6 +13227,7 @@ class Conversation:
                 self.log.complain(f"{str(refusal).rstrip('.')}.")
 
     async def _agrees_to(self, project: ProjectLayer) -> bool:
+        """Asks whether to use a project's settings, unless these very ones were agreed to."""
         for problem in self.lane.problems + project.problems:
             self.log.complain(problem)
         wants = [f"allow {name}" for name in project.allowed if name not in NEVER_READ_ONLY]
@@ -12657,11 +13253,15 @@ class Conversation:
         self._model_to_pick = None
 
     async def ready(self) -> None:
+        """Waits until the back end has started, or refuses."""
         await self._preparing.wait()
         await self._start()
 
     def follow_view(self, is_showing: bool) -> None:
-        """A closed chat's process ends at once if an extension could do work of its own there."""
+        """Ends a hidden chat's process after a while, and starts it again when the chat shows.
+
+        It ends at once if one of the user's extensions could do work of its own there.
+        """
         if is_showing and self._falling_asleep:
             if self._falling_asleep.is_done:
                 self._preparing = self._feature.start(self._prepare())
@@ -12677,12 +13277,13 @@ class Conversation:
         self.backend.suspend()
 
     def set_aside(self) -> None:
-        """Keeps the chat, with no process."""
+        """Ends the process and keeps the chat, so that /back can return to it."""
         self._give_up()
         self.backend.suspend()
         self.adds_to_stored = False
 
     def close(self) -> None:
+        """Ends the chat for good."""
         self._give_up()
         self._preparing.cancel()
         self.backend.close()
@@ -12690,6 +13291,7 @@ class Conversation:
     # ---- Asking
 
     def ask(self, question: str) -> None:
+        """Queues a question."""
         if len(self.queue) >= QUEUE_LIMIT:
             raise Refusal(f"{QUEUE_LIMIT} questions are waiting already")
         self.queue.append(question)
@@ -12697,6 +13299,7 @@ class Conversation:
             self._answering = self._feature.start(self._answer_all())
 
     def stop(self) -> None:
+        """Stops the answer under way. The questions that wait go back to the input line."""
         if self.backend.is_answering:
             self._feature.start(self.backend.stop())
             return
@@ -12727,6 +13330,7 @@ class Conversation:
         self._give_up()
 
     async def _answer(self, question: str) -> None:
+        """Sends one question, and waits for its answer. After a failure it stays in the queue."""
         log = self.log
         await self.ready()
         self.lane.begin_turn()
@@ -12746,6 +13350,7 @@ class Conversation:
             self.log.complain("🚧 The answer was ended after two blocked calls.")
 
     async def _with_changes(self, question: str) -> str:
+        """Returns the question with the working tree's diff before it."""
         # Without the variable, git would take the index's lock from under the main agent.
         git = Git(self._host, self._main.cwd, {"GIT_OPTIONAL_LOCKS": "0"})
         with refusing("/diff needs a git repository"):
@@ -12773,6 +13378,10 @@ class Conversation:
     # ---- What leaves the chat
 
     def save(self) -> None:
+        """Stores the chat, if the agent keeps its conversation.
+
+        Turns of another wrapper are kept too.
+        """
         origin = self.backend.origin
         if not (origin and self._main.is_saved(origin)):
             return
@@ -12790,16 +13399,18 @@ class Conversation:
             self.continue_stored()
 
     def continue_stored(self) -> None:
+        """Makes later saves add to the stored chat, and not replace it."""
         self.adds_to_stored = True
 
     @property
     def unmerged_so_far(self) -> list[Turn]:
-        """With the question under way, and what has come of its answer."""
+        """The turns that no merge has taken, with the question under way and its answer so far."""
         unsent = [] if self.backend.is_answering else list(self.queue)[:1]
         said = [Turn("assistant", "".join(self.log.streamed))] if self.log.streamed else []
         return [*self.log.unmerged, *(Turn("user", text) for text in unsent), *said]
 
     async def export(self) -> str:
+        """Writes the chat as Markdown, and returns a notice that names the file."""
         folder = self._main.cwd
         parts = {**await self.backend.fork_context(), "Conversation": self.log.turns_so_far}
         page = bytearray(b"# Side chat\n")
@@ -12840,7 +13451,7 @@ DEFAULT_MERGE_PROMPT = "Take note of this."  # for one that is kept before its p
 
 
 class MergeRequest(NamedTuple):
-    """From a pane's chat, to the wrapper that opened it."""
+    """Asks a wrapper to deliver a merge, for the chat in a pane that it has opened."""
 
     session: Session = Session()
     path: str = ""  # of the merge's file
@@ -12848,7 +13459,7 @@ class MergeRequest(NamedTuple):
 
 
 class Merges:
-    """Owns the merges on their way. Each is a file until its conversation has it."""
+    """Writes, keeps and delivers merges."""
 
     def __init__(self, places: Places, main: MainAgent, keyboard: Keyboard) -> None:
         self._places = places
@@ -12858,7 +13469,7 @@ class Merges:
         self._handing_over = Turnstile()
 
     def kept_for(self, session: Session) -> dict[str, Merge]:
-        """Those that wait for the user, and not for the agent, by path. The oldest is first."""
+        """Returns the merges that no job is waiting to deliver, by path, the oldest first."""
         folder = self._places.lasting("merges", session_key(session))
         kept = {}
         for path in (os.path.join(folder, name) for name in names_in(folder)):
@@ -12869,7 +13480,7 @@ class Merges:
 
     @staticmethod
     def _read(path: str) -> Merge:
-        """A damaged file is moved aside, so that it blocks no other."""
+        """Reads a merge. A damaged file is moved aside, so that it blocks no other."""
         merge = from_message(Merge, {**read_stored(path), "id": os.path.basename(path)})
         if not merge.prompt:
             with contextlib.suppress(OSError):
@@ -12906,7 +13517,7 @@ class Merges:
 
     @contextlib.contextmanager
     def holding(self, path: str) -> Iterator[None]:
-        """Meanwhile the merge counts as waiting, unless it is withdrawn."""
+        """Counts a merge as waiting during the block, unless it is withdrawn meanwhile."""
         self.waiting.append(path)
         try:
             yield
@@ -12914,6 +13525,7 @@ class Merges:
             self.waiting = [other for other in self.waiting if other != path]
 
     def withdraw_waiting(self) -> None:
+        """Withdraws the latest merge that waits. The job that waited then tells the user."""
         if self._handing_over.is_taken:
             raise Refusal("a merge is being delivered at this moment")
         self.discard(self.waiting.pop())
@@ -12925,9 +13537,10 @@ class Merges:
             os.rmdir(os.path.dirname(path))
 
     async def deliver(self, session: Session, path: str, steers: bool, aborts: int) -> Delivery:
-        """It stays kept if the agent leaves that conversation.
+        """Waits for the agent, hands it a merge, and returns what became of that.
 
-        If the agent's count of aborts goes up, the user has changed their mind, so it is withdrawn.
+        The merge stays kept if the agent leaves that conversation. If its count of aborts goes up,
+        the user has stopped the run and so changed their mind, and the merge is withdrawn.
         """
         try:
             delivery = await self._deliver(session, path, steers, aborts)
@@ -12978,7 +13591,7 @@ FOLLOW_MAIN = "main"
 
 
 class SideChat:
-    """Owns the conversation on show and the one before it, and what the user chose for both."""
+    """Chooses the conversation that shows, keeps the one before it for /back, and merges it."""
 
     def __init__(self, feature: Feature, main: MainAgent, keyboard: Keyboard) -> None:
         self.feature = feature
@@ -13007,7 +13620,7 @@ class SideChat:
         return self.conversation.backend.origin if self.conversation else None
 
     def _find_what_was_kept(self) -> None:
-        """For the conversation that the main agent has just entered."""
+        """Loads the chat and names the kept merges, as the agent enters a conversation."""
         if self.conversation and self.conversation.is_unused and not self._origin:
             self.resume()  # It was opened before there was a name.
         if note := self._note_on_kept_merges():
@@ -13047,6 +13660,7 @@ class SideChat:
         return conversation
 
     def start_blank(self) -> None:
+        """Begins a chat that knows nothing of the main conversation, and forgets the stored one."""
         session = self.main.session
         for path, merge in self.merges.kept_for(session).items():
             self.merges.discard(path)
@@ -13056,9 +13670,11 @@ class SideChat:
         self.begin(StoredChat(with_history=not self.main.forks_for_a_chat), "A blank chat.")
 
     def refork(self) -> None:
+        """Begins a chat on the main conversation as it is now."""
         self.begin(StoredChat(), "Forked from the latest main context.")
 
     def begin(self, earlier: StoredChat, note: str = "") -> Conversation:
+        """Replaces the chat that shows with one that has these earlier turns."""
         default = self.feature.host.settings["sideChatModel"]
         model = default if self._chosen_model is None else self._chosen_model
         replaced = self.conversation
@@ -13076,6 +13692,7 @@ class SideChat:
         return self.conversation
 
     def go_back(self) -> None:
+        """Swaps the chat that shows with the one before it."""
         if not (self._previous and self.conversation):
             raise Refusal("there is no earlier chat")
         self.conversation.set_aside()
@@ -13083,7 +13700,7 @@ class SideChat:
         self.conversation.save()
 
     def close(self) -> Until:
-        """Awaiting the result waits for the processes to end."""
+        """Ends both chats. Awaiting the result waits for their processes to end."""
         endings: list[Task] = []
         for conversation in filter(None, [self.conversation, self._previous]):
             conversation.close()
@@ -13093,7 +13710,7 @@ class SideChat:
         return Until(lambda: all(task.is_done for task in endings))
 
     async def choose_model(self, name: str) -> str:
-        """With no name, it lists them. It gives a notice for the user."""
+        """Chooses the chat's model, or with no name lists them. Returns a notice for the user."""
         conversation = self.conversation or self.resume()
         await conversation.ready()
         if not name:
@@ -13109,7 +13726,7 @@ class SideChat:
     # ---- Merging
 
     async def merge(self, prompt: str, steers: bool, on_its_way: Callable[[], None]) -> str:
-        """Gives a notice for the user, once the merge is delivered, kept or withdrawn."""
+        """Returns a notice for the user, once the merge is delivered, kept or withdrawn."""
         with refusing("Not merged"):
             delivery = await self._merge(prompt, steers, on_its_way)
         if steers and delivery in (Delivery.MERGED, Delivery.SENT):
@@ -13119,7 +13736,10 @@ class SideChat:
     async def _merge(
         self, prompt: str, steers: bool, on_its_way: Callable[[], None]
     ) -> Delivery | None:
-        """Returns None if the user cancels the question for a prompt."""
+        """Delivers the chat's news with a prompt. Returns None if the user cancels instead.
+
+        on_its_way is called once the user has nothing more to do.
+        """
         if not self.main.takes_merges:
             raise Refusal("inputlock cannot tell that an agent would get it; use /copy")
         if prompt:
@@ -13180,7 +13800,7 @@ class SideChat:
         return path, len(news)
 
     def _give_back(self, session: Session, count: int) -> None:
-        """The turns of a withdrawn merge go with the next one."""
+        """Counts the turns of a withdrawn merge as news again, so that they go with the next."""
         if self.conversation and self._origin == session:
             self.conversation.log.give_back(count)
             self.conversation.save()
@@ -13206,7 +13826,7 @@ class SideChat:
         return Delivery.WITHDRAWN.value
 
     async def _session_to_merge_into(self) -> Session:
-        """A chat's news goes where it was forked. With none, the present conversation is meant."""
+        """Returns the conversation that the chat was forked from, or else the present one."""
         if self.has_news:
             return self._origin or await self.main.conversation()
         session = await self.main.conversation()
@@ -13239,6 +13859,10 @@ class SideChat:
         return None
 
     async def _deliver_kept(self, steers: bool) -> Delivery | None:
+        """Delivers the kept merges in order.
+
+        Returns what became of the last, or None if there are none.
+        """
         session = await self.main.conversation()
         delivery = None
         for path, merge in self.merges.kept_for(session).items():
@@ -13252,7 +13876,7 @@ class SideChat:
         return delivery
 
     async def take_merge(self, link: Link, message: Message) -> None:
-        """Delivers one that the chat in a pane has posted."""
+        """Serves a MergeRequest."""
         session, path, steers = from_message(MergeRequest, message)
         delivery = Delivery.KEPT
         if merge := self.merges.kept_for(session).get(path):
@@ -13299,10 +13923,13 @@ def own_command(*arguments: str) -> list[str]:
 
 
 def pane_named_by(environment: Mapping[str, str]) -> str:
+    """Returns the id of the tmux or Herdr pane that this environment belongs to, or ""."""
     return environment.get("TMUX_PANE") or environment.get("HERDR_PANE_ID") or ""
 
 
 class Split(NamedTuple):
+    """Where a new pane opens."""
+
     direction: str
     ratio: float  # the new pane's share
     focus: bool = False
@@ -13321,7 +13948,7 @@ class Report(NamedTuple):
 
 
 class Tmux:
-    """Drives tmux through its command."""
+    """Drives tmux through its command. Herdr has the same methods."""
 
     name = "tmux"
     reads_the_screen = False  # It would go by the pane's last rows, and not by what we report.
@@ -13338,9 +13965,11 @@ class Tmux:
 
     @staticmethod
     def _literal(text: str) -> str:
+        """Returns text in which tmux finds no format to expand."""
         return one_line(text, LABEL_CELLS).replace("#", "##")
 
     async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str:
+        """Opens a pane that runs argv, and returns its id."""
         options = ["-v" if split.direction == "down" else "-h", f"-l{round(split.ratio * 100)}%"]
         if not split.focus:
             options.append("-d")
@@ -13351,12 +13980,14 @@ class Tmux:
         return pane
 
     async def open_worktree(self, argv: list[str], path: str, label: str, main: str) -> str:
+        """Opens a window that runs argv, and returns its pane's id."""
         session = await self._run(["display-message", "-p", "-t", self.own, "#{session_id}"])
         name = self._literal(re.sub("[.:]", "-", label))  # tmux 3.7 refuses a name with these.
         options = ["-t", f"{session}:", "-n", name, "-PF#{pane_id}"]
         return await self._run(["new-window", *options, *argv])
 
     async def focus(self, pane: str) -> None:
+        """Brings the user to a pane, in whichever window or session it is."""
         await self._run(["select-window", "-t", pane], ["select-pane", "-t", pane])
         clients = await self._run(["list-clients", "-F", "#{client_activity} #{client_name}"])
         if clients:  # The user may be looking at another session.
@@ -13367,7 +13998,7 @@ class Tmux:
         await self._run(["kill-pane", "-t", pane])
 
     async def publish(self, report: Report | None) -> None:
-        """None withdraws it."""
+        """Sets our pane's @inputlock_* options, or with None removes them."""
         commands = []
         for field in ("agent", "state", "label", "lock", "result"):
             name = f"@inputlock_{field}"
@@ -13377,7 +14008,7 @@ class Tmux:
 
 
 class Herdr:
-    """Drives Herdr through its socket. It owns what Herdr has been told about our pane."""
+    """Drives Herdr through its socket. It has the same methods as Tmux."""
 
     name = "herdr"
 
@@ -13405,7 +14036,7 @@ class Herdr:
         return object_in(reply, "result")
 
     async def _tell(self, method: str, **params: object) -> None:
-        """While Herdr closes a pane it answers nobody, until that pane's processes have ended."""
+        """Sends a request, and expects no answer. While Herdr closes a pane, it answers nobody."""
         link = self._send(method, params)
         link.close()
         await Until(lambda: link.pipe.ended, REPLY_WAIT_S)
@@ -13418,10 +14049,14 @@ class Herdr:
         raise Refusal("Herdr named no pane")
 
     async def find_own(self) -> None:
-        """A pane's id changes when it moves to another workspace."""
+        """Asks for our pane's id, which changes when the pane moves to another workspace."""
         self.own = self._pane_in(await self._call("pane.current", caller_pane_id=self.own))
 
     async def _start_in(self, pane: str, argv: list[str]) -> str:
+        """Types a command line into a new pane's shell.
+
+        Herdr has no other way to start one there.
+        """
         import shlex  # Few runs need it.
 
         try:
@@ -13459,6 +14094,7 @@ class Herdr:
         await send("pane.close", pane_id=pane)
 
     async def publish(self, report: Report | None) -> None:
+        """Reports the agent's state for our pane, or with None withdraws the report."""
         # Any report outranks Herdr's own guess, so where we know nothing we say nothing.
         wanted = report if report and report.agent and report.is_known else None
         before = self._published
@@ -13484,7 +14120,7 @@ class Herdr:
         return {"pane_id": self.own, "source": HERDR_SOURCE, "agent": report.agent, "seq": order}
 
     async def _yield_to_a_claim(self, report: Report) -> None:
-        """Once the pane is claimed, Herdr drops our reports, but leaves the last one in force."""
+        """Withdraws our report once Herdr's own integration has the pane, or it would stay."""
         current = await self._call("pane.current", caller_pane_id=self.own)
         is_claimed = bool(object_in(current, "pane").get("agent_session"))
         if is_claimed and not self._is_claimed:
@@ -13497,6 +14133,7 @@ Panes = Union[Tmux, Herdr]
 
 
 async def find_panes(host: Host, backend: str) -> Panes | None:
+    """Returns the multiplexer that we run in, if the setting process.backend allows it."""
     in_tmux = all(map(host.environment.get, ["TMUX", "TMUX_PANE"]))
     in_herdr = all(map(host.environment.get, ["HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID"]))
     with telling(host.log, "no panes: "):
@@ -13524,11 +14161,11 @@ class PaneOrders(NamedTuple):
     task: Message = {}
 
 
-Placing = Callable[[list[str]], Job]  # opens a pane for a command line, and gives its id
+Placing = Callable[[list[str]], Job]  # It opens a pane for a command line, and returns its id.
 
 
 class Multiplexer:
-    """Owns the choice between Herdr, tmux and neither, and starts inputlock in new panes."""
+    """Chooses between Herdr, tmux and neither, and starts inputlock in new panes."""
 
     def __init__(self, host: Host, inherited_options: list[str]) -> None:
         self.host = host
@@ -13540,6 +14177,7 @@ class Multiplexer:
         self.panes: Panes | None = None
 
     async def configure(self) -> None:
+        """Makes that choice, and makes it again if the setting has changed."""
         async with self._choosing:
             backend = self.host.settings["process.backend"]
             if backend != self._backend:
@@ -13551,15 +14189,17 @@ class Multiplexer:
         return self.panes.own if self.panes else pane_named_by(self.host.environment)
 
     def required(self) -> Panes:
+        """Returns the multiplexer, or refuses if there is none."""
         if self.panes is None:
             raise Refusal("this needs Herdr or tmux, and process.backend must not be off")
         return self.panes
 
     def leave(self) -> None:
+        """Has the wrapper hang up the agent and close its own pane."""
         self.is_leaving = True
 
     async def launch(self, task: NamedTuple, cwd: str, place: Placing) -> Link:
-        """Gives the link to what runs in the new pane."""
+        """Opens a pane in which another inputlock does this task, and returns the link to it."""
         panes = self.required()
         path = self.host.places.scratch(".json")
         orders = PaneOrders(self.host.places.socket, panes.name, cwd, self.host.environment)
@@ -13580,6 +14220,7 @@ class Multiplexer:
         return link
 
     async def receive(self, link: Link, message: Message) -> bool:
+        """Takes the connection of an inputlock in a new pane. Returns whether it was expected."""
         path = text_in(message, "path")
         if path in self._arrivals:
             self._arrivals[path] = link
@@ -13594,7 +14235,7 @@ HERDR_DEAF_S = 2.0
 
 
 class Reporter:
-    """Owns what the multiplexer has been told, and tells it again where that may not have held."""
+    """Tells the multiplexer of each change in the Status, and again if that may not have held."""
 
     def __init__(
         self, feature: Feature, multiplexer: Multiplexer, board: StatusBoard, speaks: bool
@@ -13620,6 +14261,7 @@ class Reporter:
         return Report(status.agent, state, label, status.state, status.ending, is_known)
 
     def repeat(self) -> None:
+        """Sends the report again, as after a suspension, when Herdr has forgotten the agent."""
         self._told = self._told[0], None
         self._deaf_until = self._feature.host.now + HERDR_DEAF_S
 
@@ -13649,6 +14291,7 @@ class Reporter:
                 return
 
     async def withdraw(self) -> None:
+        """Stops reporting, and removes the last report."""
         self._publishing.cancel()
         if panes := self._told[0]:
             task = self._feature.start(panes.publish(None))
@@ -13728,7 +14371,7 @@ class ProcessPlan(NamedTuple):
 
 
 class ProcessState(NamedTuple):
-    """What a Keeper announces."""
+    """What a Keeper announces about its process."""
 
     plan: ProcessPlan = ProcessPlan()
     pane: str = ""
@@ -13756,17 +14399,22 @@ class ProcessState(NamedTuple):
 
     @property
     def row(self) -> str:
+        """The process as one line of the tool's list."""
         plan = self.plan
         cells = [plan.label, self.pane, self.summary, plan.lifetime, plan.shell, plan.cwd]
         return "\t".join(one_line(cell, 400) for cell in [*cells, plan.command])
 
 
 def plain_output(data: bytes) -> str:
+    """Returns a program's output as text, without escape sequences."""
     return without_sequences(data.decode(errors="replace")).replace("\r\n", "\n")
 
 
 class Keeper:
-    """Runs in a managed process's pane. It owns the end of the output, and the process's state."""
+    """Runs in a managed process's pane. It keeps the end of the output, and answers wrappers.
+
+    So logs, readiness and stopping work the same in tmux and in Herdr.
+    """
 
     def __init__(self, feature: Feature, state: ProcessState) -> None:
         self._feature = feature
@@ -13778,6 +14426,7 @@ class Keeper:
         self.is_stopping = False
 
     def feed(self, data: bytes) -> None:
+        """Keeps some output, and searches it for the sign that the process is ready."""
         self._output += data
         if len(self._output) > 2 * LOG_KEPT:
             del self._output[:-LOG_KEPT]
@@ -13792,6 +14441,7 @@ class Keeper:
             self.state = self.state._replace(complaint=f"readyRegex was given up: {refusal}")
 
     def tail(self, count: int) -> str:
+        """Returns the last lines of the output, as they showed on the screen."""
         # A progress bar or colours can make the bytes many times as long as what shows.
         raw_lines = bytes(self._output[-LOG_KEPT:]).rstrip().rsplit(b"\n", count + 1)[-count - 1 :]
         lines = plain_output(b"\n".join(raw_lines)).rstrip().split("\n")[-count:]
@@ -13803,7 +14453,10 @@ class Keeper:
         self.state = self.state._replace(has_exited=True, status=status)
 
     async def serve(self, link: Link, is_owner: bool = False) -> None:
-        """Its own failure must not keep it from hearing a stop, so only answers can fail it."""
+        """Serves one wrapper.
+
+        It still hears a stop after its own failure, so no process is stranded.
+        """
         self._feature.start(link.keep_posting(lambda: self.state))
         while (request := await link.receive()) is not None:
             if request.get("type") == "StopRequest":
@@ -13817,7 +14470,7 @@ class Keeper:
 
 
 class Managed:
-    """A process in a pane. It owns the link to its Keeper, and what that last announced."""
+    """A process in a pane, as a wrapper sees it: the link to its Keeper, and its last state."""
 
     def __init__(self, state: ProcessState, link: Link) -> None:
         self.state = state
@@ -13827,6 +14480,7 @@ class Managed:
         self.is_stopping = False
 
     async def follow(self) -> None:
+        """Keeps `state` up to date, until the Keeper has gone."""
         while (message := await self.link.receive()) is not None:
             self.state = from_message(ProcessState, message)
         self.link.close()
@@ -13845,6 +14499,7 @@ def fold_label(text: str) -> str:
 
 
 def label_for(command: str) -> str:
+    """Makes up a label for a command, such as "dev" for `npm run dev`."""
     role = re.search(r"\b(dev|watch|serve|server|preview|test)\b", command)
     program = next((word for word in command.split() if "=" not in word), "")
     # The label leaves room for a number.
@@ -13887,7 +14542,7 @@ def plan_process(params: Message, settings: Settings, project: str, taken: set[s
 
 
 class Processes:
-    """Owns the list of managed processes."""
+    """Carries out the herdr_process tool, and keeps the list of the processes in panes."""
 
     def __init__(self, feature: Feature, pi: Pi, multiplexer: Multiplexer) -> None:
         self._host = feature.host
@@ -13900,10 +14555,11 @@ class Processes:
 
     @property
     def all(self) -> list[Managed]:
+        """The processes whose panes are still open, the oldest first."""
         return [process for process in self._known if process.link.alive]
 
     async def offer_tool(self) -> None:
-        """A Pi that has no shell must not get one from us, unless the user has named the tool."""
+        """Adds the tool to Pi. A Pi with no shell does not get it, unless the user has named it."""
         pi = self._pi
         if not self.multiplexer.panes:
             pi.additions.drop_tools()
@@ -13957,6 +14613,7 @@ class Processes:
         return process
 
     async def _await_readiness(self, process: Managed, is_aborted: Callable[[], bool]) -> str:
+        """Waits until a new process is ready, ended or late, and returns the tool's result."""
         plan = process.plan
 
         def is_decided() -> object:
@@ -13984,7 +14641,7 @@ class Processes:
         raise Refusal(f"{process.name} {problem}. Its last lines:\n{logs}")
 
     async def _place(self, plan: ProcessPlan, argv: list[str]) -> str:
-        """If each took its share from Pi's pane, the third would leave Pi no room."""
+        """Opens a process's pane. Later ones divide the first, or three would leave Pi no room."""
         split = functools.partial(self.multiplexer.required().split, argv, plan.cwd, plan.label)
         sharing = [each.state.pane for each in self.all if each.state.pane in self._shares]
         if sharing and not plan.is_place_stated:
@@ -14000,7 +14657,7 @@ class Processes:
         return pane
 
     async def _tell_of_its_end(self, process: Managed) -> None:
-        """The model believes that it runs, and would otherwise go on believing so."""
+        """Tells the model when a process ends by itself, or it would believe that it runs."""
         await Until(lambda: process.state.has_exited or not process.link.alive)
         if process.is_stopping:
             return
@@ -14031,6 +14688,7 @@ class Processes:
     # ---- Stopping
 
     async def stop(self, *processes: Managed) -> None:
+        """Stops processes, and waits until their panes have closed."""
         for process in processes:
             process.stop()
         if not await Until(lambda: set(processes).isdisjoint(self.all), REPLY_WAIT_S):
@@ -14040,6 +14698,7 @@ class Processes:
         await self.multiplexer.required().focus(process.state.pane)
 
     async def stop_for_user(self, process: Managed) -> None:
+        """Stops a process from the list, and tells the model."""
         await self.stop(process)
         if not process.state.has_exited:
             self._pi.inform_model(f"The user stopped {process.name}.")
@@ -14053,6 +14712,7 @@ class Processes:
             self._pi.inform_model(f"The user restarted {process.name}.")
 
     async def end_session(self) -> None:
+        """Stops the processes that live only as long as Pi's session."""
         with contextlib.suppress(Refusal):
             await self.stop(*(each for each in self.all if each.plan.lifetime == "session"))
 
@@ -14139,7 +14799,7 @@ def split_plan(text: str) -> tuple[str, str]:
 
 
 class Worktrees:
-    """/herdr-worktree."""
+    """Carries out /herdr-worktree start and /herdr-worktree cleanup."""
 
     def __init__(self, feature: Feature, pi: Pi, processes: Processes) -> None:
         self._feature = feature
@@ -14149,6 +14809,7 @@ class Worktrees:
         self._processes = processes
 
     def offer_command(self) -> None:
+        """Adds the command, once there is a multiplexer."""
         commands = self._pi.commands
         if self._multiplexer.panes and not commands.named("herdr-worktree", TypedIn.EDITOR):
             usage = "start [BRANCH] | cleanup [--keep-branch]"
@@ -14175,6 +14836,7 @@ class Worktrees:
     # ---- start
 
     async def _start(self, branch: str) -> None:
+        """Has the model write a plan and the user edit it, and starts a Pi on it."""
         await self._git.checkouts()
         if branch:
             await self._check_branch(branch)
@@ -14213,6 +14875,7 @@ class Worktrees:
                 return text
 
     def _keep_plan(self, text: str) -> str:
+        """Writes the plan to a file, so that no later failure loses it, and returns its path."""
         try:
             stem = self._host.places.lasting("plans", time.strftime("%Y%m%d-%H%M%S"))
             return create_numbered(stem, ".md", text.encode(errors="replace"))
@@ -14221,6 +14884,7 @@ class Worktrees:
             raise Refusal(f"{refusal}. Your plan is in the editor") from refusal
 
     async def _distil(self) -> str:
+        """Has the main model turn the discussion into a plan."""
         calls = self._pi.calls
         history = await calls.history(DISCUSSION_LIMIT, DISCUSSION_LIMIT, only_words=True)
         discussion = dialogue(history.turns, DISCUSSION_LIMIT)
@@ -14233,6 +14897,7 @@ class Worktrees:
         return text
 
     async def _check_branch(self, branch: str) -> None:
+        """Refuses a name that a new worktree cannot have as its branch."""
         if folded(branch) in PROTECTED_BRANCHES:
             raise Refusal(f"a worktree cannot be started on {branch}")
         is_usable = branch.isprintable() and branch not in ("", "@") and not branch.startswith("-")
@@ -14250,6 +14915,7 @@ class Worktrees:
             await self._git.remote_branch(branch)  # It refuses a name that several remotes have.
 
     async def _create(self, branch: str, plan: str, plan_file: str) -> str:
+        """Makes the worktree and opens its Pi, or undoes all of that. Returns its path."""
         git = self._git
         await self._check_branch(branch)
         main = (await git.checkouts())[0].path
@@ -14289,6 +14955,7 @@ class Worktrees:
     # ---- cleanup
 
     async def _clean_up(self, keep_branch: bool) -> None:
+        """Removes this worktree and closes this pane, if nothing is lost and the user agrees."""
         top = os.path.realpath(await self._git("rev-parse", "--show-toplevel"))
         check = RemovalCheck(self._host, top)
         removal = await check.run()
@@ -14312,6 +14979,7 @@ class Worktrees:
 
     @staticmethod
     def _question(removal: Removal, deletes_branch: bool) -> str:
+        """Returns the text that tells the user what a removal takes with it."""
         path, branch = removal.checkout
         lines = [f"{path} is removed, and this pane closes."]
         if deletes_branch:
@@ -14346,7 +15014,7 @@ PANE_CHAT_HELP = (
 
 
 class PaneChat:
-    """The words of /btw that concern a chat in a pane. It owns how far that has been merged."""
+    """Opens a side chat in a pane. In that pane's own wrapper, it carries out /merge and /steer."""
 
     def __init__(self, main: PiAgent, multiplexer: Multiplexer, merges: Merges, task: PiTask):
         self._host = multiplexer.host
@@ -14358,7 +15026,7 @@ class PaneChat:
         self._merged_up_to = task.last
 
     def take(self, word: str, rest: str, is_in_overlay: bool) -> str | Job | None:
-        """Gives None for a word that it leaves to the overlay."""
+        """Runs the word after /btw. Returns None for one that is the overlay's to run."""
         if word == "pane":
             return self._open(rest)
         session = self._pi.session
@@ -14370,6 +15038,7 @@ class PaneChat:
         return PANE_CHAT_HELP if word == "help" and not rest else None
 
     async def _open(self, question: str) -> None:
+        """Forks the conversation, and starts a second Pi on the fork in a new pane."""
         pi = self._pi
         panes = self._multiplexer.required()
         lane = Lane(self._host.settings)
@@ -14389,6 +15058,7 @@ class PaneChat:
             pi.calls.notify(problem, "warning")
 
     async def _merge(self, prompt: str, steers: bool) -> str:
+        """Posts this pane's new turns as a merge, and waits for the main wrapper's delivery."""
         pi = self._pi
         origin = self._task.origin
         after = self._merged_up_to
@@ -14435,11 +15105,15 @@ LINE_MARKS = {"user": "› ", **dict.fromkeys([*DETAIL_KINDS, "code", "patch"], 
 
 
 class Position(NamedTuple):
+    """A screen row of the transcript: a line, and which of that line's wrapped rows."""
+
     line: int  # its number
     row: int = 0
 
 
 class PageRow(NamedTuple):
+    """One wrapped row of the transcript."""
+
     at: Position
     margin: str
     spans: Row
@@ -14447,6 +15121,7 @@ class PageRow(NamedTuple):
 
 
 def paragraph_of(line: SourceLine) -> Paragraph:
+    """Styles a line of the transcript by its kind."""
     if line.kind == "answer":
         return (inline_spans(line.text), "") if line.continues else prose(line.text)
     spans = [(LINE_STYLES.get(line.kind, "dim"), line.text)]
@@ -14459,6 +15134,7 @@ def paragraph_of(line: SourceLine) -> Paragraph:
 
 
 def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
+    """Wraps one line of the transcript to this width."""
     room = max(1, columns - 2)
     mark = ""
     is_prose = not line.kind.startswith("table")
@@ -14498,7 +15174,7 @@ def part_between(ends: Iterable[tuple[Position, int]], at: Position) -> tuple[in
 
 
 class Page:
-    """Owns the place in a transcript that is on screen, and the selection."""
+    """The part of a transcript that is on screen, and the selection in it."""
 
     def __init__(self, transcript: Transcript, with_details: bool = False) -> None:
         self.transcript = transcript
@@ -14520,11 +15196,11 @@ class Page:
         return self.transcript.all if self.with_details else self.transcript.brief
 
     def _index_of(self, number: int) -> int:
-        """That of the first line from this number on."""
+        """Returns the index of the first line whose number is at least this one."""
         return bisect.bisect_left(cast("list[tuple[int]]", self._lines), (number,))
 
     def _rows_from(self, start: Position) -> Iterator[PageRow]:
-        """The transcript may gain and lose lines between two of them."""
+        """Yields the rows from a position on. The transcript may change between two of them."""
         columns = self._columns
         number = start.line
         while True:
@@ -14540,7 +15216,7 @@ class Page:
             number = line.number + 1
 
     def _rows_above(self, end: Position) -> Iterator[PageRow]:
-        """The nearest comes first."""
+        """Yields the rows above a position, the nearest first."""
         lines = self._lines
         count = self._index_of(end.line + 1)
         ended = (lines[index] for index in reversed(range(count)))
@@ -14555,7 +15231,7 @@ class Page:
     # ---- Showing
 
     def frame(self, columns: int, most: int) -> list[Row]:
-        """It has no more rows than it needs."""
+        """Returns the rows to show: at most this many, and fewer for a short chat."""
         if columns != self._columns:
             self._reach = self._anchor
         self._columns = columns
@@ -14573,6 +15249,10 @@ class Page:
         return list(map(self._highlighted, rows))
 
     def scroll(self, count: int) -> None:
+        """Scrolls down by this many rows, or up if it is negative.
+
+        At the end, new text is followed.
+        """
         tail = self._last_rows()
         if not tail:
             return
@@ -14585,6 +15265,7 @@ class Page:
         self._pinned = top if top < tail[0].at or self._is_dragging else None
 
     def turn(self, pages: int) -> None:
+        """Scrolls by whole pages."""
         self.scroll(pages * max(1, self._height - 1))
 
     def show_from(self, number: int) -> None:
@@ -14617,7 +15298,7 @@ class Page:
         return self._anchor != self._reach
 
     def selected_pieces(self) -> Iterator[str]:
-        """One for each row. They are wrapped as they are asked for, since they may be many."""
+        """Yields the selected text, a row at a time, since there may be very many."""
         ends = self._anchor, self._reach
         (first, _), (last, _) = sorted(ends)
         rows = itertools.takewhile(lambda row: row.at <= last, self._rows_from(first))
@@ -14634,7 +15315,7 @@ class Page:
         return row.at, len(clip(row_text(row.spans), x - len(row.margin)))
 
     def mouse(self, name: str, y: int, x: int, now: float) -> None:
-        """y counts from the first row of the page."""
+        """Handles a press, a drag or a release. y counts from the first row of the page."""
         if name == "release":
             self._is_dragging = False
         elif name == "press" and self._shown:
@@ -14667,16 +15348,19 @@ WORD_PAUSE_S = 0.25  # A key that follows the last one sooner than this is part 
 
 
 def rule(label: Row, columns: int) -> Row:
+    """Returns a horizontal line with a label in it."""
     start: Row = [("dim", "── "), *label, ("", " ")] if label else []
     return [*start, ("dim", "─" * (columns - width(row_text(start))))]
 
 
 def stacked(above: list[Row], middle: Frame, below: list[Row]) -> Frame:
+    """Puts rows above and below a frame, and moves its cursor with it."""
     cursor = middle.cursor and (middle.cursor[0] + len(above), middle.cursor[1])
     return Frame([*above, *middle.rows, *below], cursor)
 
 
 def dotted(*parts: str) -> str:
+    """Joins the texts that are not empty with " · "."""
     return " · ".join(filter(None, parts))
 
 
@@ -14685,6 +15369,7 @@ def dotted_row(*spans: Span) -> Row:
 
 
 def either(ways: Sequence[str]) -> str:
+    """Returns "a, b or c"."""
     return " or ".join(filter(None, [", ".join(ways[:-1]), ways[-1]]))
 
 
@@ -14726,6 +15411,7 @@ class Hint(NamedTuple):
 
 
 def warning(*forms: str) -> Hint:
+    """Returns a hint that must show, however long the user's text is."""
     return Hint(forms, is_warning=True)
 
 
@@ -14749,6 +15435,7 @@ class Hints:
         return owner is KeyOwner.LOCK
 
     def for_dropped_key(self) -> Hint | None:
+        """Returns the hint that a key was ignored, with a way that works, while that is news."""
         desk = self._desk
         drop = desk.notices.drop
         if drop is None:
@@ -14769,7 +15456,7 @@ class Hints:
         return warning(*(dotted(ignored, way) for way in ways), ignored)
 
     def _for_dialog(self) -> Hint | None:
-        """It says what the next Enter will do."""
+        """Returns what the next Enter will do, if a dialog waits."""
         desk = self._desk
         owner = self._keyboard.owner
         if owner is KeyOwner.LINE_AT_DIALOG:
@@ -14796,7 +15483,7 @@ class Hints:
         return warning("Enter answers it" if is_asked else "keys pass")
 
     def for_state(self) -> Hint:
-        """For a row that holds none of the user's text."""
+        """Returns the hint for a row that holds none of the user's text."""
         desk = self._desk
         owner = self._keyboard.owner
         reading = desk.agent.reading
@@ -14833,7 +15520,7 @@ class Hints:
         return Hint([dotted(f"{keys} stops the run", locks), locks])
 
     def for_text(self, news: str) -> Hint:
-        """For a row that holds the line or a rest."""
+        """Returns the hint for a row that holds the line or a rest."""
         desk = self._desk
         owner = self._keyboard.owner
         is_ended = bool(desk.draft.line) and not desk.draft.line.is_open
@@ -14872,6 +15559,7 @@ class Hints:
         return warning(*(dotted("not sent", way) for way in self._way_to_the_prompt()), "not sent")
 
     def for_text_put_away(self) -> str:
+        """Returns the notice that earlier text has left the row unsent, or ""."""
         if not self._desk.draft.has_put_text_away or self._keyboard.owner in DIALOG_OWNERS:
             return ""
         if self._takes_commands:
@@ -14894,7 +15582,7 @@ class Banner:
 
     @property
     def _problem(self) -> str:
-        """What is wrong with the settings shows until the next run."""
+        """The first problem in the settings. It shows until the next run."""
         settings = self._settings
         runs = self._desk.lock.runs
         is_new = self._runs_at_load.setdefault(settings.version, runs) == runs
@@ -14906,7 +15594,10 @@ class Banner:
         return next_of(self._desk.host.now, self._greeting_until, self._desk.focus.delay_until)
 
     def row(self, columns: int, news: str) -> Row:
-        """news is what a view has to tell, such as that the side chat has finished."""
+        """Returns the bottom row.
+
+        news is what a view has to tell, as that the side chat has finished.
+        """
         if self._desk.draft:
             return self._row_with_text(columns, news)
         ending = "" if self._problem else self._board.current.ending
@@ -14917,7 +15608,10 @@ class Banner:
         return [("", " " * ((columns - width(row_text(row))) // 2)), *row]
 
     def title(self, news: str) -> str:
-        """It never holds the user's text, which a terminal may keep or show elsewhere."""
+        """Returns the text for the window's title.
+
+        A terminal may keep that, so the user's is left out.
+        """
         unsent = "text not sent" if self._desk.draft else self._hints.for_text_put_away()
         return row_text(self._message(TITLE_CELLS, news or unsent))
 
@@ -14938,6 +15632,7 @@ class Banner:
         return f"{badge.style} reverse" if self._desk.notices.drop else badge.style
 
     def _message(self, room: int, news: str) -> Row:
+        """Returns the fullest form of the state, the hint and the news that fits in room cells."""
         badge = self._badge
         notices = self._desk.notices
         hint = self._hints.for_dropped_key() or self._hints.for_state()
@@ -15036,7 +15731,7 @@ def completed_path(typed: str, cwd: str) -> tuple[str, list[str]]:
 
 
 async def copy_text(host: Host, display: Display, text: str) -> str:
-    """Gives a notice for the user."""
+    """Copies text to the clipboard, and returns a notice for the user."""
     data = text.encode(errors="replace")
     # Over SSH these would fill the clipboard of the wrong machine.
     programs = [] if is_over_ssh(host.environment) else COPYING_PROGRAMS
@@ -15050,7 +15745,7 @@ async def copy_text(host: Host, display: Display, text: str) -> str:
 
 
 def question_frame(question: Question, columns: int, most: int) -> Frame:
-    """What takes the place of the input line."""
+    """Draws a question, which takes the place of the chat's input line."""
     answers = question.editor.frame(columns, min(INPUT_ROWS, most - 1))
     if question.options:
         rows: list[Row] = [[("", f"  {one_line(option)}")] for option in question.options]
@@ -15067,7 +15762,7 @@ def describe_command(command: Command) -> str:
 
 
 class ChatView(View):
-    """Holds the keyboard for the side chat. It owns the overlay."""
+    """The side chat's overlay. It takes the keys and the mouse, and draws the frame."""
 
     rank = Rank.CHAT
     SCROLLS: Mapping[str, Callable[[Page], None]] = {
@@ -15098,6 +15793,7 @@ class ChatView(View):
 
     @property
     def conversation(self) -> Conversation:
+        """The chat that shows. If there is none yet, one is begun."""
         return self.chat.conversation or self.chat.resume()
 
     # ---- Showing and hiding
@@ -15118,6 +15814,7 @@ class ChatView(View):
         self._desk.draft.keep(Line([Event(Kind.KEY, b"", text=self._input.editor.text)]))
 
     def follow(self, columns: int = 0) -> None:
+        """Returns the keys to a new question, and works out the news for the bottom row."""
         chat = self.chat
         question = chat.conversation.log.question if chat.conversation else None
         # A question waits for the sentence that is being typed.
@@ -15135,7 +15832,7 @@ class ChatView(View):
             chat.conversation.follow_view(self.is_showing)
 
     def _turn_to(self, question: Question | None) -> None:
-        """With None, the input line gets the keys back."""
+        """Returns the keys to a question, or with None back to the input line."""
         if question is not self._question and self._focus.top is self:
             is_expected = question and question.is_expected
             self._focus.change_hands(Handover.REQUESTED if is_expected else Handover.SUDDEN)
@@ -15144,6 +15841,7 @@ class ChatView(View):
         self._question = question
 
     def flash(self, notice: Notice) -> None:
+        """Shows a notice in the frame until the next key, or elsewhere if the chat is hidden."""
         self._flash = str(notice)
         if not self.is_showing:
             self.chat.main.notify(notice)
@@ -15180,6 +15878,7 @@ class ChatView(View):
         return self.page
 
     def merge(self, prompt: str, steers: bool = False) -> None:
+        """Starts a merge. If that will have to ask for its prompt, the chat is shown."""
         chat = self.chat
         if not prompt and (chat.has_news or (steers and chat.conversation)):
             self._focus.push(self)  # It will ask for the prompt.
@@ -15200,6 +15899,7 @@ class ChatView(View):
         self.follow()
 
     def _act(self, key: Event) -> None:
+        """Does what a key means here. A word that is being typed never answers a question."""
         question = self._question
         is_too_soon = self._focus.is_too_soon(key.at)
         is_text = question and question.options and not question.option_for(key)
@@ -15260,6 +15960,7 @@ class ChatView(View):
             self.hide()
 
     def _submit(self, key: Event) -> None:
+        """Runs the input as a command, or asks it. A mistyped command is not sent to the model."""
         text = self._input.take(key.at)
         word = first_word(text)[0]
         if found := self._desk.commands.parse(text, TypedIn.CHAT):
@@ -15288,6 +15989,7 @@ class ChatView(View):
         return wrap([("dim", names)], columns - 1)[: max(0, most)]
 
     def frame(self, rows: int, columns: int) -> Frame:
+        """Draws the overlay: title, transcript, status, offered commands, input, and hint."""
         most = rows
         if rows > SHORT_PANE_ROWS and not self._is_zoomed:
             # The agent's editor, and what lies below it, stay in sight.
@@ -15328,6 +16030,7 @@ class ChatView(View):
         return [*title, ("amber", f" [↑{below}]" if below else "")]
 
     def _status(self) -> Row:
+        """Returns the label of the line between the transcript and the input."""
         conversation = self.conversation
         parts = []
         if self._desk.agent.reading.dialog is Dialog.ASKED:
@@ -15344,6 +16047,7 @@ class ChatView(View):
         return dotted_row(*parts)
 
     def _hint(self, room: int) -> str:
+        """Returns the keys that work at this moment, as many as fit."""
         if self.page.lines_below:
             return f"↑{self.page.lines_below} · PgDn/Wheel ↓"
         if self._question:
@@ -15515,6 +16219,10 @@ class ChatCommands:
             self._side.run("", self._desk.notices.say)
 
     def _run_side(self, text: str) -> str | Job | None:
+        """Runs /side or /btw.
+
+        The first word may be a subcommand, and otherwise all is a question.
+        """
         view = self._view
         word, rest = first_word(text)
         if self._panes and (result := self._panes.take(word, rest, view.is_showing)):
@@ -15539,7 +16247,7 @@ PROCESS_ROWS = 5
 
 
 class ProcessList(View):
-    """Owns the choice among the managed processes. Pi shows the lines below its editor."""
+    """The list of managed processes, and the choice in it. Pi draws our lines below its editor."""
 
     rank = Rank.LIST
     VERBS = {"s": "Stop", "r": "Restart"}
@@ -15557,6 +16265,7 @@ class ProcessList(View):
         self._shown: tuple[object, list[str]] = None, []
 
     def _is_entered_by(self, key: Event) -> bool:
+        """Whether this key enters the list: Right, in an empty editor."""
         if key.name != "right" or self.feature.failure:
             return False
         if self._keyboard.owner not in (KeyOwner.EDITOR, KeyOwner.GUARD, KeyOwner.LOCK):
@@ -15571,6 +16280,7 @@ class ProcessList(View):
         self._focus.push(self)
 
     def take(self, key: Event) -> None:
+        """Handles a key. One that means nothing here leaves the list, and goes to the agent."""
         self._keep_choice_valid()
         processes = self._processes.all
         request = self._request
@@ -15595,6 +16305,7 @@ class ProcessList(View):
             self._keyboard.offer_again(key)
 
     def _confirm(self, process: Managed, request: Event, key: Event) -> None:
+        """Takes the key after s or r: a yes, or the second letter of a word for the agent."""
         is_yes = key.text in ("y", "Y") and key.pause >= WORD_PAUSE_S
         if key.name == "enter" or is_yes:
             processes = self._processes
@@ -15614,6 +16325,7 @@ class ProcessList(View):
             self.hide()
 
     def follow(self, columns: int) -> None:
+        """Sends Pi the lines, if they have changed."""
         self._keep_choice_valid()
         lines = self._lines()
         wanted = (self._pi.calls, columns), lines
@@ -15651,6 +16363,7 @@ class ProcessList(View):
 
 
 def as_form_text(key: str, value: Any) -> str:
+    """Returns a setting's value as the text that the user edits."""
     if SCHEMA[key].check is check_rules:
         return "\n".join(f"{rule['name']} = {rule['label']}" for rule in value)
     if SCHEMA[key].check is check_names:
@@ -15659,6 +16372,7 @@ def as_form_text(key: str, value: Any) -> str:
 
 
 def as_shown(key: str, value: Any) -> str:
+    """Returns a setting's value as the form lists it."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if not value and key in PROMPT_KEYS:
@@ -15671,6 +16385,7 @@ def as_shown(key: str, value: Any) -> str:
 
 
 def from_form_text(key: str, text: str) -> Any:
+    """Parses and checks what the user has typed for a setting."""
     check = SCHEMA[key].check
     if check is check_rules:
         lines = [line.partition("=") for line in text.split("\n") if line.strip()]
@@ -15689,7 +16404,7 @@ def from_form_text(key: str, text: str) -> Any:
 
 
 class SettingsForm(View):
-    """/inputlock-config. It owns a draft, of which nothing is written until Save and close."""
+    """The form of /inputlock-config. It edits a copy, and writes nothing until Save and close."""
 
     rank = Rank.FORM
     SAVE = "Save and close"
@@ -15715,6 +16430,7 @@ class SettingsForm(View):
         desk.commands.add(command._replace(places=TypedIn.EDITOR))
 
     def open(self, operand: str) -> None:
+        """Shows the form, or with the operand "reset" the question whether to reset all."""
         settings = self._settings
         settings.load()
         self._is_resetting = operand == "reset"
@@ -15728,7 +16444,10 @@ class SettingsForm(View):
         self._focus.push(self, Handover.SUDDEN if self._is_resetting else Handover.REQUESTED)
 
     def _changes(self) -> Message:
-        """A key that is back at its default leaves the file: just naming toggleKey frees Ctrl+]."""
+        """Returns the keys to write.
+
+        One at its default is removed, since naming toggleKey frees Ctrl+].
+        """
         settings = self._settings
         changes = {}
         for key, value in self._draft.items():
@@ -15782,6 +16501,7 @@ class SettingsForm(View):
             self.hide()
 
     def _browse(self, item: str, key: Event) -> None:
+        """Handles a key while no value is being typed."""
         name = key.name
         pressed = item if name == "enter" else ""
         choices = SCHEMA[item].choices if item in SCHEMA else ()
@@ -15863,6 +16583,7 @@ class SettingsForm(View):
         return stacked([title, *settings, buttons, rule([], columns)], entry, below)
 
     def _reset_rows(self, rows: int, columns: int) -> list[Row]:
+        """Returns the rows that list what a reset would change."""
         settings = self._settings
         body: list[Row] = []
         for key, setting in SCHEMA.items():
@@ -15886,16 +16607,18 @@ class SettingsForm(View):
 
 
 class Switchboard:
-    """Owns the table of what a connection can be for. Its first line says which."""
+    """Hands each connection on our socket to a handler, by the type of its first line."""
 
     def __init__(self, feature: Feature) -> None:
         self._feature = feature
         self._handlers: dict[str, tuple[Feature, Server]] = {}
 
     def add(self, kind: str, handler: Server, feature: Feature | None = None) -> None:
+        """Registers a handler. If that returns true, it keeps the link; otherwise we close it."""
         self._handlers[kind] = feature or self._feature, handler
 
     def accept(self, link: Link) -> None:
+        """Takes a new connection."""
         if self._feature.start(self._serve(link)).is_done:
             link.close()
 
@@ -15964,7 +16687,7 @@ def tell_watchers(host: Host) -> None:
 
 
 class Services:
-    """Owns what works without a terminal."""
+    """The parts that work without a terminal: the Status, the socket and the multiplexer."""
 
     def __init__(self, host: Host, launch: Launch, complain: Show) -> None:
         self.board = StatusBoard(first_status(host, launch))
@@ -16031,6 +16754,7 @@ class ProgramWatch:
         self._helpers = await self._readers()
 
     async def _look(self) -> None:
+        """After a shortcut, looks for a new program for a while, and waits until that has ended."""
         agent = self._desk.agent
         seen: set[int] = set()
         while agent.reading.running and self._host.now < agent.shortcut_at + PROGRAM_START_S:
@@ -16059,7 +16783,10 @@ class ProgramWatch:
         return max(self._desk.agent.shortcut_at, self._ended_at) + DRAWING_LAG_S
 
     def amend(self, reading: Reading) -> Reading:
-        """An agent takes its signs of work away for the program, though its run goes on."""
+        """Adds the program to a reading.
+
+        An agent hides its signs of work for it, but its run goes on.
+        """
         before = self._desk.agent.reading
         may_be_hidden = bool(self._programs) or self._host.now < self._hidden_until
         if may_be_hidden and before.running and reading.source == "none":
@@ -16092,7 +16819,7 @@ async def warn_when_blind(terminal: AgentTerminal) -> None:
 
 
 class Observer:
-    """Owns the latest reading of the agent. It hands that to the keyboard, and to the Status."""
+    """Combines all that tells of the agent into one reading, for the keyboard and the Status."""
 
     def __init__(self, main: MainAgent, services: Services, is_watching: bool) -> None:
         terminal = main.terminal
@@ -16113,12 +16840,15 @@ class Observer:
         self._took: float | None = None  # the last run, until a key shows that it was seen to end
 
     def note_key(self) -> None:
+        """Forgets how the last run ended, since the user has now seen it."""
         self._took = None
 
     def set_aside(self, absence: str) -> None:
+        """Stops reading the agent, for one of ABSENT_SOURCES. With "", it reads again."""
         self.absence = absence
 
     def note_output(self, data: bytes) -> None:
+        """Hands on the reports in the latest output, and plans a look at the screen."""
         self._desk.agent.note_drawing()
         reports = self._display.filter.take_reports() if self._display.filter.reports else ()
         for sequence in reports:
@@ -16155,6 +16885,7 @@ class Observer:
                 self._signals.sight.look()
 
     def _watched(self, reading: Reading) -> Reading:
+        """Returns the reading under --watch: always running, and blocked at a prompt."""
         line = self._signals.sight.before_cursor
         prompt = prompt_on(line, *self.main.terminal.pty.line_discipline())
         if prompt is not Dialog.NONE:
@@ -16163,6 +16894,10 @@ class Observer:
         return reading._replace(source="watch", running=True, runs=0, outcome="")
 
     def follow(self, is_urgent: bool = False) -> None:
+        """Takes a new reading.
+
+        With is_urgent, a key is about to be judged, so the screen is read now.
+        """
         self._look_if_due(is_urgent)
         signals = self._signals
         was_running = self._desk.agent.reading.running
@@ -16180,13 +16915,14 @@ class Observer:
         self.publish()
 
     def _check_editor(self) -> None:
-        """A key that we do not know can send or clear the text that we saw typed."""
+        """Forgets the text that we saw typed, if the screen shows that some key has removed it."""
         editor = self._keyboard.editor
         if editor.holds_text and self._desk.agent.shows_the_effect_of(editor.latest.at):
             if self.look_at is None and self.main.editor_state() is EditorState.EMPTY:
                 editor.forget()
 
     def publish(self) -> None:
+        """Brings the Status up to date, and logs and rings for what is new in it."""
         reading = self._desk.agent.reading
         if reading.running or self.absence:
             self._took = None
@@ -16219,6 +16955,8 @@ INTERRUPT_WAIT_S = 4.0  # for a run to end, once the keys that stop it have been
 
 
 class ControlRequest(NamedTuple):
+    """What ctl asks of a wrapper."""
+
     action: str = ""
     text: str = ""
     force: bool = False
@@ -16227,6 +16965,8 @@ class ControlRequest(NamedTuple):
 
 
 class ControlReply(NamedTuple):
+    """What a wrapper answers to ctl."""
+
     answer: str = ""  # for read and ask
     outcome: str = ""  # of the run that ask has caused
     reason: str = ""  # why that failed
@@ -16236,7 +16976,7 @@ class ControlReply(NamedTuple):
 
 
 class ControlServer:
-    """Serves `inputlock ctl`. It owns the receipt of the last prompt that was sent."""
+    """Carries out the requests of `inputlock ctl`, and the typed command /stop."""
 
     def __init__(self, feature: Feature, observer: Observer) -> None:
         terminal = observer.main.terminal
@@ -16262,7 +17002,7 @@ class ControlServer:
         return self._interrupt()
 
     async def serve(self, link: Link, message: Message) -> None:
-        """A caller that gives up takes its request with it."""
+        """Serves one request. If the caller hangs up, the request is cancelled."""
         self._look_again()
         request = from_message(ControlRequest, message)
         task = self._feature.start(self._perform(link, request))
@@ -16329,7 +17069,7 @@ class ControlServer:
         return self._board.current.since, self._board.current.question
 
     async def _press(self, names: Sequence[str]) -> None:
-        """It returns once the keys have had time to act, so that the next call sees the effect."""
+        """Presses keys, and gives them time to act, so that the next request sees the effect."""
         async with self._sending:
             dialog = self._dialog
             for name in names:
@@ -16340,6 +17080,7 @@ class ControlServer:
             self._told_of = 0.0, ""
 
     def _refuse_a_stranger(self) -> None:
+        """Refuses to type where we cannot tell that an agent's editor would get the keys."""
         if not self._main.is_known:
             raise Refusal(
                 "this program has no profile and has never reported its state, so the keys could"
@@ -16349,7 +17090,7 @@ class ControlServer:
             raise Refusal("the shell would run the keys, and no agent; --force sends them anyway")
 
     async def _await_start(self) -> None:
-        """A prompt on the agent's command line begins its run just after the agent is ready."""
+        """Waits for the agent to start, and for the run of a prompt on its command line."""
         await self._main.started()
         if self._may_have_a_first_prompt:
             await Until(lambda: self._board.current.runs, DRAWING_LAG_S)
@@ -16373,6 +17114,7 @@ class ControlServer:
             raise
 
     async def _resume(self) -> ControlReply:
+        """Goes on waiting for the run that an earlier ask has left."""
         receipt = self._unanswered
         if receipt is None:
             raise Refusal("no ask has left a run to resume")
@@ -16381,6 +17123,7 @@ class ControlServer:
         return await self._result_of(receipt)
 
     async def _send(self, request: ControlRequest) -> Receipt:
+        """Submits a prompt once the user's hands are off the keys, and returns its receipt."""
         if not request.text.strip():
             raise Refusal("there is no text to send")
         async with self._sending:
@@ -16406,6 +17149,8 @@ class ControlServer:
             raise Refusal(receipt.refusal)
 
     async def _result_of(self, receipt: Receipt) -> ControlReply:
+        """Waits for a prompt's run to end or to block, and returns what ask should report."""
+
         def leaves_only_tasks() -> bool:
             """The agent may count as working, but not on this prompt's turn."""
             has_tasks = receipt.phase is Phase.BACKGROUND or self._main.latest.is_in_background
@@ -16450,7 +17195,10 @@ class ControlServer:
         return self._is(Activity.IDLE) and (receipt is None or receipt.is_closed)
 
     def _is_between_statuses(self) -> bool:
-        """A watcher hears of the end of a run together with its outcome."""
+        """Whether a run's outcome is about to follow its end.
+
+        A watcher should hear both at once.
+        """
         if self._main.is_reading_an_ending:
             return True
         self._look_again()
@@ -16483,29 +17231,35 @@ class Relay:
         self.agent_size = size
 
     def from_agent(self, data: bytes) -> None:
+        """Takes one read of the agent's output."""
         self.to_terminal += data
 
     def from_terminal(self, data: bytes) -> None:
+        """Takes one read of the user's input."""
         self.to_agent.add(data)
 
     def has_keys_to_judge(self) -> bool:
+        """Whether keys wait inside the relay, so that the agent's output must be read first."""
         return False
 
     def note_backlog(self) -> None:
-        """We have kept the agent waiting in a write, so it may have more to say at once."""
+        """Says that we have kept the agent waiting in a write, so more may follow at once."""
 
     def resize(self, size: Size) -> None:
         self.agent_size = size
 
     def refresh(self) -> float | None:
-        """Called soon after anything has happened. Gives the time by which to call it again."""
+        """Is called soon after anything has happened.
+
+        Returns the time by which to call it again.
+        """
         return None
 
     def enter(self) -> None:
-        """The terminal is ours, at the start and after a suspension."""
+        """Is called when the terminal becomes ours, at the start and after a suspension."""
 
     def leave(self) -> None:
-        """The terminal goes back to the shell."""
+        """Is called before the terminal goes back to the shell."""
 
 
 class Tee(Relay):
@@ -16522,11 +17276,12 @@ class Tee(Relay):
         self._log(data)
 
     def say(self, text: str) -> None:
+        """Writes a line of our own in the pane."""
         self.to_terminal += f"\r\n{PLAIN_STYLE}[{one_line(text)}]\r\n".encode(errors="replace")
 
 
 class Wrapper(Relay):
-    """Owns the terminal's input until it is keys, and brings every part up to date in order."""
+    """The relay that locks. It routes input and output to the parts, and updates them in order."""
 
     def __init__(self, observer: Observer, banner: Banner, views: list[View], is_a_chat: bool):
         """is_a_chat says that another wrapper has opened this pane for a side chat."""
@@ -16560,7 +17315,7 @@ class Wrapper(Relay):
         self.agent_size = self._display.geometry.pty
 
     async def finish(self) -> None:
-        """The agent has ended."""
+        """Clears away the views and our reports, once the agent has ended."""
         self._observer.set_aside(ENDED)
         for view in self._views:
             await view.finish()
@@ -16618,9 +17373,10 @@ class Wrapper(Relay):
             display.mirror.deadline,
         )
 
-    # ---- The rest
+    # ---- Drawing and routing
 
     def _draw(self, view: View | None) -> None:
+        """Works out the bottom row, the title and the overlay, and hands them to the Display."""
         display = self._display
         geometry = display.geometry
         rows, columns = geometry.agent[:2]
@@ -16643,6 +17399,7 @@ class Wrapper(Relay):
         display.draw(row, overlay, self._host.now, title)
 
     def _route(self, event: Event) -> None:
+        """Hands one event to the keyboard. A terminal's reply goes straight to the agent."""
         if event.kind is Kind.REPLY or event.kind is Kind.MOUSE:
             adapted = self._display.filter.adapt(event)
             if adapted is None:
@@ -16662,7 +17419,7 @@ class Wrapper(Relay):
             self.keyboard.on_mouse(event, is_harmless)
 
     async def step_aside(self, link: Link, request: Message) -> None:
-        """For an inputlock that runs under this one. It holds while the connection lasts."""
+        """Returns the terminal up to an inputlock that runs under this one, while its link lasts."""
         self._observer.set_aside(NESTED)
         self.resize(self._display.geometry.reported)
         try:
@@ -16676,6 +17433,7 @@ class Wrapper(Relay):
 
 
 def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
+    """Returns what the bottom row says for the first few seconds."""
     if launch.watch:
         return ""
     if not settings["enabled"]:
@@ -16701,7 +17459,7 @@ OWN_WAYS: Mapping[str, type[MainAgent]] = {
 
 
 def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) -> Processes:
-    """Pi's extras that need no terminal. Without a multiplexer they add nothing to Pi."""
+    """Adds Pi's extras that need no terminal. Without a multiplexer they add nothing to Pi."""
     feature = Feature("The companion", host, lambda text: pi.calls.notify(text, "error"))
     feature.on_failure(lambda: pi.additions.drop_tools())
     processes = Processes(feature, pi, multiplexer)
@@ -16772,7 +17530,7 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
 
 
 def assemble_headless(host: Host, launch: Launch) -> Services:
-    """The parts that a Pi with no terminal has."""
+    """Puts together the parts for a Pi that has no terminal, as under -p."""
     services = Services(host, launch, lambda notice: host.log(str(notice)))
     feature = Feature("The bridge to Pi", host, host.log)
     pi = Pi(feature, launch.command, Commands(), ApiKey())
@@ -16826,6 +17584,8 @@ SIGNAL_STATUS_BASE = 128
 
 
 class CannotStart(Refusal):
+    """A program could not be started. The exit status is the one that a shell would give."""
+
     def __init__(self, program: str, number: int) -> None:
         is_missing = number == errno.ENOENT
         super().__init__(f"{program}: {'command not found' if is_missing else os.strerror(number)}")
@@ -16834,6 +17594,7 @@ class CannotStart(Refusal):
 
 
 def exit_status(wait_status: int) -> int:
+    """Turns a status from waitpid into a shell's: 128 and the signal, for one that was killed."""
     code = os.waitstatus_to_exitcode(wait_status)
     return code if code >= 0 else SIGNAL_STATUS_BASE - code
 
@@ -16844,7 +17605,7 @@ def send_signal(pid: int, number: int) -> None:
 
 
 def read_some(descriptor: int, size: int = READ_SIZE) -> bytes | None:
-    """Gives None if nothing is waiting, and no bytes at the end."""
+    """Returns None if nothing is waiting, and no bytes at the end."""
     try:
         return os.read(descriptor, size)
     except BlockingIOError:
@@ -16854,7 +17615,7 @@ def read_some(descriptor: int, size: int = READ_SIZE) -> bytes | None:
 
 
 def write_some(descriptor: int, queue: bytearray) -> bool:
-    """Removes from the queue what was taken. Says whether anyone still reads."""
+    """Removes from the queue what was taken. Returns whether anyone still reads."""
     try:
         del queue[: os.write(descriptor, queue)]
     except BlockingIOError:
@@ -16866,6 +17627,7 @@ def write_some(descriptor: int, queue: bytearray) -> bool:
 
 
 def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """Replaces this process with a program."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited.
         signal.signal(number, signal.SIG_DFL)
     if not argv[0]:
@@ -16874,7 +17636,7 @@ def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
 
 
 def spawn(argv: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None]) -> int:
-    """Runs prepare in the child, then the program. Gives its pid once it has started.
+    """Runs prepare in the child, then the program. Returns its pid once it has started.
 
     subprocess would do most of this, but it is slow to import.
     """
@@ -16898,7 +17660,7 @@ def spawn(argv: Sequence[str], environment: Mapping[str, str], prepare: Callable
 
 
 def adopt_orphans() -> None:
-    """On Linux a daemon then stays our descendant, so that we can find it and end it."""
+    """Makes daemons that our children start stay our descendants on Linux, so we can end them."""
     with contextlib.suppress(ImportError, AttributeError):
         import ctypes
 
@@ -16906,12 +17668,12 @@ def adopt_orphans() -> None:
 
 
 def free_descriptors() -> None:
-    """A parent that leaks descriptors could leave us none that select takes."""
+    """Closes high descriptors that a parent has leaked, since select takes none above 1023."""
     os.closerange(SELECT_LIMIT // 2, SELECT_LIMIT)
 
 
 def rename_process(name: str) -> None:
-    """On Linux, tmux names a window by the first word of this process's command line."""
+    """Rewrites this process's command line on Linux, since tmux names a window by it."""
     with contextlib.suppress(OSError, ValueError):
         with open("/proc/self/stat", "rb") as file:
             start, end = map(int, file.read().split()[ARGUMENT_BOUNDS])
@@ -17003,7 +17765,7 @@ class Connection(Pipe):
 
 
 class Loop:
-    """The Host. It owns every connection and started program, and does all the waiting."""
+    """The real Host. It has every connection and started program, and does all the waiting."""
 
     def __init__(
         self, environment: dict[str, str], settings: Settings | None = None, log_path: str = ""
@@ -17028,11 +17790,13 @@ class Loop:
         return self._settings or Settings(self.environment)
 
     def tick(self) -> None:
+        """Reads the clock. Everything uses `now`, so that one turn has one time."""
         self.now = time.monotonic()
 
     # ---- Signals
 
     def catch(self, *numbers: int) -> None:
+        """Has these Unix signals, and SIGCHLD, wake the loop and collect in `caught`."""
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, *numbers):
             signal.signal(number, lambda caught, _: self.caught.add(caught))
@@ -17046,7 +17810,10 @@ class Loop:
         return caught
 
     def search(self, pattern: str, text: str) -> bool:
-        """Python's matcher looks for signals as it works, so a timer can stop it."""
+        """Matches under a timer.
+
+        Python's matcher looks for signals as it works, so one can stop it.
+        """
 
         def give_up(*_: object) -> None:
             raise Refusal(f"a match took more than {MATCH_BUDGET_S * 1000:g} ms; simplify it")
@@ -17085,11 +17852,12 @@ class Loop:
     # ---- Connections
 
     def attach(self, descriptor: int) -> Connection:
+        """Has the loop fill and empty a Pipe for this descriptor."""
         self._pipes[descriptor] = Connection(descriptor)
         return self._pipes[descriptor]
 
     def listen(self, kind: str) -> None:
-        """Callers wait until accept_with has said what to do with them."""
+        """Opens our socket. Callers wait until accept_with has said what to do with them."""
         self.places.claim(kind)
         self._bind()
 
@@ -17109,6 +17877,7 @@ class Loop:
             self._listener = None
 
     def accept_with(self, accept: Callable[[Link], object]) -> None:
+        """Sets who gets each new connection on our socket."""
         self._accept_with = accept
 
     def connect(self, path: str) -> Link:
@@ -17118,6 +17887,7 @@ class Loop:
             return Link(self.attach(connection.detach()))
 
     def _accept(self, listener: socket.socket, accept: Callable[[Link], object]) -> None:
+        """Takes one connection, and keeps their number within what select can watch."""
         try:
             pipe = self.attach(listener.accept()[0].detach())
         except OSError:
@@ -17134,6 +17904,7 @@ class Loop:
             pipe.close()
 
     def drop_connections(self) -> None:
+        """Closes every socket, as a forked child must."""
         for descriptor in list(self._pipes):
             self._close(descriptor)
         self._stop_listening()
@@ -17179,6 +17950,7 @@ class Loop:
         return self.adopt(Process(pid, *streams, contained))
 
     def adopt(self, process: Process) -> Process:
+        """Has the loop collect the exit status of a child."""
         self._processes[process.pid] = process
         self._reap()
         return process
@@ -17211,7 +17983,7 @@ class Loop:
     # ---- Waiting
 
     def turn(self, readers: list[int], writers: list[int], deadline: float | None) -> list[int]:
-        """Waits once, moves bytes for every Pipe, and resumes the jobs. Gives the ready readers."""
+        """Waits once, moves bytes for every Pipe, and resumes the jobs. Returns the ready readers."""
         own = [self._woken.fileno()]
         if self._listener and self._accept_with:
             own.append(self._listener.fileno())
@@ -17227,7 +17999,7 @@ class Loop:
         return ready
 
     def _flush(self, readers: list[int], writers: list[int]) -> bool:
-        """Adds the connections to wait on, and says whether any was closed."""
+        """Adds the connections to wait on, and returns whether any was closed."""
         count = len(self._pipes)
         for descriptor, pipe in tuple(self._pipes.items()):
             pipe.send()
@@ -17254,7 +18026,7 @@ class Loop:
         self.jobs.run(self.now)
 
     def run(self, job: Job) -> Any:
-        """Turns until the job has finished, and gives its result."""
+        """Turns the loop until the job has finished, and returns its result."""
         task = self.jobs.start(job)
         while not task.is_done:
             self.turn([], [], None)
@@ -17262,7 +18034,7 @@ class Loop:
 
 
 class Terminal:
-    """Owns the user's terminal, and the modes in which we found it."""
+    """The user's terminal, and the modes in which we found it."""
 
     def __init__(self) -> None:
         self.reader = self._reopen(0)
@@ -17272,7 +18044,10 @@ class Terminal:
 
     @staticmethod
     def _reopen(descriptor: int) -> int:
-        """O_NONBLOCK on the descriptor that we were given would be set for the shell too."""
+        """Opens the terminal anew.
+
+        O_NONBLOCK on the inherited descriptor would be the shell's too.
+        """
         try:
             return os.open(os.ttyname(descriptor), os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
         except OSError:  # After su, the device is another user's.
@@ -17309,6 +18084,7 @@ class Terminal:
                 yield None
 
     def restore(self) -> None:
+        """Puts the modes back. It is safe to call twice."""
         if self._is_raw:  # A job in the background would be stopped for trying.
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(self.reader, termios.TCSANOW, self.modes)
@@ -17316,7 +18092,7 @@ class Terminal:
 
 
 class Child:
-    """Owns a command on a pty, under a small session leader.
+    """A command on a pty, under a small session leader.
 
     A command that led the session itself would be in an orphaned group, where the kernel drops
     SIGTSTP. The leader reports each stop and the exit status over a socket.
@@ -17362,6 +18138,8 @@ class Child:
     def _lead(
         self, slave: int, argv: list[str], variables: dict[str, str], reports: socket.socket
     ) -> None:
+        """Runs in the session leader: starts the command, and reports its stops and its exit."""
+
         def take_the_foreground() -> None:
             os.setpgid(0, 0)
             before = signal.signal(signal.SIGTTOU, signal.SIG_IGN)
@@ -17395,7 +18173,10 @@ class Child:
             reports.recv(1)
 
     def read_report(self) -> int:
-        """Gives the signal that has stopped it, or 0."""
+        """Reads one report of the leader's.
+
+        Returns the signal that has stopped the command, or 0.
+        """
         data = self._reports.recv(self.REPORT.size, socket.MSG_WAITALL)
         hung_up = self.EXITED, SIGNAL_STATUS_BASE + signal.SIGHUP
         kind, number = self.REPORT.unpack(data) if data else hung_up
@@ -17406,6 +18187,7 @@ class Child:
         return number if kind == self.STOPPED else 0
 
     def signal(self, *numbers: int) -> None:
+        """Sends Unix signals to the command's process group, unless it has ended."""
         if self.status is None:
             for number in numbers:
                 send_signal(-self.pid, number)
@@ -17419,7 +18201,7 @@ class Child:
             fcntl.ioctl(self.master, termios.TIOCSWINSZ, WINDOW_SIZE.pack(*size))
 
     def ask_for_repaint(self) -> None:
-        """A program draws all of itself again only for a size that is new to it."""
+        """Changes the size for a moment, since only a new size makes a program draw everything."""
 
         async def nudge() -> None:
             self._set_size(self.size._replace(columns=max(1, self.size.columns - 1)))
@@ -17438,7 +18220,7 @@ class Child:
         return bool(local & termios.ECHO), bool(local & termios.ICANON)
 
     def read(self) -> bytes:
-        """A pty gives 4 KB at a time. Two reads halve the turns; more would starve the terminal."""
+        """Reads what is waiting. A pty gives 4 KB at a time, so a second read halves the turns."""
         data = read_some(self.master)
         self.is_silent = data == b""
         if data and len(data) >= PTY_FULL_READ:
@@ -17447,7 +18229,7 @@ class Child:
 
 
 class Pump:
-    """Moves bytes among the terminal, a Relay and a Child. It owns the time of the next refresh."""
+    """Moves bytes among the terminal, a Relay and a Child, and refreshes the relay when due."""
 
     def __init__(self, loop: Loop, terminal: Terminal, child: Child, relay: Relay) -> None:
         self._loop = loop
@@ -17463,12 +18245,13 @@ class Pump:
         self._read_since_absence = 0  # bytes
 
     def run(self, is_done: Callable[[], object], patience: float | None = None) -> None:
+        """Turns until is_done returns true, or patience seconds have passed."""
         give_up = None if patience is None else time.monotonic() + patience
         while not is_done() and (give_up is None or time.monotonic() < give_up):
             self._turn(earliest(self._deadline, give_up) if give_up else self._deadline)
 
     def run_to_the_end(self, relay: Relay, is_leaving: Callable[[], bool] = never) -> None:
-        """The relay takes over from the one before, and must have the same queues."""
+        """Runs until the command has ended. The relay must have the queues of the one before it."""
         self.relay = relay
         relay.to_terminal.extend(self._unrelayed)
         if not self.terminal_gone:
@@ -17479,6 +18262,7 @@ class Pump:
         self.run(lambda: child.status is not None, TERMINATE_WAIT_S)
 
     def _turn(self, deadline: float | None) -> None:
+        """Waits once, and handles all that is ready."""
         relay = self.relay
         child = self._child
         terminal = self._terminal
@@ -17569,12 +18353,13 @@ class Pump:
             self.relay.resize(self._terminal.size())
 
     def take_terminal(self) -> None:
+        """Makes the terminal raw, and lets the relay set it up."""
         self._terminal.make_raw()
         self._loop.tick()
         self.relay.enter()
 
     def give_terminal_back(self) -> None:
-        """Safe to run twice. It waits for a slow terminal, unless we have been told to end."""
+        """Restores the terminal, once our last bytes have gone. It is safe to call twice."""
         try:
             self.relay.leave()
             while self.relay.to_terminal and not self.terminal_gone:
@@ -17587,6 +18372,7 @@ class Pump:
             self._terminal.restore()
 
     def _suspend(self, cause: int) -> None:
+        """Stops us too when the command has stopped, as at Ctrl+Z, and goes on after fg."""
         loop = self._loop
         child = self._child
         self.give_terminal_back()
@@ -17605,7 +18391,7 @@ class Pump:
 
 
 class Fallback(Relay):
-    """What is left after an error in the keys, the lock or the display."""
+    """The plain relay that takes over after an error in the keys, the lock or the display."""
 
     def __init__(self, loop: Loop, display: Display) -> None:
         # The notice has the last row until the next resize.
@@ -17620,7 +18406,7 @@ class Fallback(Relay):
         self.to_terminal += display.filter.cutter.unfinished
 
     def leave(self) -> None:
-        """It cannot know the agent's modes, so it resets all."""
+        """Resets every mode, since it cannot know which the agent has switched."""
         modes = "".join(set_mode(mode, on) for mode, on in RESTING_MODES.items())
         pop_all = pop_key_flags(KEY_FLAGS_DEPTH)
         # Unlike 1049, 1047 leaves the cursor alone where the agent is on the main screen already.
@@ -17630,7 +18416,7 @@ class Fallback(Relay):
 
 
 def is_detached_copy() -> bool:
-    """Returns here, and in a process that is not our child and holds none of our streams."""
+    """Forks a daemon that holds none of our streams. Returns True there, and False here."""
     if middle := os.fork():
         os.waitpid(middle, 0)
         return False
@@ -17715,6 +18501,7 @@ class PracticeAgent:
         self._keys_received = 0
 
     def run(self) -> None:
+        """Runs until Ctrl+D."""
         self._terminal.make_raw()
         try:
             print(set_mode(PASTE_MODE, True), end="")
@@ -17909,6 +18696,8 @@ Options = dict[str, str]  # of a command line. One that takes no value has an em
 
 
 class Exit(enum.IntEnum):
+    """Our exit codes. CTL_USAGE says what each means."""
+
     REFUSED = 1
     USAGE = 2
     NO_TARGET = 3
@@ -17921,6 +18710,8 @@ class Exit(enum.IntEnum):
 
 
 class Failure(Refusal):
+    """A Refusal with an exit code of its own."""
+
     def __init__(self, status: Exit, text: str) -> None:
         super().__init__(text)
         self.status = status
@@ -17937,7 +18728,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def parse_options(
     arguments: Sequence[str], known: Mapping[str, bool], anywhere: bool = False
 ) -> tuple[Options, list[str]]:
-    """known says whether each option takes a value. argparse is slow to import."""
+    """Splits arguments into options and operands. argparse is slow to import.
+
+    known says whether each option takes a value. Options end at the first operand, unless anywhere
+    is set.
+    """
     options = {}
     operands = []
     words = deque(arguments)
@@ -17961,6 +18756,7 @@ def parse_options(
 
 
 def print_text(text: str) -> None:
+    """Prints text that is made safe for a terminal. It refuses if stdout is full."""
     try:
         print(printable(text), flush=True)
     except BrokenPipeError:
@@ -17971,6 +18767,7 @@ def print_text(text: str) -> None:
 
 
 def warn(text: str) -> None:
+    """Prints a message on stderr."""
     with contextlib.suppress(OSError):
         os.write(2, f"inputlock: {printable(text)}\n".encode(errors="replace"))
 
@@ -18002,17 +18799,20 @@ def print_json(value: object) -> None:
 
 
 def public(status: Status) -> Message:
+    """Returns the fields of a Status that ctl documents, with null for what is not known."""
     fields = {field: getattr(status, field) or None for field in PUBLIC_FIELDS}
     return {**fields, "took": status.took if status.result else None, "draft": status.draft}
 
 
 def cells_of(status: Status, columns: Sequence[str], room: int = LABEL_CELLS) -> list[str]:
+    """Returns the texts of one wrapper's row in a table."""
     age = duration(time.time() - status.since) if status.since else ""
     fields = {**public(status), "for": age, "result": status.ending}
     return [one_line(fields[column] or "-", room) for column in columns]
 
 
 def table_of(wrappers: Iterable[Status]) -> str:
+    """Returns the table that `ctl list` prints."""
     rows = [[column.upper() for column in LIST_COLUMNS]]
     rows += [cells_of(status, LIST_COLUMNS) for status in wrappers]
     widths = [max(map(width, column)) for column in zip(*rows)]
@@ -18024,6 +18824,7 @@ def table_of(wrappers: Iterable[Status]) -> str:
 
 
 def read_operand(operand: str) -> str:
+    """Returns a prompt from the command line, or for "-" from stdin."""
     data = os.fsencode(operand)
     if operand == "-":
         with refusing("cannot read the prompt from stdin"):
@@ -18037,6 +18838,7 @@ def read_operand(operand: str) -> str:
 
 
 def read_key(spelling: str) -> str:
+    """Returns our name for a key that `ctl keys` can press, or refuses."""
     name = spelling if len(spelling) == 1 and spelling.isprintable() else parse_key(spelling)
     if not (name and key_bytes(name)):
         raise Failure(Exit.USAGE, f"ctl keys cannot press {spelling!r}; try enter, down or ctrl+c")
@@ -18044,6 +18846,7 @@ def read_key(spelling: str) -> str:
 
 
 def understand(options: Options, operands: Sequence[str]) -> ControlRequest:
+    """Checks ctl's command line, and returns the request that it stands for."""
     action, text = padded(operands, 2)
     if action not in CTL_ACTIONS:
         if advice := did_you_mean(action, CTL_ACTIONS):
@@ -18073,7 +18876,7 @@ def understand(options: Options, operands: Sequence[str]) -> ControlRequest:
 
 
 def matching(wrappers: Mapping[str, Status], target: str) -> list[str]:
-    """The sockets of those that the target names, in the first sense in which it names any."""
+    """Returns the sockets of the wrappers that a target names, in the first sense that fits."""
     senses: list[Callable[[Status], bool]] = [
         lambda status: status.pane == target,
         lambda status: status.name == target and status.is_named,
@@ -18092,7 +18895,7 @@ Change = tuple[str, Union[Status, None], Status]  # a socket, its last status, a
 
 
 class Watcher:
-    """Owns a link to each wrapper, and the changes that they have told of."""
+    """Listens to several wrappers at once, and queues the changes in their Status."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
@@ -18101,7 +18904,7 @@ class Watcher:
         self._ending = Failure(Exit.ENDED, "the wrapper has ended")
 
     def follow_all(self) -> None:
-        """It listens before it looks, so that no wrapper starts unseen in between."""
+        """Listens to every wrapper, and to each that starts later."""
         self._loop.listen("watcher")
         self._loop.accept_with(self._look_for_wrappers)
         self._look_for_wrappers(closed_link())
@@ -18112,6 +18915,7 @@ class Watcher:
             self.follow(path)
 
     def follow(self, path: str) -> None:
+        """Listens to the wrapper on this socket."""
         if path not in self._followed:
             with contextlib.suppress(Refusal):
                 link = self._loop.connect(path)
@@ -18139,6 +18943,7 @@ class Watcher:
         return not (self._followed or self._changes)
 
     async def next_change(self, ends_when_alone: bool) -> Change:
+        """Waits for a change. With ends_when_alone, it refuses once no wrapper is left."""
         await Until(lambda: self._changes or (ends_when_alone and self.is_alone))
         if not self._changes:
             raise self._ending
@@ -18178,6 +18983,7 @@ class ControlClient:
         self._why_missing = ""  # while we wait for the target to appear
 
     def run(self, operands: Sequence[str]) -> int:
+        """Returns the exit code."""
         try:
             return int(self._loop.run(self._in_time(understand(self._options, operands))))
         except Refusal as refusal:
@@ -18189,6 +18995,7 @@ class ControlClient:
             self._loop.places.release()
 
     async def _in_time(self, request: ControlRequest) -> int:
+        """Performs the request, and refuses at its timeout."""
         patience = None if request.action in CTL_WITHOUT_LIMIT else REPLY_WAIT_S
         if "--timeout" in self._options:
             patience = max(float(self._options["--timeout"]), SHORTEST_WAIT_S)
@@ -18228,7 +19035,7 @@ class ControlClient:
         return 0
 
     async def _refuse_our_own(self, path: str) -> None:
-        """An agent must not answer its own dialog by accident, whatever its environment."""
+        """Refuses if we run under that wrapper: an agent must not answer its own dialog."""
         above = []
         with contextlib.suppress(Refusal):  # There may be no ps.
             above = list(map(str, await ancestors(self._loop)))
@@ -18236,6 +19043,7 @@ class ControlClient:
             raise Refusal("ctl keys does not press keys in the wrapper that it runs under")
 
     def _report(self, action: str, reply: ControlReply) -> int:
+        """Prints a reply as this action does, and returns the exit code."""
         status = reply.status
         value = public(status._replace(outcome=reply.outcome) if action == "ask" else status)
         if action in ("read", "ask"):
@@ -18258,6 +19066,7 @@ class ControlClient:
     async def _ask(
         self, path: str, request: ControlRequest, timeout: float | None = None
     ) -> ControlReply:
+        """Sends one request to the wrapper on this socket, and returns its reply."""
         try:
             link = self._loop.connect(path)
         except Refusal as refusal:
@@ -18276,7 +19085,7 @@ class ControlClient:
     # ---- Finding the target
 
     async def _status_of(self, path: str) -> Status | None:
-        """One that is suspended, or has too many clients, cannot give it."""
+        """Returns a wrapper's status. One that is suspended or full is listed as unresponsive."""
         try:
             return (await self._ask(path, ControlRequest("status"), QUICK_REPLY_S)).status
         except Failure as failure:
@@ -18307,6 +19116,7 @@ class ControlClient:
         return path
 
     async def _look_for_target(self) -> str:
+        """Returns the socket of the one wrapper that is meant, or "" if there is none yet."""
         self._complaints = []
         for path in self._loop.places.sockets("wrapper"):
             if owner_id(path) == self._target:
@@ -18322,7 +19132,10 @@ class ControlClient:
         return "".join(paths)
 
     async def _waiting_longest(self) -> str:
-        """One that is blocked comes before one that has finished."""
+        """Returns the wrapper that has waited longest for the user.
+
+        A dialog comes before an end.
+        """
         waiting = []
         for path, status in (await self._survey()).items():
             is_blocked = status.activity == Activity.BLOCKED.value or bool(status.label)
@@ -18349,6 +19162,7 @@ class ControlClient:
                 self._print_event(status)
 
     async def _wait_for_any(self) -> Status:
+        """Waits until any agent is blocked or has finished, and returns its status."""
         watcher = Watcher(self._loop)
         watcher.follow_all()
         if watcher.is_alone:
@@ -18384,7 +19198,7 @@ ADDED_BY_APPLE = {
 
 
 def has_set_its_locale() -> bool:
-    """In the C locale Python sets LC_CTYPE for itself (PEP 538)."""
+    """Whether Python has set LC_CTYPE for itself, as it does in the C locale (PEP 538)."""
     if os.environ.get("LC_CTYPE") not in ("C.UTF-8", "C.utf8", "UTF-8"):
         return False
     if sys.version_info < (3, 15):  # Until then, only the C locale turned UTF-8 mode on unasked.
@@ -18399,6 +19213,7 @@ def has_set_its_locale() -> bool:
 
 
 def users_environment() -> dict[str, str]:
+    """Returns the environment as the user gave it, without what Python's start has added."""
     environment = dict(os.environ)
     if has_set_its_locale():
         del environment["LC_CTYPE"]
@@ -18435,6 +19250,7 @@ def demo_settings() -> Message:
 
 
 def read_settings(options: Options, argv: list[str], environment: Mapping[str, str]) -> Settings:
+    """Returns the settings, with the options that override them."""
     layers = {"--demo": demo_settings()} if "--demo" in options else {}
     for option, key in SETTING_OPTIONS.items():
         try:
@@ -18447,6 +19263,7 @@ def read_settings(options: Options, argv: list[str], environment: Mapping[str, s
 
 
 def read_launch(options: Options, argv: list[str], settings: Settings, task: PiTask) -> Launch:
+    """Checks the options, and works out which agent the command line starts."""
     known = {**AGENTS, **settings["agents"]}
     told = options.get("--agent", "")
     if told and told not in known:
@@ -18467,13 +19284,14 @@ def read_launch(options: Options, argv: list[str], settings: Settings, task: PiT
 
 
 def call_back(loop: Loop, orders: PaneOrders) -> Link:
+    """Tells the wrapper that opened this pane that we have started, and returns the link to it."""
     owner = loop.connect(orders.owner)
     owner.send(type="PaneArrival", path=orders.path)
     return owner
 
 
 class Invocation:
-    """Owns one run of a command under inputlock, from the choice of how to run it to its end."""
+    """One run of a command under inputlock, from the choice of how to run it to its end."""
 
     def __init__(
         self, options: Options, argv: list[str], given: dict[str, str], orders: PaneOrders
@@ -18501,6 +19319,7 @@ class Invocation:
         self._loop = Loop(environment, settings, options.get("--log", ""))
 
     def run(self) -> int:
+        """Wraps the command, or becomes it if it needs no lock. Returns its exit status."""
         try:
             return self._wrap() if self._wraps else self._become_the_command()
         except CannotStart as failure:
@@ -18522,7 +19341,7 @@ class Invocation:
             raise CannotStart(argv[0], error.errno or errno.EINVAL) from error
 
     def _add_the_bridge(self) -> list[str]:
-        """Gives Pi's command line."""
+        """Returns Pi's command line with the bridge in it, and adds the bridge's variable."""
         places = self._loop.places
         session = ""
         if fork := self._launch.task.fork:
@@ -18539,7 +19358,10 @@ class Invocation:
     # ---- With no terminal
 
     def _start_helper(self) -> list[str]:
-        """We become Pi, so that its streams, signals and status are its own. A copy serves it."""
+        """Forks a copy that serves the bridge.
+
+        We then become Pi, so its streams and status stay its own.
+        """
         self._loop.listen("headless")
         argv = self._add_the_bridge()
         watched, lifeline = socket.socketpair()
@@ -18564,7 +19386,7 @@ class Invocation:
     # ---- On a pty
 
     def _displace_outer_wrapper(self) -> None:
-        """It stands aside for as long as this connection lasts, and we speak in its place."""
+        """Asks a wrapper on this same terminal to stand aside for as long as we run."""
         with contextlib.suppress(Refusal, OSError, KeyError):
             if self._given[TTY_VARIABLE] == os.ttyname(0):
                 outer = self._loop.connect(self._given[SOCKET_VARIABLE])
@@ -18594,7 +19416,7 @@ class Invocation:
             loop.places.release()
 
     def _prepare(self) -> list[str]:
-        """Opens the socket and the log, tells of what is wrong, and gives the command line."""
+        """Opens the socket and the log, warns of what is wrong, and returns the command line."""
         loop = self._loop
         argv = self._launch.argv
         try:
@@ -18616,7 +19438,10 @@ class Invocation:
         return argv
 
     def _run_on_pty(self, argv: list[str], environment: dict[str, str]) -> int:
-        """The agent starts first, and boots while we put the rest together."""
+        """Runs the command to its end.
+
+        It starts first, and boots while we put our parts together.
+        """
         loop = self._loop
         terminal = Terminal()
         warnings.simplefilter("ignore")  # Python would print one over the agent's screen.
@@ -18731,6 +19556,8 @@ VERSION_NUMBER = r"\d+\.\d+\.\d+"
 
 
 class InstalledAgent(NamedTuple):
+    """A known agent on the user's PATH."""
+
     name: str
     path: str
     version: str  # empty if it did not tell
@@ -18760,6 +19587,8 @@ def agents_on_path() -> dict[str, str]:
 
 
 async def installed_agents(host: Host) -> list[InstalledAgent]:
+    """Asks each installed agent for its version, all at once."""
+
     async def examine(name: str, path: str) -> InstalledAgent:
         output = ""
         with contextlib.suppress(Refusal):
@@ -18842,6 +19671,7 @@ def doctor(options: Options, argv: list[str]) -> int:
 
 
 def show_keys(settings: Settings, decoder: InputDecoder) -> None:
+    """Prints how each key arrives, until q is pressed."""
     terminal = Terminal()
     roles = dict.fromkeys(key_aliases(settings["sideChatKey"]), "  <- sideChatKey")
     for key in toggle_keys(settings):
@@ -18871,7 +19701,7 @@ INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
 
 
 def installed_command() -> str:
-    """The path that --install writes to. It refuses if another program's file lies there."""
+    """Returns the path that --install writes to. It refuses if another program's file is there."""
     path = os.path.expanduser(INSTALLED_PATH)
     is_a_file = os.path.isfile(path) and not os.path.islink(path)
     start = read_file(path, LARGE_FILE_LIMIT)[:1000] if is_a_file else b""
@@ -18882,7 +19712,7 @@ def installed_command() -> str:
 
 
 def launcher_script(python: str, source: str) -> str:
-    """It imports the source where that lies, so that Python keeps its bytecode."""
+    """Returns the text of the installed command. It imports this file, so bytecode is cached."""
     remedy = "run `python3 inputlock.py --install` where it is now"
     gone = f"inputlock: {one_line(source, 1000)} has gone; {remedy}"
     lines = [
