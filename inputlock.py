@@ -4409,6 +4409,8 @@ class Agent(NamedTuple):
     users_patterns: Mapping[str, str] = {}  # and the field of each
 
 
+# The comment above each pattern has real rows that it matches, from the newest tested version.
+# A " / " there separates two rows, and long rules and gaps are shortened.
 AGENTS: dict[str, Agent] = {}
 AGENTS["pi"] = Agent(
     tested="0.84.4 to 1.11.0",
@@ -4424,15 +4426,23 @@ AGENTS["pi"] = Agent(
 AGENTS["claude"] = Agent(
     tested="2.1.198 to 2.1.358",
     text_prefix=" ",
+    # "⠂ Claude Code", in 2.1.198. Later ones report by OSC 7501, and then show no spinner.
     working_title="^[◐◑⠂⠐] ",
+    # "  ⏸ manual mode on · esc to interrupt · ← for agents"
     working_screen=r"\besc to interrupt",
+    # " tab to amend · esc to cancel"
     blocked_screen=r"(?i)\besc to cancel",
     screen_rows=1,
+    # "──────── / ❯ /mod / ────────", with a no-break space after the ❯
     editor_screen=r"^─{3,}.*\n[❯!](\xa0.*)?(\n  .*)*\n─{8,}",
+    # "──────── / ❯ / ────────"
     empty_screen=r"^─{8,}.*\n❯(\xa0Press up to edit queued messages|\xa0Try \".*)?\n─{8,}",
     menu_screen=(
+        # "  -- INSERT -- ⏸ manual mode on · ← for agents"
         r"^  -- INSERT --(?![\s\S]*^─)"
+        # A last row that says what Esc does, such as " tab to amend · esc to cancel"
         r"|(?:\b[Ee]sc to (?:close|cancel|go back|clear)|Showing detailed transcript).*\Z"
+        # "  ❯ /model    Switch model /     /effort    Set the model's effort / ──────── / ❯ /mod"
         r"|^  (?:❯ /|[❯ ] \+ )\S.*\n(?:    .*\n)*─{8,}.*\n❯\xa0(?:/|.*@)\S*$"
     ),
     pass_keys=(*PAGING, *JUMPING),
@@ -4447,22 +4457,29 @@ AGENTS["claude"] = Agent(
     ),
 )
 # Codex shades its editor where it knows the terminal's colours, and otherwise rules it.
-CODEX_RULED_EDITOR = r"^─{8,}│?.*\n[›!]"
+CODEX_RULED_EDITOR = r"^─{8,}│?.*\n[›!]"  # "──────── / › Ask Codex to do anything"
+# "› Summarize recent commits /   m default · ~/project". A dialog's options begin with › too.
 CODEX_SHADED_EDITOR = (
     r"^[›!](?! \d+\. )(?![\s\S]*\benter (?:to )?(?:select|confirm|submit|continue|save))"
     r"(?: .*)?(?:\n  .*)*\Z"
 )
 AGENTS["codex"] = Agent(
     tested="0.142.5 to 0.177.4",
-    text_prefix=" ",
+    text_prefix="\\",  # 0.142.5 trims a space, and then runs the rest in a shell.
+    # "⠸ project"
     working_title="^[\u2800-\u28ff]",
+    # "[ ! ] Action Required | first task | project"
     blocked_title=r"^\[ [!.] \] Action Required",
+    # "  enter confirm · esc skip", and in 0.142.5 "  Press enter to confirm or esc to cancel"
     blocked_screen=r"(?i)\benter (to )?(confirm|submit|continue)",
     screen_rows=1,
     editor_screen=f"{CODEX_RULED_EDITOR}|{CODEX_SHADED_EDITOR}",
+    # "› Ask Codex to do anything"
     empty_screen=r"^› Ask (Codex to do anything|a follow-up question) *(│.*)?$",
     menu_screen=(
+        # "  enter select · esc back"
         r"(?: INSERT(?: · .*)?|^  enter select · esc back)\Z"
+        # "› /model  choose what model and reasoning effort to use / › /mod"
         r"|(?: · esc close .*|^› /\S+  +\S.*(?:\n  /.*)*)\n(?:─.*\n)?› (?:/|.*@)\S*$"
     ),
     pass_keys=(*PAGING, *JUMPING),
@@ -4481,9 +4498,12 @@ AGENTS["codex"] = Agent(
 AGENTS["opencode"] = Agent(
     tested="1.19.5",
     text_prefix=" ",
+    # "   ■■■■■■⬝⬝  esc interrupt    tab agents  ctrl+p commands"
     working_screen=r"^ +[■⬝]{4}| esc (again to )?interrupt",
+    # "  ┃   Allow once   Allow always   Reject    ctrl+f fullscreen  ⇆ select  enter confirm"
     blocked_screen=r"(^ +┃.*|  )\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow ",
     screen_rows=4,
+    # "  ┃ /models    Switch model    ┃", or a picker's heading, "  Commands         esc"
     menu_screen=r"^  ┃ \S.*┃$|\S {8,}esc\b(?! interrupt| again)",
     pass_keys=(*PAGING, "home", "end"),
     stop_keys=(*STOP_KEYS, "ctrl+x"),  # Ctrl+X, Q quits.
@@ -4500,13 +4520,17 @@ GEMINI_EDITOR_END = r"(?:\n[▀─]{8,})?(?:\n(?! ?[╭│╰▄✦ℹ✕]).*){0
 AGENTS["gemini"] = Agent(
     tested="0.72.0",
     text_prefix=" ",
+    # "✦ Working… (project)"
     working_title="^[✦⏲]",
+    # "✋ Action Required (project)"
     blocked_title="^✋",
-    # A scroll bar may follow a dialog's box. For a screen reader there is no box.
+    # "╰────────╯", perhaps with a scroll bar. For a screen reader: "3. No, suggest changes (esc)"
     blocked_screen=r"^ ?╰─+╯ ?[█▀▄]?$|^(\(checked\) )?\d+\. |\bEnter to (select|submit)",
     screen_rows=1,
+    # ">    Type your message or @path/to/file", for both
     editor_screen=rf"^ ?[>!*](?: .*)?(?:\n   .*)*{GEMINI_EDITOR_END}",
     empty_screen=rf"^ ?[>*] {{3,}}(?:Type your message|Press '\w+' for).*{GEMINI_EDITOR_END}",
+    # " [INSERT]    ~/project    no sandbox", or " > /mod / ▀▀▀▀▀▀▀▀ /  model   Manage model…"
     menu_screen=r"^ \[INSERT\] .*\Z|^ > (?:/|.*@)\S*\n[▀─]{8,}(?:\n.*){3,}\Z",
     pass_keys=(),
     packages=("@google/gemini-cli",),
@@ -4522,16 +4546,21 @@ AGENTS["gemini"] = Agent(
 COPILOT_EDITOR_END = r"(?:─{8,}|╹▀+)\n.*\Z"
 AGENTS["copilot"] = Agent(
     tested="1.0.102",
+    # "│ esc to dismiss · ctrl+e to expand · ctrl+y to copy answer │ / ╰────────╯"
     side_screen=r"^│ esc to (?:cancel|dismiss) · ctrl\+e to expand.*\n╰─+╯\Z",
-    # A background shell keeps the hint in the footer for as long as the shell runs.
     working_screen=(
+        # " ● Working esc esc edit prompt". A background shell keeps that hint, and does not count.
         r"^(?!.*for background shells).*\besc (?:again to )?(?:interrupt|edit|stop).*\Z"
+        # " ● Cancelling", or "● Compacting conversation history (0s)"
         r"|^ \S Cancelling\b.*\Z|^\S Compacting conversation"
     ),
+    # "╰────────╯", or " ↑/↓ select · enter accept · ctrl+d decline · esc cancel / ────────"
     blocked_screen=r"╰─+╯\Z|\bctrl\+d decline\b.*(?:\n.*)?\n.*─{8,}\Z",
     screen_rows=8,
+    # "──────── / ❯ / ────────" and then its footer, for both
     editor_screen=COPILOT_EDITOR_END,
     empty_screen=rf"(?:^|│)(?:─{{8,}}|╻▄+)\n(?:.*│)?[❯┃]\n(?:.*│)?{COPILOT_EDITOR_END}",
+    # "┃   /computer    Show or toggle Computer Use / ──────── / ❯ /mcp"
     menu_screen=r"^┃ [❯ ] /.*\n[─╻].*\n[❯┃] /",
     pass_keys=(*PAGING, *JUMPING),
     packages=("@github/copilot",),
@@ -4544,12 +4573,17 @@ AGENTS["copilot"] = Agent(
 AGENTS["qwen"] = Agent(
     tested="0.24.4",
     text_prefix=" ",
+    # "  │ Press Space, Enter, or Escape to dismiss │ /   ╰────────╯"
     side_screen=r"^  │ Press (?:Escape, Ctrl\+C,|Space, Enter, or Escape) .*\n  ╰─+╯",
+    # "◐ Qwen - project"
     working_title="^◐",
+    # "✳ Qwen - project"
     blocked_title="^✳",
+    # "──────── / >   Type your message or @path/to/file / ────────", for both
     editor_screen=r"^─{8,}.*\n[>!*](?: .*)?(?:\n  .*)*\n─{8,}(?:\n  .*)*\Z",
     # An empty editor may show a suggested prompt. Only a draft ends in a space of no width.
     empty_screen=r"^─{8,}.*\n[>*] [^\n\u200b]*\n─{8,}(?:\n  .*)*\Z",
+    # "──────── /   > model [--fast|--voice…  Switch the model for this session"
     menu_screen=r"^─{8,}(?:\n  .*)*\n  > \S.*(?:\n  .*)*\Z",
     pass_keys=(*PAGING, *JUMPING),
     packages=("@qwen-code/qwen-code",),
@@ -4562,14 +4596,19 @@ AGENTS["qwen"] = Agent(
 AGENTS["kimi"] = Agent(
     tested="2.11.1",
     text_prefix=" ",
+    # " ╭ BTW ─ Esc close ────────╮"
     side_screen=r"^ ╭ BTW ─ Esc close ",
-    # Panels of any height can follow the spinner, so all rows count. An answer is indented further.
+    # "  ⠋ Compacting…", and in older ones " ● Compacting context…". Panels of any height can follow
+    # the spinner, so all rows count. An answer is indented further.
     working_screen=r"^  [🌑-🌘\u2800-\u28ff](?: |$)|^ [● ] Compacting context…(?:.*\n){1,6} [─╭]",
+    # "   ↑/↓ select · 1/2/3/4 choose · ↵ confirm /  ────────"
     blocked_screen=r"^   (?:↑/?↓ select|[Tt]ype (?:feedback|answer)) .*\n ─{8,}(?:\n.*){0,3}\Z",
     screen_rows=ALL_ROWS,
     progress=True,
+    # " ╭────────╮ /  │ >      │ /  ╰────────╯", for both
     editor_screen=r"^ │ [>!] .*(?:\n │.*)*\n ╰─",
     empty_screen=r"^ ╭.*\n │ > +│\n ╰─",
+    # " ╰────────╯ /  │   → help    Show available commands and shortcuts │"
     menu_screen=r"^ ╰─+╯\n │ ",
     pass_keys=(),
     packages=("@moonshot-ai/kimi-code",),
@@ -8419,6 +8458,13 @@ class Entry(NamedTuple):
     at: str = ""  # as a timestamp, if the log has one
 
 
+def task_entries(patterns: Mapping[str, Step], result: str) -> Iterator[Entry]:
+    """For an agent that tells of its tasks in the text of a tool's result."""
+    for pattern, step in patterns.items():
+        if found := re.search(pattern, result):
+            yield Entry(step, found[1])
+
+
 class Phase(enum.Enum):
     """How far a prompt that we sent has come."""
 
@@ -8730,9 +8776,9 @@ class Tracker:
         receipt = self.receipt
         if receipt.has_run and not (receipt.can_be_shown or receipt.is_behind_a_run):
             return 0.0
-        if receipt.has_run and receipt.phase not in (*ENDED_PHASES, *PARKED_PHASES):
+        if receipt.has_run:
             return self._log_lag_s
-        has_a_sign = receipt.has_run or receipt.has_arrived or receipt.reason
+        has_a_sign = receipt.has_arrived or receipt.reason
         return RECORD_WAIT_S if has_a_sign or receipt.is_a_command else START_WAIT_S
 
 
@@ -9049,6 +9095,11 @@ class MainAgent:
     def can_be_steered(self) -> bool:
         """Whether a prompt given at this moment would join the run under way."""
         return self.latest.running and self.latest.dialog is Dialog.NONE
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it has left its conversation, and has neither ended nor named another yet."""
+        return False
 
     def is_output_row(self, y: int) -> bool:
         """Whether a click on this row of the screen is sure to change nothing."""
@@ -9441,13 +9492,19 @@ class MainAgent:
 # ==== Codex =======================================================================================
 # Codex writes each conversation to a rollout file. It has a side chat of its own.
 
+# The rows in these comments are those of Codex 0.177.4.
+# "  ← for agents · Side from main thread · ^/ to switch · ^c to archive"
 CODEX_SIDE_VIEW = r"^  (?:.* · )?Side from main thread.*\Z|│ This will remove it from"
-CODEX_CURSOR_IN_SIDE_VIEW = r"^[^│]{40,}│[›! ] "  # In a wide pane it lies beside the main one.
+# In a wide pane the side chat lies beside the main one: "  ~/project            │› why so"
+CODEX_CURSOR_IN_SIDE_VIEW = r"^[^│]{40,}│[›! ] "
 CODEX_MAIN_RUN_ENDED = (
+    # "  Side from main thread · main finished · ^/ to switch · ^c to archive"
     r"Side from main thread.* · main finished.*\Z"
+    # In a wide pane: "  Worked for 6s • 01:54  │", and below it only the editor and the footer
     r"|^(?:  Worked for |■ ).*(?:\n *│.*)*\n›.*(?:\n *│.*)*\n  \S[^│\n]* · .*(?:\n *│.*)*\Z"
 )
-CODEX_HOOKS_REASON = r"((?:\n  └ .*)?(?:\n    .*)*)(?![\s\S]*^[•■] )"  # under the last such row
+# "• Blocked by hook" or "• Hook stopped", then "  └ no secrets please", and no later • row
+CODEX_HOOKS_REASON = r"((?:\n  └ .*)?(?:\n    .*)*)(?![\s\S]*^[•■] )"
 CODEX_HOOKS_REFUSAL = rf"(?m)^• Blocked by hook{CODEX_HOOKS_REASON}"
 CODEX_HOOKS_HALT = rf"^• Hook stopped{CODEX_HOOKS_REASON}"
 CODEX_ROLLOUTS = "sessions/*/*/*/*.jsonl"
@@ -9655,17 +9712,22 @@ GEMINI_HARMLESS_INFO = r"\W*(?:Context compressed|Chat history compressed)"
 # In a Mac's sandbox it keeps them in the second place.
 GEMINI_TRANSCRIPTS = (".gemini/tmp/*/chats/*.jsonl", ".cache/.gemini/tmp/*/chats/*.jsonl")
 GEMINI_REFUSAL = "Agent execution blocked: "
+# The rows in these comments are those of Gemini CLI 0.72.0.
 # Its title does not tell of these dialogs: trust, a quota, a missing model, a login, a loop.
+# " │ ● 1. Keep loop detection enabled (esc) │ /  │   2. Disable loop detection for this session │"
 GEMINI_UNTITLED_DIALOG = (
     r"^(?: ?│ +● |\(checked\) )\d\. (?:.*\n(?: ?│ +)?\d\. )*"
     r"(?:Stop\b|Change authentication|Disable loop detection|Don't trust)"
     r".*(?:\n ?│.*|\n\d\. .*)*(?:\n ?╰─+╯)?(?:\n.*)?\Z"
 )
-# These two serve where its title is switched off.
+# These two serve where its title is switched off: " ⠋ Thinking... (esc to cancel, 0s)", and
+# "│ ● 1. Allow once │".
 GEMINI_SPINNER = r"\(esc to cancel, \d|^ ! Shell awaiting input"
 GEMINI_OPTIONS = r"^(?: ?│ +● |\(checked\) )\d\. "
 GEMINI_FOOTER_ROWS = 10
+# "│ ⊷  Shell read name    (Shift+Tab to unfocus) │"
 GEMINI_SHELL_HAS_KEYS = r"^│ \S  Shell .*\(Shift\+Tab to unfocus\) *│"
+# " ! Shell awaiting input (Tab to focus)", or "│ ⊶  Shell read name    (Tab to focus) │"
 GEMINI_SHELL_WANTS_KEYS = r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to focus\) *│"
 
 
@@ -9725,7 +9787,16 @@ class GeminiAgent(MainAgent):
 # ==== Copilot =====================================================================================
 # GitHub Copilot CLI writes each conversation to a file of events, and lists its open sessions.
 
-COPILOT_SHELLS_ONLY = "Waiting for background shells"  # in its title and its footer
+# In 1.0.102's title and footer: " ● Waiting for background shells · 89 B esc esc interrupt"
+COPILOT_SHELLS_ONLY = "Waiting for background shells"
+# Each pattern finds the id of a task in the result of a tool.
+COPILOT_TASKS = {
+    r"\A<command started in background with shellId: (\S+)>": Step.TASK_BEGUN,
+    r"\AAgent started in background with agent_id: ([\w-]+)": Step.TASK_BEGUN,
+    r"<shellId: (\S+) completed with exit code -?\d+>\Z": Step.TASK_TOLD,
+    r"<command with id: (\S+) stopped>\Z": Step.TASK_TOLD,
+    r"\AAgent .* agent_id: ([\w-]+), \S+ \S+ status: (?!running)": Step.TASK_TOLD,
+}
 COPILOT_REASONS = {
     "stop": Entry(Step.GOOD_REASON),
     "length": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
@@ -9738,8 +9809,14 @@ def copilot_entries(line: Message) -> Iterator[Entry]:
     kind = "" if "agentId" in line else line.get("type")  # Only a subagent's events have that id.
     data = object_in(line, "data")
     usage = object_in(data, "usage")
+    notification = object_in(data, "kind")
+    task = text_in(notification, "shellId") or text_in(notification, "agentId")
     if kind == "user.message":
         yield Entry(Step.PROMPT, text_in(data, "content"))
+    elif kind == "tool.execution_complete":
+        yield from task_entries(COPILOT_TASKS, text_in(object_in(data, "result"), "content"))
+    elif kind == "system.notification" and task:
+        yield Entry(Step.FOLLOW_UP, task)
     elif kind == "session.usage_record" and usage.get("interactionType") == "conversation-agent":
         yield Entry(Step.WORK)  # This line comes before the message that it is about.
         if reason := COPILOT_REASONS.get(text_in(usage, "finishReason")):
@@ -9800,6 +9877,12 @@ class CopilotAgent(MainAgent):
 
 # Qwen 0.24.4, just above its editor: "●︎ ⚠  Response truncated due to token limits."
 QWEN_CUT_ANSWER = r"^\W*⚠\W* (Response (?:truncated|stopped).*)\n(?: {4,}.*\n)*─{8,}"
+QWEN_MAIN_TURN = "########"  # in a prompt's id, where a subagent's has "#its-id#"
+QWEN_TASKS = {
+    r"\ABackground shell started\.\nid: (\S+)": Step.TASK_BEGUN,
+    r"\ABackground agent launched successfully\.\ntask_id: (\S+)": Step.TASK_BEGUN,
+    r'\ACancellation requested for background \w+ "([^"]+)"': Step.TASK_TOLD,
+}
 
 
 def qwen_entries(line: Message) -> Iterator[Entry]:
@@ -9811,8 +9894,16 @@ def qwen_entries(line: Message) -> Iterator[Entry]:
     parts = list_in(object_in(line, "message"), "parts", dict)
     text = "".join(text_in(part, "text") for part in parts if not part.get("thought"))
     event = object_in(object_in(line, "systemPayload"), "uiEvent")
-    event_name = "" if event.get("subagent_name") else event.get("event.name")
-    if kind == "user":
+    # A subagent's name would not do: the turn that follows a subagent's end carries it too.
+    is_main = QWEN_MAIN_TURN in text_in(event, "prompt_id")
+    event_name = event.get("event.name") if is_main else ""
+    for part in parts:
+        response = object_in(object_in(part, "functionResponse"), "response")
+        yield from task_entries(QWEN_TASKS, text_in(response, "output"))
+    if kind == "user" and line.get("subtype") == "notification":
+        for task in re.findall(r"<task-id>([^<]*)</task-id>", text):
+            yield Entry(Step.FOLLOW_UP, task)
+    elif kind == "user":
         yield Entry(Step.PROMPT, text)
     elif event_name == "qwen-code.api_response":
         yield Entry(Step.WORK)
@@ -9854,7 +9945,19 @@ def kimi_entries(line: Message) -> Iterator[Entry]:
     """Yields what one of Kimi's events says of a prompt or its run."""
     event = object_in(line, "event")
     part = object_in(event, "part")
-    if line.get("type") in ("turn.prompt", "turn.steer"):
+    task = object_in(line, "info")
+    finished_task = text_in(object_in(line, "origin"), "taskId")
+    if line.get("type") == "task.started" and task.get("detached"):
+        yield Entry(Step.TASK_BEGUN, text_in(task, "taskId"))
+    elif line.get("type") == "task.terminated":
+        is_told = task.get("terminalNotificationSuppressed")
+        yield Entry(Step.TASK_TOLD if is_told else Step.TASK_ENDED, text_in(task, "taskId"))
+    elif line.get("type") == "task.waitDelivered":
+        for key in list_in(line, "keys", str):
+            yield Entry(Step.TASK_TOLD, key.partition("\0")[0])
+    elif finished_task and line.get("type") in ("turn.prompt", "turn.steer"):
+        yield Entry(Step.FOLLOW_UP, finished_task)
+    elif line.get("type") in ("turn.prompt", "turn.steer"):
         yield Entry(Step.PROMPT, text_of({"content": line.get("input")}))
     elif event.get("type") == "step.begin":
         yield Entry(Step.WORK)
@@ -9968,7 +10071,7 @@ OPENCODE_OUTCOMES: Mapping[Step | None, str] = {
     Step.INTERRUPTED: "interrupted",
     Step.WORK: "interrupted",
 }
-OPENCODE_SHELL_MODE = r"\besc exit shell mode"
+OPENCODE_SHELL_MODE = r"\besc exit shell mode"  # These words are all of 1.19.5's footer then.
 
 
 class OpencodeView(NamedTuple):
@@ -10565,13 +10668,17 @@ TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
 CLOCK_SLACK_S = 5.0
 # Claude names its conversation after it shows its prompt, so we ask again after each of these.
 CLAUDE_NAMING_WAITS_S = (0.0, 0.25, 0.5, 1.0, 2.0)
+# The rows in these comments are those of Claude Code 2.1.358.
 CLAUDE_FREE_PROMPT = (
+    # "✻ Waiting for 1 background agent to finish / ──────── / ❯"
     r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
+    # "❯ / ──────── /   ⏸ manual mode on · ↓ to manage /   ● main"
     r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  [●⏺] main"
 )
-# It serves where Claude's title is switched off, since its reports then are too.
+# " Do you want to proceed? /  ❯ 1. Yes / … /  tab to amend · esc to cancel". It serves where
+# Claude's title is switched off, since its reports then are too.
 CLAUDE_DIALOG = r"^ ?Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z"
-CLAUDE_PLAIN_EDITOR = r"(?m)^\$( .*)?\Z"  # for a screen reader
+CLAUDE_PLAIN_EDITOR = r"(?m)^\$( .*)?\Z"  # For a screen reader, the editor is just "$".
 CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
 CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
 CLAUDE_SIDE_FLAGS = (
@@ -11940,6 +12047,7 @@ class Pi:
         self.api_key = api_key
         self.editor = EditorView()
         self.is_ready = False
+        self.has_said_goodbye = False
         self.is_between_turns = False
 
     @property
@@ -11982,6 +12090,7 @@ class Pi:
         self.calls.link.close()
         self.calls = PiCalls(link)
         self.is_ready = False
+        self.has_said_goodbye = False
         self.session = Session(text_in(hello, "session"), text_in(hello, "sessionFile"))
         self.cwd = text_in(hello, "cwd")
         self.model = text_in(hello, "model")
@@ -12042,6 +12151,7 @@ class Pi:
         elif kind == "turnEnd":
             self._feature.start(self._pause_between_turns(link, message))
         elif kind == "goodbye":
+            self.has_said_goodbye = True
             self._feature.start(self._take_leave(link, message))
 
     def _take_event(self, name: str, event: Message) -> None:
@@ -12565,6 +12675,10 @@ class PiAgent(MainAgent):
     @property
     def can_be_steered(self) -> bool:
         return self.pi.is_between_turns
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.pi.has_said_goodbye or not self.pi.alive
 
     def editor_state(self) -> EditorState:
         return EditorState.EMPTY if self.pi.alive and self.pi.editor.empty else EditorState.UNKNOWN
@@ -13447,6 +13561,7 @@ class Conversation:
 
 MERGE_LIMIT = 48 * 1024
 MERGE_PROMPT_LIMIT = 16 * 1024
+LEAVING_WAIT_S = 0.5  # between the abort of a run and the sign that the agent is leaving
 DEFAULT_MERGE_PROMPT = "Take note of this."  # for one that is kept before its prompt is asked for
 
 
@@ -13546,11 +13661,19 @@ class Merges:
             delivery = await self._deliver(session, path, steers, aborts)
         except Refusal as refusal:
             raise Refusal(f"{refusal}. {Delivery.KEPT.value}") from refusal
-        if delivery is Delivery.KEPT and self._main.aborts != aborts:
-            delivery = Delivery.STOPPED
+        with self.holding(path):
+            if delivery is Delivery.KEPT and await self.has_user_stopped(session, aborts):
+                delivery = Delivery.STOPPED
         if delivery is not Delivery.KEPT:
             self.discard(path)
         return delivery
+
+    async def has_user_stopped(self, session: Session, aborts: int) -> bool:
+        """Pi also aborts its run when it quits or changes conversation, and says so only then."""
+        main = self._main
+        if main.aborts == aborts:
+            return False
+        return not await Until(lambda: main.is_leaving or main.session != session, LEAVING_WAIT_S)
 
     async def _deliver(self, session: Session, path: str, steers: bool, aborts: int) -> Delivery:
         main = self._main
@@ -13842,16 +13965,17 @@ class SideChat:
         prompt = prompt or DEFAULT_MERGE_PROMPT
         path = self.merges.post(session, asked.unmerged_so_far, prompt)
 
-        def is_stopped() -> bool:
-            return self.main.aborts != aborts
+        def is_settled() -> bool:
+            return not asked.queue or path not in self.merges.waiting
 
         with self.merges.holding(path):
-            await Until(lambda: not asked.queue or path not in self.merges.waiting or is_stopped())
+            await Until(lambda: is_settled() or self.main.aborts != aborts)
+            if await self.merges.has_user_stopped(session, aborts):
+                self.merges.discard(path)
+                return Delivery.STOPPED
+            await Until(is_settled)
             if path not in self.merges.waiting:
                 return Delivery.WITHDRAWN
-        if is_stopped():
-            self.merges.discard(path)
-            return Delivery.STOPPED
         if asked is not self.conversation:
             self.merges.post(session, asked.unmerged_so_far, prompt, path)
             return Delivery.KEPT
@@ -15842,8 +15966,9 @@ class ChatView(View):
 
     def flash(self, notice: Notice) -> None:
         """Shows a notice in the frame until the next key, or elsewhere if the chat is hidden."""
-        self._flash = str(notice)
-        if not self.is_showing:
+        if self.is_showing:
+            self._flash = str(notice)
+        else:
             self.chat.main.notify(notice)
 
     # ---- Commands
@@ -16087,9 +16212,9 @@ class ChatCommands:
         # An agent that has a /btw itself keeps it in its own editor.
         places = ~TypedIn.EDITOR if view.chat.main.own_side_command else TypedIn.ANYWHERE
         desk.commands.add(
+            *self._for_merging(),
             *self._for_an_agent(),
             *self._for_any_chat(),
-            *self._for_merging(),
             self._side,
             self._side._replace(names="btw", places=places),
         )
@@ -17170,6 +17295,7 @@ class ControlServer:
         return self._screen()._replace(outcome=receipt.outcome)
 
     async def _wait(self) -> None:
+        """Waits for the run of the last sent prompt, or with none for the agent to be idle."""
         await self._await_start()
         await Until(lambda: not self._sending.is_taken)
         receipt = self._unawaited
@@ -17419,7 +17545,7 @@ class Wrapper(Relay):
             self.keyboard.on_mouse(event, is_harmless)
 
     async def step_aside(self, link: Link, request: Message) -> None:
-        """Returns the terminal up to an inputlock that runs under this one, while its link lasts."""
+        """Leaves the terminal to an inputlock that runs under this one, while its link lasts."""
         self._observer.set_aside(NESTED)
         self.resize(self._display.geometry.reported)
         try:
@@ -17983,7 +18109,7 @@ class Loop:
     # ---- Waiting
 
     def turn(self, readers: list[int], writers: list[int], deadline: float | None) -> list[int]:
-        """Waits once, moves bytes for every Pipe, and resumes the jobs. Returns the ready readers."""
+        """Waits once, serves every Pipe, and resumes the jobs. Returns the ready readers."""
         own = [self._woken.fileno()]
         if self._listener and self._accept_with:
             own.append(self._listener.fileno())
