@@ -26,7 +26,7 @@ from pathlib import Path
 
 from harness import PROJECT, TOOLS, hands_off
 from harness.endings_live import SCENES, Stage
-from harness.endings_table import CASES
+from harness.endings_table import CASES, check
 from harness.world import World, write
 
 FOLDER = PROJECT / "tests/recordings/endings"
@@ -151,7 +151,8 @@ def record(name, ending):
     text = text.replace(world.root.name, WORLDS_NAME)
     FOLDER.mkdir(exist_ok=True)
     path_of(name, ending).write_bytes(gzip.compress(text.encode(), mtime=0))
-    print(name, ending, "gave", *(result.code for result in stage.results), flush=True)
+    print(name, ending, "gave", *stage.results, flush=True)
+    check(name, ending, stage.results)  # The recording is kept either way, to show what went wrong.
 
 
 def main(names="", endings=""):

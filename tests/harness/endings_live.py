@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from harness import INPUTLOCK, PATIENCE_S, hands_off, until
@@ -13,6 +14,7 @@ from harness.model import Call, End, Fail, Hold
 from harness.scripts import in_background
 from harness.world import write
 
+DONE = "✓ done"
 PROMPT = "do the task"
 ANSWER = "THE ANSWER"
 HALF = "HALF AN ANSWER"
@@ -56,8 +58,33 @@ HOOK_FILES = {
     "claude": ".claude/settings.json",
     "codex": ".codex/hooks.json",
     "gemini": ".gemini/settings.json",
+    "qwen": ".qwen/settings.json",
 }
-UNTIL_GO = "until [ -e go ]; do sleep 0.1; done"
+# It also ends when its world is removed, since some agents leave it running.
+UNTIL_GO = "until [ -e go ] || [ ! -e tests.sh ]; do sleep 0.1; done"
+RUNS_SHELLS_UNASKED = {
+    "claude": ["--allowedTools=Bash"],
+    "codex": ["--sandbox", "danger-full-access"],
+    "gemini": ["--yolo"],
+    "copilot": ["--allow-all-tools"],
+    "qwen": ["--yolo"],
+    "kimi": ["--yolo"],
+}
+IN_THE_BACKGROUND = {
+    "claude": {"run_in_background": True},
+    "codex": {"yield_time_ms": 250},
+    "gemini": {"is_background": True},
+    "copilot": {"mode": "async"},
+    "qwen": {"is_background": True},
+    "kimi": {"run_in_background": True},
+}
+SUBJOB = {"description": "look", "prompt": "the subjob"}
+BACKGROUND_SUBAGENTS = {
+    "claude": Call("Agent", {**SUBJOB, "run_in_background": True}),
+    "copilot": Call("task", {**SUBJOB, "name": "look", "agent_type": "task", "mode": "background"}),
+    "qwen": Call("agent", {**SUBJOB, "run_in_background": True}),
+    "kimi": Call("Agent", {**SUBJOB, "run_in_background": True}),
+}
 
 
 class Result(NamedTuple):
@@ -68,6 +95,7 @@ class Result(NamedTuple):
     complaint: str
     row: str
     is_early: bool = False  # It returned while the work still went on.
+    passing_rows: Sequence[str] = ()  # Only a replay sees each row that shows meanwhile.
 
 
 class Stage:
@@ -116,6 +144,9 @@ class Stage:
             self._asking.terminate()
             answer, complaint = "", "ask never returned"
         code = self._asking.wait()
+        if code == 0:  # The row can reach the terminal a moment after the reply.
+            with contextlib.suppress(AssertionError):
+                self.pane.banner_shows(DONE)
         self.results.append(Result(code, answer, complaint, self.row(), self._is_early))
 
     def row(self):
@@ -242,9 +273,11 @@ def killed(stage):
 
 
 def start_a_shell(stage, *follow_up):
-    update_settings(stage.world, HOOK_FILES["claude"], {"permissions": {"allow": ["Bash"]}})
-    script = write(stage.world.project / "tests.sh", UNTIL_GO)
-    shell = EVERY_RECIPE["claude"].shell(f"sh {script.name}", run_in_background=True)
+    stage.command += RUNS_SHELLS_UNASKED[stage.name]
+    write(stage.world.project / "tests.sh", UNTIL_GO)
+    shell = EVERY_RECIPE[stage.name].shell("sh tests.sh", **IN_THE_BACKGROUND[stage.name])
+    if stage.name == "codex":
+        shell = Call("exec_command", {"cmd": "sh tests.sh", **IN_THE_BACKGROUND["codex"]})
     stage.script(shell, SO_FAR, *follow_up)
     stage.start()
     stage.begin(PROMPT)
@@ -258,7 +291,6 @@ def shell_followed_by(reply):
         stage.begin("--resume")
         stage.let_it_wait()
         write(stage.world.project / "go", "")
-        until(lambda: stage.world.model.asked("<task-notification>"), stage.pane.text)
         stage.collect()
 
     return play
@@ -276,9 +308,8 @@ def subagent(last_step, protocol=1):
 
     def play(stage):
         world, hold = stage.world, Hold()
-        if stage.name == "claude":
-            task = {"description": "look", "prompt": "the subjob", "run_in_background": True}
-            call = Call("Agent", task)
+        if stage.name in BACKGROUND_SUBAGENTS:
+            call = BACKGROUND_SUBAGENTS[stage.name]
         elif protocol == 1:
             call = Call("spawn_agent", {"message": "the subjob"}, "multi_agent_v1")
         else:

@@ -1,5 +1,6 @@
 """Plays a recording of harness.endings to a Rig, while a real `ctl ask` waits on that Rig."""
 
+import itertools
 import json
 import os
 import socket
@@ -53,6 +54,7 @@ class Replay:
         self._request_ids = {}  # the Rig's, by those of the recording
         self._asking = None
         self._is_early = False
+        self._rows = []  # each bottom row since the latest ask began
         self._listener = self._listen()
         monkeypatch.setenv("HOME", str(world.home))
         monkeypatch.setattr(time, "time", self._time_of_day)
@@ -78,20 +80,31 @@ class Replay:
     def play(self):
         for at, kind, *details in self._events:
             self._next_at = at
-            self.rig.wait(at - self._last_at)
+            self._pass(at - self._last_at)
             getattr(self, f"_{kind}")(*details)
             self._last_at, self._last_played = at, self.rig.loop.now
+            self._note_the_row()
         return self.results
+
+    def _note_the_row(self):
+        self.rig.written()
+        self._rows.append(self.rig.terminal.line(SIZE["rows"] - 1).strip())
+
+    def _pass(self, seconds):
+        """In short steps, so that no row comes and goes unseen."""
+        while seconds > 0:
+            self.rig.wait(min(seconds, STEP_S))
+            self._note_the_row()
+            seconds -= STEP_S
 
     def _await(self, condition):
         give_up = self.rig.loop.now + SLACK_S
         while not (value := condition()) and self.rig.loop.now < give_up:
-            self.rig.wait(STEP_S)
+            self._pass(STEP_S)
         return value
 
     def _output(self, text):
         self.rig.say(text)
-        self.rig.written()
 
     def _input(self, text):
         """What the agent did next must not come before the wrapper has typed this."""
@@ -134,6 +147,7 @@ class Replay:
             self._request_ids[recorded_id] = ids[0]
 
     def _ask(self, *arguments):
+        self._rows = []
         self._asking = Ask(self._world, self._listener, self.rig, arguments)
 
     def _ctl(self, action, *keys):
@@ -145,4 +159,6 @@ class Replay:
 
     def _collect(self):
         self._await(self._asking.has_a_reply)
-        self.results.append(Result(*self._asking.finish(), self.rig.banner(), self._is_early))
+        changes = [row for row, _ in itertools.groupby(self._rows)][1:]
+        printed = self._asking.finish()
+        self.results.append(Result(*printed, self.rig.banner(), self._is_early, changes))

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Optional
 
 from harness.agents import EVERY_RECIPE
-from harness.endings_live import ANSWER, EARLIER, HALF, HALT_REASON, SO_FAR
+from harness.endings_live import ANSWER, DONE, EARLIER, HALF, HALT_REASON, SO_FAR, SUMMARY
 
 
 class Verdict(NamedTuple):
@@ -54,17 +54,31 @@ TABLE = {
     "failed_compact_command": on("claude", GOOD, HTTP_ERROR),
     # Pi and Kimi tell the model that the tool was declined, and the run goes on.
     "declined": on_all(AT_A_DIALOG, FAILED) | on("pi kimi", AT_A_DIALOG, GOOD),
-    "halted_at_the_end": on("claude codex gemini", HALTED),
-    "halted_at_a_tool": on("claude gemini", HALTED) | on("pi", FAILED),
+    "halted_at_the_end": on("claude codex gemini qwen", HALTED),
+    "halted_at_a_tool": on("claude codex gemini qwen", HALTED) | on("pi", FAILED),
     "interrupted": on_all(INTERRUPTED),
     "killed": on_all(KILLED),
-    "shell_then_good": on("claude", GOES_ON, GOOD),
+    "shell_then_good": on("claude codex gemini copilot qwen kimi", GOES_ON, GOOD),
     "shell_then_error": on("claude", GOES_ON, HTTP_ERROR),
     "earlier_server": on("claude", GOES_ON, GOOD),
     # Claude takes another turn when its subagent ends, and Codex does not.
-    "subagent": on("claude", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
+    "subagent": on("claude copilot qwen kimi", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
     "subagent_fails": on("claude", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
     "subagent_v2": on("codex", GOES_ON, UNPROVEN),
     "subagent_v2_fails": on("codex", GOES_ON, UNPROVEN),
 }
 CASES = [(name, ending) for name in EVERY_RECIPE for ending in TABLE if name in TABLE[ending]]
+
+
+def check(name, ending, results):
+    verdicts = TABLE[ending][name]
+    assert [result.code for result in results] == [verdict.code for verdict in verdicts], results
+    for result, verdict in zip(results, verdicts):
+        if verdict.answer is not None:
+            assert result.answer.removesuffix("\n") == verdict.answer, result
+        assert SUMMARY not in result.answer, result
+        assert verdict.reason in result.complaint, result
+        assert bool(result.complaint) == bool(result.code), result
+        assert (DONE in result.row) == (result.code == 0), result
+        assert result.code == 0 or DONE not in "".join(result.passing_rows), result
+        assert not result.is_early, result

@@ -6,11 +6,10 @@ import pytest
 
 from harness.agents import EVERY_RECIPE
 from harness.endings import recording
-from harness.endings_live import SCENES, SUMMARY, Stage
+from harness.endings_live import SCENES, Stage
 from harness.endings_replay import Replay
-from harness.endings_table import CASES, TABLE
+from harness.endings_table import CASES, check
 
-DONE = "✓ done"
 # The wrapper ends with a killed agent, and a Rig cannot end.
 RECORDED = [(name, ending) for name, ending in CASES if ending != "killed"]
 LIVE = [
@@ -20,29 +19,16 @@ LIVE = [
 ]
 
 
-def check(results, verdicts):
-    assert [result.code for result in results] == [verdict.code for verdict in verdicts], results
-    for result, verdict in zip(results, verdicts):
-        if verdict.answer is not None:
-            assert result.answer.removesuffix("\n") == verdict.answer, result
-        assert SUMMARY not in result.answer, result
-        assert verdict.reason in result.complaint, result
-        assert bool(result.complaint) == bool(result.code), result
-        assert result.code == 0 or DONE not in result.row, result
-        assert not result.is_early, result
-
-
 @pytest.mark.parametrize(("name", "ending"), RECORDED)
 def test_a_recorded_ending(world, monkeypatch, name, ending):
     replay = Replay(world, name, recording(name, ending, world), monkeypatch)
     results = replay.play()
     assert not os.path.exists(replay.rig.error_log)
-    check(results, TABLE[ending][name])
-    assert results[-1].code != 0 or DONE in results[-1].row, results
+    check(name, ending, results)
 
 
 @pytest.mark.parametrize(("name", "ending"), LIVE)
 def test_a_live_ending(world, name, ending):
     stage = Stage(world, name)
     SCENES[ending](stage)
-    check(stage.results, TABLE[ending][name])
+    check(name, ending, stage.results)
