@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ EARLIER = " ".join(str(number * 7919) for number in range(60))
 HALT_REASON = "the hook says stop"
 RETRIES = 30  # An agent may ask again after a bad reply, and must then get the same.
 TURN_END_S = 10  # An ask that waits for background work must not hold up a recording.
+NOTICE_S = 3  # for an agent to notice that a shell has ended, of which it shows no sign
 SIZE = {"rows": 30, "columns": 100}
 
 HARMLESS_CALLS = {
@@ -58,7 +60,6 @@ HOOK_FILES = {
     "claude": ".claude/settings.json",
     "codex": ".codex/hooks.json",
     "gemini": ".gemini/settings.json",
-    "qwen": ".qwen/settings.json",
 }
 # It also ends when its world is removed, since some agents leave it running.
 UNTIL_GO = "until [ -e go ] || [ ! -e tests.sh ]; do sleep 0.1; done"
@@ -77,6 +78,13 @@ IN_THE_BACKGROUND = {
     "copilot": {"mode": "async"},
     "qwen": {"is_background": True},
     "kimi": {"run_in_background": True},
+}
+# The parameter that takes a shell's id, and where the result of its start gives that.
+SHELL_IDS = {
+    "claude": ("task_id", r"background with ID: (\w+)"),
+    "copilot": ("shellId", r"background with shellId: (\d+)"),
+    "qwen": ("task_id", r"\\nid: (bg_\w+)"),
+    "kimi": ("task_id", r"task_id: (bash-\w+)"),
 }
 SUBJOB = {"description": "look", "prompt": "the subjob"}
 BACKGROUND_SUBAGENTS = {
@@ -157,6 +165,11 @@ class Stage:
         self.collect()
 
 
+def slowly(text):
+    """Claude reports no work for a run that is over at once, and the row then tells of none."""
+    return [Hold.lasting(1), text]
+
+
 def replying(*replies):
     def play(stage):
         stage.script(*replies, words="")  # After a cut, Pi compacts the prompt away and goes on.
@@ -167,7 +180,7 @@ def replying(*replies):
 
 
 def good(stage):
-    replying(["I will look.", stage.harmless_call], ANSWER)(stage)
+    replying(["I will look.", stage.harmless_call], slowly(ANSWER))(stage)
 
 
 def empty_after_a_tool(stage):
@@ -194,7 +207,7 @@ def compacting_before(last_reply):
         summaries = [[summary, End(tokens=NEARLY_FULL[name] - 20_000)]] * RETRIES
         world.model.on(ASKS_FOR_A_SUMMARY[name], *summaries, needs_tools=False)
         stage.script(last_reply, words="next steps, or" if name == "opencode" else "carry on now")
-        stage.script(EARLIER, words="an earlier task")
+        stage.script(slowly(EARLIER), words="an earlier task")
         full = ["I will look.", stage.harmless_call, End(tokens=NEARLY_FULL[name])]
         stage.script(full, last_reply)
         stage.start()
@@ -205,7 +218,7 @@ def compacting_before(last_reply):
 
 
 def failed_compact_command(stage):
-    stage.script(ANSWER)
+    stage.script(slowly(ANSWER))
     stage.world.model.on(ASKS_FOR_A_SUMMARY[stage.name], *[Fail(400)] * RETRIES, needs_tools=False)
     stage.start()
     stage.ask(PROMPT)
@@ -272,13 +285,59 @@ def killed(stage):
     stage.collect()
 
 
-def start_a_shell(stage, *follow_up):
+def background_shell(stage):
+    """The call of a command that lasts until the project has a file named go."""
     stage.command += RUNS_SHELLS_UNASKED[stage.name]
-    write(stage.world.project / "tests.sh", UNTIL_GO)
-    shell = EVERY_RECIPE[stage.name].shell("sh tests.sh", **IN_THE_BACKGROUND[stage.name])
+    write(stage.world.project / "tests.sh", f"{UNTIL_GO}; rm -f go")
+    options = IN_THE_BACKGROUND[stage.name]
     if stage.name == "codex":
-        shell = Call("exec_command", {"cmd": "sh tests.sh", **IN_THE_BACKGROUND["codex"]})
-    stage.script(shell, SO_FAR, *follow_up)
+        return Call("exec_command", {"cmd": "sh tests.sh", **options})
+    return EVERY_RECIPE[stage.name].shell("sh tests.sh", **options)
+
+
+def shell_within_the_turn(stage):
+    hold = Hold()
+    stage.script(background_shell(stage), [hold, stage.harmless_call], ANSWER)
+    stage.start()
+    stage.begin(PROMPT)
+    hold.wait()
+    go = write(stage.world.project / "go", "")
+    until(lambda: not go.exists(), stage.pane.text)
+    hands_off(NOTICE_S)
+    hold.release()
+    stage.collect()
+
+
+def call_about_a_shell(stage, tool, **arguments):
+    """The model calls this tool on its own shell, whose id is known only once that has begun."""
+    hold = Hold()
+    stage.script(background_shell(stage), [hold, Call(tool, arguments)], ANSWER)
+    stage.start()
+    stage.begin(PROMPT)
+    hold.wait()
+    parameter, pattern = SHELL_IDS[stage.name]
+    arguments[parameter] = re.findall(pattern, json.dumps(stage.world.model.requests))[-1]
+    hold.release()
+
+
+def shell_stopped(stage):
+    tools = {"copilot": "stop_bash", "qwen": "task_stop"}
+    call_about_a_shell(stage, tools.get(stage.name, "TaskStop"))
+    stage.collect()
+
+
+def shell_awaited(stage):
+    if stage.name == "copilot":
+        call_about_a_shell(stage, "read_bash", delay=60)
+    else:
+        call_about_a_shell(stage, "TaskOutput", timeout=60)
+    stage.let_it_wait()
+    write(stage.world.project / "go", "")
+    stage.collect()
+
+
+def start_a_shell(stage, *follow_up):
+    stage.script(background_shell(stage), SO_FAR, *follow_up)
     stage.start()
     stage.begin(PROMPT)
     stage.pane.shows(SO_FAR)
@@ -299,7 +358,7 @@ def shell_followed_by(reply):
 def earlier_server(stage):
     start_a_shell(stage)
     stage.begin("--resume")  # It waits for ever, and must hold back no other prompt.
-    stage.script(ANSWER, words="another task")
+    stage.script(slowly(ANSWER), words="another task")
     stage.ask("another task")
 
 
@@ -308,6 +367,8 @@ def subagent(last_step, protocol=1):
 
     def play(stage):
         world, hold = stage.world, Hold()
+        if stage.name == "qwen":  # It would ask before it starts a subagent.
+            stage.command.append("--yolo")
         if stage.name in BACKGROUND_SUBAGENTS:
             call = BACKGROUND_SUBAGENTS[stage.name]
         elif protocol == 1:
@@ -351,6 +412,9 @@ SCENES = {
     "killed": killed,
     "shell_then_good": shell_followed_by(ANSWER),
     "shell_then_error": shell_followed_by(Fail(400)),
+    "shell_within_the_turn": shell_within_the_turn,
+    "shell_stopped": shell_stopped,
+    "shell_awaited": shell_awaited,
     "earlier_server": earlier_server,
     "subagent": subagent("THE SUBAGENT'S"),
     "subagent_fails": subagent(Fail(400)),

@@ -54,16 +54,20 @@ TABLE = {
     "failed_compact_command": on("claude", GOOD, HTTP_ERROR),
     # Pi and Kimi tell the model that the tool was declined, and the run goes on.
     "declined": on_all(AT_A_DIALOG, FAILED) | on("pi kimi", AT_A_DIALOG, GOOD),
-    "halted_at_the_end": on("claude codex gemini qwen", HALTED),
-    "halted_at_a_tool": on("claude codex gemini qwen", HALTED) | on("pi", FAILED),
+    "halted_at_the_end": on("claude codex gemini", HALTED),
+    "halted_at_a_tool": on("claude gemini", HALTED) | on("pi", FAILED),
     "interrupted": on_all(INTERRUPTED),
     "killed": on_all(KILLED),
-    "shell_then_good": on("claude codex gemini copilot qwen kimi", GOES_ON, GOOD),
-    "shell_then_error": on("claude", GOES_ON, HTTP_ERROR),
-    "earlier_server": on("claude", GOES_ON, GOOD),
+    "shell_then_good": on("claude copilot qwen kimi", GOES_ON, GOOD),
+    "shell_then_error": on("claude copilot qwen kimi", GOES_ON, HTTP_ERROR),
+    "shell_within_the_turn": on("claude codex gemini copilot kimi", GOOD),
+    "shell_stopped": on("claude copilot qwen kimi", GOOD),
+    "shell_awaited": on("copilot kimi", GOOD),
+    "earlier_server": on("claude copilot qwen kimi", GOES_ON, GOOD),
     # Claude takes another turn when its subagent ends, and Codex does not.
     "subagent": on("claude copilot qwen kimi", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
-    "subagent_fails": on("claude", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
+    "subagent_fails": on("claude copilot qwen kimi", GOES_ON, GOOD)
+    | on("codex", GOES_ON, UNPROVEN),
     "subagent_v2": on("codex", GOES_ON, UNPROVEN),
     "subagent_v2_fails": on("codex", GOES_ON, UNPROVEN),
 }
