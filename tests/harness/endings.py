@@ -1,7 +1,7 @@
 """Recordings of how each real agent's runs end, which tests/scripting/test_endings.py replays.
 
-In tests/, `PYTHONPATH=.. python -m harness.endings [AGENTS [ENDINGS]]` renews them.
-Commas join several names.
+In tests/, `PYTHONPATH=.. python -m harness.endings [AGENTS [ENDINGS]]` renews them, and
+checks each live result against the table. Commas join several names.
 A recording has one event on each line, as JSON: its time, its kind, and its details.
 
     output TEXT         the agent draws or reports
@@ -48,8 +48,9 @@ WORLDS_NAME = "ilxxxxxxxx"  # It is as long as a real one, so that the screen ke
 KEYS = r"\r|\x03|\x1b|\x1b\[200~.*"
 # These fields hold an agent's instructions and tools, or tell of the machine.
 LEFT_OUT = set(
-    "addedLines base_instructions contextSummary description digests hostname params pidDomain"
-    " rendered replacement_history responseHeaders shape systemPrompt thread_settings".split()
+    "addedLines base_instructions contextSummary description digests hostname osVersion params"
+    " pidDomain rendered replacement_history responseHeaders shape systemPrompt"
+    " thread_settings".split()
 )
 # So do the objects that have one of these as their type or role.
 INSTRUCTIONS = set(
@@ -104,7 +105,7 @@ def scrubbed(value, key=""):
         defines_tools = key == "tools" and any(isinstance(each, dict) for each in value)
         return [] if defines_tools else [scrubbed(each) for each in value]
     if isinstance(value, str) and len(value) > LONGEST_TEXT:
-        return "(left out)"
+        return value[:LONGEST_TEXT] if key == "output" else "(left out)"  # It can name a task.
     return 0 if key == "pid" else value  # In a replay, the agent's pid is 0.
 
 

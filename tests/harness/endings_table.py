@@ -54,17 +54,20 @@ TABLE = {
     "failed_compact_command": on("claude", GOOD, HTTP_ERROR),
     # Pi and Kimi tell the model that the tool was declined, and the run goes on.
     "declined": on_all(AT_A_DIALOG, FAILED) | on("pi kimi", AT_A_DIALOG, GOOD),
+    # The hooks of the other agents can refuse a tool or prolong a run, but cannot halt one.
     "halted_at_the_end": on("claude codex gemini", HALTED),
     "halted_at_a_tool": on("claude gemini", HALTED) | on("pi", FAILED),
     "interrupted": on_all(INTERRUPTED),
     "killed": on_all(KILLED),
+    # Pi and opencode have no background work. The shells of Codex and Gemini are not followed.
     "shell_then_good": on("claude copilot qwen kimi", GOES_ON, GOOD),
     "shell_then_error": on("claude copilot qwen kimi", GOES_ON, HTTP_ERROR),
+    # Qwen logs a shell's end only after the turn, so it is a race whether that gives 0 or 9.
     "shell_within_the_turn": on("claude codex gemini copilot kimi", GOOD),
     "shell_stopped": on("claude copilot qwen kimi", GOOD),
     "shell_awaited": on("copilot kimi", GOOD),
     "earlier_server": on("claude copilot qwen kimi", GOES_ON, GOOD),
-    # Claude takes another turn when its subagent ends, and Codex does not.
+    # Codex alone takes no further turn when its subagent ends.
     "subagent": on("claude copilot qwen kimi", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
     "subagent_fails": on("claude copilot qwen kimi", GOES_ON, GOOD)
     | on("codex", GOES_ON, UNPROVEN),
