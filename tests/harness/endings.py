@@ -54,7 +54,8 @@ LEFT_OUT = set(
 )
 # So do the objects that have one of these as their type or role.
 INSTRUCTIONS = set(
-    "agent_listing_delta api-request-blob developer skill_listing system.message world_state".split()
+    "agent_listing_delta api-request-blob developer skill_listing system.message"
+    " world_state".split()
 )
 LONGEST_TEXT = 1000
 
