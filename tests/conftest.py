@@ -1,10 +1,19 @@
 import os
 import sys
+from collections import Counter
 
 import pytest
 
+from harness import LEFT_OUT, TOOLS, Policy, program
 from harness.chat import ChatRig
-from harness.platforms import allow_many_descriptors, is_selected, use_a_long_tmpdir
+from harness.platforms import (
+    UNDECLARED_PROGRAMS,
+    allow_many_descriptors,
+    is_among,
+    is_quick,
+    is_selected,
+    use_a_long_tmpdir,
+)
 from harness.puppet import WORKING
 from harness.rig import Rig
 from harness.world import World
@@ -13,10 +22,20 @@ from harness.world import World
 def pytest_addoption(parser):
     parser.addoption("--platform", default=sys.platform, help="select the tests for this system")
     parser.addoption("--bsd", action="store_true", help="tests/run --bsd gives this option")
+    parser.addoption("--quick", action="store_true", help="leave out what needs more than Python")
+    parser.addoption(
+        "--require-programs", action="store_true", help="fail a test whose program is missing"
+    )
 
 
-def pytest_configure():
+def pytest_configure(config):
     allow_many_descriptors()
+    Policy.is_quick = config.option.quick
+    Policy.skips_if_missing = not config.option.require_programs
+    # Plain pytest should find what an earlier tests/run has fetched.
+    fetched = str(TOOLS / "conda/bin")
+    if fetched not in os.get_exec_path():
+        os.environ["PATH"] = os.pathsep.join([fetched, *os.get_exec_path()])
 
 
 def pytest_collection_modifyitems(config, items):
@@ -30,6 +49,29 @@ def pytest_collection_modifyitems(config, items):
             deselected.append(test)
     config.hook.pytest_deselected(items=deselected)
     items[:] = selected
+
+
+def pytest_runtest_setup(item):
+    if Policy.is_quick and not is_quick(item):
+        pytest.skip(LEFT_OUT + "a longer run")
+    for pattern, name in UNDECLARED_PROGRAMS.items():
+        if is_among(item, [pattern]):
+            program(name)
+
+
+def pytest_report_teststatus(report):
+    """Counts what `--quick` leaves out under a word of its own, and prints no letter for it."""
+    if report.skipped and LEFT_OUT in str(report.longrepr):
+        return "left out", "", "LEFT OUT"
+    return None
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("left out", [])
+    needs = Counter(report.longrepr[2].partition(LEFT_OUT)[2] for report in reports)
+    if needs:
+        counts = ", ".join(f"{name} ({count})" for name, count in needs.most_common())
+        terminalreporter.write_line(f"--quick left out {len(reports)} tests, which need: {counts}")
 
 
 @pytest.fixture

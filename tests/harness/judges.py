@@ -8,7 +8,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from harness import TOOLS, program, until
+from harness import program, tool, until
 
 
 class TmuxJudge:
@@ -29,8 +29,7 @@ class XtermJudge:
 
     def __init__(self, world, argv, rows, columns, delay=0.0):
         script = Path(__file__).with_name("xterm.js")
-        package = TOOLS / "xterm/node_modules/@xterm/headless"
-        assert package.exists(), f"{package} is missing; tests/run installs it"
+        package = tool("xterm", "node_modules/@xterm/headless", "xterm.js")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._node = subprocess.Popen([program("node"), script, package], env=world.env, **pipes)
         world.enter_context(self._node)
@@ -93,6 +92,7 @@ class ZellijJudge:
     """One pane of a private zellij. tmux shows it, and so sees the title in its frame."""
 
     def __init__(self, world, argv, rows, columns):
+        zellij = tool("zellij", "bin/zellij", "zellij")
         self._world = world
         folder = world.root / f"zellij-{len(list(world.root.glob('zellij-*')))}"
         folder.mkdir()
@@ -107,7 +107,7 @@ class ZellijJudge:
             "session_serialization false\n"
         )
         places = [f"{name}={folder}" for name in ("ZELLIJ_SOCKET_DIR", "ZELLIJ_CONFIG_DIR")]
-        self._command = ["env", *places, f"TMPDIR={folder}", TOOLS / "zellij/bin/zellij"]
+        self._command = ["env", *places, f"TMPDIR={folder}", zellij]
         self._pane = world.pane(*self._command, "-s", "judge", rows=rows + 2, columns=columns + 2)
         world.callback(world.run, *self._command, "kill-session", "judge")
         until(lambda: "┌" in self._pane.text(), self._pane.text)

@@ -1,4 +1,4 @@
-"""Which tests run on which system. A test that does not apply is deselected, and never skipped."""
+"""Which tests run on which system, and in which kind of run. The others are deselected."""
 
 import resource
 from fnmatch import fnmatchcase
@@ -38,6 +38,17 @@ BSD_RUN = [
     "*/test_chat.py::test_a_question_leaves_the_run_*fullscreen*",
 ]
 
+# These use a program through a shell script or the product, where the harness cannot see it.
+UNDECLARED_PROGRAMS = {
+    "*/test_removal.py::*": "git",
+}
+
+# `--quick` leaves these out, although they look for no program.
+NOT_QUICK = [
+    # pip builds the package, with tools that it fetches.
+    "*/test_project.py::test_installing_gives_a_command*",
+]
+
 
 def is_among(test, patterns):
     return any(fnmatchcase(test.nodeid, pattern) for pattern in patterns)
@@ -49,6 +60,12 @@ def is_selected(test, platform, is_bsd, has_paths):
     if is_bsd:
         return has_paths or is_among(test, BSD_RUN)
     return not test.get_closest_marker("bsd")
+
+
+def is_quick(test):
+    """Whether `--quick` starts the test. It is still left out if it then looks for a program."""
+    is_marked = any(map(test.get_closest_marker, ["agents", "pythons"]))
+    return not is_marked and not is_among(test, NOT_QUICK)
 
 
 def allow_many_descriptors():

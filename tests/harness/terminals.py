@@ -30,6 +30,7 @@ class Tmux:
         self.socket = socket
         self.env = env
         self._command = [program("tmux"), "-u", "-f", "/dev/null", "-S", str(socket)]
+        program("ps")  # close() needs it, and by then it is too late to skip the test.
         self._numbers = itertools.count()
         options = {"exit-empty": "off", "status": "off", "history-limit": "20000"}
         options.update({"default-terminal": "tmux-256color", "extended-keys": "on"})
@@ -177,7 +178,8 @@ class Pane:
 
     def processes(self):
         """The command line of each process in the pane, by pid."""
-        listing = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,args="], text=True)
+        command = [program("ps"), "-Aww", "-o", "pid=,ppid=,args="]
+        listing = subprocess.check_output(command, text=True)
         table = [line.split(None, 2) for line in listing.splitlines()]
         root = self.pid()
         found = {int(pid): args for pid, _, args in table if int(pid) == root}

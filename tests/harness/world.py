@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import INPUTLOCK, PATIENCE_S, TOOLS, installed, until, wrapper_ids
+from harness import INPUTLOCK, PATIENCE_S, TOOLS, installed, program, until, wrapper_ids
 from harness.model import Model
 from harness.terminals import Pty, Tmux
 from inputlock import Places, install_bridge
@@ -124,7 +124,7 @@ class World(contextlib.ExitStack):
         return json.loads(self.ctl(*target, "--json", "status").stdout)
 
     def git(self, *arguments, cwd=None):
-        result = self.run("git", *arguments, cwd=cwd or self.project)
+        result = self.run(program("git"), *arguments, cwd=cwd or self.project)
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
 
