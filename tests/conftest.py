@@ -4,14 +4,12 @@ from collections import Counter
 
 import pytest
 
-from harness import LEFT_OUT, TOOLS, Policy, program
+from harness import LEFT_OUT, TOOLS, Policy
 from harness.chat import ChatRig
 from harness.platforms import (
-    UNDECLARED_PROGRAMS,
     allow_many_descriptors,
-    is_among,
-    is_quick,
     is_selected,
+    require_what_is_known,
     use_a_long_tmpdir,
 )
 from harness.puppet import WORKING
@@ -52,11 +50,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if Policy.is_quick and not is_quick(item):
-        pytest.skip(LEFT_OUT + "a longer run")
-    for pattern, name in UNDECLARED_PROGRAMS.items():
-        if is_among(item, [pattern]):
-            program(name)
+    require_what_is_known(item)
 
 
 def pytest_report_teststatus(report):

@@ -3,6 +3,10 @@
 import resource
 from fnmatch import fnmatchcase
 
+import pytest
+
+from harness import LEFT_OUT, Policy, program, tool
+
 DESCRIPTORS_FOR_TESTS = 1024
 MACS_TMPDIR_BYTES = 49
 
@@ -47,6 +51,10 @@ UNDECLARED_PROGRAMS = {
 NOT_QUICK = [
     # pip builds the package, with tools that it fetches.
     "*/test_project.py::test_installing_gives_a_command*",
+    # Each of these draws the banner for an hour of the Rig's time, which takes seconds.
+    "*/test_signals.py::test_cases*-working]",
+    # This one collects all the tests three times.
+    "*/test_selection.py::test_each_platform_*",
 ]
 
 
@@ -62,10 +70,17 @@ def is_selected(test, platform, is_bsd, has_paths):
     return not test.get_closest_marker("bsd")
 
 
-def is_quick(test):
-    """Whether `--quick` starts the test. It is still left out if it then looks for a program."""
-    is_marked = any(map(test.get_closest_marker, ["agents", "pythons"]))
-    return not is_marked and not is_among(test, NOT_QUICK)
+def require_what_is_known(test):
+    """Ends a test before its setup, if its marks or the tables say that it cannot run."""
+    if test.get_closest_marker("agents"):
+        tool("agents", "node_modules", "an agent other than Pi")
+    if test.get_closest_marker("pythons"):
+        tool("pythons", "3.15", "Python 3.9 to 3.15")  # tests/run links this one last.
+    for pattern, name in UNDECLARED_PROGRAMS.items():
+        if is_among(test, [pattern]):
+            program(name)
+    if Policy.is_quick and is_among(test, NOT_QUICK):
+        pytest.skip(LEFT_OUT + "more time")
 
 
 def allow_many_descriptors():
