@@ -1,5 +1,6 @@
 """Which tests run: on each system, under plain pytest, and under each option of tests/run."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from fnmatch import filter as matching
 
 import pytest
 
-from harness import PROJECT
+from harness import PROJECT, living
 from harness.platforms import BSD_RUN, LINUX_ONLY, NOT_QUICK, UNDECLARED_PROGRAMS
 from harness.world import write
 
@@ -42,6 +43,12 @@ def test_each_platform_gets_its_tests_and_each_listed_pattern_names_one():
     assert [pattern for pattern in LINUX_ONLY if matching(on_a_mac, pattern)] == []
     patterns = [*LINUX_ONLY, *BSD_RUN, *NOT_QUICK, *UNDECLARED_PROGRAMS]
     assert [pattern for pattern in patterns if not matching(everything, pattern)] == []
+
+
+def test_the_harness_tells_a_living_process_from_one_that_has_ended():
+    with subprocess.Popen(["true"]) as ended:
+        ended.wait()
+    assert living([os.getpid(), ended.pid]) == [os.getpid()]
 
 
 class Checkout:

@@ -103,7 +103,8 @@ def state_in_proc(pid):
 
 def living(pids):
     """Those that still run. A zombie does not."""
-    if os.path.exists("/proc/self/stat"):  # A small Linux has no ps.
+    has_proc = state_in_proc(os.getpid()) != b"Z"
+    if has_proc:  # A small Linux has no ps.
         return [pid for pid in pids if state_in_proc(pid) != b"Z"]
     listing = subprocess.check_output(["ps", "-A", "-o", "pid=,stat="], text=True)
     states = dict(map(str.split, listing.splitlines()))

@@ -29,6 +29,7 @@ LINUX_ONLY = [
 # What `tests/run --bsd` runs, unless it is given paths. It is a choice, to keep CI short.
 BSD_RUN = [
     "tests/mac/*",
+    "*/test_selection.py::test_the_harness_tells_*",
     "tests/system/test_wrapper.py::*",
     "tests/system/test_stall.py::*",
     "tests/scripting/test_ctl.py::*",
