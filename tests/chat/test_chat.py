@@ -1,5 +1,6 @@
 """The side chat around real Pi, in tmux, while the main run streams."""
 
+import base64
 import json
 import os
 import signal
@@ -9,7 +10,7 @@ import pytest
 from harness import hands_off, is_alive, until
 from harness.model import Call, Fail, Hold, Think, text_of
 from harness.pi import ALT_W, GATE, SETUPS, TITLE, ask, opened, pis, saved, working
-from harness.terminals import TOGGLE
+from harness.terminals import TOGGLE, pasted
 from harness.world import write
 
 
@@ -39,7 +40,7 @@ def test_a_question_leaves_the_run_the_screen_and_the_session_alone(world, setup
     lines = [line.strip() for line in pane.history() if line.strip().startswith("line ")]
     first = 1 if pane["alternate_on"] == "0" else int(lines[0].split()[1])
     assert lines == [f"line {number}" for number in range(first, hold.ticks + 1)]
-    assert not [line for line in pane.history() if "btw" in line or "WATCH" in line]
+    assert not [line for line in pane.history() if "side chat" in line or "WATCH" in line]
     assert pane["mouse_any_flag"] == pane["alternate_on"]
     assert "what now" not in saved(world) and len(list(world.pi_folder.glob("sessions/*/*"))) == 1
     pane.press(ALT_W)
@@ -97,7 +98,8 @@ def test_the_read_only_lane(world):
     found, failed, blocked = world.model.tool_results()
     assert "the needle" in found and "Do not repair" in failed and "bash is blocked" in blocked
     pane.shows("✓ grep needle", "✗ read gone · failed", "⊘ bash touch made · blocked")
-    ask(pane, "insist", "🚧 lane blocked")
+    assert pane.text().count("Ctrl+T allows this") == 1
+    ask(pane, "insist", "🚧 The answer was ended after two blocked calls.")
     world.model.on("once more", "CALM")
     ask(pane, "once more", "CALM")
     assert "this turn ends here" in world.model.tool_results()[-1]
@@ -117,13 +119,13 @@ def test_edit_mode_asks_before_touching_what_the_main_agent_wrote(world):
     pane.submit("long task")
     pane.shows("word2")
     pane.send(ALT_W + "\x14")
-    pane.shows("btw · edit")
+    pane.shows("side chat · edit")
     ask(pane, "change")
     pane.shows("The main agent wrote main.txt")
     pane.press("\r\x1b[B\r")
     pane.shows("main.txt · declined", "The main agent wrote main.txt")
     assert (world.project / "main.txt").read_text() == "main"
-    pane.press("\x1b[B\r")
+    pane.press("y")
     pane.shows("CHANGED")
     assert [(world.project / name).read_text() for name in ("own.txt", "main.txt")] == [
         "side",
@@ -228,7 +230,7 @@ def test_select_and_copy(world, way):
     ask(pane, "speak", "gamma")
     pane.send("\x03")
     pane.shows("nothing is selected")
-    pane.send("\x1b[<0;8;3M\x1b[<32;11;3M\x1b[<0;11;3m\x03")
+    pane.send("\x1b[<0;9;4M\x1b[<32;12;4M\x1b[<0;12;4m\x03")
     pane.shows("copied")
     assert "\x1b[7mbeta" in "".join(pane.lines("-e"))
     copied = world.tmux("show-buffer") if way == "ssh" else (world.root / "clipboard").read_text()
@@ -286,9 +288,8 @@ def test_a_mistyped_command_a_cleared_draft_and_help(world):
     pane, _ = opened(world)
     ask(pane, "/mrege")
     pane.shows("/mrege is no command")
-    pane.send("\x15")
     pane.send("a draft\x03")
-    pane.shows("Up brings it back")
+    pane.shows("cleared; Up brings it back")
     ask(pane, "/help", "/refork")
 
 
@@ -327,8 +328,9 @@ def test_a_merge_takes_the_whole_answer_and_does_not_restart_a_stopped_run(world
     pane.banner_shows("merge waits")
     pane.send(ALT_W)
     pane.press(TOGGLE + "\x1b")
-    pane.shows("aborted", "The merge is kept")
-    pane.submit("/btw merge")
+    pane.shows("aborted", "the merge is withdrawn")
+    assert not world.model.asked("act on it") and not list(world.state.glob("merges/*/*"))
+    pane.submit("/merge act on it")
     assert "SIDE ANSWER" in json.dumps(until(lambda: world.model.asked("act on it")))
     pane.send(ALT_W)
     ask(pane, "side question", "AGAIN")
@@ -358,8 +360,8 @@ def test_a_merge_goes_only_to_the_conversation_it_came_from(world):
     pane.press("\x04")
     pane.shows("[exit 0]")
     pane = world.pi("-c")
-    pane.shows("A side chat was kept")
-    pane.submit("/btw merge")
+    pane.shows('A side chat was kept, with "act on it"')
+    pane.submit("/merge")
     pane.shows("ACTED")
     assert len(world.model.asked("act on it")) == 1
 
@@ -375,7 +377,7 @@ def test_a_model_error_and_a_crash_lose_nothing_and_can_be_retried(world):
     pane.send("typed meanwhile")
     pane.shows("typed meanwhile")
     os.kill(pis(pane)[1], signal.SIGKILL)
-    pane.shows("The side Pi ended with status 137", "ONE", "› second side\n  typed meanwhile")
+    pane.shows("The side Pi ended with status 137", "ONE", "│› second side", "│  typed meanwhile")
     ask(pane, "", "TWO")
     assert "ONE" in json.dumps(world.model.requests[-1])
 
@@ -389,7 +391,7 @@ def test_esc_frees_the_chat_from_a_stalled_side_pi(world):
     pane.send("\x1b")
     pane.shows("stopped", "Esc closes")
     world.model.on("after that", "RECOVERED")
-    pane.shows("stopped", "› stalled\n──")
+    pane.shows("stopped", "│› stalled")
     ask(pane, "\x15after that", "RECOVERED")
     assert "Working" in pane.text()
 
@@ -430,7 +432,7 @@ def test_another_owner_of_btw_and_a_replaced_extension(world):
     pane.press("long task\r")
     pane.banner_shows("WATCH")
     pane.press("/btw help\r")
-    pane.shows(TITLE, "/refork")
+    pane.shows(TITLE, "Ask about the run")
 
 
 def test_the_chats_key_can_be_changed_and_the_toggle_works_inside_it(world):
@@ -490,8 +492,18 @@ def test_after_a_restart_the_chat_is_there_if_the_conversation_is(world, flags):
         assert "SIDE ANSWER" in str(until(lambda: world.model.asked("a later question")))
 
 
-def test_a_steer_names_the_file_that_edit_mode_wrote(world):
-    world.model.on("side question", Call("write", {"path": "made.txt", "content": "x"}), "WRITTEN")
+def test_a_steer_names_the_files_that_edit_mode_really_changed(world):
+    for name in ("a.txt", "failed.txt", "same.txt", "one.log", "two.log", "gone.txt", "run.sh"):
+        write(world.project / name, "kept" if name in ("same.txt", "two.log") else "old")
+    edits = [{"oldText": "not there", "newText": "new"}]
+    script = "sed -i.bak s/old/new/ a.txt same.txt *.log; chmod +x run.sh; rm gone.txt never.txt"
+    world.model.on(
+        "side question",
+        Call("write", {"path": "made.txt", "content": "x"}),
+        Call("edit", {"path": "failed.txt", "edits": edits}),
+        Call("bash", {"command": f"{script}; find . -name '*.bak' -delete"}),
+        "WRITTEN",
+    )
     pane, hold = opened(world)
     pane.send("\x14")
     ask(pane, "side question", "WRITTEN")
@@ -499,7 +511,68 @@ def test_a_steer_names_the_file_that_edit_mode_wrote(world):
     pane.lacks(TITLE)
     hold.release()
     pane.shows("Steered")
-    assert until(lambda: world.model.asked("has changed these files: made.txt"))
+    (request,) = until(lambda: world.model.asked("has changed these files"))
+    merged = text_of(request["messages"][-2])
+    assert merged.endswith("these files: a.txt, gone.txt, made.txt, one.log, run.sh")
+
+
+@pytest.mark.parametrize("version", ["pi", "pi-oldest"])
+def test_merge_and_steer_work_in_pis_editor(world, version):
+    world.model.on("side question", "SIDE ANSWER")
+    pane = world.pi(version=version)
+    pane.press(ALT_W)
+    ask(pane, "side question", "SIDE ANSWER")
+    pane.send(ALT_W)
+    pane.submit("/merge")
+    pane.shows("What should the main agent do")
+    pane.press("act on it\r")
+    assert "SIDE ANSWER" in str(until(lambda: world.model.asked("act on it"), pane.text))
+    pane.shows("Merged")
+    pane.unlocks()
+    pane.press(ALT_W)
+    pane.lacks(TITLE)
+    pane.submit("/steer use tabs")
+    (request,) = until(lambda: world.model.asked("use tabs"), pane.text)
+    assert text_of(request["messages"][-1]) == "use tabs"
+
+
+def test_the_users_own_merge_and_steer_keep_pis_editor_and_ours_the_row(world):
+    world.extension(
+        "own", 'pi.registerCommand("merge", { handler: async (_, ctx) => ctx.ui.notify("THEIRS") })'
+    )
+    write(world.pi_folder / "prompts/steer.md", "THE TEMPLATE $1")
+    hold = Hold()
+    world.model.on("THE TEMPLATE", [hold])
+    pane = world.pi()
+    pane.submit("/merge now")
+    pane.shows("THEIRS")
+    pane.submit("/steer left")
+    hold.wait()
+    assert world.model.asked("THE TEMPLATE left")
+    pane.banner_shows("WATCH")
+    pane.press("/steer use tabs\r")
+    pane.lacks("/steer use tabs")
+    hold.release()
+    (request,) = until(lambda: world.model.asked("use tabs"), pane.text)
+    assert text_of(request["messages"][-1]) == "use tabs"
+
+
+# One red pixel.
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+
+
+@pytest.mark.parametrize("version", ["pi", "pi-oldest"])
+def test_the_read_tool_opens_an_image_that_was_dropped_on_the_chat(world, version):
+    world.set_up_pi(model={"input": ["text", "image"]})
+    image = world.home / "Screen Shot.png"  # It lies outside the project, as most do.
+    image.write_bytes(base64.b64decode(PNG))
+    world.model.on("what is", Call("read", {"path": str(image)}), "A RED DOT")
+    pane, _ = opened(world, version=version)
+    pane.send(b"what is " + pasted(f"'{image}' "))
+    ask(pane, "", "A RED DOT")
+    assert world.model.asked(f"what is '{image}'")
+    assert f"data:image/png;base64,{PNG}" in json.dumps(world.model.requests[-1])
+    assert "✓ read" in pane.text() and PNG[:20] not in pane.text()
 
 
 def test_a_stored_chat_survives_new_and_back_and_is_merged_unopened(world):

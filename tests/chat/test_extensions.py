@@ -133,7 +133,21 @@ def test_only_an_extension_that_serves_the_chat_is_started_and_the_tools_stay(wo
     assert side[: len(main)] == main
 
 
-def test_the_side_pi_ends_with_the_closed_chat_and_knows_it_again(world):
+def test_a_side_pi_that_has_started_no_extension_outlasts_a_short_closing(world):
+    world.extension("idler", STARTS.replace("LATE", ""))
+    world.model.on("second side", "SECOND ANSWER")
+    pane, _ = opened(world)
+    ask(pane, "first side", " ok")
+    before = pis(pane)
+    pane.send(ALT_W)
+    pane.lacks(TITLE)
+    pane.press(ALT_W)
+    ask(pane, "second side", "SECOND ANSWER")
+    assert pis(pane) == before
+
+
+def test_one_that_has_started_one_ends_with_the_closed_chat_and_knows_it_again(world):
+    world.extension("gate", 'pi.on("tool_call", () => {});')
     world.model.on("first side", "FIRST ANSWER")
     pane, _ = opened(world)
     ask(pane, "first side", "FIRST ANSWER")

@@ -7,8 +7,10 @@ import pytest
 
 from harness.chat import ChatRig
 from harness.pi import ALT_W, TITLE
+from harness.puppet import WORKING
 from harness.terminals import TOGGLE
-from inputlock import ToolResult
+from harness.world import write
+from inputlock import NO, YES, Question, ToolResult, width
 
 ROWS = "".join(f"row {number}\n" for number in range(100))
 CODE = "all:\n\tcc a.c"
@@ -18,11 +20,120 @@ REPORTS_THE_BASE_KEY = 4  # one of kitty's keyboard flags
 
 
 def height(chat):
-    return next(y for y, line in enumerate(chat.screen()) if "/help" in line or "PgDn" in line) + 1
+    return next(y for y, line in enumerate(chat.screen()) if line.startswith("╰")) + 1
 
 
 def clipboard(chat):
     return base64.b64decode(re.search(rb"\x1b\]52;c;(.*?)\x07", chat.written())[1]).decode()
+
+
+# ---- The look
+
+
+@pytest.mark.parametrize("columns", [20, 41, 80, 200])
+def test_the_frame_is_closed_whatever_is_in_it(tmp_path, columns):
+    chat = ChatRig(tmp_path, columns=columns)
+    chat.say("the agent's text " * 300)
+    chat.open()
+    chat.exchange("你好" * 30, "a\tb\n" + "好" * 50 + "\n| a | b |\n|---|---|\n| 1 | 2 |\n")
+    chat.press("x" * columns)
+    rows = chat.screen()[: height(chat)]
+    assert re.fullmatch("╭╮(││)+├┤(││)+╰╯", "".join(row[0] + row[-1] for row in rows))
+    assert {width(row) for row in rows} == {columns}
+
+
+def test_the_frame_and_the_name_have_a_colour_that_nothing_else_has(tmp_path):
+    chat = ChatRig(tmp_path)
+    chat.say(WORKING)
+    chat.open()
+    chat.exchange("one", "# Heading\n`code` and [a link](http://example.invalid)")
+    rows = "\n".join(chat.terminal.styled(y) for y in range(len(chat.screen())))
+    (accent,) = re.findall(r"(38;5;\d+)m╭", rows)
+    coloured = "".join(re.findall(f"{accent}m([^\x1b]*)", rows))
+    assert re.sub("[╭╮├┤╰╯│─\n]", "", coloured) == "side chat"
+    assert coloured.count("│") == 2 * len(chat.inside())
+
+
+def test_the_cursor_and_a_selection_allow_for_the_frame(chat):
+    chat.exchange("one", "alpha beta gamma")
+    chat.press("abc")
+    y = chat.screen().index("│› abc".ljust(99) + "│")
+    assert (chat.terminal.y, chat.terminal.x) == (y, len("│› abc"))
+    chat.press("\x1b[<0;9;4M\x1b[<32;12;4M\x1b[<0;12;4m\x03")
+    assert clipboard(chat) == "beta"
+
+
+def test_help_opens_at_its_top_and_pages_to_its_end(tmp_path):
+    chat = ChatRig(tmp_path, rows=24, columns=80)
+    chat.open()
+    chat.exchange("count", ROWS)
+    chat.enter("/help")
+    assert chat.inside()[0].startswith(" Ask about the run")
+    assert "PgDn" in chat.screen()[height(chat) - 1]
+    chat.press("\x1b[6~" * 3)
+    assert "/steer [PROMPT]" in chat.text()
+    chat.exchange("next", "THE NEXT ANSWER")
+    assert " THE NEXT ANSWER" in chat.inside()
+
+
+# ---- Keys
+
+
+@pytest.mark.parametrize(
+    ("typed", "completed", "hint"),
+    [
+        ("see @no", "see @notes.md", ""),
+        ("@s", "@src/", ""),
+        ("@src/", "@src/ma", "main.py  make.py"),
+        ("@src/mai", "@src/main.py", ""),
+        ("@.e", "@.env", ""),
+        ("@gone/x", "@gone/x", "no such file"),
+        ("me@no", "me@no", ""),
+        ("no", "no", ""),
+    ],
+)
+def test_tab_completes_a_path_after_an_at_sign(chat, tmp_path, typed, completed, hint):
+    for name in ("notes.md", ".env", "src/main.py", "src/make.py", "src/.hidden"):
+        write(tmp_path / name, "")
+    chat.press(f"{typed}\t")
+    assert chat.inside()[-1] == f"› {completed}"
+    assert chat.screen()[1].strip("├─┤ ") == hint
+
+
+def posed(chat, options):
+    question = Question("Go ahead?", options)
+    chat.loop.jobs.start(chat.log.pose(question))
+    chat.wait(0.1)
+    assert "Go ahead?" in chat.text()
+    return question
+
+
+@pytest.mark.parametrize(("key", "answer"), [("y", YES), ("Y", YES), ("n", NO), ("N", NO)])
+def test_y_and_n_answer_a_yes_or_no_question(chat, key, answer):
+    question = posed(chat, [NO, YES])
+    assert "y or n" in chat.text()
+    chat.press(key)
+    assert question.answer == answer
+    assert chat.inside()[-1] == "›"
+
+
+@pytest.mark.parametrize(
+    ("options", "typed"),
+    [([NO, YES], "why not"), ([NO, YES], "is it yours"), (["Red", "Green"], "y")],
+)
+def test_a_y_or_n_in_a_sentence_or_at_another_question_is_text(chat, options, typed):
+    question = posed(chat, options)
+    chat.wait(2)
+    chat.spell(typed)
+    assert not question.is_closed
+    assert chat.inside()[-1] == f"› {typed}"
+
+
+def test_a_y_that_was_on_its_way_as_the_question_came_answers_nothing(chat):
+    chat.wait(5)
+    question = posed(chat, [NO, YES])
+    chat.type("y")
+    assert not question.is_closed
 
 
 def test_ctrl_o_shows_and_hides_thinking_output_and_diffs(chat):
@@ -43,7 +154,7 @@ def test_each_way_that_a_call_can_end_looks_different(chat):
     for result in ToolResult:
         chat.call("ls", "", result)
     calls = [" ✓ ls", " ✗ ls · failed", " ⊘ ls · blocked", " – ls · declined"]
-    assert chat.screen()[2:6] == calls
+    assert chat.inside()[2:6] == calls
 
 
 def test_an_export_has_the_results_of_calls(chat, tmp_path):
@@ -73,16 +184,16 @@ def test_copy_says_when_there_is_nothing_to_copy(chat):
 def test_ctrl_home_and_ctrl_end_jump(chat):
     chat.exchange("count", ROWS)
     chat.press("\x1b[1;5H")
-    assert chat.screen()[1:3] == [" › count", " row 0"]
+    assert chat.inside()[:3] == [" › count", "", " row 0"]
     chat.press("\x1b[1;5F")
-    assert " row 99" in chat.screen()
+    assert " row 99" in chat.inside()
 
 
 def test_the_overlay_is_only_as_tall_as_it_needs_and_spares_the_editor(chat):
     chat.say("\r\n" * 24 + "THE EDITOR\r\n\r\n\r\nTHE FOOTER")
     assert height(chat) == 4
     chat.exchange("one", "ONE")
-    assert height(chat) == 6
+    assert height(chat) == 7
     chat.exchange("count", ROWS)
     assert height(chat) == 21
     assert "THE EDITOR" in chat.screen()
@@ -129,7 +240,7 @@ def test_an_alt_key_does_nothing_in_the_middle_of_a_word(chat, tmp_path, letter)
     chat.type(f"\x1b{letter}")
     assert "does nothing in the middle of a word" in chat.text()
     assert "ANSWER" in chat.text()
-    assert "› zaj" in chat.screen()
+    assert "› zaj" in chat.inside()
     assert not (tmp_path / ".agents").exists()
 
 
@@ -157,7 +268,7 @@ def test_a_held_esc_stops_the_answer_and_leaves_the_chat_open(chat):
         chat.wait(gap_s)
         chat.type("\x1b[27u")
     chat.end()
-    assert " stopped" in chat.screen()
+    assert " stopped" in chat.inside()
 
 
 @pytest.mark.parametrize("before", ["", "x\x7f", "oops\x15", "oops\x17"])

@@ -4,6 +4,7 @@ from unittest import mock
 
 import inputlock
 from harness.pi import ALT_W, TITLE
+from harness.puppet import DONE
 from harness.rig import Rig
 from inputlock import Delivery, Session, Turn
 
@@ -15,12 +16,15 @@ class ScriptedBackend(inputlock.ChatBackend):
 
     program = "Script"
     can_edit = True
+    keeps_its_fork = True
+    can_idle_unseen = True
 
     def __init__(self, feature, lane, log, main):
         super().__init__(feature, lane, log)
         self._main = main
         self._chosen_model = ""
         self.asked = []
+        self.is_running = False  # as if it had a process
         self.is_closed = False
 
     @property
@@ -31,6 +35,11 @@ class ScriptedBackend(inputlock.ChatBackend):
         if self._main.start_error:
             raise self._main.start_error
         self.origin = self.origin or self._main.session
+        self.is_running = True
+
+    def suspend(self):
+        super().suspend()
+        self.is_running = False
 
     async def ask(self, question, earlier):
         self.asked.append(question)
@@ -59,6 +68,7 @@ class ScriptedAgent(inputlock.MainAgent):
     """Works and rests as its pty says, and keeps the merges that it is given."""
 
     forks_for_a_chat = True
+    is_known = True
 
     def __init__(self, terminal):
         super().__init__(terminal)
@@ -99,6 +109,10 @@ class ChatRig(Rig):
     def text(self):
         return "\n".join(self.screen())
 
+    def inside(self):
+        """The rows between the sides of the chat's frame: what was said, and then the input."""
+        return [row[1:-1].rstrip() for row in self.screen() if row.startswith("│")]
+
     def open(self):
         self.press(ALT_W)
         assert TITLE in self.text()
@@ -131,3 +145,19 @@ class ChatRig(Rig):
     def exchange(self, question, answer):
         self.enter(question)
         self.answer(answer)
+
+    def finish_the_run(self):
+        self.say(DONE)
+        self.wait(3)
+
+    @property
+    def prompts(self):
+        """Those of the merges that the main agent has had."""
+        return [merge.prompt for merge in self.main.merges]
+
+
+def reopened(folder):
+    """Another wrapper on the same conversation, with its chat open."""
+    chat = ChatRig(folder)
+    chat.open()
+    return chat

@@ -227,4 +227,4 @@ def test_a_stored_chat_of_format_1_opens(tmp_path):
     write(tmp_path / f"inputlock/chats/{name:08x}.json", STORED_CHAT)
     chat = ChatRig(tmp_path)
     chat.open()
-    assert chat.screen()[1:3] == [" › why 你?", " BECAUSE"]
+    assert chat.inside()[:3] == [" › why 你?", "", " BECAUSE"]
