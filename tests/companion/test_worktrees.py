@@ -1,14 +1,18 @@
 """/herdr-worktree, with real git."""
 
+import re
+
 import pytest
 
-from harness import is_alive, until
+from harness import PROJECT, is_alive, until
 from harness.herdr import Herdr
 from harness.model import Call, Fail, Hold, text_of
 from harness.processes import drive, pid_of, server
 from harness.world import write
 
 FROM_FILES = "-c", "protocol.file.allow=always"
+UP = "\x1b[A"
+CTRL_E = "\x05"
 
 
 @pytest.fixture
@@ -90,6 +94,7 @@ def test_commands_that_are_refused_at_once(repo):
     repo.git("branch", "caf\u00e9")
     says(pane, "start Fix-login", "would be the same branch as fix-login")
     says(pane, "start cafe\u0301", "would be the same branch as caf\u00e9")
+    says(pane, "start fix-login/again", "since there is a branch fix-login")
     says(pane, "start a..b", "'a..b' is not a valid branch name")
     says(pane, "begin", "use start [BRANCH]")
     says(pane, "cleanup", "this is the main checkout")
@@ -105,15 +110,70 @@ def test_start_needs_a_plan(repo):
     assert len(repo.git("worktree", "list").splitlines()) == 1
 
 
-def test_the_edited_plan_is_kept_when_git_refuses_the_branch(repo):
+def test_a_refused_branch_opens_the_edited_plan_again_until_it_is_mended(repo):
     repo.git("branch", "feat/x")
     pane = discussed(repo, "Branch: feat\nThe plan.")
     says(pane, "start", "Review the plan")
     pane.press(" Mine.\r")
+    pane.shows("there is a branch feat/x", "Change the first line", "The plan. Mine.")
+    pane.press(f"{UP}{UP}{CTRL_E}/y")
+    pane.shows("Branch: feat/y")
+    pane.press("\r")
+    until(lambda: repo.model.asked("The plan. Mine."), pane.text)
+    assert "[feat/y]" in repo.git("worktree", "list")
+
+
+def test_the_edited_plan_is_kept_if_the_user_gives_up_on_a_refused_branch(repo):
+    pane = discussed(repo, "Branch: main\nThe plan.")
+    says(pane, "start", "Review the plan")
+    pane.press(" Mine.\r")
+    pane.shows("cannot be started on main", "Change the first line")
+    pane.press("\x1b")
     pane.shows("plans/")
     (kept,) = repo.state.glob("plans/*")
-    assert kept.read_text() == "Branch: feat\n\nThe plan. Mine."
+    assert kept.read_text() == "Branch: main\n\nThe plan. Mine."
     assert len(repo.git("worktree", "list").splitlines()) == 1
+
+
+def test_a_branch_that_is_only_on_a_remote_is_tracked(repo):
+    remote = repo.root / "remote"
+    repo.git("clone", repo.project, remote)
+    repo.git("switch", "-c", "feat/cart", cwd=remote)
+    repo.git("commit", "--allow-empty", "-m", "a colleague's work", cwd=remote)
+    for name in ("origin", "fork"):
+        repo.git("remote", "add", "-f", name, remote)
+    pane = discussed(repo, "Branch: other\nThe plan.")
+    says(pane, "start feat/cart", "feat/cart is on several remotes: fork, origin")
+    repo.git("config", "checkout.defaultRemote", "origin")
+    says(pane, "start feat/cart", "Review the plan")
+    pane.press("\r")
+    pane.shows("Pi has the plan")
+    path = repo.root / "project-worktrees/feat-cart"
+    assert repo.git("log", "-1", "--format=%s", cwd=path) == "a colleague's work"
+    assert repo.git("rev-parse", "--abbrev-ref", "@{upstream}", cwd=path) == "origin/feat/cart"
+
+
+def test_the_manuals_hook_sets_up_a_new_worktree_and_nothing_else(repo):
+    manual = (PROJECT / "docs/companion.md").read_text()
+    (hook,) = re.findall(r"(?s)```sh\n(#!.*?)```", manual)
+    write(repo.project / ".git/hooks/post-checkout", hook).chmod(0o755)
+    write(repo.home / ".npmrc", "offline=true\naudit=false\nupdate-notifier=false\n")
+    waits = f"until [ -e {repo.root}/go-on ]; do sleep 0.1; done"
+    write(repo.project / "package.json", {"scripts": {"postinstall": f"touch set-up; {waits}"}})
+    write(repo.project / "package-lock.json", {"lockfileVersion": 3, "packages": {"": {}}})
+    repo.git("add", ".")
+    repo.git("commit", "-m", "a package")
+    pane = discussed(repo, "Branch: feature\nThe plan.")
+    says(pane, "start", "Review the plan")
+    pane.press("\r")
+    until((repo.root / "project-worktrees/feature/set-up").exists, pane.text)
+    pane.shows("Making the worktree")
+    assert len(repo.tmux.panes()) == 1
+    write(repo.root / "go-on", "")
+    pane.shows("Pi has the plan")
+    assert "hook failed" not in pane.text()
+    repo.git("switch", "-c", "another")
+    assert not (repo.project / "set-up").exists()
 
 
 def test_esc_cancels_the_plan_and_a_hook_can_write_to_its_stderr(repo):

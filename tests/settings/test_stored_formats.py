@@ -1,4 +1,4 @@
-"""Files as commit 5e9ce89 wrote them open whole.
+"""Files as commits 5e9ce89 and e759cb7 wrote them open whole.
 
 The contents and the names are spelled out here, and owe nothing to the module. Users have such
 files, so a failure means that the module must change, not the fixture.
@@ -12,9 +12,10 @@ import zlib
 import pytest
 
 from harness import INPUTLOCK, until
-from harness.chat import ChatRig
+from harness.chat import reopened
 from harness.model import text_of
 from harness.pi import ALT_W, ask
+from harness.puppet import WORKING
 from harness.world import write
 from inputlock import Places
 
@@ -216,15 +217,60 @@ def test_an_agreement_to_a_project_still_holds(world):
     assert "Use this project's" not in pane.text()
 
 
+# ---- As commit e759cb7 wrote them. It was the first to store a chat.
+
 STORED_CHAT = (
     r'{"format": 1, "session": ["first", ""], "turns": [{"role": "user", "text": "why \u4f60?"},'
-    r' {"role": "assistant", "text": "BECAUSE"}], "unmerged": 2, "with_history": true}'
+    r' {"role": "assistant", "text": "BECAUSE"}, {"role": "user", "text": "fix it"},'
+    r' {"role": "changed", "text": "a.py"}, {"role": "assistant", "text": "FIXED"}],'
+    r' "unmerged": 3, "with_history": true}'
+)
+ITS_KEPT_MERGE = (
+    r'{"text": "From a side chat about this conversation:\n\nUser: why \u4f60?\n\n'
+    r'Assistant: BECAUSE", "prompt": "act on it"}'
 )
 
 
-def test_a_stored_chat_of_format_1_opens(tmp_path):
-    name = zlib.crc32(b'["first", ""]')
-    write(tmp_path / f"inputlock/chats/{name:08x}.json", STORED_CHAT)
-    chat = ChatRig(tmp_path)
-    chat.open()
-    assert chat.inside()[:3] == [" › why 你?", "", " BECAUSE"]
+@pytest.fixture
+def stored(tmp_path):
+    """The file of the kept merge."""
+    name = "{:08x}".format(zlib.crc32(b'["first", ""]'))
+    write(tmp_path / f"inputlock/chats/{name}.json", STORED_CHAT)
+    kept = tmp_path / f"inputlock/merges/{name}/1767225600000000000-0a1b2c3d4e5f.json"
+    return write(kept, ITS_KEPT_MERGE)
+
+
+def test_a_stored_chat_and_its_kept_merge_open_whole(stored, tmp_path):
+    chat = reopened(tmp_path)
+    said = [" › why 你?", " BECAUSE", " › fix it", " FIXED"]
+    assert [row for row in chat.inside() if row][:4] == said
+    assert 'kept, with "act on it"' in chat.text()
+    chat.enter("/steer")
+    chat.enter("go on")
+    opening = "From a side chat about this conversation:\n\n"
+    assert [(merge.text.removeprefix(opening), merge.prompt) for merge in chat.main.merges] == [
+        ("User: why 你?\n\nAssistant: BECAUSE", "act on it"),
+        (
+            "User: fix it\n\nAssistant: FIXED\n\nThe side chat has changed these files: a.py",
+            "go on",
+        ),
+    ]
+
+
+def test_a_new_question_adds_to_that_chat(stored, tmp_path):
+    reopened(tmp_path).exchange("and now?", "DONE")
+    (path,) = tmp_path.glob("inputlock/chats/*")
+    expected = json.loads(STORED_CHAT)
+    expected["turns"].append({"role": "user", "text": "and now?"})
+    expected["turns"].append({"role": "assistant", "text": "DONE"})
+    assert json.loads(path.read_text()) == {**expected, "unmerged": 5}
+
+
+def test_a_stop_takes_the_prompt_of_that_merge_and_leaves_its_text(stored, tmp_path):
+    chat = reopened(tmp_path)
+    chat.say(WORKING)
+    chat.enter("/merge")
+    chat.say("\x1b]7501;state=idle\x07")
+    chat.wait(3)
+    assert chat.prompts == []
+    assert "BECAUSE" in stored.read_text() and "act on it" not in stored.read_text()
