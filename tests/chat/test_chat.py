@@ -290,7 +290,8 @@ def test_a_mistyped_command_a_cleared_draft_and_help(world):
     pane.shows("/mrege is no command")
     pane.send("a draft\x03")
     pane.shows("cleared; Up brings it back")
-    ask(pane, "/help", "/refork")
+    ask(pane, "/help")
+    pane.shows("/merge [PROMPT]", "/refork")
 
 
 @pytest.mark.parametrize("version", ["pi", "pi-oldest"])
@@ -512,8 +513,8 @@ def test_a_steer_names_the_files_that_edit_mode_really_changed(world):
     hold.release()
     pane.shows("Steered")
     (request,) = until(lambda: world.model.asked("has changed these files"))
-    merged = text_of(request["messages"][-2])
-    assert merged.endswith("these files: a.txt, gone.txt, made.txt, one.log, run.sh")
+    merged = text_of(request["messages"][-1])
+    assert "these files: a.txt, gone.txt, made.txt, one.log, run.sh\n" in merged
 
 
 @pytest.mark.parametrize("version", ["pi", "pi-oldest"])
@@ -600,6 +601,24 @@ def test_a_steer_with_no_news_goes_to_the_present_conversation(world):
     pane.shows("New session")
     pane.submit("/side steer use tabs")
     until(lambda: world.model.asked("use tabs"), pane.text)
+
+
+@pytest.mark.parametrize("version", ["pi", "pi-oldest"])
+@pytest.mark.parametrize("way", ["hang-up", "/quit", "/new"])
+def test_a_merge_is_kept_though_pi_aborts_its_run_as_it_leaves(world, way, version):
+    pane, _ = opened(world, version=version)
+    ask(pane, "side question", " ok")
+    pane.send("/merge act on it\r" + ALT_W)
+    pane.banner_shows("merge waits")
+    if way == "hang-up":
+        world.run("kill", "-HUP", world.status()["id"])
+    else:
+        pane.press(TOGGLE)
+        pane.submit(way)
+    pane.shows("New session" if way == "/new" else "[exit")
+    until(lambda: "merge waits" not in pane.banner())
+    (kept,) = world.state.glob("merges/*/*.json")
+    assert "act on it" in kept.read_text()
 
 
 def test_a_bare_merge_during_an_answer_survives_a_hang_up(world):

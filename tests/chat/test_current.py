@@ -53,7 +53,7 @@ def test_after_new_the_chat_forks_the_new_conversation_and_back_returns(world):
     pane.submit("new task")
     pane.shows("NEW DONE")
     pane.submit("/btw new side")
-    pane.shows("btw · read-only", "/back returns")
+    pane.shows("side chat · read-only", "/back returns")
     request = json.dumps(until(lambda: world.model.asked("new side")))
     assert "NEW DONE" in request
     assert "old task" not in request
@@ -82,10 +82,10 @@ def test_the_chat_follows_the_main_model_until_one_is_picked(world, version):
     pane.shows("second")
     pane.press(ALT_W)
     assert model_of("two?") == "second"
-    pane.shows("btw · read-only · second")
+    pane.shows("side chat · read-only · second")
     ask(pane, "/model", "p/third")
     settings = (world.pi_folder / "settings.json").read_text()
-    ask(pane, "/model third", "btw · read-only · third")
+    ask(pane, "/model third", "side chat · read-only · third")
     assert model_of("three?") == "third"
     assert (world.pi_folder / "settings.json").read_text() == settings
 

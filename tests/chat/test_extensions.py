@@ -8,7 +8,7 @@ import pytest
 
 from harness import INPUTLOCK, hands_off, installed, is_alive, until
 from harness.model import Call, Hold
-from harness.pi import ALT_W, ask, opened, pis
+from harness.pi import ALT_W, TITLE, ask, opened, pis
 from harness.world import write
 
 both_versions = pytest.mark.parametrize("version", ["pi", "pi-oldest"])

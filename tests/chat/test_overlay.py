@@ -71,7 +71,7 @@ def test_help_opens_at_its_top_and_pages_to_its_end(tmp_path):
     assert chat.inside()[0].startswith(" Ask about the run")
     assert "PgDn" in chat.screen()[height(chat) - 1]
     chat.press("\x1b[6~" * 3)
-    assert "/steer [PROMPT]" in chat.text()
+    assert "/hide" in chat.text()
     chat.exchange("next", "THE NEXT ANSWER")
     assert " THE NEXT ANSWER" in chat.inside()
 
