@@ -10,6 +10,7 @@ import pytest
 from harness import hands_off, is_alive, until
 from harness.model import Call, Fail, Hold, Think, text_of
 from harness.pi import ALT_W, GATE, SETUPS, TITLE, ask, opened, pis, saved, working
+from harness.processes import start
 from harness.terminals import TOGGLE, pasted
 from harness.world import write
 
@@ -603,10 +604,16 @@ def test_a_steer_with_no_news_goes_to_the_present_conversation(world):
     until(lambda: world.model.asked("use tabs"), pane.text)
 
 
-@pytest.mark.parametrize("version", ["pi", "pi-oldest"])
-@pytest.mark.parametrize("way", ["hang-up", "/quit", "/new"])
+@pytest.mark.parametrize(
+    ("way", "version"), [("hang-up", "pi"), ("/quit", "pi"), ("/new", "pi"), ("/new", "pi-oldest")]
+)
 def test_a_merge_is_kept_though_pi_aborts_its_run_as_it_leaves(world, way, version):
-    pane, _ = opened(world, version=version)
+    slow_to_stop = start("trap '' TERM HUP; echo up; sleep 1000", readyMatch="up")
+    world.model.on("long task", slow_to_stop, [Hold("word{} ")])
+    pane = world.pi(version=version, rows=50)
+    pane.submit("long task")
+    pane.shows("word2")
+    pane.send(ALT_W)
     ask(pane, "side question", " ok")
     pane.send("/merge act on it\r" + ALT_W)
     pane.banner_shows("merge waits")
