@@ -186,6 +186,18 @@ def test_a_stop_withdraws_the_prompt_and_a_later_merge_sends_the_chat_as_it_is(c
     assert chat.main.merges[0].text.endswith("Assistant: ONE\n\nUser: two\n\nAssistant: TWO")
 
 
+def test_what_was_said_while_the_chat_was_closed_is_not_said_again(chat):
+    chat.exchange("one", "ONE")
+    chat.enter("/merge act")
+    chat.press(ALT_W)
+    chat.say(STOPPED)
+    chat.wait(1)
+    assert "withdrawn" in chat.banner()
+    chat.wait(60)
+    chat.open()
+    assert "withdrawn" not in chat.text()
+
+
 def test_a_stop_withdraws_every_merge_that_waits(chat):
     for name in ("one", "two"):
         chat.exchange(name, name.upper())
