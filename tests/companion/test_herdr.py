@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import INPUTLOCK, installed, is_alive, until
+from harness import INPUTLOCK, hands_off, installed, is_alive, until
 from harness.herdr import Herdr
 from harness.model import Call, Hold, text_of
 from harness.pi import GATE
@@ -16,6 +16,7 @@ from harness.processes import action, drive, pid_of, server, start
 from harness.puppet import BLOCKED, DONE, WORKING, Puppet
 from harness.terminals import TOGGLE
 from harness.world import write
+from inputlock import PAUSE_S
 
 # Older versions of Claude Code spin this in their title. Herdr knows it, and inputlock does not.
 BRAILLE_TITLE = "\x1b]0;⠋ Thinking\x07"
@@ -272,6 +273,7 @@ def test_a_scripts_next_prompt_arrives_without_the_stray_keys_of_the_run_before(
     waiting = script.submit(worker.prompt, "second task")
     worker.shows("word2")
     worker.spell(stray)
+    hands_off(PAUSE_S + 0.5)  # A prompt that followed sooner would count as the rest of that line.
     first.release()
     until(second.reached.is_set, worker.text)
     second.release()

@@ -97,7 +97,7 @@ AGREED = (
 
 def values_in_force(world):
     """What --doctor says of each key."""
-    done = world.run(*INPUTLOCK, "--doctor")
+    done = world.run(*INPUTLOCK, "--doctor", "--all")
     assert done.returncode == 0, done.stdout
     rows = re.findall(r"(?m)^([\w.]+) = (.*?)(?:  \(.*\))?$", done.stdout)
     return {key: json.loads(value) for key, value in rows}
