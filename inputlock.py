@@ -15806,6 +15806,7 @@ class Banner:
 
 CHAT_ACCENT = "violet"
 COMPLETIONS_SHOWN = 20
+LETTER_ANSWER_S = 0.6
 WHEEL_ROWS = 3
 SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
 COPY_SLICE_ROWS = 40
@@ -15905,6 +15906,7 @@ class ChatView(View):
         self._input = chat.input
         self.page = Page(Transcript())
         self._question: Question | None = None  # the one that has the keys
+        self._letter: Event | None = None  # a y or an n that is about to answer it
         self._flash = ""
         self._was_busy_unseen = False
         self._is_zoomed = False
@@ -16026,6 +16028,8 @@ class ChatView(View):
     def _act(self, key: Event) -> None:
         """Does what a key means here. A word that is being typed never answers a question."""
         question = self._question
+        if self._settle_letter(key):
+            return
         is_too_soon = self._focus.is_too_soon(key.at)
         is_text = question and question.options and not question.option_for(key)
         is_in_a_word = question and question.options and key.pause < WORD_PAUSE_S
@@ -16038,6 +16042,9 @@ class ChatView(View):
             self._copy_or_clear()
         elif question and is_too_soon and not is_for_the_line:
             self._desk.notices.note_drop(key, Drop.TOO_SOON)
+        elif question and question.option_for(key) and not is_for_the_line:
+            self._letter = key
+            self.feature.start(self._answer_unless_a_word(question, key))
         elif question and not is_for_the_line:
             question.take(key)
         elif key.name == "tab" and self._offered:
@@ -16056,6 +16063,26 @@ class ChatView(View):
             self._escape()
         else:
             self._input.edit(key)
+
+    async def _answer_unless_a_word(self, question: Question, letter: Event) -> None:
+        """A y or an n may be the start of a sentence, so it answers only if no key follows soon."""
+        await pause(LETTER_ANSWER_S)
+        if self._letter is letter:
+            self._letter = None
+            question.take(letter)
+
+    def _settle_letter(self, key: Event) -> bool:
+        """Handles the key that follows such a letter. Returns whether that has used the key up."""
+        letter = self._letter
+        self._letter = None
+        if letter is None or self._question is None:
+            return False
+        if key.name == "enter":
+            self._question.take(letter)
+        elif is_typing(key):
+            self._input.edit(letter)
+            self._input.edit(key)
+        return key.name == "enter" or is_typing(key)
 
     def _complete_path(self) -> None:
         editor = self._input.editor

@@ -113,18 +113,32 @@ def test_y_and_n_answer_a_yes_or_no_question(chat, key, answer):
     question = posed(chat, [NO, YES])
     assert "y or n" in chat.text()
     chat.press(key)
+    chat.wait(1)
     assert question.answer == answer
     assert chat.inside()[-1] == "›"
 
 
+@pytest.mark.parametrize(("key", "answer"), [("\r", YES), ("\x1b", None)])
+def test_enter_straight_after_a_y_confirms_it_and_esc_takes_it_back(chat, key, answer):
+    question = posed(chat, [NO, YES])
+    chat.press("y")
+    chat.type(key)
+    chat.wait(1)
+    assert question.is_closed and question.answer == answer
+
+
 @pytest.mark.parametrize(
     ("options", "typed"),
-    [([NO, YES], "why not"), ([NO, YES], "is it yours"), (["Red", "Green"], "y")],
+    [
+        *(([NO, YES], typed) for typed in ("why not", "is it yours", "you said so", "not that")),
+        (["Red", "Green"], "y"),
+    ],
 )
 def test_a_y_or_n_in_a_sentence_or_at_another_question_is_text(chat, options, typed):
     question = posed(chat, options)
     chat.wait(2)
     chat.spell(typed)
+    chat.wait(1)
     assert not question.is_closed
     assert chat.inside()[-1] == f"› {typed}"
 
