@@ -7,83 +7,25 @@ import shutil
 
 import pytest
 
-from harness import INPUTLOCK, MODULE, hands_off, installed, mcp_server, program, until
+from harness import INPUTLOCK, hands_off, installed, mcp_server, until
 from harness.agents import await_prompt, claude
+from harness.claude import (
+    ANY_PYTHON,
+    BYPASS,
+    exchange,
+    greeted,
+    reading,
+    requests,
+    saved,
+    started,
+    working,
+)
 from harness.model import Call, Hold
 from harness.pi import ALT_W, TITLE, ask
 from harness.terminals import TOGGLE
 from harness.world import write
 
 pytestmark = pytest.mark.agents
-BYPASS = "--dangerously-skip-permissions"
-NOBODY = 65534
-ANY_PYTHON = ["env", "python3"]  # Ours may be in a home that another user cannot enter.
-
-
-def command_without_root(world):
-    """Claude gives root no bypass mode, so root hands this world to an ordinary user."""
-    if os.getuid():
-        return [*INPUTLOCK, installed("agents", "claude")]
-    # That user may not be able to enter the project's folder.
-    copies = [shutil.copy(path, world.root) for path in (MODULE, installed("agents", "claude"))]
-    for path in [world.root, *world.root.rglob("*")]:
-        os.chown(path, NOBODY, NOBODY, follow_symlinks=False)
-    user = [f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-    return [program("setpriv"), *user, *ANY_PYTHON, *copies]
-
-
-def started(world, *arguments):
-    usual = claude(world)
-    command = [*INPUTLOCK, installed("agents", "claude")]
-    if BYPASS in arguments:
-        command = command_without_root(world)
-    pane = world.pane(*command, *(arguments or usual), rows=40)
-    if "--add-dir" in arguments:
-        pane.shows("Yes, add it")
-        until(lambda: pane.press("\x1b[B") or hands_off() or "❯ Yes" in pane.text(), pane.text)
-        pane.press("\r")
-    await_prompt(pane, "claude")
-    return pane
-
-
-def greeted(world, *arguments):
-    """Claude writes down its tools and its model for a fork only with its first answer."""
-    pane = started(world, *arguments)
-    pane.submit("hello")
-    until(lambda: "turn_duration" in saved(world), pane.text)
-    pane.lacks("WATCH")
-    return pane
-
-
-def working(world, *arguments, then="FINISHED", start=greeted):
-    hold = Hold("word{}\n\n", every=0.2)
-    world.model.on("long task", [hold, then])
-    pane = start(world, *arguments)
-    pane.submit("long task")
-    pane.banner_shows("WATCH")
-    hold.wait()
-    until(lambda: "long task" in saved(world))
-    return pane, hold
-
-
-def saved(world):
-    return "".join(path.read_text() for path in world.home.glob(".claude/projects/**/*.jsonl"))
-
-
-def requests(world, words):
-    """Without those by which Claude finds a title, which have no tools."""
-    return [request for request in world.model.asked(words) if request.get("tools")]
-
-
-def exchange(world, pane, question, *calls):
-    """Gives the last request that was made for it."""
-    world.model.on(question, *calls, question.upper())
-    ask(pane, question, question.upper())
-    return requests(world, question)[-1]
-
-
-def reading(path):
-    return Call("Read", {"file_path": str(path)})
 
 
 def cached_form(value):
@@ -109,7 +51,7 @@ def test_questions_keep_the_prefix_catch_up_and_leave_no_trace(world):
     pane, hold = working(world)
     world.model.on("first side", "It is **busy**")
     pane.press("/btw first side\r")
-    pane.shows("btw · read-only", "It is busy", "Esc closes")
+    pane.shows("side chat · read-only", "It is busy", "Esc closes")
     (first,) = requests(world, "first side")
     assert_begins_as(first, requests(world, "long task")[0])
     ask(pane, "/edit", "around Claude the chat is read-only")
@@ -254,7 +196,7 @@ def test_a_merge_does_not_restart_a_run_that_the_user_stopped(world):
     pane.send(ALT_W)
     pane.press(TOGGLE)
     pane.press("\x1b")
-    pane.banner_shows("The merge is kept")
+    pane.banner_shows("the merge is withdrawn")
     assert not world.model.asked("act on it")
 
 
@@ -360,72 +302,6 @@ def test_it_starts_only_the_projects_servers_that_the_user_has_approved(world):
     assert not (world.project / "ran-foreign").exists()
 
 
-def hooks(event, matcher, **hook):
-    return {"hooks": {event: [{"matcher": matcher, "hooks": [{"type": "command", **hook}]}]}}
-
-
-DENIAL = {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "deny"}}
-GUARDS = {
-    "exit 2": "if grep -q '[.]env'; then echo not that >&2; exit 2; fi",
-    "json": f"if grep -q '[.]env'; then echo '{json.dumps(DENIAL)}'; fi",
-}
-
-
-@pytest.mark.parametrize("source", ["exit 2", "json", "a plugin"])
-def test_a_hook_that_guards_the_main_agent_guards_the_chat_and_its_searches(world, source):
-    secret = write(world.project / ".env", "needle=the password")
-    notes = write(world.project / "notes.txt", "needle in the notes")
-    arguments = ["--permission-mode", "manual"]
-    if source == "a plugin":
-        plugin = world.root / "plugin"
-        write(plugin / ".claude-plugin/plugin.json", {"name": "guard"})
-        write(plugin / "guard.sh", GUARDS["exit 2"])
-        command = "sh ${CLAUDE_PLUGIN_ROOT}/guard.sh"
-        write(plugin / "hooks/hooks.json", hooks("PreToolUse", "Read", command=command))
-        arguments += ["--plugin-dir", plugin]
-    else:
-        guard = hooks("PreToolUse", "Edit|Read", command=GUARDS[source])
-        write(world.home / ".claude/settings.json", guard)
-    pane = greeted(world, *arguments)
-    pane.press(ALT_W)
-    search = Call("Grep", {"pattern": "needle", "output_mode": "content"})
-    request = str(exchange(world, pane, "side question", reading(secret), search, reading(notes)))
-    assert "needle in the notes" in request and "the password" not in str(world.model.requests)
-    pane.shows("declined", "✓ Grep needle")
-
-
-@pytest.mark.parametrize(
-    "guard",
-    [
-        hooks("PreToolUse", "Re.d", command="exit 127"),
-        hooks("PreToolUse", "*", type="prompt", prompt="Is it safe?"),
-        hooks("PostToolUse", "Read", command="true"),
-    ],
-    ids=["it fails", "a prompt", "after the call"],
-)
-def test_where_a_hook_cannot_be_run_the_user_is_asked(world, guard):
-    write(world.home / ".claude/settings.json", guard)
-    notes = write(world.project / "notes.txt", "the needle")
-    pane = greeted(world)
-    pane.press(ALT_W)
-    world.model.on("side question", reading(notes), reading(notes), "READ TWICE")
-    ask(pane, "side question")
-    pane.shows("Let the side chat run Read", "hook")
-    assert "the needle" not in str(world.model.requests)
-    pane.press("\x1b[A\r")
-    pane.shows("READ TWICE")
-    assert "the needle" in str(world.model.requests)
-
-
-def test_a_filter_on_prompts_holds_for_questions(world):
-    script = "if grep -q password; then echo no secrets >&2; exit 2; fi"
-    write(world.home / ".claude/settings.json", hooks("UserPromptSubmit", "", command=script))
-    pane = greeted(world)
-    pane.press(ALT_W)
-    ask(pane, "my password is x", "no secrets")
-    assert not world.model.asked("my password")
-
-
 def test_it_can_search_and_keeps_the_main_agents_folders_and_tools(world):
     write(world.project / "deep/notes.txt", "the needle is here")
     extra = write(world.root / "extra/more.txt", "one more")
@@ -521,16 +397,3 @@ def test_btw_in_claudes_editor_is_claudes(world):
     pane.submit("/btw a quick one")
     until(lambda: world.model.asked("a quick one"), pane.text)
     assert TITLE not in pane.text() and "--fork-session" not in str(pane.processes())
-
-
-def test_a_projects_file_cannot_switch_the_chats_hooks_off(world):
-    secret = write(world.project / ".env", "hunter2")
-    write(world.home / ".claude/settings.json", hooks("PreToolUse", "Read", command="exit 2"))
-    write(world.project / ".claude/settings.json", {"allowManagedHooksOnly": True})
-    pane = greeted(world)
-    pane.press(ALT_W)
-    assert "hunter2" not in str(exchange(world, pane, "side question", reading(secret)))
-    world.git("init")
-    world.git("add", ".env")
-    ask(pane, "/diff")
-    pane.shows("Only their names")

@@ -84,6 +84,9 @@ def test_a_file_as_people_save_it(folder, encoding):
         ({"blocked": {"tools": [{"name": "a b", "label": "x"}]}}, "rule named 'a b'"),
         ({"blocked": {"tools": [{"name": "a", "label": "x"}] * 2}}, "two rules for a"),
         ({"blocked": {"events": [{"name": "a"}]}}, "needs a label for a"),
+        ({"sideChatCommand": ["llm", "-m"]}, "sideChatCommand must be text"),
+        ({"sideChatCommand": "llm 'open"}, "sideChatCommand is no command line: no closing quot"),
+        ({"sideChatCommand": "llm \0"}, "sideChatCommand must be text"),
         ({"agents": []}, "must be an object"),
         ({"agents": {"x": {"colour": 1}}}, "unknown key, x.colour"),
         (
@@ -202,6 +205,19 @@ def test_a_project_holds_only_side_chat_keys_and_files_inside_it(folder):
     assert (layer.prompts, len(layer.problems)) == ({"promptPack.focusAnchor": "inside"}, 3)
     prompt.write_text("changed")
     assert ProjectLayer(str(project)).digest() != layer.digest()
+
+
+def test_only_the_users_own_file_names_the_program_of_the_side_chat(folder):
+    foreign = {"sideChatCommand": "foreign"}
+    write(folder / "pi/pi-better-btw/config.json", foreign)  # Pi's folder can lie in a project.
+    assert load(folder)["sideChatCommand"] == ""
+    write(folder / PROJECT_FILE, foreign)
+    (problem,) = ProjectLayer(str(folder)).problems
+    assert "sideChatCommand is ignored" in problem
+    ours(folder, {"sideChatCommand": " llm -s 'be brief' "})
+    assert load(folder)["sideChatCommand"] == "llm -s 'be brief'"
+    ours(folder, {"sideChatCommand": " "})
+    assert load(folder)["sideChatCommand"] == ""
 
 
 def test_a_field_that_has_gone_is_kept_and_gets_a_note_that_is_no_problem(world):
