@@ -123,7 +123,7 @@ def test_read_only_holds_in_bypass_mode_and_no_hook_of_a_start_or_an_end_fires(w
     assert "the needle" in json.dumps(exchange(world, pane, "look around", *reads))
     pane.shows("✓ Read", "✓ Grep needle", "✓ Glob *.txt")
     world.model.on("insist", *writes)
-    ask(pane, "insist", "lane blocked")
+    ask(pane, "insist", "ended after two blocked calls")
     assert made() == []
     events = re.findall(r'"hook_event_name": ?"(\w+)"', hook_log.read_text())
     assert [events.count(name) for name in ("SessionStart", "Stop", "SessionEnd")] == [1, 1, 0]
