@@ -1,64 +1,125 @@
 #!/usr/bin/env python3
 """Lock the keyboard while a coding agent works.
 
-    python inputlock.py pi
+    python inputlock.py pi          # or --demo, which needs no agent
 
-The agent runs on a pty one row shorter than the terminal. Its output passes through as it came,
-and the bottom row shows the lock. While the agent works, typing goes to a line in that row, and
-keys that would stop the run are dropped. Inside Pi a small extension, the bridge, tells us what Pi
-is doing, and carries the side chat and the companion.
+One stray Esc or Ctrl+C can kill an hour's run. inputlock sits between the terminal and the agent,
+which it runs on a pty one row shorter, and it has three features:
 
-Read each section as a file. It has one job, and uses only the sections above it.
+The lock        While the agent works, keys do not reach it. Typing shows in the bottom row, and
+                the agent's dialogs get through. `inputlock ctl` lets scripts use the same facts.
+The side chat   An overlay in which a second copy of the agent answers questions during the run.
+The companion   Around Pi: dev servers, git worktrees and a second Pi, in panes of tmux or Herdr.
 
-    Text       cell widths, wrapping, making foreign text safe to show
-    Markdown   an answer's lines and tables, as styled spans
-    Sequences  cutting a byte stream between escape sequences
-    Keys       naming keys, pastes, mouse reports and replies, in every encoding
-    Screen     what the agent's screen holds, and the bytes that redraw it
-    Painting   this terminal's codes and quirks, and the modes that the agent switches
-    Display    what reaches the terminal: the output filter, the banner row, the cover
-    Jobs       tasks, and JSON lines between processes
-    Files      where our files live, and how they are written
-    Settings   one schema, its layers, its errors
-    Host       what System lends to the others; features that fail alone; running a program
-    Agents     the table of agents, and which of them a command line starts
-    Signals    from reports, titles and the screen to working, blocked or idle
-    Editor     a text and its cursor
-    Lock       IDLE, WATCH, OVERRIDE, and when an unlock lapses
-    Focus      the stack of views that can have the keyboard; the table of typed commands
-    Line       what the bottom row holds, and when that goes away
-    Keyboard   the five rules: who gets each key, dialogs, held keys, the mouse
-    Status     what this wrapper is doing, as one published value
-    Lane       what the side chat may do, and its prompts
-    Turns      what is said in a side chat: its log, its transcript, its dialogs
-    Contracts  ChatBackend and Receipt: what every agent gives in its own way
-    AnyChat    a side chat around any command, by a program of the user's
-    Pty        MainAgent: the wrapped agent on its pty, and the files of its record
-    Codex      Codex's record, and its own side chat
-    Gemini     Gemini CLI's record, and what its title omits
-    Records    Copilot CLI, Qwen Code and Kimi Code, which need only their files read
-    Opencode   the plugin, and opencode as seen through it
-    Claude     Claude Code's conversation, and a side chat on it
-    Pi         the bridge, Pi as seen through it, and a side chat on it
-    Git        checkouts, and whether removing one would lose anything
-    Chat       the side chat's queue, merges, store and export
-    Panes      Herdr and tmux, behind one small interface, and what they show of our pane
-    Processes  commands that the model runs in panes of their own
-    Companion  worktrees, and a second Pi in a pane
-    Page       the part of a transcript that is on screen
-    Views      the banner, the chat, the process list, the settings form
-    Control    reading the agent's state, and the server behind `inputlock ctl`
-    Wrapper    puts the parts together, and routes bytes among them
-    System     the loop, ptys, signals, sockets and other processes
-    Ctl        the client, `inputlock ctl`
-    Main       the command line
+How a key travels. Pump reads it from the terminal, and InputDecoder makes an Event of it. Keyboard
+queues it, and Router works out who has the keyboard: the agent's editor, its dialog, the line in
+the bottom row, or a view of ours. What is for the agent leaves through AgentInput.
+
+How output travels. Pump reads it from the pty, and Display passes it to the terminal as it came,
+but for the few sequences that would reach our row. On the way it picks out titles and reports,
+and feeds a model of the screen. From those, Observer makes a Reading: whether the agent works, and
+whether it shows a dialog. That Reading is what shuts and opens the Lock.
+
+Read these four sections first: Lock, Signals, Keyboard and Wrapper. Each section is under a line
+that begins with "# ====". Read it as a file: it has one job, and uses only the sections above it.
+
+Text and bytes
+    Text          cell widths, wrapping, making foreign text safe to show
+    Markdown      an answer's lines and tables, as styled spans
+    Sequences     cutting a byte stream between escape sequences
+    Keys          naming keys, pastes, mouse reports and replies, in every encoding
+
+The terminal
+    Screen        a model of the agent's screen, and the bytes that redraw it
+    Painting      this terminal's styles, and the modes that the agent switches
+    Display       what reaches the terminal: the agent's output, our row, an overlay
+
+Plumbing
+    Jobs          coroutines that wait for conditions; lines of JSON between processes
+    Files         where our files live, and how they are written
+    Settings      every key, with its default and its check
+    Host          what the loop lends to the other sections; features that fail alone
+
+The lock
+    Agents        the profile of each agent, and which one a command line starts
+    Signals       from reports, titles and the screen to working, blocked or idle
+    Editor        a text and its cursor
+    Lock          IDLE, WATCH, OVERRIDE, and when an unlock lapses
+    Focus         the views that can have the keyboard; the table of typed commands
+    Line          the text in the bottom row, and when it goes away
+    Keyboard      who gets each key: dialogs, held keys, the mouse
+    Status        what this wrapper is doing, as one published value
+
+What all agents share
+    Writes        which files a tool call would write
+    Policy        what the side chat's model may do, and its prompts
+    Turns         what is said in a side chat
+    Contracts     ChatBackend: what the side chat needs from an agent
+    Receipts      what became of a prompt that we sent
+    AnyChat       a side chat around any command, by a program of the user's
+    SessionLogs   reading the files in which an agent writes down its conversation
+    MainAgent     the wrapped agent: typing a prompt into it, and stopping it
+
+Each agent's own ways
+    Codex         its log, its subagents, and its own side chat
+    Gemini        its log, and the dialogs that its title omits
+    Copilot       its log, and its list of open sessions
+    Qwen          its log
+    Kimi          its log
+    Opencode      our plugin, and opencode as seen through it
+    ClaudeLog     Claude Code's transcript
+    ClaudeHooks   the user's hooks, as they apply to the side chat
+    Claude        its state, its conversation, and a side chat on it
+    Bridge        our extension inside Pi, in JavaScript
+    PiFlags       the command line of a second Pi
+    PiLink        our end of the bridge
+    PiChat        a side chat on Pi
+    Pi            Pi as the main agent
+
+The side chat and the companion
+    Git           checkouts, and whether removing one would lose anything
+    ChatStore     chats on disk
+    Conversation  one chat's queue of questions
+    Merges        handing a chat to the main agent
+    Chat          which chat shows, and when it is merged
+    Panes         Herdr and tmux, behind one small interface
+    Reports       what the multiplexer is told about our pane
+    Processes     commands that the model runs in panes of their own
+    SecondPi      starting another Pi in a pane
+    Worktrees     /herdr-worktree
+    PaneChat      /btw pane
+
+What we draw
+    Page          the part of a chat that is on screen
+    Rows          pieces that the views share
+    Banner        the bottom row
+    ChatView      the side chat's overlay and its commands
+    ProcessList   the managed processes, below Pi's editor
+    Form          the settings form
+
+Putting it together
+    Services      the socket, the Status and the multiplexer
+    Observer      one Reading from all that tells of the agent
+    Control       the server behind `inputlock ctl`
+    Wrapper       builds the parts, and routes bytes among them
+    System        the loop, ptys, Unix signals, sockets and other processes
+
+Commands
+    Demo          the practice agent behind --demo
+    CommandLine   options, printing and exit codes
+    Ctl           the client, `inputlock ctl`
+    Run           wrapping a command
+    Doctor        --doctor
+    Install       --install and --uninstall
+    Main          choosing among these
 
 The sections above Files touch no file. From Files on, a section may read and write local files,
-small ones whole and large ones in slices. Only System, Ctl and Main wait, start or signal a
-process, or change directory. The others ask the Host for that, and await the result.
+small ones whole and large ones in slices. Only System and the sections after it wait, start or
+signal a process, or change directory. The others ask the Host for that, and await the result.
 
-An error in a feature, such as the side chat, ends that feature. After an error in the keys, the
-lock or the display, System falls back to a plain relay.
+An expected failure is a Refusal, whose text is for the user; "it refuses" means that it raises one.
+Any other error in a feature, such as the side chat, ends only that feature. After an error in the
+keys, the lock or the display, System falls back to a plain relay, so the agent runs on.
 
 MIT licence. The text is in LICENSE, beside this file in its repository.
 """
@@ -103,6 +164,10 @@ from collections.abc import (
     Sequence,
 )
 from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol, TypeVar, Union, cast
+
+# A Python before 3.8 cannot parse this file, and shows its user the first line that it fails on.
+if (PYTHON := sys.version_info[:2]) < (3, 9):  # inputlock needs Python 3.9 or newer.
+    sys.exit("inputlock needs Python 3.9 or newer, and this is {}.{}".format(*PYTHON))
 
 __version__ = "0.3.0"
 
@@ -181,13 +246,19 @@ def unix_lines(text: str) -> str:
 def printable(text: str) -> str:
     """Text in which only newline and tab are left of all that a terminal would obey."""
     text = unix_lines(text)
-    return text.translate(STAND_INS) if UNSAFE.search(text) else text  # The search is far quicker.
+    if not UNSAFE.search(text):  # Searching is far quicker than translating.
+        return text
+    return text.translate(STAND_INS)
 
 
 def one_line(text: str, room: int = 200) -> str:
     line = " ".join(printable(text[: room * 8]).split())
     is_whole = len(text) <= room * 8 and width(line) <= room
     return line if is_whole else clip(line, room - 1) + "…"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def first_word(text: str) -> list[str]:
@@ -216,7 +287,9 @@ def row_text(row: Row) -> str:
 def joined(rows: Iterable[Row], separator: Span) -> Row:
     spans: Row = []
     for index, row in enumerate(rows):
-        spans += [separator, *row] if index else row
+        if index:
+            spans.append(separator)
+        spans += row
     return spans
 
 
@@ -245,7 +318,8 @@ def breaks(text: str, room: int) -> Iterator[tuple[int, int]]:
             yield start, len(text)
             return
         space = text.rfind(" ", start + (end - start) // 2, end)
-        end = end if space < 0 else space + 1
+        if space >= 0:
+            end = space + 1
         yield start, end
         start = end
 
@@ -270,6 +344,7 @@ BULLETS = "•◦▪"
 CACHED_TEXTS = 256
 QUOTE_BAR = "│ "
 
+# The marks within a line: \*, `code`, [label](target), a bare URL, *stars*, _bars_ and ~~struck~~.
 INLINE = (
     r"\\(?P<escaped>[!-/:-@\[-`{-~])"
     r"|(?<!`)(?P<ticks>`{1,3})(?!`)(?P<code>.{1,300}?)(?<!`)(?P=ticks)(?!`)"
@@ -281,10 +356,11 @@ INLINE = (
     r"|~~(?=\S)(?P<struck>.{1,300}?)(?<=\S)~~"
 )
 EMPHASIS = {1: "italic", 2: "bold", 3: "bold italic"}
-FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"
-RULE = r" *([-*_])(?: *\1){2,} *"
-TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"
-# One rule for all languages. A quote after a letter is an apostrophe, and // in a URL follows ":".
+FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"  # ```python
+RULE = r" *([-*_])(?: *\1){2,} *"  # ---
+TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"  # |---|--:|
+# A string or a comment, in any language. A quote after a letter is only an apostrophe, and the //
+# of a URL follows a colon, so it starts no comment.
 CODE_TOKEN = (
     r"""("(?:[^"\\]|\\.){0,300}"|(?<![\w&<])'(?:[^'\\]|\\.){0,300}'|`[^`]{0,300}`)"""
     r"|((?<!\S)(?:#(?!\w|\[)|//|--(?= )).*|/\*.*?(?:\*/|$)|<!--.*?(?:-->|$))"
@@ -425,17 +501,23 @@ class Table:
 # characters.
 
 ESC = b"\x1b"
-ST = b"\x1b\\"
+ST = b"\x1b\\"  # String Terminator. BEL also ends a string.
 PARAMETER_LIMIT = 65535
+PARAMETER_COUNT_LIMIT = 32
 UNFINISHED_LIMIT = 64 * 1024
 
-STRING_BODY = r"[^\x07\x18\x1a\x1b]*"
+# A "string" is a sequence with a body of any length, such as a title or an image. It opens with
+# ESC and one of these: OSC, DCS, APC, PM and SOS.
+STRING_OPENERS = b"]P_^X"
+STRING_BODY = r"[^\x07\x18\x1a\x1b]*"  # BEL, CAN, SUB and ESC each end it.
 SEQUENCE = (
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]"
-    rf"|[\]P_^X]{STRING_BODY}(?:\x07|\x1b\\)?"
-    r"|[ -/]*[0-~])"
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]"  # CSI, such as ESC [ 1 m
+    rf"|[\]P_^X]{STRING_BODY}(?:\x07|\x1b\\)?"  # a string, such as ESC ] 0 ; title BEL
+    r"|[ -/]*[0-~])"  # a short one, such as ESC 7
 )
+# The same three kinds, when their end has not come yet.
 UNFINISHED = re.compile(rf"\x1b(?:\[[0-?]*[ -/]*|[\]P_^X]{STRING_BODY}\x1b?|[ -/]*)".encode())
+# The first bytes of a UTF-8 character, at the very end of the data.
 HALF_CHARACTER = re.compile(
     rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z"
 )
@@ -455,10 +537,10 @@ def complete_length(data: bytes) -> int:
 
 def parameters(text: str, count: int = 0, separator: str = ";") -> list[int]:
     """At least count numbers. A missing or malformed one is 0."""
-    numbers = [
-        min(int(part.lstrip("0")[:6] or 0), PARAMETER_LIMIT) if part.isdecimal() else 0
-        for part in text.split(separator)[:32]
-    ]
+    numbers = []
+    for part in text.split(separator)[:PARAMETER_COUNT_LIMIT]:
+        digits = part.lstrip("0")[:6] if part.isdecimal() else ""
+        numbers.append(min(int(digits or 0), PARAMETER_LIMIT))
     return numbers + [0] * (count - len(numbers))
 
 
@@ -485,7 +567,7 @@ class Cutter:
         length = complete_length(data)
         self.unfinished = data[length:]
         if len(self.unfinished) > UNFINISHED_LIMIT:
-            self.in_long_string = self.unfinished[1] in b"]P_^X"
+            self.in_long_string = self.unfinished[1] in STRING_OPENERS
             string_start = self.unfinished.removesuffix(ESC)
             self.unfinished = self.unfinished[len(string_start) :]
         return string_end, data[:length], string_start
@@ -494,11 +576,11 @@ class Cutter:
 # ==== Keys ========================================================================================
 # In: the terminal's input, cut anywhere, and the time. Out: named events that keep their bytes.
 
-PASTE_START = b"\x1b[200~"
+PASTE_START = b"\x1b[200~"  # With bracketed paste switched on, these two surround each paste.
 PASTE_END = b"\x1b[201~"
 REPLY_LIMIT = 1024 * 1024
 KEYSTROKE_BYTES = 32
-FOCUS_IN = b"\x1b[I"
+FOCUS_IN = b"\x1b[I"  # The terminal reports that its window has gained or lost the focus.
 FOCUS_OUT = b"\x1b[O"
 
 # Only silence tells a key from the start of a sequence. The longer the start, the less like a key.
@@ -506,7 +588,7 @@ ESC_WAIT_S = 0.025
 SLOW_ESC_WAIT_S = 0.1
 SEQUENCE_WAIT_S = 0.5
 ONE_PRESS_S = 0.005  # a terminal writes all the bytes of one key at once
-SEQUENCE_OPENERS = b"[O]P_"
+SEQUENCE_OPENERS = b"[O]P_"  # After ESC, these begin a CSI, SS3, OSC, DCS or APC sequence.
 
 # A paste can lose its end. A slow link resumes one in bulk, so after a silence a few bytes are a
 # person's key.
@@ -514,6 +596,7 @@ PASTE_STALL_S = 0.5
 PASTE_STALL_BEFORE_ESC_S = 0.1
 PASTE_WAIT_S = 30.0
 
+# The bits by which a key's sequence tells which modifiers were held.
 SHIFT = 1
 ALT = 2
 CTRL = 4
@@ -533,17 +616,20 @@ LEGACY_MOUSE_OFFSET = 32
 
 ARROWS = ("up", "down", "right", "left")
 FUNCTION_KEYS = [f"f{number}" for number in range(1, 13)]
+# Keys by the last letter of their sequence, as in ESC [ A, and by its number, as in ESC [ 3 ~.
 LETTER_KEYS = dict(zip("ABCDHFPQRSM", [*ARROWS, "home", "end", *FUNCTION_KEYS[:4], "enter"]))
 TILDE_KEYS = {
     **dict(enumerate(["home", "insert", "delete", "end", "pageup", "pagedown", "home", "end"], 1)),
     **dict(zip([11, 12, 13, 14, 15, 17, 18, 19, 20, 21, 23, 24], FUNCTION_KEYS)),
 }
 KEYPAD = "left right up down pageup pagedown home end insert delete".split()
+# Keys by their code. Kitty's protocol gives the keypad and the modifier keys codes from 57344 on.
 CODE_KEYS = {
     **{8: "backspace", 9: "tab", 13: "enter", 27: "escape", 32: "space", 127: "backspace"},
     **dict(enumerate([*"0123456789./*-+", "enter", "=", ",", *KEYPAD], 57399)),
     **dict.fromkeys([*range(57358, 57361), *range(57441, 57455)], "modifier"),
 }
+# What to send for a key, where every terminal sends the same.
 COMMON_KEYS = {
     **{name: f"\x1b[{code}~" for code, name in TILDE_KEYS.items()},
     **{name: f"\x1b[{letter}" for letter, name in zip("ABCDHF", [*ARROWS, "home", "end"])},
@@ -559,19 +645,25 @@ TWIN_KEYS = {"ctrl+alt+i": "alt+tab", "ctrl+alt+m": "alt+enter", "ctrl+alt+[": "
 
 TYPED_TEXT = re.compile(rb"[^\x00-\x1f\x7f]+")
 INPUT_CSI = re.compile(rb"\x1b\[([0-?]{0,200})([ -/]{0,2}[@-~])")
+# What a terminal sends in answer to a program's query. None of it is a key.
 CSI_REPLY = re.compile(
-    rb"\x1b\[(?:\?[\d;]*[cnuRS]|>[\d;]*[cm]|=[\d;]*c|\??[\d;]+\$y|[03]n|[\d;]+t|[IO])"
+    rb"\x1b\[(?:\?[\d;]*[cnuRS]"  # DA1, a private DSR, kitty's key flags, DECXCPR, XTSMGRAPHICS
+    rb"|>[\d;]*[cm]|=[\d;]*c"  # DA2, XTQMODKEYS, DA3
+    rb"|\??[\d;]+\$y"  # DECRPM, the state of a mode
+    rb"|[03]n|[\d;]+t|[IO])"  # DSR, XTWINOPS (a size), a change of focus
 )
+# Answers that are strings: OSC (a colour, a title), DCS (a version, a setting), kitty's graphics.
 STRING_OPENER = rb"\x1b(?:\](?:\d{1,5};|[lL])|P(?:[>!]\||[01][+$]r)|_G)[^\x00-\x1f\x7f]*"
 STRING_REPLY = re.compile(rb"%s\x1b\\|(?=\x1b\]\d)%s\x07" % (STRING_OPENER, STRING_OPENER))
+# The start of any of the sequences here, which more input may complete.
 UNFINISHED_INPUT = re.compile(
     rb"\x1b(?:\[[0-?]{0,200}[ -/]{0,2}|\[M[ -\xff]{0,2}|O|\]\d{0,5}|P(?:[>!]|[01][+$]?)?|_)?|"
     + STRING_OPENER
     + rb"\x1b?"
 )
-LEGACY_MOUSE = re.compile(rb"\x1b\[M[ -\xff]{3}")
-SS3_KEY = re.compile(rb"\x1bO[A-DHFMP-S]")
-ALT_KEY = re.compile(rb"\x1b(?:[\xc2-\xf4][\x80-\xbf]{1,3}|[^\x1b])")
+LEGACY_MOUSE = re.compile(rb"\x1b\[M[ -\xff]{3}")  # X10: the button, the column and the row
+SS3_KEY = re.compile(rb"\x1bO[A-DHFMP-S]")  # arrows and F1 to F4, in application mode
+ALT_KEY = re.compile(rb"\x1b(?:[\xc2-\xf4][\x80-\xbf]{1,3}|[^\x1b])")  # ESC, then a character
 
 
 class Kind(enum.Enum):
@@ -686,18 +778,20 @@ def mouse_event(raw: bytes, code: int, x: int, y: int, released: bool) -> Event:
 def csi_event(raw: bytes, fields: str, final: str) -> Event:
     if CSI_REPLY.fullmatch(raw):
         return Event(Kind.REPLY, raw)
-    if final == "R" and re.fullmatch(r"\d+;\d+", fields):
+    if final == "R" and re.fullmatch(r"\d+;\d+", fields):  # CPR, the cursor's position
         y, x = parameters(fields)
         return Event(Kind.REPLY, raw, "position", x=x - 1, y=y - 1)
-    if fields.startswith("<") and final in "Mm":
+    if fields.startswith("<") and final in "Mm":  # an SGR mouse report; "m" is a release
         button, x, y = parameters(fields[1:], 3)[:3]
         return mouse_event(raw, button, x, y, released=final == "m")
     first, second, third = padded(fields.split(";"), 3)
     modifiers, phase = parameters(second, 2, ":")[:2]
     modifiers = max(0, modifiers - 1)
     text = ""
-    if final == "u" or (final, first) == ("~", "27"):
-        name, text = coded_key((first if final == "u" else third).split(":"), modifiers)
+    if final == "u":  # kitty's protocol: CSI code ; modifiers u
+        name, text = coded_key(first.split(":"), modifiers)
+    elif (final, first) == ("~", "27"):  # xterm's modifyOtherKeys: CSI 27 ; modifiers ; code ~
+        name, text = coded_key(third.split(":"), modifiers)
     elif final == "~":
         name = key_name(TILDE_KEYS.get(parameters(first)[0], "unknown"), modifiers)
     elif final == "Z":
@@ -705,7 +799,8 @@ def csi_event(raw: bytes, fields: str, final: str) -> Event:
     else:
         name = key_name(LETTER_KEYS.get(final, "unknown"), modifiers)
     # A modifier on its own types nothing, so it is treated as a release is.
-    kind = Kind.RELEASE if phase == RELEASE_PHASE or name.endswith("modifier") else Kind.KEY
+    is_release = phase == RELEASE_PHASE or name.endswith("modifier")
+    kind = Kind.RELEASE if is_release else Kind.KEY
     return Event(kind, raw, name, text, repeat=phase == REPEAT_PHASE)
 
 
@@ -780,7 +875,9 @@ class InputDecoder:
             return False
         if len(data) > KEYSTROKE_BYTES and not data.startswith(PASTE_START):
             return silence >= PASTE_WAIT_S
-        return silence >= (PASTE_STALL_BEFORE_ESC_S if data.startswith(ESC) else PASTE_STALL_S)
+        if data.startswith(ESC):
+            return silence >= PASTE_STALL_BEFORE_ESC_S
+        return silence >= PASTE_STALL_S
 
     def _split(self, data: bytes, timed_out: bool) -> list[Event]:
         half = None if timed_out else HALF_CHARACTER.search(data, max(0, len(data) - 3))
@@ -832,31 +929,81 @@ class InputDecoder:
 # Where terminals differ, this follows tmux. No agent needs tab stops, origin or insert mode.
 
 TOKEN = re.compile(rf"({SEQUENCE}|\r\n|[\x00-\x1f\x7f-\x9f])")
+# Latin text, punctuation, arrows, box drawing and braille: each of these takes exactly one cell.
 NARROW_TEXT = re.compile("[ -\u02ff\u2010-\u2027\u2190-\u2319\u2500-\u25fc\u2800-\u28ff]*")
+# What letters stand for once a program has chosen the DEC line-drawing character set.
 LINE_DRAWING = str.maketrans("`afgjklmnopqrstuvwxyz{|}~", "◆▒°±┘┐┌└┼⎺⎻─⎼⎽├┤┴┬│≤≥π≠£·")
-ALTERNATE_MODES = (47, 1047, 1049)
-SAVING_ALTERNATE_MODE = 1049
-AUTOWRAP_MODE = 7
+ALTERNATE_MODES = (47, 1047, 1049)  # Each switches to the alternate screen.
+SAVING_ALTERNATE_MODE = 1049  # This one saves the cursor too.
+AUTOWRAP_MODE = 7  # DECAWM
 TAB_STOP_EVERY = 8
+LINK_START = "\x1b]8;"  # OSC 8, a hyperlink
 LINK_END = "\x1b]8;;\x1b\\"
+CSI = "\x1b["
+# The last character of a CSI sequence says what it does. Screen.COUNTED has more of them.
+SET_MODE = "h"  # DECSET
+RESET_MODE = "l"  # DECRST
+SET_STYLE = "m"  # SGR
+ERASE_IN_DISPLAY = "J"  # ED
+ERASE_IN_LINE = "K"  # EL
+SET_REGION = "r"  # DECSTBM, the rows that scroll
+MOVE_TO_CELL = ("H", "f")  # CUP and HVP
+MOVE_TO_ROW = "d"  # VPA
+MOVE_DOWN_FREELY = "e"  # VPR
+# What the number of an ED or an EL sequence erases.
+AFTER_CURSOR, BEFORE_CURSOR, EVERYTHING, SCROLLBACK = range(4)
+
+SAVE = "\x1b7"  # DECSC saves the cursor and its pen, in a slot that holds only one.
+RESTORE = "\x1b8"  # DECRC
+ERASE_ROW = "\x1b[2K"  # EL 2
+SHIFT_IN = "\x0f"  # SI chooses the character set G0, and SO chooses G1.
+SHIFT_OUT = "\x0e"
+
 CELL_LIMIT = 32  # characters in one cell, combining marks included
 CACHED_TOKENS = 8192
 CACHED_TOKEN_LENGTH = 64
 LINK_LIMIT = 2100
 SCROLLED_OFF_LIMIT = 300  # rows
-DIM_PEN = r"(1;)?2\b"
+DIM_PEN = r"(1;)?2\b"  # SGR 2, perhaps after bold
 
+# SGR codes that replace each other share a slot. The slots 38 and 48 are the two colours.
 SGR_SLOTS = {
     **{code: code for code in (1, 2, 3, 4, 5, 7, 8, 9, 53, 58)},
     **{6: 5, 21: 4},
     **dict.fromkeys([*range(30, 39), *range(90, 98)], 38),
     **dict.fromkeys([*range(40, 49), *range(100, 108)], 48),
 }
+# The codes that switch something off, and the slots that each clears.
 SGR_ENDS = {
     **{22: (1, 2), 23: (3,), 24: (4,), 25: (5,), 27: (7,), 28: (8,), 29: (9,)},
     **{39: (38,), 49: (48,), 55: (53,), 59: (58,)},
 }
 SGR_ITEM = re.compile(r"(?:^|;)([345]8;5;\d*|[345]8;2;\d*;\d*;\d*|[\d:]*)")
+
+
+def cursor_to(row: int, column: int) -> str:
+    """CUP. Like the functions below, it counts rows and columns from 1."""
+    return f"\x1b[{row};{column}H"
+
+
+def cursor_to_row(row: int) -> str:
+    """CUP, to the row's first column."""
+    return f"\x1b[{row}H"
+
+
+def cursor_to_column(column: int) -> str:
+    """CHA."""
+    return f"\x1b[{column}G"
+
+
+def cursor_up(count: int) -> str:
+    """CUU. It stops at the top of the scroll region."""
+    return f"\x1b[{count}A"
+
+
+def cursor_down(count: int) -> str:
+    """CUD. It stops at the bottom of the scroll region, and never scrolls."""
+    return f"\x1b[{count}B"
 
 
 @functools.lru_cache(maxsize=CACHED_TOKENS)
@@ -1026,7 +1173,7 @@ class Screen:
         return "".join(parts) + change_pen(last_pen, "")
 
     def redraw(self) -> str:
-        return "".join(f"\x1b[{y + 1}H\x1b[2K{self.styled(y)}" for y in range(self.rows))
+        return "".join(cursor_to_row(y + 1) + ERASE_ROW + self.styled(y) for y in range(self.rows))
 
     def position(self) -> tuple[int, int]:
         """The cursor's row and column, counted from 1."""
@@ -1034,7 +1181,7 @@ class Screen:
 
     def cursor(self) -> str:
         """Puts the cursor, the pen and the character sets as they are here."""
-        move = "\x1b[{};{}H".format(*self.position())
+        move = cursor_to(*self.position())
         return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
 
     def cursor_from_saved(self) -> str:
@@ -1042,19 +1189,20 @@ class Screen:
         down = self._lowest - self._saved.y
         up = self._lowest - self.y
         right = self.x - self._saved.x
-        move = "\x1b8"
+        move = RESTORE
         if down > 0:  # This stops at the margin, as the agent's line feeds did.
-            move += f"\x1b[{down}B"
+            move += cursor_down(down)
         if up > 0:
-            move += f"\x1b[{up}A"
+            move += cursor_up(up)
         if down or up or right < 0:
-            move += f"\x1b[{min(self.x + 1, self.columns)}G"
+            move += cursor_to_column(min(self.x + 1, self.columns))
         elif right:
-            move += f"\x1b[{right}C"
+            move += f"\x1b[{right}C"  # CUF, forward
         return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
 
     def charsets(self) -> str:
-        return "\x1b({}\x1b){}".format(*self._charsets) + "\x0f\x0e"[self._shift]
+        designate_both = "\x1b({}\x1b){}".format(*self._charsets)  # SCS, for G0 and G1
+        return designate_both + (SHIFT_OUT if self._shift else SHIFT_IN)
 
     def rewrap(self) -> str:
         """Any move loses a pending wrap. Printing the last cell again brings it back."""
@@ -1063,7 +1211,8 @@ class Screen:
         chars = self._chars[self.y]
         x = self.columns - (1 if chars[-1] else 2)
         pen = self._pens[self.y][x]
-        return f"\x1b[{x + 1}G{change_pen(self.pen, pen)}{chars[x]}{change_pen(pen, self.pen)}"
+        last_cell = change_pen(self.pen, pen) + chars[x] + change_pen(pen, self.pen)
+        return cursor_to_column(x + 1) + last_cell
 
     # ---- Parsing
 
@@ -1090,24 +1239,28 @@ class Screen:
         bind = functools.partial
         if token in self.CONTROLS:
             return bind(self.CONTROLS[token], self)
-        if token.startswith("\x1b]8;"):
+        if token.startswith(LINK_START):
             return bind(self._set_link, token)
-        if len(token) == 3 and token[1] in "()":
+        if len(token) == 3 and token[1] in "()":  # SCS chooses a character set.
             return bind(self._designate, "()".index(token[1]), token[2])
         fields = token[2:-1]
         final = token[-1:]
-        if token.startswith("\x1b[?") and final in "hl":
-            return bind(self._set_private_modes, parameters(fields[1:]), final == "h")
-        if token.startswith("\x1b[") and not fields.strip("0123456789;:"):
-            if final == "m":
+        if token.startswith(f"{CSI}?") and final in (SET_MODE, RESET_MODE):
+            return bind(self._set_private_modes, parameters(fields[1:]), final == SET_MODE)
+        if token.startswith(CSI) and not fields.strip("0123456789;:"):
+            if final == SET_STYLE:
                 return bind(self._set_style, fields[:256])
             first, second = parameters(fields, 2)[:2]
             if final in self.COUNTED:
                 return bind(self.COUNTED[final], self, first or 1)
-            if final in "JK":
-                return bind(self._erase_in_line if final == "K" else self._erase_in_display, first)
-            if final in "Hfr":
-                return bind(self._set_region if final == "r" else self._move, first, second)
+            if final == ERASE_IN_LINE:
+                return bind(self._erase_in_line, first)
+            if final == ERASE_IN_DISPLAY:
+                return bind(self._erase_in_display, first)
+            if final == SET_REGION:
+                return bind(self._set_region, first, second)
+            if final in MOVE_TO_CELL:
+                return bind(self._move, first, second)
         return lambda: None
 
     # ---- Text
@@ -1196,9 +1349,8 @@ class Screen:
 
     def _move(self, row: int, column: int) -> None:
         self.is_placed = True
-        y = row - 1 if row else 0
-        self.y = y if y < self.rows else self.rows - 1
-        self.x = (column - 1 if column <= self.columns else self.columns - 1) if column else 0
+        self.y = min(row or 1, self.rows) - 1
+        self.x = min(column or 1, self.columns) - 1
 
     def _to_row(self, row: int) -> None:
         self.is_placed = True
@@ -1208,12 +1360,14 @@ class Screen:
         self.x = min(column, self.columns) - 1
 
     def _up(self, count: int) -> None:
-        self.place(max(self.y - count, self.top if self.y >= self.top else 0), self.x)
+        highest = self.top if self.y >= self.top else 0
+        self.place(max(self.y - count, highest), self.x)
 
     def _down(self, count: int) -> None:
         if self.y > self.bottom and self.y + count >= self.rows:
             self.overshot = True
-        self.place(min(self.y + count, self.bottom if self.y <= self.bottom else self.rows), self.x)
+        lowest = self.bottom if self.y <= self.bottom else self.rows
+        self.place(min(self.y + count, lowest), self.x)
         self._lowest = max(self._lowest, self.y)
 
     def _right(self, count: int) -> None:
@@ -1327,18 +1481,23 @@ class Screen:
         self._pens[self.y][start:end] = [self._background] * (end - start)
 
     def _erase_in_line(self, which: int) -> None:
-        if which <= 2:
-            end = min(self.x + 1, self.columns) if which == 1 else self.columns
-            self._erase(0 if which else self.x, end)
+        if which == AFTER_CURSOR:
+            self._erase(self.x, self.columns)
+        elif which == BEFORE_CURSOR:
+            self._erase(0, min(self.x + 1, self.columns))
+        elif which == EVERYTHING:
+            self._erase(0, self.columns)
 
     def _erase_in_display(self, which: int) -> None:
-        if which == 2 or (which == self.y == self.x == 0):
+        is_from_the_start = which == AFTER_CURSOR and self.y == self.x == 0
+        if which == EVERYTHING or is_from_the_start:
             self._clear()
-        elif which == 3:
+        elif which == SCROLLBACK:
             self._scrolled_off.clear()
-        elif which < 2:
+        elif which in (AFTER_CURSOR, BEFORE_CURSOR):
             self._erase_in_line(which)
-            for y in range(self.y) if which else range(self.y + 1, self.rows):
+            other_rows = range(self.y) if which == BEFORE_CURSOR else range(self.y + 1, self.rows)
+            for y in other_rows:
                 self._remove_row(y, y)
 
     # ---- Modes
@@ -1367,25 +1526,46 @@ class Screen:
             self._main = None
 
     CONTROLS: Mapping[str, Callable[[Screen], None]] = {
-        **dict.fromkeys(["\n", "\v", "\f", "\x1bD"], _line_feed),
-        **dict.fromkeys(["\r\n", "\x1bE"], _new_line),
-        **dict.fromkeys(["\x1b7", "\x1b[s"], _save),
-        **dict.fromkeys(["\x1b8", "\x1b[u"], _restore),
-        "\r": _return,
-        "\b": _left,
-        "\t": _tab,
-        "\x0e": functools.partial(_shift_to, index=1),
-        "\x0f": functools.partial(_shift_to, index=0),
-        "\x1bM": _reverse_feed,
-        "\x1bc": _reset,
-        "\x1b[!p": _soft_reset,
+        "\n": _line_feed,  # LF
+        "\v": _line_feed,  # VT
+        "\f": _line_feed,  # FF
+        "\x1bD": _line_feed,  # IND
+        "\r\n": _new_line,  # The pair is so common that it is one token.
+        "\x1bE": _new_line,  # NEL
+        SAVE: _save,
+        "\x1b[s": _save,  # SCOSC
+        RESTORE: _restore,
+        "\x1b[u": _restore,  # SCORC
+        "\r": _return,  # CR
+        "\b": _left,  # BS
+        "\t": _tab,  # HT
+        SHIFT_OUT: functools.partial(_shift_to, index=1),
+        SHIFT_IN: functools.partial(_shift_to, index=0),
+        "\x1bM": _reverse_feed,  # RI
+        "\x1bc": _reset,  # RIS
+        "\x1b[!p": _soft_reset,  # DECSTR
     }
-    # The CSI sequences whose number defaults to 1, by their last letter.
+    # The CSI sequences whose number defaults to 1, by their last character.
     COUNTED: Mapping[str, Callable[[Screen, int], None]] = {
-        **{"A": _up, "B": _down, "C": _right, "D": _left, "E": _next_line, "F": _previous_line},
-        **{"G": _to_column, "`": _to_column, "d": _to_row, "e": _down, "Z": _back_tab},
-        **{"L": _insert_rows, "M": _delete_rows, "S": _scroll_up, "T": _scroll_down},
-        **{"@": _insert_cells, "P": _delete_cells, "X": _erase_cells, "b": _repeat},
+        "A": _up,  # CUU
+        "B": _down,  # CUD
+        "C": _right,  # CUF
+        "D": _left,  # CUB
+        "E": _next_line,  # CNL
+        "F": _previous_line,  # CPL
+        "G": _to_column,  # CHA
+        "`": _to_column,  # HPA
+        MOVE_TO_ROW: _to_row,
+        MOVE_DOWN_FREELY: _down,
+        "Z": _back_tab,  # CBT
+        "L": _insert_rows,  # IL
+        "M": _delete_rows,  # DL
+        "S": _scroll_up,  # SU
+        "T": _scroll_down,  # SD
+        "@": _insert_cells,  # ICH
+        "P": _delete_cells,  # DCH
+        "X": _erase_cells,  # ECH
+        "b": _repeat,  # REP
     }
 
 
@@ -1449,43 +1629,77 @@ class Mirror:
 # ==== Painting ====================================================================================
 # In: rows of spans, and the modes that the agent switches. Out: text for this kind of terminal.
 
-COLUMN_MODE = 3
-ORIGIN_MODE = 6
-CURSOR_MODE = 25
+# Private modes, which a program switches with CSI ? number h, and CSI ? number l.
+APPLICATION_CURSOR_MODE = 1  # DECCKM
+COLUMN_MODE = 3  # DECCOLM. Switching it clears the screen and the scroll region.
+REVERSE_VIDEO_MODE = 5  # DECSCNM
+ORIGIN_MODE = 6  # DECOM
+CURSOR_MODE = 25  # DECTCEM. The cursor is visible.
+APPLICATION_KEYPAD_MODE = 66  # DECNKM
+FOCUS_REPORTS_MODE = 1004
 PIXEL_MOUSE_MODE = 1016
-PASTE_MODE = 2004
-SYNC_MODE = 2026
+PASTE_MODE = 2004  # bracketed paste
+SYNC_MODE = 2026  # While it is on, the terminal collects one frame, and shows none of it.
+THEME_REPORTS_MODE = 2031
+SIZE_REPORTS_MODE = 2048
+# The first four choose which mouse events are reported, and the others how they are encoded.
 MOUSE_MODES = (9, 1000, 1002, 1003, 1005, 1006, 1015, PIXEL_MOUSE_MODE)
 # The modes that a program can leave a terminal broken in, each as a shell expects to find it.
 RESTING_MODES = {
-    **dict.fromkeys([1, 5, ORIGIN_MODE, 66, *MOUSE_MODES, 1004, 2031, 2048], False),
-    **{PASTE_MODE: False, SYNC_MODE: False, AUTOWRAP_MODE: True, CURSOR_MODE: True},
+    APPLICATION_CURSOR_MODE: False,
+    REVERSE_VIDEO_MODE: False,
+    ORIGIN_MODE: False,
+    APPLICATION_KEYPAD_MODE: False,
+    **dict.fromkeys(MOUSE_MODES, False),
+    FOCUS_REPORTS_MODE: False,
+    THEME_REPORTS_MODE: False,
+    SIZE_REPORTS_MODE: False,
+    PASTE_MODE: False,
+    SYNC_MODE: False,
+    AUTOWRAP_MODE: True,
+    CURSOR_MODE: True,
 }
 # Other lasting switches: how a sequence that sets one ends, and the sequence that undoes it.
-SWITCHES = {b"m": b"\x1b[>4m", b"q": b"\x1b[0 q", b"=": b"\x1b>", b"u": b"\x1b[=0u"}
+SWITCHES = {
+    b"m": b"\x1b[>4m",  # XTMODKEYS, xterm's encoding of keys
+    b"q": b"\x1b[0 q",  # DECSCUSR, the cursor's shape
+    b"=": b"\x1b>",  # DECKPAM, the keypad's mode
+    b"u": b"\x1b[=0u",  # the flags of kitty's encoding of keys
+}
+# Those flags also have a stack, one for each screen. CSI > flags u pushes, and CSI < count u pops.
+PUSH_KEY_FLAGS = b"\x1b[>"
+POP_KEY_FLAGS = b"\x1b[<"
 KEY_FLAGS_DEPTH = 64
 PASTE_MODE_ON = b"\x1b[?2004h"
 PASTE_MODE_OFF = b"\x1b[?2004l"
+PLAIN_STYLE = "\x1b[m"  # SGR 0
+ERASE_TO_END_OF_ROW = "\x1b[K"  # EL 0
+ERASE_TO_END_OF_SCREEN = "\x1b[J"  # ED 0
 
 
 def set_mode(mode: int, on: bool) -> str:
-    return f"\x1b[?{mode}{'h' if on else 'l'}"
+    return f"{CSI}?{mode}{SET_MODE if on else RESET_MODE}"
+
+
+def pop_key_flags(count: int) -> str:
+    return f"{POP_KEY_FLAGS.decode()}{count}u" if count else ""
 
 
 def fresh_row(y: int) -> str:
-    return f"\x1b[{y + 1}H\x1b[m\x1b[K"
+    """Goes to the row with this index, and erases it."""
+    return cursor_to_row(y + 1) + PLAIN_STYLE + ERASE_TO_END_OF_ROW
 
 
 class Painter:
     """Owns this terminal's styles, which it has from curses' terminfo layer."""
 
-    # Many entries lack the second, and without it struck words would read as meant.
+    # These serve where terminfo has no code. Without "struck", deleted words would read as meant.
     ANSI = {"reverse": "\x1b[7m", "struck": "\x1b[9m"}
     CAPABILITIES = {
         **{"bold": "bold", "dim": "dim", "italic": "sitm", "reverse": "rev"},
         **{"underline": "smul", "alternate screen": "smcup"},
     }
-    # Of 8 colours, and of 256. The latter are middle tones, which read on white and on black.
+    # Each colour's number among 8, and among 256. The latter read well on both white and black.
     COLOURS = {
         "red": (1, 160),
         "green": (2, 28),
@@ -1494,6 +1708,7 @@ class Painter:
         "cyan": (6, 30),
         "violet": (5, 134),
     }
+    # What stands in for our symbols where the locale is not UTF-8.
     ASCII = str.maketrans(
         {
             **dict(zip("─│┼·•◦▪…↑↓→↵▸✓✗⊘–●○‹›", "-|+-*-+~^v>$>+x#-*o<>")),
@@ -1532,7 +1747,8 @@ class Painter:
             elif set_colour := curses.tigetstr("setaf"):
                 codes[name] = curses.tparm(set_colour, of_8)
         known = {name: code.decode("latin-1") for name, code in codes.items() if code}
-        return {name: re.sub(r"\$<[\d.*/]+>", "", code) for name, code in known.items()}
+        delay = r"\$<[\d.*/]+>"  # terminfo's request for padding, which a terminal would print
+        return {name: re.sub(delay, "", code) for name, code in known.items()}
 
     def render(self, row: Row, room: int) -> str:
         """The one way by which our text reaches the terminal, so it is made safe here."""
@@ -1546,7 +1762,7 @@ class Painter:
                 text = text.translate(self.ASCII)
                 text = "".join(char if char.isascii() else "?" * cells(char) for char in text)
             codes = "".join(self._styles.get(name, "") for name in style.split())
-            parts.append(f"{codes}{text}\x1b[m" if codes and text else text)
+            parts.append(codes + text + PLAIN_STYLE if codes and text else text)
         return "".join(parts)
 
 
@@ -1571,14 +1787,16 @@ class Modes:
 
     def note(self, sequence: bytes) -> None:
         stack = self._alternate_key_flags if self.alternate else self._main_key_flags
-        if sequence.startswith(b"\x1b[>") and sequence.endswith(b"u"):
+        if sequence.startswith(PUSH_KEY_FLAGS) and sequence.endswith(b"u"):
             stack.append(sequence)
-        elif sequence.startswith(b"\x1b[<"):
+        elif sequence.startswith(POP_KEY_FLAGS):
             count = parameters(sequence[3:-1].decode())[0] or 1
             for _ in range(min(len(stack), count)):
                 stack.pop()
-        elif sequence in (*SWITCHES.values(), b"\x1b[>4;0m"):
-            self._switches.pop(b"=" if sequence == b"\x1b>" else sequence[-1:], None)
+        elif sequence == SWITCHES[b"="]:  # Only this switch is undone by another last character.
+            self._switches.pop(b"=", None)
+        elif sequence in (*SWITCHES.values(), b"\x1b[>4;0m"):  # XTMODKEYS has two ways to say off.
+            self._switches.pop(sequence[-1:], None)
         else:
             self._switches[sequence[-1:]] = sequence
 
@@ -1600,15 +1818,12 @@ class Modes:
         return [mode for mode, on in self.private.items() if on != RESTING_MODES[mode]]
 
     def undo(self) -> str:
-        def pop(stack: deque[bytes]) -> str:
-            return f"\x1b[<{len(stack)}u" if stack else ""
-
         leave = ""
         if self.alternate:
-            leave = pop(self._alternate_key_flags) + set_mode(self.alternate, False)
+            leave = pop_key_flags(len(self._alternate_key_flags)) + set_mode(self.alternate, False)
         modes = "".join(set_mode(mode, RESTING_MODES[mode]) for mode in self._changed())
         switches = b"".join(SWITCHES[key] for key in self._switches).decode()
-        return leave + pop(self._main_key_flags) + modes + switches
+        return leave + pop_key_flags(len(self._main_key_flags)) + modes + switches
 
     def redo(self) -> str:
         enter = ""
@@ -1621,8 +1836,26 @@ class Modes:
 
 # ==== Display =====================================================================================
 # In: the agent's output, our row and overlay, and the time. Out: the bytes for the terminal.
-# The agent's bytes pass unchanged, except those that would reach the reserved row. We never ask
-# the terminal anything, since a late answer would land at the shell's prompt.
+#
+# tmux parses all output into a grid, and draws that grid. We do not: the agent's bytes go to the
+# terminal as they came, so scrollback, links and images work as without us, and output stays fast.
+# Three things keep the last row ours all the same:
+#
+# - The agent's pty is one row shorter than the terminal, so it does not know of that row.
+# - A scroll region ends above the row, so line feeds scroll the others and leave it alone.
+# - OutputFilter mends the few sequences that would still reach it. One regular expression finds
+#   them, and no other Python runs per sequence.
+#
+# For example, in a terminal of 30 rows the agent sends CSI r, to scroll "the whole screen". That
+# would take in our row, so OutputFilter sends CSI 1;29 r in its place. Then the lock shuts, and
+# Display.draw waits for the end of the agent's frame. BannerRow saves the cursor, goes to row 30,
+# writes the banner, and restores the cursor. The agent notices nothing.
+#
+# An overlay, such as the side chat, needs the whole screen. Cover then holds the agent's output
+# back, and replays it when the overlay closes, so the screen and the scrollback end up exact.
+#
+# We never ask the terminal anything, not even where the cursor is, since a late answer would land
+# at the shell's prompt. What we need to know of the screen comes from the Mirror.
 
 FRAME_EVERY_S = 0.05
 OVERLAY_FRAME_EVERY_S = 0.025
@@ -1630,40 +1863,55 @@ FRAME_PATIENCE_S = 0.5  # for the agent to finish its own frame
 SILENCE_S = 0.25  # After this long, none of the agent's lines is still on its way.
 RESIZE_QUIET_S = 0.35  # tmux tells of a new size up to 0.25 s late.
 REPAIR_LAG_LIMIT = 1024  # bytes by which the mirror may lag, for a line to be protected
-SLIP_REACH = 4096
-CATCH_UP_LIMIT = 2 * SLICE_BYTES
-REPLAY_LIMIT = 2 * 1024 * 1024
+SLIP_REACH = 4096  # bytes of a chunk that are searched for a place to slip the banner in
+CATCH_UP_LIMIT = 2 * SLICE_BYTES  # A frame of ours waits while the mirror lags by more.
+REPLAY_LIMIT = 2 * 1024 * 1024  # bytes that are held back under an overlay
 OUTPUT_QUEUE_LIMIT = 256 * 1024  # Past these two, System stops reading from the other side.
 INPUT_QUEUE_LIMIT = 1024 * 1024
-LARGEST_SIDE = 2000
+LARGEST_SIDE = 2000  # A terminal that reports more rows or columns is not believed.
 SMALLEST_WITH_BANNER = 3  # A scroll region needs two rows.
 TITLE_CELLS = 60
 
-SAVE = "\x1b7"
-RESTORE = "\x1b8"
-FULL_REGION = f"{SAVE}\x1b[r{RESTORE}"
-PLAIN_TEXT = "\x1b[?6l\x1b(B\x0f\x1b[m"
-RESTING_PEN = "\x1b[4l\x1b(B\x0f\x1b[m"
-PUSH_TITLE = b"\x1b[22;2t"
+RESET_REGION = "\x1b[r"  # DECSTBM with no rows. It also moves the cursor home.
+FULL_REGION = SAVE + RESET_REGION + RESTORE
+TO_THE_BOTTOM = cursor_down(2000)
+INDEX = "\x1bD"  # IND: one row down, scrolling if need be, in the same column
+ASCII_LETTERS = "\x1b(B" + SHIFT_IN  # It ends the line-drawing character set.
+PLAIN_TEXT = set_mode(ORIGIN_MODE, False) + ASCII_LETTERS + PLAIN_STYLE
+RESTING_PEN = "\x1b[4l" + ASCII_LETTERS + PLAIN_STYLE  # The first switches IRM, inserting, off.
+OSC = b"\x1b]"
+BEL = b"\x07"
+SET_TITLES = (b"\x1b]0;", b"\x1b]2;")  # OSC 0 sets the icon's name too.
+PUSH_TITLE = b"\x1b[22;2t"  # XTWINOPS
 POP_TITLE = b"\x1b]2;\x07\x1b[23;2t"  # A terminal with no stack is left with its default title.
 SYNC_END = b"\x1b[?2026l"  # It ends a frame.
-ASK_POSITION = b"\x1b[6n"
-STATUS_QUERY = b"\x1b]7501;?"
-TMUX_PASSTHROUGH = b"\x1bPtmux;"
-RESTORES = (b"\x1b8", b"\x1b[u")
+ASK_POSITION = b"\x1b[6n"  # DSR 6
+STATUS_QUERY = b"\x1b]7501;?"  # "Do you take reports by OSC 7501?" The answer repeats it.
+TMUX_PASSTHROUGH = b"\x1bPtmux;"  # A DCS that tmux hands to the terminal outside it.
+SAVES = (b"\x1b7", b"\x1b[s")  # DECSC and SCOSC
+RESTORES = (b"\x1b8", b"\x1b[u")  # DECRC and SCORC
+FULL_RESET = b"\x1bc"  # RIS
+SOFT_RESET = b"\x1b[!p"  # DECSTR
 # Kitty's flag 1 tells Shift+Enter from Enter, and flag 4 gives the Latin key on other layouts.
 OVERLAY_KEY_FLAGS = "\x1b[>5u"
-OVERLAY_MODES = (1002, 1006, PASTE_MODE)
-HIDE_IMAGES = "\x1b_Ga=d,d=a,q=2\x1b\\"
+OVERLAY_MODES = (1002, 1006, PASTE_MODE)  # The first two report the mouse's buttons and drags.
+KITTY_GRAPHICS = b"\x1b_G"
+HIDE_IMAGES = "\x1b_Ga=d,d=a,q=2\x1b\\"  # in that protocol
 
 # Sequences that draw nothing and must not wait for an overlay to close.
 URGENT = (
+    # Queries: DA, kitty's key flags, DSR, DECRQM, XTVERSION, XTQMODKEYS, XTWINOPS, XTSMGRAPHICS
     rb"\x1b(?:\[(?:[>=]?0?c|\?u|\??\d+n|\??\d+\$p|>0?q|\?4m|1[1345689]t|\?[\d;]+S)"
+    # OSC: a title, progress, the clipboard, a notification, a status report, a query for a colour
     rb"|\](?:(?:[012]|9|52|99|777|7501);[^\x07\x1b]*|[\d;]+\?[\d;?]*)(?:\x07|\x1b\\)"
+    # XTGETTCAP, DECRQSS, and the query of kitty's graphics
     rb"|(?:P[+$]q|_G[^\x1b;]*a=q)[^\x1b]*\x1b\\)"
 )
+# CUP, HVP, VPA, DECSTBM, DSR 6 and the alternate screen: the region must be set before any of them.
 NAMES_A_ROW = rb"\x1b\[(?:[\d;]*[Hfdr]|6n|\?(?:1049|1047|47)h)"
-FORGETS_THE_WRAP = rb"\r|\x1b\[[\d;]*H"
+FORGETS_THE_WRAP = rb"\r|\x1b\[[\d;]*H"  # CR and CUP. After these no wrap is pending.
+# XTWINOPS: 4 is the size in pixels, 8 and 9 are sizes in cells, and 48 has both.
+SIZE_REPORT = rb"\x1b\[(48|[489]);([\d;]+)t"
 
 
 class Size(NamedTuple):
@@ -1721,11 +1969,17 @@ def watched_sequences(rows: int) -> re.Pattern[bytes]:
         (
             rf"\x1b(?!\[(?:{'|'.join(harmless)}))"
             r"(?:\[(?:"
+            # CUP, HVP and VPA to a row below the agent's last
             rf"(?:{numbers_above(rows)})(?:;\d*)?[Hfd]"
+            # DECSTBM, ED, VPR, DSR 6, SCOSC and SCORC, DECSTR, DECSCUSR
             r"|\d*(?:;\d*)?r|[02]?J|\d*e|6n|[su]|!p|\d? q"
+            # DECSET and DECRST, DECSED, kitty's key flags, XTMODKEYS
             r"|\?(?:[\d;]+[hl]|[02]?J)|[<>=][\d;]*u|>4(?:;\d*)?m)"
+            # OSC: a title, a status report, progress, the start of a shell's prompt
             r"|\](?:[02];|7501;|9;4;|133;A)[^\x07\x1b]*(?:\x07|\x1b\\)"
+            # A status report that is wrapped for tmux
             r"|Ptmux;\x1b\x1b\]7501;[^\x07\x1b]*\x1b\x1b\\\x1b\\"
+            # DECSC, DECRC, RIS, DECKPAM, DECKPNM
             r"|[78c=>])"
         ).encode()
     )
@@ -1733,7 +1987,7 @@ def watched_sequences(rows: int) -> re.Pattern[bytes]:
 
 def make_room(rows_below: int) -> str:
     """Scrolls only if the agent's text reaches the last row."""
-    return "\x1bD" * (rows_below + 1) + f"\x1b[{rows_below + 1}A"
+    return INDEX * (rows_below + 1) + cursor_up(rows_below + 1)
 
 
 class CursorSlot:
@@ -1768,7 +2022,8 @@ class CursorSlot:
         """Writes text elsewhere, and puts the cursor back."""
         if self.is_the_agents:
             screen = self._mirror.current()
-            return text + (screen.cursor() if screen.is_placed else screen.cursor_from_saved())
+            way_back = screen.cursor() if screen.is_placed else screen.cursor_from_saved()
+            return text + way_back
         self.take()
         return SAVE + text + RESTORE
 
@@ -1819,7 +2074,7 @@ class BannerRow:
 
     def _set_region(self) -> str:
         top, bottom = self.region
-        return f"\x1b[{top + 1};{bottom + 1}r"
+        return f"{CSI}{top + 1};{bottom + 1}{SET_REGION}"
 
     def renew_region_after(self, sequence: str) -> str:
         self._slot.free()
@@ -1833,8 +2088,9 @@ class BannerRow:
         screen = self._mirror.current()
         self.has_region = True
         self._slot.free()
-        room = make_room(self._rows_below(screen) if rows_below is None else rows_below)
-        return room + self._slot.aside(self._set_region()) + screen.rewrap()
+        if rows_below is None:
+            rows_below = self._rows_below(screen)
+        return make_room(rows_below) + self._slot.aside(self._set_region()) + screen.rewrap()
 
     def release(self) -> str:
         self._slot.free()
@@ -1856,7 +2112,7 @@ class BannerRow:
         self.geometry = geometry
         self._wanted_row = None
         self._slot.free()
-        text = self._slot.aside("\x1b[r") if self.has_region else ""
+        text = self._slot.aside(RESET_REGION) if self.has_region else ""
         self.has_region = False
         if self.shown:
             text += self._erase_after_resize(screen, old, is_silent)
@@ -1870,27 +2126,32 @@ class BannerRow:
         return text
 
     def _erase_after_resize(self, screen: Screen, old: Geometry, is_silent: bool) -> str:
+        """Erases the old banner, which the terminal has moved or wrapped along with the text.
+
+        We do not know its row any more, only that it lies below all of the agent's text.
+        """
         below = self._rows_below(screen)
-        rewrapped = max(0, below - (screen.used_rows() - 1 - screen.y))
+        rewrapped = max(0, below - (screen.used_rows() - 1 - screen.y))  # rows gained by that text
         shown_width = width(without_sequences(self.shown))
         self.shown = ""
         if not old.reserves_a_row and screen.used_rows() == screen.rows:
             # It was the agent's row, which the agent now draws anew.
-            return self._slot.aside(f"\x1b[{LARGEST_SIDE}B\r\x1b[m\x1b[K")
+            return self._slot.aside(f"{TO_THE_BOTTOM}\r{PLAIN_STYLE}{ERASE_TO_END_OF_ROW}")
         text = ""
+        erase_below = f"\r{PLAIN_STYLE}{ERASE_TO_END_OF_SCREEN}"
         rows, columns = self.geometry.terminal[:2]
-        wrapped = 0 if self._modes.alternate else (shown_width - 1) // columns
+        wrapped = 0 if self._modes.alternate else (shown_width - 1) // columns  # and by the banner
         if wrapped and self._painter.is_vs_code and rows >= old.terminal.rows:
-            # It moves the cursor down for each row that wraps, even for one below the cursor.
-            text += f"\x1b[{wrapped}A" if is_silent else "\x1b[K"
+            # VS Code moves the cursor down for each row that wraps, even for one below the cursor.
+            text += cursor_up(wrapped) if is_silent else ERASE_TO_END_OF_ROW
         if is_silent and self._painter.is_kitty and not self._modes.alternate:
             scrolled = old.terminal.rows - rows + wrapped + rewrapped
             text += self._undo_kittys_scroll(screen, scrolled, wrapped, below)
         if is_silent and rewrapped and rows == old.terminal.rows:
             # Some terminals move the cursor as text below it wraps, but the banner stays last.
-            upwards = f"\x1b[{wrapped}A" if wrapped and self._painter.is_vs_code else ""
-            text += self._slot.aside(f"\x1b[{LARGEST_SIDE}B{upwards}\r\x1b[m\x1b[J")
-        return text + make_room(below) + self._slot.aside(f"\x1b[{below + 1}B\r\x1b[m\x1b[J")
+            upwards = cursor_up(wrapped) if wrapped and self._painter.is_vs_code else ""
+            text += self._slot.aside(TO_THE_BOTTOM + upwards + erase_below)
+        return text + make_room(below) + self._slot.aside(cursor_down(below + 1) + erase_below)
 
     @staticmethod
     def _undo_kittys_scroll(screen: Screen, scrolled: int, wrapped: int, below: int) -> str:
@@ -1899,8 +2160,8 @@ class BannerRow:
             return ""
         spare = screen.rows - screen.used_rows() + wrapped
         back = min(spare, scrolled)
-        unscroll = f"\x1b[{back}+T" if back else ""
-        return f"{unscroll}\x1b[{LARGEST_SIDE}B\x1b[{below + 1 + spare - back}A"
+        unscroll = f"{CSI}{back}+T" if back else ""  # kitty's own: it takes rows from scrollback.
+        return unscroll + TO_THE_BOTTOM + cursor_up(below + 1 + spare - back)
 
     def protect_line(self, text: bytes) -> bytes:
         """A resize drops our region before we hear of it, and the next line meets the banner."""
@@ -1910,10 +2171,13 @@ class BannerRow:
         is_at_bottom = screen.y == screen.bottom == screen.rows - 1
         if not is_at_bottom:
             return text
-        text = text.replace(b"\n", b"\n\x1b[K", 1)
+        erase = ERASE_TO_END_OF_ROW.encode()
+        text = text.replace(b"\n", b"\n" + erase, 1)
         # In VS Code the cursor itself can land on the banner. On a blank row this erases nothing.
         may_be_on_banner = self._painter.is_vs_code and not screen.line(screen.y).strip()
-        return b"\x1b[K" + text if may_be_on_banner and screen.x == 0 else text
+        if may_be_on_banner and screen.x == 0:
+            return erase + text
+        return text
 
     # ---- Drawing
 
@@ -1933,7 +2197,8 @@ class BannerRow:
     def draw(self, screen: Screen | None, is_blank: bool = False) -> str:
         """With no screen, the caller has made sure that no wrap is pending."""
         unlink = change_pen(screen.pen, "") if screen else ""
-        frame = self._slot.aside(PLAIN_TEXT + unlink + self._row("" if is_blank else self.wanted))
+        row = self._row("" if is_blank else self.wanted)
+        frame = self._slot.aside(PLAIN_TEXT + unlink + row)
         if screen and screen.overshot and self.geometry.reserves_a_row:
             # Below the agent's own region nothing stops its cursor, so it has been on our row.
             screen.note_repair()
@@ -1942,7 +2207,8 @@ class BannerRow:
             frame += screen.cursor()
         elif screen:
             frame += screen.rewrap()
-            frame += change_pen("", screen.pen) if LINK_END in unlink else ""
+            if LINK_END in unlink:  # Restoring the cursor does not open the agent's link again.
+                frame += change_pen("", screen.pen)
         if self._modes.private[CURSOR_MODE]:
             frame = set_mode(CURSOR_MODE, False) + frame + set_mode(CURSOR_MODE, True)
         return frame
@@ -1969,9 +2235,9 @@ class Title:
         return self._both() if before else PUSH_TITLE + self._both()
 
     def _both(self) -> bytes:
-        opener = self._agents[:4] or b"\x1b]2;"
-        theirs = self._agents[4:].removesuffix(b"\x07").removesuffix(ST)
-        return opener + b" | ".join(filter(None, [self._ours.encode(), theirs])) + b"\x07"
+        opener = self._agents[:4] or SET_TITLES[-1]
+        theirs = self._agents[4:].removesuffix(BEL).removesuffix(ST)
+        return opener + b" | ".join(filter(None, [self._ours.encode(), theirs])) + BEL
 
 
 class Outbox:
@@ -2036,6 +2302,7 @@ class OutputFilter:
         self._is_covered = is_covered
         layout = self.layout
         parts: list[bytes] = []
+        # Three offsets into data: how far it is in parts, has been examined, and is in the mirror.
         sent = 0
         seen = 0
         mirrored = 0
@@ -2048,7 +2315,7 @@ class OutputFilter:
                 mirrored = needed
                 layout = self.layout
             replacement = self._replace(sequence)
-            if sequence == b"\x1b8" and data.endswith(FULL_REGION.encode(), 0, seen):
+            if sequence in RESTORES and data.endswith(FULL_REGION.encode(), 0, seen):
                 self._slot.free()  # Claude saves its cursor only to reset the region.
             if replacement != sequence:
                 parts += data[sent : found.start()], replacement
@@ -2059,7 +2326,7 @@ class OutputFilter:
 
     def _needs_the_mirror_up_to(self, found: re.Match[bytes]) -> int | None:
         sequence = found[0]
-        if sequence.endswith(b"J") and self._slot.is_the_agents:
+        if sequence.endswith(ERASE_IN_DISPLAY.encode()) and self._slot.is_the_agents:
             return found.start()
         is_answered_by_us = sequence == ASK_POSITION and self._is_covered
         if is_answered_by_us or (self._slot.is_ours and sequence in RESTORES):
@@ -2072,50 +2339,66 @@ class OutputFilter:
             inner = sequence.removeprefix(TMUX_PASSTHROUGH).removesuffix(ST)
             self.reports.append(inner.replace(ESC + ESC, ESC))
             return sequence
-        if not sequence.startswith(b"\x1b]"):
-            text = sequence.decode()
-            return self._replace_control(text, text[2:-1], text[-1]).encode()
+        if not sequence.startswith(OSC):
+            return self._replace_control(sequence)
         if sequence.startswith(STATUS_QUERY):
             self._to_agent.add(sequence)
             return sequence
         self.reports.append(sequence)
-        is_title = sequence.startswith((b"\x1b]0;", b"\x1b]2;"))
-        return self._title.pass_on(sequence) if is_title else sequence
-
-    def _replace_control(self, sequence: str, fields: str, final: str) -> str:
-        if final in "hl":
-            return self._switch_modes(sequence, parameters(fields[1:]), final == "h")
-        if final == "J":
-            return self._banner.blank() + sequence
-        if final in "Hfder":
-            return self._keep_off_our_row(sequence, fields, final)
-        if final in "cp":
-            return self._reset(sequence, is_full=final == "c")
-        if final == "n" and self._is_covered:
-            self._to_agent.add(b"\x1b[%d;%dR" % self._mirror.current().position())
-            return ""
-        if final == "n":
-            self._position_queries += 1
-        elif final in "7s":
-            self._slot.note_agents_save()
-        elif sequence.encode() not in RESTORES:
-            self._modes.note(sequence.encode())
-        elif self._slot.is_ours:
-            return self._slot.restore_for_agent()
+        if sequence.startswith(SET_TITLES):
+            return self._title.pass_on(sequence)
         return sequence
+
+    def _replace_control(self, sequence: bytes) -> bytes:
+        """Handles the sequences that have no parameter, and hands the others on."""
+        if sequence == ASK_POSITION:
+            return self._ask_position()
+        if sequence in (FULL_RESET, SOFT_RESET):
+            return self._reset(sequence)
+        if sequence in SAVES:
+            self._slot.note_agents_save()
+            return sequence
+        if sequence in RESTORES and self._slot.is_ours:
+            return self._slot.restore_for_agent().encode()
+        if sequence in RESTORES:
+            return sequence
+        return self._replace_by_final(sequence.decode()).encode()
+
+    def _replace_by_final(self, sequence: str) -> str:
+        fields = sequence[2:-1]
+        final = sequence[-1]
+        if final in (SET_MODE, RESET_MODE):
+            return self._switch_modes(sequence, parameters(fields[1:]), final == SET_MODE)
+        if final == ERASE_IN_DISPLAY:
+            return self._banner.blank() + sequence
+        if final in (*MOVE_TO_CELL, MOVE_TO_ROW, MOVE_DOWN_FREELY, SET_REGION):
+            return self._keep_off_our_row(sequence, fields, final)
+        self._modes.note(sequence.encode())
+        return sequence
+
+    def _ask_position(self) -> bytes:
+        """Under an overlay the terminal's cursor is ours, so we answer from the mirror."""
+        if self._is_covered:
+            self._to_agent.add(b"\x1b[%d;%dR" % self._mirror.current().position())  # CPR
+            return b""
+        self._position_queries += 1
+        return ASK_POSITION
 
     def _keep_off_our_row(self, sequence: str, fields: str, final: str) -> str:
         rows = self._banner.geometry.agent.rows
         first, second = parameters(fields, 2)[:2]
-        if final == "r":
+        if final == SET_REGION:
             self._banner.note_region(first, second)
         if not self._banner.geometry.reserves_a_row:
             return sequence
-        if final == "e":
-            return f"\x1b[{fields}B"  # Unlike that one, this move stops at the region's edge.
-        if final == "r":
-            return sequence if 0 < second <= rows else f"\x1b[{first or 1};{rows}r"
-        return f"\x1b[{rows}{sequence[2:].lstrip('0123456789')}" if first > rows else sequence
+        if final == MOVE_DOWN_FREELY:
+            return f"{CSI}{fields}B"  # VPR ignores the scroll region, so we send CUD.
+        if final == SET_REGION and not 0 < second <= rows:
+            return f"{CSI}{first or 1};{rows}{SET_REGION}"
+        if final != SET_REGION and first > rows:
+            after_the_row = sequence.removeprefix(CSI).lstrip("0123456789")
+            return f"{CSI}{rows}{after_the_row}"
+        return sequence
 
     def _switch_modes(self, sequence: str, modes: list[int], on: bool) -> str:
         for mode in modes:
@@ -2127,13 +2410,13 @@ class OutputFilter:
                 sequence = self._banner.renew_region_after(sequence)
         return sequence
 
-    def _reset(self, sequence: str, is_full: bool) -> str:
+    def _reset(self, sequence: bytes) -> bytes:
         self._banner.note_region()
-        if is_full:
+        if sequence == FULL_RESET:
             self._modes.reset()
             self._is_paste_mode_forced = False
-            self.reports.append(sequence.encode())
-        return self._banner.renew_region_after(sequence)
+            self.reports.append(sequence)
+        return self._banner.renew_region_after(sequence.decode()).encode()
 
     # ---- The terminal's answers
 
@@ -2147,7 +2430,7 @@ class OutputFilter:
             self._position_queries -= 1
         elif event.raw.startswith(STATUS_QUERY):
             return None  # The agent has had our answer.
-        elif found := re.fullmatch(rb"\x1b\[(48|[489]);([\d;]+)t", event.raw):
+        elif found := re.fullmatch(SIZE_REPORT, event.raw):
             return event._replace(raw=self._adapt_size(found))
         return event
 
@@ -2157,7 +2440,7 @@ class OutputFilter:
             return event
         if event.name in ("press", "button"):
             return None
-        if event.raw.startswith(b"\x1b[M"):
+        if LEGACY_MOUSE.match(event.raw):
             return event._replace(raw=event.raw[:-1] + bytes([rows + LEGACY_MOUSE_OFFSET]))
         return event._replace(raw=re.sub(rb"\d+(?=[Mm])", b"%d" % rows, event.raw))
 
@@ -2210,12 +2493,13 @@ class Cover:
             back = set_mode(SAVING_ALTERNATE_MODE, False) + screen.rewrap() + screen.charsets()
         else:
             # Erasing a row leaves an image on it, and only the agent can place that again.
-            text += HIDE_IMAGES if self._has_images else ""
+            if self._has_images:
+                text += HIDE_IMAGES
             last_row = fresh_row(self._banner.geometry.terminal.rows - 1)
             back = last_row + screen.redraw() + screen.cursor()
             self._needs_repaint |= screen.stale or self._has_images
         theirs = [mode for mode in (*MOUSE_MODES, PASTE_MODE) if private[mode]]
-        self._way_back = "\x1b[<u" + swap_modes(OVERLAY_MODES, theirs) + back
+        self._way_back = pop_key_flags(1) + swap_modes(OVERLAY_MODES, theirs) + back
         self._way_back += set_mode(CURSOR_MODE, private[CURSOR_MODE])
         self.is_on = True
         self._painted = []
@@ -2232,7 +2516,7 @@ class Cover:
 
     def pass_on(self, data: bytes) -> bytes:
         """While an overlay shows, it gives only the part that cannot wait."""
-        if b"_" in data and b"\x1b_G" in data:
+        if b"_" in data and KITTY_GRAPHICS in data:  # One byte is far quicker to look for.
             self._has_images = True
         if not self.is_on:
             return data
@@ -2245,7 +2529,9 @@ class Cover:
         return len(self._replay) > REPLAY_LIMIT
 
     def paint(self, overlay: Frame) -> str:
-        opening = set_mode(SYNC_MODE, True) + ("" if self.is_on else self._put_on())
+        opening = set_mode(SYNC_MODE, True)
+        if not self.is_on:
+            opening += self._put_on()
         screen = self._mirror.current()
         rows = [self._painter.render(row, screen.columns) for row in overlay.rows[: screen.rows]]
         # The agent's editor is at the end of its output, which may be high on the screen.
@@ -2264,7 +2550,7 @@ class Cover:
             opening += set_mode(CURSOR_MODE, False) + changes
         if overlay.cursor:
             y, x = overlay.cursor
-            opening += f"\x1b[{y + 1};{x + 1}H" + set_mode(CURSOR_MODE, True)
+            opening += cursor_to(y + 1, x + 1) + set_mode(CURSOR_MODE, True)
         return opening + set_mode(SYNC_MODE, False)
 
 
@@ -2302,7 +2588,7 @@ class Display:
 
     def ring(self) -> None:
         """It waits for the next frame, since a bell would end a string that is under way."""
-        self._owed_bell = b"\x07"
+        self._owed_bell = BEL
 
     # ---- Taking the terminal, and giving it back
 
@@ -2374,8 +2660,9 @@ class Display:
         if banner.is_borrowed:
             return banner.blank().encode(errors="replace"), data
         if banner.geometry.reserves_a_row and not banner.has_region:
-            is_needed = re.search(NAMES_A_ROW, data)
-            return banner.reserve().encode(errors="replace") if is_needed else b"", data
+            if re.search(NAMES_A_ROW, data):
+                return banner.reserve().encode(errors="replace"), data
+            return b"", data
         if self._waiting_since is None:
             return b"", data
         if self.filter.cutter.in_long_string:
@@ -2431,7 +2718,8 @@ class Display:
 
     def _note_frame(self, now: float) -> None:
         self._waiting_since = None
-        self._next_frame = now + (OVERLAY_FRAME_EVERY_S if self.cover.is_on else FRAME_EVERY_S)
+        interval_s = OVERLAY_FRAME_EVERY_S if self.cover.is_on else FRAME_EVERY_S
+        self._next_frame = now + interval_s
 
     def _may_draw(self, now: float) -> bool:
         if now < self._next_frame:
@@ -2452,10 +2740,24 @@ class Display:
 
 
 # ==== Jobs ========================================================================================
-# Work of many steps is a coroutine that awaits conditions, and the loop resumes it. Other
-# processes appear here as buffers, which System fills and empties.
+# Work that has to wait, without threads and without asyncio, which is slow to import.
+#
+# A job is a coroutine, and all that it ever awaits is an Until: a condition, with a timeout or
+# none. Nothing notifies a job. After each turn, the loop calls Jobs.run, which tests the condition
+# of every waiting job and resumes those that hold. So a condition must be cheap, and nothing polls:
+# while no byte moves and no timeout is due, the loop sleeps.
+#
+# For example, run_program starts git, and awaits Until(lambda: process.status is not None). The
+# loop goes on relaying keys. When git exits, SIGCHLD wakes the loop, which stores the status and
+# calls Jobs.run. The condition now holds, so run_program goes on from its await.
+#
+# Only one job runs at a time, and it runs until its next await, so state needs no locks between
+# awaits. Long work awaits next_turn() between slices, so that keys and output never wait for it.
+#
+# A job does no I/O with other processes itself. They appear here as a Pipe, a pair of buffers that
+# System fills and empties. A Link carries lines of JSON on a Pipe.
 
-LINE_LIMIT = 64 * 1024 * 1024  # of one JSON line, and of a program's output
+PIPE_LIMIT = 64 * 1024 * 1024  # bytes that a Pipe holds unread, and so of one line on a Link
 RETRY_AFTER_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 REPLY_WAIT_S = 10.0
 QUICK_REPLY_S = 2.0  # from a process that only has to be awake to answer
@@ -2756,8 +3058,8 @@ class Pipe:
         self.incoming += data
         self.has_lines = self.has_lines or b"\n" in data
         self.ended = self.ended or not data
-        if len(self.incoming) > LINE_LIMIT:  # Nobody reads it, and the end is what matters.
-            del self.incoming[: LINE_LIMIT // 2]
+        if len(self.incoming) > PIPE_LIMIT:  # Nobody reads it, and the end is what matters.
+            del self.incoming[: PIPE_LIMIT // 2]
             self.overflowed = True
 
 
@@ -2799,7 +3101,7 @@ class Link:
         self._send_line(json.dumps(message).encode())
 
     def _send_line(self, line: bytes) -> None:
-        if len(self.pipe.outgoing) > 2 * LINE_LIMIT:
+        if len(self.pipe.outgoing) > 2 * PIPE_LIMIT:  # The peer has stopped reading.
             self.pipe.abort()
         self.pipe.write(line + b"\n")
 
@@ -2820,10 +3122,10 @@ class Link:
         # Escapes would double the size of Japanese. Half a surrogate pair still gets one.
         text = json.dumps({"re": request.get("id"), "value": value}, ensure_ascii=False)
         line = text.encode(errors="backslashreplace")
-        if len(line) < LINE_LIMIT:
+        if len(line) < PIPE_LIMIT:
             self._send_line(line)
         else:
-            self.refuse(request, f"the answer is larger than {LINE_LIMIT >> 20} MB")
+            self.refuse(request, f"the answer is larger than {PIPE_LIMIT >> 20} MB")
 
     def refuse(self, request: Message, refusal: Notice) -> None:
         self.send(re=request.get("id"), error=printable(str(refusal)))
@@ -2879,7 +3181,9 @@ def closed_link() -> Link:
 # ==== Files =======================================================================================
 # Where our files live, and how they are read and written. They belong on a local disk.
 
-FILE_LIMIT = 1024 * 1024
+FILE_LIMIT = 1024 * 1024  # bytes of a file that a person writes, such as the settings
+LARGE_FILE_LIMIT = 64 * 1024 * 1024  # of any other file that is read whole
+LOG_LINE_LIMIT = 64 * 1024 * 1024  # of one line in an agent's session log
 SOCKET_PATH_LIMIT = 100  # macOS allows 104 bytes, Linux 108
 SOCKET_NAME = "socket"
 LONGEST_OWN_PATH = f"/headless-4194304-99/{SOCKET_NAME}"
@@ -2941,8 +3245,9 @@ async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tu
             return
         for piece in io.BytesIO(data):
             position += len(piece)
-            is_overlong = position - line_start > LINE_LIMIT
-            line += b"" if is_overlong else piece
+            is_overlong = position - line_start > LOG_LINE_LIMIT
+            if not is_overlong:
+                line += piece
             if piece.endswith(b"\n"):
                 yield OVERLONG_LINE if is_overlong else parse_object(line), position
                 line = bytearray()
@@ -2975,12 +3280,14 @@ def create_numbered(stem: str, suffix: str, data: bytes) -> str:
 def replace_file(path: str, data: bytes) -> None:
     """Atomic, and through a symlink, which is how dotfiles are kept."""
     target = os.path.realpath(path)
-    draft = f"{target}.{random_name()}.tmp"
+    temporary = f"{target}.{random_name()}.tmp"
     with refusing(f"cannot write {path}"):
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        mode = stat.S_IMODE(os.stat(target).st_mode) if os.path.exists(target) else PRIVATE_FILE
-        create_file(draft, data, mode)
-        os.replace(draft, target)
+        mode = PRIVATE_FILE
+        if os.path.exists(target):
+            mode = stat.S_IMODE(os.stat(target).st_mode)
+        create_file(temporary, data, mode)
+        os.replace(temporary, target)
 
 
 def remove_file(path: str) -> None:
@@ -3023,6 +3330,12 @@ def lock_folder(folder: str) -> contextlib.ExitStack:
         held.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return held.pop_all()
+
+
+def clear_if_abandoned(folder: str) -> None:
+    """Removes the folder if nobody holds its lock, which means that its owner was killed."""
+    with contextlib.suppress(OSError), lock_folder(folder):
+        remove_folder(folder)
 
 
 class Places:
@@ -3074,13 +3387,13 @@ class Places:
         if flaw := self._flaw_of(root):
             raise Refusal(f"{root} {flaw}")
         # It gets its name once it is locked, or another process could take it for abandoned.
-        draft = os.path.join(root, f".{random_name()}")
+        temporary = os.path.join(root, f".{random_name()}")
         with refusing(f"cannot create {self.own}"):
-            os.mkdir(draft, PRIVATE_FOLDER)
+            os.mkdir(temporary, PRIVATE_FOLDER)
             self._lock.close()
             with contextlib.suppress(OSError):  # Some file systems have no such locks.
-                self._lock = lock_folder(draft)
-            os.rename(draft, self.own)
+                self._lock = lock_folder(temporary)
+            os.rename(temporary, self.own)
 
     def release(self) -> None:
         remove_folder(self.own)
@@ -3102,8 +3415,7 @@ class Places:
             names = [name for name in names_in(root) if re.fullmatch(rf"{kind}-[\d-]+", name)]
             folders += [os.path.join(root, name) for name in names]
         for folder in folders:
-            with contextlib.suppress(OSError), lock_folder(folder):
-                remove_folder(folder)
+            clear_if_abandoned(folder)
         return [os.path.join(folder, SOCKET_NAME) for folder in folders if os.path.lexists(folder)]
 
     def lasting(self, *names: str) -> str:
@@ -3158,7 +3470,7 @@ JSON_STRING = r'"(?:[^"\\\n]|\\.)*"?'
 JSON_COMMENT = r"//[^\r\n]*|#[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)"
 TRAILING_COMMA = r",(?=\s*[\]}])"
 
-Check = Callable[[Any], Any]  # gives the value in its plain form, or refuses
+Check = Callable[[Any], Any]  # It returns the value in its plain form, or raises Refusal.
 
 
 def one_of(*choices: object) -> Check:
@@ -3305,51 +3617,63 @@ def check_agents(value: Any) -> dict[str, Message]:
 
 class Setting(NamedTuple):
     label: str
+    help: str
     default: Any
     check: Check
-    hint: str = ""  # what the label leaves unsaid
     choices: tuple[Any, ...] = ()
 
 
-def choice(label: str, *choices: object, hint: str = "") -> Setting:
-    """The first choice is the default."""
-    return Setting(label, choices[0], one_of(*choices), hint, choices)
+def choice(label: str, help: str, *choices: object) -> Setting:
+    """A setting that has one of a few values. The first is the default."""
+    return Setting(label, help, choices[0], one_of(*choices), choices)
 
 
 def prompt_file(label: str) -> Setting:
-    return Setting(label, "", check_text, "A file that replaces this built-in prompt")
+    return Setting(label, "A file that replaces this built-in prompt", "", check_text)
 
 
 SETTINGS_BY_TOPIC = {
     "Every agent": {
-        "enabled": choice("Lock during runs", True, False),
-        "toggleKey": Setting("Unlock key", "ctrl+alt+i", check_hotkey, "It also locks again"),
-        "lockMode": choice("Keys held back", *LOCK_MODES, hint="All, or those that stop a run"),
-        "bell": choice("Ring the bell", False, True, hint="At a dialog, and when a long run ends"),
-        "relockAfterMs": Setting(
-            "Lock again after (ms)", 60000, between(0, DAY_MS), "So long without a key; 0 is never"
+        "enabled": choice(
+            "Lock during runs", "Lock the keyboard while the agent works", True, False
         ),
-        "unlockPolicy": choice("What unlocks", *POLICIES, hint="The run's end, or only the key"),
-        "allowToolExpandInWatch": choice("Expand tools while locked", False, True),
-        "agents": Setting("Profiles of agents", {}, check_agents, "Agents to add, or to change"),
-        "process.backend": choice("Program for panes", "auto", "herdr", "tmux", "off"),
+        "toggleKey": Setting(
+            "Unlock key", "The key that unlocks, and locks again", "ctrl+alt+i", check_hotkey
+        ),
+        "lockMode": choice("Keys held back", "All, or only those that stop a run", *LOCK_MODES),
+        "bell": choice("Ring the bell", "At a dialog, and when a long run ends", False, True),
+        "relockAfterMs": Setting(
+            "Lock again after (ms)", "So long without a key; 0 is never", 60000, between(0, DAY_MS)
+        ),
+        "unlockPolicy": choice("What unlocks", "The end of the run, or only the key", *POLICIES),
+        "allowToolExpandInWatch": choice(
+            "Expand tools while locked", "Let the key that expands tool output pass", False, True
+        ),
+        "agents": Setting("Profiles of agents", "Agents to add, or to change", {}, check_agents),
+        "process.backend": choice(
+            "Program for panes", "Where panes open", "auto", "herdr", "tmux", "off"
+        ),
     },
     "The side chat": {
-        "sideChatKey": Setting("Chat key", "alt+w", check_hotkey, "It shows and hides the chat"),
-        "sideChatModel": Setting("Model of the chat", "", check_text),
+        "sideChatKey": Setting(
+            "Chat key", "The key that shows and hides the side chat", "alt+w", check_hotkey
+        ),
+        "sideChatModel": Setting(
+            "Model of the chat", "If empty, it follows the main agent's", "", check_text
+        ),
         CHAT_COMMAND: Setting(
             "Program that answers",
+            "Where there is no other side chat; it reads a prompt on stdin",
             "",
             check_command,
-            "Where there is no other side chat; it reads a prompt on stdin",
         ),
         ALLOWLIST: Setting(
             "More read-only tools",
+            "Tools that the read-only chat may use; the lists of all files add up",
             ["web_search", "source_check", "fetch_content", "get_search_content"],
             check_names,
-            "The lists of all settings files add up",
         ),
-        EXCLUDED: Setting("Tools left out", [], check_names, "Tools to take off that list"),
+        EXCLUDED: Setting("Tools left out", "Tools to take off that list", [], check_names),
         "promptPack.framing": prompt_file("Prompt after the fork"),
         "promptPack.focusAnchor": prompt_file("Prompt with each question"),
         "promptPack.laneReminders.preamble": prompt_file("Prompt while read-only"),
@@ -3358,21 +3682,40 @@ SETTINGS_BY_TOPIC = {
         "promptPack.laneReminders.failedNote": prompt_file("Prompt for a failed call"),
     },
     "Pi only: processes in panes": {
-        "runtime.injectSystemPrompt": choice("Tell the model about panes", True, False),
-        "process.defaultDirection": choice("Where a pane opens", "down", "right"),
-        "process.defaultRatio": Setting("Share of a new pane", 0.35, between(0.1, 0.9)),
-        "process.readyTimeoutMs": Setting("Wait until ready (ms)", 60000, between(100, 600000)),
-        "process.defaultLifetime": choice("Lifetime of a process", "session", "persistent"),
-        "process.defaultShell": choice("Process shell", "bash", "pane", hint="pane is your shell"),
+        "runtime.injectSystemPrompt": choice(
+            "Tell the model about panes", "Tell the model when to use herdr_process", True, False
+        ),
+        "process.defaultDirection": choice(
+            "Where a pane opens", "The side of Pi on which a new pane opens", "down", "right"
+        ),
+        "process.defaultRatio": Setting(
+            "Share of a new pane", "A new pane's share of the space", 0.35, between(0.1, 0.9)
+        ),
+        "process.readyTimeoutMs": Setting(
+            "Wait until ready (ms)", "How long a start waits", 60000, between(100, 600000)
+        ),
+        "process.defaultLifetime": choice(
+            "Lifetime of a process", "Whether it ends with Pi's session", "session", "persistent"
+        ),
+        "process.defaultShell": choice(
+            "Process shell", "Run commands in bash, or in your own shell (pane)", "bash", "pane"
+        ),
     },
     "Pi only: when the pane counts as blocked": {
-        "blocked.events": Setting("Events that block", [], check_rules, "Those of extensions"),
+        "blocked.events": Setting(
+            "Events that block", "Extension events that mark the pane as blocked", [], check_rules
+        ),
         "blocked.tools": Setting(
-            "Tools that block", [{"name": "ask_user_question", "label": "question"}], check_rules
+            "Tools that block",
+            "Tools that mark the pane as blocked while they run",
+            [{"name": "ask_user_question", "label": "question"}],
+            check_rules,
         ),
     },
     "Pi only: the replaced extensions": {
-        READ_OLDER: choice("Read the extensions' files", True, False),
+        READ_OLDER: choice(
+            "Read the extensions' files", "Those of the three replaced extensions", True, False
+        ),
     },
 }
 SCHEMA = {key: setting for topic in SETTINGS_BY_TOPIC.values() for key, setting in topic.items()}
@@ -3614,9 +3957,18 @@ class Host(Protocol):
     def settings(self) -> Settings: ...
 
     def launch(
-        self, argv: Sequence[str], cwd: str, variables: Mapping[str, str], contained: bool = False
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        variables: Mapping[str, str],
+        contained: bool = False,
+        input_path: str = "",
     ) -> Process:
-        """variables are its environment. Nothing that a contained program starts outlives it."""
+        """variables are its environment. Nothing that a contained program starts outlives it.
+
+        Its stdin and stdout are one socket, on which Linux cannot open /dev/stdin or /dev/stdout.
+        With input_path, they are that file and a pipe.
+        """
 
     def kill(self, process: Process) -> None: ...
 
@@ -3722,7 +4074,7 @@ async def run_program(
     if not has_ended:
         raise Refusal(f"{argv[0]} did not finish in {timeout:g} s")
     if process.stdio.overflowed:
-        raise Refusal(f"{argv[0]} printed more than {LINE_LIMIT >> 20} MB")
+        raise Refusal(f"{argv[0]} printed more than {PIPE_LIMIT >> 20} MB")
     output = os.fsdecode(bytes(process.stdio.incoming))
     errors = os.fsdecode(bytes(process.errors.incoming))
     return Result(process.status or 0, output, errors.strip())
@@ -3791,6 +4143,7 @@ def with_descendants(pids: Iterable[int], table: Mapping[int, tuple[int, str]]) 
 # ==== Agents ======================================================================================
 # The table of agents, and which of them a command line starts.
 
+ALL_ROWS = sys.maxsize
 PAGING = ("pageup", "pagedown")
 JUMPING = ("ctrl+home", "ctrl+end")
 STOP_KEYS = ("escape", "ctrl+c", "ctrl+d", "ctrl+z", "ctrl+\\")
@@ -3809,7 +4162,8 @@ LAUNCHERS = {
 }
 LAUNCHER_WORD = r"[-$].*|\d[\w.,-]*|.*=.*|dlx|exec|x|run"
 REMOTE_SHELLS = ("ssh", "mosh", "et", "docker", "podman", "kubectl")
-LOCAL_SHELLS = ("sh", "bash", "dash", "zsh", "fish", "tmux", "sudo", "su")
+SHELLS = ("sh", "bash", "dash", "zsh", "fish")
+LOCAL_SHELLS = (*SHELLS, "tmux", "sudo", "su")
 
 
 class PlainUses(NamedTuple):
@@ -4008,7 +4362,7 @@ AGENTS["kimi"] = Agent(
     # Panels of any height can follow the spinner, so all rows count. An answer is indented further.
     working_screen=r"^  [🌑-🌘\u2800-\u28ff](?: |$)|^ [● ] Compacting context…(?:.*\n){1,6} [─╭]",
     blocked_screen=r"^   (?:↑/?↓ select|[Tt]ype (?:feedback|answer)) .*\n ─{8,}(?:\n.*){0,3}\Z",
-    screen_rows=LARGEST_SIDE,
+    screen_rows=ALL_ROWS,
     progress=True,
     editor_screen=r"^ │ [>!] .*(?:\n │.*)*\n ╰─",
     empty_screen=r"^ ╭.*\n │ > +│\n ╰─",
@@ -4121,19 +4475,48 @@ def find_agent(argv: list[str], told: str, user_profiles: Mapping[str, Message])
 
 
 # ==== Signals =====================================================================================
-# In: status reports, titles, hooks, the screen and the time. Out: whether the agent is running,
-# and whether a dialog wants the keyboard. Each source has a class, and Signals.reading ranks them.
+# In: status reports, titles, hooks, the screen and the time. Out: a Reading, which says whether the
+# agent is running, and whether a dialog wants the keyboard. These are not Unix signals.
+#
+# Agents tell their state in different ways, and some ways are surer than others. Each source has a
+# class, and the surest one that has anything to say decides:
+#
+#     hook     `ctl state`, from a hook of the user's      until another source says something new
+#     bridge   our own code inside Pi or opencode          added later, by MainAgent._amend
+#     status   the agent's own reports, by OSC 7501
+#     title    the window's title, or its progress bar
+#     screen   a pattern from the agent's profile, such as "esc to interrupt"
+#     none     The agent counts as idle, so a program that we cannot read is never locked for good.
+#
+# For example, Claude reports "working", and the lock shuts. Then it reports "blocked", but it draws
+# its dialog half a second later, and an Esc in that gap would kill the run. So ReportedDialog calls
+# the dialog COMING, and keys stay locked, until the screen shows it. Then it is ASKED, and keys
+# pass. Claude reports "working" again, and at last "done", which opens the lock.
+#
+# Nothing here polls. A report is handled as it passes, and the screen is read only after output.
 
-RECORD_LIMIT = 64
-REPORT_NAMES = {"0": "title", "2": "title", "9": "progress", "7501": "status report"}
+STATUS_IDS_LIMIT = 64  # tasks of one program that can each have a state of their own
+# The numbers of the OSC sequences that tell of the agent's state.
+TITLE_CODES = ("0", "2")
+PROGRESS_CODE = "9"  # OSC 9;4;STATE, where 1 is a percentage, and 3 is work of unknown length
+SHELL_PROMPT_CODE = "133"
+STATUS_CODE = "7501"
+REPORT_NAMES = {
+    **dict.fromkeys(TITLE_CODES, "title"),
+    PROGRESS_CODE: "progress",
+    STATUS_CODE: "status report",
+}
 REPORT_LIMIT = 4096
 DIALOG_DELAY_S = 2.0  # from the report of a dialog until it counts, drawn or not
 SHELL_SILENCE_S = 1.0  # A working agent never stops drawing for this long.
 OUTCOMES = {"done": "done", "error": "error", "idle": "interrupted"}
 PASSWORD_WORDS = r"(?i)pass(word|phrase|code)|\bpin\b|verification code"
-PROMPT_END = r"[:：?>]\s*\**$"
+PROMPT_END = r"[:：?>]\s*\**$"  # "[sudo] password for me: ***"
+# "Do you want to continue? [Y/n] ", or ssh's "(yes/no/[fingerprint])? "
 YES_OR_NO = r"(?i)[\[(]\s*(y(es)?\s*/\s*no?|no?\s*/\s*y(es)?)(/\S{1,30})?\s*[\])][\s:?>]*\S{0,80}$"
-SHELL_PROMPT = r"(^|\S ?)([$#]|(?<!\d)%) $"
+SHELL_PROMPT = r"(^|\S ?)([$#]|(?<!\d)%) $"  # "me@host:~$ ", but not "45% "
+# Agents draw in frames or open the alternate screen, and shells do neither.
+SIGNS_OF_AN_AGENT = [set_mode(mode, True).encode() for mode in (SYNC_MODE, SAVING_ALTERNATE_MODE)]
 
 
 class Activity(enum.Enum):
@@ -4225,7 +4608,8 @@ def prompt_on(before_cursor: str, echoes: bool, reads_lines: bool) -> Dialog:
         return Dialog.ASKED
     if echoes or not re.search(PROMPT_END, before_cursor):
         return Dialog.NONE
-    return Dialog.SECRET if reads_lines or re.search(PASSWORD_WORDS, before_cursor) else Dialog.NONE
+    is_secret = reads_lines or re.search(PASSWORD_WORDS, before_cursor)
+    return Dialog.SECRET if is_secret else Dialog.NONE
 
 
 class Sight:
@@ -4265,7 +4649,7 @@ class Sight:
             self._complain(f"agents.{self.agent.name}.{field} is off: {refusal}")
             return False
 
-    def shows(self, pattern: str, last_rows: int = LARGEST_SIDE) -> bool:
+    def shows(self, pattern: str, last_rows: int = ALL_ROWS) -> bool:
         if (pattern, last_rows) not in self._matches:
             text = "\n".join(self._rows[-last_rows:])
             self._matches[pattern, last_rows] = self.matches(pattern, text)
@@ -4344,7 +4728,8 @@ class StatusSource:
         reading = Reading("status", self._is_running, runs=self._runs, reports=self._reports)
         if asking := self._questions_asked:
             reading = reading._replace(dialog=Dialog.ASKED, question_text=asking[0])
-        return reading._replace(question=self._questions if asking else 0, outcome=self._outcome)
+            reading = reading._replace(question=self._questions)
+        return reading._replace(outcome=self._outcome)
 
     def clear(self, name: str = "") -> None:
         for other in list(self._records):
@@ -4366,7 +4751,7 @@ class StatusSource:
     def _store(self, name: str, state: str, message: str) -> None:
         old_state, old_message = self._records.get(name, ("", ""))
         was_running = self._is_running
-        if name in self._records or not name or len(self._records) < RECORD_LIMIT:
+        if name in self._records or not name or len(self._records) < STATUS_IDS_LIMIT:
             self._records[name] = state, message
         if state == "blocked" and (state, message) != (old_state, old_message):
             self._questions += 1
@@ -4465,8 +4850,7 @@ class ShellLookout:
         self.has_shell = False
 
     def note_output(self, data: bytes, is_running: bool) -> None:
-        # Agents draw in frames or open the alternate screen, and shells do neither.
-        if b"\x1b[?2026h" in data or b"\x1b[?1049h" in data:
+        if any(sign in data for sign in SIGNS_OF_AN_AGENT):
             self.note_agent()
         if is_running:
             self.deadline = self._clock.now + SHELL_SILENCE_S
@@ -4508,22 +4892,22 @@ class Signals:
         self._logged: dict[str, str] = {}  # the last report of each kind
 
     def report(self, sequence: bytes) -> None:
-        body = sequence[2:].removesuffix(ST).removesuffix(b"\x07").decode(errors="replace")
+        body = sequence[2:].removesuffix(ST).removesuffix(BEL).decode(errors="replace")
         code, _, rest = body.partition(";")
         if code in REPORT_NAMES and rest != self._logged.get(code):
             self._logged[code] = rest
             self._host.log(f"{REPORT_NAMES[code]}: {one_line(rest, REPORT_LIMIT)}")
-        if sequence == b"\x1bc" or code == "133":
+        if sequence == FULL_RESET or code == SHELL_PROMPT_CODE:
             self.status.clear()
         elif sequence == PASTE_MODE_ON:
             self.shell.note_line_editor()
-        elif code == "7501" and len(sequence) <= REPORT_LIMIT:
+        elif code == STATUS_CODE and len(sequence) <= REPORT_LIMIT:
             self.status.take(rest)
             self.has_reported = self.has_reported or self.status.reading is not None
             self.shell.note_agent()
-        elif code == "9":
+        elif code == PROGRESS_CODE:
             self.title.take_progress(rest[2:3] in ("1", "3"))
-        elif code in ("0", "2"):
+        elif code in TITLE_CODES:
             self.title.take_title(rest)
             if self.title.is_working or self.title.is_blocked:
                 self.shell.note_agent()  # Gemini draws no frames, so this is its sign of life.
@@ -5169,6 +5553,7 @@ class Line:
         self.edited_at = NEVER
         self.ended_at: float | None = None  # by Enter
         self._is_reopened = False  # by the toggle, which shows that the text is meant
+        self._is_meant = False  # The user has tried to send it, so even one word is no stray.
         self._pastes: list[str] = []
         self._command_starts: list[int] = []  # the index of each slash that may begin one
         for key in keys:
@@ -5187,7 +5572,7 @@ class Line:
 
     @property
     def is_stray(self) -> bool:
-        is_meant = self._is_reopened or self.ended_at is not None
+        is_meant = self._is_reopened or self._is_meant
         return not is_meant and is_stray(self.editor.part(0, SHAPE_REACH))
 
     @property
@@ -5219,8 +5604,9 @@ class Line:
             if " " in self.editor.part(start, min(cursor, start + COMMAND_NAME_LIMIT))
         ]
 
-    def end(self, now: float) -> None:
+    def end(self, now: float, is_meant: bool = True) -> None:
         self.ended_at = now
+        self._is_meant = is_meant
 
     def reopen(self) -> None:
         self.ended_at = None
@@ -5449,7 +5835,7 @@ class Draft:
         if now >= self._key_at + PAUSE_S:
             self.has_paused = True
         if has_passed(self._line_goes_at(dialog_waits), now):
-            if self.line.is_stray:
+            if self.line.is_open and self.line.is_stray:
                 self._stray = self.line
             self.put_away()
         if self._stray and now >= self._key_at + STRAY_RETURN_S:
@@ -6003,7 +6389,9 @@ class Router:
     def command(self) -> tuple[Command, str, str] | None:
         """The command that Enter would run, its operand, and its whole text."""
         part = self._desk.draft.open
-        for text in part.possible_commands() if part else []:
+        if part is None:
+            return None
+        for text in part.possible_commands():
             if found := self._desk.commands.parse(text, TypedIn.LINE):
                 return *found, text
         return None
@@ -6041,6 +6429,8 @@ class Router:
     def _step_for(self, key: Event, owner: KeyOwner) -> Callable[[Router, Event], bool | None]:
         if owner in (*EDITOR_OWNERS, KeyOwner.LINE) and self._is_left_over(key):
             return Router._drop_as_too_soon
+        if owner in EDITOR_OWNERS and self._would_send_half_a_sentence(key):
+            return Router._drop_at_lock
         steps = self.ROUTES[owner]
         for kind, step in steps.items():
             if kind != "any" and self._is_of_kind(key, kind):
@@ -6048,6 +6438,7 @@ class Router:
         return steps["any"]
 
     def _is_of_kind(self, key: Event, kind: str) -> bool:
+        keys = self._desk.agent.keys
         if kind == "edit":
             return is_typing(key) or key.name in LINE_KEYS
         if kind == "closes a side answer":
@@ -6057,8 +6448,8 @@ class Router:
         names: dict[str, Container[str]] = {
             "enter": ENTERS,
             "interrupt": INTERRUPTS,
-            "stop": self._desk.agent.keys.stop,
-            "look": self._desk.agent.keys.look,
+            "stop": keys.stop,
+            "look": keys.look,
         }
         return key.name in names[kind]
 
@@ -6070,6 +6461,13 @@ class Router:
         if key.name in ENTERS:
             return max(self._editor.latest.at, self._desk.draft.line.edited_at) < focus.changed_at
         return key.name in self._desk.agent.keys.stop
+
+    def _would_send_half_a_sentence(self, key: Event) -> bool:
+        """Whether it is a second Enter for an ended line, whose first half may be in the editor."""
+        ended_at = self._desk.draft.line.ended_at
+        if key.name not in ENTERS or ended_at is None:
+            return False
+        return self._editor.holds_text and self._editor.latest.at < ended_at
 
     # ---- Steps that hand a key on
 
@@ -6178,10 +6576,11 @@ class Router:
         if found := self.command:
             self._run_command(*found)
             return
-        if desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED):
+        is_at_a_dialog = desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED)
+        if is_at_a_dialog:
             self._dialogs.turn_to()
         if draft.line.is_open:
-            self._end_line()
+            self._end_line(is_at_a_dialog)
 
     def _run_command(self, command: Command, operand: str, text: str) -> None:
         desk = self._desk
@@ -6192,10 +6591,11 @@ class Router:
             refused.end(desk.host.now)
             desk.draft.begin(refused)
 
-    def _end_line(self) -> None:
+    def _end_line(self, is_at_a_dialog: bool) -> None:
         desk = self._desk
-        desk.draft.line.end(desk.host.now)
-        if desk.draft.line.is_sentence and not self._editor.takes_typing:
+        # At a dialog, the Enter after a stray was most likely meant as the answer.
+        desk.draft.line.end(desk.host.now, is_meant=not is_at_a_dialog)
+        if desk.draft.line.is_sentence and not (self._editor.takes_typing or is_at_a_dialog):
             self._ended_sentences += 1
             if self._ended_sentences == 2:  # Someone who talks to the agent wants the other mode.
                 desk.notices.say(OTHER_MODE_TIP, ENDED_LINE_LIFE_S + LONG_NOTICE_S)
@@ -6526,6 +6926,7 @@ class LockCommands:
                 desk.notices.say("the text has left this row · type /restore to bring it back")
             return
         self._turn_to_the_agent()
+        desk.notices.forget_text()
         if not desk.draft:
             desk.lock.toggle(lapses=True)
             return
@@ -6633,11 +7034,11 @@ class Status(NamedTuple):
     @property
     def ending(self) -> str:
         mark = RESULT_MARKS.get(self.result, "")
-        return self.result and f"{mark}{self.result} {duration(self.took)}"
+        return f"{mark}{self.result} {duration(self.took)}" if self.result else ""
 
     @property
     def summary(self) -> str:
-        pattern = self.pattern and f" ({self.pattern})"
+        pattern = f" ({self.pattern})" if self.pattern else ""
         return f"{self.state.upper()}; {self.activity}, by {self.source}{pattern}"
 
 
@@ -6664,46 +7065,15 @@ def ring_for_news(settings: Settings, display: Display, before: Status, status: 
         display.ring()
 
 
-# ==== Lane ========================================================================================
-# In: a tool call of the side chat's model. Out: whether it may run, and what the model is told.
+# ==== Writes ======================================================================================
+# In: a tool call. Out: the files that it would write. A shell command is only searched for the
+# common ways, so this can warn of a clash with the main agent, but it proves nothing.
 
 WRITTEN_FILES_LIMIT = 10_000
 SCRIPT_LIMIT = 64 * 1024  # of a shell command, as far as it is searched for writes
 WRITTEN_BY_CALL_LIMIT = 200
 COMPARED_FILE_LIMIT = 128 * 1024  # A larger file is judged by its time, and not by its content.
 TOUCHED_LIMIT = 100  # more names than a question has room for
-STRIKES_THAT_END_A_TURN = 2
-
-PROMPTS = {
-    "promptPack.framing": (
-        "Everything above is a copy of another conversation, between the user and the main agent,"
-        " which may still be at work in {{cwd}}. It is background. You are a separate assistant"
-        " ({{model}}) in a side chat. The main agent's task, plans and unfinished tool calls are"
-        " its own: do not continue, finish or repeat them. Answer what the user asks from here on."
-    ),
-    "promptPack.focusAnchor": (
-        "Side chat: answer the user's latest message, directly and briefly, and then stop. Leave"
-        " the main task to the main agent."
-    ),
-    "promptPack.laneReminders.preamble": (
-        "This chat is read-only. Look with the tools that read and search. Tools that run"
-        " commands or change files are blocked, even though they are listed."
-    ),
-    "promptPack.laneReminders.base": (
-        "{{tool}} is blocked in this side chat (blocked call {{count}}). Do not try another way"
-        " round. Answer from what you can read, or say what the user would have to run."
-    ),
-    "promptPack.laneReminders.escalated": (
-        "{{tool}} is blocked, and that makes {{count}} blocked calls, so this turn ends here. Next"
-        " time, answer with the tools that are allowed."
-    ),
-    "promptPack.laneReminders.failedNote": (
-        "{{tool}} failed. Do not repair anything or turn to the main task. Look another way, or"
-        " tell the user what you could not find."
-    ),
-}
-EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
-NEVER_READ_ONLY = {"bash", "edit", "write", "powershell", "herdr_process"}
 
 # Programs that run their operands, each with its options that take a value.
 COMMAND_PREFIXES = {
@@ -6725,9 +7095,6 @@ SHELL_TOKEN = (
     r"""|(?P<word>(?:[^\s;&|()<>'"\\`$]+|\$(?!\()|\\.|'[^']*'|"(?:[^"\\]|\\.)*"|['"])+)"""
 )
 SHELL_QUOTING = r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\""""
-
-
-# ---- What a shell command writes
 
 
 def shell_tokens(script: str) -> Iterator[tuple[str, str]]:
@@ -6883,6 +7250,43 @@ class WrittenFiles:
 
         touched = (path for name, path in self._paths.items() if is_touched(f"{name}/"))
         return [os.path.relpath(path, cwd) for path in itertools.islice(touched, TOUCHED_LIMIT)]
+
+
+# ==== Policy ======================================================================================
+# In: a tool call of the side chat's model. Out: whether it may run, and what the model is told.
+
+STRIKES_THAT_END_A_TURN = 2
+
+PROMPTS = {
+    "promptPack.framing": (
+        "Everything above is a copy of another conversation, between the user and the main agent,"
+        " which may still be at work in {{cwd}}. It is background. You are a separate assistant"
+        " ({{model}}) in a side chat. The main agent's task, plans and unfinished tool calls are"
+        " its own: do not continue, finish or repeat them. Answer what the user asks from here on."
+    ),
+    "promptPack.focusAnchor": (
+        "Side chat: answer the user's latest message, directly and briefly, and then stop. Leave"
+        " the main task to the main agent."
+    ),
+    "promptPack.laneReminders.preamble": (
+        "This chat is read-only. Look with the tools that read and search. Tools that run"
+        " commands or change files are blocked, even though they are listed."
+    ),
+    "promptPack.laneReminders.base": (
+        "{{tool}} is blocked in this side chat (blocked call {{count}}). Do not try another way"
+        " round. Answer from what you can read, or say what the user would have to run."
+    ),
+    "promptPack.laneReminders.escalated": (
+        "{{tool}} is blocked, and that makes {{count}} blocked calls, so this turn ends here. Next"
+        " time, answer with the tools that are allowed."
+    ),
+    "promptPack.laneReminders.failedNote": (
+        "{{tool}} failed. Do not repair anything or turn to the main task. Look another way, or"
+        " tell the user what you could not find."
+    ),
+}
+EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
+NEVER_READ_ONLY = {"bash", "edit", "write", "powershell", "herdr_process"}
 
 
 class Lane:
@@ -7113,14 +7517,17 @@ class Transcript:
         if not continues:
             indent = len(text) - len(text.lstrip(" "))
             text = text[min(indent, self._fence_indent) :]
-        self.last_code.append(text if continues or not self.last_code else f"\n{text}")
+        starts_a_line = self.last_code and not continues
+        self.last_code.append(f"\n{text}" if starts_a_line else text)
         self._append(self._code_kind, text, continues)
 
     def _append(self, kind: str, text: str, continues: bool = False) -> None:
         line = SourceLine(self._count, kind, text, continues, self._table)
         self._count += 1
-        for lines in [self.all] if kind in DETAIL_KINDS else [self.all, self.brief]:
-            lines.append(line)
+        self.all.append(line)
+        if kind not in DETAIL_KINDS:
+            self.brief.append(line)
+        for lines in (self.all, self.brief):
             if len(lines) > TRANSCRIPT_LINES:
                 del lines[: TRANSCRIPT_LINES // 4]
 
@@ -7176,7 +7583,8 @@ class ChatLog:
         self.turns = list(earlier.turns)
         self.unmerged = self.turns[max(0, len(self.turns) - earlier.unmerged) :]
         self.unsaved: list[Turn] = []
-        self.doing = ""  # what the model is busy with
+        self.doing = ""  # what the model is busy with, in words for the user
+        self._is_thinking = False
         self.streamed: list[str] = []  # the pieces of the message under way
         self._titles: dict[str, str] = {}  # of the tool calls under way
         self._questions: list[Question] = []
@@ -7208,8 +7616,9 @@ class ChatLog:
         self.transcript.add("error", problem)
 
     async def stream(self, text: str, is_thought: bool = False) -> None:
-        if is_thought and self.doing != "thinking":
+        if is_thought and not self._is_thinking:
             self.transcript.add("tool", "▸ thinking")
+        self._is_thinking = is_thought
         self.doing = "thinking" if is_thought else ""
         if not is_thought:
             self.streamed.append(text)
@@ -7230,8 +7639,10 @@ class ChatLog:
             self.add(Turn("assistant", text))
         self.streamed = []
         self.doing = ""
+        self._is_thinking = False
 
     def begin_call(self, call: str, tool: str, arguments: Message) -> None:
+        self._is_thinking = False
         self.doing = describe_call(tool, arguments)
         self._titles[call] = self.doing
 
@@ -7265,11 +7676,13 @@ class ChatLog:
     def has_news(self) -> bool:
         return any(turn.role == "assistant" for turn in self.unmerged)
 
-    def take_news(self) -> list[Turn]:
+    @property
+    def news(self) -> list[Turn]:
         """The turns that a merge sends. There are none unless an answer is among them."""
-        news = self.unmerged if self.has_news else []
-        self.unmerged = self.unmerged[len(news) :]
-        return news
+        return self.unmerged if self.has_news else []
+
+    def note_merged(self, count: int) -> None:
+        self.unmerged = self.unmerged[count:]
 
     def give_back(self, count: int) -> None:
         """That many turns count as news again, since their merge was withdrawn."""
@@ -7283,12 +7696,19 @@ class ChatLog:
 
 
 # ==== Contracts ===================================================================================
-# What every agent gives in its own way: a back end for the side chat, and the fate of a prompt.
+# What the side chat needs from any agent, so that the sections below need not know which it is.
+#
+# A side chat is a second process that has a copy of the main conversation, which we call a fork.
+# Each agent forks and talks in its own way. A subclass of ChatBackend hides that: it starts the
+# process, sends it questions, and writes what comes back to a ChatLog, which the view shows.
+#
+# For example, the user asks "why did it pick Redis?" around Pi. Conversation calls start, and
+# PiChat copies Pi's session to a file and launches a second Pi on it. Then ask sends what the main
+# conversation has gained since the fork, and the question. _listen hands each line of that process
+# to _handle_line, which streams the text to the log. At the answer's end it calls _finish, and
+# Conversation, which was waiting for is_answering to turn false, takes the next question.
 
 ARRIVAL_WAIT_S = 15.0  # for our code in another process to connect to us
-START_WAIT_S = 30.0  # for an agent, or a run, to start
-RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
-BUSY_POLL_S = 0.25  # between two looks at the log during a run
 REPORT_LAG_S = 0.25  # by which an agent's report and its screen can differ
 STOP_WAIT_S = 3.0
 TOKEN_LIMIT_REASON = "the answer reached the token limit"
@@ -7323,6 +7743,10 @@ class Delivery(enum.Enum):
     WITHDRAWN = "The merge is withdrawn."
     STOPPED = "The run was stopped, so the merge is withdrawn. The side chat is unchanged."
 
+    @property
+    def is_taken_back(self) -> bool:
+        return self in (Delivery.WITHDRAWN, Delivery.STOPPED)
+
 
 def timestamp(seconds: float) -> str:
     """A time since the epoch, as Pi and Claude write it. Such texts sort as their times do."""
@@ -7343,7 +7767,7 @@ def dialogue(turns: Iterable[Turn], limit: int) -> str:
 def recap(earlier: Iterable[Turn]) -> str:
     """Tells a new process what was said in the chat before it."""
     so_far = dialogue(earlier, RECAP_BYTES)
-    return so_far and f"This side chat so far:\n\n{so_far}"
+    return f"This side chat so far:\n\n{so_far}" if so_far else ""
 
 
 def catch_up(turns: Sequence[Turn], is_complete: bool) -> str:
@@ -7378,9 +7802,6 @@ def pick_model(wanted: str, models: Sequence[str]) -> str:
     if matches:
         raise Refusal(f"{wanted} could be {one_line(', '.join(matches))}")
     raise Refusal(f"there is no model {wanted}; /model lists them")
-
-
-# ---- The side chat's back end
 
 
 class ChatBackend:
@@ -7523,7 +7944,8 @@ class ChatBackend:
         return f"{ending} {last_words(process)}".strip()
 
 
-# ---- A prompt that we sent
+# ==== Receipts ====================================================================================
+# In: the entries of an agent's session log. Out: what became of a prompt that we sent.
 #
 # A script that runs `ctl ask … && git push` must get 0 only after a run that ended well. So we list
 # what is good, and call all else unknown. Each agent's section turns the lines of its session log
@@ -7537,6 +7959,10 @@ class ChatBackend:
 #     turn_duration                            END          DONE
 #
 # With a stop_reason that we have never seen there is no GOOD_REASON, so END leads to UNKNOWN.
+
+START_WAIT_S = 30.0  # for an agent, or a run, to start
+RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
+BUSY_POLL_S = 0.25  # between two looks at the log during a run
 
 
 class Step(enum.Enum):
@@ -7805,13 +8231,19 @@ class Tracker:
     """Brings one receipt up to date with the agent's log and state, until it can be closed."""
 
     def __init__(
-        self, clock: Host, receipt: Receipt, latest: Callable[[], Reading], look: Callable[[], Job]
+        self,
+        clock: Host,
+        receipt: Receipt,
+        latest: Callable[[], Reading],
+        look: Callable[[], Job],
+        log_lag_s: float,
     ) -> None:
         """look reads the log into the receipt. It returns True while the prompt is only typed."""
         self._clock = clock
         self.receipt = receipt
         self._latest = latest
         self._look = look
+        self._log_lag_s = log_lag_s
 
     async def run(self) -> None:
         receipt = self.receipt
@@ -7827,12 +8259,8 @@ class Tracker:
             is_working = reading.is_in_turn or self._latest().is_in_turn
             now = self._clock.now
             awaits_a_task = receipt.phase is Phase.RESUMED and receipt.running_tasks
-            if (
-                is_working
-                or awaits_a_task
-                or is_in_the_editor
-                or receipt.has_arrived != had_arrived
-            ):
+            has_just_arrived = receipt.has_arrived != had_arrived
+            if is_working or awaits_a_task or is_in_the_editor or has_just_arrived:
                 busy_at = now
             if now >= began_at + START_WAIT_S:
                 receipt.note_unconfirmed()
@@ -7863,6 +8291,8 @@ class Tracker:
         receipt = self.receipt
         if receipt.has_run and not (receipt.can_be_shown or receipt.is_behind_a_run):
             return 0.0
+        if receipt.has_run and receipt.phase not in (*ENDED_PHASES, *PARKED_PHASES):
+            return self._log_lag_s
         has_a_sign = receipt.has_run or receipt.has_arrived or receipt.reason
         return RECORD_WAIT_S if has_a_sign or receipt.is_a_command else START_WAIT_S
 
@@ -7933,12 +8363,20 @@ class CommandChat(ChatBackend):
 
     async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
         self._path = self._host.places.scratch("")
+        prompt_path = self._host.places.scratch(".txt")
         with refusing(f"cannot create {self._path}"):
             os.mkdir(self._path, PRIVATE_FOLDER)
+            create_file(prompt_path, self._prompt(question, earlier).encode(errors="replace"))
         environment = {**without_pane_identity(self._host.environment), "PWD": self._path}
-        process = self._host.launch(self._argv, self._path, environment, contained=True)
-        process.stdio.write(self._prompt(question, earlier).encode(errors="replace"))
-        process.stdio.end_input()
+        try:
+            process = self._host.launch(
+                self._argv, self._path, environment, contained=True, input_path=prompt_path
+            )
+        except Refusal:
+            remove_folder(self._path)
+            raise
+        finally:
+            remove_file(prompt_path)
         self._process = process
         self._begin()
         self._listening = self._feature.start(self._show_answer(process))
@@ -7980,14 +8418,85 @@ class CommandChat(ChatBackend):
         remove_folder(folder)
 
 
-# ==== Pty =========================================================================================
-# The wrapped agent, as we reach it through its pty: by its screen, by pastes and by keys. Most
-# also keep a record, which tells what became of a prompt. The next sections add what one needs.
+# ==== SessionLogs =================================================================================
+# In: the files in which an agent writes down its conversation. Out: their new entries.
+
+FILES_PER_TURN = 300
+
+
+class RecordFiles:
+    """Owns how far each file has been read in which a prompt may turn up, and then which has it."""
+
+    def __init__(
+        self, find: Callable[[], Iterable[str]], entries_of: Callable[[Message], Iterable[Entry]]
+    ) -> None:
+        self._find = find
+        self._entries_of = entries_of
+        self._read_to: dict[str, int] = {}
+        self.path = ""  # of the one that has the prompt
+
+    async def _sizes(self) -> AsyncIterator[tuple[str, int]]:
+        paths = [self.path] if self.path else self._find()
+        for count, path in enumerate(paths, 1):
+            with contextlib.suppress(OSError):
+                yield path, os.path.getsize(path)
+            if count % FILES_PER_TURN == 0:
+                await next_turn()
+
+    async def skip_to_their_ends(self) -> None:
+        self._read_to = {path: size async for path, size in self._sizes()}
+
+    async def _new_entries(self, path: str, size: int) -> list[Entry]:
+        entries: list[Entry] = []
+        start = self._read_to.get(path, 0)
+        with contextlib.suppress(Refusal), open_file(path) as file:
+            async for line, end in read_objects(file, start if start < size else 0, size):
+                self._read_to[path] = end
+                if line is OVERLONG_LINE:  # It may have held the answer.
+                    entries.append(Entry(Step.WORK))
+                at = text_in(line, "timestamp")
+                entries += [entry._replace(at=at) for entry in self._entries_of(line)]
+        return entries
+
+    async def read_into(self, receipt: Receipt) -> None:
+        """Hands the receipt the new entries. The first file that shows its prompt is its file."""
+        news = {}
+        async for path, size in self._sizes():
+            if size != self._read_to.get(path, 0):
+                news[path] = await self._new_entries(path, size)
+        if not self.path:
+            self._choose_the_file(receipt, news)
+        if self.path:
+            receipt.add(*news.get(self.path, []))
+            return
+        # A hook may have refused the prompt, in which case no file will ever have it.
+        for entries in news.values():
+            receipt.add(*entries)
+
+    def _choose_the_file(self, receipt: Receipt, news: Mapping[str, list[Entry]]) -> None:
+        holders = [path for path, entries in news.items() if any(map(receipt.is_named_by, entries))]
+        if len(holders) == 1:
+            self.path = holders[0]
+        elif holders:  # An agent with no wrapper has had the same text, so we cannot tell.
+            receipt.close()
+
+
+class SharedRecord(NamedTuple):
+    """Files that all agents of one kind write, so only a prompt's text tells which is whose."""
+
+    variables: str  # that can name their folder, separated by spaces; the first that is set counts
+    default_folder: str
+    patterns: Sequence[str]  # of the files, within that folder
+    entries_of: Callable[[Message], Iterable[Entry]]
+
+
+# ==== MainAgent ===================================================================================
+# The wrapped agent, as we reach it through its pty: by its screen, by pastes and by keys. This
+# serves any program. Each of the next sections adds what one agent needs, in a subclass.
 
 INTERRUPT_GAP_S = 1.0  # Sooner, Claude would take two Escs for the key of its history.
 ERASE_A_LINE = b"\x15\x7f"  # Ctrl+U, and Backspace for the line's end
 ERASED_LINES_LIMIT = 500
-FILES_PER_TURN = 300
 PARKED_LIMIT = 20
 TAKE_WAIT_S = 15.0  # for a busy agent to draw a paste, and to act on the Enter after it
 SCREEN_QUIET_S = 0.12  # After this long without output, an agent has drawn the end of its run.
@@ -8013,64 +8522,6 @@ def install_script(places: Places, name: str, source: str) -> str:
         path = os.path.join(places.root(), name)  # The home's disk may be full.
         replace_file(path, data)
     return path
-
-
-class RecordFiles:
-    """Owns how far each file has been read in which a prompt may turn up, and then which has it."""
-
-    def __init__(
-        self, find: Callable[[], Iterable[str]], entries_of: Callable[[Message], Iterable[Entry]]
-    ) -> None:
-        self._find = find
-        self._entries_of = entries_of
-        self._read_to: dict[str, int] = {}
-        self.path = ""  # of the one that has the prompt
-
-    async def _sizes(self) -> AsyncIterator[tuple[str, int]]:
-        for count, path in enumerate([self.path] if self.path else self._find(), 1):
-            with contextlib.suppress(OSError):
-                yield path, os.path.getsize(path)
-            if count % FILES_PER_TURN == 0:
-                await next_turn()
-
-    async def skip_to_their_ends(self) -> None:
-        self._read_to = {path: size async for path, size in self._sizes()}
-
-    async def _new_entries(self, path: str, size: int) -> list[Entry]:
-        entries: list[Entry] = []
-        start = self._read_to.get(path, 0)
-        with contextlib.suppress(Refusal), open_file(path) as file:
-            async for line, end in read_objects(file, start if start < size else 0, size):
-                self._read_to[path] = end
-                if line is OVERLONG_LINE:  # It may have held the answer.
-                    entries.append(Entry(Step.WORK))
-                at = text_in(line, "timestamp")
-                entries += [entry._replace(at=at) for entry in self._entries_of(line)]
-        return entries
-
-    async def read_into(self, receipt: Receipt) -> None:
-        """Hands the receipt what its file has gained. Until that file is known, any file's news."""
-        news = {}
-        async for path, size in self._sizes():
-            if size != self._read_to.get(path, 0):
-                news[path] = await self._new_entries(path, size)
-        holders = [path for path in news if any(map(receipt.is_named_by, news[path]))]
-        if len(holders) > 1:  # An agent with no wrapper has had the same text.
-            receipt.close()
-        if holders and not self.path:
-            self.path = holders[0]
-        for path, entries in news.items():
-            if self.path in ("", path):
-                receipt.add(*entries)
-
-
-class SharedRecord(NamedTuple):
-    """Files that all agents of one kind write, so only a prompt's text tells which is whose."""
-
-    variables: str  # that can name their folder, separated by spaces; the first that is set counts
-    default_folder: str
-    patterns: Sequence[str]  # of the files, within that folder
-    entries_of: Callable[[Message], Iterable[Entry]]
 
 
 class Pty(Protocol):
@@ -8107,6 +8558,7 @@ class MainAgent:
     shared_record: SharedRecord | None = None
     forks_for_a_chat = False  # A second copy of it answers in our side chat.
     failure_screen = ""  # It finds the reason of a bad ending that the log shows as a good one.
+    log_lag_s = RECORD_WAIT_S  # by which its log can be behind its screen
     own_side_command = ""  # by which it answers a side question itself
     rows_below_editor = 0  # that we have had it show
     deadline: float | None = None  # by which to call read again
@@ -8159,17 +8611,24 @@ class MainAgent:
         """Returns the agent's state, given what its pty says. This alone keeps the books."""
         self._observe(from_pty)
         reading = self._amend(from_pty)
-        last_run = self._last_run
-        if last_run and not last_run.is_closed:
-            last_run.note_reading(reading)
-        if last_run and last_run.is_closed and reading.is_in_turn:
-            self._last_run = None  # Another run has begun.
-        elif last_run and not reading.running:
-            reading = reading._replace(outcome=last_run.outcome_for_status(reading.outcome))
+        if self._last_run:
+            reading = self._judge_by_receipt(reading, self._last_run)
         if reading.outcome == "interrupted" and reading.outcome != self._last_outcome:
             self.aborts += 1
         self._last_outcome = reading.outcome
         return reading
+
+    def _judge_by_receipt(self, reading: Reading, receipt: Receipt) -> Reading:
+        """How a sent prompt's run has ended is for its log to say, until another run begins."""
+        if not receipt.is_closed:
+            receipt.note_reading(reading)
+        # The log can show a turn's end, with its work left running, before the agent reports it.
+        is_same_turn = receipt.phase in PARKED_PHASES and self.latest.is_in_turn
+        if receipt.is_closed and reading.is_in_turn and not is_same_turn:
+            self._last_run = None
+        if reading.running:
+            return reading
+        return reading._replace(outcome=receipt.outcome_for_status(reading.outcome))
 
     @property
     def is_reading_an_ending(self) -> bool:
@@ -8272,6 +8731,21 @@ class MainAgent:
         """Whether we can tell when it would take typed text as a prompt, and not as a command."""
         return bool(self._sight.agent.name) or self.terminal.signals.has_reported
 
+    @property
+    def is_at_a_shells_prompt(self) -> bool:
+        """Whether we wrap an interactive shell, in which no program runs at this moment."""
+        command = self.terminal.command
+        pty = self.terminal.pty
+        has_a_script = any(not re.fullmatch(r"--.*|-[^c]*", word) for word in command.arguments[1:])
+        is_interactive = command.program in SHELLS and not has_a_script
+        return is_interactive and pty.foreground_group() == pty.pid
+
+    @property
+    def takes_merges(self) -> bool:
+        """A shell outlives the agent that it ran, so there we must be able to see the editor."""
+        is_behind_a_shell = self.terminal.command.is_out_of_reach
+        return self.is_known and bool(self._sight.agent.empty_screen or not is_behind_a_shell)
+
     def refuse_a_dialog(self) -> None:
         if self.latest.dialog in (Dialog.OPENED, Dialog.PROGRAM):
             raise Refusal("a picker or another program has the agent's keyboard; close it first")
@@ -8319,10 +8793,8 @@ class MainAgent:
 
     def _track(self, receipt: Receipt, look: Callable[[], Job]) -> None:
         self._last_run = receipt
-        self._following.start(self._run_tracker(Tracker(self._host, receipt, self._now, look)))
-
-    def _now(self) -> Reading:
-        return self.latest
+        tracker = Tracker(self._host, receipt, lambda: self.latest, look, self.log_lag_s)
+        self._following.start(self._run_tracker(tracker))
 
     async def _run_tracker(self, tracker: Tracker) -> None:
         receipt = tracker.receipt
@@ -8441,7 +8913,8 @@ class MainAgent:
         """A prompt that did not go can be left in the editor, where it would spoil the next."""
         await Until(lambda: self.latest.dialog in (Dialog.NONE, Dialog.DEFERRED))
         is_left = self.editor_state() is EditorState.DRAFT and not self._receipts
-        if is_left and self.terminal.keyboard.editor.latest.at < typed_at:
+        user_has_typed = self.terminal.keyboard.editor.latest.at >= typed_at
+        if is_left and not user_has_typed:
             rows = text.count("\n") + len(text) // self.terminal.display.geometry.agent.columns
             self._input.insert(ERASE_A_LINE * min(2 * rows + 2, ERASED_LINES_LIMIT))
 
@@ -8470,7 +8943,7 @@ class MainAgent:
         if self.latest.dialog.has_the_keys:
             self._input.outbox.add(ESC)
             await Until(lambda: not self.latest.dialog.has_the_keys, STOP_WAIT_S)
-            await Until(lambda: not self.latest.running, EXIT_WAIT_S)
+            await Until(lambda: not self.latest.running, INTERRUPT_GAP_S)
         for name in names:
             if self.latest.running:
                 self._input.outbox.add(key_bytes(name) or ESC)
@@ -8481,7 +8954,8 @@ class MainAgent:
         run = self._last_run
         if run and not self.latest.running:
             await Until(lambda: run.is_closed, RECORD_WAIT_S)
-        return run.answer if run and run.is_closed and run.has_arrived and run.outcome else None
+        is_logged = run and run.can_be_shown and run.is_closed and run.outcome
+        return run.answer if run and is_logged else None
 
     def notify(self, text: Notice) -> None:
         self.terminal.desk.notices.say(text, 2 * NOTICE_S)
@@ -8770,8 +9244,8 @@ class GeminiAgent(MainAgent):
         return reading
 
 
-# ==== Records =====================================================================================
-# GitHub Copilot CLI, Qwen Code and Kimi Code write each conversation to a file of events.
+# ==== Copilot =====================================================================================
+# GitHub Copilot CLI writes each conversation to a file of events, and lists its open sessions.
 
 COPILOT_SHELLS_ONLY = "Waiting for background shells"  # in its title and its footer
 COPILOT_REASONS = {
@@ -8779,13 +9253,6 @@ COPILOT_REASONS = {
     "length": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
     "content_filter": Entry(Step.ERROR, "a safety filter stopped the answer"),
 }
-KIMI_REASONS = {
-    "end_turn": Entry(Step.GOOD_REASON),
-    "max_tokens": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
-}
-KIMI_ENDINGS = {"completed": Step.END, "cancelled": Step.INTERRUPTED, "failed": Step.ERROR}
-# Qwen 0.24.4, just above its editor: "●︎ ⚠  Response truncated due to token limits."
-QWEN_CUT_ANSWER = r"^\W*⚠\W* (Response (?:truncated|stopped).*)\n(?: {4,}.*\n)*─{8,}"
 
 
 def copilot_entries(line: Message) -> Iterator[Entry]:
@@ -8846,6 +9313,13 @@ class CopilotAgent(MainAgent):
         return Reading("file", True, menu=self._sight.menu)
 
 
+# ==== Qwen ========================================================================================
+# Qwen Code tells its state in its title, and writes each conversation to a file of events.
+
+# Qwen 0.24.4, just above its editor: "●︎ ⚠  Response truncated due to token limits."
+QWEN_CUT_ANSWER = r"^\W*⚠\W* (Response (?:truncated|stopped).*)\n(?: {4,}.*\n)*─{8,}"
+
+
 def qwen_entries(line: Message) -> Iterator[Entry]:
     """Its log has no reason for stopping, and no mark of an end. A reply's telemetry serves."""
     kind = line.get("type")
@@ -8877,7 +9351,18 @@ class QwenAgent(MainAgent):
         "QWEN_RUNTIME_DIR QWEN_HOME", "~/.qwen", ["projects/*/chats/*.jsonl"], qwen_entries
     )
     failure_screen = QWEN_CUT_ANSWER
+    log_lag_s = 10.0  # It writes from a queue, which falls seconds behind on a busy machine.
     own_side_command = "/btw"
+
+
+# ==== Kimi ========================================================================================
+# Kimi Code writes each conversation to a file of events, apart from those of its subagents.
+
+KIMI_REASONS = {
+    "end_turn": Entry(Step.GOOD_REASON),
+    "max_tokens": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
+}
+KIMI_ENDINGS = {"completed": Step.END, "cancelled": Step.INTERRUPTED, "failed": Step.ERROR}
 
 
 def kimi_entries(line: Message) -> Iterator[Entry]:
@@ -8908,6 +9393,10 @@ class KimiAgent(MainAgent):
     def variables_for_launch(host: Host) -> dict[str, str]:
         """Under a multiplexer, Kimi reports its state only if it is told to."""
         return {"PI_PROGRAM_STATUS": host.environment.get("PI_PROGRAM_STATUS", "1")}
+
+    def _amend(self, reading: Reading) -> Reading:
+        """Kimi reports "idle" after an interrupt and after /compact, so that proves neither."""
+        return reading._replace(outcome="") if reading.outcome == "interrupted" else reading
 
 
 # ==== Opencode ====================================================================================
@@ -9078,7 +9567,10 @@ class OpencodeAgent(MainAgent):
     def _take_message(self, message: Message) -> None:
         created_ms = object_in(message, "time").get("created")
         at = timestamp(created_ms / 1000) if isinstance(created_ms, int) else ""
-        if message.get("role") == "user" and "compaction" in list_in(message, "parts", str):
+        parts = list_in(message, "parts", str)
+        # After a compaction opencode bids the model go on, by a text that the plugin leaves out.
+        is_synthetic = parts == ["text"] and not text_of(message)
+        if message.get("role") == "user" and ("compaction" in parts or is_synthetic):
             self._relay(Entry(Step.WORK, at=at))
             return
         if message.get("role") == "user":
@@ -9166,66 +9658,8 @@ class OpencodeAgent(MainAgent):
         return "".join(entry.text for entry in entries if entry.step is Step.ANSWER)
 
 
-# ==== Claude ======================================================================================
-# Claude Code keeps its conversation in a file, and can fork it in a second process. That gives
-# it a side chat, and `ctl read` its last answer.
-
-TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
-CLOCK_SLACK_S = 5.0
-CLAUDE_FREE_PROMPT = (
-    r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
-    r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  [●⏺] main"
-)
-# It serves where Claude's title is switched off, since its reports then are too.
-CLAUDE_DIALOG = r"^ ?Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z"
-CLAUDE_PLAIN_EDITOR = r"(?m)^\$( .*)?\Z"  # for a screen reader
-CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
-CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
-CLAUDE_SIDE_FLAGS = (
-    "-p --input-format stream-json --output-format stream-json --verbose"
-    " --include-partial-messages --no-session-persistence --permission-mode manual"
-    " --permission-prompt-tool stdio --allowedTools=Grep,Glob"
-).split()
-# The side Claude takes these from the main one, so that its request begins the same.
-CLAUDE_SHARED_SWITCHES = set(
-    "--bare --restricted --safe-mode --strict-mcp-config --disable-slash-commands".split()
-)
-CLAUDE_SHARED_VALUES = set(
-    "--agent --agents --effort --setting-sources --plugin-dir --system-prompt --system-prompt-file"
-    " --append-system-prompt --append-system-prompt-file".split()
-)
-CLAUDE_SHARED_LISTS = set(
-    "--tools --allowedTools --allowed-tools --disallowedTools --disallowed-tools --mcp-config"
-    " --betas --add-dir".split()
-)
-CLAUDE_PATH_VALUES = set(
-    "--mcp-config --add-dir --plugin-dir --system-prompt-file --append-system-prompt-file".split()
-)
-HOOK_WAIT_S = 60.0
-HOOK_REFUSES = 2  # as an exit status
-CLAUDE_INTERRUPT = {"subtype": "interrupt"}
-GATE_EVENTS = ("PreToolUse", "PostToolUse", "PermissionRequest", "UserPromptSubmit")
-HOOK_ALLOWS = (None, "allow", "approve")
-HOOK_DENIES = ("block", "deny")
-CLAUDE_BUILT_IN_AGENTS = ("claude", "general-purpose", "Explore", "Plan")
-# In a transcript, these give the folder of a skill that was used, and the name of a command.
-SKILL_FOLDER = rb"Base directory for this skill: ((?:[^\\\"]|\\[^n]){1,1000})"
-SKILL_NAME = rb'(?:<command-name>|"skill":")/?([\w:.-]{1,200})'
-SKILL_MARK_REACH = 2100  # bytes, which is more than either matches
-ALWAYS = "Yes, for the rest of this chat"
-UNSEEN_RESULT = "Your PostToolUse hook cannot see its result."
-
-
-def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each flag that matters to a side Claude, with its values."""
-    valued = {*CLAUDE_SHARED_VALUES, *CLAUDE_SHARED_LISTS, "--settings", "--model"}
-    most = dict.fromkeys(CLAUDE_SHARED_LISTS, math.inf)
-    for word, values in with_values(arguments, valued, lambda flag: most.get(flag, 0)):
-        flag, equals, value = word.partition("=")
-        values = [value] if equals else values
-        if flag in valued | CLAUDE_SHARED_SWITCHES:
-            # The side Claude may start in another directory, as under --worktree.
-            yield flag, as_absolute_paths(values) if flag in CLAUDE_PATH_VALUES else values
+# ==== ClaudeLog ===================================================================================
+# In: the lines of Claude's transcript. Out: turns for the side chat, and entries for a Receipt.
 
 
 def queued_prompt(entry: Message) -> object:
@@ -9296,11 +9730,14 @@ def claude_task_entries(line: Message) -> Iterator[Entry]:
     elif result.get("task_id"):  # The model has stopped it.
         yield Entry(Step.TASK_TOLD, text_in(result, "task_id"))
     # Claude queues a notification, and then gives it to the turn under way or to a new one.
-    step, notification = Step.TASK_TOLD, text_of({"content": queued_prompt(line)})
+    step = Step.TASK_TOLD
+    notification = text_of({"content": queued_prompt(line)})
     if line.get("operation") == "enqueue":
-        step, notification = Step.TASK_ENDED, text_in(line, "content")
+        step = Step.TASK_ENDED
+        notification = text_in(line, "content")
     elif object_in(line, "origin").get("kind") == "task-notification":
-        step, notification = Step.FOLLOW_UP, text_of(object_in(line, "message"))
+        step = Step.FOLLOW_UP
+        notification = text_of(object_in(line, "message"))
     for task in re.findall(r"<task-id>([^<]*)</task-id>", notification):
         yield Entry(step, task)
 
@@ -9311,26 +9748,6 @@ def as_typed_into_claude(text: str) -> str:
         operand = re.search(r"(?s)<command-args>(.*?)</command-args>", text)
         text = f"{command[1]} {operand[1] if operand else ''}"
     return re.sub(r"</?pasted_content[^<>\n]*>", "", text)
-
-
-def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
-    """Claude asks before it starts a project's MCP server, but not when it has no terminal."""
-    if any(layer.get("enableAllProjectMcpServers") is True for layer in layers):
-        return []
-    approved = {name for layer in layers for name in list_in(layer, "enabledMcpjsonServers", str)}
-    steps = cwd.split("/")
-    paths = ["/".join([*steps[:count], ".mcp.json"]) for count in range(1, len(steps) + 1)]
-    documents = map(read_document, filter(os.path.isfile, paths))
-    names = {name for document in documents for name in object_in(document, "mcpServers")}
-    return sorted(names - approved)
-
-
-def is_asked_only_by_us(request: Message) -> bool:
-    """Whether the main Claude, which lacks our rule to ask about all, would just go ahead."""
-    is_ours = request.get("decision_reason_rule_source") == "flagSettings"
-    pattern = text_in(object_in(request, "input"), "pattern")
-    leaves_its_folder = request.get("tool_name") == "Glob" and re.search(r"^[/~]|\.\.", pattern)
-    return is_ours and "matched_ask_rule" not in request and not leaves_its_folder
 
 
 class Excerpt:
@@ -9360,13 +9777,36 @@ class Excerpt:
         # Behind a gateway, the name in an answer is none that could be requested.
         identity = object_in(object_in(entry, "attachment"), "identity")
         requested = "" if entry.get("isSidechain") else text_in(entry, "requestedModel")
-        is_news = not self.model.startswith(requested)
-        self.model = text_in(identity, "modelId") or (requested if is_news else self.model)
+        if model := text_in(identity, "modelId"):
+            self.model = model
+        elif not self.model.startswith(requested):
+            self.model = requested
         was_cut_short = entry.get("isApiErrorMessage") or "interruptedMessageId" in entry
         if entry.get("subtype") == "turn_duration" or was_cut_short:
             self.settled_at = text_in(entry, "timestamp")
         elif said:
             self.settled_at = ""
+
+
+# ==== ClaudeHooks =================================================================================
+# The user's hooks can keep Claude from reading a secret, so they must hold in the side chat too.
+# But Claude has one switch for all hooks, and with it on, the side Claude would fire those that
+# act when work ends. So it is off, and we run the hooks that can refuse. We run only those that we
+# can run exactly as Claude does. For any other that could match, we ask the user.
+
+HOOK_WAIT_S = 60.0
+HOOK_REFUSES = 2  # as an exit status
+GATE_EVENTS = ("PreToolUse", "PostToolUse", "PermissionRequest", "UserPromptSubmit")
+HOOK_ALLOWS = (None, "allow", "approve")
+HOOK_DENIES = ("block", "deny")
+CLAUDE_BUILT_IN_AGENTS = ("claude", "general-purpose", "Explore", "Plan")
+# In a transcript, these give the folder of a skill that was used, and the name of a command.
+SKILL_FOLDER = rb"Base directory for this skill: ((?:[^\\\"]|\\[^n]){1,1000})"
+SKILL_NAME = rb'(?:<command-name>|"skill":")/?([\w:.-]{1,200})'
+AGENT_NAME = rb'"agentSetting":"([^"]{1,200})"'  # A resumed conversation keeps its agent.
+SKILL_MARK_REACH = 2100  # bytes, which is more than either matches
+# A key of YAML or JSON whose value is a list, as in `PreToolUse:` and then `- matcher: Read`.
+HOOK_EVENT_KEY = r"""(?m)(?:^|[{,])[ \t]*["']?([A-Z]\w+)["']? *:(?=\s*[-\[#&*!])"""
 
 
 def read_verdict(result: Result) -> tuple[str, Message]:
@@ -9405,13 +9845,14 @@ def declared_hooks(owner: str, text: str) -> Iterator[Message]:
 
     We have no parser for YAML, so a hook matches every tool unless its matcher is plain to see.
     """
-    _, *parts = re.split(r"\b([A-Z][a-z]+(?:[A-Z][a-z]+)*)[\"']?\s*:", text)
+    _, *parts = re.split(HOOK_EVENT_KEY, text)
     for event, body in zip(parts[::2], parts[1::2]):
         matchers = re.findall(r"""matcher["']?\s*: *["']?([\w|.*-]+)["']? *(?:[,}]|\r?\n)""", body)
         if len(matchers) != len(re.findall(r"""hooks["']?\s*:""", body)):
             matchers = []
-        for matcher in (matchers or [""]) if event in GATE_EVENTS else []:
-            yield {"event": event, "matcher": matcher, "displayText": f"in {owner}"}
+        if event in GATE_EVENTS:
+            for matcher in matchers or [""]:
+                yield {"event": event, "matcher": matcher, "displayText": f"in {owner}"}
 
 
 def front_matter(path: str) -> str:
@@ -9445,6 +9886,7 @@ class FrontMatterHooks:
         self._read_to = 0  # in the transcript
         self._skill_folders: set[str] = set()
         self._skill_names: set[str] = set()
+        self._agents: set[str] = set()
 
     async def find(self, transcript: str, cwd: str, agent_in_settings: str) -> list[Message]:
         if transcript:
@@ -9453,7 +9895,8 @@ class FrontMatterHooks:
         projects = ["/".join([*steps[:count], ".claude"]) for count in range(len(steps), 0, -1)]
         folders = [*projects, self._user_folder]
         agent = "".join(self._flags.get("--agent", [])) or agent_in_settings
-        hooks = self._of_agent(agent, folders) if agent else []
+        agents = sorted({agent, *self._agents} - {""})
+        hooks = [hook for name in agents for hook in self._of_agent(name, folders)]
         for folder in self._skill_folders:
             if "bundled-skills" not in folder:  # Claude's own have no such file.
                 hooks += hooks_in_file(
@@ -9475,6 +9918,7 @@ class FrontMatterHooks:
                         folder = parse_object(b'{"folder": "%s"}' % found[1])
                         self._skill_folders.add(text_in(folder, "folder"))
                 self._skill_names.update(map(os.fsdecode, re.findall(SKILL_NAME, data)))
+                self._agents.update(map(os.fsdecode, re.findall(AGENT_NAME, data)))
                 await next_turn()
             self._read_to = max(self._read_to, size - SKILL_MARK_REACH)
 
@@ -9526,9 +9970,8 @@ class ClaudeGates:
         managed = object_in(sources, "policySettings")
         are_off = settings.get("disableAllHooks") or managed.get("allowManagedHooksOnly")
         # Claude does not wait for a hook in the background, so such a one can refuse nothing.
-        self._hooks = (
-            [] if are_off else [hook for hook in hooks if not hook.get("runsInBackground")]
-        )
+        can_refuse = [hook for hook in hooks if not hook.get("runsInBackground")]
+        self._hooks = [] if are_off else can_refuse
         permissions = [object_in(layer, "permissions") for layer in layers]
         self.rules_to_ask = [rule for each in permissions for rule in list_in(each, "ask", str)]
         denied = [rule for each in permissions for rule in list_in(each, "deny", str)]
@@ -9563,7 +10006,7 @@ class ClaudeGates:
 
     async def judge(self, event: str, tool: str, facts: Message) -> tuple[str, Message]:
         """Gives what read_verdict does, for all the hooks of this event together."""
-        doubts = ""
+        doubts = []
         arguments: Message = {}
         for hook in self._matching(event, tool):
             try:
@@ -9575,9 +10018,10 @@ class ClaudeGates:
                 doubt, given = str(refusal), {}
             if doubt:
                 name = one_line(text_in(hook, "displayText"), 60)
-                doubts = f"Your hook {name}: {one_line(doubt)}"
+                doubts.append(f"Your hook {name}: {one_line(doubt)}")
             arguments = given or arguments
-        return doubts, arguments
+        # A lasting Yes is given to this text, so it must name every hook that has a doubt.
+        return "\n".join(dict.fromkeys(doubts)), arguments
 
     async def _run(self, hook: Message, facts: Message) -> tuple[str, Message]:
         cwd = self._facts["cwd"]
@@ -9601,6 +10045,80 @@ class ClaudeGates:
         except Refusal as refusal:
             return str(refusal), {}
         return read_verdict(result)
+
+
+# ==== Claude ======================================================================================
+# Claude Code names its conversation in a file, and can fork it in a second process. That gives it
+# a side chat, and `ctl read` its last answer.
+
+TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
+CLOCK_SLACK_S = 5.0
+# Claude names its conversation after it shows its prompt, so we ask again after each of these.
+CLAUDE_NAMING_WAITS_S = (0.0, 0.25, 0.5, 1.0, 2.0)
+CLAUDE_FREE_PROMPT = (
+    r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
+    r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  [●⏺] main"
+)
+# It serves where Claude's title is switched off, since its reports then are too.
+CLAUDE_DIALOG = r"^ ?Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z"
+CLAUDE_PLAIN_EDITOR = r"(?m)^\$( .*)?\Z"  # for a screen reader
+CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
+CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
+CLAUDE_SIDE_FLAGS = (
+    "-p --input-format stream-json --output-format stream-json --verbose"
+    " --include-partial-messages --no-session-persistence --permission-mode manual"
+    " --permission-prompt-tool stdio --allowedTools=Grep,Glob"
+).split()
+# The side Claude takes these from the main one, so that its request begins the same.
+CLAUDE_SHARED_SWITCHES = set(
+    "--bare --restricted --safe-mode --strict-mcp-config --disable-slash-commands".split()
+)
+CLAUDE_SHARED_VALUES = set(
+    "--agent --agents --effort --setting-sources --plugin-dir --system-prompt --system-prompt-file"
+    " --append-system-prompt --append-system-prompt-file".split()
+)
+CLAUDE_SHARED_LISTS = set(
+    "--tools --allowedTools --allowed-tools --disallowedTools --disallowed-tools --mcp-config"
+    " --betas --add-dir".split()
+)
+CLAUDE_PATH_VALUES = set(
+    "--mcp-config --add-dir --plugin-dir --system-prompt-file --append-system-prompt-file".split()
+)
+CLAUDE_INTERRUPT = {"subtype": "interrupt"}
+ALWAYS = "Yes, for the rest of this chat"
+UNSEEN_RESULT = "Your PostToolUse hook cannot see its result."
+
+
+def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each flag that matters to a side Claude, with its values."""
+    valued = {*CLAUDE_SHARED_VALUES, *CLAUDE_SHARED_LISTS, "--settings", "--model"}
+    most = dict.fromkeys(CLAUDE_SHARED_LISTS, math.inf)
+    for word, values in with_values(arguments, valued, lambda flag: most.get(flag, 0)):
+        flag, equals, value = word.partition("=")
+        values = [value] if equals else values
+        if flag in valued | CLAUDE_SHARED_SWITCHES:
+            # The side Claude may start in another directory, as under --worktree.
+            yield flag, as_absolute_paths(values) if flag in CLAUDE_PATH_VALUES else values
+
+
+def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
+    """Claude asks before it starts a project's MCP server, but not when it has no terminal."""
+    if any(layer.get("enableAllProjectMcpServers") is True for layer in layers):
+        return []
+    approved = {name for layer in layers for name in list_in(layer, "enabledMcpjsonServers", str)}
+    steps = cwd.split("/")
+    paths = ["/".join([*steps[:count], ".mcp.json"]) for count in range(1, len(steps) + 1)]
+    documents = map(read_document, filter(os.path.isfile, paths))
+    names = {name for document in documents for name in object_in(document, "mcpServers")}
+    return sorted(names - approved)
+
+
+def is_asked_only_by_us(request: Message) -> bool:
+    """Whether the main Claude, which lacks our rule to ask about all, would just go ahead."""
+    is_ours = request.get("decision_reason_rule_source") == "flagSettings"
+    pattern = text_in(object_in(request, "input"), "pattern")
+    leaves_its_folder = request.get("tool_name") == "Glob" and re.search(r"^[/~]|\.\.", pattern)
+    return is_ours and "matched_ask_rule" not in request and not leaves_its_folder
 
 
 class ClaudeChat(ChatBackend):
@@ -9797,7 +10315,8 @@ class ClaudeChat(ChatBackend):
             self._log.note_doing("retrying")
         elif kind == "result":
             reason = text_in(line, "result") or " ".join(list_in(line, "errors", str))
-            self._finish(reason or "The model failed" if line.get("is_error") else "")
+            failure = reason or "The model failed"
+            self._finish(failure if line.get("is_error") else "")
 
     async def _take_block(self, block: Message, is_answer: bool) -> None:
         if block.get("type") == "text" and is_answer:
@@ -9957,6 +10476,7 @@ class ClaudeAgent(MainAgent):
 
     async def _watch_session(self) -> None:
         """Only an Enter can have resumed or cleared a conversation."""
+        editor = self.terminal.keyboard.editor
         await self.started()
         while True:
             self.look_up_session()
@@ -9965,7 +10485,7 @@ class ClaudeAgent(MainAgent):
                     if self.session.id or await self.conversation():
                         break
                 await pause(wait_s)
-            await change_in(lambda: self.terminal.keyboard.editor.submitted_at)
+            await change_in(lambda: editor.submitted_at)
             await pause(DRAWING_LAG_S)
 
     def is_saved(self, session: Session) -> bool:
@@ -9998,11 +10518,17 @@ class ClaudeAgent(MainAgent):
         return excerpt
 
     async def _record(self) -> RecordFiles | None:
-        if not self.is_saved(self.session):
+        if self._is_remote or not self.is_saved(self.session):
             return None
-        with contextlib.suppress(Refusal):
-            await self.conversation()
-            return RecordFiles(lambda: self._transcripts(self._latest_session()), claude_entries)
+
+        def find() -> list[str]:
+            return self._transcripts(self._latest_session())
+
+        for wait_s in CLAUDE_NAMING_WAITS_S:
+            await pause(wait_s)
+            with contextlib.suppress(Refusal):
+                await self.conversation()
+                return RecordFiles(find, claude_entries)
         return None
 
     async def last_answer(self) -> str | None:
@@ -10026,9 +10552,23 @@ class ClaudeAgent(MainAgent):
         return ClaudeChat(feature, lane, log, self)
 
 
-# ==== Pi ==========================================================================================
-# Pi's events, commands and tools can be reached only from inside Pi. The extension below, the
-# bridge, relays them over our socket. No other section names any of Pi's API.
+# ==== Bridge ======================================================================================
+# Pi's events, commands and tools can be reached only from inside Pi. So we start it with one small
+# extension, the bridge, which is the JavaScript below. It relays, and decides nothing.
+#
+# The bridge connects to our socket, and the two exchange lines of JSON. From Pi come events, and
+# requests that wait for our reply. To Pi go calls, as a path and arguments: the bridge looks the
+# path up on pi, ctx, tui or its own helpers, calls it, and returns the result. So most new uses of
+# Pi's API need no new JavaScript.
+#
+# For example, a run begins. Pi fires agent_start, and the bridge sends {"type": "event", "name":
+# "agent_start"}. PiRun notes it, and the lock shuts. The user types /stop. We send {"path":
+# "ctx.abort", "args": []}, the bridge calls ctx.abort(), and the next event opens the lock.
+#
+# The same bridge runs in the side chat's Pi, in another role. There it asks us before each tool
+# call, and keeps the user's extensions from hearing that work has ended.
+#
+# Only this section and the next four name any of Pi's API.
 
 BRIDGE_SOURCE = r"""// Written by inputlock for Pi. Without a wrapper it does nothing.
 import { writeFileSync } from "node:fs";
@@ -10411,6 +10951,20 @@ SIDE_HOOKS = [
     *FILTER_HOOKS,
 ]
 
+
+def install_bridge(places: Places) -> str:
+    return install_script(places, "inputlock.mjs", BRIDGE_SOURCE)
+
+
+def bridge_orders(places: Places, role: str = "main") -> dict[str, str]:
+    """The variable by which the bridge finds us."""
+    hooks = [] if role == "main" else SIDE_HOOKS
+    return {BRIDGE_VARIABLE: json.dumps({"role": role, "socket": places.socket, "hooks": hooks})}
+
+
+# ==== PiFlags =====================================================================================
+# In: Pi's command line. Out: that of a second Pi which is like the first, and has no more access.
+
 # A second Pi takes these from the first, and each flag that Pi does not know: an extension's.
 PI_PATH_VALUES = set(
     "--extension -e --skill --prompt-template --theme --agent-dir --system-prompt"
@@ -10434,49 +10988,6 @@ PI_OWN_SWITCHES = set(
 )
 PI_VALUES = PI_PATH_VALUES | PI_SHARED_VALUES | PI_ACCESS_VALUES | PI_OWN_VALUES
 PI_SWITCHES = PI_SHARED_SWITCHES | PI_ACCESS_SWITCHES | PI_OWN_SWITCHES
-REPLACED_EXTENSIONS = ("pi-input-lock", "pi-better-btw", "pi-herdr-companion")
-
-PI_STOP_ACTIONS = ("app.interrupt", "app.clear", "app.exit", "app.suspend")
-PI_SCROLL_ACTIONS = [
-    f"tui.altScreen.{name}"
-    for name in (
-        "pageUp pageDown halfPageUp halfPageDown lineUp lineDown previousPrompt nextPrompt top"
-        " bottom"
-    ).split()
-]
-# By the stopReason of a run's last message. One that ends on a tool call was halted by a gate.
-PI_OUTCOMES = {"stop": "done", "error": "error", "length": "error", "toolUse": "error"}
-PI_READING_TOOLS = ["read", "grep", "find", "ls"]
-PI_WRITING_TOOLS = ["bash", "edit", "write"]
-PI_TOOLS = PI_READING_TOOLS + PI_WRITING_TOOLS
-MID_CONVERSATION_TOOLS = (
-    "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
-    " supportsToolSearch"
-).split()
-ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
-PEEK_STEPS = 20
-PEEK_STEPS_LIMIT = 50
-STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
-PEEK_PARAMETERS = {
-    "lines": {"type": "integer", "description": "How many steps: 20 by default, at most 50"},
-    "since_fork": {"type": "boolean", "description": "Only those since this chat began"},
-}
-PEEK_TOOL: Message = {
-    "name": "peek_main",
-    "label": "Peek at main",
-    "description": "Show the main agent's latest activity, as of now.",
-    "parameters": {"type": "object", "properties": PEEK_PARAMETERS},
-}
-
-
-def install_bridge(places: Places) -> str:
-    return install_script(places, "inputlock.mjs", BRIDGE_SOURCE)
-
-
-def bridge_orders(places: Places, role: str = "main") -> dict[str, str]:
-    """The variable by which the bridge finds us."""
-    hooks = [] if role == "main" else SIDE_HOOKS
-    return {BRIDGE_VARIABLE: json.dumps({"role": role, "socket": places.socket, "hooks": hooks})}
 
 
 class PiSetup(NamedTuple):
@@ -10547,6 +11058,26 @@ class ApiKey(NamedTuple):
     key: str = ""
 
 
+# ==== PiLink ======================================================================================
+# Our end of the bridge: what the main Pi has told us, and the calls that we make inside it.
+
+REPLACED_EXTENSIONS = ("pi-input-lock", "pi-better-btw", "pi-herdr-companion")
+
+PI_STOP_ACTIONS = ("app.interrupt", "app.clear", "app.exit", "app.suspend")
+PI_SCROLL_ACTIONS = [
+    f"tui.altScreen.{name}"
+    for name in (
+        "pageUp pageDown halfPageUp halfPageDown lineUp lineDown previousPrompt nextPrompt top"
+        " bottom"
+    ).split()
+]
+# By the stopReason of a run's last message. One that ends on a tool call was halted by a gate.
+PI_OUTCOMES = {"stop": "done", "error": "error", "length": "error", "toolUse": "error"}
+BLOCKING_CAUSES_LIMIT = 64
+NOTES_LIMIT = 64  # that wait for the model's next request
+ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
+
+
 def tool_calls(message: Message) -> list[Message]:
     return [block for block in list_in(message, "content", dict) if block.get("type") == "toolCall"]
 
@@ -10590,38 +11121,6 @@ def text_message(text: str) -> Message:
     return {"content": [{"type": "text", "text": text}], "timestamp": int(time.time() * 1000)}
 
 
-def stand_in_results(entries: Iterable[Message]) -> list[Message]:
-    """An entry for each tool call that has no result yet."""
-    unanswered: dict[str, str] = {}
-    for message in (object_in(entry, "message") for entry in entries):
-        if message.get("role") in ("user", "assistant"):
-            has_failed = message.get("stopReason") in ("aborted", "error")
-            calls = [] if has_failed else tool_calls(message)
-            unanswered = {text_in(call, "id"): text_in(call, "name") for call in calls}
-        unanswered.pop(text_in(message, "toolCallId"), None)
-    result = {"role": "toolResult", "isError": False, **text_message(STAND_IN_RESULT)}
-    return [
-        {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
-        for call, name in unanswered.items()
-    ]
-
-
-def is_built_in(tool: Message) -> bool:
-    """Pi's own extensions start in a side Pi too, and add their tools themselves."""
-    return text_in(object_in(tool, "sourceInfo"), "path").startswith(("builtin:", "<"))
-
-
-def hidden_message(kind: str, text: str) -> Message:
-    return {"customType": kind, "content": text, "display": False}
-
-
-class Fork(NamedTuple):
-    setup: PiSetup
-    origin: Session
-    leaf: str  # the last entry that both conversations share
-    last: str  # the last entry before the side chat's own
-
-
 class History(NamedTuple):
     turns: list[Turn]
     leaf: str  # the conversation's last entry
@@ -10653,11 +11152,13 @@ async def use_tool(tool: Tool | None, link: Link, request: Message, aborted: set
     def is_aborted() -> bool:
         return text_in(request, "call") in aborted or not link.alive
 
-    with telling(functools.partial(link.refuse, request)):
+    try:
         if tool is None:
             raise Refusal("this tool is switched off")
         job = tool.handler(object_in(request, "params"), is_aborted)
         link.reply(request, await tool.feature.run(job))
+    except Refusal as refusal:
+        link.refuse(request, refusal)
 
 
 class PiRun:
@@ -10678,7 +11179,7 @@ class PiRun:
     def note_cause(self, rules: list[Message], name: str, cause: str, is_active: bool) -> None:
         """For a tool call or an extension's event, which one of the user's rules may name."""
         for label in (one_line(rule["label"]) for rule in rules if rule["name"] == name):
-            if is_active and len(self._causes) < RECORD_LIMIT:
+            if is_active and len(self._causes) < BLOCKING_CAUSES_LIMIT:
                 self._causes.append((cause, label))
             elif not is_active and (cause, label) in self._causes:
                 self._causes.remove((cause, label))
@@ -10831,7 +11332,9 @@ class PiAdditions:
         """Gives Pi the commands that it lacks, and asks for the events that the settings name."""
         events = {rule["name"] for rule in settings["blocked.events"]}
         self._remote.tell("own.listenOnlyTo", list(events))
-        for command in commands.at(TypedIn.EDITOR) if self._has_screen else []:
+        if not self._has_screen:
+            return
+        for command in commands.at(TypedIn.EDITOR):
             description = ": ".join(filter(None, [command.usage, command.help]))
             for name in set(command.names.split()) - self._command_names:
                 self._command_names.add(name)
@@ -10903,7 +11406,7 @@ class Pi:
 
     def inform_model(self, note: str) -> None:
         """The model gets it in its next request. It starts no run."""
-        self._notes = [*self._notes[-RECORD_LIMIT:], printable(note)]
+        self._notes = [*self._notes[-NOTES_LIMIT:], printable(note)]
         if not self.latest.running:
             self._send_notes({"triggerTurn": False})
 
@@ -11022,6 +11525,63 @@ class Pi:
         if goodbye.get("reason") != "reload":
             await self._duties["end"]()
         link.reply(goodbye)
+
+
+# ==== PiChat ======================================================================================
+# The side chat around Pi: a second Pi, in RPC mode, on a copy of the conversation.
+
+PI_READING_TOOLS = ["read", "grep", "find", "ls"]
+PI_WRITING_TOOLS = ["bash", "edit", "write"]
+PI_TOOLS = PI_READING_TOOLS + PI_WRITING_TOOLS
+MID_CONVERSATION_TOOLS = (
+    "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
+    " supportsToolSearch"
+).split()
+PEEK_STEPS = 20
+PEEK_STEPS_LIMIT = 50
+STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
+PEEK_PARAMETERS = {
+    "lines": {"type": "integer", "description": "How many steps: 20 by default, at most 50"},
+    "since_fork": {"type": "boolean", "description": "Only those since this chat began"},
+}
+PEEK_TOOL: Message = {
+    "name": "peek_main",
+    "label": "Peek at main",
+    "description": "Show the main agent's latest activity, as of now.",
+    "parameters": {"type": "object", "properties": PEEK_PARAMETERS},
+}
+
+
+def stand_in_results(entries: Iterable[Message]) -> list[Message]:
+    """An entry for each tool call that has no result yet."""
+    unanswered: dict[str, str] = {}
+    for message in (object_in(entry, "message") for entry in entries):
+        if message.get("role") in ("user", "assistant"):
+            has_failed = message.get("stopReason") in ("aborted", "error")
+            calls = [] if has_failed else tool_calls(message)
+            unanswered = {text_in(call, "id"): text_in(call, "name") for call in calls}
+        unanswered.pop(text_in(message, "toolCallId"), None)
+    result = {"role": "toolResult", "isError": False, **text_message(STAND_IN_RESULT)}
+    return [
+        {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
+        for call, name in unanswered.items()
+    ]
+
+
+def is_built_in(tool: Message) -> bool:
+    """Pi's own extensions start in a side Pi too, and add their tools themselves."""
+    return text_in(object_in(tool, "sourceInfo"), "path").startswith(("builtin:", "<"))
+
+
+def hidden_message(kind: str, text: str) -> Message:
+    return {"customType": kind, "content": text, "display": False}
+
+
+class Fork(NamedTuple):
+    setup: PiSetup
+    origin: Session
+    leaf: str  # the last entry that both conversations share
+    last: str  # the last entry before the side chat's own
 
 
 async def write_fork(pi: Pi, path: str, lane: Lane, with_history: bool) -> Fork:
@@ -11326,7 +11886,8 @@ class PiChat(ChatBackend):
         history = await self._main.calls.history(CATCH_UP_BYTES, 400, after)
         turns = history.turns[-max(1, min(count, PEEK_STEPS_LIMIT)) :]
         steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
-        return "\n".join([f"The main agent is {self._main.latest.activity.value}.", *steps])
+        activity = self._main.latest.activity.value
+        return "\n".join([f"The main agent is {activity}.", *steps])
 
     # ---- The side Pi's events
 
@@ -11379,6 +11940,12 @@ class PiChat(ChatBackend):
         if answer is None:
             given = {"cancelled": True}
         link.send(type="extension_ui_response", id=request.get("id"), **given)
+
+
+# ==== Pi ==========================================================================================
+# Pi as the main agent. The bridge tells its state exactly, and takes prompts with no typing.
+
+STEERING_LAG_S = 1.0  # by which Pi may report a steering message after the end of its run
 
 
 class PiAgent(MainAgent):
@@ -11524,7 +12091,7 @@ class PiAgent(MainAgent):
         self._last_prompt = ""
         self.pi.calls.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
         await Until(lambda: self._last_prompt == text or self.pi.latest.is_at_rest)
-        has_arrived = await Until(lambda: self._last_prompt == text, EXIT_WAIT_S)
+        has_arrived = await Until(lambda: self._last_prompt == text, STEERING_LAG_S)
         return Delivery.MERGED if has_arrived else Delivery.KEPT
 
     async def interrupt(self) -> None:
@@ -11537,7 +12104,7 @@ class PiAgent(MainAgent):
     async def last_answer(self) -> str | None:
         if not self.pi.alive:
             return None
-        history = await self.pi.calls.history(1, LINE_LIMIT, only_words=True)
+        history = await self.pi.calls.history(1, PIPE_LIMIT, only_words=True)
         return "".join(turn.text for turn in history.turns[-1:] if turn.role != "user")
 
     def notify(self, text: Notice) -> None:
@@ -11626,6 +12193,17 @@ def listing_by_kind(paths: Iterable[str]) -> str:
     return printable(", ".join(names))
 
 
+def names_folder(pattern: str, folder: str) -> bool:
+    """Whether a pattern of .worktreeinclude leads through a folder, or takes all of a parent."""
+    import fnmatch  # Few runs need it.
+
+    steps = [step for step in pattern.split("/") if step.strip("*")]
+    *parents, name = folder.split("/")
+    if any(fnmatch.fnmatch(name, step) for step in steps):
+        return True
+    return bool(steps and fnmatch.filter(parents, steps[-1]))
+
+
 class Git:
     """Runs git in one directory."""
 
@@ -11697,11 +12275,8 @@ class Git:
 
     async def _folders_not_to_enter(self) -> list[str]:
         """Those that are wholly ignored, such as node_modules, and that no pattern names."""
-        import fnmatch  # Few runs need it.
-
         text = read_file(os.path.join(self.cwd, INCLUDE_FILE)).decode("utf-8-sig", errors="replace")
         patterns = [line.strip() for line in text.splitlines() if not line.startswith(("#", "!"))]
-        names = {name for pattern in patterns for name in pattern.split("/") if name.strip("*")}
         listed = await self.fields(
             "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
         )
@@ -11713,7 +12288,7 @@ class Git:
         return [
             f"{folder}/"
             for folder in ignored
-            if not any(fnmatch.filter(folder.split("/"), name) for name in names)
+            if not any(names_folder(pattern, folder) for pattern in patterns)
         ]
 
     async def remote_branch(self, branch: str) -> str:
@@ -11776,12 +12351,15 @@ class RemovalCheck:
     async def _strays(self, head: str, branch: str) -> list[str]:
         git = self._git
         known = [head, await git.ask("rev-parse", "--verify", "-q", "ORIG_HEAD")]
-        for ref in ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]:
+        refs = ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]
+        for ref in refs:
             known.append(await git("rev-list", "--walk-reflogs", ref, "--"))
             # Where earlier entries have expired, only an entry's old id holds the commit before it.
             log = os.path.join(self._top, await git("rev-parse", "--git-path", f"logs/{ref}"))
             if os.path.isfile(log):
-                known += re.findall(r"(?m)^[0-9a-f]+", os.fsdecode(read_file(log, LINE_LIMIT)))
+                known += re.findall(
+                    r"(?m)^[0-9a-f]+", os.fsdecode(read_file(log, LARGE_FILE_LIMIT))
+                )
         tips = "".join(f"{commit}\n" for commit in " ".join(known).split()).encode()
         options = ["--ignore-missing", "--parents", "--stdin"]
         unheld = await git("rev-list", *options, "--not", *SHARED_REFS, stdin=tips)
@@ -11868,26 +12446,87 @@ class RemovalCheck:
         for path in filtered:
             argv = ["git", "cat-file", "--filters", f"HEAD:{path}"]
             checked_out = await run_program(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
-            if os.fsencode(checked_out.output) != read_file(f"{self._top}/{path}", LINE_LIMIT):
+            if os.fsencode(checked_out.output) != read_file(
+                f"{self._top}/{path}", LARGE_FILE_LIMIT
+            ):
                 changed.append(path)
         return changed
 
 
-# ==== Chat ========================================================================================
-# The side chat, around any back end. In: questions. Out: answers, merges, stored chats and exports.
+# ==== ChatStore ===================================================================================
+# The last side chat of each conversation is a file, so that it is there again after a restart.
 
-MERGE_LIMIT = 48 * 1024
-MERGE_PROMPT_LIMIT = 16 * 1024
-QUEUE_LIMIT = 20
-MERGE_QUESTION = "What should the main agent do with this chat?"
-DEFAULT_MERGE_PROMPT = "Take note of this."  # for one that is kept before its prompt is asked for
-FOLLOW_MAIN = "main"
-CHAT_IDLE_S = 300.0  # for which the process of a closed chat stays, so that it reopens at once
 CHAT_FORMAT = 1
 STORED_CHAT_LIMIT = 1024 * 1024  # characters
 STORED_CHAT_DAYS = 30
-DIFF_LIMIT = 64 * 1024  # characters
 DIFF_QUESTION = "What has been changed so far?"
+
+
+def session_key(session: Session) -> str:
+    """It names stored files, so it must never change."""
+    return f"{zlib.crc32(json.dumps(session).encode()):08x}"
+
+
+def read_stored(path: str) -> Message:
+    with contextlib.suppress(Refusal):
+        return parse_object(read_file(path, LARGE_FILE_LIMIT))
+    return {}
+
+
+def chat_path(places: Places, session: Session) -> str:
+    """A chat that a later release has stored stays as it is, and ours goes beside it."""
+    path = places.lasting("chats", f"{session_key(session)}.json")
+    beside = places.lasting("chats", f"{session_key(session)}.format-{CHAT_FORMAT}.json")
+    if os.path.exists(beside) or read_stored(path).get("format", CHAT_FORMAT) != CHAT_FORMAT:
+        return beside
+    return path
+
+
+def drop_old_files(folder: str) -> None:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            age_s = time.time() - entry.stat(follow_symlinks=False).st_mtime
+            if age_s > STORED_CHAT_DAYS * 24 * 3600:
+                remove_file(entry.path)
+
+
+def drop_old_chats(places: Places) -> None:
+    """A kept merge holds its chat's text, so it goes with that chat."""
+    with contextlib.suppress(Refusal):
+        drop_old_files(places.lasting("chats"))
+        with_a_chat = {name.partition(".")[0] for name in names_in(places.lasting("chats"))}
+        for key in set(names_in(places.lasting("merges"))) - with_a_chat:
+            drop_old_files(places.lasting("merges", key))
+
+
+def load_chat(places: Places, session: Session) -> StoredChat:
+    drop_old_chats(places)
+    stored = read_stored(chat_path(places, session))
+    if stored.get("format") != CHAT_FORMAT or stored.get("session") != list(session):
+        return StoredChat()
+    turns = [from_message(Turn, turn) for turn in list_in(stored, "turns", dict)]
+    return from_message(StoredChat, stored)._replace(turns=turns)
+
+
+def save_chat(places: Places, session: Session, chat: StoredChat) -> Sequence[Turn]:
+    """Returns the turns for which there was room."""
+    newest: deque[Message] = deque()
+    room = STORED_CHAT_LIMIT
+    for turn in reversed(chat.turns):
+        if room > 0:
+            newest.appendleft(turn._asdict())
+        room -= len(turn.text)
+    stored = {"format": CHAT_FORMAT, "session": session, **chat._asdict(), "turns": list(newest)}
+    replace_file(chat_path(places, session), json.dumps(stored).encode())
+    return chat.turns[len(chat.turns) - len(newest) :]
+
+
+# ==== Conversation ================================================================================
+# One side chat, around any back end. In: questions. Out: answers, and an export.
+
+QUEUE_LIMIT = 20
+CHAT_IDLE_S = 300.0  # for which the process of a closed chat stays, so that it reopens at once
+DIFF_LIMIT = 64 * 1024  # characters
 HISTORY_LIMIT = 100
 MID_WORD_S = 1.5
 
@@ -11942,62 +12581,6 @@ class ChatInput:
             self.editor.replace(f"{given}\n{self.editor.text}" if self.editor else given)
 
 
-def session_key(session: Session) -> str:
-    """It names stored files, so it must never change."""
-    return f"{zlib.crc32(json.dumps(session).encode()):08x}"
-
-
-def read_stored(path: str) -> Message:
-    with contextlib.suppress(Refusal):
-        return parse_object(read_file(path, LINE_LIMIT))
-    return {}
-
-
-def chat_path(places: Places, session: Session) -> str:
-    """A chat that a later release has stored stays as it is, and ours goes beside it."""
-    path = places.lasting("chats", f"{session_key(session)}.json")
-    if read_stored(path).get("format", CHAT_FORMAT) == CHAT_FORMAT:
-        return path
-    return places.lasting("chats", f"{session_key(session)}.format-{CHAT_FORMAT}.json")
-
-
-def drop_old_files(folder: str) -> None:
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            age_s = time.time() - entry.stat(follow_symlinks=False).st_mtime
-            if age_s > STORED_CHAT_DAYS * 24 * 3600:
-                remove_file(entry.path)
-
-
-def drop_old_chats(places: Places) -> None:
-    """A kept merge holds its chat's text, so it goes with that chat."""
-    with contextlib.suppress(Refusal):
-        drop_old_files(places.lasting("chats"))
-        with_a_chat = {name.partition(".")[0] for name in names_in(places.lasting("chats"))}
-        for key in set(names_in(places.lasting("merges"))) - with_a_chat:
-            drop_old_files(places.lasting("merges", key))
-
-
-def load_chat(places: Places, session: Session) -> StoredChat:
-    drop_old_chats(places)
-    stored = read_stored(chat_path(places, session))
-    if stored.get("format") != CHAT_FORMAT or stored.get("session") != list(session):
-        return StoredChat()
-    turns = [from_message(Turn, turn) for turn in list_in(stored, "turns", dict)]
-    return from_message(StoredChat, stored)._replace(turns=turns)
-
-
-def save_chat(places: Places, session: Session, chat: StoredChat) -> None:
-    newest: deque[Message] = deque()
-    room = STORED_CHAT_LIMIT
-    for turn in reversed(chat.turns):
-        if room > 0:
-            newest.appendleft(turn._asdict())
-        room -= len(turn.text)
-    stored = {"format": CHAT_FORMAT, "session": session, **chat._asdict(), "turns": list(newest)}
-    replace_file(chat_path(places, session), json.dumps(stored).encode())
-
-
 class Conversation:
     """Owns one chat's queue of questions, and the back end that answers them."""
 
@@ -12016,6 +12599,7 @@ class Conversation:
         self.queue: deque[str] = deque()  # The first is being answered.
         self._model_to_pick: str | None = model
         self.adds_to_stored = False  # Otherwise its next save replaces the stored chat.
+        self._stored_alone = earlier.turns  # what the file holds if no other wrapper has written
         self._falling_asleep: Task | None = None
         if self.backend.introduction and not earlier.turns:
             self.transcript.add("note", self.backend.introduction)
@@ -12026,8 +12610,10 @@ class Conversation:
     @property
     def doing(self) -> str:
         if self.backend.is_answering:
-            return "stopping" if self.backend.is_stopped else self.log.doing or "working"
-        return "starting" if self.queue or not self._preparing.is_done else ""
+            activity = self.log.doing or "working"
+            return "stopping" if self.backend.is_stopped else activity
+        is_starting = self.queue or not self._preparing.is_done
+        return "starting" if is_starting else ""
 
     @property
     def is_unused(self) -> bool:
@@ -12191,13 +12777,15 @@ class Conversation:
         if not (origin and self._main.is_saved(origin)):
             return
         chat = self.log.stored
-        if self.adds_to_stored:
-            # Another wrapper on the same conversation may have stored turns of its own meanwhile.
-            turns = [*load_chat(self._host.places, origin).turns, *self.log.unsaved]
-            if (theirs := len(turns) - len(chat.turns)) > 0:
-                chat = chat._replace(turns=turns, unmerged=chat.unmerged + theirs)
+        stored = load_chat(self._host.places, origin) if self.adds_to_stored else StoredChat()
+        is_shared = stored.turns and stored.turns != self._stored_alone
+        if is_shared:
+            # We cannot tell what the other wrapper has merged, so whatever was news stays so.
+            unmerged = max(chat.unmerged, stored.unmerged + len(self.log.unsaved))
+            chat = chat._replace(turns=[*stored.turns, *self.log.unsaved], unmerged=unmerged)
         with telling(self.log.complain, "This chat is not stored: "):
-            save_chat(self._host.places, origin, chat)
+            saved = save_chat(self._host.places, origin, chat)
+            self._stored_alone = [] if is_shared else saved
             self.log.note_saved()
             self.continue_stored()
 
@@ -12227,6 +12815,28 @@ class Conversation:
             raise Refusal(f"the directory {folder} no longer exists")
         stem = os.path.join(folder, EXPORT_FOLDER, EXPORT_PREFIX + time.strftime("%Y%m%d-%H%M%S"))
         return f"exported to {os.path.relpath(create_numbered(stem, '.md', bytes(page)), folder)}"
+
+
+# ==== Merges ======================================================================================
+# A merge hands what was said in the side chat to the main agent, with a prompt of the user's.
+#
+# It may have to wait an hour for the run to end, and the user may quit meanwhile. So a merge is a
+# file from the start, in a folder of the conversation that it is for, and the file goes only once
+# its fate is known. While a job waits to deliver it, it is "waiting". With no such job it is
+# "kept", and only a bare /merge in that conversation sends it. It is never sent unasked.
+#
+# For example, the user types /merge use Redis, during a run. SideChat posts the chat's new turns
+# and that prompt, and deliver waits until the agent is idle and the keyboard is quiet. Then:
+#
+#     the run ends                       MainAgent.deliver hands it over, and the file is removed
+#     the user types /stop or /unmerge   the file is removed, and the turns count as new again
+#     the user quits, or types /new      the file stays, and the user is told of it next time
+#
+# /steer is a merge that does not wait for the end of the run, but joins it at the next chance.
+
+MERGE_LIMIT = 48 * 1024
+MERGE_PROMPT_LIMIT = 16 * 1024
+DEFAULT_MERGE_PROMPT = "Take note of this."  # for one that is kept before its prompt is asked for
 
 
 class MergeRequest(NamedTuple):
@@ -12266,10 +12876,6 @@ class Merges:
                 os.replace(path, f"{path}.damaged")
             raise Refusal(f"A kept merge is damaged. Its file is now {path}.damaged")
         return merge
-
-    def forget(self, session: Session) -> None:
-        for path in self.kept_for(session):
-            self.discard(path)
 
     def forget_prompt(self, path: str, merge: Merge) -> None:
         """Keeps the text of a stopped merge whose chat has gone, but not its order."""
@@ -12358,8 +12964,17 @@ class Merges:
             return Delivery.KEPT if path in self.waiting else Delivery.WITHDRAWN
 
     async def _hand_over(self, session: Session, path: str) -> Delivery | None:
+        if not os.path.exists(path):  # Another wrapper on this conversation has taken it.
+            return Delivery.WITHDRAWN
         async with self._handing_over:
             return await self._main.deliver(session, self._read(path))
+
+
+# ==== Chat ========================================================================================
+# The side chat as the user sees it: which conversation shows, and the commands that merge it.
+
+MERGE_QUESTION = "What should the main agent do with this chat?"
+FOLLOW_MAIN = "main"
 
 
 class SideChat:
@@ -12432,8 +13047,11 @@ class SideChat:
         return conversation
 
     def start_blank(self) -> None:
-        remove_file(chat_path(self._places, self.main.session))
-        self.merges.forget(self.main.session)
+        session = self.main.session
+        for path, merge in self.merges.kept_for(session).items():
+            self.merges.discard(path)
+            self._give_back(session, merge.turns)  # After /back they can be merged again.
+        remove_file(chat_path(self._places, session))
         # A blank chat with no screen would be of no use around a plain command.
         self.begin(StoredChat(with_history=not self.main.forks_for_a_chat), "A blank chat.")
 
@@ -12447,8 +13065,10 @@ class SideChat:
         self.conversation = Conversation(self.feature, self.main, self.input, earlier, model)
         if replaced and replaced.log.turns:
             replaced.set_aside()
-            self._previous, replaced = replaced, self._previous
-        if replaced:
+            if self._previous:
+                self._previous.close()
+            self._previous = replaced
+        elif replaced:
             replaced.close()
         if note:
             way_back = " /back returns to the last one." if self._previous else ""
@@ -12500,41 +13120,64 @@ class SideChat:
         self, prompt: str, steers: bool, on_its_way: Callable[[], None]
     ) -> Delivery | None:
         """Returns None if the user cancels the question for a prompt."""
-        if not self.main.is_known:
-            raise Refusal("this program is no agent that inputlock knows; /copy copies the answer")
+        if not self.main.takes_merges:
+            raise Refusal("inputlock cannot tell that an agent would get it; use /copy")
         if prompt:
-            self.input.remember(f"/{'steer' if steers else 'merge'} {prompt}")
+            verb = "steer" if steers else "merge"
+            self.input.remember(f"/{verb} {prompt}")
         aborts = self.main.aborts
         session = await self._session_to_merge_into()
         conversation = self.conversation
-        log = conversation.log if conversation else ChatLog(StoredChat())
-        if not prompt:  # The bare command is also the way to deliver what was kept.
-            delivery = await self._deliver_kept(steers)
-            if delivery and not log.has_news:
+
+        # The bare command is also the way to deliver what was kept.
+        if not prompt and (delivery := await self._deliver_kept(steers)):
+            has_news = conversation is not None and conversation.log.has_news
+            if delivery.is_taken_back or not has_news:
                 return delivery
+
+        # A question does not go without its answer.
         if conversation and conversation.queue:
             if prompt:
                 on_its_way()
-            if delivery := await self._await_answer(conversation, session, prompt):
+            if delivery := await self._await_answer(conversation, session, prompt, aborts):
                 return delivery
-        may_steer_alone = steers and bool(prompt or conversation)
-        if not (log.has_news or may_steer_alone):
-            raise Refusal("the side chat has no new answer to merge")
-        if not prompt:
-            question = Question(MERGE_QUESTION, is_expected=True)
-            prompt = await log.pose(question, lambda: self.conversation is not conversation) or ""
+
+        prompt = await self._prompt_for_merge(conversation, prompt, steers)
         if not prompt.strip():
             return None
-        news = log.unmerged if log.has_news else []
-        path = self.merges.post(session, news, prompt, taken=len(news))
+        path, taken = self._post_news(conversation, session, prompt)
         on_its_way()
-        log.take_news()
-        if conversation:
-            conversation.save()
         delivery = await self.merges.deliver(session, path, steers, aborts)
-        if delivery in (Delivery.WITHDRAWN, Delivery.STOPPED):
-            self._give_back(session, len(news))
+        if delivery.is_taken_back:
+            self._give_back(session, taken)
         return delivery
+
+    async def _prompt_for_merge(
+        self, conversation: Conversation | None, given: str, steers: bool
+    ) -> str:
+        """Refuses if there is nothing to send. Returns "" if the user cancels the question."""
+        if steers and given:  # A steering message may go with no chat at all.
+            return given
+        if conversation is None or not (steers or conversation.log.has_news):
+            raise Refusal("the side chat has no new answer to merge")
+        if given:
+            return given
+        question = Question(MERGE_QUESTION, is_expected=True)
+        answer = await conversation.log.pose(
+            question, lambda: self.conversation is not conversation
+        )
+        return answer or ""
+
+    def _post_news(
+        self, conversation: Conversation | None, session: Session, prompt: str
+    ) -> tuple[str, int]:
+        """Moves the chat's news into a merge's file. Returns its path, and the number of turns."""
+        news = conversation.log.news if conversation else []
+        path = self.merges.post(session, news, prompt, taken=len(news))
+        if conversation:
+            conversation.log.note_merged(len(news))
+            conversation.save()
+        return path, len(news)
 
     def _give_back(self, session: Session, count: int) -> None:
         """The turns of a withdrawn merge go with the next one."""
@@ -12572,16 +13215,23 @@ class SideChat:
         return session
 
     async def _await_answer(
-        self, asked: Conversation, session: Session, prompt: str
+        self, asked: Conversation, session: Session, prompt: str, aborts: int
     ) -> Delivery | None:
-        """A question does not go without its answer. Gives what became of the merge meanwhile."""
+        """Waits for the answer under way. Returns None, unless the merge was settled meanwhile."""
         # The merge is a file from now on, so that it outlasts a hang-up.
         prompt = prompt or DEFAULT_MERGE_PROMPT
         path = self.merges.post(session, asked.unmerged_so_far, prompt)
+
+        def is_stopped() -> bool:
+            return self.main.aborts != aborts
+
         with self.merges.holding(path):
-            await Until(lambda: not asked.queue or path not in self.merges.waiting)
+            await Until(lambda: not asked.queue or path not in self.merges.waiting or is_stopped())
             if path not in self.merges.waiting:
                 return Delivery.WITHDRAWN
+        if is_stopped():
+            self.merges.discard(path)
+            return Delivery.STOPPED
         if asked is not self.conversation:
             self.merges.post(session, asked.unmerged_so_far, prompt, path)
             return Delivery.KEPT
@@ -12593,7 +13243,7 @@ class SideChat:
         delivery = None
         for path, merge in self.merges.kept_for(session).items():
             delivery = await self.merges.deliver(session, path, steers, self.main.aborts)
-            if delivery in (Delivery.WITHDRAWN, Delivery.STOPPED):
+            if delivery.is_taken_back:
                 self._give_back(session, merge.turns)
             if delivery is Delivery.STOPPED and not merge.turns:
                 self.merges.forget_prompt(path, merge)
@@ -12618,8 +13268,6 @@ class SideChat:
 
 LABEL_CELLS = 80
 HERDR_SOURCE = "custom:inputlock"
-# Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
-HERDR_DEAF_S = 2.0
 SELF_REPORTING = ("pi", "opencode")  # Herdr's integration for these reports the state too.
 SPEAKER_VARIABLE = "INPUTLOCK_PANE"  # names the pane that an ancestor of ours reports on
 PANE_VARIABLES = (
@@ -12938,6 +13586,13 @@ class Multiplexer:
         return path in self._arrivals
 
 
+# ==== Reports =====================================================================================
+# In: the Status. Out: what the multiplexer shows for our pane.
+
+# Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
+HERDR_DEAF_S = 2.0
+
+
 class Reporter:
     """Owns what the multiplexer has been told, and tells it again where that may not have held."""
 
@@ -13087,7 +13742,17 @@ class ProcessState(NamedTuple):
     def summary(self) -> str:
         if self.has_exited:
             return f"exited ({self.status})"
-        return "running" if self.is_ready or self.complaint else "starting"
+        return "starting" if self._is_starting else "running"
+
+    @property
+    def icon(self) -> str:
+        if self.has_exited:
+            return "✗" if self.status else "✓"
+        return "○" if self._is_starting else "●"
+
+    @property
+    def _is_starting(self) -> bool:
+        return not (self.is_ready or self.complaint)
 
     @property
     def row(self) -> str:
@@ -13392,30 +14057,10 @@ class Processes:
             await self.stop(*(each for each in self.all if each.plan.lifetime == "session"))
 
 
-# ==== Companion ===================================================================================
-# What Pi does in other panes: worktrees, a second Pi for a side chat, and the processes above.
+# ==== SecondPi ====================================================================================
+# Starts another Pi in a pane of its own, under its own inputlock, and gives it its task.
 
-DISCUSSION_LIMIT = 48_000
-PLAN_TOKENS = 4096
-PLAN_PROMPT = (
-    "You write the brief for a coding agent that will work in a fresh git worktree and will see"
-    " nothing but your text. From the discussion that follows, write a first line `Branch: NAME`"
-    " with a short git branch name, a blank line, then the goal, the decisions made, the steps and"
-    " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
-    " say what is missing."
-)
-PANE_CHAT_GREETING = (
-    "This pane is a side chat. /btw merge sends it to the main agent; see /btw help."
-)
-PANE_CHAT_LABEL = "side chat, not saved"
-WIDE_PANE_COLUMNS = 160  # Each half of such a pane is wide enough for Pi.
-PANE_CHAT_HELP = (
-    "This pane is a side chat: a second Pi on a fork of the main conversation, with that one's"
-    " tools. Nothing here is saved.\n"
-    "/btw merge [PROMPT] sends it to the main agent once that is idle, and closes this pane.\n"
-    "/btw steer [PROMPT] sends it into the run under way.\n"
-    "/new, /resume and /fork end the link."
-)
+PANE_CHAT_GREETING = "This pane is a side chat. /merge sends it to the main agent; see /btw help."
 
 
 class PiTask(NamedTuple):
@@ -13439,6 +14084,50 @@ async def open_pi(pi: Pi, multiplexer: Multiplexer, task: PiTask, cwd: str, plac
     arguments = (*multiplexer.inherited_options, "--agent", "pi", "--", *command)
     task = task._replace(arguments=arguments, tools=setup.tools, api_key=pi.api_key)
     (await multiplexer.launch(task, cwd, place)).close()
+
+
+async def begin_task(main: PiAgent, task: PiTask) -> None:
+    """What a wrapper does first when another has started it in a pane."""
+    pi = main.pi
+    await Until(lambda: pi.is_ready)
+    if task.fork:
+        pi.calls.notify(PANE_CHAT_GREETING)
+    # An extension may have narrowed the first Pi's tools, which no flag of its shows.
+    await pi.calls.keep_only_tools(task.tools)
+    if task.prompt:
+        await main.submit(task.prompt)
+    if task.plan_file and await Until(lambda: pi.latest.runs, START_WAIT_S):
+        remove_file(task.plan_file)
+
+
+async def tell_herdrs_integration(pi: Pi, multiplexer: Multiplexer) -> None:
+    """Where Herdr's own Pi integration runs, Herdr ignores us. That counts these events."""
+
+    def cause() -> str:
+        reading = pi.latest
+        question = reading.question_text or "dialog"
+        return reading.label or (question if reading.activity is Activity.BLOCKED else "")
+
+    while True:
+        await Until(lambda: pi.is_ready and isinstance(multiplexer.panes, Herdr) and cause())
+        calls = pi.calls  # With a new session, the count starts again.
+        calls.tell_herdrs_integration(True, one_line(cause(), LABEL_CELLS))
+        await change_in(lambda: (pi.calls, bool(cause())))
+        calls.tell_herdrs_integration(False, "")
+
+
+# ==== Worktrees ===================================================================================
+# /herdr-worktree: hands a plan to a second Pi in a new git worktree, and removes that afterwards.
+
+DISCUSSION_LIMIT = 48_000
+PLAN_TOKENS = 4096
+PLAN_PROMPT = (
+    "You write the brief for a coding agent that will work in a fresh git worktree and will see"
+    " nothing but your text. From the discussion that follows, write a first line `Branch: NAME`"
+    " with a short git branch name, a blank line, then the goal, the decisions made, the steps and"
+    " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
+    " say what is missing."
+)
 
 
 def split_plan(text: str) -> tuple[str, str]:
@@ -13552,6 +14241,8 @@ class Worktrees:
         for name in await self._git.branches():
             if name != branch and folded(name) == folded(branch):
                 raise Refusal(f"on some disks {branch} would be the same branch as {name}")
+            if name.startswith(f"{branch}/") or branch.startswith(f"{name}/"):
+                raise Refusal(f"git cannot make {branch}, since there is a branch {name}")
         for checkout in await self._git.checkouts():
             if checkout.branch == branch:
                 raise Refusal(f"{branch} already has a worktree, {checkout.path}")
@@ -13570,6 +14261,7 @@ class Worktrees:
             arguments = ["--track", *arguments, upstream]
         panes = self._multiplexer.required()
         place = functools.partial(panes.open_worktree, path=path, label=branch, main=main)
+        self._pi.calls.notify(f"Making the worktree {path}…")  # A hook can take minutes.
         try:
             await self._check_out(path, arguments)
             task = PiTask(prompt=plan, plan_file=plan_file)
@@ -13639,18 +14331,18 @@ class Worktrees:
         return "\n".join(lines)
 
 
-async def begin_task(main: PiAgent, task: PiTask) -> None:
-    """What a wrapper does first when another has started it in a pane."""
-    pi = main.pi
-    await Until(lambda: pi.is_ready)
-    if task.fork:
-        pi.calls.notify(PANE_CHAT_GREETING)
-    # An extension may have narrowed the first Pi's tools, which no flag of its shows.
-    await pi.calls.keep_only_tools(task.tools)
-    if task.prompt:
-        await main.submit(task.prompt)
-    if task.plan_file and await Until(lambda: pi.latest.runs, START_WAIT_S):
-        remove_file(task.plan_file)
+# ==== PaneChat ====================================================================================
+# /btw pane: a side chat that is a whole second Pi, in a pane beside the first.
+
+PANE_CHAT_LABEL = "side chat, not saved"
+WIDE_PANE_COLUMNS = 160  # Each half of such a pane is wide enough for Pi.
+PANE_CHAT_HELP = (
+    "This pane is a side chat: a second Pi on a fork of the main conversation, with that one's"
+    " tools. Nothing here is saved.\n"
+    "/merge [PROMPT] sends it to the main agent once that is idle, and closes this pane.\n"
+    "/steer [PROMPT] sends it into the run under way.\n"
+    "/new, /resume and /fork end the link."
+)
 
 
 class PaneChat:
@@ -13715,29 +14407,13 @@ class PaneChat:
         with contextlib.suppress(Refusal):
             owner = self._host.connect(self._task.owner)
             delivery = Delivery[await owner.request("the main Pi", None, as_message(request))]
-        if delivery in (Delivery.WITHDRAWN, Delivery.STOPPED):
+        if delivery.is_taken_back:
             self._merged_up_to = after
         latest = await pi.calls.history(1, 1)
         has_gone_on = latest.leaf != history.leaf or not (pi.latest.is_at_rest and pi.editor.empty)
         if delivery is Delivery.MERGED and not has_gone_on:
             pi.calls.quit()
         return delivery.value
-
-
-async def tell_herdrs_integration(pi: Pi, multiplexer: Multiplexer) -> None:
-    """Where Herdr's own Pi integration runs, Herdr ignores us. That counts these events."""
-
-    def cause() -> str:
-        reading = pi.latest
-        question = reading.question_text or "dialog"
-        return reading.label or (question if reading.activity is Activity.BLOCKED else "")
-
-    while True:
-        await Until(lambda: pi.is_ready and isinstance(multiplexer.panes, Herdr) and cause())
-        calls = pi.calls  # With a new session, the count starts again.
-        calls.tell_herdrs_integration(True, one_line(cause(), LABEL_CELLS))
-        await change_in(lambda: (pi.calls, bool(cause())))
-        calls.tell_herdrs_integration(False, "")
 
 
 # ==== Page ========================================================================================
@@ -13814,7 +14490,11 @@ def part_between(ends: Iterable[tuple[Position, int]], at: Position) -> tuple[in
     (first, start), (last, end) = sorted(ends)
     if not first <= at <= last:
         return 0, 0
-    return start if at == first else 0, end if at == last else sys.maxsize
+    if at != first:
+        start = 0
+    if at != last:
+        end = sys.maxsize
+    return start, end
 
 
 class Page:
@@ -13854,12 +14534,16 @@ class Page:
             if line is None or line.number < number:
                 return
             rows = rows_of(line, columns)
-            yield from rows[min(start.row, len(rows) - 1) :] if line.number == start.line else rows
+            if line.number == start.line:
+                rows = rows[min(start.row, len(rows) - 1) :]
+            yield from rows
             number = line.number + 1
 
     def _rows_above(self, end: Position) -> Iterator[PageRow]:
         """The nearest comes first."""
-        ended = (self._lines[index] for index in reversed(range(self._index_of(end.line + 1))))
+        lines = self._lines
+        count = self._index_of(end.line + 1)
+        ended = (lines[index] for index in reversed(range(count)))
         growing = self.transcript.growing(self.with_details)
         for line in itertools.chain([growing] if growing else [], ended):
             yield from (row for row in reversed(rows_of(line, self._columns)) if row.at < end)
@@ -13975,68 +14659,16 @@ class Page:
             self._reach = Position(at.line, sys.maxsize), 0
 
 
-# ==== Views =======================================================================================
-# In: keys, the mouse and a size. Out: rows of spans for the Painter, and calls on the models above.
+# ==== Rows ========================================================================================
+# Small pieces that the views below build their rows from.
 
-CHAT_ACCENT = "violet"
-COMPLETIONS_SHOWN = 20
-WHEEL_ROWS = 3
 INPUT_ROWS = 5
-SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
-PROCESS_ROWS = 5
-COPY_SLICE_ROWS = 40
-COPYING_PROGRAMS = [["wl-copy"], ["xclip", "-selection", "clipboard"], ["pbcopy"]]
-QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
-STATE_CELLS = 16  # that the state's name takes, beside a notice
-NAMED_LINE_CELLS = 40  # In a narrower pane, only the state's icon stands before the line.
-LEAST_LINE_CELLS = 12  # that a warning leaves for the line
 WORD_PAUSE_S = 0.25  # A key that follows the last one sooner than this is part of a word.
-CHAT_HELP = (
-    "Ask about the run, or anything else. The main agent hears none of it.\n"
-    "Enter sends, Shift+Enter or Ctrl+J adds a line, Esc stops the answer or closes, {key} hides.\n"
-    "PgUp, PgDn, Shift+Up, Shift+Down and the wheel scroll. Ctrl+Home and Ctrl+End jump.\n"
-    "Drag to select, and Ctrl+C copies. Tab completes a command, or a path after @."
-)
 
 
 def rule(label: Row, columns: int) -> Row:
     start: Row = [("dim", "── "), *label, ("", " ")] if label else []
     return [*start, ("dim", "─" * (columns - width(row_text(start))))]
-
-
-def chat_edge(corners: str, label: Row, columns: int) -> Row:
-    """A row of the chat's frame that goes across, with a label in it."""
-    if row_text(label):
-        label = [("", " "), *fitted(label, columns - 6, pads=False), ("", " ")]
-    line = "─" * (columns - 3 - width(row_text(label)))
-    return [(CHAT_ACCENT, f"{corners[0]}─"), *label, (CHAT_ACCENT, line + corners[1])]
-
-
-def between_chat_edges(row: Row, columns: int) -> Row:
-    return [(CHAT_ACCENT, "│"), *fitted(row, columns - 2, pads=True), (CHAT_ACCENT, "│")]
-
-
-def fitted(row: Row, room: int, pads: bool) -> Row:
-    """The row as it will be shown, cut to this many cells, and perhaps filled up to them."""
-    spans = []
-    for style, text in row:
-        text = clip(re.sub("[\n\t]", " ", printable(text)), room)
-        room -= width(text)
-        spans.append((style, text))
-    return [*spans, ("", " " * room)] if pads else spans
-
-
-def completed_path(typed: str, cwd: str) -> tuple[str, list[str]]:
-    """What can be added to the start of a path for certain, and the names that could follow."""
-    folder, start = os.path.split(typed)
-    place = os.path.join(cwd, os.path.expanduser(folder))
-    names = [name for name in names_in(place) if name.startswith(start)]
-    if not start:
-        names = [name for name in names if not name.startswith(".")]
-    addition = os.path.commonprefix(names)[len(start) :]
-    if len(names) == 1:
-        addition += "/" if os.path.isdir(os.path.join(place, names[0])) else " "
-    return addition, names
 
 
 def stacked(above: list[Row], middle: Frame, below: list[Row]) -> Frame:
@@ -14054,6 +14686,15 @@ def dotted_row(*spans: Span) -> Row:
 
 def either(ways: Sequence[str]) -> str:
     return " or ".join(filter(None, [", ".join(ways[:-1]), ways[-1]]))
+
+
+# ==== Banner ======================================================================================
+# In: the state of the lock and the line. Out: the bottom row, as spans for the Painter.
+
+GREETING_S = 5.0
+STATE_CELLS = 16  # that the state's name takes, beside a notice
+NAMED_LINE_CELLS = 40  # In a narrower pane, only the state's icon stands before the line.
+LEAST_LINE_CELLS = 12  # that a warning leaves for the line
 
 
 class Badge(NamedTuple):
@@ -14121,6 +14762,8 @@ class Hints:
             ways = [f"{self._toggle} unlocks"]
         elif drop is Drop.TOO_SOON:
             ways = ["it came too soon; pause, then press it again", "press it again"]
+        elif owner is KeyOwner.EDITOR and desk.draft:
+            ways = self._way_to_the_prompt()
         else:
             ways = list((self._for_dialog() or Hint()).forms)
         return warning(*(dotted(ignored, way) for way in ways), ignored)
@@ -14246,7 +14889,7 @@ class Banner:
         self._settings = desk.host.settings
         self._board = board
         self._greeting = greeting
-        self._greeting_until = desk.host.now + NOTICE_S
+        self._greeting_until = desk.host.now + GREETING_S
         self._runs_at_load: dict[int, int] = {}  # by the version of the settings
 
     @property
@@ -14303,7 +14946,8 @@ class Banner:
             hint = hint if hint.is_warning else Hint()
         elif badge is NO_BADGE and not (hint.forms or news):
             news = self._first_words()
-        news = one_line(news, max(STATE_CELLS, room - STATE_CELLS if badge.name else room))
+        news_room = room - STATE_CELLS if badge.name else room
+        news = one_line(news, max(STATE_CELLS, news_room))
         name = (self._style_of(badge), badge.text)
         rows = [dotted_row(name, ("", dotted(form, news))) for form in [*hint.forms, ""]]
         if badge.name:
@@ -14313,7 +14957,8 @@ class Banner:
     def _first_words(self) -> str:
         if self._problem:
             return f"inputlock: {self._problem}"
-        return self._greeting if self._desk.host.now < self._greeting_until else ""
+        is_outdated = self._desk.lock.runs or self._desk.host.now >= self._greeting_until
+        return "" if is_outdated else self._greeting
 
     def _row_with_text(self, columns: int, news: str) -> Row:
         """The user's text gets the room first, and the hint what is left."""
@@ -14321,7 +14966,7 @@ class Banner:
         badge = DRAFT_BADGE if self._badge is NO_BADGE else self._badge
         name = badge.text if columns >= NAMED_LINE_CELLS else badge.icon
         more_lines = draft.line.editor.newlines
-        count = f" (+{more_lines} line{'s' if more_lines > 1 else ''})" if more_lines else ""
+        count = f" (+{counted(more_lines, 'line')})" if more_lines else ""
         room = columns - 1 - width(f"{name} › {count}")
         hint = self._hints.for_text(news)
         forms = [f" · {form}" for form in hint.forms]
@@ -14337,18 +14982,70 @@ class Banner:
         return [*start, *text, ("dim", count), (hint_style, shown_hint)]
 
 
-# ---- The side chat
+# ==== ChatView ====================================================================================
+# The side chat's overlay. In: keys, the mouse and a size. Out: a frame, and calls on SideChat.
+
+CHAT_ACCENT = "violet"
+COMPLETIONS_SHOWN = 20
+WHEEL_ROWS = 3
+SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
+COPY_SLICE_ROWS = 40
+COPYING_PROGRAMS = [["wl-copy"], ["xclip", "-selection", "clipboard"], ["pbcopy"]]
+QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
+CHAT_HELP = (
+    "Ask about the run, or anything else. The main agent hears none of it.\n"
+    "Enter sends, Shift+Enter or Ctrl+J adds a line, Esc stops the answer or closes, {key} hides.\n"
+    "PgUp, PgDn, Shift+Up, Shift+Down and the wheel scroll. Ctrl+Home and Ctrl+End jump.\n"
+    "Drag to select, and Ctrl+C copies. Tab completes a command, or a path after @."
+)
+
+
+def chat_edge(corners: str, label: Row, columns: int) -> Row:
+    """A row of the chat's frame that goes across, with a label in it."""
+    if row_text(label):
+        label = [("", " "), *fitted(label, columns - 6, pads=False), ("", " ")]
+    line = "─" * (columns - 3 - width(row_text(label)))
+    return [(CHAT_ACCENT, f"{corners[0]}─"), *label, (CHAT_ACCENT, line + corners[1])]
+
+
+def between_chat_edges(row: Row, columns: int) -> Row:
+    return [(CHAT_ACCENT, "│"), *fitted(row, columns - 2, pads=True), (CHAT_ACCENT, "│")]
+
+
+def fitted(row: Row, room: int, pads: bool) -> Row:
+    """The row as it will be shown, cut to this many cells, and perhaps filled up to them."""
+    spans = []
+    for style, text in row:
+        text = clip(re.sub("[\n\t]", " ", printable(text)), room)
+        room -= width(text)
+        spans.append((style, text))
+    return [*spans, ("", " " * room)] if pads else spans
+
+
+def completed_path(typed: str, cwd: str) -> tuple[str, list[str]]:
+    """What can be added to the start of a path for certain, and the names that could follow."""
+    folder, start = os.path.split(typed)
+    place = os.path.join(cwd, os.path.expanduser(folder))
+    names = [name for name in names_in(place) if name.startswith(start)]
+    if not start:
+        names = [name for name in names if not name.startswith(".")]
+    addition = os.path.commonprefix(names)[len(start) :]
+    if len(names) == 1:
+        addition += "/" if os.path.isdir(os.path.join(place, names[0])) else " "
+    return addition, names
 
 
 async def copy_text(host: Host, display: Display, text: str) -> str:
     """Gives a notice for the user."""
     data = text.encode(errors="replace")
     # Over SSH these would fill the clipboard of the wrong machine.
-    for program in [] if is_over_ssh(host.environment) else COPYING_PROGRAMS:
+    programs = [] if is_over_ssh(host.environment) else COPYING_PROGRAMS
+    for program in programs:
         with contextlib.suppress(Refusal):
             await output_of(host, *program, stdin=data, timeout=QUICK_REPLY_S)
             return "copied"
-    display.write(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07")
+    encoded = b2a_base64(data, newline=False).decode()
+    display.write(f"\x1b]52;c;{encoded}\x07")  # OSC 52 sets the terminal's clipboard.
     return "copied, if the terminal allows OSC 52"
 
 
@@ -14613,7 +15310,10 @@ class ChatView(View):
         cursor = entry.cursor and (entry.cursor[0], entry.cursor[1] + 1)
         entry = Frame([between_chat_edges(row, columns) for row in entry.rows], cursor)
         below = [chat_edge("╰╯", [("dim", self._hint(columns - 6))], columns)]
-        frame = stacked(above, entry, below) if most >= 4 else stacked(above[: most - 1], entry, [])
+        if most < 4:  # The input has the first claim on so few rows.
+            above = above[: most - 1]
+            below = []
+        frame = stacked(above, entry, below)
         self._height = len(frame.rows)
         return frame
 
@@ -14656,7 +15356,7 @@ class ChatView(View):
             return "Tab completes"
         hides = f"{self._key} hides"
         details = "Ctrl+O details" if self.conversation.backend.is_an_agent else ""
-        steer = "/steer" if self.chat.main.is_known else ""
+        steer = "/steer" if self.chat.main.takes_merges else ""
         forms = [
             dotted("Enter sends", escape, hides, mode, details, steer, "/help"),
             dotted("Enter sends", escape, hides, mode, steer, "/help"),
@@ -14734,7 +15434,7 @@ class ChatCommands:
             ),
             self._command(
                 "copy",
-                "copy the selection, the last answer, or its last code block",
+                "copy the selection, or the last answer or its code",
                 self._copy,
                 usage="[code]",
             ),
@@ -14752,7 +15452,7 @@ class ChatCommands:
         chat = self._view.chat
         merge = self._command(
             "merge",
-            "send the side chat, then PROMPT, once the main agent is idle",
+            "send the side chat, then PROMPT, after the run",
             lambda prompt: self._run_side(f"merge {prompt}"),
             usage="[PROMPT]",
         )
@@ -14766,8 +15466,8 @@ class ChatCommands:
         # Only Pi tells us whether the user has commands of these names.
         places = TypedIn.ANYWHERE if self._panes else ~TypedIn.EDITOR
         return [
-            merge._replace(places=places, has_a_use=lambda: chat.main.is_known),
-            steer._replace(places=places, has_a_use=lambda: chat.main.is_known),
+            merge._replace(places=places, has_a_use=lambda: chat.main.takes_merges),
+            steer._replace(places=places, has_a_use=lambda: chat.main.takes_merges),
             unmerge._replace(places=TypedIn.ANYWHERE, has_a_use=lambda: chat.has_a_merge),
         ]
 
@@ -14783,16 +15483,22 @@ class ChatCommands:
 
     async def _copy(self, what: str) -> str:
         log = self._view.conversation.log
-        pieces = []
-        for piece in log.transcript.last_code if what else self._view.page.selected_pieces():
-            pieces.append(piece)
-            if len(pieces) % COPY_SLICE_ROWS == 0:
-                await next_turn()
-        answers = [turn.text for turn in log.turns_so_far if "assistant" in turn.role]
-        text = "".join(pieces if what or any(pieces) else answers[-1:])
+        if what == "code":
+            text = "".join(log.transcript.last_code)
+        else:
+            answers = [turn.text for turn in log.turns_so_far if turn.role.startswith("assistant")]
+            text = await self._selected_text() or "".join(answers[-1:])
         if not text:
             raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
         return await copy_text(self._desk.host, self._display, printable(text))
+
+    async def _selected_text(self) -> str:
+        pieces = []
+        for piece in self._view.page.selected_pieces():
+            pieces.append(piece)
+            if len(pieces) % COPY_SLICE_ROWS == 0:
+                await next_turn()
+        return "".join(pieces)
 
     # ---- From outside the chat
 
@@ -14826,14 +15532,16 @@ class ChatCommands:
         return None
 
 
-# ---- The list of processes
+# ==== ProcessList =================================================================================
+# The list of managed processes below Pi's editor, and the keys that stop or restart one.
+
+PROCESS_ROWS = 5
 
 
 class ProcessList(View):
     """Owns the choice among the managed processes. Pi shows the lines below its editor."""
 
     rank = Rank.LIST
-    ICONS = {"starting": "○", "running": "●"}
     VERBS = {"s": "Stop", "r": "Restart"}
     STEPS = {"up": -1, "down": 1, "right": 0}
 
@@ -14931,14 +15639,15 @@ class ProcessList(View):
         for index in window(len(processes), processes.index(chosen) if chosen else 0, PROCESS_ROWS):
             process = processes[index]
             state = process.state
-            icon = self.ICONS.get(state.summary, "✗" if state.status else "✓")
             facts = [one_line(process.plan.label).ljust(label_room), state.summary.ljust(8)]
             facts += [one_line(state.pane), one_line(process.plan.command)]
-            lines.append(f"{'›' if process is chosen else ' '} {icon} {'  '.join(facts)}")
+            pointer = "›" if process is chosen else " "
+            lines.append(f"{pointer} {state.icon} {'  '.join(facts)}")
         return lines
 
 
-# ---- The settings
+# ==== Form ========================================================================================
+# /inputlock-config: a form for the settings file.
 
 
 def as_form_text(key: str, value: Any) -> str:
@@ -14956,7 +15665,9 @@ def as_shown(key: str, value: Any) -> str:
         return "built-in"
     if not value and key == "sideChatModel":
         return "the main agent's"
-    return one_line(as_form_text(key, value).replace("\n", "; ")) if value or value == 0 else "none"
+    if not value and value != 0:
+        return "none"
+    return one_line(as_form_text(key, value).replace("\n", "; "))
 
 
 def from_form_text(key: str, text: str) -> Any:
@@ -14970,9 +15681,11 @@ def from_form_text(key: str, text: str) -> Any:
         return text.replace(",", " ").split()
     if isinstance(SCHEMA[key].default, str):
         return check(text.strip())
-    with contextlib.suppress(ValueError, RecursionError):
-        return check(json.loads(text))
-    return check(text)  # It says what the text should have been.
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = text  # The check then says what it should have been.
+    return check(value)
 
 
 class SettingsForm(View):
@@ -14983,7 +15696,7 @@ class SettingsForm(View):
     DISCARD = "Discard changes"
     RESET = "Reset draft"
     ITEMS = [*SCHEMA, SAVE, DISCARD, RESET]
-    STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1}
+    STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1, "wheelup": -1, "wheeldown": 1}
     JUMPS = {"pageup": -10, "pagedown": 10, "home": -len(ITEMS), "end": len(ITEMS)}
 
     def __init__(self, desk: Desk, notify: Callable[[str], None]) -> None:
@@ -15039,16 +15752,23 @@ class SettingsForm(View):
                 self._answer_reset(key)
             elif self._editor is None:
                 self._browse(item, key)
-            elif key.name == "enter":
-                self._draft[item] = from_form_text(item, self._editor.text)
-                self._editor = None
-            elif key.name == "escape":
-                self._editor = None
             else:
-                self._editor.key(key)
+                self._edit(item, self._editor, key)
         except Refusal as refusal:
             is_editing = self._editor is not None
             self._problem = f"{item} {refusal}" if is_editing else f"Not saved: {refusal}"
+
+    def mouse(self, event: Event) -> None:
+        if event.name in self.STEPS and self._editor is None and not self._is_resetting:
+            self.take(event)
+
+    def _edit(self, item: str, editor: LineEditor, key: Event) -> None:
+        if key.name == "enter":
+            self._draft[item] = from_form_text(item, editor.text)
+        if key.name in ("enter", "escape"):
+            self._editor = None
+        else:
+            editor.key(key)
 
     def _answer_reset(self, key: Event) -> None:
         if self._focus.is_too_soon(key.at):
@@ -15117,7 +15837,8 @@ class SettingsForm(View):
         for topic, keys in SETTINGS_BY_TOPIC.items():
             rows.append([("bold", topic)])
             for key in keys:
-                chosen = len(rows) if key == self.ITEMS[self._chosen] else chosen
+                if key == self.ITEMS[self._chosen]:
+                    chosen = len(rows)
                 rows.append(self._setting_row(key))
         return [rows[index] for index in window(len(rows), chosen or len(rows), room)]
 
@@ -15127,7 +15848,7 @@ class SettingsForm(View):
         if self._is_resetting:
             return Frame([title, *self._reset_rows(rows, columns)])
         item = self.ITEMS[self._chosen]
-        about = ("dim", f"{SCHEMA[item].hint} ({item})".lstrip() if item in SCHEMA else "")
+        about = ("dim", f"{SCHEMA[item].help} ({item})" if item in SCHEMA else "")
         hint = "↑↓ choose · Enter changes · Ctrl+S saves · Esc closes"
         entry = Frame([])
         if self._editor is not None:
@@ -15160,33 +15881,8 @@ class SettingsForm(View):
         return [heading, *body, [note], rule([("dim", "Enter resets · Esc cancels")], columns)]
 
 
-# ==== Control =====================================================================================
-# In: the agent's signals, and requests on our socket. Out: the Status, and calls on other parts.
-
-PROMPT_LIMIT = 1024 * 1024  # bytes
-LOOK_AFTER_S = 0.03  # from output to reading the screen
-PROGRAM_START_S = 5.0  # from a shortcut to the start of the program that it opens, at the latest
-PROGRAM_LOOK_EVERY_S = 0.08
-BLIND_SECONDS = 4  # in each of which the agent must draw
-BLIND_NOTICE = "inputlock sees no run, and is not locking · try inputlock --doctor"
-BLIND_NOTICE_S = 30.0
-
-
-class ControlRequest(NamedTuple):
-    action: str = ""
-    text: str = ""
-    force: bool = False
-    when_idle: bool = False
-    keys: tuple[str, ...] = ()
-
-
-class ControlReply(NamedTuple):
-    answer: str = ""  # for read and ask
-    outcome: str = ""  # of the run that ask has caused
-    reason: str = ""  # why that failed
-    is_unproven: bool = False  # No record shows that the prompt went, or what its answer is.
-    phase: str = ""  # the name of the one in which that run's receipt closed
-    status: Status = Status()
+# ==== Services ====================================================================================
+# What works with no terminal too: our socket, the Status, and the multiplexer.
 
 
 class Switchboard:
@@ -15248,20 +15944,30 @@ def without_secrets(argv: Sequence[str]) -> str:
     return re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(words))
 
 
+def first_status(host: Host, launch: Launch) -> Status:
+    directory = host.environment.get("PWD", "")
+    return Status(
+        id=owner_id(host.places.socket) or str(os.getpid()),
+        name=launch.name or os.path.basename(directory),
+        is_named=bool(launch.name),
+        agent=launch.command.name,
+        command=without_secrets(launch.argv),
+        directory=directory,
+    )
+
+
+def tell_watchers(host: Host) -> None:
+    """A connection makes each `ctl events` or `ctl wait --any` look for new wrappers."""
+    for path in host.places.sockets("watcher"):
+        with contextlib.suppress(Refusal):
+            host.connect(path).close()
+
+
 class Services:
     """Owns what works without a terminal."""
 
     def __init__(self, host: Host, launch: Launch, complain: Show) -> None:
-        directory = host.environment.get("PWD", "")
-        status = Status(
-            id=owner_id(host.places.socket) or str(os.getpid()),
-            name=launch.name or os.path.basename(directory),
-            is_named=bool(launch.name),
-            agent=launch.command.name,
-            command=without_secrets(launch.argv),
-            directory=directory,
-        )
-        self.board = StatusBoard(status)
+        self.board = StatusBoard(first_status(host, launch))
         self.multiplexer = Multiplexer(host, launch.inherited_options)
         self.switchboard = Switchboard(Feature("inputlock's socket", host, complain))
         self.switchboard.add("PaneArrival", self.multiplexer.receive)
@@ -15269,6 +15975,17 @@ class Services:
         reports.start(self.multiplexer.configure())
         reports.start(at_each_change(lambda: host.settings.version, self.multiplexer.configure))
         self.reporter = Reporter(reports, self.multiplexer, self.board, launch.speaks_for_pane)
+
+
+# ==== Observer ====================================================================================
+# In: all that tells of the agent's state. Out: one Reading for the keyboard, and the Status.
+
+LOOK_AFTER_S = 0.03  # from output to reading the screen
+PROGRAM_START_S = 5.0  # from a shortcut to the start of the program that it opens, at the latest
+PROGRAM_LOOK_EVERY_S = 0.08
+BLIND_SECONDS = 4  # in each of which the agent must draw
+BLIND_NOTICE = "inputlock sees no run, and is not locking · try inputlock --doctor"
+BLIND_NOTICE_S = 30.0
 
 
 def facts_of(reading: Reading) -> Message:
@@ -15494,6 +16211,30 @@ class Observer:
         ring_for_news(self._desk.host.settings, self._display, before, status)
 
 
+# ==== Control =====================================================================================
+# The server behind `inputlock ctl`. In: requests on our socket. Out: replies, once they are due.
+
+PROMPT_LIMIT = 1024 * 1024  # bytes
+INTERRUPT_WAIT_S = 4.0  # for a run to end, once the keys that stop it have been pressed
+
+
+class ControlRequest(NamedTuple):
+    action: str = ""
+    text: str = ""
+    force: bool = False
+    when_idle: bool = False
+    keys: tuple[str, ...] = ()
+
+
+class ControlReply(NamedTuple):
+    answer: str = ""  # for read and ask
+    outcome: str = ""  # of the run that ask has caused
+    reason: str = ""  # why that failed
+    is_unproven: bool = False  # No record shows that the prompt went, or what its answer is.
+    phase: str = ""  # the name of the one in which that run's receipt closed
+    status: Status = Status()
+
+
 class ControlServer:
     """Serves `inputlock ctl`. It owns the receipt of the last prompt that was sent."""
 
@@ -15604,6 +16345,8 @@ class ControlServer:
                 "this program has no profile and has never reported its state, so the keys could"
                 " answer a dialog; --force sends them anyway"
             )
+        if self._main.is_at_a_shells_prompt:
+            raise Refusal("the shell would run the keys, and no agent; --force sends them anyway")
 
     async def _await_start(self) -> None:
         """A prompt on the agent's command line begins its run just after the agent is ready."""
@@ -15694,7 +16437,7 @@ class ControlServer:
         if self._is(Activity.IDLE):
             return
         await self._main.interrupt()
-        if not await Until(lambda: self._is(Activity.IDLE), STOP_WAIT_S + EXIT_WAIT_S):
+        if not await Until(lambda: self._is(Activity.IDLE), INTERRUPT_WAIT_S):
             raise Refusal("the agent was told to stop, and is still at work")
 
     async def _focus(self) -> None:
@@ -15779,7 +16522,7 @@ class Tee(Relay):
         self._log(data)
 
     def say(self, text: str) -> None:
-        self.to_terminal += f"\r\n\x1b[m[{one_line(text)}]\r\n".encode(errors="replace")
+        self.to_terminal += f"\r\n{PLAIN_STYLE}[{one_line(text)}]\r\n".encode(errors="replace")
 
 
 class Wrapper(Relay):
@@ -15939,8 +16682,11 @@ def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
         return "inputlock: the lock is off"
     if launch.command.name:
         chat = f"{settings['sideChatKey'].title()} or /side opens a side chat"
-        return dotted(f"inputlock guards {launch.command.name}", chat * main.has_our_chat)
-    return "inputlock: no agent recognised · --agent NAME tells it"
+        return dotted(f"inputlock guards {launch.command.name}", chat if main.has_our_chat else "")
+    program = one_line(launch.command.program, 20)
+    if program in REMOTE_SHELLS:
+        return f"the agent behind {program} is not known, so it may not lock · use --agent NAME"
+    return f"{program} is not a known agent, so nothing will lock · --watch locks any command"
 
 
 OWN_WAYS: Mapping[str, type[MainAgent]] = {
@@ -16038,7 +16784,22 @@ def assemble_headless(host: Host, launch: Launch) -> Services:
 
 
 # ==== System ======================================================================================
-# Descriptors, processes, signals and the clock. One loop on select does all the waiting.
+# Descriptors, processes, Unix signals and the clock. One loop on select does all the waiting.
+#
+#     terminal <-> wrapper <-> pty <-> session leader -> agent
+#                     |
+#                     +-> sockets: ctl, the bridge, other panes, programs that we start
+#
+# Loop has the select, every socket and every program, and is the Host of the sections above.
+# Terminal is the user's side, and Child the agent's. Pump moves bytes between those two through a
+# Relay, which is the Wrapper unless that has failed. No descriptor blocks: each has a queue, and
+# while a queue is full we stop reading what fills it, so a slow terminal slows the agent down.
+#
+# For example, the agent reports a dialog just as the user presses Enter, and select returns with
+# both descriptors ready. Pump reads the pty first, to its end, so that the key is judged knowing of
+# the dialog. It reads the key, and writes what is due to either side. Only 3 ms later does it call
+# Relay.refresh, which brings the Status and the bottom row up to date: an echo must not wait for
+# that. refresh returns the next time at which anything is due. With none, select sleeps for good.
 
 READ_SIZE = 64 * 1024
 PTY_FULL_READ = 512  # bytes. After a read this long, more is likely to be waiting.
@@ -16253,7 +17014,7 @@ class Loop:
         self.now = time.monotonic()
         self.jobs = Jobs(self.log)
         self.caught: set[int] = set()  # signals that nobody has acted on yet
-        self.log_path = log_path and absolute(log_path)
+        self.log_path = absolute(log_path) if log_path else ""
         self._pipes: dict[int, Connection] = {}
         self._clients: list[Connection] = []
         self._processes: dict[int, Process] = {}
@@ -16369,8 +17130,7 @@ class Loop:
             self._clients.append(pipe)
             accept(Link(pipe))
         else:
-            refusal = f"the wrapper has {CONNECTION_LIMIT} clients already; end some"
-            Link(pipe).refuse({"id": 1}, refusal)
+            Link(pipe).send(error=f"the wrapper has {CONNECTION_LIMIT} clients already; end some")
             pipe.close()
 
     def drop_connections(self) -> None:
@@ -16385,7 +17145,12 @@ class Loop:
     # ---- Processes
 
     def launch(
-        self, argv: Sequence[str], cwd: str, variables: Mapping[str, str], contained: bool = False
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        variables: Mapping[str, str],
+        contained: bool = False,
+        input_path: str = "",
     ) -> Process:
         if not os.path.isdir(cwd):
             raise Refusal(f"the directory {cwd} no longer exists")
@@ -16393,20 +17158,23 @@ class Loop:
         if contained:
             variables = {**variables, SPEAKER_VARIABLE: pane_named_by(variables)}
         with refusing(f"cannot start {argv[0]}"):
-            stdio, their_stdio = socket.socketpair()
+            if input_path:
+                stdio, their_stdio = os.pipe()
+            else:
+                stdio, their_stdio = (end.detach() for end in socket.socketpair())
             errors, their_errors = os.pipe()  # A git hook cannot open /dev/stderr on a socket.
-        streams = self.attach(stdio.detach()), self.attach(errors)
+        streams = self.attach(stdio), self.attach(errors)
 
         def prepare() -> None:
             os.setsid()
-            os.dup2(their_stdio.fileno(), 0)
-            os.dup2(their_stdio.fileno(), 1)
+            os.dup2(os.open(input_path, os.O_RDONLY) if input_path else their_stdio, 0)
+            os.dup2(their_stdio, 1)
             os.dup2(their_errors, 2)
             os.chdir(cwd)
             if contained:
                 fork_a_reaper(self)
 
-        with their_stdio, open(their_errors, "wb"), refusing("cannot start"):
+        with open(their_stdio, "wb"), open(their_errors, "wb"), refusing("cannot start"):
             pid = spawn(argv, variables, prepare)
         return self.adopt(Process(pid, *streams, contained))
 
@@ -16505,9 +17273,10 @@ class Terminal:
     @staticmethod
     def _reopen(descriptor: int) -> int:
         """O_NONBLOCK on the descriptor that we were given would be set for the shell too."""
-        with contextlib.suppress(OSError):  # After su, the device is another user's.
+        try:
             return os.open(os.ttyname(descriptor), os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
-        return os.dup(descriptor)
+        except OSError:  # After su, the device is another user's.
+            return os.dup(descriptor)
 
     def size(self) -> Size:
         packed = bytes(WINDOW_SIZE.size)
@@ -16521,6 +17290,23 @@ class Terminal:
         with contextlib.suppress(termios.error):  # The terminal may have gone.
             tty.setraw(self.reader, termios.TCSANOW)
         self._is_raw = True
+
+    def events(
+        self, decoder: InputDecoder, wait_s: Callable[[], float | None] = lambda: None
+    ) -> Iterator[Event | None]:
+        """Blocks, so it is not for the wrapper. It yields None after wait_s without input."""
+        while True:
+            timeout = wait_s()
+            if decoder.deadline is not None:
+                timeout = max(0.0, decoder.deadline - time.monotonic())
+            is_ready = select.select([self.reader], [], [], timeout)[0]
+            data = read_some(self.reader) if is_ready else None
+            if data == b"":  # The terminal has gone.
+                return
+            events = decoder.feed(data or b"", time.monotonic())
+            yield from events
+            if not events:
+                yield None
 
     def restore(self) -> None:
         if self._is_raw:  # A job in the background would be stopped for trying.
@@ -16620,8 +17406,9 @@ class Child:
         return number if kind == self.STOPPED else 0
 
     def signal(self, *numbers: int) -> None:
-        for number in numbers if self.status is None else ():
-            send_signal(-self.pid, number)
+        if self.status is None:
+            for number in numbers:
+                send_signal(-self.pid, number)
 
     def resize(self, size: Size) -> None:
         self.size = size
@@ -16829,16 +17616,16 @@ class Fallback(Relay):
             display.release()
         rows, columns = display.geometry.terminal[:2]
         line = clip(one_line(notice), columns - 1)
-        display.write(f"{SAVE}\x1b[{rows}H\x1b[m\x1b[K{line}{RESTORE}")
+        display.write(SAVE + fresh_row(rows - 1) + line + RESTORE)
         self.to_terminal += display.filter.cutter.unfinished
 
     def leave(self) -> None:
         """It cannot know the agent's modes, so it resets all."""
         modes = "".join(set_mode(mode, on) for mode, on in RESTING_MODES.items())
-        pop_key_flags = f"\x1b[<{KEY_FLAGS_DEPTH}u"
+        pop_all = pop_key_flags(KEY_FLAGS_DEPTH)
         # Unlike 1049, 1047 leaves the cursor alone where the agent is on the main screen already.
-        screens = pop_key_flags + set_mode(1047, False) + pop_key_flags
-        self.to_terminal += f"{screens}{SAVE}{modes}\x1b[r{RESTORE}{RESTING_PEN}".encode()
+        screens = pop_all + set_mode(1047, False) + pop_all
+        self.to_terminal += (screens + SAVE + modes + RESET_REGION + RESTORE + RESTING_PEN).encode()
         self.to_terminal += b"".join(SWITCHES.values())
 
 
@@ -16855,30 +17642,267 @@ def is_detached_copy() -> bool:
     os._exit(0)
 
 
-# ==== Ctl =========================================================================================
-# `inputlock ctl`: finds a wrapper, asks it, and prints the reply.
+# ==== Demo ========================================================================================
+# `inputlock --demo` wraps the practice agent below, in a process of its own, as it would any agent.
+# It is also a worked example for the authors of agents: report_state is all that the lock needs.
+
+DEMO_AGENT = "demo"
+DEMO_FRAME_EVERY_S = 0.25
+DEMO_TEXT_COLUMNS = 76
+DEMO_QUOTED_ROWS = 3
+DEMO_WELCOME = (
+    "This is a practice agent. It is no model: it reads nothing, runs nothing, and uses no network."
+    "\nType any prompt and press Enter to start a run. Ctrl+D leaves."
+)
+DEMO_UNGUARDED = "No inputlock guards this run. Press Esc, as if by accident."
+DEMO_DIALOG = (
+    "Permission needed: run `rm -rf build`? (It will not really run.)"
+    "\nGo on typing your sentence: even a y in it answers nothing. End it with Enter."
+    "\nThen, after a moment, press y to allow it or n to refuse."
+)
+DEMO_FAREWELL = (
+    "The lock is open again."
+    "\nTo wrap pi, claude, codex or another real agent, put inputlock before it:"
+    "\n    {inputlock} claude"
+    "\nPress Ctrl+D to leave, or type a prompt for another run."
+)
+
+
+class Lesson(enum.Enum):
+    """What the practice agent asks the user to try, in order."""
+
+    STRAY_KEYS = (
+        "The run has begun, so the lock has shut: see the bottom row."
+        "\nPress Esc, and then Ctrl+C. Without the lock, either would kill this run."
+    )
+    TYPING = (
+        "Type a few words, and press Enter."
+        "\nThey show in the bottom row and are not sent: the count of keys below stays as it is."
+    )
+    DIALOG = (
+        "Type half a sentence, such as: please do not"
+        "\nThen press Down. I will ask for a permission while you are in mid-sentence."
+    )
+    SIDE_CHAT = (
+        "Press {chat_key}, or type /side and Enter, and ask anything. The run goes on meanwhile."
+        "\nEsc closes the side chat."
+    )
+    STEERING = "To say something to me, press {toggle} to unlock. Then type it, and press Enter."
+    STOPPING = "To stop a run on purpose, type /stop and press Enter."
+
+
+LESSONS = list(Lesson)
+
+
+def report_state(state: str, message: str = "") -> None:
+    """Tells the terminal, by OSC 7501, that we are working, blocked, done or idle."""
+    encoded = b2a_base64(message.encode(), newline=False).decode()
+    print(f"\x1b]7501;state={state}:msg={encoded}\x1b\\", end="", flush=True)
+
+
+class PracticeAgent:
+    """Acts as a coding agent does: it takes a prompt, works, asks, and dies of one Esc."""
+
+    def __init__(self, names: Mapping[str, str], is_guarded: bool) -> None:
+        """names has the words that fill the gaps in its texts."""
+        self._names = names
+        self._is_guarded = is_guarded
+        self._terminal = Terminal()
+        self._editor = LineEditor()
+        self._lesson: Lesson | None = None  # None between runs
+        self._is_asking = False
+        self._began_at = 0.0
+        self._keys_received = 0
+
+    def run(self) -> None:
+        self._terminal.make_raw()
+        try:
+            print(set_mode(PASTE_MODE, True), end="")
+            report_state("idle")
+            self._say(DEMO_WELCOME)
+            self._draw_input()
+            for key in self._terminal.events(InputDecoder(), self._frame_wait_s):
+                if key and key.name == "ctrl+d":
+                    return
+                if key and key.kind in (Kind.KEY, Kind.PASTE):
+                    self._handle_key(key)
+                self._draw_input()
+        finally:
+            print(f"\r{ERASE_ROW}{set_mode(PASTE_MODE, False)}", end="", flush=True)
+            self._terminal.restore()
+
+    def _frame_wait_s(self) -> float | None:
+        return DEMO_FRAME_EVERY_S if self._lesson else None
+
+    # ---- Keys
+
+    def _handle_key(self, key: Event) -> None:
+        if self._lesson and key.name in INTERRUPTS:
+            self._end_run("idle", "The run has been stopped.")
+        elif self._is_asking:
+            self._answer_dialog(key)
+        elif self._lesson and key.name == "down":
+            self._move_on(self._lesson)
+        elif key.name == "ctrl+c":
+            self._editor.replace("")
+            self._say("Press Ctrl+D to leave.")
+        elif key.name == "enter":
+            self._submit()
+        else:
+            self._keys_received += len(key.text)
+            with contextlib.suppress(Refusal):  # The editor is full.
+                self._editor.key(key)
+
+    def _submit(self) -> None:
+        text = one_line(self._editor.text)
+        self._editor.replace("")
+        if not text:
+            return
+        self._say(f"> {text}")
+        if self._lesson is None:
+            self._begin_run()
+            return
+        self._say("I have your message, and the run goes on. The lock shuts again by itself.")
+        if self._lesson is Lesson.STEERING:
+            self._move_on(self._lesson)
+
+    def _answer_dialog(self, key: Event) -> None:
+        answers = {"y": "You allowed it.", "n": "You refused it."}
+        if answer := answers.get(key.text.lower()):
+            self._is_asking = False
+            report_state("working")
+            self._say(answer)
+            self._teach(Lesson.SIDE_CHAT)
+
+    # ---- The run
+
+    def _begin_run(self) -> None:
+        self._began_at = time.monotonic()
+        self._keys_received = 0
+        report_state("working")
+        if self._is_guarded:
+            self._teach(LESSONS[0])
+        else:
+            self._lesson = LESSONS[-1]
+            self._say(DEMO_UNGUARDED)
+
+    def _move_on(self, lesson: Lesson) -> None:
+        if lesson is Lesson.DIALOG:
+            self._is_asking = True
+            report_state("blocked", "Run rm -rf build?")
+            self._say(DEMO_DIALOG)
+        elif lesson is LESSONS[-1]:
+            self._end_run("done", "The run has finished.")
+        else:
+            self._teach(LESSONS[LESSONS.index(lesson) + 1])
+
+    def _teach(self, lesson: Lesson) -> None:
+        self._lesson = lesson
+        self._say(f"Step {LESSONS.index(lesson) + 1} of {len(LESSONS)}. {self._fill(lesson.value)}")
+
+    def _end_run(self, state: str, reason: str) -> None:
+        self._lesson = None
+        self._is_asking = False
+        report_state(state)
+        self._say(f"{reason} {self._fill(DEMO_FAREWELL)}" if self._is_guarded else reason)
+
+    # ---- Drawing
+
+    def _fill(self, text: str) -> str:
+        return text.format_map(self._names)
+
+    @property
+    def _columns(self) -> int:
+        return (self._terminal.size().columns or DEMO_TEXT_COLUMNS) - 1
+
+    def _say(self, text: str) -> None:
+        """Writes a paragraph in place of the input row, which is then drawn again below it."""
+        print(f"\r{ERASE_ROW}", end="")
+        for line in printable(text).split("\n"):
+            for start, end in breaks(line, max(1, self._columns)):
+                print(line[start:end], end="\r\n")
+        print(end="\r\n")
+
+    def _draw_input(self) -> None:
+        status = ""
+        if self._is_asking:
+            status = "y or n? "
+        elif self._lesson:
+            age = duration(time.monotonic() - self._began_at)
+            status = f"working {age}, {self._keys_received} keys received; Down for the next step "
+        typed = "" if self._is_asking else f"> {self._editor.text[-DEMO_TEXT_COLUMNS:]}"
+        row = re.sub("[\n\t]", " ", status + typed)
+        end_of_row = clip(row[::-1], self._columns)[::-1]
+        print(f"\r{ERASE_TO_END_OF_ROW}{end_of_row}", end="", flush=True)
+
+
+def practice_answer(prompt: str) -> str:
+    """The demo's sideChatCommand. It shows that it was given the screen, by quoting it."""
+    screen = prompt.partition("<screen>")[2].partition("</screen>")[0]
+    rows = [row for row in screen.split("\n") if row.strip()]
+    quoted = [f"> {row}" for row in rows[-DEMO_QUOTED_ROWS:]]
+    return "\n".join(
+        [
+            "I am a script, and no model. Your question came with the screen, which ends:",
+            *quoted,
+            "Around Pi or Claude Code, a copy of the agent answers here. It knows the conversation,"
+            " and can read your files.",
+        ]
+    )
+
+
+# ==== CommandLine =================================================================================
+# Parsing options, printing, and exit codes, for the commands below.
 
 CTL_OPTIONS = {
     **dict.fromkeys(["--target", "--timeout"], True),
     **dict.fromkeys("--json --any --force --resume --when-idle --help -h".split(), False),
 }
-CTL_WITH_TEXT = ("state", "send", "ask")
-CTL_ACTIONS = (
-    "ask events focus interrupt keys list lock read send state status toggle unlock wait".split()
-)
-CTL_WITHOUT_LIMIT = ("wait", "send", "ask", "resume", "events")
-ACTIONS_OF_OPTIONS = {"--any": ("wait",), "--resume": ("ask",), "--when-idle": ("send", "ask")}
-PUBLIC_FIELDS = (
-    "id name agent command directory pane state activity source since outcome question result"
-).split()
-LIST_COLUMNS = "id state activity for result name agent pane directory command".split()
-EVENT_COLUMNS = "id name agent state activity outcome question".split()
-UNPROVEN = {
-    "send": "the prompt was typed, but no record of the agent's shows that it has arrived",
-    "ask": "no record of the agent's shows how this prompt's run ended, so this is only its screen",
-    "read": "no record of the agent's holds its last answer, so this is only its screen",
-}
-SHORTEST_WAIT_S = 0.1  # Even a timeout of 0 leaves the wrapper time to answer at once.
+CTL_USAGE = """\
+usage: inputlock ctl [OPTION...] ACTION
+
+Lets a script see and drive an agent that runs under inputlock.
+
+  inputlock ctl list
+  inputlock ctl --target claude ask 'Fix the failing test' && git push
+  git diff | inputlock ctl --target api send -
+
+Actions:
+  list                        the running wrappers
+  status                      the state of the lock and of the agent
+  ask TEXT                    submit a prompt, wait for its run, and print the answer
+  ask --resume                go on waiting, after an ask has exited with 4, 7 or 9
+  send TEXT                   submit a prompt, and do not wait. A TEXT of - is read from stdin
+  wait [--any]                wait until the agent, or any agent, is idle or at a dialog
+  read                        print the last answer, or the dialog that is open
+  keys KEY...                 press keys past the lock, such as: down enter
+  interrupt                   stop the run
+  lock, unlock, toggle        shut or open the lock
+  events                      print a line for each change in any wrapper
+  focus                       go to the target's pane, or to the one that has waited longest
+  state working|blocked|idle  tell the lock the agent's state, from a hook of that agent
+
+Options:
+  --target WHICH     an id, a pane, a --name, an agent or a folder's name, as list shows them.
+                     It is not needed inside a wrapper, or while only one runs
+  --timeout SECONDS  give up after so long. The run itself goes on
+  --when-idle        with ask and send: first wait for the run under way to end
+  --json             print JSON
+  --force            let ask, send and interrupt type into a program that is no known agent.
+                     The text could then answer a dialog, or run in a shell
+
+Exit codes:
+  0  done. For ask: the run ended without error, which does not prove its work right
+  1  refused; stderr says why
+  2  a mistake in the command line
+  3  no such wrapper, or several
+  4  timed out
+  5  the wrapper or its agent has ended
+  6  ask: the run failed, or was interrupted
+  7  ask: the run waits at a dialog
+  8  ask: nothing shows that the run ended well
+  9  ask: the agent has answered, but work that it started still runs in the background
+"""
 
 
 Options = dict[str, str]  # of a command line. One that takes no value has an empty one.
@@ -16902,6 +17926,14 @@ class Failure(Refusal):
         self.status = status
 
 
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The words to put after an error about an unknown word, if a known one is close to it."""
+    import difflib  # Few runs need it.
+
+    nearest = difflib.get_close_matches(word[:COMMAND_NAME_LIMIT], list(known), n=1, cutoff=0.7)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
 def parse_options(
     arguments: Sequence[str], known: Mapping[str, bool], anywhere: bool = False
 ) -> tuple[Options, list[str]]:
@@ -16915,12 +17947,16 @@ def parse_options(
             operands.append(word)
             if not anywhere:
                 break
-        elif name not in known or (equals and not known[name]):
-            raise Failure(Exit.USAGE, f"unknown option {word}; see inputlock --help")
+        elif name not in known:
+            advice = did_you_mean(name, known) or "; --help lists them"
+            raise Failure(Exit.USAGE, f"unknown option {name}{advice}")
+        elif equals and not known[name]:
+            raise Failure(Exit.USAGE, f"{name} takes no value")
         elif known[name] and not (value if equals else words):
             raise Failure(Exit.USAGE, f"{name} needs a value")
         else:
-            options[name] = words.popleft() if known[name] and not equals else value
+            has_value_apart = known[name] and not equals
+            options[name] = words.popleft() if has_value_apart else value
     return options, [*operands, *words]
 
 
@@ -16934,6 +17970,33 @@ def print_text(text: str) -> None:
         raise Refusal(f"cannot write the output: {error.strerror}") from error
 
 
+def warn(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"inputlock: {printable(text)}\n".encode(errors="replace"))
+
+
+# ==== Ctl =========================================================================================
+# `inputlock ctl`: finds a wrapper, asks it, and prints the reply.
+
+CTL_WITH_TEXT = ("state", "send", "ask")
+CTL_ACTIONS = (
+    "ask events focus interrupt keys list lock read send state status toggle unlock wait".split()
+)
+CTL_WITHOUT_LIMIT = ("wait", "send", "ask", "resume", "events")
+ACTIONS_OF_OPTIONS = {"--any": ("wait",), "--resume": ("ask",), "--when-idle": ("send", "ask")}
+PUBLIC_FIELDS = (
+    "id name agent command directory pane state activity source since outcome question result"
+).split()
+LIST_COLUMNS = "id state activity for result name agent pane directory command".split()
+EVENT_COLUMNS = "id name agent state activity outcome question".split()
+UNPROVEN = {
+    "send": "the prompt was typed, but no record of the agent's shows that it has arrived",
+    "ask": "no record of the agent's shows how this prompt's run ended, so this is only its screen",
+    "read": "no record of the agent's holds its last answer, so this is only its screen",
+}
+SHORTEST_WAIT_S = 0.1  # Even a timeout of 0 leaves the wrapper time to answer at once.
+
+
 def print_json(value: object) -> None:
     print_text(json.dumps(value))
 
@@ -16944,7 +18007,7 @@ def public(status: Status) -> Message:
 
 
 def cells_of(status: Status, columns: Sequence[str], room: int = LABEL_CELLS) -> list[str]:
-    age = status.since and duration(time.time() - status.since)
+    age = duration(time.time() - status.since) if status.since else ""
     fields = {**public(status), "for": age, "result": status.ending}
     return [one_line(fields[column] or "-", room) for column in columns]
 
@@ -16983,7 +18046,9 @@ def read_key(spelling: str) -> str:
 def understand(options: Options, operands: Sequence[str]) -> ControlRequest:
     action, text = padded(operands, 2)
     if action not in CTL_ACTIONS:
-        raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(CTL_ACTIONS)}")
+        if advice := did_you_mean(action, CTL_ACTIONS):
+            raise Failure(Exit.USAGE, f"ctl has no action {action}{advice}")
+        raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(CTL_ACTIONS)}; see ctl --help")
     for option, actions in ACTIONS_OF_OPTIONS.items():
         if option in options and action not in actions:
             raise Failure(Exit.USAGE, f"{option} goes with {either(actions)}")
@@ -17015,7 +18080,9 @@ def matching(wrappers: Mapping[str, Status], target: str) -> list[str]:
         lambda status: status.agent == target,
         lambda status: status.name == target and target not in AGENTS,
     ]
-    for is_meant in senses if target else []:
+    if not target:
+        return []
+    for is_meant in senses:
         if paths := [path for path, status in wrappers.items() if is_meant(status)]:
             return paths
     return []
@@ -17047,7 +18114,7 @@ class Watcher:
     def follow(self, path: str) -> None:
         if path not in self._followed:
             with contextlib.suppress(Refusal):
-                link = Link(self._loop.connect(path).pipe, answered=lambda _: None)
+                link = self._loop.connect(path)
                 self._loop.jobs.start(self._listen(path, link))
                 self._followed.add(path)
 
@@ -17199,6 +18266,8 @@ class ControlClient:
             raise Failure(Exit.NO_TARGET, f"{refusal}{advice}") from cause
         reply = await link.exchange(as_message(request), timeout)
         if reply is None and not link.alive:
+            reply = await link.receive()  # A full wrapper says so before it reads any request.
+        if reply is None and not link.alive:
             raise Failure(Exit.ENDED, "the wrapper has ended")
         if reply is None or "error" in reply:
             raise Refusal(reply["error"] if reply else "the wrapper did not answer")
@@ -17295,60 +18364,17 @@ class ControlClient:
                 return status
 
 
-def warn(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"inputlock: {printable(text)}\n".encode(errors="replace"))
+# ==== Run =========================================================================================
+# Runs the user's command: on a pty if it opens an interface, and otherwise in our place.
 
-
-# ==== Main ========================================================================================
-# The command line, and one function for each way in which inputlock runs.
-
-USAGE = """\
-usage: inputlock [OPTION...] [--] COMMAND [ARG...]
-       inputlock ctl [--target WHICH] [--json] [--timeout SECONDS] [--force] ACTION
-
-Runs COMMAND, and locks the keyboard while the agent in it works. What you type meanwhile is not
-sent. To stop a run, type /stop and Enter. Ctrl+] or Ctrl+Alt+I unlocks, and puts your text in the
-agent's prompt. Around Pi and Claude Code, Alt+W or /side opens a side chat.
-
-  --agent NAME      which agent COMMAND is: pi, claude, codex and so on, or your own
-  --name NAME       a name by which ctl finds this wrapper, in place of its folder's
-  --lock-mode MODE  all, or interrupts to let typing through
-  --toggle-key KEY  another key to unlock with, such as f9
-  --watch           stay locked for the whole run, for any command
-  --config FILE     settings, in place of ~/.config/inputlock/config.json
-  --no-banner       leave the bottom row to COMMAND, and show the lock in the title
-  --log FILE        append states, the agent's titles and reports, and errors; never keystrokes
-  --doctor          show the settings in force, what was found, and each key pressed
-  --install         write ~/.local/bin/inputlock, a command that runs this file
-  --help, --version
-
-Actions of ctl, where WHICH is an id, a name, a pane or an agent:
-  list                        the running wrappers
-  status, lock, unlock, toggle
-  send [--when-idle] TEXT     submit a prompt past the lock; - reads it from stdin
-  wait [--any]                return once the agent, or any agent, is idle or blocked
-  read                        print the last answer, or the dialog that is open
-  ask TEXT                    send, wait, and print that prompt's answer
-  ask --resume                go on waiting, after an ask has left at a dialog or a timeout
-  keys KEY...                 press keys past the lock, such as: down enter
-  interrupt                   stop the run
-  events                      print a line for each change in any wrapper
-  focus                       go to the target's pane, or to the one that has waited longest
-  state working|blocked|idle  report from an agent's hook
-"""
-# Whether each option takes a value. --pane is how inputlock starts itself in a new pane.
+# Whether each option takes a value. inputlock starts itself with --pane and --practice-answer.
 OPTIONS = {
-    **dict.fromkeys("--watch --no-banner --doctor --install --help -h --version".split(), False),
+    **dict.fromkeys("--watch --no-banner --doctor --all --install --uninstall".split(), False),
+    **dict.fromkeys("--demo --practice-agent --practice-answer --help -h --version".split(), False),
     **dict.fromkeys("--agent --name --lock-mode --toggle-key --config --log --pane".split(), True),
 }
 SETTING_OPTIONS = {"--toggle-key": "toggleKey", "--lock-mode": "lockMode"}
 NAME_LIMIT = 40
-LOCK_MODES_HELP = """\
-There are two ways to lock. While the agent works:
-  inputlock AGENT                         what you type is not sent
-  inputlock --lock-mode interrupts AGENT  lets typing through; holds back keys that stop a run"""
-INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
 APPLES_TOOLS = "/Developer/"  # The Python of Xcode, and that of its command line tools, lies there.
 ADDED_BY_APPLE = {
     "SDKROOT": r".*/MacOSX\.sdk",
@@ -17383,8 +18409,33 @@ def users_environment() -> dict[str, str]:
     return environment
 
 
+def name_as_run() -> str:
+    """How the user has started us, for advice that they can copy."""
+    import shlex  # Few runs need it.
+
+    return f"python3 {shlex.quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else "inputlock"
+
+
+def demo_advice() -> str:
+    return f"To try it with no agent: {name_as_run()} --demo"
+
+
+def without_bytecode(*arguments: str) -> list[str]:
+    """Like own_command, but it is slower to start, and leaves no cache beside this file."""
+    return [sys.executable, absolute(OWN_FILE), *arguments]
+
+
+def demo_settings() -> Message:
+    """The demo keeps the user's keys, but its lessons need the default way of locking."""
+    import shlex  # Few runs need it.
+
+    defaults = {key: SCHEMA[key].default for key in ("enabled", "lockMode", "unlockPolicy")}
+    answerer = shlex.join(without_bytecode("--practice-answer"))
+    return {**defaults, "agents": {DEMO_AGENT: {}}, CHAT_COMMAND: answerer}
+
+
 def read_settings(options: Options, argv: list[str], environment: Mapping[str, str]) -> Settings:
-    layers = {}
+    layers = {"--demo": demo_settings()} if "--demo" in options else {}
     for option, key in SETTING_OPTIONS.items():
         try:
             if option in options:
@@ -17399,7 +18450,8 @@ def read_launch(options: Options, argv: list[str], settings: Settings, task: PiT
     known = {**AGENTS, **settings["agents"]}
     told = options.get("--agent", "")
     if told and told not in known:
-        raise Failure(Exit.USAGE, f"--agent {told} is not one of {', '.join(known)}")
+        advice = did_you_mean(told, known)
+        raise Failure(Exit.USAGE, f"--agent {told} is not one of {', '.join(known)}{advice}")
     name = options.get("--name", "")
     if name != one_line(name, NAME_LIMIT) or name.isdecimal() or name.startswith("%"):
         rule = f"one line of at most {NAME_LIMIT} characters, unlike a pid or a pane's id"
@@ -17449,8 +18501,15 @@ class Invocation:
         self._loop = Loop(environment, settings, options.get("--log", ""))
 
     def run(self) -> int:
-        if self._wraps:
-            return self._wrap()
+        try:
+            return self._wrap() if self._wraps else self._become_the_command()
+        except CannotStart as failure:
+            if failure.number == errno.ENOENT and self._launch.command.name in AGENTS:
+                warn(f"{failure}. {demo_advice()}")
+                return failure.status
+            raise
+
+    def _become_the_command(self) -> NoReturn:
         argv = self._launch.argv
         has_panes = self._pane and self._loop.settings["process.backend"] != "off"
         if self._takes_the_bridge and self._launch.command.opens_an_interface and has_panes:
@@ -17579,10 +18638,7 @@ class Invocation:
             loop.tick()
             wrapper = assemble(loop, self._launch, display, child)
             loop.accept_with(wrapper.services.switchboard.accept)
-            # A connection makes each ctl that watches all wrappers look for new ones.
-            for path in loop.places.sockets("watcher"):
-                with contextlib.suppress(Refusal):
-                    loop.connect(path).close()
+            tell_watchers(loop)
             pump.run_to_the_end(wrapper, lambda: wrapper.services.multiplexer.is_leaving)
             parting = loop.jobs.start(wrapper.finish())
             pump.run(lambda: parting.is_done, TERMINATE_WAIT_S)
@@ -17604,7 +18660,7 @@ class Invocation:
 
 def run_pane(path: str) -> int:
     """Does what the wrapper that opened this pane wrote down for it."""
-    orders = from_message(PaneOrders, parse_object(read_file(path, LINE_LIMIT)))
+    orders = from_message(PaneOrders, parse_object(read_file(path, LARGE_FILE_LIMIT)))
     is_the_panes = re.compile(PANE_VARIABLES).fullmatch
     callers = {name: value for name, value in orders.environment.items() if not is_the_panes(name)}
     panes = {name: value for name, value in users_environment().items() if is_the_panes(name)}
@@ -17620,11 +18676,12 @@ def run_pane(path: str) -> int:
 def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, str]) -> int:
     """Runs a Keeper in this pane, until its process is stopped."""
     loop = Loop(environment)
+    places = loop.places
     terminal = Terminal()
     loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH)
     loop.listen("process")
     adopt_orphans()
-    script = loop.places.scratch(".sh")
+    script = places.scratch(".sh")
     with refusing("cannot write the command"):
         create_file(script, f"{plan.command}\n".encode(errors="replace"))
     shell = ["bash"] if plan.shell == "bash" else [environment.get("SHELL") or "sh", "-i"]
@@ -17632,7 +18689,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     relay = Tee(child.size, child.outbox, lambda data: feature.call(keeper.feed, data))
     feature = Feature("This process's log", loop, relay.say)
     pane = environment.get("TMUX_PANE" if orders.backend == "tmux" else "HERDR_PANE_ID", "")
-    keeper = Keeper(feature, ProcessState(plan, pane, loop.places.socket))
+    keeper = Keeper(feature, ProcessState(plan, pane, places.socket))
     pump = Pump(loop, terminal, child, relay)
 
     def is_hung_up() -> bool:
@@ -17657,7 +18714,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
             # The pty's leader goes by itself.
             loop.run(end_descendants(loop, patience_s, child.leader))
         child.signal(signal.SIGKILL)
-        loop.places.release()
+        places.release()
         terminal.restore()
     # Herdr removes a pane whose process has ended. tmux does not, under remain-on-exit.
     if orders.backend == "tmux" and not is_hung_up():
@@ -17667,45 +18724,120 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     return 0
 
 
-def doctor(options: Options, argv: list[str]) -> int:
+# ==== Doctor ======================================================================================
+# `inputlock --doctor`: reports what was found on this machine, and ends with a verdict.
+
+VERSION_NUMBER = r"\d+\.\d+\.\d+"
+
+
+class InstalledAgent(NamedTuple):
+    name: str
+    path: str
+    version: str  # empty if it did not tell
+
+    @property
+    def is_tested(self) -> bool:
+        def numbers(version: str) -> list[int]:
+            return list(map(int, version.split(".")))
+
+        tested = re.findall(VERSION_NUMBER, AGENTS[self.name].tested)
+        if not self.version:
+            return False
+        return numbers(tested[0]) <= numbers(self.version) <= numbers(tested[-1])
+
+    @property
+    def description(self) -> str:
+        return (
+            f"{self.version or 'version unknown'} (tested: {AGENTS[self.name].tested}) {self.path}"
+        )
+
+
+def agents_on_path() -> dict[str, str]:
+    """The path of each known agent that is installed, by its name."""
+    import shutil  # It is slow to import.
+
+    return {name: path for name in AGENTS if (path := shutil.which(name))}
+
+
+async def installed_agents(host: Host) -> list[InstalledAgent]:
+    async def examine(name: str, path: str) -> InstalledAgent:
+        output = ""
+        with contextlib.suppress(Refusal):
+            output = await output_of(host, path, "--version")
+        version = re.search(VERSION_NUMBER, output)
+        return InstalledAgent(name, path, version[0] if version else "")
+
+    tasks = [host.jobs.start(examine(name, path)) for name, path in agents_on_path().items()]
+    return [await task.join() for task in tasks]
+
+
+def describe_machine(loop: Loop) -> dict[str, str]:
     import importlib.util
     import shutil
 
-    free_descriptors()
-    environment = users_environment()
-    settings = read_settings(options, argv, environment)
-    loop = Loop(environment, settings)
-    panes = loop.run(find_panes(loop, settings["process.backend"]))
-    problems = settings.problems + Lane(settings).problems
+    path = loop.settings.path
+    panes = loop.run(find_panes(loop, loop.settings["process.backend"]))
     try:
         sockets = loop.places.root()
     except Refusal as refusal:
         sockets = str(refusal)
-    with telling(problems.append), refusing("cannot read the working directory"):
-        problems += ProjectLayer(os.getcwd()).problems
     has_wcwidth = importlib.util.find_spec("wcwidth")
-    found = {
+    return {
         "inputlock": f"{__version__}, on Python {sys.version.split()[0]}",
         "wcwidth": "installed" if has_wcwidth else "not installed (optional)",
-        "TERM": environment.get("TERM", "not set"),
+        "TERM": loop.environment.get("TERM", "not set"),
         "panes": f"{panes.name}, {panes.own}" if panes else "none",
         "sockets": sockets,
-        "settings": settings.path + ("" if os.path.exists(settings.path) else " (no such file)"),
-        **{name: shutil.which(name) or "not found" for name in [*AGENTS, "git", "ps"]},
+        "settings": path if os.path.exists(path) else f"{path} (no such file)",
+        **{name: shutil.which(name) or "not found" for name in ("git", "ps")},
     }
-    lines = [f"{name:10} {value}" for name, value in found.items()]
-    for topic, keys in SETTINGS_BY_TOPIC.items():
-        lines += ["", topic]
-        for key in keys:
+
+
+def describe_settings(settings: Settings, lists_all: bool) -> list[str]:
+    lines = []
+    for topic, schema in SETTINGS_BY_TOPIC.items():
+        # Just naming toggleKey frees Ctrl+], so its default differs from leaving it out.
+        changed = [key for key, setting in schema.items() if settings[key] != setting.default]
+        changed += [key for key in schema if key == "toggleKey" and key in settings.origins]
+        shown = [key for key in schema if lists_all or key in changed]
+        if shown:
+            lines += ["", topic]
+        for key in shown:
             origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
             lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
     for name, profile in settings["agents"].items():
         retired = [key for key in profile if key in RETIRED_FIELDS]
         lines += [f"note: agents.{name}.{key} has no effect" for key in retired]
-    lines += [f"PROBLEM: {problem}" for problem in problems]
-    print_text("\n".join(lines))
+    return lines or ["", "Every setting has its default. --doctor --all lists them."]
+
+
+def verdict_on(problems: Sequence[str], agents: Sequence[InstalledAgent]) -> str:
+    if problems:
+        count = counted(len(problems), "problem")
+        return "\n".join([*(f"PROBLEM: {each}" for each in problems), f"Verdict: {count}."])
+    if not agents:
+        return f"Verdict: no problem, but no known agent is on your PATH. {demo_advice()}"
+    if untested := [agent.name for agent in agents if not agent.is_tested]:
+        return f"Verdict: no problem, but your version is untested for: {', '.join(untested)}."
+    return "Verdict: no problem found."
+
+
+def doctor(options: Options, argv: list[str]) -> int:
+    free_descriptors()
+    environment = users_environment()
+    settings = read_settings(options, argv, environment)
+    loop = Loop(environment, settings)
+    problems = settings.problems + Lane(settings).problems
+    with telling(problems.append), refusing("cannot read the working directory"):
+        problems += ProjectLayer(os.getcwd()).problems
+    agents = loop.run(installed_agents(loop))
+    found = {**describe_machine(loop), **dict.fromkeys(AGENTS, "not found")}
+    found.update({agent.name: agent.description for agent in agents})
+    lines = [f"{name:10} {value}" for name, value in found.items()]
+    print_text("\n".join([*lines, *describe_settings(settings, "--all" in options)]))
     if os.isatty(0) and os.isatty(1):
         show_keys(settings, InputDecoder(escape_wait_s(environment)))
+    print_text(f"\n{verdict_on(problems, agents)}")
     return Exit.REFUSED if problems else 0
 
 
@@ -17716,74 +18848,203 @@ def show_keys(settings: Settings, decoder: InputDecoder) -> None:
         roles.update(dict.fromkeys(key_aliases(key), "  <- toggleKey"))
     terminal.make_raw()
     try:
-        print("\r\nPress keys to see how they arrive. q or Ctrl+C ends.\r", flush=True)
-        while True:
-            wait = decoder.deadline and max(0.0, decoder.deadline - time.monotonic())
-            is_ready = select.select([terminal.reader], [], [], wait)[0]
-            data = os.read(terminal.reader, READ_SIZE) if is_ready else b""
-            if is_ready and not data:
+        print("\r\nPress keys to see how they arrive. Press q for the verdict.\r", flush=True)
+        for event in filter(None, terminal.events(decoder)):
+            if event.text == "q" or event.name == "ctrl+c":
                 return
-            for event in decoder.feed(data, time.monotonic()):
-                if event.text == "q" or event.name == "ctrl+c":
-                    return
-                name = one_line(event.name or event.text, 40)
-                line = f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}"
-                print(f"{line}\r", flush=True)
+            name = one_line(event.name or event.text, 40)
+            line = f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}"
+            print(f"{line}\r", flush=True)
     finally:
         terminal.restore()
 
 
-def install(environment: dict[str, str]) -> int:
-    """Writes a command that imports this very file, so that Python keeps its bytecode."""
-    path = os.path.expanduser("~/.local/bin/inputlock")
-    source = absolute(OWN_FILE)
-    is_ours = not os.path.islink(path) and os.path.isfile(path)
-    is_ours = is_ours and f"\n{INSTALLED_MARK}\n".encode() in read_file(path, LINE_LIMIT)[:1000]
+# ==== Install =====================================================================================
+# `inputlock --install` and `--uninstall`: a small command that runs this file where it lies.
+
+LOCK_MODES_HELP = """\
+There are two ways to lock. While the agent works:
+  inputlock AGENT                         what you type is not sent
+  inputlock --lock-mode interrupts AGENT  lets typing through; holds back keys that stop a run"""
+INSTALLED_PATH = "~/.local/bin/inputlock"
+INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
+
+
+def installed_command() -> str:
+    """The path that --install writes to. It refuses if another program's file lies there."""
+    path = os.path.expanduser(INSTALLED_PATH)
+    is_a_file = os.path.isfile(path) and not os.path.islink(path)
+    start = read_file(path, LARGE_FILE_LIMIT)[:1000] if is_a_file else b""
+    is_ours = f"\n{INSTALLED_MARK}\n".encode() in start
     if os.path.lexists(path) and not is_ours:
-        raise Refusal(f"{path} exists, and --install did not write it; move it away first")
-    python = sys.executable
+        raise Refusal(f"{path} exists, and --install did not write it, so it is left as it is")
+    return path
+
+
+def launcher_script(python: str, source: str) -> str:
+    """It imports the source where that lies, so that Python keeps its bytecode."""
+    remedy = "run `python3 inputlock.py --install` where it is now"
+    gone = f"inputlock: {one_line(source, 1000)} has gone; {remedy}"
+    lines = [
+        f"#!{python}",
+        INSTALLED_MARK,
+        "import os, sys",
+        f"source = {source!a}",
+        "if not os.path.isfile(source):",
+        f"    print({gone!a}, file=sys.stderr)",
+        f"    sys.exit({NOT_FOUND_STATUS})",
+        "sys.argv.insert(1, source)",
+        *IMPORT_AND_RUN,
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def install(environment: dict[str, str]) -> int:
+    path = installed_command()
+    source = absolute(OWN_FILE)
+    python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
     loop = Loop(environment)
-    with contextlib.suppress(Refusal):
+    try:
         loop.run(output_of(loop, "python3", "-c", "import sys; assert sys.version_info >= (3, 9)"))
-        python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
-    lines = [f"#!{python}", INSTALLED_MARK, *IMPORT_AND_RUN]
-    script = "\n".join(lines).replace("sys.argv.pop(1)", ascii(source)) + "\n"
-    replace_file(path, os.fsencode(script))
+    except Refusal:
+        python = sys.executable
+    replace_file(path, os.fsencode(launcher_script(python, source)))
     with refusing(path):
         os.chmod(path, 0o755)
     folder = os.path.dirname(path)
     said = [f"{path} now runs {source}"]
     if folder not in map(os.path.normpath, environment.get("PATH", "").split(os.pathsep)):
         said += [f"{folder} is not on your PATH. Add:", '  export PATH="$HOME/.local/bin:$PATH"']
-    said.append("To lock your agents whenever you start them, add to your shell's start-up file:")
-    said += [f"  alias {agent}='inputlock {agent}'" for agent in AGENTS]
+    if agents := agents_on_path():
+        said.append("To lock your agents whenever you start them, add to your shell's rc file:")
+        said += [f"  alias {agent}='inputlock {agent}'" for agent in agents]
+    else:
+        said.append("No known agent is on your PATH. To try it with none: inputlock --demo")
     print_text("\n".join([*said, "", LOCK_MODES_HELP]))
     return 0
 
 
+def uninstall() -> int:
+    path = installed_command()
+    if not os.path.exists(path):
+        raise Refusal(f"{path} does not exist; if pip, pipx or uv installed inputlock, ask that")
+    with refusing(f"cannot remove {path}"):
+        os.unlink(path)
+    print_text(
+        f"{path} is removed. Your settings and stored chats are kept.\n"
+        "Remove any alias that names inputlock from your shell's rc file."
+    )
+    return 0
+
+
+# ==== Main ========================================================================================
+# Chooses what to do from the command line.
+
+USAGE = """\
+inputlock --demo          try it on a practice agent, with no model, key or network
+inputlock claude          lock the keyboard whenever this agent works
+inputlock --watch make    lock it for as long as any command runs
+
+usage: inputlock [OPTION...] [--] COMMAND [ARG...]
+       inputlock ctl ACTION      for scripts; see inputlock ctl --help
+
+It knows pi, claude, codex, opencode, gemini, copilot, qwen and kimi. While the agent works, Esc and
+Ctrl+C are ignored, and what you type shows in the bottom row and is not sent. Dialogs get through.
+
+While it is locked, type one of these and press Enter:
+  /stop             stop the run
+  /lock             unlock. Ctrl+] or Ctrl+Alt+I does that too, and puts your text in the prompt
+  /restore          put text that has left the bottom row in the agent's prompt
+  /side [QUESTION]  ask a question on the side, without disturbing the run. So does Alt+W
+  /help             name the keys
+
+Options:
+  --lock-mode MODE  all, or interrupts: let typing through, and hold back only keys that stop a run
+  --toggle-key KEY  another key to unlock with, such as f9
+  --watch           stay locked until COMMAND ends, whatever it is
+  --agent NAME      say which agent COMMAND starts, as behind ssh or in a script
+  --name NAME       a name by which ctl finds this wrapper, in place of its folder's
+  --config FILE     read settings from FILE, in place of ~/.config/inputlock/config.json
+  --no-banner       leave the bottom row to COMMAND, and show the lock in the window's title
+  --log FILE        append states, the agent's reports and errors to FILE; never keystrokes
+  --doctor [--all]  check the set-up, and show how each key arrives. --all lists every setting
+  --install         write ~/.local/bin/inputlock, a command that runs this file
+  --uninstall       remove that command
+  --demo            wrap the practice agent. --practice-agent runs it bare, to compare
+  --help, --version
+
+Around a program that has no side chat, name one that reads a prompt on stdin and prints an answer.
+It is sent the screen with each question. In the settings file:
+  {"sideChatCommand": "pi -p --no-tools --no-extensions --no-session"}
+"""
+OPTIONS_THAT_SPOIL_THE_DEMO = ("--watch", "--agent", "--lock-mode")
+
+
+def run_demo(options: Options, operands: list[str]) -> int:
+    if operands or not set(options).isdisjoint(OPTIONS_THAT_SPOIL_THE_DEMO):
+        spoilers = either(OPTIONS_THAT_SPOIL_THE_DEMO)
+        raise Failure(Exit.USAGE, f"--demo takes no command, and no {spoilers}")
+    require_a_terminal("--demo")
+    environment = users_environment()
+    settings = read_settings(options, [], environment)
+    toggle = key_label(toggle_keys(settings)[-1])
+    chat_key = key_label(settings["sideChatKey"])
+    argv = without_bytecode("--practice-agent", toggle, chat_key, name_as_run())
+    return Invocation({**options, "--agent": DEMO_AGENT}, argv, environment, PaneOrders()).run()
+
+
+def run_practice_agent(operands: list[str]) -> int:
+    """The operands are the names that run_demo passes. With none, it runs bare."""
+    require_a_terminal("--practice-agent")
+    names = dict(zip(["toggle", "chat_key", "inputlock"], padded(operands, 3)))
+    PracticeAgent(names, is_guarded=bool(operands)).run()
+    return 0
+
+
+def require_a_terminal(option: str) -> None:
+    if not (os.isatty(0) and os.isatty(1)):
+        raise Refusal(f"{option} needs a terminal")
+
+
+def run_ctl(arguments: list[str]) -> int:
+    options, operands = parse_options(arguments, CTL_OPTIONS, anywhere=True)
+    if "--help" in options or "-h" in options:
+        print_text(CTL_USAGE.rstrip())
+        return 0
+    free_descriptors()
+    return ControlClient(users_environment(), options).run(operands)
+
+
 def dispatch(arguments: list[str]) -> int:
-    is_ctl = arguments[:1] == ["ctl"]
-    if is_ctl:
-        options, operands = parse_options(arguments[1:], CTL_OPTIONS, anywhere=True)
-    else:
-        options, operands = parse_options(arguments, OPTIONS)
+    if arguments[:1] == ["ctl"]:
+        return run_ctl(arguments[1:])
+    options, operands = parse_options(arguments, OPTIONS)
     if "--help" in options or "-h" in options:
         print_text(USAGE.rstrip())
         return 0
-    if is_ctl:
-        free_descriptors()
-        return ControlClient(users_environment(), options).run(operands)
     if "--version" in options:
         print_text(f"inputlock {__version__}")
         return 0
+    if "--practice-answer" in options:
+        print_text(practice_answer(sys.stdin.buffer.read().decode(errors="replace")))
+        return 0
+    if "--practice-agent" in options:
+        return run_practice_agent(operands)
     if "--pane" in options:
         return run_pane(options["--pane"])
     if "--doctor" in options:
         return doctor(options, operands)
+    if "--all" in options:
+        raise Failure(Exit.USAGE, "--all goes with --doctor")
+    if "--demo" in options:
+        return run_demo(options, operands)
     if "--install" in options:
         return install(users_environment())
+    if "--uninstall" in options:
+        return uninstall()
     if not operands:
-        raise Failure(Exit.USAGE, "name a command, such as: inputlock pi. See inputlock --help")
+        example = f"{name_as_run()} pi"
+        raise Failure(Exit.USAGE, f"name a command, such as: {example}\n{demo_advice()}")
     return Invocation(options, operands, users_environment(), PaneOrders()).run()
 
 
