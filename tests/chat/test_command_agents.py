@@ -57,7 +57,8 @@ def tools_offered(world):
     return [tool for tool in tools if tool != {"functionDeclarations": []}]  # Gemini's "none"
 
 
-def test_the_manual_has_the_recipes_that_are_run_here():
+def test_the_manual_and_the_help_give_the_recipes_that_are_run_here(world):
+    assert json.dumps({"sideChatCommand": RECIPES[0]}) in world.run(*INPUTLOCK, "--help").stdout
     assert list(map(agent_in, RECIPES)) == ["pi", "claude", "opencode", "gemini"]
 
 

@@ -299,7 +299,7 @@ def test_with_no_program_set_side_says_how_to_set_one(world, tmp_path):
     rig = rig_with(tmp_path, "")
     rig.spell("/side why\r")
     assert "set sideChatCommand; see inputlock --help" in rig.banner()
-    assert re.search(r"(?s)sideChatCommand.*stdin", world.run(*INPUTLOCK, "--help").stdout)
+    assert '{"sideChatCommand": ' in world.run(*INPUTLOCK, "--help").stdout
 
 
 # ---- Merging
