@@ -3,7 +3,7 @@
 from typing import NamedTuple, Optional
 
 from harness.agents import EVERY_RECIPE
-from harness.endings_live import ANSWER, EARLIER, HALF, HALT_REASON, SO_FAR
+from harness.endings_live import ANSWER, DONE, EARLIER, HALF, HALT_REASON, SO_FAR, SUMMARY
 
 
 class Verdict(NamedTuple):
@@ -54,17 +54,38 @@ TABLE = {
     "failed_compact_command": on("claude", GOOD, HTTP_ERROR),
     # Pi and Kimi tell the model that the tool was declined, and the run goes on.
     "declined": on_all(AT_A_DIALOG, FAILED) | on("pi kimi", AT_A_DIALOG, GOOD),
+    # The hooks of the other agents can refuse a tool or prolong a run, but cannot halt one.
     "halted_at_the_end": on("claude codex gemini", HALTED),
     "halted_at_a_tool": on("claude gemini", HALTED) | on("pi", FAILED),
     "interrupted": on_all(INTERRUPTED),
     "killed": on_all(KILLED),
-    "shell_then_good": on("claude", GOES_ON, GOOD),
-    "shell_then_error": on("claude", GOES_ON, HTTP_ERROR),
-    "earlier_server": on("claude", GOES_ON, GOOD),
-    # Claude takes another turn when its subagent ends, and Codex does not.
-    "subagent": on("claude", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
-    "subagent_fails": on("claude", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
+    # Pi and opencode have no background work. The shells of Codex and Gemini are not followed.
+    "shell_then_good": on("claude copilot qwen kimi", GOES_ON, GOOD),
+    "shell_then_error": on("claude copilot qwen kimi", GOES_ON, HTTP_ERROR),
+    # Qwen logs a shell's end only after the turn, so it is a race whether that gives 0 or 9.
+    "shell_within_the_turn": on("claude codex gemini copilot kimi", GOOD),
+    "shell_stopped": on("claude copilot qwen kimi", GOOD),
+    "shell_awaited": on("copilot kimi", GOOD),
+    "earlier_server": on("claude copilot qwen kimi", GOES_ON, GOOD),
+    # Codex alone takes no further turn when its subagent ends.
+    "subagent": on("claude copilot qwen kimi", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
+    "subagent_fails": on("claude copilot qwen kimi", GOES_ON, GOOD)
+    | on("codex", GOES_ON, UNPROVEN),
     "subagent_v2": on("codex", GOES_ON, UNPROVEN),
     "subagent_v2_fails": on("codex", GOES_ON, UNPROVEN),
 }
 CASES = [(name, ending) for name in EVERY_RECIPE for ending in TABLE if name in TABLE[ending]]
+
+
+def check(name, ending, results):
+    verdicts = TABLE[ending][name]
+    assert [result.code for result in results] == [verdict.code for verdict in verdicts], results
+    for result, verdict in zip(results, verdicts):
+        if verdict.answer is not None:
+            assert result.answer.removesuffix("\n") == verdict.answer, result
+        assert SUMMARY not in result.answer, result
+        assert verdict.reason in result.complaint, result
+        assert bool(result.complaint) == bool(result.code), result
+        assert (DONE in result.row) == (result.code == 0), result
+        assert result.code == 0 or DONE not in "".join(result.passing_rows), result
+        assert not result.is_early, result
