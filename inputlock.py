@@ -10233,17 +10233,21 @@ class OpencodeAgent(MainAgent):
         self._typed = text
 
     async def _press_enter(self) -> None:
-        """For a command of the user's own, the first Enter only completes the name."""
         await super()._press_enter()
-        if not re.fullmatch(r"/\S+", self._typed):
-            return
+        if re.fullmatch(r"/\S+", self._typed):
+            # The caller must follow the prompt meanwhile, since a built-in command acts at once.
+            self._following.start(self._enter_completed_name())
+
+    async def _enter_completed_name(self) -> None:
+        """For a command of the user's own, the first Enter only completes the name."""
 
         def draft() -> str:
             return self._view.draft if self._view else ""
 
         await Until(lambda: draft() != self._typed, RECORD_WAIT_S)
         if draft() == f"{self._typed} ":
-            await super()._press_enter()
+            with contextlib.suppress(Refusal):  # The receipt will say that it was not taken.
+                await super()._press_enter()
 
     async def last_answer(self) -> str | None:
         if self._view is None:
@@ -16070,6 +16074,7 @@ class ChatView(View):
         if self._letter is letter:
             self._letter = None
             question.take(letter)
+            self.follow()
 
     def _settle_letter(self, key: Event) -> bool:
         """Handles the key that follows such a letter. Returns whether that has used the key up."""

@@ -121,7 +121,8 @@ def test_y_and_n_answer_a_yes_or_no_question(chat, key, answer):
 @pytest.mark.parametrize(("key", "answer"), [("\r", YES), ("\x1b", None)])
 def test_enter_straight_after_a_y_confirms_it_and_esc_takes_it_back(chat, key, answer):
     question = posed(chat, [NO, YES])
-    chat.press("y")
+    chat.wait(2)
+    chat.type("y")
     chat.type(key)
     chat.wait(1)
     assert question.is_closed and question.answer == answer
