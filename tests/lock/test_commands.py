@@ -104,7 +104,7 @@ def test_a_command_stays_ours(rig):
 
 def test_a_refused_question_stays_in_the_row(rig):
     rig.spell("/btw why\r")
-    assert "There is no side chat around this agent" in rig.banner()
+    assert "/btw why · not sent · For a side chat here" in rig.banner()
     assert moved(rig) == pasted("/btw why")
 
 
@@ -153,13 +153,18 @@ def test_no_setting_opens_the_lock_of_a_watched_command(tmp_path):
 @pytest.mark.parametrize("columns", [80, 100])
 def test_a_slash_alone_lists_the_commands_with_stop_first(tmp_path, columns):
     rig = Rig(tmp_path, watch=True, columns=columns)
-    rig.type("/")
+    rig.spell("my words\x03/")
     names = rig.banner().partition(" · ")[2].split()
     assert names[0] == "/stop" and {"/lock", "/restore", "/help"} <= set(names)
     rig.spell("res")
     assert rig.banner().endswith(" · /restore")
     rig.spell("tore")
     assert rig.banner().endswith(" · Enter runs it")
+
+
+def test_the_list_offers_restore_only_if_there_is_text_to_restore(rig):
+    rig.type("/")
+    assert "/lock" in rig.banner() and "/restore" not in rig.banner()
 
 
 def test_help_names_the_keys(tmp_path):

@@ -41,11 +41,11 @@ def test_text_in_that_time_opens_the_line(rig):
     rig.say(BLOCKED)
     rig.wait(0.39)
     assert rig.spell("yes and no") == b""
-    assert rig.banner() == "💬 DIALOG   › yes and no  · a dialog waits: Esc, then answer it"
+    assert rig.banner().startswith("💬 DIALOG › yes and no  · Enter ends this line")
 
 
 @pytest.mark.parametrize("pause_s", [0, 3, 14, 600])
-@pytest.mark.parametrize("cut", range(2, len(SENTENCE), 4))
+@pytest.mark.parametrize("cut", range(len("and "), len(SENTENCE), 4))
 def test_no_key_of_an_earlier_sentence_answers(rig, cut, pause_s):
     rig.spell(SENTENCE[:cut])
     rig.say(BLOCKED)
@@ -57,41 +57,75 @@ def test_no_key_of_an_earlier_sentence_answers(rig, cut, pause_s):
     assert SENTENCE[:-1].encode() in rig.press(TOGGLE)
 
 
+@pytest.mark.parametrize(("cut", "pause_s"), [("an", 0), ("an", 1.5), ("and", 3), ("and", 55)])
+def test_nor_does_one_that_was_cut_at_its_first_word(rig, cut, pause_s):
+    rig.spell(cut)
+    rig.say(BLOCKED)
+    rig.wait(pause_s)
+    assert rig.spell(SENTENCE.removeprefix(cut)) == b""
+    assert SENTENCE[:-1] in rig.banner()
+
+
+def test_after_a_stray_and_a_pause_a_key_answers(rig):
+    rig.spell("jk")
+    rig.say(BLOCKED)
+    rig.wait(2)
+    assert rig.type("1") == b"1"
+
+
+@pytest.mark.parametrize(
+    ("text", "pause_s", "is_told"), [("jk", 0, False), ("jk", 3, False), ("do not", 3, True)]
+)
+def test_an_enter_at_a_dialog_does_not_make_a_stray_worth_a_notice(rig, text, pause_s, is_told):
+    rig.spell(text)
+    rig.say(BLOCKED)
+    rig.wait(pause_s)
+    assert rig.type("\r") == b""
+    assert f"› {text} · not sent" in rig.banner()
+    rig.wait(2)
+    assert rig.press("\r") == b"\r"
+    rig.say(DONE)
+    rig.wait(10)
+    assert ("earlier text not sent" in rig.banner()) == is_told
+    assert rig.press(" ") == b" "
+
+
 def test_the_line_offers_no_answer_to_a_dialog_that_claude_holds_behind_a_draft(tmp_path):
     rig = Rig(tmp_path, "claude")
     rule = "─" * 20
     rig.say(f"{WORKING}{rule}\r\n❯\xa0my draft\r\n{rule}")
-    rig.spell("and")
+    rig.spell("and then")
     rig.say(BLOCKED)
     rig.wait(3)
-    assert rig.banner().endswith("and  · Enter sends, Esc clears")
+    assert rig.banner().endswith("and then  · not sent · Ctrl+] puts it in the prompt")
 
 
 @pytest.mark.parametrize("key", ["\x1b", "\x03"])
-def test_esc_hands_the_keyboard_over_and_the_draft_stays_open(tmp_path, key):
-    rig = Rig(tmp_path, "pi")
-    rig.say(WORKING)
+def test_esc_clears_the_line_and_hands_the_keyboard_over(rig, key):
     rig.spell("a note")
     rig.say(BLOCKED)
     assert rig.press(key) == b""
-    assert rig.banner() == "💬 DIALOG   › a note · keys pass · the next Esc declines"
+    assert rig.banner() == "💬 DIALOG · Enter answers it · text cleared · /restore brings it back"
     assert rig.type("\r") == b"\r"
-    rig.say(WORKING)
-    rig.wait(1)
-    rig.say(BLOCKED)
-    assert rig.press("y") == b"y"
-    rig.say(WORKING)
-    rig.wait(5)
-    rig.say(BLOCKED)
-    assert rig.press(" more") == b""
-    assert "a note more" in rig.banner()
 
 
-def test_the_toggle_opens_an_ended_draft_so_that_its_enter_answers_nothing(rig):
-    rig.spell("a note\r")
+def test_a_sentence_begun_after_one_dialog_keeps_the_next_waiting(asked):
+    assert asked.press("y") == b"y"
+    asked.say(WORKING)
+    asked.spell("a note")
+    asked.say(BLOCKED)
+    assert asked.press(" more\r") == b""
+    assert "a note more" in asked.banner()
+
+
+@pytest.mark.parametrize("text", ["a note", "continue"])
+def test_the_toggle_opens_an_ended_line_so_that_its_enter_answers_nothing(rig, text):
+    rig.spell(f"{text}\r")
     rig.wait(5)
     rig.say(BLOCKED)
-    assert rig.press(TOGGLE) + rig.press("\r") == b""
+    assert rig.press(TOGGLE) == b""
+    rig.wait(600)
+    assert rig.press("\r") == b""
 
 
 def test_after_enter_another_sentence_may_follow(rig):

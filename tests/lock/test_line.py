@@ -3,7 +3,6 @@
 import pytest
 
 from harness.puppet import BLOCKED, DONE, WORKING
-from harness.rig import Rig
 from harness.terminals import TOGGLE, pasted
 from inputlock import INPUT_LIMIT
 
@@ -374,7 +373,35 @@ def test_so_it_never_joins_them_by_itself(idle):
     idle.say(BLOCKED)
     idle.say(DONE)
     idle.wait(61)
-    assert (idle.passed(), idle.banner()) == (b"", PUT_AWAY)
+    assert idle.passed() == b""
+    assert idle.banner().endswith(PUT_AWAY)
+
+
+@pytest.fixture
+def cut(idle):
+    """The first half is in the agent's editor, the second is an ended line, and the run is over."""
+    idle.spell("drop the table ")
+    idle.say(WORKING)
+    idle.spell("only if it is empty\r")
+    idle.say(DONE)
+    return idle
+
+
+@pytest.mark.parametrize("key", ["\r", "\x1b\r"])
+def test_a_second_enter_does_not_send_the_first_half_alone(cut, key):
+    assert cut.press(key) + cut.press(key) == b""
+    assert "only if it is empty" in cut.banner()
+    assert cut.banner().endswith("Enter ignored · Ctrl+] puts it in the prompt")
+    assert moved(cut) + cut.press("\r") == b"only if it is empty\r"
+
+
+def test_it_does_once_the_user_has_edited_that_half(cut):
+    assert cut.press("\x7f") + cut.press("\r") == b"\x7f\r"
+
+
+def test_or_once_the_line_has_gone(cut):
+    cut.wait(10)
+    assert cut.press("\r") == b"\r"
 
 
 # ---- The limit

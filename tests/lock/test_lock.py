@@ -1,4 +1,4 @@
-"""The lock's states, what passes in each, and the banner. The test moves the clock."""
+"""The lock's states, and what passes in each. The test moves the clock."""
 
 import random
 import re
@@ -179,9 +179,16 @@ def test_keys_that_only_look_extend_nothing(rig):
     assert rig.state == "WATCH"
 
 
-def test_not_while_keys_follow_that_enter(rig):
+def test_one_brushed_key_after_a_send_does_not_keep_it_open(rig):
     rig.press(TOGGLE)
-    rig.spell("one\rt")
+    assert rig.spell("go on\rj") == b"go on\rj"
+    rig.wait(8)
+    assert (rig.press("\x1b"), rig.state) == (b"", "WATCH")
+
+
+def test_not_while_a_sentence_follows_that_enter(rig):
+    rig.press(TOGGLE)
+    rig.spell("one\rand t")
     rig.wait(59)
     assert rig.state == "OVERRIDE"
     rig.wait(1.5)
@@ -232,20 +239,20 @@ def guard(tmp_path):
 
 def test_a_guard_passes_typing_enter_and_shortcuts(guard):
     assert guard.spell("/model x\r\x0f\t") == b"/model x\r\x0f\t"
-    assert (guard.state, guard.banner()) == ("WATCH", "🔒 GUARD · Ctrl+Alt+I or Ctrl+] unlocks")
+    assert (guard.state, guard.banner()) == ("WATCH", "🔒 GUARD · Ctrl+] unlocks")
 
 
 @pytest.mark.parametrize("key", ["\x1b", "\x1b[27u", "\x03", "\x04", "\x1a", "\x1c", "\x1b[99;5u"])
 def test_a_guard_drops_an_interrupt_and_offers_a_way_out(guard, key):
     assert guard.press(key) == b""
-    assert "/lock" in guard.banner()
+    assert re.search(r"ignored · (to stop the run, type /stop|Ctrl\+] unlocks)", guard.banner())
     assert guard.spell("/lock\r") == b""
     assert guard.state == "OVERRIDE"
 
 
 def test_a_path_typed_after_a_dropped_interrupt_still_reaches_the_editor(guard):
     guard.press("\x03")
-    assert guard.spell("/etc\r") == pasted("/etc") + b"\r"
+    assert guard.spell("/etc\r") == pasted("/e") + b"tc\r"  # No command begins with "/e".
 
 
 def test_a_run_that_ends_in_guard_is_no_change_of_hands(guard):
@@ -273,36 +280,7 @@ def test_an_agents_row_says_which_keys_stop_it(tmp_path):
     assert rig.press("\x11") + rig.press("\x03") == b"\x03"
 
 
-# ---- The banner
-
-
-@pytest.mark.parametrize("terminal", [{}, {"TERM": "xterm-kitty"}, {"TERM_PROGRAM": "vscode"}])
-def test_the_banner_is_centred_by_left_padding_alone_and_has_no_colour(tmp_path, terminal):
-    rig = Rig(tmp_path, **terminal)
-    rig.say(WORKING)
-    written = rig.written().decode()
-    assert " " * 30 + "\x1b[1m🔒 WATCH · Ctrl+Alt+I or Ctrl+] unlocks" in written
-    assert re.search(r"unlocks(\x1b\(B|\x1b\[m|\x0f)+\x1b8", written)
-
-
-@pytest.mark.parametrize(
-    ("agent", "keys"), [("", "Ctrl+C"), ("claude", "Esc"), ("opencode", "Esc twice")]
-)
-def test_after_a_dropped_interrupt_the_row_says_how_to_stop(tmp_path, agent, keys):
-    rig = configured(tmp_path, agent)
-    rig.type("\x03")
-    ways = "Ctrl+Alt+I, Ctrl+] or /lock"
-    assert rig.banner() == f"🔒 WATCH · key dropped · to stop: {ways}, then {keys}"
-    rig.press(TOGGLE)
-    assert rig.banner() == f"🔓 OVERRIDE · {keys} stops the run · Ctrl+Alt+I or Ctrl+] locks"
-
-
-@pytest.mark.parametrize("counts", ["\x1b[5~", "a", ""])
-def test_the_notice_of_a_dropped_key_goes_as_soon_as_one_counts(rig, counts):
-    rig.type("\x14")
-    assert rig.banner() == "🔒 WATCH · key dropped · Ctrl+Alt+I, Ctrl+] or /lock unlocks"
-    rig.type(counts) if counts else rig.wait(10)
-    assert "dropped" not in rig.banner()
+# ---- Keys that are ours only at times, and the settings
 
 
 def test_the_second_toggle_is_the_agents_own_again_two_seconds_after_a_run(rig):
@@ -311,10 +289,10 @@ def test_the_second_toggle_is_the_agents_own_again_two_seconds_after_a_run(rig):
     assert rig.press("\x1d") == b"\x1d"
 
 
-def test_unless_there_is_a_draft(rig):
-    rig.spell("my words\r")
+def test_unless_the_row_holds_text(rig):
+    rig.spell("my words")
     rig.say(DONE)
-    rig.wait(60)
+    rig.wait(50)
     assert rig.press("\x1d") == pasted("my words")
 
 
@@ -322,25 +300,6 @@ def test_unless_there_is_a_draft(rig):
 def test_claudes_key_for_tool_output_passes_only_if_allowed(tmp_path, is_allowed):
     rig = configured(tmp_path, "claude", allowToolExpandInWatch=is_allowed)
     assert rig.press("\x0f") == b"\x0f" * is_allowed
-
-
-@pytest.mark.parametrize(
-    ("options", "banner"),
-    [
-        ({"LANG": "C"}, "## WATCH - Ctrl+Alt+I or Ctrl+] unlocks"),
-        ({"columns": 12}, "🔒 WATCH"),
-        ({"columns": 6}, "WATCH"),
-        ({"columns": 30}, "🔒 WATCH · Ctrl+] unlocks"),
-    ],
-)
-def test_the_banner_fits_its_terminal(tmp_path, options, banner):
-    assert Rig(tmp_path, watch=True, **options).banner() == banner
-
-
-def test_no_color(tmp_path):
-    rig = Rig(tmp_path, NO_COLOR="1")
-    rig.say(WORKING)
-    assert "  🔒 WATCH · Ctrl+Alt+I or Ctrl+] unlocks\x1b8" in rig.written().decode()
 
 
 def test_settings_reach_the_lock(tmp_path):

@@ -69,7 +69,8 @@ def test_a_rest_on_which_the_lock_shuts_is_an_ordinary_line(rig):
     rig.ctl("unlock")
     rig.say(DONE)
     rig.wait(61)
-    assert (rig.passed(), rig.banner()) == (b"", "earlier text not sent")
+    assert rig.passed() == b""
+    assert rig.banner().endswith("earlier text not sent")
 
 
 @pytest.mark.parametrize("read_size", [65_536, 4 * INPUT_LIMIT])

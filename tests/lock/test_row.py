@@ -24,6 +24,15 @@ def rig(tmp_path):
     return rig
 
 
+@pytest.fixture
+def plain(tmp_path):
+    """Around a program whose dialog counts as soon as it is reported. Claude's must be drawn."""
+    rig = Rig(tmp_path, columns=80)
+    rig.say(WORKING)
+    rig.wait(1)
+    return rig
+
+
 # ---- With no text of the user's
 
 
@@ -102,34 +111,37 @@ def test_new_text_is_not_labelled_cleared(rig):
 # ---- At a dialog it says what the next Enter will do
 
 
-def test_enter_ends_the_line_and_only_later_answers(rig):
-    rig.spell("do not")
-    rig.say(BLOCKED)
-    assert rig.banner() == "💬 DIALOG › do not  · Enter ends this line; it will not answer the dialog"
-    rig.type("\r")
-    assert rig.banner() == "💬 DIALOG › do not · not sent · keys answer it in a moment"
-    rig.wait(1.5)
-    assert rig.banner() == "💬 DIALOG › do not · not sent · Enter answers it"
-    rig.wait(10)
-    assert rig.banner() == "💬 DIALOG · Enter answers it"
+def test_enter_ends_the_line_and_only_later_answers(plain):
+    plain.spell("do not")
+    plain.say(BLOCKED)
+    assert (
+        plain.banner()
+        == "💬 DIALOG › do not  · Enter ends this line; it will not answer the dialog"
+    )
+    plain.type("\r")
+    assert plain.banner() == "💬 DIALOG › do not · not sent · keys answer it in a moment"
+    plain.wait(1.5)
+    assert plain.banner() == "💬 DIALOG › do not · not sent · Enter answers it"
+    plain.wait(10)
+    assert plain.banner() == "💬 DIALOG · Enter answers it"
 
 
 @pytest.mark.parametrize(("keys", "hint"), [("", "Enter ends this line"), ("\r", "Enter answers")])
-def test_also_beside_a_long_sentence(rig, keys, hint):
-    rig.spell(LONG_SENTENCE + keys)
-    rig.say(BLOCKED)
-    rig.wait(2)
-    assert hint in rig.banner()
+def test_also_beside_a_long_sentence(plain, keys, hint):
+    plain.spell(LONG_SENTENCE + keys)
+    plain.say(BLOCKED)
+    plain.wait(2)
+    assert hint in plain.banner()
 
 
-def test_also_after_a_stray_that_enter_would_bring_back(rig):
-    rig.spell("jk")
-    rig.say(BLOCKED)
-    rig.wait(2)
-    assert "Enter answers only the second time" in rig.banner()
-    assert rig.press("\r") == b""
-    rig.wait(1)
-    assert rig.press("\r") == b"\r"
+def test_also_after_a_stray_that_enter_would_bring_back(plain):
+    plain.spell("jk")
+    plain.say(BLOCKED)
+    plain.wait(2)
+    assert "Enter answers only the second time" in plain.banner()
+    assert plain.press("\r") == b""
+    plain.wait(1)
+    assert plain.press("\r") == b"\r"
 
 
 # ---- Text that has gone by itself
@@ -285,5 +297,3 @@ def test_the_line_borrows_the_last_row_and_puts_it_back(tmp_path):
     rig.written()
     assert rig.terminal.redraw() + rig.terminal.cursor() == bare.redraw() + bare.cursor()
     assert rig.wrapper.agent_size.rows == 5
-
-
