@@ -158,7 +158,7 @@ def test_opencodes_subagent_view_is_not_the_end_of_the_run(world):
     pane.lacks("(1 of 1)")
     assert goes_on(world, script)
     pane.press("/btw\r")
-    pane.banner_shows("There is no side chat")
+    pane.banner_shows("For a side chat here")
     subagent.release()
     pane.shows("FINISHED")
     until(lambda: script.poll() == 0, pane.text)

@@ -126,7 +126,7 @@ def test_the_draft_survives_a_file_that_does_not_parse(tmp_path):
 def test_the_form_has_groups_plain_labels_and_the_values_in_force(tmp_path):
     write(tmp_path / "pi-input-lock.json", {"toggleKey": "f2"})
     form = Form(tmp_path, PI_INPUT_LOCK="0")
-    assert {"Every agent", "The side chat, around Pi and Claude Code"} <= set(form.rig.screen())
+    assert {"Every agent", "The side chat"} <= set(form.rig.screen())
     assert form.row("Unlock key") == "Unlock key f2"
     assert form.row("Lock") == "› Lock during runs yes in force, by PI_INPUT_LOCK: no"
     assert form.row("Prompt after the fork") == "Prompt after the fork built-in"

@@ -47,7 +47,7 @@ def logged_once(world):
 
 @pytest.mark.parametrize(
     "function",
-    "complete_length next_event Screen.feed Display.draw Signals.reading Keyboard.take Line.edit"
+    "complete_length next_event Screen.feed Display.draw Signals.reading Keyboard.on_key Line.edit"
     " Banner.row Wrapper._route".split(),
 )
 def test_an_error_in_the_keys_the_lock_or_the_display_leaves_a_plain_relay(world, function):
@@ -180,7 +180,7 @@ def test_an_error_in_a_keeper_leaves_its_process_running_until_it_is_stopped(wor
 
 def test_the_plain_relay_leaves_a_sessions_process_running(world):
     world.model.on("serve", start("echo $$ >dev.pid; exec sleep 1000", label="dev"), "STARTED")
-    pane = world.pane(*sabotaged("Keyboard.take"), installed("pi", "pi"), "serve", rows=50)
+    pane = world.pane(*sabotaged("Keyboard.on_key"), installed("pi", "pi"), "serve", rows=50)
     pane.shows("STARTED")
     (world.project / "break").touch()
     pane.send("x")
