@@ -58,7 +58,7 @@ def working_at(message):
 def test_cases(tmp_path, agent, output, activity):
     rig = Rig(tmp_path, agent)
     rig.say(output)
-    rig.wait(3600)
+    rig.wait(600)
     assert rig.activity == activity
 
 
