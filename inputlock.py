@@ -1,64 +1,125 @@
 #!/usr/bin/env python3
 """Lock the keyboard while a coding agent works.
 
-    python inputlock.py pi
+    python inputlock.py pi          # or --demo, which needs no agent
 
-The agent runs on a pty one row shorter than the terminal. Its output passes through as it came,
-and the bottom row shows the lock. While the agent works, typing goes to a line in that row, and
-keys that would stop the run are dropped. Inside Pi a small extension, the bridge, tells us what Pi
-is doing, and carries the side chat and the companion.
+One stray Esc or Ctrl+C can kill an hour's run. inputlock sits between the terminal and the agent,
+which it runs on a pty one row shorter, and it has three features:
 
-Read each section as a file. It has one job, and uses only the sections above it.
+The lock        While the agent works, keys do not reach it. Typing shows in the bottom row, and
+                the agent's dialogs get through. `inputlock ctl` lets scripts use the same facts.
+The side chat   An overlay in which a second copy of the agent answers questions during the run.
+The companion   Around Pi: dev servers, git worktrees and a second Pi, in panes of tmux or Herdr.
 
-    Text       cell widths, wrapping, making foreign text safe to show
-    Markdown   an answer's lines and tables, as styled spans
-    Sequences  cutting a byte stream between escape sequences
-    Keys       naming keys, pastes, mouse reports and replies, in every encoding
-    Screen     what the agent's screen holds, and the bytes that redraw it
-    Painting   this terminal's codes and quirks, and the modes that the agent switches
-    Display    what reaches the terminal: the output filter, the banner row, the cover
-    Jobs       tasks, and JSON lines between processes
-    Files      where our files live, and how they are written
-    Settings   one schema, its layers, its errors
-    Host       what System lends to the others; features that fail alone; running a program
-    Agents     the table of agents, and which of them a command line starts
-    Signals    from reports, titles and the screen to working, blocked or idle
-    Editor     a text and its cursor
-    Lock       IDLE, WATCH, OVERRIDE, and when an unlock lapses
-    Focus      the stack of views that can have the keyboard; the table of typed commands
-    Line       what the bottom row holds, and when that goes away
-    Keyboard   the five rules: who gets each key, dialogs, held keys, the mouse
-    Status     what this wrapper is doing, as one published value
-    Lane       what the side chat may do, and its prompts
-    Turns      what is said in a side chat: its log, its transcript, its dialogs
-    Contracts  ChatBackend and Receipt: what every agent gives in its own way
-    AnyChat    a side chat around any command, by a program of the user's
-    Pty        MainAgent: the wrapped agent on its pty, and the files of its record
-    Codex      Codex's record, and its own side chat
-    Gemini     Gemini CLI's record, and what its title omits
-    Records    Copilot CLI, Qwen Code and Kimi Code, which need only their files read
-    Opencode   the plugin, and opencode as seen through it
-    Claude     Claude Code's conversation, and a side chat on it
-    Pi         the bridge, Pi as seen through it, and a side chat on it
-    Git        checkouts, and whether removing one would lose anything
-    Chat       the side chat's queue, merges, store and export
-    Panes      Herdr and tmux, behind one small interface, and what they show of our pane
-    Processes  commands that the model runs in panes of their own
-    Companion  worktrees, and a second Pi in a pane
-    Page       the part of a transcript that is on screen
-    Views      the banner, the chat, the process list, the settings form
-    Control    reading the agent's state, and the server behind `inputlock ctl`
-    Wrapper    puts the parts together, and routes bytes among them
-    System     the loop, ptys, signals, sockets and other processes
-    Ctl        the client, `inputlock ctl`
-    Main       the command line
+How a key travels. Pump reads it from the terminal, and InputDecoder makes an Event of it. Keyboard
+queues it, and Router works out who has the keyboard: the agent's editor, its dialog, the line in
+the bottom row, or a view of ours. What is for the agent leaves through AgentInput.
+
+How output travels. Pump reads it from the pty, and Display passes it to the terminal as it came,
+but for the few sequences that would reach our row. On the way it picks out titles and reports,
+and feeds a model of the screen. From those, Observer makes a Reading: whether the agent works, and
+whether it shows a dialog. That Reading is what shuts and opens the Lock.
+
+Read these four sections first: Lock, Signals, Keyboard and Wrapper. Each section is under a line
+that begins with "# ====". Read it as a file: it has one job, and uses only the sections above it.
+
+Text and bytes
+    Text          cell widths, wrapping, making foreign text safe to show
+    Markdown      an answer's lines and tables, as styled spans
+    Sequences     cutting a byte stream between escape sequences
+    Keys          naming keys, pastes, mouse reports and replies, in every encoding
+
+The terminal
+    Screen        a model of the agent's screen, and the bytes that redraw it
+    Painting      this terminal's styles, and the modes that the agent switches
+    Display       what reaches the terminal: the agent's output, our row, an overlay
+
+Plumbing
+    Jobs          coroutines that wait for conditions; lines of JSON between processes
+    Files         where our files live, and how they are written
+    Settings      every key, with its default and its check
+    Host          what the loop lends to the other sections; features that fail alone
+
+The lock
+    Agents        the profile of each agent, and which one a command line starts
+    Signals       from reports, titles and the screen to working, blocked or idle
+    Editor        a text and its cursor
+    Lock          IDLE, WATCH, OVERRIDE, and when an unlock lapses
+    Focus         the views that can have the keyboard; the table of typed commands
+    Line          the text in the bottom row, and when it goes away
+    Keyboard      who gets each key: dialogs, held keys, the mouse
+    Status        what this wrapper is doing, as one published value
+
+What all agents share
+    Writes        which files a tool call would write
+    Policy        what the side chat's model may do, and its prompts
+    Turns         what is said in a side chat
+    Contracts     ChatBackend: what the side chat needs from an agent
+    Receipts      what became of a prompt that we sent
+    AnyChat       a side chat around any command, by a program of the user's
+    SessionLogs   reading the files in which an agent writes down its conversation
+    MainAgent     the wrapped agent: typing a prompt into it, and stopping it
+
+Each agent's own ways
+    Codex         its log, its subagents, and its own side chat
+    Gemini        its log, and the dialogs that its title omits
+    Copilot       its log, and its list of open sessions
+    Qwen          its log
+    Kimi          its log
+    Opencode      our plugin, and opencode as seen through it
+    ClaudeLog     Claude Code's transcript
+    ClaudeHooks   the user's hooks, as they apply to the side chat
+    Claude        its state, its conversation, and a side chat on it
+    Bridge        our extension inside Pi, in JavaScript
+    PiFlags       the command line of a second Pi
+    PiLink        our end of the bridge
+    PiChat        a side chat on Pi
+    Pi            Pi as the main agent
+
+The side chat and the companion
+    Git           checkouts, and whether removing one would lose anything
+    ChatStore     chats on disk
+    Conversation  one chat's queue of questions
+    Merges        handing a chat to the main agent
+    Chat          which chat shows, and when it is merged
+    Panes         Herdr and tmux, behind one small interface
+    Reports       what the multiplexer is told about our pane
+    Processes     commands that the model runs in panes of their own
+    SecondPi      starting another Pi in a pane
+    Worktrees     /herdr-worktree
+    PaneChat      /btw pane
+
+What we draw
+    Page          the part of a chat that is on screen
+    Rows          pieces that the views share
+    Banner        the bottom row
+    ChatView      the side chat's overlay and its commands
+    ProcessList   the managed processes, below Pi's editor
+    Form          the settings form
+
+Putting it together
+    Services      the socket, the Status and the multiplexer
+    Observer      one Reading from all that tells of the agent
+    Control       the server behind `inputlock ctl`
+    Wrapper       builds the parts, and routes bytes among them
+    System        the loop, ptys, Unix signals, sockets and other processes
+
+Commands
+    Demo          the practice agent behind --demo
+    CommandLine   options, printing and exit codes
+    Ctl           the client, `inputlock ctl`
+    Run           wrapping a command
+    Doctor        --doctor
+    Install       --install and --uninstall
+    Main          choosing among these
 
 The sections above Files touch no file. From Files on, a section may read and write local files,
-small ones whole and large ones in slices. Only System, Ctl and Main wait, start or signal a
-process, or change directory. The others ask the Host for that, and await the result.
+small ones whole and large ones in slices. Only System and the sections after it wait, start or
+signal a process, or change directory. The others ask the Host for that, and await the result.
 
-An error in a feature, such as the side chat, ends that feature. After an error in the keys, the
-lock or the display, System falls back to a plain relay.
+An expected failure is a Refusal, whose text is for the user; "it refuses" means that it raises one.
+Any other error in a feature, such as the side chat, ends only that feature. After an error in the
+keys, the lock or the display, System falls back to a plain relay, so the agent runs on.
 
 MIT licence. The text is in LICENSE, beside this file in its repository.
 """
@@ -104,6 +165,10 @@ from collections.abc import (
 )
 from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol, TypeVar, Union, cast
 
+# A Python before 3.8 cannot parse this file, and shows its user the first line that it fails on.
+if (PYTHON := sys.version_info[:2]) < (3, 9):  # inputlock needs Python 3.9 or newer.
+    sys.exit("inputlock needs Python 3.9 or newer, and this is {}.{}".format(*PYTHON))
+
 __version__ = "0.3.0"
 
 
@@ -136,6 +201,7 @@ UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 @functools.lru_cache(maxsize=16384)
 def cells(char: str) -> int:
+    """Returns how many cells of the terminal a character takes: 0, 1 or 2."""
     category = unicodedata.category(char)
     if category == "Cn":
         # wcwidth is slow to import, so it is asked only about characters newer than this Python.
@@ -150,11 +216,12 @@ def cells(char: str) -> int:
 
 
 def width(text: str) -> int:
+    """Returns how many cells of the terminal a text takes."""
     return len(text) if text.isascii() else sum(map(cells, text))
 
 
 def clip(text: str, room: int) -> str:
-    """The longest start of text that fits in room cells."""
+    """Returns the longest start of text that fits in room cells."""
     if text.isascii():
         return text[: max(0, room)]
     for index, char in enumerate(text):
@@ -165,11 +232,12 @@ def clip(text: str, room: int) -> str:
 
 
 def first_that_fits(texts: Sequence[str], room: int) -> str:
+    """Returns the first text that fits in room cells, or else the last one."""
     return next((text for text in texts if width(text) <= room), texts[-1])
 
 
 def window(count: int, chosen: int, room: int) -> range:
-    """As many of count items as fit, with the chosen one among them."""
+    """Returns the indices of the items that fit in room, with the chosen one near the middle."""
     first = max(0, min(chosen - room // 2, count - room))
     return range(first, min(count, first + room))
 
@@ -179,19 +247,26 @@ def unix_lines(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text in which only newline and tab are left of all that a terminal would obey."""
+    """Makes foreign text safe to show: every control but newline and tab becomes a symbol."""
     text = unix_lines(text)
-    return text.translate(STAND_INS) if UNSAFE.search(text) else text  # The search is far quicker.
+    if not UNSAFE.search(text):  # Searching is far quicker than translating.
+        return text
+    return text.translate(STAND_INS)
 
 
 def one_line(text: str, room: int = 200) -> str:
+    """Makes foreign text safe to show in one row of room cells, with "…" where it is cut."""
     line = " ".join(printable(text[: room * 8]).split())
     is_whole = len(text) <= room * 8 and width(line) <= room
     return line if is_whole else clip(line, room - 1) + "…"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def first_word(text: str) -> list[str]:
-    """The first word, and the rest."""
+    """Splits text into its first word and the remainder. Either may be empty."""
     return padded(text.split(None, 1), 2)
 
 
@@ -200,12 +275,12 @@ def without_spaces(text: str) -> str:
 
 
 def padded(texts: Sequence[str], count: int) -> list[str]:
-    """The first count texts. Those that are missing are empty."""
+    """Returns exactly count texts, by cutting the list or adding empty ones."""
     return [*texts[:count], *[""] * (count - len(texts))]
 
 
 def numbered(stem: str) -> Iterator[str]:
-    """stem, stem-2, stem-3 and so on."""
+    """Yields stem, stem-2, stem-3 and so on, for finding a name that is free."""
     return itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
 
 
@@ -214,14 +289,17 @@ def row_text(row: Row) -> str:
 
 
 def joined(rows: Iterable[Row], separator: Span) -> Row:
+    """Joins several rows into one, with a separator between them."""
     spans: Row = []
     for index, row in enumerate(rows):
-        spans += [separator, *row] if index else row
+        if index:
+            spans.append(separator)
+        spans += row
     return spans
 
 
 def split_row(row: Row, ends: Iterable[int]) -> list[Row]:
-    """The row in parts, which end after these numbers of characters."""
+    """Cuts a row into parts that end at these character offsets, keeping the styles."""
     unplaced = deque(span for span in row if span[1])
     parts: list[Row] = []
     start = 0
@@ -237,7 +315,7 @@ def split_row(row: Row, ends: Iterable[int]) -> list[Row]:
 
 
 def breaks(text: str, room: int) -> Iterator[tuple[int, int]]:
-    """Where each row of a wrapped line starts and ends. No character is left out."""
+    """Yields where each row of a wrapped line starts and ends. No character is left out."""
     start = 0
     while True:
         end = start + max(1, len(clip(text[start : start + room * 4], room)))
@@ -245,17 +323,19 @@ def breaks(text: str, room: int) -> Iterator[tuple[int, int]]:
             yield start, len(text)
             return
         space = text.rfind(" ", start + (end - start) // 2, end)
-        end = end if space < 0 else space + 1
+        if space >= 0:
+            end = space + 1
         yield start, end
         start = end
 
 
 def wrap(row: Row, room: int) -> list[Row]:
+    """Wraps a row at room cells, between words where it can."""
     return split_row(row, (end for _, end in breaks(row_text(row), room)))
 
 
 def folded(name: str) -> str:
-    """Names that are equal in this form are one file on a Mac's disk."""
+    """Returns a name as a Mac's disk compares it, ignoring case and composition."""
     return unicodedata.normalize("NFD", name).casefold()
 
 
@@ -270,6 +350,7 @@ BULLETS = "•◦▪"
 CACHED_TEXTS = 256
 QUOTE_BAR = "│ "
 
+# The marks within a line: \*, `code`, [label](target), a bare URL, *stars*, _bars_ and ~~struck~~.
 INLINE = (
     r"\\(?P<escaped>[!-/:-@\[-`{-~])"
     r"|(?<!`)(?P<ticks>`{1,3})(?!`)(?P<code>.{1,300}?)(?<!`)(?P=ticks)(?!`)"
@@ -281,10 +362,11 @@ INLINE = (
     r"|~~(?=\S)(?P<struck>.{1,300}?)(?<=\S)~~"
 )
 EMPHASIS = {1: "italic", 2: "bold", 3: "bold italic"}
-FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"
-RULE = r" *([-*_])(?: *\1){2,} *"
-TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"
-# One rule for all languages. A quote after a letter is an apostrophe, and // in a URL follows ":".
+FENCE = r"( *)(`{3,}(?!.*`)|~{3,})(.*)"  # ```python
+RULE = r" *([-*_])(?: *\1){2,} *"  # ---
+TABLE_RULE = r" *\|? *:?-+:? *(?:\| *:?-+:? *)*\|? *"  # |---|--:|
+# A string or a comment, in any language. A quote after a letter is only an apostrophe, and the //
+# of a URL follows a colon, so it starts no comment.
 CODE_TOKEN = (
     r"""("(?:[^"\\]|\\.){0,300}"|(?<![\w&<])'(?:[^'\\]|\\.){0,300}'|`[^`]{0,300}`)"""
     r"|((?<!\S)(?:#(?!\w|\[)|//|--(?= )).*|/\*.*?(?:\*/|$)|<!--.*?(?:-->|$))"
@@ -298,7 +380,7 @@ Paragraph = tuple[Row, str]  # a line before it is wrapped; the mark that it han
 
 @functools.lru_cache(maxsize=CACHED_TEXTS)
 def inline_spans(text: str, style: str = "") -> Row:
-    """Each frame asks again for what is on screen, so the row is shared, and must not change."""
+    """Turns one line's Markdown marks into styles. The result is cached, so do not change it."""
     row: Row = []
     start = 0
     for found in re.finditer(INLINE, text):
@@ -310,6 +392,7 @@ def inline_spans(text: str, style: str = "") -> Row:
 
 
 def marked_spans(found: re.Match[str], style: str) -> Row:
+    """Returns the spans for one match of INLINE."""
     if found["escaped"]:
         return [(style, found["escaped"])]
     if found["code"]:
@@ -327,7 +410,7 @@ def marked_spans(found: re.Match[str], style: str) -> Row:
 
 
 def prose(text: str, style: str = "") -> Paragraph:
-    """A line outside code and tables."""
+    """Parses a line outside code and tables: a quote, a heading, a list's item or plain text."""
     if quote := re.match(r"(?: {0,3}> ?)+", text):
         bars = QUOTE_BAR * quote[0].count(">")
         spans, mark = prose(text[quote.end() :], "italic")
@@ -362,7 +445,7 @@ def table_cells(line: str) -> list[str]:
 
 
 class Table:
-    """Owns what the rows of one table share: each column's alignment and widest cell."""
+    """Lays out one Markdown table. Its columns widen as more of its rows stream in."""
 
     def __init__(self, heading: str, rule: str) -> None:
         self._alignments = table_cells(rule)
@@ -370,19 +453,20 @@ class Table:
         self.measure(heading)
 
     def _cells(self, line: str) -> list[str]:
-        """One for each column. Those past the last join it."""
+        """Returns one cell for each column. Any cells past the last column join it."""
         cells = table_cells(line)
         last = len(self._widest) - 1
         return [*padded(cells, last), " | ".join(cells[last:])]
 
     def measure(self, line: str) -> None:
+        """Widens the columns for one more row."""
         for column, cell in enumerate(self._cells(line)):
             if width(cell) > self._widest[column]:
                 shown = width(row_text(inline_spans(cell)))
                 self._widest[column] = max(self._widest[column], shown)
 
     def _widths(self, room: int) -> list[int]:
-        """Narrow columns keep their width, and wide ones share the rest. Empty if too cramped."""
+        """Shares room among the columns, the narrow ones first. Returns [] if it is too little."""
         room -= len(COLUMN_GAP) * (len(self._widest) - 1)
         widths = list(self._widest)
         narrowest_first = sorted(range(len(widths)), key=widths.__getitem__)
@@ -394,11 +478,13 @@ class Table:
         return widths
 
     def rule(self, room: int) -> Row:
+        """Returns the line between the heading and the body."""
         widths = self._widths(room)
         text = "─┼─".join("─" * each for each in widths) if widths else "─" * room
         return [("dim", text)]
 
     def rows(self, line: str, room: int, style: str = "") -> list[Row]:
+        """Returns the screen rows for one row of the table, whose cells may wrap."""
         cells = [inline_spans(cell, style) for cell in self._cells(line)]
         widths = self._widths(room)
         if not widths:
@@ -425,17 +511,23 @@ class Table:
 # characters.
 
 ESC = b"\x1b"
-ST = b"\x1b\\"
+ST = b"\x1b\\"  # String Terminator. BEL also ends a string.
 PARAMETER_LIMIT = 65535
+PARAMETER_COUNT_LIMIT = 32
 UNFINISHED_LIMIT = 64 * 1024
 
-STRING_BODY = r"[^\x07\x18\x1a\x1b]*"
+# A "string" is a sequence with a body of any length, such as a title or an image. It opens with
+# ESC and one of these: OSC, DCS, APC, PM and SOS.
+STRING_OPENERS = b"]P_^X"
+STRING_BODY = r"[^\x07\x18\x1a\x1b]*"  # BEL, CAN, SUB and ESC each end it.
 SEQUENCE = (
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]"
-    rf"|[\]P_^X]{STRING_BODY}(?:\x07|\x1b\\)?"
-    r"|[ -/]*[0-~])"
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]"  # CSI, such as ESC [ 1 m
+    rf"|[\]P_^X]{STRING_BODY}(?:\x07|\x1b\\)?"  # a string, such as ESC ] 0 ; title BEL
+    r"|[ -/]*[0-~])"  # a short one, such as ESC 7
 )
+# The same three kinds, when their end has not come yet.
 UNFINISHED = re.compile(rf"\x1b(?:\[[0-?]*[ -/]*|[\]P_^X]{STRING_BODY}\x1b?|[ -/]*)".encode())
+# The first bytes of a UTF-8 character, at the very end of the data.
 HALF_CHARACTER = re.compile(
     rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z"
 )
@@ -443,7 +535,7 @@ REST_OF_STRING = re.compile(rf"{STRING_BODY}(\x07|\x1b\\|(?=[\x18\x1a]|\x1b[^\\]
 
 
 def complete_length(data: bytes) -> int:
-    """How much of data is left once an unfinished sequence or character is taken off its end."""
+    """Returns the length of data without an unfinished sequence or character at its end."""
     last = data.rfind(ESC)
     if last >= 0 and UNFINISHED.fullmatch(data, last):
         opener = data.rfind(ESC, 0, last)
@@ -454,11 +546,11 @@ def complete_length(data: bytes) -> int:
 
 
 def parameters(text: str, count: int = 0, separator: str = ";") -> list[int]:
-    """At least count numbers. A missing or malformed one is 0."""
-    numbers = [
-        min(int(part.lstrip("0")[:6] or 0), PARAMETER_LIMIT) if part.isdecimal() else 0
-        for part in text.split(separator)[:32]
-    ]
+    """Parses a sequence's numbers, and returns at least count. A missing or bad one is 0."""
+    numbers = []
+    for part in text.split(separator)[:PARAMETER_COUNT_LIMIT]:
+        digits = part.lstrip("0")[:6] if part.isdecimal() else ""
+        numbers.append(min(int(digits or 0), PARAMETER_LIMIT))
     return numbers + [0] * (count - len(numbers))
 
 
@@ -467,14 +559,19 @@ def without_sequences(text: str) -> str:
 
 
 class Cutter:
-    """Holds back an unfinished sequence. A string too long for that, an image, passes in pieces."""
+    """Cuts a stream so that no escape sequence and no character is split between two pieces.
+
+    An unfinished one is held back until its end comes. A string that is too long to hold, such as
+    an image, passes on in pieces, and in_long_string warns that nothing may be written between
+    them.
+    """
 
     def __init__(self) -> None:
         self.unfinished = b""
         self.in_long_string = False
 
     def feed(self, data: bytes) -> tuple[bytes, bytes, bytes]:
-        """Gives a long string's end, whole sequences and characters, and a long string's start."""
+        """Returns three parts: the end of a long string, whole sequences, and the start of one."""
         data = self.unfinished + data
         string_end = b""
         string_start = b""
@@ -485,7 +582,7 @@ class Cutter:
         length = complete_length(data)
         self.unfinished = data[length:]
         if len(self.unfinished) > UNFINISHED_LIMIT:
-            self.in_long_string = self.unfinished[1] in b"]P_^X"
+            self.in_long_string = self.unfinished[1] in STRING_OPENERS
             string_start = self.unfinished.removesuffix(ESC)
             self.unfinished = self.unfinished[len(string_start) :]
         return string_end, data[:length], string_start
@@ -494,11 +591,11 @@ class Cutter:
 # ==== Keys ========================================================================================
 # In: the terminal's input, cut anywhere, and the time. Out: named events that keep their bytes.
 
-PASTE_START = b"\x1b[200~"
+PASTE_START = b"\x1b[200~"  # With bracketed paste switched on, these two surround each paste.
 PASTE_END = b"\x1b[201~"
 REPLY_LIMIT = 1024 * 1024
 KEYSTROKE_BYTES = 32
-FOCUS_IN = b"\x1b[I"
+FOCUS_IN = b"\x1b[I"  # The terminal reports that its window has gained or lost the focus.
 FOCUS_OUT = b"\x1b[O"
 
 # Only silence tells a key from the start of a sequence. The longer the start, the less like a key.
@@ -506,7 +603,7 @@ ESC_WAIT_S = 0.025
 SLOW_ESC_WAIT_S = 0.1
 SEQUENCE_WAIT_S = 0.5
 ONE_PRESS_S = 0.005  # a terminal writes all the bytes of one key at once
-SEQUENCE_OPENERS = b"[O]P_"
+SEQUENCE_OPENERS = b"[O]P_"  # After ESC, these begin a CSI, SS3, OSC, DCS or APC sequence.
 
 # A paste can lose its end. A slow link resumes one in bulk, so after a silence a few bytes are a
 # person's key.
@@ -514,6 +611,7 @@ PASTE_STALL_S = 0.5
 PASTE_STALL_BEFORE_ESC_S = 0.1
 PASTE_WAIT_S = 30.0
 
+# The bits by which a key's sequence tells which modifiers were held.
 SHIFT = 1
 ALT = 2
 CTRL = 4
@@ -533,17 +631,20 @@ LEGACY_MOUSE_OFFSET = 32
 
 ARROWS = ("up", "down", "right", "left")
 FUNCTION_KEYS = [f"f{number}" for number in range(1, 13)]
+# Keys by the last letter of their sequence, as in ESC [ A, and by its number, as in ESC [ 3 ~.
 LETTER_KEYS = dict(zip("ABCDHFPQRSM", [*ARROWS, "home", "end", *FUNCTION_KEYS[:4], "enter"]))
 TILDE_KEYS = {
     **dict(enumerate(["home", "insert", "delete", "end", "pageup", "pagedown", "home", "end"], 1)),
     **dict(zip([11, 12, 13, 14, 15, 17, 18, 19, 20, 21, 23, 24], FUNCTION_KEYS)),
 }
 KEYPAD = "left right up down pageup pagedown home end insert delete".split()
+# Keys by their code. Kitty's protocol gives the keypad and the modifier keys codes from 57344 on.
 CODE_KEYS = {
     **{8: "backspace", 9: "tab", 13: "enter", 27: "escape", 32: "space", 127: "backspace"},
     **dict(enumerate([*"0123456789./*-+", "enter", "=", ",", *KEYPAD], 57399)),
     **dict.fromkeys([*range(57358, 57361), *range(57441, 57455)], "modifier"),
 }
+# What to send for a key, where every terminal sends the same.
 COMMON_KEYS = {
     **{name: f"\x1b[{code}~" for code, name in TILDE_KEYS.items()},
     **{name: f"\x1b[{letter}" for letter, name in zip("ABCDHF", [*ARROWS, "home", "end"])},
@@ -559,22 +660,30 @@ TWIN_KEYS = {"ctrl+alt+i": "alt+tab", "ctrl+alt+m": "alt+enter", "ctrl+alt+[": "
 
 TYPED_TEXT = re.compile(rb"[^\x00-\x1f\x7f]+")
 INPUT_CSI = re.compile(rb"\x1b\[([0-?]{0,200})([ -/]{0,2}[@-~])")
+# What a terminal sends in answer to a program's query. None of it is a key.
 CSI_REPLY = re.compile(
-    rb"\x1b\[(?:\?[\d;]*[cnuRS]|>[\d;]*[cm]|=[\d;]*c|\??[\d;]+\$y|[03]n|[\d;]+t|[IO])"
+    rb"\x1b\[(?:\?[\d;]*[cnuRS]"  # DA1, a private DSR, kitty's key flags, DECXCPR, XTSMGRAPHICS
+    rb"|>[\d;]*[cm]|=[\d;]*c"  # DA2, XTQMODKEYS, DA3
+    rb"|\??[\d;]+\$y"  # DECRPM, the state of a mode
+    rb"|[03]n|[\d;]+t|[IO])"  # DSR, XTWINOPS (a size), a change of focus
 )
+# Answers that are strings: OSC (a colour, a title), DCS (a version, a setting), kitty's graphics.
 STRING_OPENER = rb"\x1b(?:\](?:\d{1,5};|[lL])|P(?:[>!]\||[01][+$]r)|_G)[^\x00-\x1f\x7f]*"
 STRING_REPLY = re.compile(rb"%s\x1b\\|(?=\x1b\]\d)%s\x07" % (STRING_OPENER, STRING_OPENER))
+# The start of any of the sequences here, which more input may complete.
 UNFINISHED_INPUT = re.compile(
     rb"\x1b(?:\[[0-?]{0,200}[ -/]{0,2}|\[M[ -\xff]{0,2}|O|\]\d{0,5}|P(?:[>!]|[01][+$]?)?|_)?|"
     + STRING_OPENER
     + rb"\x1b?"
 )
-LEGACY_MOUSE = re.compile(rb"\x1b\[M[ -\xff]{3}")
-SS3_KEY = re.compile(rb"\x1bO[A-DHFMP-S]")
-ALT_KEY = re.compile(rb"\x1b(?:[\xc2-\xf4][\x80-\xbf]{1,3}|[^\x1b])")
+LEGACY_MOUSE = re.compile(rb"\x1b\[M[ -\xff]{3}")  # X10: the button, the column and the row
+SS3_KEY = re.compile(rb"\x1bO[A-DHFMP-S]")  # arrows and F1 to F4, in application mode
+ALT_KEY = re.compile(rb"\x1b(?:[\xc2-\xf4][\x80-\xbf]{1,3}|[^\x1b])")  # ESC, then a character
 
 
 class Kind(enum.Enum):
+    """What sort of thing the terminal has sent. A REPLY answers a program's query."""
+
     KEY = "key"
     RELEASE = "release"
     PASTE = "paste"
@@ -583,7 +692,7 @@ class Kind(enum.Enum):
 
 
 class Event(NamedTuple):
-    """One thing that the terminal sent."""
+    """One thing that the terminal sent. raw has its exact bytes, for passing it on."""
 
     kind: Kind
     raw: bytes
@@ -600,16 +709,17 @@ class Event(NamedTuple):
 
     @property
     def base_key(self) -> str:
-        """What a press and its release have in common."""
+        """The key without its modifiers, by which a release is matched with its press."""
         return self.text[-1:].lower() or self.name.rpartition("+")[2]
 
 
 def key_name(key: str, modifiers: int) -> str:
+    """Returns our name for a key with these modifier bits, such as "ctrl+alt+i"."""
     return "+".join([*(name for name, bit in MODIFIERS.items() if modifiers & bit), key])
 
 
 def parse_key(spelling: str) -> str | None:
-    """The name of a key as a person wrote it, or None if there is no such key."""
+    """Returns our name for a key as a person wrote it, or None if there is no such key."""
     *held, key = (KEY_SPELLINGS.get(word, word) for word in re.split(r"\s*\+\s*", spelling.lower()))
     is_key = len(key) == 1 or key in TILDE_KEYS.values() or key in CODE_KEYS.values()
     if not is_key or not key.isprintable() or not set(held) <= set(MODIFIERS):
@@ -618,7 +728,7 @@ def parse_key(spelling: str) -> str | None:
 
 
 def key_bytes(name: str) -> bytes:
-    """What every terminal sends for this key, or nothing if they differ."""
+    """Returns the bytes that every terminal sends for this key, or b"" if terminals differ."""
     if name.startswith("alt+"):
         plain = key_bytes(name.removeprefix("alt+"))
         return ESC + plain if len(plain) == 1 else b""
@@ -628,18 +738,19 @@ def key_bytes(name: str) -> bytes:
 
 
 def key_aliases(name: str) -> set[str]:
-    """The names under which a key can arrive."""
+    """Returns all the names under which this key can arrive."""
     return {name, TWIN_KEYS.get(name, name)}
 
 
 def as_paste(text: str, bracketed: bool) -> bytes:
-    """Input that inserts text and can do nothing else."""
+    """Encodes text as input that inserts it, and cannot press Enter or any other key."""
     if bracketed:
         return PASTE_START + printable(text).encode(errors="replace") + PASTE_END
     return re.sub("[\n\t]", " ", printable(text)).encode(errors="replace")
 
 
 def legacy_key(raw: bytes, char: str, modifiers: int) -> Event:
+    """Names a key in the old encoding, where Ctrl gives a control code and Alt an ESC before it."""
     code = ord(char)
     if code in CODE_KEYS:
         char = CODE_KEYS[code]
@@ -653,7 +764,7 @@ def legacy_key(raw: bytes, char: str, modifiers: int) -> Event:
 
 
 def coded_key(codes: list[str], modifiers: int) -> tuple[str, str]:
-    """The name and the text of a key in kitty's or modifyOtherKeys' encoding."""
+    """Returns the name and the text of a key in kitty's or modifyOtherKeys' encoding."""
     code, shifted, base = (int(part) if part.isdecimal() else 0 for part in padded(codes, 3))
     key = CODE_KEYS.get(code) or (chr(code) if 0x20 < code <= sys.maxunicode else "unknown")
     is_shortcut = modifiers & ~(SHIFT | CAPS_LOCK | NUM_LOCK)
@@ -671,6 +782,7 @@ def coded_key(codes: list[str], modifiers: int) -> tuple[str, str]:
 
 
 def mouse_event(raw: bytes, code: int, x: int, y: int, released: bool) -> Event:
+    """Names a mouse report by its button code. The event's x and y count from 0."""
     button = code & BUTTON_BITS
     if code & WHEEL_BIT:
         name = ("wheelup", "wheeldown", "wheelleft", "wheelright")[button]
@@ -684,20 +796,23 @@ def mouse_event(raw: bytes, code: int, x: int, y: int, released: bool) -> Event:
 
 
 def csi_event(raw: bytes, fields: str, final: str) -> Event:
+    """Names a CSI sequence from the terminal: a reply, a mouse report or a key."""
     if CSI_REPLY.fullmatch(raw):
         return Event(Kind.REPLY, raw)
-    if final == "R" and re.fullmatch(r"\d+;\d+", fields):
+    if final == "R" and re.fullmatch(r"\d+;\d+", fields):  # CPR, the cursor's position
         y, x = parameters(fields)
         return Event(Kind.REPLY, raw, "position", x=x - 1, y=y - 1)
-    if fields.startswith("<") and final in "Mm":
+    if fields.startswith("<") and final in "Mm":  # an SGR mouse report; "m" is a release
         button, x, y = parameters(fields[1:], 3)[:3]
         return mouse_event(raw, button, x, y, released=final == "m")
     first, second, third = padded(fields.split(";"), 3)
     modifiers, phase = parameters(second, 2, ":")[:2]
     modifiers = max(0, modifiers - 1)
     text = ""
-    if final == "u" or (final, first) == ("~", "27"):
-        name, text = coded_key((first if final == "u" else third).split(":"), modifiers)
+    if final == "u":  # kitty's protocol: CSI code ; modifiers u
+        name, text = coded_key(first.split(":"), modifiers)
+    elif (final, first) == ("~", "27"):  # xterm's modifyOtherKeys: CSI 27 ; modifiers ; code ~
+        name, text = coded_key(third.split(":"), modifiers)
     elif final == "~":
         name = key_name(TILDE_KEYS.get(parameters(first)[0], "unknown"), modifiers)
     elif final == "Z":
@@ -705,11 +820,13 @@ def csi_event(raw: bytes, fields: str, final: str) -> Event:
     else:
         name = key_name(LETTER_KEYS.get(final, "unknown"), modifiers)
     # A modifier on its own types nothing, so it is treated as a release is.
-    kind = Kind.RELEASE if phase == RELEASE_PHASE or name.endswith("modifier") else Kind.KEY
+    is_release = phase == RELEASE_PHASE or name.endswith("modifier")
+    kind = Kind.RELEASE if is_release else Kind.KEY
     return Event(kind, raw, name, text, repeat=phase == REPEAT_PHASE)
 
 
 def next_event(data: bytes, start: int) -> Event:
+    """Returns the event that begins at this offset. Its raw tells how many bytes it took."""
     if found := TYPED_TEXT.match(data, start):
         return Event(Kind.KEY, found[0], text=found[0].decode(errors="replace"))
     if found := LEGACY_MOUSE.match(data, start):
@@ -731,13 +848,17 @@ def is_over_ssh(environment: Mapping[str, str]) -> bool:
 
 
 def escape_wait_s(environment: Mapping[str, str]) -> float:
-    """How long a lone ESC may be the start of a sequence. It is never less than in Pi."""
+    """Returns how long to wait after a lone ESC for more of a sequence. Pi's wait is the least."""
     wait_s = SLOW_ESC_WAIT_S if is_over_ssh(environment) else ESC_WAIT_S
     return max(wait_s, parameters(environment.get("PI_TUI_ESC_TIMEOUT", ""))[0] / 1000)
 
 
 class InputDecoder:
-    """Splits terminal input into events, wherever the reads were cut."""
+    """Splits terminal input into events, wherever the reads were cut.
+
+    The Esc key sends the byte with which every sequence starts, so only silence tells them apart.
+    While something is unfinished, deadline says when to give up waiting for its end.
+    """
 
     def __init__(self, escape_wait_s: float = ESC_WAIT_S) -> None:
         self._escape_wait_s = escape_wait_s
@@ -747,6 +868,7 @@ class InputDecoder:
         self.deadline: float | None = None  # call feed(b"", now) by then
 
     def feed(self, data: bytes, now: float) -> list[Event]:
+        """Returns the events that are now whole. Empty data says that only time has passed."""
         timed_out = not data
         if timed_out and (self.deadline is None or now < self.deadline):
             return []
@@ -767,12 +889,13 @@ class InputDecoder:
         return events
 
     def postpone(self, now: float) -> None:
-        """Silence means nothing while the terminal is not being read."""
+        """Restarts the wait. Silence means nothing while we are not reading the terminal."""
         self._read_at = now
         if self._unfinished:
             self.deadline = now + SEQUENCE_WAIT_S
 
     def _ends_a_stalled_paste(self, data: bytes, silence: float) -> bool:
+        """Guesses whether a paste has lost its end marker, and this is a person's key."""
         whole = self._unfinished + data
         if PASTE_END.startswith(whole) and whole != ESC:
             return False
@@ -780,9 +903,12 @@ class InputDecoder:
             return False
         if len(data) > KEYSTROKE_BYTES and not data.startswith(PASTE_START):
             return silence >= PASTE_WAIT_S
-        return silence >= (PASTE_STALL_BEFORE_ESC_S if data.startswith(ESC) else PASTE_STALL_S)
+        if data.startswith(ESC):
+            return silence >= PASTE_STALL_BEFORE_ESC_S
+        return silence >= PASTE_STALL_S
 
     def _split(self, data: bytes, timed_out: bool) -> list[Event]:
+        """Returns the whole events in data, and keeps what is unfinished for the next call."""
         half = None if timed_out else HALF_CHARACTER.search(data, max(0, len(data) - 3))
         whole = data[: half.start()] if half else data
         events = []
@@ -805,6 +931,7 @@ class InputDecoder:
         return events
 
     def _paste_piece(self, data: bytes, timed_out: bool) -> Event:
+        """Returns as much of a paste as has come. A long paste is several events."""
         continues = self._pasting
         text_start = 0 if continues else len(PASTE_START)
         body, marker, _ = data.partition(PASTE_END)
@@ -832,26 +959,51 @@ class InputDecoder:
 # Where terminals differ, this follows tmux. No agent needs tab stops, origin or insert mode.
 
 TOKEN = re.compile(rf"({SEQUENCE}|\r\n|[\x00-\x1f\x7f-\x9f])")
+# Latin text, punctuation, arrows, box drawing and braille: each of these takes exactly one cell.
 NARROW_TEXT = re.compile("[ -\u02ff\u2010-\u2027\u2190-\u2319\u2500-\u25fc\u2800-\u28ff]*")
+# What letters stand for once a program has chosen the DEC line-drawing character set.
 LINE_DRAWING = str.maketrans("`afgjklmnopqrstuvwxyz{|}~", "◆▒°±┘┐┌└┼⎺⎻─⎼⎽├┤┴┬│≤≥π≠£·")
-ALTERNATE_MODES = (47, 1047, 1049)
-SAVING_ALTERNATE_MODE = 1049
-AUTOWRAP_MODE = 7
+ALTERNATE_MODES = (47, 1047, 1049)  # Each switches to the alternate screen.
+SAVING_ALTERNATE_MODE = 1049  # This one saves the cursor too.
+AUTOWRAP_MODE = 7  # DECAWM
 TAB_STOP_EVERY = 8
+LINK_START = "\x1b]8;"  # OSC 8, a hyperlink
 LINK_END = "\x1b]8;;\x1b\\"
+CSI = "\x1b["
+# The last character of a CSI sequence says what it does. Screen.COUNTED has more of them.
+SET_MODE = "h"  # DECSET
+RESET_MODE = "l"  # DECRST
+SET_STYLE = "m"  # SGR
+ERASE_IN_DISPLAY = "J"  # ED
+ERASE_IN_LINE = "K"  # EL
+SET_REGION = "r"  # DECSTBM, the rows that scroll
+MOVE_TO_CELL = ("H", "f")  # CUP and HVP
+MOVE_TO_ROW = "d"  # VPA
+MOVE_DOWN_FREELY = "e"  # VPR
+# What the number of an ED or an EL sequence erases.
+AFTER_CURSOR, BEFORE_CURSOR, EVERYTHING, SCROLLBACK = range(4)
+
+SAVE = "\x1b7"  # DECSC saves the cursor and its pen, in a slot that holds only one.
+RESTORE = "\x1b8"  # DECRC
+ERASE_ROW = "\x1b[2K"  # EL 2
+SHIFT_IN = "\x0f"  # SI chooses the character set G0, and SO chooses G1.
+SHIFT_OUT = "\x0e"
+
 CELL_LIMIT = 32  # characters in one cell, combining marks included
 CACHED_TOKENS = 8192
 CACHED_TOKEN_LENGTH = 64
 LINK_LIMIT = 2100
 SCROLLED_OFF_LIMIT = 300  # rows
-DIM_PEN = r"(1;)?2\b"
+DIM_PEN = r"(1;)?2\b"  # SGR 2, perhaps after bold
 
+# SGR codes that replace each other share a slot. The slots 38 and 48 are the two colours.
 SGR_SLOTS = {
     **{code: code for code in (1, 2, 3, 4, 5, 7, 8, 9, 53, 58)},
     **{6: 5, 21: 4},
     **dict.fromkeys([*range(30, 39), *range(90, 98)], 38),
     **dict.fromkeys([*range(40, 49), *range(100, 108)], 48),
 }
+# The codes that switch something off, and the slots that each clears.
 SGR_ENDS = {
     **{22: (1, 2), 23: (3,), 24: (4,), 25: (5,), 27: (7,), 28: (8,), 29: (9,)},
     **{39: (38,), 49: (48,), 55: (53,), 59: (58,)},
@@ -859,9 +1011,37 @@ SGR_ENDS = {
 SGR_ITEM = re.compile(r"(?:^|;)([345]8;5;\d*|[345]8;2;\d*;\d*;\d*|[\d:]*)")
 
 
+def cursor_to(row: int, column: int) -> str:
+    """CUP. Like the functions below, it counts rows and columns from 1."""
+    return f"\x1b[{row};{column}H"
+
+
+def cursor_to_row(row: int) -> str:
+    """CUP, to the row's first column."""
+    return f"\x1b[{row}H"
+
+
+def cursor_to_column(column: int) -> str:
+    """CHA."""
+    return f"\x1b[{column}G"
+
+
+def cursor_up(count: int) -> str:
+    """CUU. It stops at the top of the scroll region."""
+    return f"\x1b[{count}A"
+
+
+def cursor_down(count: int) -> str:
+    """CUD. It stops at the bottom of the scroll region, and never scrolls."""
+    return f"\x1b[{count}B"
+
+
 @functools.lru_cache(maxsize=CACHED_TOKENS)
 def restyle(style: str, change: str) -> tuple[str, str]:
-    """The style after an SGR sequence, and its background alone, with which erasing paints."""
+    """Applies an SGR sequence to a style.
+
+    Returns the new style, and its background colour alone.
+    """
     slots: dict[int, str] = {}
     for item in SGR_ITEM.findall(f"{style or 0};{change}"):
         code = 24 if item == "4:0" else parameters(item.replace(":", ";"))[0]
@@ -875,6 +1055,7 @@ def restyle(style: str, change: str) -> tuple[str, str]:
 
 
 def change_pen(old: str, new: str) -> str:
+    """Returns the sequences that switch the terminal from one pen to another."""
     style, escape, link = new.partition("\x1b")
     end_of_old_link = LINK_END if "\x1b" in old else ""
     reset_and_style = f"0;{style}" if style else "0"
@@ -882,13 +1063,15 @@ def change_pen(old: str, new: str) -> str:
 
 
 def region_of(top: int, bottom: int, rows: int) -> tuple[int, int] | None:
-    """The rows, from 0, that a request for a scroll region gives. None if it is ignored."""
+    """Returns the scroll region, counted from 0, that a DECSTBM asks for. None if it is invalid."""
     top = top or 1
     bottom = min(bottom or rows, rows)
     return (top - 1, bottom - 1) if top < bottom else None
 
 
 class SavedCursor(NamedTuple):
+    """What DECSC saves."""
+
     y: int = 0
     x: int = 0
     style: str = ""
@@ -897,10 +1080,11 @@ class SavedCursor(NamedTuple):
 
 
 class Screen:
-    """Owns a grid of cells and a cursor.
+    """A model of the agent's screen: a grid of cells, and a cursor.
 
-    A wide character's second cell is empty. With x equal to columns, a wrap is pending. A pen is
-    SGR parameters, then the open link, if any.
+    A wide character takes two cells, and the second is empty. A "pen" is a cell's style: its SGR
+    parameters, and then the sequence of the open link, if any. After a character in the last
+    column, x equals columns and a wrap is "pending": the next character will start a new row.
     """
 
     def __init__(self, rows: int, columns: int) -> None:
@@ -965,17 +1149,19 @@ class Screen:
         self.is_placed = False
 
     def place(self, y: int, x: int) -> None:
+        """Moves the cursor, and keeps it on the screen."""
         self.y = max(0, min(y, self.rows - 1))
         self.x = max(0, min(x, self.columns - 1))
 
     def forget_place(self) -> None:
+        """Records that the terminal's cursor may be on a lower row than ours."""
         self.is_placed = False
 
     def note_repair(self) -> None:
         self.overshot = False
 
     def skip_to(self, alternate: bool, region: tuple[int, int]) -> None:
-        """Carries on after output that was never fed."""
+        """Carries on after some output was skipped, in the layout that this has left."""
         self._switch_screen(alternate)
         self.top, self.bottom = region
         self.stale = True
@@ -984,6 +1170,7 @@ class Screen:
     # ---- Reading
 
     def line(self, y: int, end: int | None = None) -> str:
+        """Returns the text of row y, up to a column if end is given."""
         return "".join(self._chars[y][:end])
 
     def is_dim_past_cursor(self) -> bool:
@@ -993,7 +1180,7 @@ class Screen:
         return bool(pens) and all(re.match(DIM_PEN, pen) for pen in pens)
 
     def used_rows(self) -> int:
-        """The rows down to the last that holds text or the cursor."""
+        """Returns the number of rows down to the last that holds text or the cursor."""
         upwards = range(self.rows - 1, self.y, -1)
         return 1 + next((y for y in upwards if self.line(y).strip()), self.y)
 
@@ -1005,6 +1192,7 @@ class Screen:
         return max(0, rows - full_rows_before_cursor - 1)
 
     def texts(self) -> list[str]:
+        """Returns the text of each row."""
         return [self.line(y).rstrip() for y in range(self.rows)]
 
     def texts_with_scrollback(self) -> list[str]:
@@ -1012,7 +1200,7 @@ class Screen:
         return [*("".join(row).rstrip() for row in self._scrolled_off), *self.texts()]
 
     def styled(self, y: int) -> str:
-        """Row y, to be written on an erased row with the default pen."""
+        """Returns row y with its styles, to be written on an erased row with the default pen."""
         chars = self._chars[y]
         pens = self._pens[y]
         end = self.columns
@@ -1026,48 +1214,53 @@ class Screen:
         return "".join(parts) + change_pen(last_pen, "")
 
     def redraw(self) -> str:
-        return "".join(f"\x1b[{y + 1}H\x1b[2K{self.styled(y)}" for y in range(self.rows))
+        """Returns the sequences that draw the whole screen again."""
+        return "".join(cursor_to_row(y + 1) + ERASE_ROW + self.styled(y) for y in range(self.rows))
 
     def position(self) -> tuple[int, int]:
         """The cursor's row and column, counted from 1."""
         return self.y + 1, min(self.x + 1, self.columns)
 
     def cursor(self) -> str:
-        """Puts the cursor, the pen and the character sets as they are here."""
-        move = "\x1b[{};{}H".format(*self.position())
+        """Returns the sequences that put the cursor, its pen and the character sets in place."""
+        move = cursor_to(*self.position())
         return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
 
     def cursor_from_saved(self) -> str:
-        """The same without knowing the row: by way of the position that the agent saved."""
+        """Like cursor, for when we do not know the row: it moves from the agent's saved cursor."""
         down = self._lowest - self._saved.y
         up = self._lowest - self.y
         right = self.x - self._saved.x
-        move = "\x1b8"
+        move = RESTORE
         if down > 0:  # This stops at the margin, as the agent's line feeds did.
-            move += f"\x1b[{down}B"
+            move += cursor_down(down)
         if up > 0:
-            move += f"\x1b[{up}A"
+            move += cursor_up(up)
         if down or up or right < 0:
-            move += f"\x1b[{min(self.x + 1, self.columns)}G"
+            move += cursor_to_column(min(self.x + 1, self.columns))
         elif right:
-            move += f"\x1b[{right}C"
+            move += f"\x1b[{right}C"  # CUF, forward
         return move + self.rewrap() + change_pen("", self.pen) + self.charsets()
 
     def charsets(self) -> str:
-        return "\x1b({}\x1b){}".format(*self._charsets) + "\x0f\x0e"[self._shift]
+        """Returns the sequences that choose the character sets as they are here."""
+        designate_both = "\x1b({}\x1b){}".format(*self._charsets)  # SCS, for G0 and G1
+        return designate_both + (SHIFT_OUT if self._shift else SHIFT_IN)
 
     def rewrap(self) -> str:
-        """Any move loses a pending wrap. Printing the last cell again brings it back."""
+        """Returns what brings a pending wrap back after a move: the last cell, printed again."""
         if self.x < self.columns:
             return ""
         chars = self._chars[self.y]
         x = self.columns - (1 if chars[-1] else 2)
         pen = self._pens[self.y][x]
-        return f"\x1b[{x + 1}G{change_pen(self.pen, pen)}{chars[x]}{change_pen(pen, self.pen)}"
+        last_cell = change_pen(self.pen, pen) + chars[x] + change_pen(pen, self.pen)
+        return cursor_to_column(x + 1) + last_cell
 
     # ---- Parsing
 
     def feed(self, data: bytes) -> None:
+        """Interprets output, which must hold only whole sequences and characters."""
         parts = TOKEN.split(data.decode(errors="replace"))
         parts.append("")
         actions = self._actions
@@ -1079,6 +1272,7 @@ class Screen:
             (actions.get(token) or self._learn(token))()
 
     def _learn(self, token: str) -> Callable[[], None]:
+        """Parses a token, and caches its action, since agents send the same few over and over."""
         action = self._parse(token)
         if len(self._actions) >= CACHED_TOKENS:
             self._actions.clear()
@@ -1087,32 +1281,38 @@ class Screen:
         return action
 
     def _parse(self, token: str) -> Callable[[], None]:
+        """Returns the action for one control or sequence. One that we do not model does nothing."""
         bind = functools.partial
         if token in self.CONTROLS:
             return bind(self.CONTROLS[token], self)
-        if token.startswith("\x1b]8;"):
+        if token.startswith(LINK_START):
             return bind(self._set_link, token)
-        if len(token) == 3 and token[1] in "()":
+        if len(token) == 3 and token[1] in "()":  # SCS chooses a character set.
             return bind(self._designate, "()".index(token[1]), token[2])
         fields = token[2:-1]
         final = token[-1:]
-        if token.startswith("\x1b[?") and final in "hl":
-            return bind(self._set_private_modes, parameters(fields[1:]), final == "h")
-        if token.startswith("\x1b[") and not fields.strip("0123456789;:"):
-            if final == "m":
+        if token.startswith(f"{CSI}?") and final in (SET_MODE, RESET_MODE):
+            return bind(self._set_private_modes, parameters(fields[1:]), final == SET_MODE)
+        if token.startswith(CSI) and not fields.strip("0123456789;:"):
+            if final == SET_STYLE:
                 return bind(self._set_style, fields[:256])
             first, second = parameters(fields, 2)[:2]
             if final in self.COUNTED:
                 return bind(self.COUNTED[final], self, first or 1)
-            if final in "JK":
-                return bind(self._erase_in_line if final == "K" else self._erase_in_display, first)
-            if final in "Hfr":
-                return bind(self._set_region if final == "r" else self._move, first, second)
+            if final == ERASE_IN_LINE:
+                return bind(self._erase_in_line, first)
+            if final == ERASE_IN_DISPLAY:
+                return bind(self._erase_in_display, first)
+            if final == SET_REGION:
+                return bind(self._set_region, first, second)
+            if final in MOVE_TO_CELL:
+                return bind(self._move, first, second)
         return lambda: None
 
     # ---- Text
 
     def _write(self, text: str) -> None:
+        """Prints text at the cursor. This is the quick way, for text that stays within the row."""
         if self._charsets[self._shift] == "0":
             text = text.translate(LINE_DRAWING)
         run = text if text.isascii() or NARROW_TEXT.fullmatch(text) else self._spread(text)
@@ -1129,6 +1329,7 @@ class Screen:
         self.x = end
 
     def _spread(self, text: str) -> list[str]:
+        """Returns one string for each cell of text. A combining mark joins the cell before it."""
         run: list[str] = []
         for char in text:
             size = cells(char)
@@ -1145,6 +1346,7 @@ class Screen:
         return run
 
     def _write_to_the_edge(self, run: Sequence[str]) -> None:
+        """Prints cells that reach the last column, and wraps if that is switched on."""
         start = 0
         columns = self.columns
         while start < len(run):
@@ -1196,9 +1398,8 @@ class Screen:
 
     def _move(self, row: int, column: int) -> None:
         self.is_placed = True
-        y = row - 1 if row else 0
-        self.y = y if y < self.rows else self.rows - 1
-        self.x = (column - 1 if column <= self.columns else self.columns - 1) if column else 0
+        self.y = min(row or 1, self.rows) - 1
+        self.x = min(column or 1, self.columns) - 1
 
     def _to_row(self, row: int) -> None:
         self.is_placed = True
@@ -1208,12 +1409,14 @@ class Screen:
         self.x = min(column, self.columns) - 1
 
     def _up(self, count: int) -> None:
-        self.place(max(self.y - count, self.top if self.y >= self.top else 0), self.x)
+        highest = self.top if self.y >= self.top else 0
+        self.place(max(self.y - count, highest), self.x)
 
     def _down(self, count: int) -> None:
         if self.y > self.bottom and self.y + count >= self.rows:
             self.overshot = True
-        self.place(min(self.y + count, self.bottom if self.y <= self.bottom else self.rows), self.x)
+        lowest = self.bottom if self.y <= self.bottom else self.rows
+        self.place(min(self.y + count, lowest), self.x)
         self._lowest = max(self._lowest, self.y)
 
     def _right(self, count: int) -> None:
@@ -1327,18 +1530,23 @@ class Screen:
         self._pens[self.y][start:end] = [self._background] * (end - start)
 
     def _erase_in_line(self, which: int) -> None:
-        if which <= 2:
-            end = min(self.x + 1, self.columns) if which == 1 else self.columns
-            self._erase(0 if which else self.x, end)
+        if which == AFTER_CURSOR:
+            self._erase(self.x, self.columns)
+        elif which == BEFORE_CURSOR:
+            self._erase(0, min(self.x + 1, self.columns))
+        elif which == EVERYTHING:
+            self._erase(0, self.columns)
 
     def _erase_in_display(self, which: int) -> None:
-        if which == 2 or (which == self.y == self.x == 0):
+        is_from_the_start = which == AFTER_CURSOR and self.y == self.x == 0
+        if which == EVERYTHING or is_from_the_start:
             self._clear()
-        elif which == 3:
+        elif which == SCROLLBACK:
             self._scrolled_off.clear()
-        elif which < 2:
+        elif which in (AFTER_CURSOR, BEFORE_CURSOR):
             self._erase_in_line(which)
-            for y in range(self.y) if which else range(self.y + 1, self.rows):
+            other_rows = range(self.y) if which == BEFORE_CURSOR else range(self.y + 1, self.rows)
+            for y in other_rows:
                 self._remove_row(y, y)
 
     # ---- Modes
@@ -1367,25 +1575,46 @@ class Screen:
             self._main = None
 
     CONTROLS: Mapping[str, Callable[[Screen], None]] = {
-        **dict.fromkeys(["\n", "\v", "\f", "\x1bD"], _line_feed),
-        **dict.fromkeys(["\r\n", "\x1bE"], _new_line),
-        **dict.fromkeys(["\x1b7", "\x1b[s"], _save),
-        **dict.fromkeys(["\x1b8", "\x1b[u"], _restore),
-        "\r": _return,
-        "\b": _left,
-        "\t": _tab,
-        "\x0e": functools.partial(_shift_to, index=1),
-        "\x0f": functools.partial(_shift_to, index=0),
-        "\x1bM": _reverse_feed,
-        "\x1bc": _reset,
-        "\x1b[!p": _soft_reset,
+        "\n": _line_feed,  # LF
+        "\v": _line_feed,  # VT
+        "\f": _line_feed,  # FF
+        "\x1bD": _line_feed,  # IND
+        "\r\n": _new_line,  # The pair is so common that it is one token.
+        "\x1bE": _new_line,  # NEL
+        SAVE: _save,
+        "\x1b[s": _save,  # SCOSC
+        RESTORE: _restore,
+        "\x1b[u": _restore,  # SCORC
+        "\r": _return,  # CR
+        "\b": _left,  # BS
+        "\t": _tab,  # HT
+        SHIFT_OUT: functools.partial(_shift_to, index=1),
+        SHIFT_IN: functools.partial(_shift_to, index=0),
+        "\x1bM": _reverse_feed,  # RI
+        "\x1bc": _reset,  # RIS
+        "\x1b[!p": _soft_reset,  # DECSTR
     }
-    # The CSI sequences whose number defaults to 1, by their last letter.
+    # The CSI sequences whose number defaults to 1, by their last character.
     COUNTED: Mapping[str, Callable[[Screen, int], None]] = {
-        **{"A": _up, "B": _down, "C": _right, "D": _left, "E": _next_line, "F": _previous_line},
-        **{"G": _to_column, "`": _to_column, "d": _to_row, "e": _down, "Z": _back_tab},
-        **{"L": _insert_rows, "M": _delete_rows, "S": _scroll_up, "T": _scroll_down},
-        **{"@": _insert_cells, "P": _delete_cells, "X": _erase_cells, "b": _repeat},
+        "A": _up,  # CUU
+        "B": _down,  # CUD
+        "C": _right,  # CUF
+        "D": _left,  # CUB
+        "E": _next_line,  # CNL
+        "F": _previous_line,  # CPL
+        "G": _to_column,  # CHA
+        "`": _to_column,  # HPA
+        MOVE_TO_ROW: _to_row,
+        MOVE_DOWN_FREELY: _down,
+        "Z": _back_tab,  # CBT
+        "L": _insert_rows,  # IL
+        "M": _delete_rows,  # DL
+        "S": _scroll_up,  # SU
+        "T": _scroll_down,  # SD
+        "@": _insert_cells,  # ICH
+        "P": _delete_cells,  # DCH
+        "X": _erase_cells,  # ECH
+        "b": _repeat,  # REP
     }
 
 
@@ -1397,7 +1626,11 @@ Layout = tuple[bool, tuple[int, int]]  # on the alternate screen; the region's t
 
 
 class Mirror:
-    """Owns a Screen, and brings it up to date in slices, or when someone needs it."""
+    """A Screen that is updated lazily, so that output never waits for the model.
+
+    Output joins a backlog, which is interpreted in slices when the agent pauses, or at once when
+    someone calls current. In a flood the oldest part is skipped, and the Screen is marked stale.
+    """
 
     def __init__(self, rows: int, columns: int) -> None:
         self.screen = Screen(rows, columns)  # It lags, unless it has just come from current.
@@ -1408,6 +1641,10 @@ class Mirror:
         self.deadline: float | None = None
 
     def feed(self, data: bytes, layout: Layout, now: float) -> None:
+        """Adds output to the backlog.
+
+        layout is that at its start, in case what comes before is skipped.
+        """
         if not data:
             return
         self._backlog.append((data, layout))
@@ -1422,10 +1659,12 @@ class Mirror:
             self.deadline = now + SLICE_EVERY_S
 
     def work(self, now: float) -> None:
+        """Interprets one slice of the backlog. Call it at the deadline."""
         self._interpret(SLICE_BYTES)
         self.deadline = max(now, self._fed_at + SLICE_EVERY_S) if self._backlog else None
 
     def current(self) -> Screen:
+        """Interprets the whole backlog, and returns the Screen."""
         self._interpret(self.behind)
         self.deadline = None
         return self.screen
@@ -1449,43 +1688,77 @@ class Mirror:
 # ==== Painting ====================================================================================
 # In: rows of spans, and the modes that the agent switches. Out: text for this kind of terminal.
 
-COLUMN_MODE = 3
-ORIGIN_MODE = 6
-CURSOR_MODE = 25
+# Private modes, which a program switches with CSI ? number h, and CSI ? number l.
+APPLICATION_CURSOR_MODE = 1  # DECCKM
+COLUMN_MODE = 3  # DECCOLM. Switching it clears the screen and the scroll region.
+REVERSE_VIDEO_MODE = 5  # DECSCNM
+ORIGIN_MODE = 6  # DECOM
+CURSOR_MODE = 25  # DECTCEM. The cursor is visible.
+APPLICATION_KEYPAD_MODE = 66  # DECNKM
+FOCUS_REPORTS_MODE = 1004
 PIXEL_MOUSE_MODE = 1016
-PASTE_MODE = 2004
-SYNC_MODE = 2026
+PASTE_MODE = 2004  # bracketed paste
+SYNC_MODE = 2026  # While it is on, the terminal collects one frame, and shows none of it.
+THEME_REPORTS_MODE = 2031
+SIZE_REPORTS_MODE = 2048
+# The first four choose which mouse events are reported, and the others how they are encoded.
 MOUSE_MODES = (9, 1000, 1002, 1003, 1005, 1006, 1015, PIXEL_MOUSE_MODE)
 # The modes that a program can leave a terminal broken in, each as a shell expects to find it.
 RESTING_MODES = {
-    **dict.fromkeys([1, 5, ORIGIN_MODE, 66, *MOUSE_MODES, 1004, 2031, 2048], False),
-    **{PASTE_MODE: False, SYNC_MODE: False, AUTOWRAP_MODE: True, CURSOR_MODE: True},
+    APPLICATION_CURSOR_MODE: False,
+    REVERSE_VIDEO_MODE: False,
+    ORIGIN_MODE: False,
+    APPLICATION_KEYPAD_MODE: False,
+    **dict.fromkeys(MOUSE_MODES, False),
+    FOCUS_REPORTS_MODE: False,
+    THEME_REPORTS_MODE: False,
+    SIZE_REPORTS_MODE: False,
+    PASTE_MODE: False,
+    SYNC_MODE: False,
+    AUTOWRAP_MODE: True,
+    CURSOR_MODE: True,
 }
 # Other lasting switches: how a sequence that sets one ends, and the sequence that undoes it.
-SWITCHES = {b"m": b"\x1b[>4m", b"q": b"\x1b[0 q", b"=": b"\x1b>", b"u": b"\x1b[=0u"}
+SWITCHES = {
+    b"m": b"\x1b[>4m",  # XTMODKEYS, xterm's encoding of keys
+    b"q": b"\x1b[0 q",  # DECSCUSR, the cursor's shape
+    b"=": b"\x1b>",  # DECKPAM, the keypad's mode
+    b"u": b"\x1b[=0u",  # the flags of kitty's encoding of keys
+}
+# Those flags also have a stack, one for each screen. CSI > flags u pushes, and CSI < count u pops.
+PUSH_KEY_FLAGS = b"\x1b[>"
+POP_KEY_FLAGS = b"\x1b[<"
 KEY_FLAGS_DEPTH = 64
 PASTE_MODE_ON = b"\x1b[?2004h"
 PASTE_MODE_OFF = b"\x1b[?2004l"
+PLAIN_STYLE = "\x1b[m"  # SGR 0
+ERASE_TO_END_OF_ROW = "\x1b[K"  # EL 0
+ERASE_TO_END_OF_SCREEN = "\x1b[J"  # ED 0
 
 
 def set_mode(mode: int, on: bool) -> str:
-    return f"\x1b[?{mode}{'h' if on else 'l'}"
+    return f"{CSI}?{mode}{SET_MODE if on else RESET_MODE}"
+
+
+def pop_key_flags(count: int) -> str:
+    return f"{POP_KEY_FLAGS.decode()}{count}u" if count else ""
 
 
 def fresh_row(y: int) -> str:
-    return f"\x1b[{y + 1}H\x1b[m\x1b[K"
+    """Goes to the row with this index, and erases it."""
+    return cursor_to_row(y + 1) + PLAIN_STYLE + ERASE_TO_END_OF_ROW
 
 
 class Painter:
-    """Owns this terminal's styles, which it has from curses' terminfo layer."""
+    """Turns rows of styled spans into text for this terminal, by curses' terminfo."""
 
-    # Many entries lack the second, and without it struck words would read as meant.
+    # These serve where terminfo has no code. Without "struck", deleted words would read as meant.
     ANSI = {"reverse": "\x1b[7m", "struck": "\x1b[9m"}
     CAPABILITIES = {
         **{"bold": "bold", "dim": "dim", "italic": "sitm", "reverse": "rev"},
         **{"underline": "smul", "alternate screen": "smcup"},
     }
-    # Of 8 colours, and of 256. The latter are middle tones, which read on white and on black.
+    # Each colour's number among 8, and among 256. The latter read well on both white and black.
     COLOURS = {
         "red": (1, 160),
         "green": (2, 28),
@@ -1494,6 +1767,7 @@ class Painter:
         "cyan": (6, 30),
         "violet": (5, 134),
     }
+    # What stands in for our symbols where the locale is not UTF-8.
     ASCII = str.maketrans(
         {
             **dict(zip("─│┼·•◦▪…↑↓→↵▸✓✗⊘–●○‹›", "-|+-*-+~^v>$>+x#-*o<>")),
@@ -1515,6 +1789,7 @@ class Painter:
         self.has_alternate = "alternate screen" in codes and "STY" not in environment
 
     def _look_up(self, term: str) -> dict[str, str]:
+        """Returns the terminal's code for each of our styles. An unknown one counts as an xterm."""
         try:
             import curses
         except ImportError:  # A Python built from source may lack it.
@@ -1532,10 +1807,14 @@ class Painter:
             elif set_colour := curses.tigetstr("setaf"):
                 codes[name] = curses.tparm(set_colour, of_8)
         known = {name: code.decode("latin-1") for name, code in codes.items() if code}
-        return {name: re.sub(r"\$<[\d.*/]+>", "", code) for name, code in known.items()}
+        delay = r"\$<[\d.*/]+>"  # terminfo's request for padding, which a terminal would print
+        return {name: re.sub(delay, "", code) for name, code in known.items()}
 
     def render(self, row: Row, room: int) -> str:
-        """The one way by which our text reaches the terminal, so it is made safe here."""
+        """Returns a row as text for the terminal.
+
+        All our text goes this way, and is made safe here.
+        """
         parts = []
         for style, text in row:
             if not text.isprintable():
@@ -1546,12 +1825,15 @@ class Painter:
                 text = text.translate(self.ASCII)
                 text = "".join(char if char.isascii() else "?" * cells(char) for char in text)
             codes = "".join(self._styles.get(name, "") for name in style.split())
-            parts.append(f"{codes}{text}\x1b[m" if codes and text else text)
+            parts.append(codes + text + PLAIN_STYLE if codes and text else text)
         return "".join(parts)
 
 
 class Modes:
-    """Owns what the agent has switched on in the terminal. Unlike the Mirror, it never lags."""
+    """Records what the agent has switched on in the terminal, so that we can undo it and redo it.
+
+    Unlike the Mirror, it never lags.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -1564,26 +1846,33 @@ class Modes:
         self._alternate_key_flags: deque[bytes] = deque(maxlen=KEY_FLAGS_DEPTH)
 
     def note_private(self, mode: int, on: bool) -> None:
+        """Records a DECSET or a DECRST."""
         if mode in RESTING_MODES:
             self.private[mode] = on
         elif mode in ALTERNATE_MODES:
             self.alternate = mode if on else 0
 
     def note(self, sequence: bytes) -> None:
+        """Records a sequence that sets one of SWITCHES, or pushes or pops kitty's key flags."""
         stack = self._alternate_key_flags if self.alternate else self._main_key_flags
-        if sequence.startswith(b"\x1b[>") and sequence.endswith(b"u"):
+        if sequence.startswith(PUSH_KEY_FLAGS) and sequence.endswith(b"u"):
             stack.append(sequence)
-        elif sequence.startswith(b"\x1b[<"):
+        elif sequence.startswith(POP_KEY_FLAGS):
             count = parameters(sequence[3:-1].decode())[0] or 1
             for _ in range(min(len(stack), count)):
                 stack.pop()
-        elif sequence in (*SWITCHES.values(), b"\x1b[>4;0m"):
-            self._switches.pop(b"=" if sequence == b"\x1b>" else sequence[-1:], None)
+        elif sequence == SWITCHES[b"="]:  # Only this switch is undone by another last character.
+            self._switches.pop(b"=", None)
+        elif sequence in (*SWITCHES.values(), b"\x1b[>4;0m"):  # XTMODKEYS has two ways to say off.
+            self._switches.pop(sequence[-1:], None)
         else:
             self._switches[sequence[-1:]] = sequence
 
     def note_frames(self, data: bytes, start: int, end: int) -> None:
-        """Agents switch these two in every frame, so only the last switch is looked for."""
+        """Records the cursor's and the frame's mode.
+
+        Agents switch both so often that we seek the last.
+        """
         if data.find(b"?", start, end) < 0:  # One byte is far quicker to look for.
             return
         for mode, opener in (CURSOR_MODE, b"\x1b[?25"), (SYNC_MODE, b"\x1b[?2026"):
@@ -1600,17 +1889,16 @@ class Modes:
         return [mode for mode, on in self.private.items() if on != RESTING_MODES[mode]]
 
     def undo(self) -> str:
-        def pop(stack: deque[bytes]) -> str:
-            return f"\x1b[<{len(stack)}u" if stack else ""
-
+        """Returns the sequences that leave the terminal as a shell expects it."""
         leave = ""
         if self.alternate:
-            leave = pop(self._alternate_key_flags) + set_mode(self.alternate, False)
+            leave = pop_key_flags(len(self._alternate_key_flags)) + set_mode(self.alternate, False)
         modes = "".join(set_mode(mode, RESTING_MODES[mode]) for mode in self._changed())
         switches = b"".join(SWITCHES[key] for key in self._switches).decode()
-        return leave + pop(self._main_key_flags) + modes + switches
+        return leave + pop_key_flags(len(self._main_key_flags)) + modes + switches
 
     def redo(self) -> str:
+        """Returns the sequences that put the agent's modes back, as after Ctrl+Z and fg."""
         enter = ""
         if self.alternate:
             enter = set_mode(self.alternate, True) + b"".join(self._alternate_key_flags).decode()
@@ -1621,8 +1909,26 @@ class Modes:
 
 # ==== Display =====================================================================================
 # In: the agent's output, our row and overlay, and the time. Out: the bytes for the terminal.
-# The agent's bytes pass unchanged, except those that would reach the reserved row. We never ask
-# the terminal anything, since a late answer would land at the shell's prompt.
+#
+# tmux parses all output into a grid, and draws that grid. We do not: the agent's bytes go to the
+# terminal as they came, so scrollback, links and images work as without us, and output stays fast.
+# Three things keep the last row ours all the same:
+#
+# - The agent's pty is one row shorter than the terminal, so it does not know of that row.
+# - A scroll region ends above the row, so line feeds scroll the others and leave it alone.
+# - OutputFilter mends the few sequences that would still reach it. One regular expression finds
+#   them, and no other Python runs per sequence.
+#
+# For example, in a terminal of 30 rows the agent sends CSI r, to scroll "the whole screen". That
+# would take in our row, so OutputFilter sends CSI 1;29 r in its place. Then the lock shuts, and
+# Display.draw waits for the end of the agent's frame. BannerRow saves the cursor, goes to row 30,
+# writes the banner, and restores the cursor. The agent notices nothing.
+#
+# An overlay, such as the side chat, needs the whole screen. Cover then holds the agent's output
+# back, and replays it when the overlay closes, so the screen and the scrollback end up exact.
+#
+# We never ask the terminal anything, not even where the cursor is, since a late answer would land
+# at the shell's prompt. What we need to know of the screen comes from the Mirror.
 
 FRAME_EVERY_S = 0.05
 OVERLAY_FRAME_EVERY_S = 0.025
@@ -1630,43 +1936,60 @@ FRAME_PATIENCE_S = 0.5  # for the agent to finish its own frame
 SILENCE_S = 0.25  # After this long, none of the agent's lines is still on its way.
 RESIZE_QUIET_S = 0.35  # tmux tells of a new size up to 0.25 s late.
 REPAIR_LAG_LIMIT = 1024  # bytes by which the mirror may lag, for a line to be protected
-SLIP_REACH = 4096
-CATCH_UP_LIMIT = 2 * SLICE_BYTES
-REPLAY_LIMIT = 2 * 1024 * 1024
+SLIP_REACH = 4096  # bytes of a chunk that are searched for a place to slip the banner in
+CATCH_UP_LIMIT = 2 * SLICE_BYTES  # A frame of ours waits while the mirror lags by more.
+REPLAY_LIMIT = 2 * 1024 * 1024  # bytes that are held back under an overlay
 OUTPUT_QUEUE_LIMIT = 256 * 1024  # Past these two, System stops reading from the other side.
 INPUT_QUEUE_LIMIT = 1024 * 1024
-LARGEST_SIDE = 2000
+LARGEST_SIDE = 2000  # A terminal that reports more rows or columns is not believed.
 SMALLEST_WITH_BANNER = 3  # A scroll region needs two rows.
 TITLE_CELLS = 60
 
-SAVE = "\x1b7"
-RESTORE = "\x1b8"
-FULL_REGION = f"{SAVE}\x1b[r{RESTORE}"
-PLAIN_TEXT = "\x1b[?6l\x1b(B\x0f\x1b[m"
-RESTING_PEN = "\x1b[4l\x1b(B\x0f\x1b[m"
-PUSH_TITLE = b"\x1b[22;2t"
+RESET_REGION = "\x1b[r"  # DECSTBM with no rows. It also moves the cursor home.
+FULL_REGION = SAVE + RESET_REGION + RESTORE
+TO_THE_BOTTOM = cursor_down(2000)
+INDEX = "\x1bD"  # IND: one row down, scrolling if need be, in the same column
+ASCII_LETTERS = "\x1b(B" + SHIFT_IN  # It ends the line-drawing character set.
+PLAIN_TEXT = set_mode(ORIGIN_MODE, False) + ASCII_LETTERS + PLAIN_STYLE
+RESTING_PEN = "\x1b[4l" + ASCII_LETTERS + PLAIN_STYLE  # The first switches IRM, inserting, off.
+OSC = b"\x1b]"
+BEL = b"\x07"
+SET_TITLES = (b"\x1b]0;", b"\x1b]2;")  # OSC 0 sets the icon's name too.
+PUSH_TITLE = b"\x1b[22;2t"  # XTWINOPS
 POP_TITLE = b"\x1b]2;\x07\x1b[23;2t"  # A terminal with no stack is left with its default title.
 SYNC_END = b"\x1b[?2026l"  # It ends a frame.
-ASK_POSITION = b"\x1b[6n"
-STATUS_QUERY = b"\x1b]7501;?"
-TMUX_PASSTHROUGH = b"\x1bPtmux;"
-RESTORES = (b"\x1b8", b"\x1b[u")
+ASK_POSITION = b"\x1b[6n"  # DSR 6
+STATUS_QUERY = b"\x1b]7501;?"  # "Do you take reports by OSC 7501?" The answer repeats it.
+TMUX_PASSTHROUGH = b"\x1bPtmux;"  # A DCS that tmux hands to the terminal outside it.
+SAVES = (b"\x1b7", b"\x1b[s")  # DECSC and SCOSC
+RESTORES = (b"\x1b8", b"\x1b[u")  # DECRC and SCORC
+FULL_RESET = b"\x1bc"  # RIS
+SOFT_RESET = b"\x1b[!p"  # DECSTR
 # Kitty's flag 1 tells Shift+Enter from Enter, and flag 4 gives the Latin key on other layouts.
 OVERLAY_KEY_FLAGS = "\x1b[>5u"
-OVERLAY_MODES = (1002, 1006, PASTE_MODE)
-HIDE_IMAGES = "\x1b_Ga=d,d=a,q=2\x1b\\"
+OVERLAY_MODES = (1002, 1006, PASTE_MODE)  # The first two report the mouse's buttons and drags.
+KITTY_GRAPHICS = b"\x1b_G"
+HIDE_IMAGES = "\x1b_Ga=d,d=a,q=2\x1b\\"  # in that protocol
 
 # Sequences that draw nothing and must not wait for an overlay to close.
 URGENT = (
+    # Queries: DA, kitty's key flags, DSR, DECRQM, XTVERSION, XTQMODKEYS, XTWINOPS, XTSMGRAPHICS
     rb"\x1b(?:\[(?:[>=]?0?c|\?u|\??\d+n|\??\d+\$p|>0?q|\?4m|1[1345689]t|\?[\d;]+S)"
+    # OSC: a title, progress, the clipboard, a notification, a status report, a query for a colour
     rb"|\](?:(?:[012]|9|52|99|777|7501);[^\x07\x1b]*|[\d;]+\?[\d;?]*)(?:\x07|\x1b\\)"
+    # XTGETTCAP, DECRQSS, and the query of kitty's graphics
     rb"|(?:P[+$]q|_G[^\x1b;]*a=q)[^\x1b]*\x1b\\)"
 )
+# CUP, HVP, VPA, DECSTBM, DSR 6 and the alternate screen: the region must be set before any of them.
 NAMES_A_ROW = rb"\x1b\[(?:[\d;]*[Hfdr]|6n|\?(?:1049|1047|47)h)"
-FORGETS_THE_WRAP = rb"\r|\x1b\[[\d;]*H"
+FORGETS_THE_WRAP = rb"\r|\x1b\[[\d;]*H"  # CR and CUP. After these no wrap is pending.
+# XTWINOPS: 4 is the size in pixels, 8 and 9 are sizes in cells, and 48 has both.
+SIZE_REPORT = rb"\x1b\[(48|[489]);([\d;]+)t"
 
 
 class Size(NamedTuple):
+    """A terminal's size, as the kernel stores it."""
+
     rows: int
     columns: int
     x_pixels: int = 0
@@ -1674,7 +1997,7 @@ class Size(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """How the terminal is shared out."""
+    """How the terminal's rows are divided between the agent and our bottom row."""
 
     reported: Size
     terminal: Size  # the same, unless that is absurd
@@ -1687,6 +2010,10 @@ class Geometry(NamedTuple):
 
 
 def share_out(reported: Size, wants_row: bool) -> Geometry:
+    """Divides a terminal of this size.
+
+    One that is tiny, or of unknown size, gets no row of ours.
+    """
     is_known = 0 < reported.rows <= LARGEST_SIDE and 0 < reported.columns <= LARGEST_SIDE
     if not is_known:
         return Geometry(reported, Size(24, 80), Size(24, 80), reported)
@@ -1698,7 +2025,7 @@ def share_out(reported: Size, wants_row: bool) -> Geometry:
 
 
 def numbers_above(limit: int) -> str:
-    """A pattern for the decimal numbers greater than limit."""
+    """Returns a regular expression for the decimal numbers greater than limit."""
     digits = str(limit)
     same_length = [
         digits[:index] + f"[{int(digit) + 1}-9]" + r"\d" * (len(digits) - index - 1)
@@ -1710,7 +2037,7 @@ def numbers_above(limit: int) -> str:
 
 @functools.lru_cache(maxsize=8)
 def watched_sequences(rows: int) -> re.Pattern[bytes]:
-    """All that must be seen as it passes. It is the only step that every byte of output takes."""
+    """Returns the pattern of all that OutputFilter must see. Every byte of output meets it."""
     # Most of the traffic is ruled out first: colours, moves, the edges of frames. Each repeat or
     # option costs the matcher a step, so the commonest have as few as can be.
     harmless = ["0m", "[34]8;[25];"]
@@ -1721,23 +2048,29 @@ def watched_sequences(rows: int) -> re.Pattern[bytes]:
         (
             rf"\x1b(?!\[(?:{'|'.join(harmless)}))"
             r"(?:\[(?:"
+            # CUP, HVP and VPA to a row below the agent's last
             rf"(?:{numbers_above(rows)})(?:;\d*)?[Hfd]"
+            # DECSTBM, ED, VPR, DSR 6, SCOSC and SCORC, DECSTR, DECSCUSR
             r"|\d*(?:;\d*)?r|[02]?J|\d*e|6n|[su]|!p|\d? q"
+            # DECSET and DECRST, DECSED, kitty's key flags, XTMODKEYS
             r"|\?(?:[\d;]+[hl]|[02]?J)|[<>=][\d;]*u|>4(?:;\d*)?m)"
+            # OSC: a title, a status report, progress, the start of a shell's prompt
             r"|\](?:[02];|7501;|9;4;|133;A)[^\x07\x1b]*(?:\x07|\x1b\\)"
+            # A status report that is wrapped for tmux
             r"|Ptmux;\x1b\x1b\]7501;[^\x07\x1b]*\x1b\x1b\\\x1b\\"
+            # DECSC, DECRC, RIS, DECKPAM, DECKPNM
             r"|[78c=>])"
         ).encode()
     )
 
 
 def make_room(rows_below: int) -> str:
-    """Scrolls only if the agent's text reaches the last row."""
-    return "\x1bD" * (rows_below + 1) + f"\x1b[{rows_below + 1}A"
+    """Returns sequences that free a row below the agent's text, scrolling only if they must."""
+    return INDEX * (rows_below + 1) + cursor_up(rows_below + 1)
 
 
 class CursorSlot:
-    """Owns the question of whose cursor is in the terminal's one slot for a saved one.
+    """Keeps track of whose cursor is saved in the terminal, which has only one slot for that.
 
     We draw between ESC 7 and ESC 8, which needs no mirror and so works in a flood. Once the agent
     saves its cursor there, we leave the slot alone, and find the way back from the mirror.
@@ -1753,28 +2086,31 @@ class CursorSlot:
         self.is_ours = False
 
     def free(self) -> None:
-        """The rows have moved under what the agent saved, or it has no more use for it."""
+        """Records that the agent's saved cursor is of no more use, as after the rows have moved."""
         self.is_the_agents = False
 
     def take(self) -> None:
+        """Records that we have saved our cursor there, over whatever the agent had saved."""
         self.is_the_agents = False
         self.is_ours = True
 
     def restore_for_agent(self) -> str:
+        """Returns what stands in for the agent's DECRC, after we have used the slot."""
         self.is_ours = False
         return self._mirror.current().cursor() + SAVE
 
     def aside(self, text: str) -> str:
-        """Writes text elsewhere, and puts the cursor back."""
+        """Returns text wrapped in sequences that put the cursor back afterwards."""
         if self.is_the_agents:
             screen = self._mirror.current()
-            return text + (screen.cursor() if screen.is_placed else screen.cursor_from_saved())
+            way_back = screen.cursor() if screen.is_placed else screen.cursor_from_saved()
+            return text + way_back
         self.take()
         return SAVE + text + RESTORE
 
 
 class Canvas(NamedTuple):
-    """What the three parts of the display share."""
+    """What OutputFilter, BannerRow and Cover share."""
 
     painter: Painter
     mirror: Mirror
@@ -1783,9 +2119,10 @@ class Canvas(NamedTuple):
 
 
 class BannerRow:
-    """Owns the terminal's last row, and the scroll region that keeps the agent off it.
+    """Draws the terminal's last row, and sets the scroll region that keeps the agent off it.
 
-    Where no row is reserved, it borrows the agent's last one. Its methods give text to write.
+    Where no row is reserved, as under --no-banner, it borrows the agent's last row while the user
+    types a line. Its methods write nothing, but return the text to write.
     """
 
     def __init__(self, canvas: Canvas, geometry: Geometry) -> None:
@@ -1798,6 +2135,7 @@ class BannerRow:
         self._wanted_row: Row | None = None
 
     def want(self, row: Row) -> None:
+        """Sets what the row should show. draw then shows it."""
         if row != self._wanted_row:
             self._wanted_row = row
             room = self.geometry.terminal.columns - 1  # The last cell would leave a wrap pending.
@@ -1815,28 +2153,33 @@ class BannerRow:
     # ---- The region
 
     def note_region(self, top: int = 0, bottom: int = 0) -> None:
+        """Records the scroll region that the agent has asked for."""
         self.region = region_of(top, bottom, self.geometry.agent.rows) or self.region
 
     def _set_region(self) -> str:
         top, bottom = self.region
-        return f"\x1b[{top + 1};{bottom + 1}r"
+        return f"{CSI}{top + 1};{bottom + 1}{SET_REGION}"
 
     def renew_region_after(self, sequence: str) -> str:
+        """Wraps a sequence that resets the scroll region, so that ours is set again."""
         self._slot.free()
         if not self.geometry.reserves_a_row:
             return sequence
         return self.blank() + sequence + self._slot.aside(self._set_region())
 
     def reserve(self, rows_below: int | None = None) -> str:
+        """Frees the last row and sets the scroll region, unless that is done."""
         if self.has_region or not self.geometry.reserves_a_row:
             return ""
         screen = self._mirror.current()
         self.has_region = True
         self._slot.free()
-        room = make_room(self._rows_below(screen) if rows_below is None else rows_below)
-        return room + self._slot.aside(self._set_region()) + screen.rewrap()
+        if rows_below is None:
+            rows_below = self._rows_below(screen)
+        return make_room(rows_below) + self._slot.aside(self._set_region()) + screen.rewrap()
 
     def release(self) -> str:
+        """Erases the row, and lets the whole screen scroll again."""
         self._slot.free()
         self.has_region = False
         return self.blank() + (FULL_REGION if self.geometry.reserves_a_row else "")
@@ -1850,13 +2193,16 @@ class BannerRow:
     # ---- Resizing
 
     def resize(self, geometry: Geometry, is_silent: bool) -> str:
-        """The size may be out of date already, so nothing that this gives names a row."""
+        """Adapts to a new size. That may be out of date already, so no sequence here names a row.
+
+        is_silent says that none of the agent's lines can still be on its way to the terminal.
+        """
         screen = self._mirror.current()
         old = self.geometry
         self.geometry = geometry
         self._wanted_row = None
         self._slot.free()
-        text = self._slot.aside("\x1b[r") if self.has_region else ""
+        text = self._slot.aside(RESET_REGION) if self.has_region else ""
         self.has_region = False
         if self.shown:
             text += self._erase_after_resize(screen, old, is_silent)
@@ -1870,27 +2216,32 @@ class BannerRow:
         return text
 
     def _erase_after_resize(self, screen: Screen, old: Geometry, is_silent: bool) -> str:
+        """Erases the old banner, which the terminal has moved or wrapped along with the text.
+
+        We do not know its row any more, only that it lies below all of the agent's text.
+        """
         below = self._rows_below(screen)
-        rewrapped = max(0, below - (screen.used_rows() - 1 - screen.y))
+        rewrapped = max(0, below - (screen.used_rows() - 1 - screen.y))  # rows gained by that text
         shown_width = width(without_sequences(self.shown))
         self.shown = ""
         if not old.reserves_a_row and screen.used_rows() == screen.rows:
             # It was the agent's row, which the agent now draws anew.
-            return self._slot.aside(f"\x1b[{LARGEST_SIDE}B\r\x1b[m\x1b[K")
+            return self._slot.aside(f"{TO_THE_BOTTOM}\r{PLAIN_STYLE}{ERASE_TO_END_OF_ROW}")
         text = ""
+        erase_below = f"\r{PLAIN_STYLE}{ERASE_TO_END_OF_SCREEN}"
         rows, columns = self.geometry.terminal[:2]
-        wrapped = 0 if self._modes.alternate else (shown_width - 1) // columns
+        wrapped = 0 if self._modes.alternate else (shown_width - 1) // columns  # and by the banner
         if wrapped and self._painter.is_vs_code and rows >= old.terminal.rows:
-            # It moves the cursor down for each row that wraps, even for one below the cursor.
-            text += f"\x1b[{wrapped}A" if is_silent else "\x1b[K"
+            # VS Code moves the cursor down for each row that wraps, even for one below the cursor.
+            text += cursor_up(wrapped) if is_silent else ERASE_TO_END_OF_ROW
         if is_silent and self._painter.is_kitty and not self._modes.alternate:
             scrolled = old.terminal.rows - rows + wrapped + rewrapped
             text += self._undo_kittys_scroll(screen, scrolled, wrapped, below)
         if is_silent and rewrapped and rows == old.terminal.rows:
             # Some terminals move the cursor as text below it wraps, but the banner stays last.
-            upwards = f"\x1b[{wrapped}A" if wrapped and self._painter.is_vs_code else ""
-            text += self._slot.aside(f"\x1b[{LARGEST_SIDE}B{upwards}\r\x1b[m\x1b[J")
-        return text + make_room(below) + self._slot.aside(f"\x1b[{below + 1}B\r\x1b[m\x1b[J")
+            upwards = cursor_up(wrapped) if wrapped and self._painter.is_vs_code else ""
+            text += self._slot.aside(TO_THE_BOTTOM + upwards + erase_below)
+        return text + make_room(below) + self._slot.aside(cursor_down(below + 1) + erase_below)
 
     @staticmethod
     def _undo_kittys_scroll(screen: Screen, scrolled: int, wrapped: int, below: int) -> str:
@@ -1899,21 +2250,27 @@ class BannerRow:
             return ""
         spare = screen.rows - screen.used_rows() + wrapped
         back = min(spare, scrolled)
-        unscroll = f"\x1b[{back}+T" if back else ""
-        return f"{unscroll}\x1b[{LARGEST_SIDE}B\x1b[{below + 1 + spare - back}A"
+        unscroll = f"{CSI}{back}+T" if back else ""  # kitty's own: it takes rows from scrollback.
+        return unscroll + TO_THE_BOTTOM + cursor_up(below + 1 + spare - back)
 
     def protect_line(self, text: bytes) -> bytes:
-        """A resize drops our region before we hear of it, and the next line meets the banner."""
+        """Returns text with an erase after its first line feed, if the cursor is on the last row.
+
+        A resize drops our region before we hear of it, and the next line would land on the banner.
+        """
         if self._mirror.behind > REPAIR_LAG_LIMIT or not self.shown or b"\n" not in text:
             return text
         screen = self._mirror.current()
         is_at_bottom = screen.y == screen.bottom == screen.rows - 1
         if not is_at_bottom:
             return text
-        text = text.replace(b"\n", b"\n\x1b[K", 1)
+        erase = ERASE_TO_END_OF_ROW.encode()
+        text = text.replace(b"\n", b"\n" + erase, 1)
         # In VS Code the cursor itself can land on the banner. On a blank row this erases nothing.
         may_be_on_banner = self._painter.is_vs_code and not screen.line(screen.y).strip()
-        return b"\x1b[K" + text if may_be_on_banner and screen.x == 0 else text
+        if may_be_on_banner and screen.x == 0:
+            return erase + text
+        return text
 
     # ---- Drawing
 
@@ -1925,15 +2282,16 @@ class BannerRow:
         return fresh_row(self.geometry.terminal.rows - 1) + text
 
     def blank(self) -> str:
-        """Erasing or scrolling the screen can copy it to scrollback, so the banner goes first."""
+        """Erases the row. A screen that is cleared may be copied to scrollback, banner and all."""
         if self.is_borrowed:
             return self.draw(self._mirror.current(), is_blank=True)
         return self._slot.aside(PLAIN_TEXT + self._row("")) if self.shown else ""
 
     def draw(self, screen: Screen | None, is_blank: bool = False) -> str:
-        """With no screen, the caller has made sure that no wrap is pending."""
+        """Draws the row. Without a screen, the caller must be sure that no wrap is pending."""
         unlink = change_pen(screen.pen, "") if screen else ""
-        frame = self._slot.aside(PLAIN_TEXT + unlink + self._row("" if is_blank else self.wanted))
+        row = self._row("" if is_blank else self.wanted)
+        frame = self._slot.aside(PLAIN_TEXT + unlink + row)
         if screen and screen.overshot and self.geometry.reserves_a_row:
             # Below the agent's own region nothing stops its cursor, so it has been on our row.
             screen.note_repair()
@@ -1942,24 +2300,30 @@ class BannerRow:
             frame += screen.cursor()
         elif screen:
             frame += screen.rewrap()
-            frame += change_pen("", screen.pen) if LINK_END in unlink else ""
+            if LINK_END in unlink:  # Restoring the cursor does not open the agent's link again.
+                frame += change_pen("", screen.pen)
         if self._modes.private[CURSOR_MODE]:
             frame = set_mode(CURSOR_MODE, False) + frame + set_mode(CURSOR_MODE, True)
         return frame
 
 
 class Title:
-    """Owns the window's title, which shows the lock where no row is reserved for it."""
+    """Shows the lock in the window's title, before the agent's own, where no row is reserved."""
 
     def __init__(self) -> None:
         self._agents = b""  # the last sequence by which it set one
         self._ours = ""
 
     def pass_on(self, sequence: bytes) -> bytes:
+        """Returns what to send in place of the agent's sequence that sets a title."""
         self._agents = sequence
         return self._both() if self._ours else sequence
 
     def show(self, text: str) -> bytes:
+        """Returns the sequence that shows this text of ours.
+
+        With none, the agent's title returns.
+        """
         before = self._ours
         self._ours = text
         if text == before:
@@ -1969,25 +2333,26 @@ class Title:
         return self._both() if before else PUSH_TITLE + self._both()
 
     def _both(self) -> bytes:
-        opener = self._agents[:4] or b"\x1b]2;"
-        theirs = self._agents[4:].removesuffix(b"\x07").removesuffix(ST)
-        return opener + b" | ".join(filter(None, [self._ours.encode(), theirs])) + b"\x07"
+        opener = self._agents[:4] or SET_TITLES[-1]
+        theirs = self._agents[4:].removesuffix(BEL).removesuffix(ST)
+        return opener + b" | ".join(filter(None, [self._ours.encode(), theirs])) + BEL
 
 
 class Outbox:
-    """Owns the bytes on their way to the agent."""
+    """The queue of bytes on their way to the agent."""
 
     def __init__(self, send: Callable[[bytearray], object]) -> None:
-        """send removes from the queue what the pty has taken."""
+        """send writes from the queue to the pty, and removes what that has taken."""
         self.waiting = bytearray()
         self._send = send
         self._is_urgent = False
 
     def hurry(self) -> None:
-        """The next bytes go at once, so that a key's echo does not wait for our bookkeeping."""
+        """Makes the next bytes go at once, so that an echo does not wait for our bookkeeping."""
         self._is_urgent = True
 
     def add(self, data: bytes) -> None:
+        """Queues bytes. They go at the next flush, unless hurry was called."""
         self.waiting += data
         if self._is_urgent:
             self.flush()
@@ -2000,7 +2365,7 @@ class Outbox:
 
 
 class OutputFilter:
-    """Owns the agent's stream. It notes what that switches, and keeps it off the reserved row."""
+    """Mends the agent's sequences that would reach our row, and notes its modes and reports."""
 
     def __init__(self, canvas: Canvas, banner: BannerRow, title: Title, to_agent: Outbox) -> None:
         _, self._mirror, self._modes, self._slot = canvas
@@ -2014,6 +2379,7 @@ class OutputFilter:
         self._is_paste_mode_forced = False
 
     def take_reports(self) -> list[bytes]:
+        """Returns and forgets the sequences that tell of the agent's state."""
         reports = self.reports
         self.reports = []
         return reports
@@ -2023,7 +2389,7 @@ class OutputFilter:
         return bool(self._modes.alternate), self._banner.region
 
     def force_paste_mode(self, is_forced: bool) -> str:
-        """Without it, a paste cannot be told from typing."""
+        """Returns the sequence that has the terminal mark pastes, though the agent did not ask."""
         is_the_agents = self._modes.private[PASTE_MODE]
         is_forced = is_forced and not is_the_agents
         if is_forced == self._is_paste_mode_forced or self.cutter.in_long_string:
@@ -2032,10 +2398,11 @@ class OutputFilter:
         return set_mode(PASTE_MODE, is_forced or is_the_agents)
 
     def rewrite(self, data: bytes, is_covered: bool, now: float) -> bytes:
-        """Takes whole sequences, feeds the mirror, and gives what the terminal should get."""
+        """Takes whole sequences, feeds the mirror, and returns what the terminal should get."""
         self._is_covered = is_covered
         layout = self.layout
         parts: list[bytes] = []
+        # Three offsets into data: how far it is in parts, has been examined, and is in the mirror.
         sent = 0
         seen = 0
         mirrored = 0
@@ -2048,7 +2415,7 @@ class OutputFilter:
                 mirrored = needed
                 layout = self.layout
             replacement = self._replace(sequence)
-            if sequence == b"\x1b8" and data.endswith(FULL_REGION.encode(), 0, seen):
+            if sequence in RESTORES and data.endswith(FULL_REGION.encode(), 0, seen):
                 self._slot.free()  # Claude saves its cursor only to reset the region.
             if replacement != sequence:
                 parts += data[sent : found.start()], replacement
@@ -2058,8 +2425,9 @@ class OutputFilter:
         return b"".join([*parts, data[sent:]]) if parts else data
 
     def _needs_the_mirror_up_to(self, found: re.Match[bytes]) -> int | None:
+        """Returns how far the mirror must be fed before this sequence is handled, if at all."""
         sequence = found[0]
-        if sequence.endswith(b"J") and self._slot.is_the_agents:
+        if sequence.endswith(ERASE_IN_DISPLAY.encode()) and self._slot.is_the_agents:
             return found.start()
         is_answered_by_us = sequence == ASK_POSITION and self._is_covered
         if is_answered_by_us or (self._slot.is_ours and sequence in RESTORES):
@@ -2067,55 +2435,73 @@ class OutputFilter:
         return None
 
     def _replace(self, sequence: bytes) -> bytes:
+        """Notes one watched sequence, and returns what to send in its place."""
         if sequence.startswith(TMUX_PASSTHROUGH):
             # Kimi wraps its reports for the terminal outside tmux, which doubles each ESC.
             inner = sequence.removeprefix(TMUX_PASSTHROUGH).removesuffix(ST)
             self.reports.append(inner.replace(ESC + ESC, ESC))
             return sequence
-        if not sequence.startswith(b"\x1b]"):
-            text = sequence.decode()
-            return self._replace_control(text, text[2:-1], text[-1]).encode()
+        if not sequence.startswith(OSC):
+            return self._replace_control(sequence)
         if sequence.startswith(STATUS_QUERY):
             self._to_agent.add(sequence)
             return sequence
         self.reports.append(sequence)
-        is_title = sequence.startswith((b"\x1b]0;", b"\x1b]2;"))
-        return self._title.pass_on(sequence) if is_title else sequence
-
-    def _replace_control(self, sequence: str, fields: str, final: str) -> str:
-        if final in "hl":
-            return self._switch_modes(sequence, parameters(fields[1:]), final == "h")
-        if final == "J":
-            return self._banner.blank() + sequence
-        if final in "Hfder":
-            return self._keep_off_our_row(sequence, fields, final)
-        if final in "cp":
-            return self._reset(sequence, is_full=final == "c")
-        if final == "n" and self._is_covered:
-            self._to_agent.add(b"\x1b[%d;%dR" % self._mirror.current().position())
-            return ""
-        if final == "n":
-            self._position_queries += 1
-        elif final in "7s":
-            self._slot.note_agents_save()
-        elif sequence.encode() not in RESTORES:
-            self._modes.note(sequence.encode())
-        elif self._slot.is_ours:
-            return self._slot.restore_for_agent()
+        if sequence.startswith(SET_TITLES):
+            return self._title.pass_on(sequence)
         return sequence
 
+    def _replace_control(self, sequence: bytes) -> bytes:
+        """Handles the sequences that have no parameter, and hands the others on."""
+        if sequence == ASK_POSITION:
+            return self._ask_position()
+        if sequence in (FULL_RESET, SOFT_RESET):
+            return self._reset(sequence)
+        if sequence in SAVES:
+            self._slot.note_agents_save()
+            return sequence
+        if sequence in RESTORES and self._slot.is_ours:
+            return self._slot.restore_for_agent().encode()
+        if sequence in RESTORES:
+            return sequence
+        return self._replace_by_final(sequence.decode()).encode()
+
+    def _replace_by_final(self, sequence: str) -> str:
+        fields = sequence[2:-1]
+        final = sequence[-1]
+        if final in (SET_MODE, RESET_MODE):
+            return self._switch_modes(sequence, parameters(fields[1:]), final == SET_MODE)
+        if final == ERASE_IN_DISPLAY:
+            return self._banner.blank() + sequence
+        if final in (*MOVE_TO_CELL, MOVE_TO_ROW, MOVE_DOWN_FREELY, SET_REGION):
+            return self._keep_off_our_row(sequence, fields, final)
+        self._modes.note(sequence.encode())
+        return sequence
+
+    def _ask_position(self) -> bytes:
+        """Under an overlay the terminal's cursor is ours, so we answer from the mirror."""
+        if self._is_covered:
+            self._to_agent.add(b"\x1b[%d;%dR" % self._mirror.current().position())  # CPR
+            return b""
+        self._position_queries += 1
+        return ASK_POSITION
+
     def _keep_off_our_row(self, sequence: str, fields: str, final: str) -> str:
+        """Returns a move or a scroll region, cut back to the agent's last row."""
         rows = self._banner.geometry.agent.rows
         first, second = parameters(fields, 2)[:2]
-        if final == "r":
+        if final == SET_REGION:
             self._banner.note_region(first, second)
         if not self._banner.geometry.reserves_a_row:
             return sequence
-        if final == "e":
-            return f"\x1b[{fields}B"  # Unlike that one, this move stops at the region's edge.
-        if final == "r":
-            return sequence if 0 < second <= rows else f"\x1b[{first or 1};{rows}r"
-        return f"\x1b[{rows}{sequence[2:].lstrip('0123456789')}" if first > rows else sequence
+        if final == MOVE_DOWN_FREELY:
+            return f"{CSI}{fields}B"  # VPR ignores the scroll region, so we send CUD.
+        if final == SET_REGION and not 0 < second <= rows:
+            return f"{CSI}{first or 1};{rows}{SET_REGION}"
+        if final != SET_REGION and first > rows:
+            after_the_row = sequence.removeprefix(CSI).lstrip("0123456789")
+            return f"{CSI}{rows}{after_the_row}"
+        return sequence
 
     def _switch_modes(self, sequence: str, modes: list[int], on: bool) -> str:
         for mode in modes:
@@ -2127,18 +2513,18 @@ class OutputFilter:
                 sequence = self._banner.renew_region_after(sequence)
         return sequence
 
-    def _reset(self, sequence: str, is_full: bool) -> str:
+    def _reset(self, sequence: bytes) -> bytes:
         self._banner.note_region()
-        if is_full:
+        if sequence == FULL_RESET:
             self._modes.reset()
             self._is_paste_mode_forced = False
-            self.reports.append(sequence.encode())
-        return self._banner.renew_region_after(sequence)
+            self.reports.append(sequence)
+        return self._banner.renew_region_after(sequence.decode()).encode()
 
     # ---- The terminal's answers
 
     def adapt(self, event: Event) -> Event | None:
-        """A reply or a mouse report as the agent should see it, or None if it should not."""
+        """Fits a reply or a mouse report to the agent's shorter screen. None drops it."""
         if event.kind is Kind.MOUSE:
             return self._adapt_mouse(event)
         if event.name == "position":
@@ -2147,7 +2533,7 @@ class OutputFilter:
             self._position_queries -= 1
         elif event.raw.startswith(STATUS_QUERY):
             return None  # The agent has had our answer.
-        elif found := re.fullmatch(rb"\x1b\[(48|[489]);([\d;]+)t", event.raw):
+        elif found := re.fullmatch(SIZE_REPORT, event.raw):
             return event._replace(raw=self._adapt_size(found))
         return event
 
@@ -2157,7 +2543,7 @@ class OutputFilter:
             return event
         if event.name in ("press", "button"):
             return None
-        if event.raw.startswith(b"\x1b[M"):
+        if LEGACY_MOUSE.match(event.raw):
             return event._replace(raw=event.raw[:-1] + bytes([rows + LEGACY_MOUSE_OFFSET]))
         return event._replace(raw=re.sub(rb"\d+(?=[Mm])", b"%d" % rows, event.raw))
 
@@ -2175,12 +2561,13 @@ class OutputFilter:
 
 
 def swap_modes(old: Iterable[int], new: Iterable[int]) -> str:
+    """Returns the sequences that switch the old modes off, and the new ones on."""
     off = [set_mode(mode, False) for mode in old]
     return "".join(off + [set_mode(mode, True) for mode in new])
 
 
 class Cover:
-    """Owns the screen while an overlay shows. It holds the agent's output back, and replays it."""
+    """Shows an overlay. Meanwhile it holds the agent's output back, and replays that afterwards."""
 
     def __init__(self, canvas: Canvas, banner: BannerRow) -> None:
         self._painter, self._mirror, self._modes, self._slot = canvas
@@ -2193,14 +2580,14 @@ class Cover:
         self._needs_repaint = False
 
     def take_repaint(self) -> bool:
-        """Whether only the agent can put its screen right. It says so once."""
+        """Returns True, once, if only the agent itself can put its screen right."""
         needs_repaint = self._needs_repaint and not self.is_on
         if needs_repaint:
             self._needs_repaint = False
         return needs_repaint
 
     def _put_on(self) -> str:
-        """Notes how to get back to this moment. From there, a replay makes everything exact."""
+        """Switches to the overlay, and notes how to get back. From there, the replay is exact."""
         screen = self._mirror.current()
         private = self._modes.private
         text = self._banner.blank()
@@ -2210,12 +2597,13 @@ class Cover:
             back = set_mode(SAVING_ALTERNATE_MODE, False) + screen.rewrap() + screen.charsets()
         else:
             # Erasing a row leaves an image on it, and only the agent can place that again.
-            text += HIDE_IMAGES if self._has_images else ""
+            if self._has_images:
+                text += HIDE_IMAGES
             last_row = fresh_row(self._banner.geometry.terminal.rows - 1)
             back = last_row + screen.redraw() + screen.cursor()
             self._needs_repaint |= screen.stale or self._has_images
         theirs = [mode for mode in (*MOUSE_MODES, PASTE_MODE) if private[mode]]
-        self._way_back = "\x1b[<u" + swap_modes(OVERLAY_MODES, theirs) + back
+        self._way_back = pop_key_flags(1) + swap_modes(OVERLAY_MODES, theirs) + back
         self._way_back += set_mode(CURSOR_MODE, private[CURSOR_MODE])
         self.is_on = True
         self._painted = []
@@ -2223,6 +2611,7 @@ class Cover:
         return text + swap_modes(theirs, OVERLAY_MODES)
 
     def take_off(self, is_mid_string: bool) -> bytes:
+        """Returns what removes the overlay, and then all output that was held back."""
         self.is_on = False
         data = (set_mode(SYNC_MODE, True) + self._way_back).encode(errors="replace") + self._replay
         self._replay = bytearray()
@@ -2231,8 +2620,11 @@ class Cover:
         return data + set_mode(SYNC_MODE, self._modes.private[SYNC_MODE]).encode()
 
     def pass_on(self, data: bytes) -> bytes:
-        """While an overlay shows, it gives only the part that cannot wait."""
-        if b"_" in data and b"\x1b_G" in data:
+        """Returns the part of the output that goes to the terminal now.
+
+        Under an overlay, little does.
+        """
+        if b"_" in data and KITTY_GRAPHICS in data:  # One byte is far quicker to look for.
             self._has_images = True
         if not self.is_on:
             return data
@@ -2245,7 +2637,13 @@ class Cover:
         return len(self._replay) > REPLAY_LIMIT
 
     def paint(self, overlay: Frame) -> str:
-        opening = set_mode(SYNC_MODE, True) + ("" if self.is_on else self._put_on())
+        """Returns what draws the overlay, with the agent's last rows below it.
+
+        Only changed rows go.
+        """
+        opening = set_mode(SYNC_MODE, True)
+        if not self.is_on:
+            opening += self._put_on()
         screen = self._mirror.current()
         rows = [self._painter.render(row, screen.columns) for row in overlay.rows[: screen.rows]]
         # The agent's editor is at the end of its output, which may be high on the screen.
@@ -2264,12 +2662,12 @@ class Cover:
             opening += set_mode(CURSOR_MODE, False) + changes
         if overlay.cursor:
             y, x = overlay.cursor
-            opening += f"\x1b[{y + 1};{x + 1}H" + set_mode(CURSOR_MODE, True)
+            opening += cursor_to(y + 1, x + 1) + set_mode(CURSOR_MODE, True)
         return opening + set_mode(SYNC_MODE, False)
 
 
 class Display:
-    """Owns the bytes for the terminal, and decides when the three parts above may add to them."""
+    """Collects all bytes for the terminal, and decides when ours may go between the agent's."""
 
     def __init__(self, size: Size, painter: Painter, wants_banner: bool, to_agent: Outbox) -> None:
         self.to_terminal = bytearray()
@@ -2295,31 +2693,34 @@ class Display:
         return self._banner.geometry
 
     def takes_pastes(self) -> bool:
+        """Whether the agent has switched bracketed paste on."""
         return self.modes.private[PASTE_MODE]
 
     def write(self, text: str) -> None:
+        """Queues a sequence of our own for the terminal."""
         self.to_terminal += text.encode(errors="replace")
 
     def ring(self) -> None:
-        """It waits for the next frame, since a bell would end a string that is under way."""
-        self._owed_bell = b"\x07"
+        """Rings the bell with the next frame. Sooner, it could end a string of the agent's."""
+        self._owed_bell = BEL
 
     # ---- Taking the terminal, and giving it back
 
     def enter(self) -> None:
+        """Takes the terminal over, at the start or after a suspension."""
         self.write(self.modes.redo())
         self.mirror.current().forget_place()
         self.write(self._banner.reserve(0))
 
     def resize(self, size: Size, now: float, is_aside: bool = False) -> None:
-        """While we stand aside, the agent gets every row."""
+        """Adapts to a new size. With is_aside the agent gets every row, as for a nested wrapper."""
         self._uncover()
         geometry = share_out(size, self._wants_banner and not is_aside)
         self.write(self._banner.resize(geometry, is_silent=now > self._line_fed_at + SILENCE_S))
         self._next_frame = now + RESIZE_QUIET_S
 
     def release(self) -> None:
-        """Gives up all that is ours, and leaves the agent's modes as they are."""
+        """Returns up all that is ours, and leaves the agent's modes as they are."""
         self._uncover()
         self.force_paste_mode(False)
         self.to_terminal += self._title.show("")
@@ -2336,6 +2737,7 @@ class Display:
         self.write(RESTING_PEN)
 
     def force_paste_mode(self, is_forced: bool) -> None:
+        """Has the terminal mark pastes while the line takes the keys, to tell them from typing."""
         if not self.cover.is_on:
             self.write(self.filter.force_paste_mode(is_forced))
 
@@ -2347,6 +2749,7 @@ class Display:
     # ---- The agent's output
 
     def feed(self, data: bytes, now: float) -> None:
+        """Takes one read of the agent's output."""
         banner = self._banner
         cutter = self.filter.cutter
         if b"\n" in data:
@@ -2369,13 +2772,14 @@ class Display:
             self.write(banner.draw(self.mirror.current()))
 
     def _prepare_for(self, data: bytes, now: float) -> tuple[bytes, bytes]:
-        """What must reach the terminal before this output, and the output that is then left."""
+        """Returns what must reach the terminal before this output, and the output that is left."""
         banner = self._banner
         if banner.is_borrowed:
             return banner.blank().encode(errors="replace"), data
         if banner.geometry.reserves_a_row and not banner.has_region:
-            is_needed = re.search(NAMES_A_ROW, data)
-            return banner.reserve().encode(errors="replace") if is_needed else b"", data
+            if re.search(NAMES_A_ROW, data):
+                return banner.reserve().encode(errors="replace"), data
+            return b"", data
         if self._waiting_since is None:
             return b"", data
         if self.filter.cutter.in_long_string:
@@ -2384,7 +2788,10 @@ class Display:
         return self._slip_banner_in(data, now)
 
     def _slip_banner_in(self, data: bytes, now: float) -> tuple[bytes, bytes]:
-        """In a flood the mirror lags, so the banner goes where no wrap can be pending."""
+        """Draws our row in the middle of a flood, at a place where no wrap can be pending.
+
+        A flood never pauses, and the mirror lags too far to tell us where the cursor is.
+        """
         is_busy = self.cover.is_on or self.modes.private[SYNC_MODE] or self._slot.is_the_agents
         if is_busy or not self._banner.has_region or now < self._next_frame:
             return b"", data
@@ -2404,7 +2811,7 @@ class Display:
     def draw(
         self, row: Row, overlay: Callable[[], Frame | None] | None, now: float, title: str = ""
     ) -> None:
-        """Brings the terminal up to date, or sets the deadline at which to try again."""
+        """Shows this bottom row, overlay and title, or sets the deadline at which to try again."""
         self._banner.want(row)
         if not self.filter.cutter.in_long_string:
             self.to_terminal += self._title.show(self._painter.render([("", title)], TITLE_CELLS))
@@ -2431,9 +2838,11 @@ class Display:
 
     def _note_frame(self, now: float) -> None:
         self._waiting_since = None
-        self._next_frame = now + (OVERLAY_FRAME_EVERY_S if self.cover.is_on else FRAME_EVERY_S)
+        interval_s = OVERLAY_FRAME_EVERY_S if self.cover.is_on else FRAME_EVERY_S
+        self._next_frame = now + interval_s
 
     def _may_draw(self, now: float) -> bool:
+        """Whether a frame of ours may go now. It waits, for a while, for the agent's own frame."""
         if now < self._next_frame:
             return False
         is_mid_frame = self.modes.private[SYNC_MODE] and not self.cover.is_on
@@ -2443,7 +2852,7 @@ class Display:
         return now >= (self._waiting_since or 0.0) + FRAME_PATIENCE_S
 
     def deadline(self, now: float) -> float | None:
-        """When to call draw again."""
+        """Returns when to call draw again, if anything waits to be drawn."""
         if self._waiting_since is None:
             return None
         if self._next_frame > now:
@@ -2452,10 +2861,24 @@ class Display:
 
 
 # ==== Jobs ========================================================================================
-# Work of many steps is a coroutine that awaits conditions, and the loop resumes it. Other
-# processes appear here as buffers, which System fills and empties.
+# Work that has to wait, without threads and without asyncio, which is slow to import.
+#
+# A job is a coroutine, and all that it ever awaits is an Until: a condition, with a timeout or
+# none. Nothing notifies a job. After each turn, the loop calls Jobs.run, which tests the condition
+# of every waiting job and resumes those that hold. So a condition must be cheap, and nothing polls:
+# while no byte moves and no timeout is due, the loop sleeps.
+#
+# For example, run_program starts git, and awaits Until(lambda: process.status is not None). The
+# loop goes on relaying keys. When git exits, SIGCHLD wakes the loop, which stores the status and
+# calls Jobs.run. The condition now holds, so run_program goes on from its await.
+#
+# Only one job runs at a time, and it runs until its next await, so state needs no locks between
+# awaits. Long work awaits next_turn() between slices, so that keys and output never wait for it.
+#
+# A job does no I/O with other processes itself. They appear here as a Pipe, a pair of buffers that
+# System fills and empties. A Link carries lines of JSON on a Pipe.
 
-LINE_LIMIT = 64 * 1024 * 1024  # of one JSON line, and of a program's output
+PIPE_LIMIT = 64 * 1024 * 1024  # bytes that a Pipe holds unread, and so of one line on a Link
 RETRY_AFTER_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 REPLY_WAIT_S = 10.0
 QUICK_REPLY_S = 2.0  # from a process that only has to be awake to answer
@@ -2482,7 +2905,7 @@ Server = Callable[["Link", Message], Job]  # of a connection, given its first li
 
 @contextlib.contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """Turns an error of the system, or another refusal, into one that begins with what."""
+    """Turns an OSError or a Refusal in the block into a Refusal whose text begins with what."""
     try:
         yield
     except (OSError, UnicodeError, Refusal) as error:
@@ -2491,7 +2914,7 @@ def refusing(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def telling(show: Callable[[str], object], opening: str = "") -> Iterator[None]:
-    """A refusal ends the block, and is shown after the opening."""
+    """Catches a Refusal in the block, and passes its text to show, after the opening."""
     try:
         yield
     except Refusal as refusal:
@@ -2502,23 +2925,25 @@ def telling(show: Callable[[str], object], opening: str = "") -> Iterator[None]:
 
 
 def text_in(message: Message, key: str) -> str:
-    """Like the two below, it reads a field from another process, which may send anything."""
+    """Returns a field that should be text, or "". Another process may send anything."""
     value = message.get(key)
     return value if isinstance(value, str) else ""
 
 
 def object_in(message: Message, key: str) -> Message:
+    """Returns a field that should be an object, or an empty one."""
     value = message.get(key)
     return value if isinstance(value, dict) else {}
 
 
 def list_in(message: Message, key: str, kind: type) -> list[Any]:
+    """Returns the items of this type in a field that should be a list."""
     value = message.get(key)
     return [item for item in value if isinstance(item, kind)] if isinstance(value, list) else []
 
 
 def as_message(record: NamedTuple) -> Message:
-    """What our own processes say to each other is a NamedTuple, named by its class."""
+    """Turns a NamedTuple into a message for another inputlock. Its "type" is the class's name."""
     fields = {
         name: as_message(value) if hasattr(value, "_fields") else value
         for name, value in record._asdict().items()
@@ -2527,7 +2952,7 @@ def as_message(record: NamedTuple) -> Message:
 
 
 def from_message(kind: type[Shape], message: Message) -> Shape:
-    """A field that is missing, or not of its default's type, gets that default."""
+    """Turns a message into a NamedTuple. A field that is missing or mistyped gets its default."""
     fields: Message = {}
     for name, default in kind._field_defaults.items():
         value = message.get(name)
@@ -2544,7 +2969,7 @@ def from_message(kind: type[Shape], message: Message) -> Shape:
 
 
 def parse_object(line: bytes | bytearray | str) -> Message:
-    """One line of JSON. What is no object gives an empty one."""
+    """Parses JSON that should be an object. Anything else returns an empty one."""
     try:
         message = json.loads(line)
     except (ValueError, RecursionError):
@@ -2556,11 +2981,12 @@ def parse_object(line: bytes | bytearray | str) -> Message:
 
 
 def earliest(*deadlines: float | None) -> float | None:
+    """Returns the first of some deadlines. None means no deadline."""
     return min([deadline for deadline in deadlines if deadline is not None], default=None)
 
 
 def next_of(now: float, *moments: float) -> float | None:
-    """The first of these that is still to come."""
+    """Returns the first of these moments that is still to come, or None."""
     return earliest(*(moment for moment in moments if moment > now))
 
 
@@ -2569,7 +2995,7 @@ def has_passed(deadline: float | None, now: float) -> bool:
 
 
 class Until:
-    """Awaiting it gives True once the condition holds, or False once the timeout has passed."""
+    """Awaiting it returns True once the condition holds, or False once the timeout has passed."""
 
     def __init__(self, condition: Callable[[], object], timeout: float | None = None) -> None:
         self.condition = condition
@@ -2595,11 +3021,13 @@ def next_turn() -> Until:
 
 
 def change_in(observe: Callable[[], object]) -> Until:
+    """Waits until observe returns something else than it does now."""
     before = observe()
     return Until(lambda: observe() != before)
 
 
 async def at_each_change(observe: Callable[[], object], react: Callable[[], Job | None]) -> None:
+    """Calls react whenever observe returns something new, and awaits the job that it returns."""
     while True:
         await change_in(observe)
         if job := react():
@@ -2610,7 +3038,7 @@ async def at_each_change(observe: Callable[[], object], react: Callable[[], Job 
 
 
 class Task:
-    """Owns one job, which can be cancelled and joined."""
+    """One running job, which can be cancelled and joined."""
 
     def __init__(self, job: Job, on_error: Callable[[], None] | None) -> None:
         self._job = job
@@ -2622,7 +3050,7 @@ class Task:
         self.deadline: float | None = 0.0
 
     def step_if_ready(self, now: float) -> bool:
-        """Says whether it took a step."""
+        """Resumes the job if what it awaits has come, and returns whether it did."""
         try:
             if self.is_done or not (self._wait.condition() or has_passed(self.deadline, now)):
                 return False
@@ -2645,12 +3073,13 @@ class Task:
         return True
 
     def cancel(self) -> None:
-        """The job goes no further than its `finally` clauses."""
+        """Ends the job. It runs nothing more but its `finally` clauses."""
         self.is_done = True
         if not getattr(self._job, "cr_running", False):
             self._job.close()
 
     def outcome(self) -> Any:
+        """Returns the job's result, or raises its Refusal."""
         if self.refusal:
             raise self.refusal
         return self._result
@@ -2659,12 +3088,13 @@ class Task:
         return Until(lambda: self.is_done)
 
     async def join(self) -> Any:
+        """Waits for the job's end, and returns its outcome."""
         await self.wait()
         return self.outcome()
 
 
 class Jobs:
-    """Owns the tasks that have not ended."""
+    """Runs the tasks that have not ended."""
 
     def __init__(self, log: Callable[[str], None]) -> None:
         self._tasks: list[Task] = []
@@ -2673,14 +3103,14 @@ class Jobs:
         self.steps = 0  # taken so far; while it stands still, no job has changed anything
 
     def start(self, job: Job, on_error: Callable[[], None] | None = None) -> Task:
-        """on_error must cancel the task. Without it, an error reaches whoever runs the loop."""
+        """Adds a job. At an error on_error is called; without one, the error reaches the loop."""
         task = Task(job, on_error)
         self._tasks.append(task)
         self.deadline = 0.0
         return task
 
     def run(self, now: float) -> bool:
-        """Resumes tasks until all are waiting, and says whether any ran."""
+        """Resumes tasks until all are waiting, and returns whether any ran."""
         steps_before = self.steps
         while stepped := [task for task in self._tasks if task.step_if_ready(now)]:
             self.steps += len(stepped)
@@ -2692,6 +3122,7 @@ class Jobs:
         return self.steps != steps_before
 
     def abandon(self) -> None:
+        """Cancels every task."""
         while self._tasks:
             with contextlib.suppress(Exception):
                 self._tasks.pop().cancel()
@@ -2699,7 +3130,7 @@ class Jobs:
 
 
 class Turnstile:
-    """Lets one job at a time through `async with`."""
+    """Lets one job at a time into an `async with` block."""
 
     def __init__(self) -> None:
         self.is_taken = False
@@ -2716,7 +3147,7 @@ class Turnstile:
 
 
 class Pipe:
-    """Owns the buffers at our end of a connection."""
+    """The two buffers at our end of a connection. System moves the bytes."""
 
     def __init__(self, closing: bool = False) -> None:
         self.incoming = bytearray()
@@ -2742,27 +3173,30 @@ class Pipe:
         return data
 
     def end_input(self) -> None:
+        """Tells the peer that no more will come, once all has been sent."""
         self.owes_end_of_input = True
 
     def close(self) -> None:
+        """Closes the connection, once all has been sent."""
         self.closing = True
 
     def abort(self) -> None:
+        """Closes the connection, and drops what has not been sent."""
         self.outgoing.clear()
         self.close()
 
     def note_received(self, data: bytes) -> None:
-        """No data is the end."""
+        """Adds what System has read. Empty data is the end of the stream."""
         self.incoming += data
         self.has_lines = self.has_lines or b"\n" in data
         self.ended = self.ended or not data
-        if len(self.incoming) > LINE_LIMIT:  # Nobody reads it, and the end is what matters.
-            del self.incoming[: LINE_LIMIT // 2]
+        if len(self.incoming) > PIPE_LIMIT:  # Nobody reads it, and the end is what matters.
+            del self.incoming[: PIPE_LIMIT // 2]
             self.overflowed = True
 
 
 class Process:
-    """Owns the streams and the exit status of a program that we started."""
+    """A program that we started: its streams, and its exit status once it has ended."""
 
     def __init__(self, pid: int, stdio: Pipe, errors: Pipe, is_contained: bool = False) -> None:
         self.pid = pid
@@ -2776,12 +3210,12 @@ class Process:
 
 
 class Link:
-    """Owns the JSON lines on a Pipe. A line that is no object, or is too long, is skipped."""
+    """Carries lines of JSON on a Pipe, and matches replies to requests. Bad lines are skipped."""
 
     def __init__(
         self, pipe: Pipe, answered: Callable[[Message], object] = lambda line: line.get("re")
     ) -> None:
-        """answered gives the id of the request to which a line is the reply, or None."""
+        """answered returns the id of the request to which a line is the reply, or None."""
         self.pipe = pipe
         self._answered = answered
         self._inbox: deque[Message] = deque()
@@ -2796,47 +3230,53 @@ class Link:
         self.pipe.close()
 
     def send(self, **message: object) -> None:
+        """Sends one message, whose fields are the keyword arguments."""
         self._send_line(json.dumps(message).encode())
 
     def _send_line(self, line: bytes) -> None:
-        if len(self.pipe.outgoing) > 2 * LINE_LIMIT:
+        if len(self.pipe.outgoing) > 2 * PIPE_LIMIT:  # The peer has stopped reading.
             self.pipe.abort()
         self.pipe.write(line + b"\n")
 
     def post(self, record: NamedTuple) -> None:
+        """Sends a NamedTuple."""
         self.send(**as_message(record))
 
     async def keep_posting(
         self, observe: Callable[[], NamedTuple], is_unsettled: Callable[[], bool] = never
     ) -> None:
-        """Now, and at each change, for as long as the link lasts. It skips unsettled values."""
+        """Sends a value now and at each change, while the link lasts.
+
+        Unsettled ones are skipped.
+        """
         while self.alive:
             self.post(observe())
             await change_in(lambda: (observe(), self.alive))
             await Until(lambda: not is_unsettled())
 
     def reply(self, request: Message, value: object = None) -> None:
-        """Refuses the request instead if the peer would skip so long a line."""
+        """Answers a request. If the peer would skip so long a line, it gets an error instead."""
         # Escapes would double the size of Japanese. Half a surrogate pair still gets one.
         text = json.dumps({"re": request.get("id"), "value": value}, ensure_ascii=False)
         line = text.encode(errors="backslashreplace")
-        if len(line) < LINE_LIMIT:
+        if len(line) < PIPE_LIMIT:
             self._send_line(line)
         else:
-            self.refuse(request, f"the answer is larger than {LINE_LIMIT >> 20} MB")
+            self.refuse(request, f"the answer is larger than {PIPE_LIMIT >> 20} MB")
 
     def refuse(self, request: Message, refusal: Notice) -> None:
+        """Answers a request with an error."""
         self.send(re=request.get("id"), error=printable(str(refusal)))
 
     async def receive(self, timeout: float | None = None) -> Message | None:
-        """The next message, or None at the end or the timeout."""
+        """Returns the next message that is no reply, or None at the end or the timeout."""
         await self._until(lambda: self._inbox, timeout)
         return self._inbox.popleft() if self._inbox else None
 
     async def exchange(
         self, request: Message, timeout: float | None, id_field: str = "id"
     ) -> Message | None:
-        """The reply as it came, or None at the end or the timeout."""
+        """Sends a request, and returns its reply as it came, or None at the end or the timeout."""
         name = str(next(self._numbers))
         self._replies[name] = None
         self.send(**request, **{id_field: name})
@@ -2847,7 +3287,10 @@ class Link:
             del self._replies[name]
 
     async def request(self, peer: str, timeout: float | None, message: Message) -> Any:
-        """For a peer that runs our own code."""
+        """Sends a request to our own code in another process.
+
+        Returns the reply's value, or refuses.
+        """
         reply = await self.exchange(message, timeout)
         if reply is None:
             raise Refusal(f"{peer} did not answer" if self.alive else f"{peer} has gone")
@@ -2873,13 +3316,16 @@ class Link:
 
 
 def closed_link() -> Link:
+    """Returns a Link that is not alive, to stand in until there is a real one."""
     return Link(Pipe(closing=True))
 
 
 # ==== Files =======================================================================================
 # Where our files live, and how they are read and written. They belong on a local disk.
 
-FILE_LIMIT = 1024 * 1024
+FILE_LIMIT = 1024 * 1024  # bytes of a file that a person writes, such as the settings
+LARGE_FILE_LIMIT = 64 * 1024 * 1024  # of any other file that is read whole
+LOG_LINE_LIMIT = 64 * 1024 * 1024  # of one line in an agent's session log
 SOCKET_PATH_LIMIT = 100  # macOS allows 104 bytes, Linux 108
 SOCKET_NAME = "socket"
 LONGEST_OWN_PATH = f"/headless-4194304-99/{SOCKET_NAME}"
@@ -2896,22 +3342,24 @@ def random_name() -> str:
 
 
 def home_path(environment: Mapping[str, str], variable: str, default: str) -> str:
-    """The folder that an XDG variable names, or its default under the home folder."""
+    """Returns the folder that an XDG variable names, or its default under the home folder."""
     folder = environment.get(variable, "")
     return folder if os.path.isabs(folder) else os.path.expanduser(f"~/{default}")
 
 
 def absolute(path: str) -> str:
+    """Like os.path.abspath, but it refuses if the working directory has been removed."""
     with refusing(f"cannot find {path}, since the working directory has gone"):
         return os.path.abspath(path)
 
 
 def as_absolute_paths(words: Iterable[str]) -> list[str]:
-    """Words that name no file stay as they are."""
+    """Makes each word that names a file absolute, and leaves the others."""
     return [absolute(word) if os.path.exists(word) else word for word in words]
 
 
 def read_file(path: str, limit: int = FILE_LIMIT) -> bytes:
+    """Reads a whole file. It refuses one that is larger than the limit."""
     with refusing(path), open(path, "rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:
@@ -2920,15 +3368,16 @@ def read_file(path: str, limit: int = FILE_LIMIT) -> bytes:
 
 
 def open_file(path: str, mode: str = "rb") -> BinaryIO:
-    """For a file too large to take in one step. The caller closes it."""
+    """Opens a file that is too large to read in one step. The caller closes it."""
     with refusing(path):
         return cast(BinaryIO, open(path, mode))
 
 
 async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tuple[Message, int]]:
-    """Each whole line of JSON between two offsets, and where it ends. It reads in slices.
+    """Yields each whole line of JSON between two offsets, with the offset of its end.
 
-    A line past the limit is never held whole, and gives OVERLONG_LINE.
+    It reads in slices, and lets the loop turn between them. A line past the limit is never held
+    whole, and yields OVERLONG_LINE.
     """
     position = start
     line_start = start
@@ -2941,8 +3390,9 @@ async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tu
             return
         for piece in io.BytesIO(data):
             position += len(piece)
-            is_overlong = position - line_start > LINE_LIMIT
-            line += b"" if is_overlong else piece
+            is_overlong = position - line_start > LOG_LINE_LIMIT
+            if not is_overlong:
+                line += piece
             if piece.endswith(b"\n"):
                 yield OVERLONG_LINE if is_overlong else parse_object(line), position
                 line = bytearray()
@@ -2951,7 +3401,7 @@ async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tu
 
 
 def create_file(path: str, data: bytes, mode: int = PRIVATE_FILE) -> None:
-    """Never over another file, and never half of one."""
+    """Writes a new file. It never overwrites one, and leaves none behind if it fails."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         with open(descriptor, "wb") as file:
@@ -2962,7 +3412,7 @@ def create_file(path: str, data: bytes, mode: int = PRIVATE_FILE) -> None:
 
 
 def create_numbered(stem: str, suffix: str, data: bytes) -> str:
-    """Writes under the first name that is free, and gives that."""
+    """Writes a new file under the first name that is free, and returns its path."""
     with refusing(f"cannot write {stem}{suffix}"):
         os.makedirs(os.path.dirname(stem), exist_ok=True)
         for path in (name + suffix for name in numbered(stem)):
@@ -2973,22 +3423,26 @@ def create_numbered(stem: str, suffix: str, data: bytes) -> str:
 
 
 def replace_file(path: str, data: bytes) -> None:
-    """Atomic, and through a symlink, which is how dotfiles are kept."""
+    """Writes a file atomically. It follows a symlink, since that is how dotfiles are kept."""
     target = os.path.realpath(path)
-    draft = f"{target}.{random_name()}.tmp"
+    temporary = f"{target}.{random_name()}.tmp"
     with refusing(f"cannot write {path}"):
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        mode = stat.S_IMODE(os.stat(target).st_mode) if os.path.exists(target) else PRIVATE_FILE
-        create_file(draft, data, mode)
-        os.replace(draft, target)
+        mode = PRIVATE_FILE
+        if os.path.exists(target):
+            mode = stat.S_IMODE(os.stat(target).st_mode)
+        create_file(temporary, data, mode)
+        os.replace(temporary, target)
 
 
 def remove_file(path: str) -> None:
+    """Removes a file, if it can."""
     with contextlib.suppress(OSError):
         os.unlink(path)
 
 
 def names_in(folder: str) -> list[str]:
+    """Returns a folder's names in order. One that cannot be read has none."""
     with contextlib.suppress(OSError):
         return sorted(os.listdir(folder))
     return []
@@ -3002,6 +3456,7 @@ def remove_folder(folder: str) -> None:
 
 
 def is_private(folder: str, create: bool = False) -> bool:
+    """Whether this is a real folder of ours, which no other user can enter."""
     try:
         if create:
             os.makedirs(folder, PRIVATE_FOLDER, exist_ok=True)
@@ -3013,7 +3468,7 @@ def is_private(folder: str, create: bool = False) -> bool:
 
 
 def lock_folder(folder: str) -> contextlib.ExitStack:
-    """Closing the result lets go. It raises BlockingIOError if another process has the lock.
+    """Locks a folder until the result is closed. Raises BlockingIOError if it is locked already.
 
     A pid means nothing in another PID namespace, so this lock is what shows that an owner lives.
     systemd's cleaner also leaves a locked folder alone.
@@ -3025,8 +3480,18 @@ def lock_folder(folder: str) -> contextlib.ExitStack:
         return held.pop_all()
 
 
+def clear_if_abandoned(folder: str) -> None:
+    """Removes the folder if nobody holds its lock, which means that its owner was killed."""
+    with contextlib.suppress(OSError), lock_folder(folder):
+        remove_folder(folder)
+
+
 class Places:
-    """Owns this process's private folder, which goes when it ends, and finds those of others."""
+    """Knows where our files go: a private folder for each running process, and the lasting state.
+
+    A private folder is named KIND-PID, and holds that process's socket. ctl finds wrappers by
+    listing them.
+    """
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         state_home = home_path(environment, "XDG_STATE_HOME", ".local/state")
@@ -3054,6 +3519,7 @@ class Places:
         return ""
 
     def root(self) -> str:
+        """Returns the first usable folder in which the private folders can lie, or refuses."""
         for root in self._roots:
             if not self._flaw_of(root):
                 return root
@@ -3061,6 +3527,7 @@ class Places:
         raise Refusal(f"no private folder for sockets: {flaws}")
 
     def claim(self, kind: str) -> None:
+        """Creates this process's private folder. kind is "wrapper", "watcher" and so on."""
         self.sockets(kind)
         stem = os.path.join(self.root(), f"{kind}-{os.getpid()}")
         self.own = next(path for path in numbered(stem) if not os.path.lexists(path))
@@ -3074,15 +3541,16 @@ class Places:
         if flaw := self._flaw_of(root):
             raise Refusal(f"{root} {flaw}")
         # It gets its name once it is locked, or another process could take it for abandoned.
-        draft = os.path.join(root, f".{random_name()}")
+        temporary = os.path.join(root, f".{random_name()}")
         with refusing(f"cannot create {self.own}"):
-            os.mkdir(draft, PRIVATE_FOLDER)
+            os.mkdir(temporary, PRIVATE_FOLDER)
             self._lock.close()
             with contextlib.suppress(OSError):  # Some file systems have no such locks.
-                self._lock = lock_folder(draft)
-            os.rename(draft, self.own)
+                self._lock = lock_folder(temporary)
+            os.rename(temporary, self.own)
 
     def release(self) -> None:
+        """Removes this process's private folder."""
         remove_folder(self.own)
 
     @property
@@ -3090,29 +3558,34 @@ class Places:
         return os.path.join(self.own, SOCKET_NAME)
 
     def scratch(self, suffix: str) -> str:
+        """Returns a new path in this process's private folder."""
         if not self.own:
             raise Refusal("there is no private folder; see inputlock --doctor")
         self.rebuild()
         return os.path.join(self.own, random_name() + suffix)
 
     def sockets(self, kind: str) -> list[str]:
-        """The sockets of those that run. Folders whose owner was killed are cleared on the way."""
+        """Returns the sockets of the running processes of this kind, and clears dead ones away."""
         folders = []
         for root in filter(is_private, filter(os.path.isabs, self._roots)):
             names = [name for name in names_in(root) if re.fullmatch(rf"{kind}-[\d-]+", name)]
             folders += [os.path.join(root, name) for name in names]
         for folder in folders:
-            with contextlib.suppress(OSError), lock_folder(folder):
-                remove_folder(folder)
+            clear_if_abandoned(folder)
         return [os.path.join(folder, SOCKET_NAME) for folder in folders if os.path.lexists(folder)]
 
     def lasting(self, *names: str) -> str:
-        """A path that outlives this run. With no usable home, it lasts as long as /tmp does."""
+        """Returns a path that outlives this run. With no usable home, it lasts as long as /tmp."""
         folder = self._state if self._has_usable_state() else self.root()
         return os.path.join(folder, *names)
 
     async def claim_text(self, text: str) -> Callable[[], None]:
-        """Waits until no other wrapper is sending this text. Gives the way to let go of it."""
+        """Waits until no other wrapper is sending this prompt.
+
+        Returns a function that ends the claim.
+
+        Some agents share one folder of logs, where only a prompt's text tells whose log it is.
+        """
         if self._texts is None:
             self._texts = open_file(self.lasting("prompts.lock"), "ab")
         place = zlib.crc32(without_spaces(text).encode(errors="replace"))
@@ -3124,7 +3597,7 @@ class Places:
             await pause(POLL_S)
 
     def _has_usable_state(self) -> bool:
-        """A backup or a manager of dotfiles may have brought it back as a link, or readable."""
+        """Creates the state folder, or makes it private again, as after a restore from a backup."""
         if not os.path.isabs(self._state):
             return False
         folder = os.path.realpath(self._state)
@@ -3137,7 +3610,7 @@ class Places:
 
 
 def owner_id(socket_path: str) -> str:
-    """The id in the name of a socket's folder: its owner's pid, made unique."""
+    """Returns the id of the wrapper that listens on this socket: its pid, made unique."""
     return os.path.basename(os.path.dirname(socket_path)).partition("-")[2]
 
 
@@ -3158,10 +3631,12 @@ JSON_STRING = r'"(?:[^"\\\n]|\\.)*"?'
 JSON_COMMENT = r"//[^\r\n]*|#[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)"
 TRAILING_COMMA = r",(?=\s*[\]}])"
 
-Check = Callable[[Any], Any]  # gives the value in its plain form, or refuses
+Check = Callable[[Any], Any]  # It returns the value in its plain form, or raises Refusal.
 
 
 def one_of(*choices: object) -> Check:
+    """Returns a check that accepts only these values."""
+
     def check(value: Any) -> Any:
         if isinstance(value, str):
             value = value.strip().lower()
@@ -3173,6 +3648,8 @@ def one_of(*choices: object) -> Check:
 
 
 def between(low: float, high: float) -> Check:
+    """Returns a check for a number in this range. If low is an int, the number must be whole."""
+
     def check(value: Any) -> Any:
         whole = isinstance(low, int)
         if whole and isinstance(value, float) and value.is_integer():
@@ -3230,6 +3707,7 @@ def check_keys(value: Any) -> list[str]:
 
 
 def check_hotkey(value: Any) -> str:
+    """Accepts a key that we can take for ourselves: one that types nothing, and has no twin."""
     name = check_key(value)
     *held, key = name.split("+")
     if key not in FUNCTION_KEYS and not set(held) - {"shift"}:
@@ -3242,6 +3720,7 @@ def check_hotkey(value: Any) -> str:
 
 
 def check_rules(value: Any) -> list[Message]:
+    """Accepts a list of the tools or events that mark a pane as blocked, each with its label."""
     if not isinstance(value, list) or not all(isinstance(rule, dict) for rule in value):
         raise Refusal('must be a list of {"name": …, "label": …}')
     names = [text_in(rule, "name") for rule in value]
@@ -3275,7 +3754,10 @@ AGENT_FIELDS: dict[str, Check] = {
 
 
 def sift_agents(value: Any) -> tuple[dict[str, Message], list[str]]:
-    """The profiles with each field that is right, and a complaint for each that is not."""
+    """Checks the user's profiles.
+
+    Returns the fields that are right, and a complaint for each other.
+    """
     if not isinstance(value, dict):
         raise Refusal("must be an object with an object for each agent")
     profiles: dict[str, Message] = {}
@@ -3304,52 +3786,66 @@ def check_agents(value: Any) -> dict[str, Message]:
 
 
 class Setting(NamedTuple):
+    """One key of the settings file: its words in the form, its default and its check."""
+
     label: str
+    help: str
     default: Any
     check: Check
-    hint: str = ""  # what the label leaves unsaid
     choices: tuple[Any, ...] = ()
 
 
-def choice(label: str, *choices: object, hint: str = "") -> Setting:
-    """The first choice is the default."""
-    return Setting(label, choices[0], one_of(*choices), hint, choices)
+def choice(label: str, help: str, *choices: object) -> Setting:
+    """A setting that has one of a few values. The first is the default."""
+    return Setting(label, help, choices[0], one_of(*choices), choices)
 
 
 def prompt_file(label: str) -> Setting:
-    return Setting(label, "", check_text, "A file that replaces this built-in prompt")
+    return Setting(label, "A file that replaces this built-in prompt", "", check_text)
 
 
 SETTINGS_BY_TOPIC = {
     "Every agent": {
-        "enabled": choice("Lock during runs", True, False),
-        "toggleKey": Setting("Unlock key", "ctrl+alt+i", check_hotkey, "It also locks again"),
-        "lockMode": choice("Keys held back", *LOCK_MODES, hint="All, or those that stop a run"),
-        "bell": choice("Ring the bell", False, True, hint="At a dialog, and when a long run ends"),
-        "relockAfterMs": Setting(
-            "Lock again after (ms)", 60000, between(0, DAY_MS), "So long without a key; 0 is never"
+        "enabled": choice(
+            "Lock during runs", "Lock the keyboard while the agent works", True, False
         ),
-        "unlockPolicy": choice("What unlocks", *POLICIES, hint="The run's end, or only the key"),
-        "allowToolExpandInWatch": choice("Expand tools while locked", False, True),
-        "agents": Setting("Profiles of agents", {}, check_agents, "Agents to add, or to change"),
-        "process.backend": choice("Program for panes", "auto", "herdr", "tmux", "off"),
+        "toggleKey": Setting(
+            "Unlock key", "The key that unlocks, and locks again", "ctrl+alt+i", check_hotkey
+        ),
+        "lockMode": choice("Keys held back", "All, or only those that stop a run", *LOCK_MODES),
+        "bell": choice("Ring the bell", "At a dialog, and when a long run ends", False, True),
+        "relockAfterMs": Setting(
+            "Lock again after (ms)", "So long without a key; 0 is never", 60000, between(0, DAY_MS)
+        ),
+        "unlockPolicy": choice("What unlocks", "The end of the run, or only the key", *POLICIES),
+        "allowToolExpandInWatch": choice(
+            "Expand tools while locked", "Let the key that expands tool output pass", False, True
+        ),
+        "agents": Setting("Profiles of agents", "Agents to add, or to change", {}, check_agents),
+        "process.backend": choice(
+            "Program for panes", "Where panes open", "auto", "herdr", "tmux", "off"
+        ),
     },
     "The side chat": {
-        "sideChatKey": Setting("Chat key", "alt+w", check_hotkey, "It shows and hides the chat"),
-        "sideChatModel": Setting("Model of the chat", "", check_text),
+        "sideChatKey": Setting(
+            "Chat key", "The key that shows and hides the side chat", "alt+w", check_hotkey
+        ),
+        "sideChatModel": Setting(
+            "Model of the chat", "If empty, it follows the main agent's", "", check_text
+        ),
         CHAT_COMMAND: Setting(
             "Program that answers",
+            "Where there is no other side chat; it reads a prompt on stdin",
             "",
             check_command,
-            "Where there is no other side chat; it reads a prompt on stdin",
         ),
         ALLOWLIST: Setting(
             "More read-only tools",
+            "Tools that the read-only chat may use; the lists of all files add up",
             ["web_search", "source_check", "fetch_content", "get_search_content"],
             check_names,
-            "The lists of all settings files add up",
         ),
-        EXCLUDED: Setting("Tools left out", [], check_names, "Tools to take off that list"),
+        EXCLUDED: Setting("Tools left out", "Tools to take off that list", [], check_names),
         "promptPack.framing": prompt_file("Prompt after the fork"),
         "promptPack.focusAnchor": prompt_file("Prompt with each question"),
         "promptPack.laneReminders.preamble": prompt_file("Prompt while read-only"),
@@ -3358,21 +3854,40 @@ SETTINGS_BY_TOPIC = {
         "promptPack.laneReminders.failedNote": prompt_file("Prompt for a failed call"),
     },
     "Pi only: processes in panes": {
-        "runtime.injectSystemPrompt": choice("Tell the model about panes", True, False),
-        "process.defaultDirection": choice("Where a pane opens", "down", "right"),
-        "process.defaultRatio": Setting("Share of a new pane", 0.35, between(0.1, 0.9)),
-        "process.readyTimeoutMs": Setting("Wait until ready (ms)", 60000, between(100, 600000)),
-        "process.defaultLifetime": choice("Lifetime of a process", "session", "persistent"),
-        "process.defaultShell": choice("Process shell", "bash", "pane", hint="pane is your shell"),
+        "runtime.injectSystemPrompt": choice(
+            "Tell the model about panes", "Tell the model when to use herdr_process", True, False
+        ),
+        "process.defaultDirection": choice(
+            "Where a pane opens", "The side of Pi on which a new pane opens", "down", "right"
+        ),
+        "process.defaultRatio": Setting(
+            "Share of a new pane", "A new pane's share of the space", 0.35, between(0.1, 0.9)
+        ),
+        "process.readyTimeoutMs": Setting(
+            "Wait until ready (ms)", "How long a start waits", 60000, between(100, 600000)
+        ),
+        "process.defaultLifetime": choice(
+            "Lifetime of a process", "Whether it ends with Pi's session", "session", "persistent"
+        ),
+        "process.defaultShell": choice(
+            "Process shell", "Run commands in bash, or in your own shell (pane)", "bash", "pane"
+        ),
     },
     "Pi only: when the pane counts as blocked": {
-        "blocked.events": Setting("Events that block", [], check_rules, "Those of extensions"),
+        "blocked.events": Setting(
+            "Events that block", "Extension events that mark the pane as blocked", [], check_rules
+        ),
         "blocked.tools": Setting(
-            "Tools that block", [{"name": "ask_user_question", "label": "question"}], check_rules
+            "Tools that block",
+            "Tools that mark the pane as blocked while they run",
+            [{"name": "ask_user_question", "label": "question"}],
+            check_rules,
         ),
     },
     "Pi only: the replaced extensions": {
-        READ_OLDER: choice("Read the extensions' files", True, False),
+        READ_OLDER: choice(
+            "Read the extensions' files", "Those of the three replaced extensions", True, False
+        ),
     },
 }
 SCHEMA = {key: setting for topic in SETTINGS_BY_TOPIC.values() for key, setting in topic.items()}
@@ -3391,12 +3906,13 @@ def blank_out(pattern: str, text: str) -> str:
 
 
 def read_json_text(path: str) -> str:
+    """Reads a file in whichever encoding JSON allows, with or without a byte order mark."""
     data = read_file(path)
     return data.decode(json.detect_encoding(data))
 
 
 def read_document(path: str) -> Message:
-    """A JSON object as people write one, with comments and trailing commas."""
+    """Reads a JSON object as people write one, with comments and trailing commas."""
     try:
         text = blank_out(TRAILING_COMMA, blank_out(JSON_COMMENT, read_json_text(path)))
         document = json.loads(text) if text.strip() else {}
@@ -3410,13 +3926,14 @@ def read_document(path: str) -> Message:
 
 
 def optional_document(*path: str) -> Message:
-    """For another program's file. One that is missing or broken gives an empty object."""
+    """Reads another program's JSON file. One that is missing or broken counts as empty."""
     with contextlib.suppress(Refusal):
         return read_document(os.path.join(*path))
     return {}
 
 
 def flatten(document: Message, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each setting of a nested document under its dotted key, such as process.backend."""
     for name, value in document.items():
         if prefix + name in GROUPS and isinstance(value, dict):
             yield from flatten(value, f"{prefix}{name}.")
@@ -3425,6 +3942,7 @@ def flatten(document: Message, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def read_layer(path: str, problems: list[str]) -> Message:
+    """Returns the valid settings of one file, and adds a message to problems for each other."""
     document = {}
     with telling(problems.append):
         document = read_document(path)
@@ -3454,9 +3972,10 @@ def store(document: Message, key: str, value: object) -> None:
 
 
 class Settings:
-    """Owns the values in force.
+    """The settings in force, and where each came from.
 
-    Later layers win: the defaults, the replaced extensions' files, our file, then overrides.
+    Later layers win: the defaults, the replaced extensions' files, our file, and then the
+    environment and the command line.
     """
 
     def __init__(
@@ -3495,6 +4014,7 @@ class Settings:
         return lock + existing("pi-better-btw/config.json", companion)
 
     def load(self) -> None:
+        """Reads all layers again. version counts the loads, so that others can notice one."""
         self.problems = []
         self.origins = {}
         self._values = {key: setting.default for key, setting in SCHEMA.items()}
@@ -3540,12 +4060,15 @@ class Settings:
         return False
 
     def save(self, changes: Message) -> str:
-        """Writes these keys, and keeps the rest. Gives the path of a copy, if comments go."""
+        """Writes these keys, and keeps the others.
+
+        Returns the path of a backup, if comments were lost.
+        """
         document = read_document(self.path) if os.path.exists(self.path) else {}
         return self._write(document, changes, keeps_a_copy=self.has_comments)
 
     def reset(self) -> str:
-        """Puts the defaults in force. Gives the path of a copy, if there was a file."""
+        """Puts the defaults in force. Returns the path of a backup, if there was a file."""
         document = {}
         with contextlib.suppress(Refusal):
             document = read_document(self.path)
@@ -3563,6 +4086,7 @@ class Settings:
 
 
 def read_prompt(path: str) -> str:
+    """Reads a file of the user's that replaces one of the side chat's prompts."""
     if not os.path.isfile(path):
         raise Refusal(f"{path}: no such file")
     data = read_file(path)
@@ -3571,7 +4095,7 @@ def read_prompt(path: str) -> str:
 
 
 class ProjectLayer:
-    """Owns a project's settings. They come with a clone, so they count once the user agrees."""
+    """A project's own settings for the side chat. They come with a clone, so the user is asked."""
 
     def __init__(self, project: str) -> None:
         self.path = os.path.join(project, PROJECT_FILE)
@@ -3591,7 +4115,10 @@ class ProjectLayer:
                 self.prompts[key] = read_prompt(path)
 
     def digest(self) -> str:
-        """Names the user's agreement on disk, so what goes into it must never change."""
+        """Returns the name of the file that stores the user's agreement.
+
+        Its input must never change.
+        """
         import hashlib  # It is slow to import.
 
         content = json.dumps([self.path, self.allowed, self.prompts])
@@ -3603,7 +4130,10 @@ class ProjectLayer:
 
 
 class Host(Protocol):
-    """The clock, the files and the settings of this run, and all that must wait or act."""
+    """What the loop lends to the other sections: the time, jobs, settings, sockets and programs.
+
+    Loop is the real one. Tests give one whose clock they move themselves.
+    """
 
     now: float
     jobs: Jobs
@@ -3614,25 +4144,37 @@ class Host(Protocol):
     def settings(self) -> Settings: ...
 
     def launch(
-        self, argv: Sequence[str], cwd: str, variables: Mapping[str, str], contained: bool = False
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        variables: Mapping[str, str],
+        contained: bool = False,
+        input_path: str = "",
     ) -> Process:
-        """variables are its environment. Nothing that a contained program starts outlives it."""
+        """variables are its environment. Nothing that a contained program starts outlives it.
 
-    def kill(self, process: Process) -> None: ...
+        Its stdin and stdout are one socket, on which Linux cannot open /dev/stdin or /dev/stdout.
+        With input_path, they are that file and a pipe.
+        """
 
-    def connect(self, path: str) -> Link: ...
+    def kill(self, process: Process) -> None:
+        """Ends a program that launch has started, and its children."""
+
+    def connect(self, path: str) -> Link:
+        """Connects to a Unix socket, or refuses."""
 
     def search(self, pattern: str, text: str) -> bool:
-        """For a pattern that a user or a model wrote. It refuses a match that runs too long."""
+        """Matches a pattern that a user or a model wrote, and refuses if that takes too long."""
 
-    def log(self, text: str) -> None: ...
+    def log(self, text: str) -> None:
+        """Adds a line to the file of --log, if there is one."""
 
     def log_error(self) -> str:
-        """Logs the traceback of the exception being handled, and gives the log's path."""
+        """Logs the traceback of the exception being handled, and returns the log's path."""
 
 
 class Feature:
-    """Owns the tasks of one part of the product. An error ends that part, and no other."""
+    """The tasks of one part of the product. An unexpected error ends that part, and no other."""
 
     def __init__(self, name: str, host: Host, notify: Callable[[str], None]) -> None:
         self.name = name
@@ -3643,6 +4185,7 @@ class Feature:
         self.failure = ""  # for the user
 
     def start(self, job: Job) -> Task:
+        """Starts a job as part of this feature. If that has failed, the job never runs."""
         task = self.host.jobs.start(job, self.fail)
         self._tasks = [other for other in self._tasks if not other.is_done]
         self._tasks.append(task)
@@ -3651,13 +4194,13 @@ class Feature:
         return task
 
     async def run(self, job: Job) -> Any:
-        """Runs a job as ours, for a caller that belongs to another feature."""
+        """Runs a job as part of this feature and awaits it, for a caller in another feature."""
         result = await self.start(job).join()
         self.require()
         return result
 
     def attempt(self, job: Job, show: Show) -> None:
-        """Starts a job that nobody waits for. It shows the notice that it gives, or its refusal."""
+        """Starts a job that nobody awaits, and shows the notice that it returns, or its refusal."""
 
         async def run() -> None:
             try:
@@ -3669,14 +4212,19 @@ class Feature:
         self.start(run())
 
     def require(self) -> None:
+        """Refuses if this feature has failed."""
         if self.failure:
             raise Refusal(self.failure)
 
     def on_failure(self, clean_up: Callable[[], object]) -> None:
+        """Registers what to clear away if this feature fails."""
         self._clean_ups.append(clean_up)
 
     def call(self, action: Callable[..., object], *arguments: object) -> Any:
-        """Gives the action's result, or None if the feature has ended, or ends by its error."""
+        """Calls a function as part of this feature.
+
+        Returns None if that has failed, or fails now.
+        """
         try:
             return None if self.failure else action(*arguments)
         except Refusal:
@@ -3686,6 +4234,7 @@ class Feature:
             return None
 
     def fail(self) -> None:
+        """Logs the exception being handled, ends the feature, and tells the user."""
         if self.failure:
             return
         self.failure = f"{self.name} failed, and is off. See {self.host.log_error()}"
@@ -3697,6 +4246,8 @@ class Feature:
 
 
 class Result(NamedTuple):
+    """How a program ended, and what it printed."""
+
     status: int
     output: str
     errors: str
@@ -3710,6 +4261,7 @@ async def run_program(
     timeout: float = REPLY_WAIT_S,
     environment: Mapping[str, str] | None = None,
 ) -> Result:
+    """Runs a program to its end without blocking the loop. It refuses at the timeout."""
     process = host.launch(argv, cwd, environment or host.environment)
     process.stdio.write(stdin)
     process.stdio.end_input()
@@ -3722,13 +4274,14 @@ async def run_program(
     if not has_ended:
         raise Refusal(f"{argv[0]} did not finish in {timeout:g} s")
     if process.stdio.overflowed:
-        raise Refusal(f"{argv[0]} printed more than {LINE_LIMIT >> 20} MB")
+        raise Refusal(f"{argv[0]} printed more than {PIPE_LIMIT >> 20} MB")
     output = os.fsdecode(bytes(process.stdio.incoming))
     errors = os.fsdecode(bytes(process.errors.incoming))
     return Result(process.status or 0, output, errors.strip())
 
 
 async def output_of(host: Host, *argv: str, **options: Any) -> str:
+    """Runs a program, and returns what it printed. It refuses if the program fails."""
     result = await run_program(host, *argv, **options)
     if result.status:
         raise Refusal(f"{argv[0]}: {result.errors or f'exit status {result.status}'}")
@@ -3768,7 +4321,7 @@ async def terminal_readers(host: Host, group: int, terminal: str) -> set[int]:
 
 
 def open_files(pid: int) -> Iterator[str]:
-    """It finds none where there is no /proc."""
+    """Yields the paths that a process has open. Where there is no /proc, it finds none."""
     for descriptor in names_in(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
             yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
@@ -3791,6 +4344,7 @@ def with_descendants(pids: Iterable[int], table: Mapping[int, tuple[int, str]]) 
 # ==== Agents ======================================================================================
 # The table of agents, and which of them a command line starts.
 
+ALL_ROWS = sys.maxsize
 PAGING = ("pageup", "pagedown")
 JUMPING = ("ctrl+home", "ctrl+end")
 STOP_KEYS = ("escape", "ctrl+c", "ctrl+d", "ctrl+z", "ctrl+\\")
@@ -3809,11 +4363,15 @@ LAUNCHERS = {
 }
 LAUNCHER_WORD = r"[-$].*|\d[\w.,-]*|.*=.*|dlx|exec|x|run"
 REMOTE_SHELLS = ("ssh", "mosh", "et", "docker", "podman", "kubectl")
-LOCAL_SHELLS = ("sh", "bash", "dash", "zsh", "fish", "tmux", "sudo", "su")
+SHELLS = ("sh", "bash", "dash", "zsh", "fish")
+LOCAL_SHELLS = (*SHELLS, "tmux", "sudo", "su")
 
 
 class PlainUses(NamedTuple):
-    """The ways to run an agent that open no interface. Each field is a list of words."""
+    """The ways to run an agent that open no interface, which we do not wrap.
+
+    Each is a list of words.
+    """
 
     subcommands: str = ""
     flags: str = ""
@@ -3851,6 +4409,8 @@ class Agent(NamedTuple):
     users_patterns: Mapping[str, str] = {}  # and the field of each
 
 
+# The comment above each pattern has real rows that it matches, from the newest tested version.
+# A " / " there separates two rows, and long rules and gaps are shortened.
 AGENTS: dict[str, Agent] = {}
 AGENTS["pi"] = Agent(
     tested="0.84.4 to 1.11.0",
@@ -3866,15 +4426,23 @@ AGENTS["pi"] = Agent(
 AGENTS["claude"] = Agent(
     tested="2.1.198 to 2.1.358",
     text_prefix=" ",
+    # "⠂ Claude Code", in 2.1.198. Later ones report by OSC 7501, and then show no spinner.
     working_title="^[◐◑⠂⠐] ",
+    # "  ⏸ manual mode on · esc to interrupt · ← for agents"
     working_screen=r"\besc to interrupt",
+    # " tab to amend · esc to cancel"
     blocked_screen=r"(?i)\besc to cancel",
     screen_rows=1,
+    # "──────── / ❯ /mod / ────────", with a no-break space after the ❯
     editor_screen=r"^─{3,}.*\n[❯!](\xa0.*)?(\n  .*)*\n─{8,}",
+    # "──────── / ❯ / ────────"
     empty_screen=r"^─{8,}.*\n❯(\xa0Press up to edit queued messages|\xa0Try \".*)?\n─{8,}",
     menu_screen=(
+        # "  -- INSERT -- ⏸ manual mode on · ← for agents"
         r"^  -- INSERT --(?![\s\S]*^─)"
+        # A last row that says what Esc does, such as " tab to amend · esc to cancel"
         r"|(?:\b[Ee]sc to (?:close|cancel|go back|clear)|Showing detailed transcript).*\Z"
+        # "  ❯ /model    Switch model /     /effort    Set the model's effort / ──────── / ❯ /mod"
         r"|^  (?:❯ /|[❯ ] \+ )\S.*\n(?:    .*\n)*─{8,}.*\n❯\xa0(?:/|.*@)\S*$"
     ),
     pass_keys=(*PAGING, *JUMPING),
@@ -3889,22 +4457,29 @@ AGENTS["claude"] = Agent(
     ),
 )
 # Codex shades its editor where it knows the terminal's colours, and otherwise rules it.
-CODEX_RULED_EDITOR = r"^─{8,}│?.*\n[›!]"
+CODEX_RULED_EDITOR = r"^─{8,}│?.*\n[›!]"  # "──────── / › Ask Codex to do anything"
+# "› Summarize recent commits /   m default · ~/project". A dialog's options begin with › too.
 CODEX_SHADED_EDITOR = (
     r"^[›!](?! \d+\. )(?![\s\S]*\benter (?:to )?(?:select|confirm|submit|continue|save))"
     r"(?: .*)?(?:\n  .*)*\Z"
 )
 AGENTS["codex"] = Agent(
     tested="0.142.5 to 0.177.4",
-    text_prefix=" ",
+    text_prefix="\\",  # 0.142.5 trims a space, and then runs the rest in a shell.
+    # "⠸ project"
     working_title="^[\u2800-\u28ff]",
+    # "[ ! ] Action Required | first task | project"
     blocked_title=r"^\[ [!.] \] Action Required",
+    # "  enter confirm · esc skip", and in 0.142.5 "  Press enter to confirm or esc to cancel"
     blocked_screen=r"(?i)\benter (to )?(confirm|submit|continue)",
     screen_rows=1,
     editor_screen=f"{CODEX_RULED_EDITOR}|{CODEX_SHADED_EDITOR}",
+    # "› Ask Codex to do anything"
     empty_screen=r"^› Ask (Codex to do anything|a follow-up question) *(│.*)?$",
     menu_screen=(
+        # "  enter select · esc back"
         r"(?: INSERT(?: · .*)?|^  enter select · esc back)\Z"
+        # "› /model  choose what model and reasoning effort to use / › /mod"
         r"|(?: · esc close .*|^› /\S+  +\S.*(?:\n  /.*)*)\n(?:─.*\n)?› (?:/|.*@)\S*$"
     ),
     pass_keys=(*PAGING, *JUMPING),
@@ -3923,9 +4498,12 @@ AGENTS["codex"] = Agent(
 AGENTS["opencode"] = Agent(
     tested="1.19.5",
     text_prefix=" ",
+    # "   ■■■■■■⬝⬝  esc interrupt    tab agents  ctrl+p commands"
     working_screen=r"^ +[■⬝]{4}| esc (again to )?interrupt",
+    # "  ┃   Allow once   Allow always   Reject    ctrl+f fullscreen  ⇆ select  enter confirm"
     blocked_screen=r"(^ +┃.*|  )\benter (confirm|submit|toggle)|⇆ select|  Allow once   Allow ",
     screen_rows=4,
+    # "  ┃ /models    Switch model    ┃", or a picker's heading, "  Commands         esc"
     menu_screen=r"^  ┃ \S.*┃$|\S {8,}esc\b(?! interrupt| again)",
     pass_keys=(*PAGING, "home", "end"),
     stop_keys=(*STOP_KEYS, "ctrl+x"),  # Ctrl+X, Q quits.
@@ -3942,13 +4520,17 @@ GEMINI_EDITOR_END = r"(?:\n[▀─]{8,})?(?:\n(?! ?[╭│╰▄✦ℹ✕]).*){0
 AGENTS["gemini"] = Agent(
     tested="0.72.0",
     text_prefix=" ",
+    # "✦ Working… (project)"
     working_title="^[✦⏲]",
+    # "✋ Action Required (project)"
     blocked_title="^✋",
-    # A scroll bar may follow a dialog's box. For a screen reader there is no box.
+    # "╰────────╯", perhaps with a scroll bar. For a screen reader: "3. No, suggest changes (esc)"
     blocked_screen=r"^ ?╰─+╯ ?[█▀▄]?$|^(\(checked\) )?\d+\. |\bEnter to (select|submit)",
     screen_rows=1,
+    # ">    Type your message or @path/to/file", for both
     editor_screen=rf"^ ?[>!*](?: .*)?(?:\n   .*)*{GEMINI_EDITOR_END}",
     empty_screen=rf"^ ?[>*] {{3,}}(?:Type your message|Press '\w+' for).*{GEMINI_EDITOR_END}",
+    # " [INSERT]    ~/project    no sandbox", or " > /mod / ▀▀▀▀▀▀▀▀ /  model   Manage model…"
     menu_screen=r"^ \[INSERT\] .*\Z|^ > (?:/|.*@)\S*\n[▀─]{8,}(?:\n.*){3,}\Z",
     pass_keys=(),
     packages=("@google/gemini-cli",),
@@ -3964,16 +4546,21 @@ AGENTS["gemini"] = Agent(
 COPILOT_EDITOR_END = r"(?:─{8,}|╹▀+)\n.*\Z"
 AGENTS["copilot"] = Agent(
     tested="1.0.102",
+    # "│ esc to dismiss · ctrl+e to expand · ctrl+y to copy answer │ / ╰────────╯"
     side_screen=r"^│ esc to (?:cancel|dismiss) · ctrl\+e to expand.*\n╰─+╯\Z",
-    # A background shell keeps the hint in the footer for as long as the shell runs.
     working_screen=(
+        # " ● Working esc esc edit prompt". A background shell keeps that hint, and does not count.
         r"^(?!.*for background shells).*\besc (?:again to )?(?:interrupt|edit|stop).*\Z"
+        # " ● Cancelling", or "● Compacting conversation history (0s)"
         r"|^ \S Cancelling\b.*\Z|^\S Compacting conversation"
     ),
+    # "╰────────╯", or " ↑/↓ select · enter accept · ctrl+d decline · esc cancel / ────────"
     blocked_screen=r"╰─+╯\Z|\bctrl\+d decline\b.*(?:\n.*)?\n.*─{8,}\Z",
     screen_rows=8,
+    # "──────── / ❯ / ────────" and then its footer, for both
     editor_screen=COPILOT_EDITOR_END,
     empty_screen=rf"(?:^|│)(?:─{{8,}}|╻▄+)\n(?:.*│)?[❯┃]\n(?:.*│)?{COPILOT_EDITOR_END}",
+    # "┃   /computer    Show or toggle Computer Use / ──────── / ❯ /mcp"
     menu_screen=r"^┃ [❯ ] /.*\n[─╻].*\n[❯┃] /",
     pass_keys=(*PAGING, *JUMPING),
     packages=("@github/copilot",),
@@ -3986,12 +4573,17 @@ AGENTS["copilot"] = Agent(
 AGENTS["qwen"] = Agent(
     tested="0.24.4",
     text_prefix=" ",
+    # "  │ Press Space, Enter, or Escape to dismiss │ /   ╰────────╯"
     side_screen=r"^  │ Press (?:Escape, Ctrl\+C,|Space, Enter, or Escape) .*\n  ╰─+╯",
+    # "◐ Qwen - project"
     working_title="^◐",
+    # "✳ Qwen - project"
     blocked_title="^✳",
+    # "──────── / >   Type your message or @path/to/file / ────────", for both
     editor_screen=r"^─{8,}.*\n[>!*](?: .*)?(?:\n  .*)*\n─{8,}(?:\n  .*)*\Z",
     # An empty editor may show a suggested prompt. Only a draft ends in a space of no width.
     empty_screen=r"^─{8,}.*\n[>*] [^\n\u200b]*\n─{8,}(?:\n  .*)*\Z",
+    # "──────── /   > model [--fast|--voice…  Switch the model for this session"
     menu_screen=r"^─{8,}(?:\n  .*)*\n  > \S.*(?:\n  .*)*\Z",
     pass_keys=(*PAGING, *JUMPING),
     packages=("@qwen-code/qwen-code",),
@@ -4004,14 +4596,19 @@ AGENTS["qwen"] = Agent(
 AGENTS["kimi"] = Agent(
     tested="2.11.1",
     text_prefix=" ",
+    # " ╭ BTW ─ Esc close ────────╮"
     side_screen=r"^ ╭ BTW ─ Esc close ",
-    # Panels of any height can follow the spinner, so all rows count. An answer is indented further.
+    # "  ⠋ Compacting…", and in older ones " ● Compacting context…". Panels of any height can follow
+    # the spinner, so all rows count. An answer is indented further.
     working_screen=r"^  [🌑-🌘\u2800-\u28ff](?: |$)|^ [● ] Compacting context…(?:.*\n){1,6} [─╭]",
+    # "   ↑/↓ select · 1/2/3/4 choose · ↵ confirm /  ────────"
     blocked_screen=r"^   (?:↑/?↓ select|[Tt]ype (?:feedback|answer)) .*\n ─{8,}(?:\n.*){0,3}\Z",
-    screen_rows=LARGEST_SIDE,
+    screen_rows=ALL_ROWS,
     progress=True,
+    # " ╭────────╮ /  │ >      │ /  ╰────────╯", for both
     editor_screen=r"^ │ [>!] .*(?:\n │.*)*\n ╰─",
     empty_screen=r"^ ╭.*\n │ > +│\n ╰─",
+    # " ╰────────╯ /  │   → help    Show available commands and shortcuts │"
     menu_screen=r"^ ╰─+╯\n │ ",
     pass_keys=(),
     packages=("@moonshot-ai/kimi-code",),
@@ -4048,7 +4645,7 @@ def agent_for(word: str, user_profiles: Mapping[str, Message]) -> str:
 def with_values(
     arguments: Sequence[str], needs_one: Container[str], may_take: Callable[[str], float]
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each word of an agent's command line before "--". A flag comes with its values.
+    """Yields each word of an agent's command line before "--", a flag together with its values.
 
     may_take says how many values a flag has at most, of words that look like no flag or file.
     """
@@ -4071,11 +4668,13 @@ class AgentCommand(NamedTuple):
 
     @property
     def program(self) -> str:
+        """The name of the program that is really started, behind any launcher such as npx."""
         argv = [*self.launcher, *self.arguments]
         return os.path.basename(argv[launched_word(argv)]) if argv else ""
 
     @property
     def opens_an_interface(self) -> bool:
+        """False for a use such as `claude -p` or `codex login`, which needs no lock."""
         uses = AGENTS.get(self.name, Agent()).plain_uses
         if not (self.launcher and uses):
             return True
@@ -4105,7 +4704,7 @@ def launched_word(argv: Sequence[str], launchers: Mapping[str, str] = LAUNCHERS)
 
 
 def find_agent(argv: list[str], told: str, user_profiles: Mapping[str, Message]) -> AgentCommand:
-    """told is what --agent says, if anything."""
+    """Works out which agent a command line starts. told is what --agent says, if anything."""
     uncut = AgentCommand(told, [], argv, is_out_of_reach=bool(argv))
     if not argv or uncut.program in REMOTE_SHELLS:
         return uncut
@@ -4121,28 +4720,61 @@ def find_agent(argv: list[str], told: str, user_profiles: Mapping[str, Message])
 
 
 # ==== Signals =====================================================================================
-# In: status reports, titles, hooks, the screen and the time. Out: whether the agent is running,
-# and whether a dialog wants the keyboard. Each source has a class, and Signals.reading ranks them.
+# In: status reports, titles, hooks, the screen and the time. Out: a Reading, which says whether the
+# agent is running, and whether a dialog wants the keyboard. These are not Unix signals.
+#
+# Agents tell their state in different ways, and some ways are surer than others. Each source has a
+# class, and the surest one that has anything to say decides:
+#
+#     hook     `ctl state`, from a hook of the user's      until another source says something new
+#     bridge   our own code inside Pi or opencode          added later, by MainAgent._amend
+#     status   the agent's own reports, by OSC 7501
+#     title    the window's title, or its progress bar
+#     screen   a pattern from the agent's profile, such as "esc to interrupt"
+#     none     The agent counts as idle, so a program that we cannot read is never locked for good.
+#
+# For example, Claude reports "working", and the lock shuts. Then it reports "blocked", but it draws
+# its dialog half a second later, and an Esc in that gap would kill the run. So ReportedDialog calls
+# the dialog COMING, and keys stay locked, until the screen shows it. Then it is ASKED, and keys
+# pass. Claude reports "working" again, and at last "done", which opens the lock.
+#
+# Nothing here polls. A report is handled as it passes, and the screen is read only after output.
 
-RECORD_LIMIT = 64
-REPORT_NAMES = {"0": "title", "2": "title", "9": "progress", "7501": "status report"}
+STATUS_IDS_LIMIT = 64  # tasks of one program that can each have a state of their own
+# The numbers of the OSC sequences that tell of the agent's state.
+TITLE_CODES = ("0", "2")
+PROGRESS_CODE = "9"  # OSC 9;4;STATE, where 1 is a percentage, and 3 is work of unknown length
+SHELL_PROMPT_CODE = "133"
+STATUS_CODE = "7501"
+REPORT_NAMES = {
+    **dict.fromkeys(TITLE_CODES, "title"),
+    PROGRESS_CODE: "progress",
+    STATUS_CODE: "status report",
+}
 REPORT_LIMIT = 4096
 DIALOG_DELAY_S = 2.0  # from the report of a dialog until it counts, drawn or not
 SHELL_SILENCE_S = 1.0  # A working agent never stops drawing for this long.
 OUTCOMES = {"done": "done", "error": "error", "idle": "interrupted"}
 PASSWORD_WORDS = r"(?i)pass(word|phrase|code)|\bpin\b|verification code"
-PROMPT_END = r"[:：?>]\s*\**$"
+PROMPT_END = r"[:：?>]\s*\**$"  # "[sudo] password for me: ***"
+# "Do you want to continue? [Y/n] ", or ssh's "(yes/no/[fingerprint])? "
 YES_OR_NO = r"(?i)[\[(]\s*(y(es)?\s*/\s*no?|no?\s*/\s*y(es)?)(/\S{1,30})?\s*[\])][\s:?>]*\S{0,80}$"
-SHELL_PROMPT = r"(^|\S ?)([$#]|(?<!\d)%) $"
+SHELL_PROMPT = r"(^|\S ?)([$#]|(?<!\d)%) $"  # "me@host:~$ ", but not "45% "
+# Agents draw in frames or open the alternate screen, and shells do neither.
+SIGNS_OF_AN_AGENT = [set_mode(mode, True).encode() for mode in (SYNC_MODE, SAVING_ALTERNATE_MODE)]
 
 
 class Activity(enum.Enum):
+    """What an agent is doing, as ctl and the multiplexer are told. BLOCKED means at a dialog."""
+
     IDLE = "idle"
     WORKING = "working"
     BLOCKED = "blocked"
 
 
 class Dialog(enum.Enum):
+    """What, if anything, has taken the keyboard from the agent's editor."""
+
     NONE = "none"
     COMING = "coming"  # The agent has reported one, and not yet drawn it.
     DEFERRED = "deferred"  # The agent holds it back while its editor has a draft.
@@ -4153,6 +4785,7 @@ class Dialog(enum.Enum):
 
     @property
     def has_the_keys(self) -> bool:
+        """Whether the next key would answer it."""
         return self in (Dialog.ASKED, Dialog.SECRET, Dialog.OPENED)
 
 
@@ -4166,6 +4799,8 @@ class Menu(enum.Enum):
 
 
 class EditorState(enum.Enum):
+    """What the agent's own editor holds, as far as we can see."""
+
     UNKNOWN = "unknown"
     HIDDEN = "hidden"
     EMPTY = "empty"
@@ -4173,7 +4808,7 @@ class EditorState(enum.Enum):
 
 
 class Reading(NamedTuple):
-    """What one source says of the agent. Unknown is idle."""
+    """The agent's state at one moment, as one source tells it. With no source, it is idle."""
 
     source: str = "none"
     running: bool = False
@@ -4198,10 +4833,12 @@ class Reading(NamedTuple):
 
     @property
     def is_in_turn(self) -> bool:
+        """Whether the model itself is at work, and not only something that it left running."""
         return self.running and not self.is_in_background
 
     @property
     def is_at_rest(self) -> bool:
+        """Whether it neither runs nor shows a dialog."""
         return not self.running and self.dialog is Dialog.NONE
 
 
@@ -4216,20 +4853,22 @@ class AgentKeys(NamedTuple):
     lacks_our_commands: bool = False  # They do only because we take them back from there.
 
     def also_looking(self, *names: str) -> AgentKeys:
+        """Returns a copy in which these keys pass the lock too."""
         return self._replace(look=self.look.union(names))
 
 
 def prompt_on(before_cursor: str, echoes: bool, reads_lines: bool) -> Dialog:
-    """Whether a plain command, under --watch, waits for an answer."""
+    """Guesses whether a plain command, under --watch, waits for a yes, a no or a password."""
     if re.search(YES_OR_NO, before_cursor):
         return Dialog.ASKED
     if echoes or not re.search(PROMPT_END, before_cursor):
         return Dialog.NONE
-    return Dialog.SECRET if reads_lines or re.search(PASSWORD_WORDS, before_cursor) else Dialog.NONE
+    is_secret = reads_lines or re.search(PASSWORD_WORDS, before_cursor)
+    return Dialog.SECRET if is_secret else Dialog.NONE
 
 
 class Sight:
-    """Owns the agent's profile and the latest look at its screen, and matches patterns."""
+    """Matches the patterns of the agent's profile against a snapshot of its screen."""
 
     def __init__(self, host: Host, name: str, mirror: Mirror, complain: Show) -> None:
         self._host = host
@@ -4243,9 +4882,11 @@ class Sight:
         self._given_up: set[str] = set()
 
     def read_profile(self) -> None:
+        """Applies the user's changes to the profile again, after the settings were loaded."""
         self.agent = agent_named(self.agent.name, self._host.settings["agents"])
 
     def look(self) -> None:
+        """Takes a new snapshot of the screen."""
         screen = self._mirror.current()
         self._rows = list(filter(None, screen.texts()))
         self.text = "\n".join(self._rows)
@@ -4253,6 +4894,7 @@ class Sight:
         self._matches = {}
 
     def matches(self, pattern: str, text: str) -> bool:
+        """Matches a pattern against any text. A user's pattern that is too slow is switched off."""
         if not pattern or pattern in self._given_up:
             return False
         if pattern not in self.agent.users_patterns:
@@ -4265,7 +4907,8 @@ class Sight:
             self._complain(f"agents.{self.agent.name}.{field} is off: {refusal}")
             return False
 
-    def shows(self, pattern: str, last_rows: int = LARGEST_SIDE) -> bool:
+    def shows(self, pattern: str, last_rows: int = ALL_ROWS) -> bool:
+        """Whether the snapshot's last rows match a pattern. Blank rows are left out."""
         if (pattern, last_rows) not in self._matches:
             text = "\n".join(self._rows[-last_rows:])
             self._matches[pattern, last_rows] = self.matches(pattern, text)
@@ -4273,11 +4916,13 @@ class Sight:
 
     @property
     def is_blocked(self) -> bool:
+        """Whether the screen shows a dialog."""
         is_drawn = self.shows(self.agent.blocked_screen, self.agent.screen_rows)
         return is_drawn and not self.shows(self.agent.side_screen)
 
     @property
     def has_editor(self) -> bool:
+        """Whether the screen shows the agent's editor."""
         return self.shows(self.agent.editor_screen)
 
     @property
@@ -4299,7 +4944,7 @@ class Sight:
 
 
 class TitleSource:
-    """Owns the window's title and the progress bar, as the agent last set them."""
+    """The agent's state according to the window's title and the progress bar."""
 
     def __init__(self, sight: Sight) -> None:
         self._sight = sight
@@ -4316,7 +4961,11 @@ class TitleSource:
 
 
 class StatusSource:
-    """Owns what a program has reported by OSC 7501. The record with no id is its main one."""
+    """The agent's state according to its reports by OSC 7501.
+
+    A report with no id is about the agent itself, and one with an id about a task of its own. The
+    agent runs if its own report says so, but a dialog counts whichever report has it.
+    """
 
     def __init__(self, idle_message: str) -> None:
         """A report of work counts as idle if its message matches idle_message."""
@@ -4339,19 +4988,23 @@ class StatusSource:
 
     @property
     def reading(self) -> Reading | None:
+        """None until the first report, and after all have been cleared."""
         if not self._records:
             return None
         reading = Reading("status", self._is_running, runs=self._runs, reports=self._reports)
         if asking := self._questions_asked:
             reading = reading._replace(dialog=Dialog.ASKED, question_text=asking[0])
-        return reading._replace(question=self._questions if asking else 0, outcome=self._outcome)
+            reading = reading._replace(question=self._questions)
+        return reading._replace(outcome=self._outcome)
 
     def clear(self, name: str = "") -> None:
+        """Forgets one id and those below it, or with no id everything."""
         for other in list(self._records):
             if not name or f"{other}/".startswith(f"{name}/"):
                 del self._records[other]
 
     def take(self, body: str) -> None:
+        """Parses a report's body, such as "state=blocked:id=7:msg=" and then base64."""
         fields = dict(field.partition("=")[::2] for field in body.split(":"))
         name = fields.get("id", "")
         state = fields.get("state", "")
@@ -4364,9 +5017,10 @@ class StatusSource:
             self._store(name, state, message)
 
     def _store(self, name: str, state: str, message: str) -> None:
+        """Records a report, and counts the runs and the dialogs that it begins."""
         old_state, old_message = self._records.get(name, ("", ""))
         was_running = self._is_running
-        if name in self._records or not name or len(self._records) < RECORD_LIMIT:
+        if name in self._records or not name or len(self._records) < STATUS_IDS_LIMIT:
             self._records[name] = state, message
         if state == "blocked" and (state, message) != (old_state, old_message):
             self._questions += 1
@@ -4384,7 +5038,7 @@ class StatusSource:
 
 
 class HookSource:
-    """Owns what `ctl state` has said. It stands until any other source says something new."""
+    """The agent's state according to `ctl state`. It stands until another source has news."""
 
     def __init__(self) -> None:
         self.reading: Reading | None = None
@@ -4395,7 +5049,7 @@ class HookSource:
         self.reading = Reading("hook", activity is not Activity.IDLE, dialog)
 
     def follow(self, others: Reading) -> Reading:
-        """Gives the reading that counts."""
+        """Returns the hook's reading, or that of the other sources once they have news."""
         if (others.activity, others.reports) != (self._others.activity, self._others.reports):
             self.reading = None
         self._others = others
@@ -4403,7 +5057,7 @@ class HookSource:
 
 
 def guessed_reading(title: TitleSource, sight: Sight, was_running: bool) -> Reading:
-    """The title outranks the screen, and a dialog outranks work."""
+    """Reads the title and the screen. The title outranks the screen, and a dialog outranks work."""
     agent = sight.agent
     if title.is_blocked:
         # Gemini's title also asks for action when a command is only silent.
@@ -4424,7 +5078,7 @@ def guessed_reading(title: TitleSource, sight: Sight, was_running: bool) -> Read
 
 
 class ReportedDialog:
-    """Owns whether a dialog that was reported is on the screen yet.
+    """Works out whether a dialog that the agent has reported is on its screen yet.
 
     Claude and Codex report one before they show it, and an Esc in between kills the turn.
     """
@@ -4437,6 +5091,10 @@ class ReportedDialog:
         self.state = Dialog.ASKED
 
     def follow(self, question: int, title: TitleSource) -> None:
+        """Moves state on.
+
+        While the editor still shows, the dialog is coming, and later deferred.
+        """
         sight = self._sight
         now = self._clock.now
         is_back_at_editor = sight.has_editor and self.state is Dialog.ASKED
@@ -4455,7 +5113,10 @@ class ReportedDialog:
 
 
 class ShellLookout:
-    """Owns the signs that an agent behind ssh or a shell has died, while the wrapper runs on."""
+    """Notices that an agent behind ssh or a shell has died in mid-run, so that the lock opens.
+
+    Such an agent never reports its end, and the wrapper runs on.
+    """
 
     def __init__(self, clock: Host, sight: Sight) -> None:
         self._clock = clock
@@ -4465,8 +5126,8 @@ class ShellLookout:
         self.has_shell = False
 
     def note_output(self, data: bytes, is_running: bool) -> None:
-        # Agents draw in frames or open the alternate screen, and shells do neither.
-        if b"\x1b[?2026h" in data or b"\x1b[?1049h" in data:
+        """Restarts the wait for a silence. A working agent never stops drawing for long."""
+        if any(sign in data for sign in SIGNS_OF_AN_AGENT):
             self.note_agent()
         if is_running:
             self.deadline = self._clock.now + SHELL_SILENCE_S
@@ -4482,7 +5143,7 @@ class ShellLookout:
         self._saw_line_editor = True
 
     def finds_a_shell(self, is_running: bool) -> bool:
-        """It looks once, after a silence."""
+        """Looks once, after a silence in a run, and returns whether a shell's prompt shows."""
         if not has_passed(self.deadline, self._clock.now):
             return False
         self.deadline = None
@@ -4494,7 +5155,7 @@ class ShellLookout:
 
 
 class Signals:
-    """Owns the sources that the pty gives, and hands each report to its source."""
+    """Holds the sources that the pty gives us, hands each report to its source, and ranks them."""
 
     def __init__(self, host: Host, sight: Sight, idle_message: str) -> None:
         self._host = host
@@ -4508,27 +5169,29 @@ class Signals:
         self._logged: dict[str, str] = {}  # the last report of each kind
 
     def report(self, sequence: bytes) -> None:
-        body = sequence[2:].removesuffix(ST).removesuffix(b"\x07").decode(errors="replace")
+        """Takes one sequence that OutputFilter has picked out of the agent's output."""
+        body = sequence[2:].removesuffix(ST).removesuffix(BEL).decode(errors="replace")
         code, _, rest = body.partition(";")
         if code in REPORT_NAMES and rest != self._logged.get(code):
             self._logged[code] = rest
             self._host.log(f"{REPORT_NAMES[code]}: {one_line(rest, REPORT_LIMIT)}")
-        if sequence == b"\x1bc" or code == "133":
+        if sequence == FULL_RESET or code == SHELL_PROMPT_CODE:
             self.status.clear()
         elif sequence == PASTE_MODE_ON:
             self.shell.note_line_editor()
-        elif code == "7501" and len(sequence) <= REPORT_LIMIT:
+        elif code == STATUS_CODE and len(sequence) <= REPORT_LIMIT:
             self.status.take(rest)
             self.has_reported = self.has_reported or self.status.reading is not None
             self.shell.note_agent()
-        elif code == "9":
+        elif code == PROGRESS_CODE:
             self.title.take_progress(rest[2:3] in ("1", "3"))
-        elif code in ("0", "2"):
+        elif code in TITLE_CODES:
             self.title.take_title(rest)
             if self.title.is_working or self.title.is_blocked:
                 self.shell.note_agent()  # Gemini draws no frames, so this is its sign of life.
 
     def take_hook(self, activity: Activity) -> None:
+        """Takes what `ctl state` says."""
         self.hook.take(activity)
         self.has_reported = True
         self.shell.note_agent()
@@ -4544,7 +5207,7 @@ class Signals:
             self._dialog.follow(reported.question, self.title)
 
     def reading(self, was_running: bool) -> Reading:
-        """A report outranks the title and the screen."""
+        """Returns the agent's state by its pty. A report outranks the title and the screen."""
         reading = self.status.reading or guessed_reading(self.title, self.sight, was_running)
         if self.shell.has_shell and reading.source == "screen":
             return Reading()  # The dead agent's last screen is still there.
@@ -4579,7 +5242,10 @@ NEWLINE_KEYS = ("shift+enter", "alt+enter", "ctrl+j")
 
 
 class LineEditor:
-    """Owns a text and a cursor. The text is UTF-32 in a bytearray, so that no key copies it."""
+    """An editable text with a cursor.
+
+    It is stored as UTF-32 in a bytearray, so no key copies it.
+    """
 
     def __init__(self, text: str = "") -> None:
         self._buffer = bytearray()
@@ -4595,14 +5261,16 @@ class LineEditor:
         return self.part(0, len(self))
 
     def part(self, start: int, end: int) -> str:
+        """Returns the characters between two indices, without decoding the whole text."""
         data = self._buffer[max(0, start) * CHARACTER_BYTES : end * CHARACTER_BYTES]
         return data.decode("utf-32-le")
 
     def replace(self, text: str) -> None:
+        """Replaces the whole text, and puts the cursor at its end."""
         self._splice(0, len(self), printable(text))
 
     def insert(self, text: str) -> None:
-        """Past the limit it inserts as much as fits, and refuses. No later piece then fits."""
+        """Inserts text at the cursor. Past the limit it inserts what fits, and then refuses."""
         room = max(0, INPUT_LIMIT - len(self))
         self._splice(self.cursor, self.cursor, printable(text[:room]))
         if len(text) > room:
@@ -4661,7 +5329,7 @@ class LineEditor:
     }
 
     def key(self, event: Event) -> bool:
-        """Says whether the key had a use here."""
+        """Applies a key, and returns whether it had a use here."""
         if event.name in self.MOVES:
             self.cursor = self.MOVES[event.name](self)
         elif event.name in self.DELETIONS:
@@ -4690,7 +5358,7 @@ class LineEditor:
     # ---- Drawing
 
     def frame(self, columns: int, most: int) -> Frame:
-        """The rows around the cursor. Only they are wrapped, however long the text is."""
+        """Returns the wrapped rows around the cursor, and no more than most of them."""
         room = max(1, columns - 3)
         # The start moves in whole steps, so that the rows do not wrap anew at each key.
         offset = max(0, (self.cursor // EDITOR_REACH - 1) * EDITOR_REACH)
@@ -4730,12 +5398,16 @@ RELOCK_AFTER_ENTER_S = 5.0
 
 
 class State(enum.Enum):
+    """The state of the lock."""
+
     IDLE = "idle"  # keys pass
     WATCH = "watch"  # the lock is shut
     OVERRIDE = "override"  # the agent works, and the user has unlocked
 
 
 class Cause(enum.Enum):
+    """What can change it: a run starts, a run settles, the toggle, or a time without keys."""
+
     STARTED = "started"
     SETTLED = "settled"
     TOGGLED = "toggled"
@@ -4753,7 +5425,7 @@ TRANSITIONS = {
 
 
 class Lock:
-    """Owns the state, and the time at which an unlock lapses."""
+    """The lock's state. It follows the agent's runs, and shuts again when an unlock is not used."""
 
     def __init__(self, host: Host, is_forced: bool) -> None:
         """With is_forced, the settings cannot switch it off."""
@@ -4785,12 +5457,14 @@ class Lock:
             self.opened_at = self._clock.now
 
     def enable(self, enabled: bool) -> None:
+        """Switches the automatic lock on or off, for this wrapper only."""
         if enabled != self.enabled:
             self.enabled = enabled
             self._is_pinned = False
             self.state = State.WATCH if enabled and self.running else State.IDLE
 
     def follow(self, running: bool) -> None:
+        """Takes whether the agent runs. Only a change does anything."""
         if running == self.running:
             return
         self.running = running
@@ -4804,12 +5478,14 @@ class Lock:
             self._advance(Cause.SETTLED)
 
     def toggle(self, lapses: bool) -> None:
+        """Opens or shuts the lock. With lapses, it shuts again after a time without keys."""
         self._is_pinned = False
         self._lapses = lapses
         self.note_key(has_submitted=False)
         self._advance(Cause.TOGGLED if self.running else Cause.SETTLED)
 
     def unlock(self, lapses: bool) -> None:
+        """Opens the lock, if it is shut. Without lapses, it stays open until the run ends."""
         if self.state is State.WATCH:
             self.toggle(lapses)
         elif lapses:
@@ -4825,22 +5501,26 @@ class Lock:
     # ---- Quiet
 
     def note_key(self, has_submitted: bool) -> None:
+        """Puts off the lapse of an unlock. After a prompt is submitted, that comes much sooner."""
         self._quiet_since = self._clock.now
         self.has_submitted = has_submitted
 
     def note_dialog(self, is_open: bool) -> None:
+        """An unlock does not lapse at a dialog, and its time starts again afterwards."""
         if self._in_dialog and not is_open:
             self._quiet_since = self._clock.now
         self._in_dialog = is_open
 
     @property
     def deadline(self) -> float | None:
+        """When an unlock will lapse, if it will."""
         quiet_s: float = self._settings["relockAfterMs"] / 1000
         if self.state is not State.OVERRIDE or self._in_dialog or not (self._lapses and quiet_s):
             return None
         return self._quiet_since + (RELOCK_AFTER_ENTER_S if self.has_submitted else quiet_s)
 
     def tick(self) -> None:
+        """Applies the time, and a change of the setting "enabled"."""
         if self._is_set_on != self._settings["enabled"]:
             self._is_set_on = self._settings["enabled"]
             self.enable(self._is_set_on or self._is_forced)
@@ -4899,24 +5579,30 @@ class View:
         self._focus.pop(self)
 
     async def finish(self) -> None:
-        """The agent has ended."""
+        """Clears away whatever the view has started, once the agent has ended."""
         self.hide()
 
     def follow(self, columns: int) -> None:
-        """Catches up with what has happened by itself."""
+        """Catches up with what has happened by itself. It is called before each frame."""
 
     def take(self, key: Event) -> None:
+        """Handles a key, while this view is on top."""
         raise NotImplementedError
 
     def mouse(self, event: Event) -> None:
-        """Only a view that covers the agent gets the mouse, and gives a frame."""
+        """Handles the mouse. Only a view that covers the agent gets it."""
 
     def frame(self, rows: int, columns: int) -> Frame:
+        """Returns what to draw. Only a view that covers the agent is asked."""
         return Frame([])
 
 
 class Focus:
-    """Owns the stack of views that have the keyboard, and the delay after a change of hands."""
+    """The stack of our views that can have the keyboard.
+
+    A key that comes just after the keyboard has changed hands was meant for whoever had it before.
+    So this also keeps the time until which the new owner takes none.
+    """
 
     def __init__(self, clock: Host) -> None:
         self._clock = clock
@@ -4935,6 +5621,7 @@ class Focus:
         return self.top if self.top and self.top.rank >= Rank.CHAT else None
 
     def push(self, view: View, cause: Handover = Handover.REQUESTED) -> None:
+        """Shows a view, in the place of its rank."""
         if view not in self.stack:
             self.stack.append(view)
             self.stack.sort(key=lambda each: each.rank)
@@ -4942,13 +5629,14 @@ class Focus:
                 self.change_hands(cause)
 
     def pop(self, view: View, cause: Handover = Handover.SUDDEN) -> None:
+        """Hides a view."""
         if view is self.top:
             self.change_hands(cause)
         if view in self.stack:
             self.stack.remove(view)
 
     def change_hands(self, cause: Handover, since: float | None = None) -> None:
-        """The delay counts from now, or from an earlier key."""
+        """Records that the keyboard has a new owner. The delay counts from since, or from now."""
         self.changed_at = self._clock.now
         self.changes += 1
         if cause is Handover.REQUESTED:
@@ -4982,6 +5670,7 @@ class Notices:
         self.dropped_key = ""  # Its name is empty if it was text.
 
     def say(self, text: Notice, seconds: float = NOTICE_S) -> None:
+        """Shows a message in the bottom row for some seconds."""
         self._text = one_line(str(text))
         self._text_until = self._clock.now + seconds
         self.forget_drop()
@@ -4990,6 +5679,7 @@ class Notices:
         self._text_until = NEVER
 
     def note_drop(self, key: Event, reason: Drop) -> None:
+        """Has the bottom row say that this key did nothing, and why."""
         self._drop = reason
         self.dropped_key = key.name if key.kind is not Kind.MOUSE else "click"
         self._drop_until = self._clock.now + LONG_NOTICE_S
@@ -5003,6 +5693,7 @@ class Notices:
 
     @property
     def drop(self) -> Drop | None:
+        """Why the last key was dropped, for as long as the row should say so."""
         return self._drop if self._clock.now < self._drop_until else None
 
     @property
@@ -5023,7 +5714,7 @@ Handler = Callable[[str], Union[str, Job, None]]
 
 
 class Command(NamedTuple):
-    """The handler gets what follows the name. It may refuse, or give a notice or a job."""
+    """A typed command. Its handler gets the text after the name, and returns a notice or a job."""
 
     feature: Feature  # An error in the handler ends it.
     names: str  # separated by spaces
@@ -5041,7 +5732,7 @@ class Command(NamedTuple):
 
     @property
     def takes_any_text(self) -> bool:
-        """If such a command is refused, the user's words must not be lost."""
+        """Whether the user's own words follow it. If it is refused, those must not be lost."""
         return self.usage not in ("[N]", self.usage.lower())
 
     def accepts(self, operand: str) -> bool:
@@ -5050,7 +5741,7 @@ class Command(NamedTuple):
         return self.takes_any_text or operand in ["", *re.findall(r"\w+", self.usage)]
 
     def run(self, operand: str, show: Show) -> bool:
-        """Shows what the handler has to say, or why it refused. Says whether it went ahead."""
+        """Runs it, and shows its notice or why it refused. Returns whether it went ahead."""
         try:
             self.feature.require()
             if not self.accepts(operand):
@@ -5067,7 +5758,7 @@ class Command(NamedTuple):
 
 
 class Commands:
-    """Owns the one table of typed commands."""
+    """The one table of typed commands. Each feature adds its own."""
 
     def __init__(self) -> None:
         self._table: list[Command] = []
@@ -5076,9 +5767,11 @@ class Commands:
         self._table += commands
 
     def at(self, place: TypedIn) -> list[Command]:
+        """Returns the commands that can be typed in this place."""
         return [command for command in self._table if place & command.places]
 
     def named(self, name: str, place: TypedIn) -> Command | None:
+        """Returns the command of this name, if it can be typed in this place."""
         # An input method may type the name in full-width letters.
         name = unicodedata.normalize("NFKC", name[:COMMAND_NAME_LIMIT])
         return next((each for each in self.at(place) if name in each.names.split()), None)
@@ -5093,7 +5786,7 @@ class Commands:
         ]
 
     def parse(self, text: str, place: TypedIn) -> tuple[Command, str] | None:
-        """The command that text is, and its operand. "/lock the door" is none."""
+        """Returns the command that text is, and its operand. "/lock the door" is no command."""
         if not text.startswith(SLASHES) or text[1:2].isspace():
             return None
         name, operand = first_word(text[1:])
@@ -5135,6 +5828,7 @@ ENTERS = ("enter", "alt+enter")
 
 
 def is_typing(key: Event) -> bool:
+    """Whether this is text or a paste, and no key such as Enter or Left."""
     return bool(key.text) or key.kind is Kind.PASTE
 
 
@@ -5151,13 +5845,14 @@ def is_wide(char: str) -> bool:
 
 
 def is_sentence(text: str) -> bool:
-    """Languages that are written in wide characters put no spaces between their words."""
+    """Whether text looks like more than one word. Wide scripts put no spaces between words."""
     if re.search(SIGN_OF_A_SENTENCE, text):
         return True
     return not text.isascii() and sum(map(is_wide, text)) >= 2
 
 
 def is_stray(text: str) -> bool:
+    """Whether text looks like keys that were brushed: one word, and no command."""
     return not (is_sentence(text) or text.startswith(SLASHES))
 
 
@@ -5169,6 +5864,7 @@ class Line:
         self.edited_at = NEVER
         self.ended_at: float | None = None  # by Enter
         self._is_reopened = False  # by the toggle, which shows that the text is meant
+        self._is_meant = False  # The user has tried to send it, so even one word is no stray.
         self._pastes: list[str] = []
         self._command_starts: list[int] = []  # the index of each slash that may begin one
         for key in keys:
@@ -5179,6 +5875,7 @@ class Line:
 
     @property
     def is_open(self) -> bool:
+        """Whether it holds text that Enter has not ended."""
         return bool(self) and self.ended_at is None
 
     @property
@@ -5187,7 +5884,7 @@ class Line:
 
     @property
     def is_stray(self) -> bool:
-        is_meant = self._is_reopened or self.ended_at is not None
+        is_meant = self._is_reopened or self._is_meant
         return not is_meant and is_stray(self.editor.part(0, SHAPE_REACH))
 
     @property
@@ -5195,7 +5892,7 @@ class Line:
         return self.editor.part(self.editor.cursor - 1, self.editor.cursor)
 
     def edit(self, key: Event, follows_a_pause: bool = False) -> bool:
-        """Says whether the key had a use here. It refuses text past the limit."""
+        """Returns whether the key had a use here. It refuses text past the limit."""
         cursor = self.editor.cursor
         if is_typed_slash(key) and (follows_a_pause or not cursor):
             self._command_starts.append(cursor)
@@ -5219,10 +5916,13 @@ class Line:
             if " " in self.editor.part(start, min(cursor, start + COMMAND_NAME_LIMIT))
         ]
 
-    def end(self, now: float) -> None:
+    def end(self, now: float, is_meant: bool = True) -> None:
+        """Ends the line, as Enter does. It still shows for a while, but takes no more keys."""
         self.ended_at = now
+        self._is_meant = is_meant
 
     def reopen(self) -> None:
+        """Opens an ended line again, as a sentence, so that it keeps the keys from a dialog."""
         self.ended_at = None
         self._is_reopened = True
 
@@ -5272,7 +5972,7 @@ class Rest:
         return self.pieces[-1].text[-1:]
 
     def edit(self, key: Event, follows_a_pause: bool) -> bool:
-        """Says whether the key had a use here. It refuses text past the limit."""
+        """Returns whether the key had a use here. It refuses text past the limit."""
         if key.name and key.name not in REST_KEYS:
             return False
         if key.name == "backspace" and self.pieces and is_typed_text(self.pieces[-1]):
@@ -5291,6 +5991,7 @@ class Rest:
         return True
 
     def add(self, piece: Event) -> None:
+        """Appends a piece. Typing joins the typing before it, and a paste its earlier pieces."""
         pieces = self.pieces
         if pieces and len(pieces) != self._command_index:
             is_more_typing = is_typed_text(piece) and is_typed_text(pieces[-1])
@@ -5300,6 +6001,7 @@ class Rest:
             pieces.append(piece)
 
     def possible_commands(self) -> list[str]:
+        """Returns the last piece, if that began with a slash after a pause."""
         is_last = bool(self.pieces) and self._command_index == len(self.pieces) - 1
         return [self.pieces[-1].text] if is_last and is_typed_text(self.pieces[-1]) else []
 
@@ -5312,12 +6014,13 @@ class Rest:
         return self.pieces.popleft()
 
     def row(self, room: int) -> Row:
+        """Returns the pieces as one row, in which an editing key shows by its name."""
         shown = [piece.text[-room:] or f"‹{piece.name.title()}›" for piece in self.pieces]
         return LineEditor("…" + "".join(shown[-room:])).row(room)
 
 
 class Draft:
-    """What the bottom row holds, which is a line or a rest, and the texts that have left it."""
+    """The text in the bottom row, which is a line or a rest, and the texts that have left it."""
 
     def __init__(self, clock: Host, lock: Lock) -> None:
         self._clock = clock
@@ -5345,12 +6048,13 @@ class Draft:
 
     @property
     def has_hidden_stray(self) -> bool:
+        """Whether a stray has gone that the next key could still bring back."""
         return bool(self._stray)
 
     # ---- Keys
 
     def bring_back_stray(self, key: Event) -> None:
-        """Call it before each key that does more than scroll, and note_key afterwards."""
+        """Makes a stray that has gone the line again, if this key could follow a word."""
         if not self._stray:
             return
         follows_a_word = key.text.startswith(BEGINS_WITH_A_SEAM) or key.continues
@@ -5366,7 +6070,7 @@ class Draft:
         self.has_paused = False
 
     def edit(self, key: Event, continues_a_sentence: bool) -> bool:
-        """Says whether the key had a use here."""
+        """Returns whether the key had a use here."""
         if self.line.is_open:
             return self.line.edit(key, self.has_paused)
         if self.rest or continues_a_sentence:
@@ -5378,12 +6082,13 @@ class Draft:
         return self.line.edit(key)
 
     def begin(self, line: Line) -> None:
+        """Replaces the line. The old one is kept for /restore."""
         self.put_away()
         self._stray = Line()
         self.line = line
 
     def remove_command(self, text: str) -> None:
-        """Text before it in the line is put away. A rest keeps waiting for its first half."""
+        """Removes a command that has been run. Any text before it is kept for /restore."""
         if self.line.is_open:
             self.line.drop_end(text)
             self.put_away()
@@ -5393,7 +6098,7 @@ class Draft:
     # ---- Between the line and the rest
 
     def queue(self, line: Line) -> None:
-        """On its way to the agent's editor, a text waits as a rest does."""
+        """Moves a line's text to the rest, from where it is inserted in the agent's editor."""
         for piece in line.pieces():
             self.rest.add(piece)
         if line is self.line:
@@ -5402,20 +6107,21 @@ class Draft:
             self._noticed_until_run = -1
 
     def turn_rest_into_line(self) -> None:
+        """For when the lock shuts over a rest, which can then no longer join its first half."""
         self.line = Line([*self.rest.pieces, *self.line.pieces()])
         self.rest = Rest()
 
     # ---- Going away
 
     def keep(self, line: Line) -> bool:
-        """Stores it for /restore, unless it is a stray. Says whether it did."""
+        """Stores it for /restore, unless it is a stray. Returns whether it did."""
         if line.is_stray:
             return False
         self.restorable.appendleft(line)
         return True
 
     def clear(self) -> bool:
-        """For the user's Esc. Says whether /restore can bring the text back."""
+        """Clears the row, as Esc does. Returns whether /restore can bring the text back."""
         line = self.line or Line(self.rest.pieces)
         if not self.line:
             self.rest = Rest()
@@ -5439,17 +6145,22 @@ class Draft:
         return self._key_at + (PAUSE_S if line.is_stray else ENDED_LINE_LIFE_S)
 
     def deadline(self, dialog_waits: bool) -> float | None:
+        """Returns when tick next has something to do."""
         pause_at = None if self.has_paused else self._key_at + PAUSE_S
         forget_at = self._key_at + STRAY_RETURN_S if self._stray else None
         return earliest(pause_at, forget_at, self._line_goes_at(dialog_waits))
 
     def tick(self, dialog_waits: bool) -> None:
-        """Only this notes a pause. So a stall of our own, with keys waiting unread, is none."""
+        """Notes a pause, and removes a line whose time is up.
+
+        Only this notes a pause, and it is not called while keys wait. So a stall of our own is
+        none.
+        """
         now = self._clock.now
         if now >= self._key_at + PAUSE_S:
             self.has_paused = True
         if has_passed(self._line_goes_at(dialog_waits), now):
-            if self.line.is_stray:
+            if self.line.is_open and self.line.is_stray:
                 self._stray = self.line
             self.put_away()
         if self._stray and now >= self._key_at + STRAY_RETURN_S:
@@ -5501,13 +6212,18 @@ OTHER_MODE_TIP = "--lock-mode interrupts lets typing through"
 
 
 class Presses:
-    """Owns the latest key, to tell when it comes again. Most terminals do not mark a repeat."""
+    """Tells a key that is held down from one that is pressed again, by its pace.
+
+    Most terminals do not mark a repeat. The second key may be either, so it is marked only as
+    `again`. A third that follows closely shows that the key is held.
+    """
 
     def __init__(self) -> None:
         self.latest = Event(Kind.KEY, b"", at=NEVER)
         self._is_down = False
 
     def mark(self, key: Event, now: float) -> Event:
+        """Returns the key with its time, and with whether it is, or may be, a repeat."""
         latest = self.latest
         pause = now - latest.at
         follows_closely = latest.again and pause <= SECOND_REPEAT_S
@@ -5523,12 +6239,16 @@ class Presses:
         return self.latest
 
     def release(self, event: Event) -> None:
+        """Notes that a key has gone up, if the terminal says so. Its next is then a new press."""
         if event.base_key == self.latest.base_key:
             self._is_down = False
 
 
 class AgentInput:
-    """Owns the way to the agent: what has been sent, and what must wait before it is."""
+    """Writes to the agent, and knows how long the next key must wait behind what was written.
+
+    It also holds the latest reading of the agent, by which keys are judged.
+    """
 
     def __init__(self, clock: Host, outbox: Outbox, takes_pastes: Callable[[], bool]) -> None:
         self._clock = clock
@@ -5545,13 +6265,16 @@ class AgentInput:
         self.shortcut_at = NEVER  # when it last got a key that could start another program
 
     def follow(self, reading: Reading, keys: AgentKeys) -> None:
+        """Stores the agent's state, and what keys do to it in that state."""
         self.reading = reading
         self.keys = keys
 
     def note_drawing(self) -> None:
+        """Records that the agent has just printed something."""
         self.drawn_at = self._clock.now
 
     def shows_the_effect_of(self, key_at: float) -> bool:
+        """Whether the agent has had the time to draw what a key at that moment did."""
         return self.drawn_at > key_at and self._clock.now >= key_at + DRAWING_LAG_S
 
     def expect(self, key: Event) -> None:
@@ -5561,6 +6284,7 @@ class AgentInput:
         self._has_press[key.base_key] = False
 
     def send(self, key: Event) -> None:
+        """Passes on a key of the user's, as it came."""
         self.outbox.add(key.raw)
         self._has_press[key.base_key] = True
         is_shortcut = "+" in key.name or key.name in FUNCTION_KEYS
@@ -5572,11 +6296,14 @@ class AgentInput:
         self.shortcut_at = self._clock.now
 
     def note_backlog(self) -> None:
-        """Its pty was full, so the report of a dialog may still be stuck in its write."""
+        """Makes keys wait a moment.
+
+        The pty was full, so a dialog's report may be stuck in a write.
+        """
         self._backlog_at = self._clock.now
 
     def release(self, event: Event, by_default: bool) -> None:
-        """A release goes where its press went."""
+        """Passes on a key's release if its press was passed on."""
         if self._has_press.pop(event.base_key, by_default):
             self.outbox.add(event.raw)
 
@@ -5586,17 +6313,19 @@ class AgentInput:
         self._inserted_at = self._clock.now
 
     def paste(self, text: str) -> None:
+        """Inserts text in the agent's editor, as a paste."""
         self.insert(as_paste(text, self._takes_pastes()))
 
     def note_answer(self, key: Event) -> None:
+        """Makes the next key wait a moment, to see whether this one has closed the dialog."""
         self._answer = key._replace(at=self._clock.now)
 
     def hold_keys(self, seconds: float) -> None:
-        """While we type into the agent, the user's keys wait."""
+        """Makes the user's keys wait, while we type into the agent."""
         self._held_until = self._clock.now + seconds
 
     def due(self, key: Event) -> float:
-        """The time from which this key can be judged."""
+        """Returns the time from which this key can be judged."""
         gap_s = ENTER_AFTER_PASTE_S if key.name in ENTERS else KEY_AFTER_PASTE_S
         caught_up_at = min(key.at, self._backlog_at) + BLOCKED_WRITE_S
         due = max(self._held_until, self._inserted_at + gap_s, caught_up_at)
@@ -5608,7 +6337,7 @@ class AgentInput:
 
 
 class Desk(NamedTuple):
-    """What everyone who takes keys works with."""
+    """The objects that everything which handles keys needs. It has no state of its own."""
 
     host: Host
     focus: Focus
@@ -5619,11 +6348,15 @@ class Desk(NamedTuple):
     draft: Draft
 
     def complain(self, notice: Notice) -> None:
+        """Shows a problem in the bottom row, for long enough to be read."""
         self.notices.say(notice, LONG_NOTICE_S)
 
 
 class AgentEditor:
-    """Owns what we know of the text in the agent's own editor, and moves the draft there."""
+    """Stands for the agent's own editor. It tracks the text there by the keys that we sent.
+
+    It also inserts the text of the bottom row there, after the toggle or a dialog.
+    """
 
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
@@ -5637,6 +6370,7 @@ class AgentEditor:
 
     @property
     def holds_text(self) -> bool:
+        """Whether text was typed there, and has been neither sent nor cleared since."""
         return bool(self._text)
 
     @property
@@ -5661,11 +6395,13 @@ class AgentEditor:
         return reading.prompt_is_free or reading.dialog is Dialog.DEFERRED
 
     def take(self, key: Event) -> None:
+        """Passes a key on, unless it is the Enter after a command of ours."""
         if not (key.name == "enter" and self._run_typed_command()):
             self._desk.agent.send(key)
             self._follow(key)
 
     def _follow(self, key: Event) -> None:
+        """Applies a key that the agent has had to our copy of its text."""
         adds_a_line = key.name == "enter" and self.latest.text.endswith("\\")
         submits = key.name in self._desk.agent.keys.submit and not adds_a_line
         self.latest = key._replace(at=self._desk.host.now)
@@ -5688,12 +6424,15 @@ class AgentEditor:
             self._text.key(key._replace(text=key.text[:FOLLOWED_TEXT_LIMIT]))
 
     def forget(self) -> None:
-        """The editor is empty."""
+        """Records that the editor is empty."""
         self._text.replace("")
         self.shows_history = False
 
     def _run_typed_command(self) -> bool:
-        """An agent that cannot be taught our commands would refuse them, so we take them back."""
+        """Runs a command of ours that was typed there, and erases it. Returns whether it did.
+
+        Only Pi can be taught our commands. Any other agent would refuse them.
+        """
         desk = self._desk
         if not (desk.agent.keys.lacks_our_commands and self._is_plainly_typed):
             return False
@@ -5712,6 +6451,7 @@ class AgentEditor:
     # ---- Moving the draft
 
     def receive_rest(self) -> None:
+        """Starts inserting the rest in the editor, a piece at a time."""
         self.is_receiving = bool(self._desk.draft.rest)
 
     def receive(self, line: Line) -> None:
@@ -5720,7 +6460,10 @@ class AgentEditor:
         self.receive_rest()
 
     def receive_next_piece(self) -> None:
-        """If a dialog or the lock comes between two pieces, the others stay in the row."""
+        """Inserts one piece.
+
+        If a dialog or the lock has come between, the others stay in the row.
+        """
         if self.is_reachable and self.takes_typing:
             self._insert(self._desk.draft.rest.pop_first())
             self.receive_rest()
@@ -5731,6 +6474,7 @@ class AgentEditor:
         self.is_receiving = False
 
     def _insert(self, piece: Event) -> None:
+        """Writes one piece as it first came: a key as that key, and a paste as a paste."""
         agent = self._desk.agent
         if piece.name:
             agent.insert(piece.raw)
@@ -5769,6 +6513,7 @@ class Dialogs:
         self._chosen_at = NEVER  # by a key that may pick an option all alone
 
     def update(self, before: Reading, reading: Reading) -> None:
+        """Compares two readings, and handles a dialog that has opened, closed or changed."""
         if (before.dialog, before.question) == (reading.dialog, reading.question):
             return
         now = self._desk.host.now
@@ -5789,6 +6534,7 @@ class Dialogs:
             self._desk.focus.change_hands(cause, since)
 
     def _open(self, reading: Reading) -> None:
+        """Hands the keyboard to a dialog. Keys wait a moment, unless the user expects it."""
         if self._is_next_step(reading):
             self._change_hands(Handover.REQUESTED)
         elif self._was_opened_by_user(reading):
@@ -5818,6 +6564,10 @@ class Dialogs:
         return used_a_shortcut or not self._editor.holds_text
 
     def _close(self, before: Reading, is_replaced: bool) -> None:
+        """Takes the keyboard back from a dialog.
+
+        An answer that it has cut short moves to the line.
+        """
         came_in_a_run = before.running and before.dialog is not Dialog.OPENED
         self._change_hands(Handover.SUDDEN if came_in_a_run else Handover.REQUESTED)
         answer = self._answer
@@ -5834,13 +6584,16 @@ class Dialogs:
             self.turn_away()
 
     def turn_to(self) -> None:
+        """Records that the user has turned to the dialog, so that keys go to it."""
         self.phase = DialogPhase.TURNED_TO
 
     def turn_away(self) -> None:
+        """Records that the user is typing a sentence, which keeps the keys from a dialog."""
         if self.phase is DialogPhase.TURNED_TO:
             self.phase = DialogPhase.UNSEEN
 
     def note_enter_in_line(self) -> None:
+        """Keeps the keys from a dialog for a moment, in case another sentence follows."""
         self._entered_at = self._desk.host.now
         if self._desk.agent.reading.dialog.has_the_keys:
             self._desk.focus.change_hands(Handover.AFTER_ENTER)
@@ -5849,6 +6602,7 @@ class Dialogs:
         self._answer = Line()
 
     def answer_with(self, key: Event) -> None:
+        """Passes a key to the dialog, and keeps a copy in case that closes in mid-answer."""
         desk = self._desk
         desk.agent.send(key)
         is_secret = desk.agent.reading.dialog is Dialog.SECRET
@@ -5862,7 +6616,7 @@ class Dialogs:
         if desk.lock.state is not State.IDLE and key.name not in EDITING_KEYS:
             desk.agent.note_answer(key)
 
-    # ---- The rest of a password
+    # ---- A password whose prompt has gone
 
     @property
     def discards_until(self) -> float:
@@ -5870,6 +6624,7 @@ class Dialogs:
         return self._key_at + PASSWORD_REST_S if is_discarding else NEVER
 
     def discard(self, key: Event) -> None:
+        """Drops a key that may belong to a password whose prompt has gone."""
         self._key_at = self._desk.host.now
         if key.name in ANSWERING_KEYS:
             self.stop_discarding()
@@ -5880,7 +6635,11 @@ class Dialogs:
 
 
 class Pointer:
-    """Owns the state of the mouse's button, and decides which reports reach the agent."""
+    """Decides which mouse reports reach the agent.
+
+    A click could answer a dialog or press a stop button, so the lock holds it back. Scrolling and
+    selecting pass.
+    """
 
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
@@ -5889,12 +6648,17 @@ class Pointer:
         self._focusing_until = NEVER  # A click before then is the one that focuses the window.
 
     def note_focus(self, has_focus: bool) -> None:
+        """Records that the window has gained or lost the focus.
+
+        The click that does so answers nothing.
+        """
         self._focusing_until = self._desk.host.now + FOCUS_CLICK_S if has_focus else math.inf
 
     def note_key(self) -> None:
         self._focusing_until = NEVER
 
     def take(self, event: Event, is_locked: bool, is_harmless: bool) -> None:
+        """Passes a report on or drops it. is_harmless says that a click there changes nothing."""
         press = self._undecided
         if event.name in ("press", "button"):
             self._press(event, is_locked, is_harmless)
@@ -5950,7 +6714,7 @@ MAY_REPEAT = True
 
 
 class Router:
-    """Gives each key to whoever has the keyboard, by the table ROUTES at its end."""
+    """Returns each key to whoever has the keyboard, by the table ROUTES at its end."""
 
     def __init__(self, desk: Desk, editor: AgentEditor, dialogs: Dialogs) -> None:
         self._desk = desk
@@ -6001,9 +6765,11 @@ class Router:
 
     @property
     def command(self) -> tuple[Command, str, str] | None:
-        """The command that Enter would run, its operand, and its whole text."""
+        """The command that Enter would run, with its operand and its whole text."""
         part = self._desk.draft.open
-        for text in part.possible_commands() if part else []:
+        if part is None:
+            return None
+        for text in part.possible_commands():
             if found := self._desk.commands.parse(text, TypedIn.LINE):
                 return *found, text
         return None
@@ -6027,7 +6793,7 @@ class Router:
             draft.put_away()
 
     def route(self, key: Event, owner: KeyOwner) -> bool:
-        """Says whether the key may act again while it is held down."""
+        """Returns whether the key may act again while it is held down."""
         desk = self._desk
         step = self._step_for(key, owner)
         self._last_was_dropped = False
@@ -6039,8 +6805,11 @@ class Router:
             return False
 
     def _step_for(self, key: Event, owner: KeyOwner) -> Callable[[Router, Event], bool | None]:
+        """Returns the step that this key takes. Two guards come before the table."""
         if owner in (*EDITOR_OWNERS, KeyOwner.LINE) and self._is_left_over(key):
             return Router._drop_as_too_soon
+        if owner in EDITOR_OWNERS and self._would_send_half_a_sentence(key):
+            return Router._drop_at_lock
         steps = self.ROUTES[owner]
         for kind, step in steps.items():
             if kind != "any" and self._is_of_kind(key, kind):
@@ -6048,6 +6817,8 @@ class Router:
         return steps["any"]
 
     def _is_of_kind(self, key: Event, kind: str) -> bool:
+        """Whether a key is of one of the kinds that ROUTES names."""
+        keys = self._desk.agent.keys
         if kind == "edit":
             return is_typing(key) or key.name in LINE_KEYS
         if kind == "closes a side answer":
@@ -6057,8 +6828,8 @@ class Router:
         names: dict[str, Container[str]] = {
             "enter": ENTERS,
             "interrupt": INTERRUPTS,
-            "stop": self._desk.agent.keys.stop,
-            "look": self._desk.agent.keys.look,
+            "stop": keys.stop,
+            "look": keys.look,
         }
         return key.name in names[kind]
 
@@ -6070,6 +6841,13 @@ class Router:
         if key.name in ENTERS:
             return max(self._editor.latest.at, self._desk.draft.line.edited_at) < focus.changed_at
         return key.name in self._desk.agent.keys.stop
+
+    def _would_send_half_a_sentence(self, key: Event) -> bool:
+        """Whether it is a second Enter for an ended line, whose first half may be in the editor."""
+        ended_at = self._desk.draft.line.ended_at
+        if key.name not in ENTERS or ended_at is None:
+            return False
+        return self._editor.holds_text and self._editor.latest.at < ended_at
 
     # ---- Steps that hand a key on
 
@@ -6115,6 +6893,7 @@ class Router:
             self._drop(key, Drop.WOULD_STOP)
 
     def _drop_unless_at_menu(self, key: Event) -> None:
+        """Lets an Esc through that only closes a menu, but no second one before that is drawn."""
         desk = self._desk
         is_drawn = self._escaped_at == NEVER or desk.agent.shows_the_effect_of(self._escaped_at)
         if key.name == "escape" and desk.agent.reading.menu is not Menu.NONE and is_drawn:
@@ -6129,6 +6908,7 @@ class Router:
     # ---- Steps of the line
 
     def _to_line(self, key: Event) -> bool | None:
+        """Returns a key to the line, or to the rest of a sentence that a dialog has cut."""
         desk = self._desk
         editor = self._editor
         is_cut_by_a_dialog = editor.holds_text and editor.takes_typing and not editor.is_reachable
@@ -6142,7 +6922,7 @@ class Router:
         return MAY_REPEAT
 
     def _try_for_a_command(self, key: Event) -> bool:
-        """In GUARD, the row has just offered /stop, which must work whatever the editor holds."""
+        """Opens a line for a slash in GUARD, since the row has just offered /stop."""
         self._trial = Line()
         self._desk.draft.begin(self._trial)
         self._trial.edit(key)
@@ -6151,7 +6931,7 @@ class Router:
         return MAY_REPEAT
 
     def _end_trial_unless_a_command(self) -> None:
-        """Any other typing passes in GUARD, so it goes on to the editor as it was typed."""
+        """Moves that line to the editor once it can be no command, as typing passes in GUARD."""
         draft = self._desk.draft
         text = draft.line.editor.text
         may_be_a_command = self.command or self._desk.commands.could_become(text, TypedIn.LINE)
@@ -6168,6 +6948,10 @@ class Router:
         self._dialogs.turn_to()
 
     def _enter(self, key: Event) -> None:
+        """Runs the line's command, or ends the line.
+
+        After a backslash it adds a new line instead.
+        """
         desk = self._desk
         draft = desk.draft
         if key.name == "enter" and draft.open and draft.open.before_cursor == "\\":
@@ -6178,10 +6962,11 @@ class Router:
         if found := self.command:
             self._run_command(*found)
             return
-        if desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED):
+        is_at_a_dialog = desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED)
+        if is_at_a_dialog:
             self._dialogs.turn_to()
         if draft.line.is_open:
-            self._end_line()
+            self._end_line(is_at_a_dialog)
 
     def _run_command(self, command: Command, operand: str, text: str) -> None:
         desk = self._desk
@@ -6192,10 +6977,11 @@ class Router:
             refused.end(desk.host.now)
             desk.draft.begin(refused)
 
-    def _end_line(self) -> None:
+    def _end_line(self, is_at_a_dialog: bool) -> None:
         desk = self._desk
-        desk.draft.line.end(desk.host.now)
-        if desk.draft.line.is_sentence and not self._editor.takes_typing:
+        # At a dialog, the Enter after a stray was most likely meant as the answer.
+        desk.draft.line.end(desk.host.now, is_meant=not is_at_a_dialog)
+        if desk.draft.line.is_sentence and not (self._editor.takes_typing or is_at_a_dialog):
             self._ended_sentences += 1
             if self._ended_sentences == 2:  # Someone who talks to the agent wants the other mode.
                 desk.notices.say(OTHER_MODE_TIP, ENDED_LINE_LIFE_S + LONG_NOTICE_S)
@@ -6234,7 +7020,10 @@ class Router:
 
 
 class Keyboard:
-    """The queue of keys on their way. It keeps the lock and the dialogs in step with the agent."""
+    """Queues the user's keys, and lets each out to the Router once it can be judged.
+
+    It also keeps the lock and the dialogs in step with the agent.
+    """
 
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
@@ -6258,6 +7047,7 @@ class Keyboard:
 
     @property
     def owner(self) -> KeyOwner:
+        """Who would get a key that was pressed now."""
         return self.router.owner(self._desk.host.now)
 
     @property
@@ -6271,6 +7061,7 @@ class Keyboard:
         return max(0.0, latest + DELIVERY_QUIET_S - self._desk.host.now)
 
     async def until_quiet(self) -> None:
+        """Waits until the user has pressed no key for a while, so that we may type."""
         while self.quiet_in_s:
             await pause(self.quiet_in_s)
 
@@ -6305,7 +7096,7 @@ class Keyboard:
     # ---- Input
 
     def on_key(self, event: Event) -> None:
-        """For a key, a paste or a release."""
+        """Takes a key, a paste or a release from the terminal."""
         if event.kind is Kind.RELEASE:
             self._presses.release(event)
         else:
@@ -6315,10 +7106,11 @@ class Keyboard:
         self.pointer.note_key()
 
     def offer_again(self, *keys: Event) -> None:
-        """For keys that a view took, and that were not its own after all."""
+        """Queues keys again that a view has taken, and that were not its own after all."""
         self._waiting.extendleft(key._replace(again=False, repeat=False) for key in reversed(keys))
 
     def on_mouse(self, event: Event, is_harmless: bool) -> None:
+        """Takes a mouse report. is_harmless says that a click at its place changes nothing."""
         if view := self._desk.focus.cover:
             view.feature.call(view.mouse, event)
             return
@@ -6354,6 +7146,7 @@ class Keyboard:
 
     @property
     def _next_key_at(self) -> float | None:
+        """When the next key may leave the queue."""
         if self.editor.is_receiving:
             return self._desk.agent.due(NEW_LINE)  # Each piece waits as any typing does.
         if not self._waiting:
@@ -6374,6 +7167,7 @@ class Keyboard:
                 self._let_out(self._waiting.popleft())
 
     def _let_out(self, key: Event) -> None:
+        """Handles one key from the queue. A repeat that could do harm is dropped here."""
         desk = self._desk
         if key.kind is Kind.RELEASE:
             passes = self.router.owner(key.at) not in (*LOCKED_OWNERS, KeyOwner.VIEW)
@@ -6405,6 +7199,7 @@ class Keyboard:
         return self.router.typing_passes and self.router.owner(key.at) is KeyOwner.LINE
 
     def _press(self, key: Event) -> None:
+        """Runs a key of ours, or routes any other, and remembers what this press has done."""
         desk = self._desk
         desk.agent.expect(key)
         self._changes_before_press = desk.focus.changes
@@ -6427,7 +7222,7 @@ class Keyboard:
         desk.draft.note_key()
 
     def _only_scrolls(self, key: Event) -> bool:
-        """Such a key makes no difference to the line, nor to the lapse of an unlock."""
+        """Whether a key only looks, and so counts for neither the line nor an unlock's lapse."""
         if not key.name:
             return False
         edits_the_line = key.name in LINE_KEYS and self._desk.draft.open is not None
@@ -6455,6 +7250,7 @@ class Keyboard:
         return self._desk.agent.reading.dialog not in (Dialog.NONE, Dialog.PROGRAM)
 
     def tick(self) -> None:
+        """Does what has become due by time alone."""
         desk = self._desk
         if has_passed(self._rejoin_at, desk.host.now):
             self._rejoin_at = None
@@ -6469,6 +7265,7 @@ class Keyboard:
 
     @property
     def deadline(self) -> float | None:
+        """When tick next has something to do."""
         desk = self._desk
         return earliest(
             self._next_key_at,
@@ -6520,12 +7317,17 @@ class LockCommands:
         return desk.lock.state is not State.IDLE or is_soon_after_a_run or speaks_of_text
 
     def _toggle(self) -> None:
+        """Opens or shuts the lock.
+
+        If the row holds text, it unlocks and moves that to the editor.
+        """
         desk = self._desk
         if not desk.draft and desk.lock.state is State.IDLE:
             if desk.draft.has_put_text_away:
                 desk.notices.say("the text has left this row · type /restore to bring it back")
             return
         self._turn_to_the_agent()
+        desk.notices.forget_text()
         if not desk.draft:
             desk.lock.toggle(lapses=True)
             return
@@ -6574,12 +7376,12 @@ class LockCommands:
 
 
 def key_label(name: str) -> str:
-    """A key's name as it is written on the screen."""
+    """Returns a key's name as we show it, such as "Ctrl+C"."""
     return name.title().replace("Escape", "Esc")
 
 
 def toggle_keys(settings: Settings) -> list[str]:
-    """A key of the user's replaces both of ours."""
+    """Returns the keys that toggle the lock. A key of the user's replaces both of ours."""
     if "toggleKey" in settings.origins or settings["sideChatKey"] == SECOND_TOGGLE:
         return [settings["toggleKey"]]
     return [settings["toggleKey"], SECOND_TOGGLE]
@@ -6598,6 +7400,7 @@ LONG_RUN_S = 10.0
 
 
 def duration(seconds: float) -> str:
+    """Returns a time as 45s, 3m07s or 1h05m."""
     minutes, seconds = divmod(max(0, int(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:
@@ -6606,7 +7409,10 @@ def duration(seconds: float) -> str:
 
 
 class Status(NamedTuple):
-    """An empty text is something that is not known."""
+    """What this wrapper is doing, as ctl prints it.
+
+    An empty text is something that is not known.
+    """
 
     id: str = ""
     name: str = ""
@@ -6632,22 +7438,25 @@ class Status(NamedTuple):
 
     @property
     def ending(self) -> str:
+        """How the last run ended, such as "✓ done 3m07s", until the user's next key."""
         mark = RESULT_MARKS.get(self.result, "")
-        return self.result and f"{mark}{self.result} {duration(self.took)}"
+        return f"{mark}{self.result} {duration(self.took)}" if self.result else ""
 
     @property
     def summary(self) -> str:
-        pattern = self.pattern and f" ({self.pattern})"
+        """The state in one line, for the file of --log."""
+        pattern = f" ({self.pattern})" if self.pattern else ""
         return f"{self.state.upper()}; {self.activity}, by {self.source}{pattern}"
 
 
 class StatusBoard:
-    """Owns the current Status."""
+    """Holds the current Status. Whoever cares watches `current` for a change."""
 
     def __init__(self, status: Status) -> None:
         self.current = status._replace(since=time.time())
 
     def publish(self, **fields: Any) -> None:
+        """Changes these fields, and restarts `since` if the state or the activity is new."""
         before = self.current
         status = before._replace(**fields)
         # A dialog has waited for as long as it has been open, whatever the lock did meanwhile.
@@ -6658,52 +7467,22 @@ class StatusBoard:
 
 
 def ring_for_news(settings: Settings, display: Display, before: Status, status: Status) -> None:
+    """Rings the bell at a new dialog and at the end of a long run, if the user wants that."""
     asks = status.activity == Activity.BLOCKED.value and before.activity != status.activity
     has_ended = status.took > LONG_RUN_S and not before.took
     if settings["bell"] and (asks or has_ended):
         display.ring()
 
 
-# ==== Lane ========================================================================================
-# In: a tool call of the side chat's model. Out: whether it may run, and what the model is told.
+# ==== Writes ======================================================================================
+# In: a tool call. Out: the files that it would write. A shell command is only searched for the
+# common ways, so this can warn of a clash with the main agent, but it proves nothing.
 
 WRITTEN_FILES_LIMIT = 10_000
 SCRIPT_LIMIT = 64 * 1024  # of a shell command, as far as it is searched for writes
 WRITTEN_BY_CALL_LIMIT = 200
 COMPARED_FILE_LIMIT = 128 * 1024  # A larger file is judged by its time, and not by its content.
 TOUCHED_LIMIT = 100  # more names than a question has room for
-STRIKES_THAT_END_A_TURN = 2
-
-PROMPTS = {
-    "promptPack.framing": (
-        "Everything above is a copy of another conversation, between the user and the main agent,"
-        " which may still be at work in {{cwd}}. It is background. You are a separate assistant"
-        " ({{model}}) in a side chat. The main agent's task, plans and unfinished tool calls are"
-        " its own: do not continue, finish or repeat them. Answer what the user asks from here on."
-    ),
-    "promptPack.focusAnchor": (
-        "Side chat: answer the user's latest message, directly and briefly, and then stop. Leave"
-        " the main task to the main agent."
-    ),
-    "promptPack.laneReminders.preamble": (
-        "This chat is read-only. Look with the tools that read and search. Tools that run"
-        " commands or change files are blocked, even though they are listed."
-    ),
-    "promptPack.laneReminders.base": (
-        "{{tool}} is blocked in this side chat (blocked call {{count}}). Do not try another way"
-        " round. Answer from what you can read, or say what the user would have to run."
-    ),
-    "promptPack.laneReminders.escalated": (
-        "{{tool}} is blocked, and that makes {{count}} blocked calls, so this turn ends here. Next"
-        " time, answer with the tools that are allowed."
-    ),
-    "promptPack.laneReminders.failedNote": (
-        "{{tool}} failed. Do not repair anything or turn to the main task. Look another way, or"
-        " tell the user what you could not find."
-    ),
-}
-EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
-NEVER_READ_ONLY = {"bash", "edit", "write", "powershell", "herdr_process"}
 
 # Programs that run their operands, each with its options that take a value.
 COMMAND_PREFIXES = {
@@ -6727,11 +7506,11 @@ SHELL_TOKEN = (
 SHELL_QUOTING = r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\""""
 
 
-# ---- What a shell command writes
-
-
 def shell_tokens(script: str) -> Iterator[tuple[str, str]]:
-    """The kind and text of each token. shlex is too slow, and knows no here-documents."""
+    """Yields the kind and the text of each token.
+
+    shlex is too slow, and knows no here-documents.
+    """
     token = re.compile(SHELL_TOKEN, re.DOTALL)
     delimiters: list[str] = []
     position = 0
@@ -6755,6 +7534,7 @@ def unquoted(word: str) -> str:
 
 
 def written_by_git(command: list[str]) -> list[str]:
+    """Returns the paths in the working tree that one git command may change."""
     start = launched_word(command, {"git": "-C -c"})
     folders = [value for option, value in zip(command, command[1:start]) if option == "-C"]
     verb, *words = command[start:]
@@ -6819,6 +7599,7 @@ def written_by_script(script: str) -> list[str]:
 
 
 def written_by_call(tool: str, arguments: Message, cwd: str) -> list[str]:
+    """Returns the absolute paths that a call of one of Pi's tools may write to."""
     paths = []
     if tool == "bash":
         paths = written_by_script(text_in(arguments, "command"))
@@ -6831,7 +7612,10 @@ def written_by_call(tool: str, arguments: Message, cwd: str) -> list[str]:
 
 
 def fingerprint(path: str) -> object:
-    """A value that differs once the file has changed. `sed -i` may rewrite one to no effect."""
+    """Returns a value that changes with the file's content.
+
+    `sed -i` may rewrite one to no effect.
+    """
     try:
         found = os.stat(path)
     except OSError:
@@ -6844,7 +7628,7 @@ def fingerprint(path: str) -> object:
 
 
 def fingerprints(paths: Iterable[str]) -> dict[str, object]:
-    """Those of some paths, and of the files that they match as a shell's patterns."""
+    """Returns the fingerprints of some paths, and of the files that they match as patterns."""
     import glob  # Few runs need it.
 
     matches = (match for path in paths for match in itertools.chain([path], glob.iglob(path)))
@@ -6854,18 +7638,19 @@ def fingerprints(paths: Iterable[str]) -> dict[str, object]:
 
 
 class WrittenFiles:
-    """Owns the paths that the main agent has written."""
+    """The files that the main agent has written, so that the side chat asks before it edits one."""
 
     def __init__(self) -> None:
         self._paths: dict[str, str] = {}  # by their folded form
 
     def note_call(self, tool: str, arguments: Message, cwd: str) -> None:
+        """Records what one of the main agent's tool calls writes."""
         self._paths.update({folded(path): path for path in written_by_call(tool, arguments, cwd)})
         while len(self._paths) > WRITTEN_FILES_LIMIT:
             del self._paths[next(iter(self._paths))]
 
     def touched_by(self, tool: str, arguments: Message, cwd: str) -> list[str]:
-        """Those that this call would change, relative to cwd."""
+        """Returns those of the files that this call would change, relative to cwd."""
         import fnmatch  # Few runs need it.
 
         targets = list(map(folded, written_by_call(tool, arguments, cwd)))
@@ -6885,8 +7670,49 @@ class WrittenFiles:
         return [os.path.relpath(path, cwd) for path in itertools.islice(touched, TOUCHED_LIMIT)]
 
 
+# ==== Policy ======================================================================================
+# In: a tool call of the side chat's model. Out: whether it may run, and what the model is told.
+
+STRIKES_THAT_END_A_TURN = 2
+
+PROMPTS = {
+    "promptPack.framing": (
+        "Everything above is a copy of another conversation, between the user and the main agent,"
+        " which may still be at work in {{cwd}}. It is background. You are a separate assistant"
+        " ({{model}}) in a side chat. The main agent's task, plans and unfinished tool calls are"
+        " its own: do not continue, finish or repeat them. Answer what the user asks from here on."
+    ),
+    "promptPack.focusAnchor": (
+        "Side chat: answer the user's latest message, directly and briefly, and then stop. Leave"
+        " the main task to the main agent."
+    ),
+    "promptPack.laneReminders.preamble": (
+        "This chat is read-only. Look with the tools that read and search. Tools that run"
+        " commands or change files are blocked, even though they are listed."
+    ),
+    "promptPack.laneReminders.base": (
+        "{{tool}} is blocked in this side chat (blocked call {{count}}). Do not try another way"
+        " round. Answer from what you can read, or say what the user would have to run."
+    ),
+    "promptPack.laneReminders.escalated": (
+        "{{tool}} is blocked, and that makes {{count}} blocked calls, so this turn ends here. Next"
+        " time, answer with the tools that are allowed."
+    ),
+    "promptPack.laneReminders.failedNote": (
+        "{{tool}} failed. Do not repair anything or turn to the main task. Look another way, or"
+        " tell the user what you could not find."
+    ),
+}
+EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work, for what they ask."
+NEVER_READ_ONLY = {"bash", "edit", "write", "powershell", "herdr_process"}
+
+
 class Lane:
-    """Owns what one chat may do, its prompts, and the count of its blocked calls in this turn."""
+    """What one side chat may do, and the prompts that tell its model so.
+
+    A chat is read-only unless the user switches edit mode on. Each blocked call is a strike, and
+    the second ends the turn, so that a model cannot go on trying ways round.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -6904,9 +7730,11 @@ class Lane:
                 self._prompts[key] = read_prompt(path)
 
     def learn(self, **facts: object) -> None:
+        """Stores values for the {{names}} in the prompts."""
         self._facts.update(facts)
 
     def fill(self, name: str, **facts: object) -> str:
+        """Returns the prompt of this name, with its {{names}} filled in."""
         known = {**self._facts, **facts}
         template = self._prompts[f"promptPack.{name}"]
         return re.sub(r"\{\{(\w+)\}\}", lambda found: str(known.get(found[1], found[0])), template)
@@ -6915,13 +7743,14 @@ class Lane:
         self.is_editing = not self.is_editing
 
     def apply(self, project: ProjectLayer, is_agreed: bool) -> None:
-        """What a project takes away needs nobody's agreement."""
+        """Applies a project's settings. What they take away needs no agreement of the user's."""
         self._project_excludes = project.excluded
         if is_agreed:
             self._project_allows = project.allowed
             self._prompts.update(project.prompts)
 
     def is_allowlisted(self, tool: str) -> bool:
+        """Whether the settings admit this tool to the read-only chat."""
         if tool in self._settings[EXCLUDED] or tool in self._project_excludes:
             return False
         is_listed = tool in self._settings[ALLOWLIST] or tool in self._project_allows
@@ -6935,18 +7764,19 @@ class Lane:
         return self._strikes >= STRIKES_THAT_END_A_TURN
 
     def block(self, tool: str) -> str:
-        """Counts a blocked call, and gives the reason for the model."""
+        """Counts a blocked call, and returns the reason for the model."""
         self._strikes += 1
         name = "laneReminders.escalated" if self.ends_the_turn else "laneReminders.base"
         return self.fill(name, tool=tool, count=self._strikes)
 
     def failure_note(self, tool: str) -> str:
+        """Returns what the model is told after a tool has failed, so that it repairs nothing."""
         if self.is_editing:
             return ""
         return self.fill("laneReminders.failedNote", tool=tool, count=self._strikes)
 
     def reminder(self) -> str:
-        """What goes with each question."""
+        """Returns the instructions that go with each question."""
         mode = EDIT_MODE_NOTE if self.is_editing else self.fill("laneReminders.preamble")
         return f"{self.fill('focusAnchor')}\n\n{mode}"
 
@@ -6967,7 +7797,7 @@ YES = "Yes"
 
 
 class ToolResult(enum.Enum):
-    """The value marks the call's title."""
+    """How a tool call of the side chat has ended. Each value is the form of that call's title."""
 
     DONE = "✓ {}"
     FAILED = "✗ {} · failed"
@@ -6976,6 +7806,8 @@ class ToolResult(enum.Enum):
 
 
 class Turn(NamedTuple):
+    """One message, tool call or result in a conversation."""
+
     role: str = ""  # user, assistant, tool, result, error, or what the agent calls the entry
     text: str = ""
 
@@ -6986,6 +7818,7 @@ class Turn(NamedTuple):
 
 
 def describe_call(name: str, arguments: Message) -> str:
+    """Returns a tool call in one line, such as "read src/app.py"."""
     keys = ("action", "command", "pattern", "query", "url", "path", "file_path")
     given = " ".join(filter(None, (text_in(arguments, key) for key in keys)))
     if arguments and not given:
@@ -7004,7 +7837,11 @@ class SourceLine(NamedTuple):
 
 
 class Transcript:
-    """Owns the chat's lines. They are only ever added, and the last may still be growing."""
+    """The lines that a side chat shows, each with its kind, such as "answer" or "code".
+
+    An answer streams in, so its Markdown blocks are recognised line by line. Lines are only ever
+    added, and the last may still be growing.
+    """
 
     def __init__(self) -> None:
         self.all: list[SourceLine] = []
@@ -7024,6 +7861,7 @@ class Transcript:
         return self._count
 
     def growing(self, with_details: bool) -> SourceLine | None:
+        """Returns the line that is still streaming in, if there is one to show."""
         is_hidden = self._growing_kind in DETAIL_KINDS and not with_details
         if not self._growing or is_hidden:
             return None
@@ -7031,6 +7869,7 @@ class Transcript:
         return SourceLine(self._count, kind, self._growing, self._growing_continues)
 
     def add(self, kind: str, text: str) -> None:
+        """Adds a whole text, such as a question or a tool's output. A very long one is cut."""
         if kind != "note":  # One can come in the middle of an answer, which then goes on.
             self.finish()
         if kind == "user" and self.all and self.all[-1].text:
@@ -7045,6 +7884,7 @@ class Transcript:
             self._append("note", "")
 
     def stream(self, delta: str, kind: str = "answer") -> None:
+        """Adds the next piece of an answer or of a thought."""
         if kind != self._growing_kind:
             self.finish()
             self._growing_kind = kind
@@ -7055,13 +7895,14 @@ class Transcript:
         self._growing = self._cut_down(rest)
 
     def finish(self) -> None:
+        """Ends the streaming text, and any code block or table that is open."""
         if self._growing:
             self._end_line(self._growing)
         self._fence = ""
         self._table = None
 
     def _cut_down(self, line: str) -> str:
-        """Ends all pieces of a line that is too long but the last, and gives that."""
+        """Ends all but the last piece of a line that is too long, and returns that piece."""
         if len(line) <= SOURCE_LINE_LIMIT:
             return line
         *pieces, last = (line[start:end] for start, end in breaks(line, SOURCE_LINE_LIMIT))
@@ -7071,6 +7912,7 @@ class Transcript:
         return last
 
     def _end_line(self, text: str) -> None:
+        """Adds a finished line of the stream, as code, a table's row or prose."""
         continues = self._growing_continues
         self._growing = ""
         self._growing_continues = False
@@ -7113,20 +7955,23 @@ class Transcript:
         if not continues:
             indent = len(text) - len(text.lstrip(" "))
             text = text[min(indent, self._fence_indent) :]
-        self.last_code.append(text if continues or not self.last_code else f"\n{text}")
+        starts_a_line = self.last_code and not continues
+        self.last_code.append(f"\n{text}" if starts_a_line else text)
         self._append(self._code_kind, text, continues)
 
     def _append(self, kind: str, text: str, continues: bool = False) -> None:
         line = SourceLine(self._count, kind, text, continues, self._table)
         self._count += 1
-        for lines in [self.all] if kind in DETAIL_KINDS else [self.all, self.brief]:
-            lines.append(line)
+        self.all.append(line)
+        if kind not in DETAIL_KINDS:
+            self.brief.append(line)
+        for lines in (self.all, self.brief):
             if len(lines) > TRANSCRIPT_LINES:
                 del lines[: TRANSCRIPT_LINES // 4]
 
 
 class Question:
-    """A dialog in the chat. It owns the answer under way, which is text if there are no options."""
+    """A dialog in the side chat, with its answer so far. With no options, the answer is text."""
 
     def __init__(
         self, title: str, options: Sequence[str] = (), prefill: str = "", is_expected: bool = False
@@ -7148,6 +7993,7 @@ class Question:
         return {"y": YES, "n": no}.get(key.text.lower(), "")
 
     def take(self, key: Event) -> None:
+        """Handles a key. Enter, Esc, or a y or an n closes the question."""
         if key.name == "enter":
             self.answer = self.options[self.chosen] if self.options else self.editor.text
         elif option := self.option_for(key):
@@ -7162,13 +8008,19 @@ class Question:
 
 
 class StoredChat(NamedTuple):
+    """What is kept of a side chat: enough to show it again, and to tell a new process of it."""
+
     turns: Sequence[Turn] = ()
     unmerged: int = 0  # how many of the last turns
     with_history: bool = True
 
 
 class ChatLog:
-    """Owns what has been said in one chat, as turns and on its transcript, and its dialogs."""
+    """What has been said in one side chat. A back end writes here, and the view reads.
+
+    The turns are for storing, merging and exporting, and the transcript is for the screen. "News"
+    are the turns that no merge has taken yet.
+    """
 
     def __init__(self, earlier: StoredChat) -> None:
         self.with_history = earlier.with_history
@@ -7176,7 +8028,8 @@ class ChatLog:
         self.turns = list(earlier.turns)
         self.unmerged = self.turns[max(0, len(self.turns) - earlier.unmerged) :]
         self.unsaved: list[Turn] = []
-        self.doing = ""  # what the model is busy with
+        self.doing = ""  # what the model is busy with, in words for the user
+        self._is_thinking = False
         self.streamed: list[str] = []  # the pieces of the message under way
         self._titles: dict[str, str] = {}  # of the tool calls under way
         self._questions: list[Question] = []
@@ -7205,11 +8058,14 @@ class ChatLog:
         self.doing = doing
 
     def complain(self, problem: str) -> None:
+        """Shows an error in the chat."""
         self.transcript.add("error", problem)
 
     async def stream(self, text: str, is_thought: bool = False) -> None:
-        if is_thought and self.doing != "thinking":
+        """Adds the next piece of the model's answer, or of its thinking."""
+        if is_thought and not self._is_thinking:
             self.transcript.add("tool", "▸ thinking")
+        self._is_thinking = is_thought
         self.doing = "thinking" if is_thought else ""
         if not is_thought:
             self.streamed.append(text)
@@ -7220,22 +8076,28 @@ class ChatLog:
             self.transcript.stream(piece, "thought" if is_thought else "answer")
 
     async def end_message(self, whole: str) -> None:
+        """Ends one message of the model's, given its whole text."""
         if not self.streamed:  # Some models do not stream.
             await self.stream(whole)
         self.finish(whole)
 
     def finish(self, whole: str = "") -> None:
+        """Makes a turn of the answer so far."""
         self.transcript.finish()
         if text := whole or "".join(self.streamed):
             self.add(Turn("assistant", text))
         self.streamed = []
         self.doing = ""
+        self._is_thinking = False
 
     def begin_call(self, call: str, tool: str, arguments: Message) -> None:
+        """Shows that a tool is running. call is the id by which end_call finds it."""
+        self._is_thinking = False
         self.doing = describe_call(tool, arguments)
         self._titles[call] = self.doing
 
     def end_call(self, call: str, result: ToolResult, output: str, is_diff: bool = False) -> None:
+        """Adds a finished tool call, with its output."""
         self.doing = ""
         title = result.value.format(self._titles.pop(call, "a tool"))
         self.add(Turn("tool", title))
@@ -7246,9 +8108,11 @@ class ChatLog:
 
     @property
     def question(self) -> Question | None:
+        """The dialog that waits for the user, if any."""
         return next((each for each in self._questions if not each.is_closed), None)
 
     async def pose(self, question: Question, is_moot: Callable[[], object] = never) -> str | None:
+        """Asks the user, and returns the answer. None if they cancel, or is_moot turns true."""
         self._questions.append(question)
         try:
             await Until(lambda: question.is_closed or is_moot())
@@ -7258,6 +8122,7 @@ class ChatLog:
 
     @property
     def turns_so_far(self) -> list[Turn]:
+        """The turns, with the answer that is still streaming in."""
         unfinished = [Turn("assistant, unfinished", "".join(self.streamed))]
         return self.turns + unfinished if self.streamed else self.turns
 
@@ -7265,11 +8130,13 @@ class ChatLog:
     def has_news(self) -> bool:
         return any(turn.role == "assistant" for turn in self.unmerged)
 
-    def take_news(self) -> list[Turn]:
+    @property
+    def news(self) -> list[Turn]:
         """The turns that a merge sends. There are none unless an answer is among them."""
-        news = self.unmerged if self.has_news else []
-        self.unmerged = self.unmerged[len(news) :]
-        return news
+        return self.unmerged if self.has_news else []
+
+    def note_merged(self, count: int) -> None:
+        self.unmerged = self.unmerged[count:]
 
     def give_back(self, count: int) -> None:
         """That many turns count as news again, since their merge was withdrawn."""
@@ -7278,17 +8145,25 @@ class ChatLog:
 
     @property
     def stored(self) -> StoredChat:
+        """The part of the chat that is kept on disk."""
         turns = [turn for turn in self.turns if turn.is_lasting]
         return StoredChat(turns, len(self.unmerged), self.with_history)
 
 
 # ==== Contracts ===================================================================================
-# What every agent gives in its own way: a back end for the side chat, and the fate of a prompt.
+# What the side chat needs from any agent, so that the sections below need not know which it is.
+#
+# A side chat is a second process that has a copy of the main conversation, which we call a fork.
+# Each agent forks and talks in its own way. A subclass of ChatBackend hides that: it starts the
+# process, sends it questions, and writes what comes back to a ChatLog, which the view shows.
+#
+# For example, the user asks "why did it pick Redis?" around Pi. Conversation calls start, and
+# PiChat copies Pi's session to a file and launches a second Pi on it. Then ask sends what the main
+# conversation has gained since the fork, and the question. _listen hands each line of that process
+# to _handle_line, which streams the text to the log. At the answer's end it calls _finish, and
+# Conversation, which was waiting for is_answering to turn false, takes the next question.
 
 ARRIVAL_WAIT_S = 15.0  # for our code in another process to connect to us
-START_WAIT_S = 30.0  # for an agent, or a run, to start
-RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
-BUSY_POLL_S = 0.25  # between two looks at the log during a run
 REPORT_LAG_S = 0.25  # by which an agent's report and its screen can differ
 STOP_WAIT_S = 3.0
 TOKEN_LIMIT_REASON = "the answer reached the token limit"
@@ -7298,11 +8173,15 @@ LAST_WORDS_BYTES = 600
 
 
 class Session(NamedTuple):
+    """Names one conversation of the main agent."""
+
     id: str = ""
     file: str = ""  # A fork of Pi's keeps the id, so only both together name a conversation.
 
 
 class Merge(NamedTuple):
+    """Some turns of a side chat, as text, and the user's prompt to the main agent about them."""
+
     id: str = ""
     text: str = ""
     prompt: str = ""
@@ -7323,31 +8202,36 @@ class Delivery(enum.Enum):
     WITHDRAWN = "The merge is withdrawn."
     STOPPED = "The run was stopped, so the merge is withdrawn. The side chat is unchanged."
 
+    @property
+    def is_taken_back(self) -> bool:
+        return self in (Delivery.WITHDRAWN, Delivery.STOPPED)
+
 
 def timestamp(seconds: float) -> str:
-    """A time since the epoch, as Pi and Claude write it. Such texts sort as their times do."""
+    """Returns a time as Pi and Claude write it. Such texts sort as their times do."""
     whole = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
     return f"{whole}.{int(seconds % 1 * 1000):03}Z"
 
 
 def last_bytes(text: str, limit: int) -> str:
+    """Returns as much of the end of text as fits in limit bytes of UTF-8."""
     return text[-limit:].encode(errors="replace")[-limit:].decode(errors="ignore")
 
 
 def dialogue(turns: Iterable[Turn], limit: int) -> str:
-    """The newest of what the user and the assistant said."""
+    """Returns the newest of what the user and the assistant said, as one text."""
     said = [f"{role.title()}: {text}" for role, text in turns if role in ("user", "assistant")]
     return last_bytes("\n\n".join(said), limit)
 
 
 def recap(earlier: Iterable[Turn]) -> str:
-    """Tells a new process what was said in the chat before it."""
+    """Returns the text that tells a new process what was said in the chat before it."""
     so_far = dialogue(earlier, RECAP_BYTES)
-    return so_far and f"This side chat so far:\n\n{so_far}"
+    return f"This side chat so far:\n\n{so_far}" if so_far else ""
 
 
 def catch_up(turns: Sequence[Turn], is_complete: bool) -> str:
-    """Tells the side chat's model what the main conversation has gained."""
+    """Returns the text that tells the side chat's model what the main conversation has gained."""
     if not turns:
         return ""
     steps = "\n".join(f"[{role}] {text[:CATCH_UP_TURN_LIMIT]}" for role, text in turns)
@@ -7358,19 +8242,19 @@ def catch_up(turns: Sequence[Turn], is_complete: bool) -> str:
 
 
 def text_of(message: Message) -> str:
-    """A model's message has a text, or blocks of which some are text."""
+    """Returns the text of a model's message, whose content is a string or a list of blocks."""
     blocks = list_in(message, "content", dict)
     texts = (text_in(block, "text") for block in blocks if block.get("type") == "text")
     return text_in(message, "content") or "\n".join(texts)
 
 
 def last_words(process: Process) -> str:
-    """The end of what it wrote to stderr."""
+    """Returns the end of what a program wrote to stderr."""
     return without_sequences(process.errors.incoming[-LAST_WORDS_BYTES:].decode(errors="replace"))
 
 
 def pick_model(wanted: str, models: Sequence[str]) -> str:
-    """The model of that name, or the only one whose name holds it."""
+    """Returns the model of that name, or the only one whose name contains it, or refuses."""
     exact = [model for model in models if wanted in (model, model.partition("/")[2])]
     matches = exact or [model for model in models if wanted.lower() in model.lower()]
     if len(matches) == 1:
@@ -7380,11 +8264,8 @@ def pick_model(wanted: str, models: Sequence[str]) -> str:
     raise Refusal(f"there is no model {wanted}; /model lists them")
 
 
-# ---- The side chat's back end
-
-
 class ChatBackend:
-    """Owns one fork, and the process that answers on it. That is started again if it has died.
+    """One fork, and the process that answers on it. That is started again if it has died.
 
     A subclass launches its process, writes questions to it, and enters its lines in the log.
     """
@@ -7412,7 +8293,7 @@ class ChatBackend:
         self.is_stopped = False  # by the user
         self.failure = ""  # of the last answer
 
-    # ---- For each back end to give
+    # ---- What each back end must implement
 
     @property
     def model(self) -> str:
@@ -7428,10 +8309,11 @@ class ChatBackend:
         raise NotImplementedError
 
     async def models(self) -> list[str]:
+        """Returns the names of the models that the user can choose from."""
         raise NotImplementedError
 
     async def use_model(self, name: str) -> None:
-        """With no name, it follows the main agent's."""
+        """Chooses the model for the next question. With no name, it follows the main agent's."""
         raise NotImplementedError
 
     async def guards_files(self) -> bool:
@@ -7458,6 +8340,7 @@ class ChatBackend:
         return False
 
     async def stop(self) -> None:
+        """Stops the answer under way. A process that does not obey is ended."""
         self.is_stopped = True
         self._link.send(**self.interruption)
         if not await Until(lambda: not self.is_answering, STOP_WAIT_S):
@@ -7473,6 +8356,7 @@ class ChatBackend:
         self._finish()
 
     def close(self) -> None:
+        """Ends the process, and removes the fork."""
         self.suspend()
         remove_file(self._path)
 
@@ -7493,7 +8377,7 @@ class ChatBackend:
             self.failure = "" if self.is_stopped or self._lane.ends_the_turn else failure
 
     async def _ask_user(self, question: Question) -> str | None:
-        """The question lapses with the process, and with the answer that it came up in."""
+        """Asks in the chat. The question lapses with the process, or with its answer."""
         link = self._link
         was_answering = self.is_answering
 
@@ -7523,7 +8407,8 @@ class ChatBackend:
         return f"{ending} {last_words(process)}".strip()
 
 
-# ---- A prompt that we sent
+# ==== Receipts ====================================================================================
+# In: the entries of an agent's session log. Out: what became of a prompt that we sent.
 #
 # A script that runs `ctl ask … && git push` must get 0 only after a run that ended well. So we list
 # what is good, and call all else unknown. Each agent's section turns the lines of its session log
@@ -7537,6 +8422,10 @@ class ChatBackend:
 #     turn_duration                            END          DONE
 #
 # With a stop_reason that we have never seen there is no GOOD_REASON, so END leads to UNKNOWN.
+
+START_WAIT_S = 30.0  # for an agent, or a run, to start
+RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
+BUSY_POLL_S = 0.25  # between two looks at the log during a run
 
 
 class Step(enum.Enum):
@@ -7562,9 +8451,18 @@ class Step(enum.Enum):
 
 
 class Entry(NamedTuple):
+    """One thing that an agent's session log says, in our own terms."""
+
     step: Step
     text: str = ""
     at: str = ""  # as a timestamp, if the log has one
+
+
+def task_entries(patterns: Mapping[str, Step], result: str) -> Iterator[Entry]:
+    """For an agent that tells of its tasks in the text of a tool's result."""
+    for pattern, step in patterns.items():
+        if found := re.search(pattern, result):
+            yield Entry(step, found[1])
 
 
 class Phase(enum.Enum):
@@ -7628,7 +8526,7 @@ class Receipt:
     """What the agent's session log has shown of one prompt that we sent."""
 
     def __init__(self, text: str, before: Reading, can_be_shown: bool) -> None:
-        """before is the agent's state as it is sent. can_be_shown says that we can read a log."""
+        """before is the agent's state as it is sent. can_be_shown says that we can read its log."""
         self.text = text
         self.is_behind_a_run = before.is_in_turn
         self.can_be_shown = can_be_shown
@@ -7650,14 +8548,17 @@ class Receipt:
 
     @property
     def outcome(self) -> str:
+        """ "done", "error" or "interrupted", or "" while that is not known."""
         return OUTCOME_OF_PHASE.get(self.phase, "")
 
     @property
     def is_accepted(self) -> bool:
+        """Whether the agent has the prompt, if only in its queue."""
         return self.phase not in (Phase.TYPED, Phase.UNCONFIRMED)
 
     @property
     def has_arrived(self) -> bool:
+        """Whether the prompt has reached the conversation."""
         return self.phase not in NOT_ARRIVED
 
     @property
@@ -7680,6 +8581,7 @@ class Receipt:
     # ---- Entries
 
     def also_known_as(self, text: str) -> None:
+        """Adds another spelling under which the log may show this prompt."""
         self._spellings.add(without_spaces(text))
 
     def _is_old(self, entry: Entry) -> bool:
@@ -7687,6 +8589,7 @@ class Receipt:
         return bool(entry.at) and entry.at < self._sent_at
 
     def is_named_by(self, entry: Entry) -> bool:
+        """Whether this entry is our prompt, as it turns up in the log."""
         if self._is_old(entry) or entry.step not in BEFORE_ARRIVAL:
             return False
         if entry.step is Step.COMMAND:
@@ -7704,6 +8607,7 @@ class Receipt:
         return False
 
     def add(self, *entries: Entry) -> None:
+        """Applies the next entries of the log."""
         for entry in entries:
             if self.is_closed or self._is_old(entry):
                 continue
@@ -7757,31 +8661,37 @@ class Receipt:
                 self.phase = Phase.UNKNOWN
 
     def dismiss_tasks_told(self) -> None:
-        """For an agent whose log shows only later that its tasks ended within the turn."""
+        """Leaves the background phase, if the log has since shown that the tasks ended in time."""
         if self.phase is Phase.BACKGROUND and not self._tasks:
             self.phase = Phase.DONE if self.answer.strip() else Phase.UNKNOWN
 
     # ---- The agent's state
 
     def note_reading(self, reading: Reading) -> None:
+        """Records whether the agent's state shows a run since the prompt was sent."""
         if reading.is_in_turn or reading.runs != self._runs_before:
             self.has_run = True
 
     def note_unconfirmed(self) -> None:
+        """Lets whoever waits in `sent` go on, though nothing has confirmed the prompt."""
         if self.phase is Phase.TYPED:
             self.phase = Phase.UNCONFIRMED
 
     def close(self, refusal: str = "") -> None:
+        """Stops looking for more entries. A refusal says that the prompt did not go."""
         self.refusal = refusal or self.refusal
         self.is_closed = True
 
     def reopen(self) -> None:
-        """For one that closed in the background phase, to wait for the follow-up."""
+        """Opens a receipt again that closed in the background phase, to wait for the follow-up."""
         self.phase = Phase.RESUMED
         self.is_closed = False
 
     def conclude(self, reported_outcome: str) -> None:
-        """The log has fallen silent. A report of a failure counts, but none of success does."""
+        """Closes it once the log is silent.
+
+        The agent's report of a failure counts, but not of success.
+        """
         is_missing = self.can_be_shown and not (self.is_accepted or self.is_a_command)
         is_undecided = not self.outcome and self.phase not in PARKED_PHASES
         if self.reason and not self.has_arrived:
@@ -7805,15 +8715,22 @@ class Tracker:
     """Brings one receipt up to date with the agent's log and state, until it can be closed."""
 
     def __init__(
-        self, clock: Host, receipt: Receipt, latest: Callable[[], Reading], look: Callable[[], Job]
+        self,
+        clock: Host,
+        receipt: Receipt,
+        latest: Callable[[], Reading],
+        look: Callable[[], Job],
+        log_lag_s: float,
     ) -> None:
         """look reads the log into the receipt. It returns True while the prompt is only typed."""
         self._clock = clock
         self.receipt = receipt
         self._latest = latest
         self._look = look
+        self._log_lag_s = log_lag_s
 
     async def run(self) -> None:
+        """Reads the log again and again, until the agent is idle and the log says no more."""
         receipt = self.receipt
         began_at = self._clock.now
         busy_at = began_at
@@ -7827,12 +8744,8 @@ class Tracker:
             is_working = reading.is_in_turn or self._latest().is_in_turn
             now = self._clock.now
             awaits_a_task = receipt.phase is Phase.RESUMED and receipt.running_tasks
-            if (
-                is_working
-                or awaits_a_task
-                or is_in_the_editor
-                or receipt.has_arrived != had_arrived
-            ):
+            has_just_arrived = receipt.has_arrived != had_arrived
+            if is_working or awaits_a_task or is_in_the_editor or has_just_arrived:
                 busy_at = now
             if now >= began_at + START_WAIT_S:
                 receipt.note_unconfirmed()
@@ -7863,7 +8776,9 @@ class Tracker:
         receipt = self.receipt
         if receipt.has_run and not (receipt.can_be_shown or receipt.is_behind_a_run):
             return 0.0
-        has_a_sign = receipt.has_run or receipt.has_arrived or receipt.reason
+        if receipt.has_run:
+            return self._log_lag_s
+        has_a_sign = receipt.has_arrived or receipt.reason
         return RECORD_WAIT_S if has_a_sign or receipt.is_a_command else START_WAIT_S
 
 
@@ -7882,6 +8797,7 @@ SCREEN_FRAMING = (
 
 
 def without_pane_identity(environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns an environment for a program that must not report on the agent's pane."""
     return {name: value for name, value in environment.items() if name not in PANE_IDENTITY}
 
 
@@ -7933,17 +8849,26 @@ class CommandChat(ChatBackend):
 
     async def ask(self, question: str, earlier: Sequence[Turn]) -> None:
         self._path = self._host.places.scratch("")
+        prompt_path = self._host.places.scratch(".txt")
         with refusing(f"cannot create {self._path}"):
             os.mkdir(self._path, PRIVATE_FOLDER)
+            create_file(prompt_path, self._prompt(question, earlier).encode(errors="replace"))
         environment = {**without_pane_identity(self._host.environment), "PWD": self._path}
-        process = self._host.launch(self._argv, self._path, environment, contained=True)
-        process.stdio.write(self._prompt(question, earlier).encode(errors="replace"))
-        process.stdio.end_input()
+        try:
+            process = self._host.launch(
+                self._argv, self._path, environment, contained=True, input_path=prompt_path
+            )
+        except Refusal:
+            remove_folder(self._path)
+            raise
+        finally:
+            remove_file(prompt_path)
         self._process = process
         self._begin()
         self._listening = self._feature.start(self._show_answer(process))
 
     async def _show_answer(self, process: Process) -> None:
+        """Streams the program's output into the chat, until it ends or has printed too much."""
         output = process.stdio
         cutter = Cutter()
         size = 0
@@ -7980,43 +8905,14 @@ class CommandChat(ChatBackend):
         remove_folder(folder)
 
 
-# ==== Pty =========================================================================================
-# The wrapped agent, as we reach it through its pty: by its screen, by pastes and by keys. Most
-# also keep a record, which tells what became of a prompt. The next sections add what one needs.
+# ==== SessionLogs =================================================================================
+# In: the files in which an agent writes down its conversation. Out: their new entries.
 
-INTERRUPT_GAP_S = 1.0  # Sooner, Claude would take two Escs for the key of its history.
-ERASE_A_LINE = b"\x15\x7f"  # Ctrl+U, and Backspace for the line's end
-ERASED_LINES_LIMIT = 500
 FILES_PER_TURN = 300
-PARKED_LIMIT = 20
-TAKE_WAIT_S = 15.0  # for a busy agent to draw a paste, and to act on the Enter after it
-SCREEN_QUIET_S = 0.12  # After this long without output, an agent has drawn the end of its run.
-STATE_FILE_EVERY_S = 0.1  # An agent writes such a file a little after it has drawn.
-BRIDGE_VARIABLE = "INPUTLOCK_BRIDGE"
-# Most agents run a prompt that begins with "!" in a shell, and some skip these to find it.
-BEFORE_A_SHELL_MARK = r"\A[\s\u200b-\u200f\u2060\ufeff]*(?=!)"
-# At the end of a prompt, these open a menu or continue the line, and either would take the Enter.
-TAKES_THE_ENTER = r"(?:\\|(?<!\S)[@$#:]\S*)\Z"
-
-
-def install_script(places: Places, name: str, source: str) -> str:
-    """Pi can hand this path to the terminal as part of a resume command, so it must last."""
-    data = source.encode()
-    name = f"bridge-{zlib.crc32(data):08x}/{name}"
-    path = places.lasting(name)
-    with contextlib.suppress(Refusal):
-        if read_file(path) == data:
-            return path
-    try:
-        replace_file(path, data)
-    except Refusal:
-        path = os.path.join(places.root(), name)  # The home's disk may be full.
-        replace_file(path, data)
-    return path
 
 
 class RecordFiles:
-    """Owns how far each file has been read in which a prompt may turn up, and then which has it."""
+    """Reads the new lines of each file in which a prompt may turn up, until one has it."""
 
     def __init__(
         self, find: Callable[[], Iterable[str]], entries_of: Callable[[Message], Iterable[Entry]]
@@ -8027,13 +8923,15 @@ class RecordFiles:
         self.path = ""  # of the one that has the prompt
 
     async def _sizes(self) -> AsyncIterator[tuple[str, int]]:
-        for count, path in enumerate([self.path] if self.path else self._find(), 1):
+        paths = [self.path] if self.path else self._find()
+        for count, path in enumerate(paths, 1):
             with contextlib.suppress(OSError):
                 yield path, os.path.getsize(path)
             if count % FILES_PER_TURN == 0:
                 await next_turn()
 
     async def skip_to_their_ends(self) -> None:
+        """Call it before the prompt is typed, so that only what follows is read."""
         self._read_to = {path: size async for path, size in self._sizes()}
 
     async def _new_entries(self, path: str, size: int) -> list[Entry]:
@@ -8049,28 +8947,72 @@ class RecordFiles:
         return entries
 
     async def read_into(self, receipt: Receipt) -> None:
-        """Hands the receipt what its file has gained. Until that file is known, any file's news."""
+        """Hands the receipt the new entries. The first file that shows its prompt is its file."""
         news = {}
         async for path, size in self._sizes():
             if size != self._read_to.get(path, 0):
                 news[path] = await self._new_entries(path, size)
-        holders = [path for path in news if any(map(receipt.is_named_by, news[path]))]
-        if len(holders) > 1:  # An agent with no wrapper has had the same text.
-            receipt.close()
-        if holders and not self.path:
+        if not self.path:
+            self._choose_the_file(receipt, news)
+        if self.path:
+            receipt.add(*news.get(self.path, []))
+            return
+        # A hook may have refused the prompt, in which case no file will ever have it.
+        for entries in news.values():
+            receipt.add(*entries)
+
+    def _choose_the_file(self, receipt: Receipt, news: Mapping[str, list[Entry]]) -> None:
+        holders = [path for path, entries in news.items() if any(map(receipt.is_named_by, entries))]
+        if len(holders) == 1:
             self.path = holders[0]
-        for path, entries in news.items():
-            if self.path in ("", path):
-                receipt.add(*entries)
+        elif holders:  # An agent with no wrapper has had the same text, so we cannot tell.
+            receipt.close()
 
 
 class SharedRecord(NamedTuple):
-    """Files that all agents of one kind write, so only a prompt's text tells which is whose."""
+    """Where all agents of one kind keep their logs. Only a prompt's text tells which is whose."""
 
     variables: str  # that can name their folder, separated by spaces; the first that is set counts
     default_folder: str
     patterns: Sequence[str]  # of the files, within that folder
     entries_of: Callable[[Message], Iterable[Entry]]
+
+
+# ==== MainAgent ===================================================================================
+# The wrapped agent, as we reach it through its pty: by its screen, by pastes and by keys. This
+# serves any program. Each of the next sections adds what one agent needs, in a subclass.
+
+INTERRUPT_GAP_S = 1.0  # Sooner, Claude would take two Escs for the key of its history.
+ERASE_A_LINE = b"\x15\x7f"  # Ctrl+U, and Backspace for the line's end
+ERASED_LINES_LIMIT = 500
+PARKED_LIMIT = 20
+TAKE_WAIT_S = 15.0  # for a busy agent to draw a paste, and to act on the Enter after it
+SCREEN_QUIET_S = 0.12  # After this long without output, an agent has drawn the end of its run.
+STATE_FILE_EVERY_S = 0.1  # An agent writes such a file a little after it has drawn.
+BRIDGE_VARIABLE = "INPUTLOCK_BRIDGE"
+# Most agents run a prompt that begins with "!" in a shell, and some skip these to find it.
+BEFORE_A_SHELL_MARK = r"\A[\s\u200b-\u200f\u2060\ufeff]*(?=!)"
+# At the end of a prompt, these open a menu or continue the line, and either would take the Enter.
+TAKES_THE_ENTER = r"(?:\\|(?<!\S)[@$#:]\S*)\Z"
+
+
+def install_script(places: Places, name: str, source: str) -> str:
+    """Writes a script of ours for an agent to load, and returns its path.
+
+    The path lasts, since Pi can print it as part of the command that resumes a conversation.
+    """
+    data = source.encode()
+    name = f"bridge-{zlib.crc32(data):08x}/{name}"
+    path = places.lasting(name)
+    with contextlib.suppress(Refusal):
+        if read_file(path) == data:
+            return path
+    try:
+        replace_file(path, data)
+    except Refusal:
+        path = os.path.join(places.root(), name)  # The home's disk may be full.
+        replace_file(path, data)
+    return path
 
 
 class Pty(Protocol):
@@ -8100,13 +9042,17 @@ class AgentTerminal(NamedTuple):
 
 
 class MainAgent:
-    """What the rest needs from the wrapped agent. It owns the prompts that we have sent there."""
+    """The wrapped agent, as the other sections use it.
+
+    It also tracks the prompts that we send it.
+    """
 
     idle_message = ""  # of a report of work that does not count as a run
     expand_keys: Sequence[str] = ()  # that show more of a tool's output
     shared_record: SharedRecord | None = None
     forks_for_a_chat = False  # A second copy of it answers in our side chat.
     failure_screen = ""  # It finds the reason of a bad ending that the log shows as a good one.
+    log_lag_s = RECORD_WAIT_S  # by which its log can be behind its screen
     own_side_command = ""  # by which it answers a side question itself
     rows_below_editor = 0  # that we have had it show
     deadline: float | None = None  # by which to call read again
@@ -8132,15 +9078,17 @@ class MainAgent:
 
     @staticmethod
     def variables_for_launch(host: Host) -> dict[str, str]:
+        """Returns the variables to add to this agent's environment."""
         return {}
 
     async def serve(self, link: Link, hello: Message) -> None:
-        """Serves our code inside the agent, if it has any."""
+        """Serves the connection from our own code inside the agent, if it has any."""
 
     # ---- Its state
 
     @property
     def latest(self) -> Reading:
+        """The latest reading of its state."""
         return self._input.reading
 
     @property
@@ -8148,28 +9096,40 @@ class MainAgent:
         """Whether a prompt given at this moment would join the run under way."""
         return self.latest.running and self.latest.dialog is Dialog.NONE
 
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it has left its conversation, and has neither ended nor named another yet."""
+        return False
+
     def is_output_row(self, y: int) -> bool:
         """Whether a click on this row of the screen is sure to change nothing."""
         return False
 
     def note_report(self, sequence: bytes) -> None:
-        """Hears of the sequences in its output that tell of its state."""
+        """Takes each sequence in its output that tells of its state."""
 
     def read(self, from_pty: Reading) -> Reading:
-        """Returns the agent's state, given what its pty says. This alone keeps the books."""
+        """Returns the agent's state, given what its pty says. Subclasses add to it in _amend."""
         self._observe(from_pty)
         reading = self._amend(from_pty)
-        last_run = self._last_run
-        if last_run and not last_run.is_closed:
-            last_run.note_reading(reading)
-        if last_run and last_run.is_closed and reading.is_in_turn:
-            self._last_run = None  # Another run has begun.
-        elif last_run and not reading.running:
-            reading = reading._replace(outcome=last_run.outcome_for_status(reading.outcome))
+        if self._last_run:
+            reading = self._judge_by_receipt(reading, self._last_run)
         if reading.outcome == "interrupted" and reading.outcome != self._last_outcome:
             self.aborts += 1
         self._last_outcome = reading.outcome
         return reading
+
+    def _judge_by_receipt(self, reading: Reading, receipt: Receipt) -> Reading:
+        """How a sent prompt's run has ended is for its log to say, until another run begins."""
+        if not receipt.is_closed:
+            receipt.note_reading(reading)
+        # The log can show a turn's end, with its work left running, before the agent reports it.
+        is_same_turn = receipt.phase in PARKED_PHASES and self.latest.is_in_turn
+        if receipt.is_closed and reading.is_in_turn and not is_same_turn:
+            self._last_run = None
+        if reading.running:
+            return reading
+        return reading._replace(outcome=receipt.outcome_for_status(reading.outcome))
 
     @property
     def is_reading_an_ending(self) -> bool:
@@ -8178,10 +9138,13 @@ class MainAgent:
         return bool(run and run.has_run and not run.is_closed and not self.latest.running)
 
     def _observe(self, from_pty: Reading) -> None:
-        """For a subclass that must remember something from one reading to the next."""
+        """Lets a subclass remember something from one reading to the next."""
 
     def _amend(self, reading: Reading) -> Reading:
-        """Adds what is known in this agent's own way. It changes nothing."""
+        """Returns the reading with what only this agent's subclass knows.
+
+        It must change nothing.
+        """
         return reading
 
     def _watch_state_file(self, look: Callable[[], Job]) -> None:
@@ -8198,10 +9161,12 @@ class MainAgent:
             Feature("Reading the agent's files", self._host, self.notify).start(watch())
 
     def _own_folder(self, variables: str, default: str) -> str:
+        """Returns the agent's folder: the first of these variables that is set, or the default."""
         named = filter(None, map(self._environment.get, variables.split()))
         return os.path.expanduser(next(named, default))
 
     def keys(self) -> AgentKeys:
+        """Returns what keys do to the agent at this moment."""
         agent = self._sight.agent
         keys = AgentKeys(frozenset(agent.stop_keys), frozenset(agent.pass_keys))
         is_known = bool(agent.name)
@@ -8212,6 +9177,7 @@ class MainAgent:
         return keys.also_looking(*self.expand_keys) if may_expand else keys
 
     def editor_state(self) -> EditorState:
+        """Looks at the screen, and returns what the agent's editor holds."""
         self._sight.look()
         editor = self._sight.editor
         # Claude and Codex suggest a prompt in their empty editor, in dim letters.
@@ -8221,7 +9187,7 @@ class MainAgent:
         return editor
 
     async def started(self) -> None:
-        """Returns once it has started up, or has had the time to."""
+        """Waits until the agent has started up, or has had the time to."""
 
         def is_ready() -> bool:
             shows_editor = self.editor_state() is not EditorState.HIDDEN
@@ -8236,13 +9202,13 @@ class MainAgent:
 
     @property
     def has_our_chat(self) -> bool:
-        """The setting never replaces a chat that the agent has already."""
+        """Whether /side opens our overlay. sideChatCommand never replaces an agent's own chat."""
         if self.forks_for_a_chat:
             return True
         return bool(self._host.settings[CHAT_COMMAND]) and not self.own_side_command
 
     async def conversation(self) -> Session:
-        """Refuses where it cannot be told for certain."""
+        """Returns the agent's present conversation, or refuses if that is not certain."""
         return self.session
 
     def look_up_session(self) -> None:
@@ -8257,9 +9223,11 @@ class MainAgent:
         return False
 
     def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
+        """Returns the back end for a new side chat."""
         return CommandChat(feature, lane, log, self.terminal.display.mirror, self.session)
 
     def open_own_chat(self, question: str) -> Job:
+        """Types the agent's own command for a side question. The job then presses Enter."""
         if not self.own_side_command:
             raise Refusal(f"For a side chat here, set {CHAT_COMMAND}; see inputlock --help")
         self._type(f"{self.own_side_command} {question}".strip())
@@ -8272,7 +9240,23 @@ class MainAgent:
         """Whether we can tell when it would take typed text as a prompt, and not as a command."""
         return bool(self._sight.agent.name) or self.terminal.signals.has_reported
 
+    @property
+    def is_at_a_shells_prompt(self) -> bool:
+        """Whether we wrap an interactive shell, in which no program runs at this moment."""
+        command = self.terminal.command
+        pty = self.terminal.pty
+        has_a_script = any(not re.fullmatch(r"--.*|-[^c]*", word) for word in command.arguments[1:])
+        is_interactive = command.program in SHELLS and not has_a_script
+        return is_interactive and pty.foreground_group() == pty.pid
+
+    @property
+    def takes_merges(self) -> bool:
+        """Whether a merge is sure to reach an agent, and not a shell that has outlived it."""
+        is_behind_a_shell = self.terminal.command.is_out_of_reach
+        return self.is_known and bool(self._sight.agent.empty_screen or not is_behind_a_shell)
+
     def refuse_a_dialog(self) -> None:
+        """Refuses if text that we typed now would answer a dialog."""
         if self.latest.dialog in (Dialog.OPENED, Dialog.PROGRAM):
             raise Refusal("a picker or another program has the agent's keyboard; close it first")
         if self.latest.dialog is not Dialog.NONE:
@@ -8294,7 +9278,10 @@ class MainAgent:
         return RecordFiles(find, entries_of)
 
     async def begin_prompt(self, text: str) -> Receipt:
-        """From its return on, the prompt is on its way, whatever becomes of the caller."""
+        """Types a prompt, and returns its receipt.
+
+        It then goes on, whatever becomes of the caller.
+        """
         await self.started()
         self._following.require()
         self.refuse_a_dialog()
@@ -8315,14 +9302,13 @@ class MainAgent:
         return receipt
 
     async def submit(self, text: str) -> None:
+        """Sends a prompt, and waits until the agent has taken it."""
         await (await self.begin_prompt(text)).sent()
 
     def _track(self, receipt: Receipt, look: Callable[[], Job]) -> None:
         self._last_run = receipt
-        self._following.start(self._run_tracker(Tracker(self._host, receipt, self._now, look)))
-
-    def _now(self) -> Reading:
-        return self.latest
+        tracker = Tracker(self._host, receipt, lambda: self.latest, look, self.log_lag_s)
+        self._following.start(self._run_tracker(tracker))
 
     async def _run_tracker(self, tracker: Tracker) -> None:
         receipt = tracker.receipt
@@ -8350,12 +9336,12 @@ class MainAgent:
                     self._last_run = receipt
 
     def _relay(self, *entries: Entry) -> None:
-        """For a record that comes to us by itself."""
+        """Hands entries to the open receipts, for an agent that sends us its log by itself."""
         for receipt in self._receipts:
             receipt.add(*entries)
 
     async def _await_empty_editor(self) -> None:
-        """The screen may still show the prompt before this one, or be half drawn."""
+        """Waits a little for an empty editor. The screen may still show the prompt before."""
         keyboard = self.terminal.keyboard
 
         def is_decided() -> bool:
@@ -8367,7 +9353,10 @@ class MainAgent:
         await keyboard.until_quiet()
 
     def _type(self, text: str) -> None:
-        """Refuses unless the editor is empty. The user's keys wait until _press_enter is done."""
+        """Pastes text, or refuses unless the editor is empty.
+
+        The user's keys wait for _press_enter.
+        """
         self.refuse_a_dialog()
         if self.latest.is_in_side_view:
             raise Refusal("the agent shows a side view; leave it first")
@@ -8383,6 +9372,7 @@ class MainAgent:
         self._input.hold_keys(REPLY_WAIT_S + TAKE_WAIT_S)
 
     async def _press_enter(self) -> None:
+        """Presses Enter once the agent has drawn the paste, unless a dialog has come meanwhile."""
         try:
             await Until(lambda: not self.terminal.display.to_agent.waiting)
             # A busy Gemini would read the paste and the Enter together, as one paste.
@@ -8396,7 +9386,7 @@ class MainAgent:
     async def _see_through(
         self, receipt: Receipt, record: RecordFiles | None, claim: contextlib.ExitStack
     ) -> None:
-        """Once the text is in the editor, this goes on even if the caller gives up."""
+        """Presses Enter, tracks the prompt, and erases it from the editor if it did not go."""
         typed_at = self._host.now
         with claim:
             with telling(receipt.close):
@@ -8408,7 +9398,7 @@ class MainAgent:
             await self._erase(receipt.text, typed_at)
 
     async def _look(self, receipt: Receipt, record: RecordFiles | None, entered_at: float) -> bool:
-        """Reads the log into the receipt. Says whether the prompt still lies in the editor."""
+        """Reads the log into the receipt. Returns whether the prompt still lies in the editor."""
         if record:
             await record.read_into(receipt)
         if self.failure_screen and receipt.phase is Phase.DONE and not self.latest.is_in_turn:
@@ -8429,6 +9419,7 @@ class MainAgent:
         return True
 
     async def _look_for_failure(self, receipt: Receipt) -> None:
+        """Waits for the screen to settle, and fails the receipt if failure_screen matches."""
         give_up = self._host.now + DRAWING_LAG_S
         await pause(SCREEN_QUIET_S)
         while self._host.now < min(give_up, self._input.drawn_at + SCREEN_QUIET_S):
@@ -8438,17 +9429,21 @@ class MainAgent:
             receipt.add(Entry(Step.ERROR, one_line(failure[1]).lstrip("└ ")))
 
     async def _erase(self, text: str, typed_at: float) -> None:
-        """A prompt that did not go can be left in the editor, where it would spoil the next."""
+        """Erases a prompt that did not go. Left in the editor, it would spoil the next."""
         await Until(lambda: self.latest.dialog in (Dialog.NONE, Dialog.DEFERRED))
         is_left = self.editor_state() is EditorState.DRAFT and not self._receipts
-        if is_left and self.terminal.keyboard.editor.latest.at < typed_at:
+        user_has_typed = self.terminal.keyboard.editor.latest.at >= typed_at
+        if is_left and not user_has_typed:
             rows = text.count("\n") + len(text) // self.terminal.display.geometry.agent.columns
             self._input.insert(ERASE_A_LINE * min(2 * rows + 2, ERASED_LINES_LIMIT))
 
-    # ---- The rest
+    # ---- Merging, stopping and reading
 
     async def deliver(self, session: Session, merge: Merge) -> Delivery | None:
-        """For an agent at rest, or one that can be steered. None asks for another try."""
+        """Hands a merge to an agent that is idle, or can be steered.
+
+        Returns None to ask for a retry.
+        """
         if await self.conversation() != session:
             return Delivery.KEPT
         if self.terminal.keyboard.quiet_in_s:  # What is being typed may be /clear.
@@ -8458,6 +9453,7 @@ class MainAgent:
         return Delivery.SENT
 
     async def interrupt(self) -> None:
+        """Presses the keys that stop this agent's run, and no more of them than it takes."""
         if self.latest.is_in_side_view:
             raise Refusal("the agent shows a side view, which would get the key; leave it first")
         if self.latest.dialog is Dialog.PROGRAM:
@@ -8470,36 +9466,45 @@ class MainAgent:
         if self.latest.dialog.has_the_keys:
             self._input.outbox.add(ESC)
             await Until(lambda: not self.latest.dialog.has_the_keys, STOP_WAIT_S)
-            await Until(lambda: not self.latest.running, EXIT_WAIT_S)
+            await Until(lambda: not self.latest.running, INTERRUPT_GAP_S)
         for name in names:
             if self.latest.running:
                 self._input.outbox.add(key_bytes(name) or ESC)
                 await Until(lambda: not self.latest.running, INTERRUPT_GAP_S)
 
     async def last_answer(self) -> str | None:
-        """None where no record tells."""
+        """Returns the last run's answer, or None where no log tells it."""
         run = self._last_run
         if run and not self.latest.running:
             await Until(lambda: run.is_closed, RECORD_WAIT_S)
-        return run.answer if run and run.is_closed and run.has_arrived and run.outcome else None
+        is_logged = run and run.can_be_shown and run.is_closed and run.outcome
+        return run.answer if run and is_logged else None
 
     def notify(self, text: Notice) -> None:
+        """Tells the user something, in the bottom row unless the agent has a better place."""
         self.terminal.desk.notices.say(text, 2 * NOTICE_S)
 
     def repaint(self) -> None:
+        """Asks the agent to draw its whole screen again."""
         self.terminal.pty.ask_for_repaint()
 
 
 # ==== Codex =======================================================================================
 # Codex writes each conversation to a rollout file. It has a side chat of its own.
 
+# The rows in these comments are those of Codex 0.177.4.
+# "  ← for agents · Side from main thread · ^/ to switch · ^c to archive"
 CODEX_SIDE_VIEW = r"^  (?:.* · )?Side from main thread.*\Z|│ This will remove it from"
-CODEX_CURSOR_IN_SIDE_VIEW = r"^[^│]{40,}│[›! ] "  # In a wide pane it lies beside the main one.
+# In a wide pane the side chat lies beside the main one: "  ~/project            │› why so"
+CODEX_CURSOR_IN_SIDE_VIEW = r"^[^│]{40,}│[›! ] "
 CODEX_MAIN_RUN_ENDED = (
+    # "  Side from main thread · main finished · ^/ to switch · ^c to archive"
     r"Side from main thread.* · main finished.*\Z"
+    # In a wide pane: "  Worked for 6s • 01:54  │", and below it only the editor and the footer
     r"|^(?:  Worked for |■ ).*(?:\n *│.*)*\n›.*(?:\n *│.*)*\n  \S[^│\n]* · .*(?:\n *│.*)*\Z"
 )
-CODEX_HOOKS_REASON = r"((?:\n  └ .*)?(?:\n    .*)*)(?![\s\S]*^[•■] )"  # under the last such row
+# "• Blocked by hook" or "• Hook stopped", then "  └ no secrets please", and no later • row
+CODEX_HOOKS_REASON = r"((?:\n  └ .*)?(?:\n    .*)*)(?![\s\S]*^[•■] )"
 CODEX_HOOKS_REFUSAL = rf"(?m)^• Blocked by hook{CODEX_HOOKS_REASON}"
 CODEX_HOOKS_HALT = rf"^• Hook stopped{CODEX_HOOKS_REASON}"
 CODEX_ROLLOUTS = "sessions/*/*/*/*.jsonl"
@@ -8510,6 +9515,7 @@ def codex_event(line: Message) -> Message:
 
 
 def codex_entries(line: Message) -> Iterator[Entry]:
+    """Yields what one line of a rollout, Codex's session log, says of a prompt or its run."""
     event = codex_event(line)
     kind = event.get("type")
     item = object_in(event, "item") if kind == "item_completed" else {}
@@ -8544,6 +9550,7 @@ class SubagentRollout:
         self.ended_at = ""  # the timestamp of the end of its last turn, if that is over
 
     async def update(self) -> None:
+        """Reads the lines that are new since the last call."""
         with contextlib.suppress(Refusal, OSError):
             size = os.path.getsize(self._path)
             if size == self._read_to or not self._is_a_subagents:
@@ -8587,7 +9594,7 @@ class CodexMainRun:
         return next_of(self._clock.now, self._grace_until)
 
     def update(self, shown: Reading, log_has_an_end: bool) -> None:
-        """shown is the state of the thread on the screen."""
+        """Works out the main run's state. shown is that of whichever thread is on the screen."""
         sight = self._sight
         last = self.reading
         has_cursor = sight.matches(CODEX_CURSOR_IN_SIDE_VIEW, sight.before_cursor)
@@ -8705,21 +9712,27 @@ GEMINI_HARMLESS_INFO = r"\W*(?:Context compressed|Chat history compressed)"
 # In a Mac's sandbox it keeps them in the second place.
 GEMINI_TRANSCRIPTS = (".gemini/tmp/*/chats/*.jsonl", ".cache/.gemini/tmp/*/chats/*.jsonl")
 GEMINI_REFUSAL = "Agent execution blocked: "
+# The rows in these comments are those of Gemini CLI 0.72.0.
 # Its title does not tell of these dialogs: trust, a quota, a missing model, a login, a loop.
+# " │ ● 1. Keep loop detection enabled (esc) │ /  │   2. Disable loop detection for this session │"
 GEMINI_UNTITLED_DIALOG = (
     r"^(?: ?│ +● |\(checked\) )\d\. (?:.*\n(?: ?│ +)?\d\. )*"
     r"(?:Stop\b|Change authentication|Disable loop detection|Don't trust)"
     r".*(?:\n ?│.*|\n\d\. .*)*(?:\n ?╰─+╯)?(?:\n.*)?\Z"
 )
-# These two serve where its title is switched off.
+# These two serve where its title is switched off: " ⠋ Thinking... (esc to cancel, 0s)", and
+# "│ ● 1. Allow once │".
 GEMINI_SPINNER = r"\(esc to cancel, \d|^ ! Shell awaiting input"
 GEMINI_OPTIONS = r"^(?: ?│ +● |\(checked\) )\d\. "
 GEMINI_FOOTER_ROWS = 10
+# "│ ⊷  Shell read name    (Shift+Tab to unfocus) │"
 GEMINI_SHELL_HAS_KEYS = r"^│ \S  Shell .*\(Shift\+Tab to unfocus\) *│"
+# " ! Shell awaiting input (Tab to focus)", or "│ ⊶  Shell read name    (Tab to focus) │"
 GEMINI_SHELL_WANTS_KEYS = r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to focus\) *│"
 
 
 def gemini_entries(line: Message) -> Iterator[Entry]:
+    """Yields what one line of Gemini's transcript says of a prompt or its run."""
     kind = line.get("type")
     parts = list_in(line, "displayContent", dict) or list_in(line, "content", dict)
     text = text_in(line, "content") or "".join(text_in(part, "text") for part in parts)
@@ -8754,6 +9767,7 @@ class GeminiAgent(MainAgent):
         return keys.also_looking("tab") if self._sight.shows(GEMINI_SHELL_WANTS_KEYS) else keys
 
     def _amend(self, reading: Reading) -> Reading:
+        """Adds the dialogs that its title omits, and reads the screen where the title is off."""
         sight = self._sight
         signals = self.terminal.signals
         has_title = reading.running or signals.title.text.startswith("◇")
@@ -8770,30 +9784,39 @@ class GeminiAgent(MainAgent):
         return reading
 
 
-# ==== Records =====================================================================================
-# GitHub Copilot CLI, Qwen Code and Kimi Code write each conversation to a file of events.
+# ==== Copilot =====================================================================================
+# GitHub Copilot CLI writes each conversation to a file of events, and lists its open sessions.
 
-COPILOT_SHELLS_ONLY = "Waiting for background shells"  # in its title and its footer
+# In 1.0.102's title and footer: " ● Waiting for background shells · 89 B esc esc interrupt"
+COPILOT_SHELLS_ONLY = "Waiting for background shells"
+# Each pattern finds the id of a task in the result of a tool.
+COPILOT_TASKS = {
+    r"\A<command started in background with shellId: (\S+)>": Step.TASK_BEGUN,
+    r"\AAgent started in background with agent_id: ([\w-]+)": Step.TASK_BEGUN,
+    r"<shellId: (\S+) completed with exit code -?\d+>\Z": Step.TASK_TOLD,
+    r"<command with id: (\S+) stopped>\Z": Step.TASK_TOLD,
+    r"\AAgent .* agent_id: ([\w-]+), \S+ \S+ status: (?!running)": Step.TASK_TOLD,
+}
 COPILOT_REASONS = {
     "stop": Entry(Step.GOOD_REASON),
     "length": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
     "content_filter": Entry(Step.ERROR, "a safety filter stopped the answer"),
 }
-KIMI_REASONS = {
-    "end_turn": Entry(Step.GOOD_REASON),
-    "max_tokens": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
-}
-KIMI_ENDINGS = {"completed": Step.END, "cancelled": Step.INTERRUPTED, "failed": Step.ERROR}
-# Qwen 0.24.4, just above its editor: "●︎ ⚠  Response truncated due to token limits."
-QWEN_CUT_ANSWER = r"^\W*⚠\W* (Response (?:truncated|stopped).*)\n(?: {4,}.*\n)*─{8,}"
 
 
 def copilot_entries(line: Message) -> Iterator[Entry]:
+    """Yields what one of Copilot's events says of a prompt or its run."""
     kind = "" if "agentId" in line else line.get("type")  # Only a subagent's events have that id.
     data = object_in(line, "data")
     usage = object_in(data, "usage")
+    notification = object_in(data, "kind")
+    task = text_in(notification, "shellId") or text_in(notification, "agentId")
     if kind == "user.message":
         yield Entry(Step.PROMPT, text_in(data, "content"))
+    elif kind == "tool.execution_complete":
+        yield from task_entries(COPILOT_TASKS, text_in(object_in(data, "result"), "content"))
+    elif kind == "system.notification" and task:
+        yield Entry(Step.FOLLOW_UP, task)
     elif kind == "session.usage_record" and usage.get("interactionType") == "conversation-agent":
         yield Entry(Step.WORK)  # This line comes before the message that it is about.
         if reason := COPILOT_REASONS.get(text_in(usage, "finishReason")):
@@ -8829,7 +9852,10 @@ class CopilotAgent(MainAgent):
         self._is_working = any(map(self._is_ours, working))
 
     def _is_ours(self, session: str) -> bool:
-        """All Copilots share the file, and one that was killed stays in it for good."""
+        """Whether our Copilot has this session open.
+
+        One that was killed stays in the list for good.
+        """
         names = " ".join(names_in(os.path.join(self._folder, "session-state", session)))
         for pid in re.findall(r"inuse\.(\d{1,9})\.lock", names):
             with contextlib.suppress(OSError):
@@ -8846,14 +9872,38 @@ class CopilotAgent(MainAgent):
         return Reading("file", True, menu=self._sight.menu)
 
 
+# ==== Qwen ========================================================================================
+# Qwen Code tells its state in its title, and writes each conversation to a file of events.
+
+# Qwen 0.24.4, just above its editor: "●︎ ⚠  Response truncated due to token limits."
+QWEN_CUT_ANSWER = r"^\W*⚠\W* (Response (?:truncated|stopped).*)\n(?: {4,}.*\n)*─{8,}"
+QWEN_MAIN_TURN = "########"  # in a prompt's id, where a subagent's has "#its-id#"
+QWEN_TASKS = {
+    r"\ABackground shell started\.\nid: (\S+)": Step.TASK_BEGUN,
+    r"\ABackground agent launched successfully\.\ntask_id: (\S+)": Step.TASK_BEGUN,
+    r'\ACancellation requested for background \w+ "([^"]+)"': Step.TASK_TOLD,
+}
+
+
 def qwen_entries(line: Message) -> Iterator[Entry]:
-    """Its log has no reason for stopping, and no mark of an end. A reply's telemetry serves."""
+    """Yields what one of Qwen's events says.
+
+    It marks no end, so a reply's telemetry serves as one.
+    """
     kind = line.get("type")
     parts = list_in(object_in(line, "message"), "parts", dict)
     text = "".join(text_in(part, "text") for part in parts if not part.get("thought"))
     event = object_in(object_in(line, "systemPayload"), "uiEvent")
-    event_name = "" if event.get("subagent_name") else event.get("event.name")
-    if kind == "user":
+    # A subagent's name would not do: the turn that follows a subagent's end carries it too.
+    is_main = QWEN_MAIN_TURN in text_in(event, "prompt_id")
+    event_name = event.get("event.name") if is_main else ""
+    for part in parts:
+        response = object_in(object_in(part, "functionResponse"), "response")
+        yield from task_entries(QWEN_TASKS, text_in(response, "output"))
+    if kind == "user" and line.get("subtype") == "notification":
+        for task in re.findall(r"<task-id>([^<]*)</task-id>", text):
+            yield Entry(Step.FOLLOW_UP, task)
+    elif kind == "user":
         yield Entry(Step.PROMPT, text)
     elif event_name == "qwen-code.api_response":
         yield Entry(Step.WORK)
@@ -8877,13 +9927,37 @@ class QwenAgent(MainAgent):
         "QWEN_RUNTIME_DIR QWEN_HOME", "~/.qwen", ["projects/*/chats/*.jsonl"], qwen_entries
     )
     failure_screen = QWEN_CUT_ANSWER
+    log_lag_s = 10.0  # It writes from a queue, which falls seconds behind on a busy machine.
     own_side_command = "/btw"
 
 
+# ==== Kimi ========================================================================================
+# Kimi Code writes each conversation to a file of events, apart from those of its subagents.
+
+KIMI_REASONS = {
+    "end_turn": Entry(Step.GOOD_REASON),
+    "max_tokens": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
+}
+KIMI_ENDINGS = {"completed": Step.END, "cancelled": Step.INTERRUPTED, "failed": Step.ERROR}
+
+
 def kimi_entries(line: Message) -> Iterator[Entry]:
+    """Yields what one of Kimi's events says of a prompt or its run."""
     event = object_in(line, "event")
     part = object_in(event, "part")
-    if line.get("type") in ("turn.prompt", "turn.steer"):
+    task = object_in(line, "info")
+    finished_task = text_in(object_in(line, "origin"), "taskId")
+    if line.get("type") == "task.started" and task.get("detached"):
+        yield Entry(Step.TASK_BEGUN, text_in(task, "taskId"))
+    elif line.get("type") == "task.terminated":
+        is_told = task.get("terminalNotificationSuppressed")
+        yield Entry(Step.TASK_TOLD if is_told else Step.TASK_ENDED, text_in(task, "taskId"))
+    elif line.get("type") == "task.waitDelivered":
+        for key in list_in(line, "keys", str):
+            yield Entry(Step.TASK_TOLD, key.partition("\0")[0])
+    elif finished_task and line.get("type") in ("turn.prompt", "turn.steer"):
+        yield Entry(Step.FOLLOW_UP, finished_task)
+    elif line.get("type") in ("turn.prompt", "turn.steer"):
         yield Entry(Step.PROMPT, text_of({"content": line.get("input")}))
     elif event.get("type") == "step.begin":
         yield Entry(Step.WORK)
@@ -8908,6 +9982,10 @@ class KimiAgent(MainAgent):
     def variables_for_launch(host: Host) -> dict[str, str]:
         """Under a multiplexer, Kimi reports its state only if it is told to."""
         return {"PI_PROGRAM_STATUS": host.environment.get("PI_PROGRAM_STATUS", "1")}
+
+    def _amend(self, reading: Reading) -> Reading:
+        """Kimi reports "idle" after an interrupt and after /compact, so that proves neither."""
+        return reading._replace(outcome="") if reading.outcome == "interrupted" else reading
 
 
 # ==== Opencode ====================================================================================
@@ -8993,7 +10071,7 @@ OPENCODE_OUTCOMES: Mapping[Step | None, str] = {
     Step.INTERRUPTED: "interrupted",
     Step.WORK: "interrupted",
 }
-OPENCODE_SHELL_MODE = r"\besc exit shell mode"
+OPENCODE_SHELL_MODE = r"\besc exit shell mode"  # These words are all of 1.19.5's footer then.
 
 
 class OpencodeView(NamedTuple):
@@ -9031,7 +10109,7 @@ def opencode_ending(message: Message) -> list[Entry]:
 
 
 class OpencodeAgent(MainAgent):
-    """opencode on its pty. It owns what the plugin has relayed."""
+    """opencode on its pty, with the state and the messages that our plugin relays."""
 
     def __init__(self, terminal: AgentTerminal) -> None:
         super().__init__(terminal)
@@ -9076,9 +10154,13 @@ class OpencodeAgent(MainAgent):
             self._relay(Entry(Step.COMMAND, "new"), Entry(Step.COMMAND, "clear"))
 
     def _take_message(self, message: Message) -> None:
+        """Turns one of opencode's messages into entries for the open receipts."""
         created_ms = object_in(message, "time").get("created")
         at = timestamp(created_ms / 1000) if isinstance(created_ms, int) else ""
-        if message.get("role") == "user" and "compaction" in list_in(message, "parts", str):
+        parts = list_in(message, "parts", str)
+        # After a compaction opencode bids the model go on, by a text that the plugin leaves out.
+        is_synthetic = parts == ["text"] and not text_of(message)
+        if message.get("role") == "user" and ("compaction" in parts or is_synthetic):
             self._relay(Entry(Step.WORK, at=at))
             return
         if message.get("role") == "user":
@@ -9104,6 +10186,10 @@ class OpencodeAgent(MainAgent):
         return RecordFiles(list, opencode_ending) if self._view else None
 
     def _amend(self, reading: Reading) -> Reading:
+        """Returns the plugin's view of the state.
+
+        Without the plugin, the screen's reading stands.
+        """
         view = self._view
         if view is None:
             return reading
@@ -9166,66 +10252,8 @@ class OpencodeAgent(MainAgent):
         return "".join(entry.text for entry in entries if entry.step is Step.ANSWER)
 
 
-# ==== Claude ======================================================================================
-# Claude Code keeps its conversation in a file, and can fork it in a second process. That gives
-# it a side chat, and `ctl read` its last answer.
-
-TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
-CLOCK_SLACK_S = 5.0
-CLAUDE_FREE_PROMPT = (
-    r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
-    r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  [●⏺] main"
-)
-# It serves where Claude's title is switched off, since its reports then are too.
-CLAUDE_DIALOG = r"^ ?Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z"
-CLAUDE_PLAIN_EDITOR = r"(?m)^\$( .*)?\Z"  # for a screen reader
-CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
-CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
-CLAUDE_SIDE_FLAGS = (
-    "-p --input-format stream-json --output-format stream-json --verbose"
-    " --include-partial-messages --no-session-persistence --permission-mode manual"
-    " --permission-prompt-tool stdio --allowedTools=Grep,Glob"
-).split()
-# The side Claude takes these from the main one, so that its request begins the same.
-CLAUDE_SHARED_SWITCHES = set(
-    "--bare --restricted --safe-mode --strict-mcp-config --disable-slash-commands".split()
-)
-CLAUDE_SHARED_VALUES = set(
-    "--agent --agents --effort --setting-sources --plugin-dir --system-prompt --system-prompt-file"
-    " --append-system-prompt --append-system-prompt-file".split()
-)
-CLAUDE_SHARED_LISTS = set(
-    "--tools --allowedTools --allowed-tools --disallowedTools --disallowed-tools --mcp-config"
-    " --betas --add-dir".split()
-)
-CLAUDE_PATH_VALUES = set(
-    "--mcp-config --add-dir --plugin-dir --system-prompt-file --append-system-prompt-file".split()
-)
-HOOK_WAIT_S = 60.0
-HOOK_REFUSES = 2  # as an exit status
-CLAUDE_INTERRUPT = {"subtype": "interrupt"}
-GATE_EVENTS = ("PreToolUse", "PostToolUse", "PermissionRequest", "UserPromptSubmit")
-HOOK_ALLOWS = (None, "allow", "approve")
-HOOK_DENIES = ("block", "deny")
-CLAUDE_BUILT_IN_AGENTS = ("claude", "general-purpose", "Explore", "Plan")
-# In a transcript, these give the folder of a skill that was used, and the name of a command.
-SKILL_FOLDER = rb"Base directory for this skill: ((?:[^\\\"]|\\[^n]){1,1000})"
-SKILL_NAME = rb'(?:<command-name>|"skill":")/?([\w:.-]{1,200})'
-SKILL_MARK_REACH = 2100  # bytes, which is more than either matches
-ALWAYS = "Yes, for the rest of this chat"
-UNSEEN_RESULT = "Your PostToolUse hook cannot see its result."
-
-
-def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each flag that matters to a side Claude, with its values."""
-    valued = {*CLAUDE_SHARED_VALUES, *CLAUDE_SHARED_LISTS, "--settings", "--model"}
-    most = dict.fromkeys(CLAUDE_SHARED_LISTS, math.inf)
-    for word, values in with_values(arguments, valued, lambda flag: most.get(flag, 0)):
-        flag, equals, value = word.partition("=")
-        values = [value] if equals else values
-        if flag in valued | CLAUDE_SHARED_SWITCHES:
-            # The side Claude may start in another directory, as under --worktree.
-            yield flag, as_absolute_paths(values) if flag in CLAUDE_PATH_VALUES else values
+# ==== ClaudeLog ===================================================================================
+# In: the lines of Claude's transcript. Out: turns for the side chat, and entries for a Receipt.
 
 
 def queued_prompt(entry: Message) -> object:
@@ -9296,11 +10324,14 @@ def claude_task_entries(line: Message) -> Iterator[Entry]:
     elif result.get("task_id"):  # The model has stopped it.
         yield Entry(Step.TASK_TOLD, text_in(result, "task_id"))
     # Claude queues a notification, and then gives it to the turn under way or to a new one.
-    step, notification = Step.TASK_TOLD, text_of({"content": queued_prompt(line)})
+    step = Step.TASK_TOLD
+    notification = text_of({"content": queued_prompt(line)})
     if line.get("operation") == "enqueue":
-        step, notification = Step.TASK_ENDED, text_in(line, "content")
+        step = Step.TASK_ENDED
+        notification = text_in(line, "content")
     elif object_in(line, "origin").get("kind") == "task-notification":
-        step, notification = Step.FOLLOW_UP, text_of(object_in(line, "message"))
+        step = Step.FOLLOW_UP
+        notification = text_of(object_in(line, "message"))
     for task in re.findall(r"<task-id>([^<]*)</task-id>", notification):
         yield Entry(step, task)
 
@@ -9313,28 +10344,12 @@ def as_typed_into_claude(text: str) -> str:
     return re.sub(r"</?pasted_content[^<>\n]*>", "", text)
 
 
-def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
-    """Claude asks before it starts a project's MCP server, but not when it has no terminal."""
-    if any(layer.get("enableAllProjectMcpServers") is True for layer in layers):
-        return []
-    approved = {name for layer in layers for name in list_in(layer, "enabledMcpjsonServers", str)}
-    steps = cwd.split("/")
-    paths = ["/".join([*steps[:count], ".mcp.json"]) for count in range(1, len(steps) + 1)]
-    documents = map(read_document, filter(os.path.isfile, paths))
-    names = {name for document in documents for name in object_in(document, "mcpServers")}
-    return sorted(names - approved)
-
-
-def is_asked_only_by_us(request: Message) -> bool:
-    """Whether the main Claude, which lacks our rule to ask about all, would just go ahead."""
-    is_ours = request.get("decision_reason_rule_source") == "flagSettings"
-    pattern = text_in(object_in(request, "input"), "pattern")
-    leaves_its_folder = request.get("tool_name") == "Glob" and re.search(r"^[/~]|\.\.", pattern)
-    return is_ours and "matched_ask_rule" not in request and not leaves_its_folder
-
-
 class Excerpt:
-    """Owns the turns that some lines of a transcript leave standing. /rewind deletes no line."""
+    """The turns in one part of Claude's transcript.
+
+    /rewind deletes no line, but gives the next prompt an earlier parent. So each line's id is kept,
+    and the turns after that parent are dropped.
+    """
 
     def __init__(self, start: int = 0, leaf: str = "", is_complete: bool = True) -> None:
         self.turns: list[Turn] = []
@@ -9347,6 +10362,7 @@ class Excerpt:
         self._turns_up_to = {leaf: 0}  # each line, by its id
 
     def take(self, entry: Message, end: int) -> None:
+        """Adds one line of the transcript, which ends at this offset."""
         self.end = end
         said = list(claude_turns(entry))
         if said and object_in(entry, "origin").get("kind") == "human" and self.leaf:
@@ -9360,8 +10376,10 @@ class Excerpt:
         # Behind a gateway, the name in an answer is none that could be requested.
         identity = object_in(object_in(entry, "attachment"), "identity")
         requested = "" if entry.get("isSidechain") else text_in(entry, "requestedModel")
-        is_news = not self.model.startswith(requested)
-        self.model = text_in(identity, "modelId") or (requested if is_news else self.model)
+        if model := text_in(identity, "modelId"):
+            self.model = model
+        elif not self.model.startswith(requested):
+            self.model = requested
         was_cut_short = entry.get("isApiErrorMessage") or "interruptedMessageId" in entry
         if entry.get("subtype") == "turn_duration" or was_cut_short:
             self.settled_at = text_in(entry, "timestamp")
@@ -9369,8 +10387,29 @@ class Excerpt:
             self.settled_at = ""
 
 
+# ==== ClaudeHooks =================================================================================
+# The user's hooks can keep Claude from reading a secret, so they must hold in the side chat too.
+# But Claude has one switch for all hooks, and with it on, the side Claude would fire those that
+# act when work ends. So it is off, and we run the hooks that can refuse. We run only those that we
+# can run exactly as Claude does. For any other that could match, we ask the user.
+
+HOOK_WAIT_S = 60.0
+HOOK_REFUSES = 2  # as an exit status
+GATE_EVENTS = ("PreToolUse", "PostToolUse", "PermissionRequest", "UserPromptSubmit")
+HOOK_ALLOWS = (None, "allow", "approve")
+HOOK_DENIES = ("block", "deny")
+CLAUDE_BUILT_IN_AGENTS = ("claude", "general-purpose", "Explore", "Plan")
+# In a transcript, these give the folder of a skill that was used, and the name of a command.
+SKILL_FOLDER = rb"Base directory for this skill: ((?:[^\\\"]|\\[^n]){1,1000})"
+SKILL_NAME = rb'(?:<command-name>|"skill":")/?([\w:.-]{1,200})'
+AGENT_NAME = rb'"agentSetting":"([^"]{1,200})"'  # A resumed conversation keeps its agent.
+SKILL_MARK_REACH = 2100  # bytes, which is more than either matches
+# A key of YAML or JSON whose value is a list, as in `PreToolUse:` and then `- matcher: Read`.
+HOOK_EVENT_KEY = r"""(?m)(?:^|[{,])[ \t]*["']?([A-Z]\w+)["']? *:(?=\s*[-\[#&*!])"""
+
+
 def read_verdict(result: Result) -> tuple[str, Message]:
-    """A hook answers by its exit status, or by JSON. This refuses if the hook does.
+    """Interprets what a hook answered, by its exit status or in JSON. It refuses if the hook does.
 
     It returns why the user must decide, if so, and the arguments that replace the call's own.
     """
@@ -9405,22 +10444,28 @@ def declared_hooks(owner: str, text: str) -> Iterator[Message]:
 
     We have no parser for YAML, so a hook matches every tool unless its matcher is plain to see.
     """
-    _, *parts = re.split(r"\b([A-Z][a-z]+(?:[A-Z][a-z]+)*)[\"']?\s*:", text)
+    _, *parts = re.split(HOOK_EVENT_KEY, text)
     for event, body in zip(parts[::2], parts[1::2]):
         matchers = re.findall(r"""matcher["']?\s*: *["']?([\w|.*-]+)["']? *(?:[,}]|\r?\n)""", body)
         if len(matchers) != len(re.findall(r"""hooks["']?\s*:""", body)):
             matchers = []
-        for matcher in (matchers or [""]) if event in GATE_EVENTS else []:
-            yield {"event": event, "matcher": matcher, "displayText": f"in {owner}"}
+        if event in GATE_EVENTS:
+            for matcher in matchers or [""]:
+                yield {"event": event, "matcher": matcher, "displayText": f"in {owner}"}
 
 
 def front_matter(path: str) -> str:
+    """Returns the YAML between the two "---" lines at the top of a Markdown file."""
     text = read_file(path).decode("utf-8-sig", errors="replace")
     found = re.match(r"(?s)\s*---[^\n]*(\n.*?\n)---", text)
     return found[1] if found else ""
 
 
 def hooks_in_file(owner: str, path: str) -> list[Message]:
+    """Returns the hooks that a file's front matter declares.
+
+    One that is unreadable may have any.
+    """
     try:
         head = front_matter(path)
     except Refusal:
@@ -9445,15 +10490,18 @@ class FrontMatterHooks:
         self._read_to = 0  # in the transcript
         self._skill_folders: set[str] = set()
         self._skill_names: set[str] = set()
+        self._agents: set[str] = set()
 
     async def find(self, transcript: str, cwd: str, agent_in_settings: str) -> list[Message]:
+        """Returns all such hooks that may be in force in this conversation."""
         if transcript:
             await self._note_skills(transcript)
         steps = cwd.split("/")
         projects = ["/".join([*steps[:count], ".claude"]) for count in range(len(steps), 0, -1)]
         folders = [*projects, self._user_folder]
         agent = "".join(self._flags.get("--agent", [])) or agent_in_settings
-        hooks = self._of_agent(agent, folders) if agent else []
+        agents = sorted({agent, *self._agents} - {""})
+        hooks = [hook for name in agents for hook in self._of_agent(name, folders)]
         for folder in self._skill_folders:
             if "bundled-skills" not in folder:  # Claude's own have no such file.
                 hooks += hooks_in_file(
@@ -9465,6 +10513,7 @@ class FrontMatterHooks:
         return hooks
 
     async def _note_skills(self, transcript: str) -> None:
+        """Searches the new part of the transcript for the skills and agents that were used."""
         with open_file(transcript) as file:
             size = file.seek(0, os.SEEK_END)
             for start in range(self._read_to, size, FILE_LIMIT):
@@ -9475,10 +10524,12 @@ class FrontMatterHooks:
                         folder = parse_object(b'{"folder": "%s"}' % found[1])
                         self._skill_folders.add(text_in(folder, "folder"))
                 self._skill_names.update(map(os.fsdecode, re.findall(SKILL_NAME, data)))
+                self._agents.update(map(os.fsdecode, re.findall(AGENT_NAME, data)))
                 await next_turn()
             self._read_to = max(self._read_to, size - SKILL_MARK_REACH)
 
     def _of_agent(self, name: str, folders: Sequence[str]) -> list[Message]:
+        """Returns the hooks of the agent of this name, from --agents or from its file."""
         import glob  # Few runs need it.
 
         owner = f"the agent {name}"
@@ -9495,7 +10546,7 @@ class FrontMatterHooks:
         return [] if name in CLAUDE_BUILT_IN_AGENTS or ":" in name else [unknown_hook(owner)]
 
     def _files_of_command(self, name: str, folders: Sequence[str]) -> list[str]:
-        """A command is a skill of one file. Most names here are Claude's own, and have none."""
+        """Returns the files of a custom command. Most names are Claude's own, and have none."""
         import glob  # Few runs need it.
 
         file = name.replace(":", "/")
@@ -9508,13 +10559,14 @@ class FrontMatterHooks:
 
 
 def covers_reading(rules: Iterable[str]) -> bool:
+    """Whether any of these permission rules applies to the Read tool."""
     return any(rule.startswith(("Read", "*")) for rule in rules)
 
 
 class ClaudeGates:
-    """Owns the user's hooks and rules, as the side Claude lists them, and runs the hooks.
+    """The user's hooks and permission rules, which we apply to the side chat in Claude's place.
 
-    Claude has one switch for all hooks. It is off in the side chat, so that none acts as work ends.
+    A "doubt" is a reason to ask the user, such as a hook that we cannot run.
     """
 
     def __init__(self, host: Host, facts: Message, hooks: list[Message], sources: Message) -> None:
@@ -9526,9 +10578,8 @@ class ClaudeGates:
         managed = object_in(sources, "policySettings")
         are_off = settings.get("disableAllHooks") or managed.get("allowManagedHooksOnly")
         # Claude does not wait for a hook in the background, so such a one can refuse nothing.
-        self._hooks = (
-            [] if are_off else [hook for hook in hooks if not hook.get("runsInBackground")]
-        )
+        can_refuse = [hook for hook in hooks if not hook.get("runsInBackground")]
+        self._hooks = [] if are_off else can_refuse
         permissions = [object_in(layer, "permissions") for layer in layers]
         self.rules_to_ask = [rule for each in permissions for rule in list_in(each, "ask", str)]
         denied = [rule for each in permissions for rule in list_in(each, "deny", str)]
@@ -9553,17 +10604,21 @@ class ClaudeGates:
         return True
 
     def sees_results_of(self, tool: str) -> bool:
-        """Such a hook may blank secrets out, and we never get a result before the model does."""
+        """Whether a PostToolUse hook matches.
+
+        It may blank out secrets, which we cannot do in time.
+        """
         return any(self._matching("PostToolUse", tool))
 
     @property
     def watch_reading(self) -> bool:
+        """Whether any hook or rule has a say in which files are read."""
         has_rule = covers_reading(self.rules_to_ask)
         return has_rule or self.sees_results_of("Read") or any(self._matching("PreToolUse", "Read"))
 
     async def judge(self, event: str, tool: str, facts: Message) -> tuple[str, Message]:
-        """Gives what read_verdict does, for all the hooks of this event together."""
-        doubts = ""
+        """Runs all hooks for this event. Returns their doubts and new arguments, or refuses."""
+        doubts = []
         arguments: Message = {}
         for hook in self._matching(event, tool):
             try:
@@ -9575,11 +10630,13 @@ class ClaudeGates:
                 doubt, given = str(refusal), {}
             if doubt:
                 name = one_line(text_in(hook, "displayText"), 60)
-                doubts = f"Your hook {name}: {one_line(doubt)}"
+                doubts.append(f"Your hook {name}: {one_line(doubt)}")
             arguments = given or arguments
-        return doubts, arguments
+        # A lasting Yes is given to this text, so it must name every hook that has a doubt.
+        return "\n".join(dict.fromkeys(doubts)), arguments
 
     async def _run(self, hook: Message, facts: Message) -> tuple[str, Message]:
+        """Runs one hook, if it is a plain command. Any other is a doubt."""
         cwd = self._facts["cwd"]
         config = object_in(object_in(hook, "editable"), "config")
         # Any other hook needs something of Claude's that we could only imitate.
@@ -9601,6 +10658,87 @@ class ClaudeGates:
         except Refusal as refusal:
             return str(refusal), {}
         return read_verdict(result)
+
+
+# ==== Claude ======================================================================================
+# Claude Code names its conversation in a file, and can fork it in a second process. That gives it
+# a side chat, and `ctl read` its last answer.
+
+TRANSCRIPT_TAIL_BYTES = 4 * 1024 * 1024
+CLOCK_SLACK_S = 5.0
+# Claude names its conversation after it shows its prompt, so we ask again after each of these.
+CLAUDE_NAMING_WAITS_S = (0.0, 0.25, 0.5, 1.0, 2.0)
+# The rows in these comments are those of Claude Code 2.1.358.
+CLAUDE_FREE_PROMPT = (
+    # "✻ Waiting for 1 background agent to finish / ──────── / ❯"
+    r"^✻ Waiting for \d+ background agents? to finish\n(?: .*\n)*─{3,}.*\n[❯!]"
+    # "❯ / ──────── /   ⏸ manual mode on · ↓ to manage /   ● main"
+    r"|^❯\n─{8,}\n(?!.*esc to interrupt).*\n  [●⏺] main"
+)
+# " Do you want to proceed? /  ❯ 1. Yes / … /  tab to amend · esc to cancel". It serves where
+# Claude's title is switched off, since its reports then are too.
+CLAUDE_DIALOG = r"^ ?Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z"
+CLAUDE_PLAIN_EDITOR = r"(?m)^\$( .*)?\Z"  # For a screen reader, the editor is just "$".
+CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
+CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
+CLAUDE_SIDE_FLAGS = (
+    "-p --input-format stream-json --output-format stream-json --verbose"
+    " --include-partial-messages --no-session-persistence --permission-mode manual"
+    " --permission-prompt-tool stdio --allowedTools=Grep,Glob"
+).split()
+# The side Claude takes these from the main one, so that its request begins the same.
+CLAUDE_SHARED_SWITCHES = set(
+    "--bare --restricted --safe-mode --strict-mcp-config --disable-slash-commands".split()
+)
+CLAUDE_SHARED_VALUES = set(
+    "--agent --agents --effort --setting-sources --plugin-dir --system-prompt --system-prompt-file"
+    " --append-system-prompt --append-system-prompt-file".split()
+)
+CLAUDE_SHARED_LISTS = set(
+    "--tools --allowedTools --allowed-tools --disallowedTools --disallowed-tools --mcp-config"
+    " --betas --add-dir".split()
+)
+CLAUDE_PATH_VALUES = set(
+    "--mcp-config --add-dir --plugin-dir --system-prompt-file --append-system-prompt-file".split()
+)
+CLAUDE_INTERRUPT = {"subtype": "interrupt"}
+ALWAYS = "Yes, for the rest of this chat"
+UNSEEN_RESULT = "Your PostToolUse hook cannot see its result."
+
+
+def claude_flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each flag that matters to a side Claude, with its values."""
+    valued = {*CLAUDE_SHARED_VALUES, *CLAUDE_SHARED_LISTS, "--settings", "--model"}
+    most = dict.fromkeys(CLAUDE_SHARED_LISTS, math.inf)
+    for word, values in with_values(arguments, valued, lambda flag: most.get(flag, 0)):
+        flag, equals, value = word.partition("=")
+        values = [value] if equals else values
+        if flag in valued | CLAUDE_SHARED_SWITCHES:
+            # The side Claude may start in another directory, as under --worktree.
+            yield flag, as_absolute_paths(values) if flag in CLAUDE_PATH_VALUES else values
+
+
+def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
+    """Returns the project's MCP servers that the user has not approved.
+
+    Claude asks before it starts one, but not when it has no terminal, as in the side chat.
+    """
+    if any(layer.get("enableAllProjectMcpServers") is True for layer in layers):
+        return []
+    approved = {name for layer in layers for name in list_in(layer, "enabledMcpjsonServers", str)}
+    steps = cwd.split("/")
+    paths = ["/".join([*steps[:count], ".mcp.json"]) for count in range(1, len(steps) + 1)]
+    documents = map(read_document, filter(os.path.isfile, paths))
+    names = {name for document in documents for name in object_in(document, "mcpServers")}
+    return sorted(names - approved)
+
+
+def is_asked_only_by_us(request: Message) -> bool:
+    """Whether the main Claude, which lacks our rule to ask about all, would just go ahead."""
+    is_ours = request.get("decision_reason_rule_source") == "flagSettings"
+    pattern = text_in(object_in(request, "input"), "pattern")
+    leaves_its_folder = request.get("tool_name") == "Glob" and re.search(r"^[/~]|\.\.", pattern)
+    return is_ours and "matched_ask_rule" not in request and not leaves_its_folder
 
 
 class ClaudeChat(ChatBackend):
@@ -9635,7 +10773,10 @@ class ClaudeChat(ChatBackend):
     # ---- Starting
 
     def _write_settings(self, given: str) -> None:
-        """A later --settings replaces an earlier one, so ours takes the user's in."""
+        """Writes the side Claude's settings.
+
+        A later --settings replaces the user's, so they join ours.
+        """
         is_a_path = given and not given.lstrip().startswith("{")
         settings = read_document(given) if is_a_path else parse_object(given)
         self._given_settings = dict(settings)
@@ -9682,7 +10823,7 @@ class ClaudeChat(ChatBackend):
         self._has_started = True
 
     async def _learn_gates(self) -> ClaudeGates:
-        """They are asked for at each question, since the user may have changed them."""
+        """Asks the side Claude for the user's hooks and rules, which may have changed."""
         assert self.origin
         with refusing("This Claude does not list your hooks and rules"):
             listing = await self._control("get_hooks_listing")
@@ -9701,6 +10842,7 @@ class ClaudeChat(ChatBackend):
         return ClaudeGates(self._host, facts, hooks, layers)
 
     async def _control(self, subtype: str, timeout: float = REPLY_WAIT_S, **more: str) -> Message:
+        """Sends one of Claude's control requests, and returns its response, or refuses."""
         request = {"type": "control_request", "request": {"subtype": subtype, **more}}
         line = await self._link.exchange(request, timeout, "request_id")
         reply = object_in(line or {}, "response")
@@ -9797,7 +10939,8 @@ class ClaudeChat(ChatBackend):
             self._log.note_doing("retrying")
         elif kind == "result":
             reason = text_in(line, "result") or " ".join(list_in(line, "errors", str))
-            self._finish(reason or "The model failed" if line.get("is_error") else "")
+            failure = reason or "The model failed"
+            self._finish(failure if line.get("is_error") else "")
 
     async def _take_block(self, block: Message, is_answer: bool) -> None:
         if block.get("type") == "text" and is_answer:
@@ -9818,6 +10961,7 @@ class ClaudeChat(ChatBackend):
         link.send(type="control_response", response={**reply, "request_id": line.get("request_id")})
 
     async def _judge(self, request: Message) -> Message:
+        """Decides on a tool call: by our policy first, and then by the user's hooks and rules."""
         tool = text_in(request, "tool_name")
         call = text_in(request, "tool_use_id")
         if tool == "ToolSearch":  # It only describes tools, and Grep and Glob come that way.
@@ -9836,7 +10980,7 @@ class ClaudeChat(ChatBackend):
         return {"behavior": "allow", "updatedInput": arguments}
 
     async def _pass_gates(self, gates: ClaudeGates, tool: str, request: Message) -> Message:
-        """Gives the arguments that the call may run with, or refuses."""
+        """Returns the arguments that the call may run with, or refuses."""
         arguments = object_in(request, "input")
         facts = {"tool_name": tool, "tool_input": arguments}
         facts["tool_use_id"] = text_in(request, "tool_use_id")
@@ -9885,7 +11029,10 @@ class ClaudeAgent(MainAgent):
         return reading._replace(prompt_is_free=is_free, is_in_background=is_free)
 
     def _reading_from_file(self) -> Reading | None:
-        """It serves a Claude before 2.1.295, and one whose title is off: neither sends reports."""
+        """Reads the state in Claude's file.
+
+        One before 2.1.295, or with its title off, reports none.
+        """
         status = self._process_file.get("status")
         if status == "busy":
             return Reading("file", True, menu=self._sight.menu)
@@ -9913,7 +11060,10 @@ class ClaudeAgent(MainAgent):
         return editor
 
     def _live_registration(self) -> Message:
-        """Left, in an empty editor, moves the conversation to a process in the background."""
+        """Returns the file of the process that has our conversation.
+
+        Left, in an empty editor, moves the conversation to a process in the background.
+        """
         record = self._registration(self._claudes_pid)
         if job := record.get("parkedJobId"):
             others = (optional_document(self._sessions, name) for name in names_in(self._sessions))
@@ -9921,6 +11071,7 @@ class ClaudeAgent(MainAgent):
         return record
 
     def _registration(self, pid: int) -> Message:
+        """Returns what the Claude with this pid has written about itself, if that is valid."""
         record = optional_document(self._sessions, f"{pid}.json")
         # A Claude that was killed leaves its file, and its pid may have come round again.
         started_ms = record.get("startedAt")
@@ -9948,7 +11099,7 @@ class ClaudeAgent(MainAgent):
         return Session(text_in(self._live_registration(), "sessionId"))
 
     def continues(self, session: Session) -> bool:
-        """The conversation had another name before it moved to the background."""
+        """Whether the conversation is that one, renamed as it moved to the background."""
         record = self._registration(self._claudes_pid)
         return bool(record.get("parkedJobId")) and session.id == record["sessionId"]
 
@@ -9956,7 +11107,8 @@ class ClaudeAgent(MainAgent):
         self.session = self._latest_session()
 
     async def _watch_session(self) -> None:
-        """Only an Enter can have resumed or cleared a conversation."""
+        """Keeps `session` up to date. Only an Enter can have resumed or cleared a conversation."""
+        editor = self.terminal.keyboard.editor
         await self.started()
         while True:
             self.look_up_session()
@@ -9965,7 +11117,7 @@ class ClaudeAgent(MainAgent):
                     if self.session.id or await self.conversation():
                         break
                 await pause(wait_s)
-            await change_in(lambda: self.terminal.keyboard.editor.submitted_at)
+            await change_in(lambda: editor.submitted_at)
             await pause(DRAWING_LAG_S)
 
     def is_saved(self, session: Session) -> bool:
@@ -9977,14 +11129,17 @@ class ClaudeAgent(MainAgent):
         return [path for path in paths if os.path.isfile(path)]
 
     def transcript(self, session: Session) -> str:
-        """Its path, or "" while the conversation has no message."""
+        """Returns the path of a conversation's transcript, or "" while that has no message."""
         found = self._transcripts(session)
         if len(found) > 1:
             raise Refusal("the conversation cannot be told for certain: it has several files")
         return "".join(found)
 
     async def excerpt(self, session: Session, after: Excerpt, end: int = 0) -> Excerpt:
-        """What follows an earlier excerpt. With no end, it reads only the newest part of that."""
+        """Reads the transcript after an earlier excerpt.
+
+        With no end, it reads only the newest part.
+        """
         path = self.transcript(session)
         if not path:
             return Excerpt()
@@ -9998,15 +11153,24 @@ class ClaudeAgent(MainAgent):
         return excerpt
 
     async def _record(self) -> RecordFiles | None:
-        if not self.is_saved(self.session):
+        if self._is_remote or not self.is_saved(self.session):
             return None
-        with contextlib.suppress(Refusal):
-            await self.conversation()
-            return RecordFiles(lambda: self._transcripts(self._latest_session()), claude_entries)
+
+        def find() -> list[str]:
+            return self._transcripts(self._latest_session())
+
+        for wait_s in CLAUDE_NAMING_WAITS_S:
+            await pause(wait_s)
+            with contextlib.suppress(Refusal):
+                await self.conversation()
+                return RecordFiles(find, claude_entries)
         return None
 
     async def last_answer(self) -> str | None:
-        """Claude writes its transcript late, and until then the previous answer looks final."""
+        """Reads it from the transcript.
+
+        That is written late, so this waits for the run's last line.
+        """
         if not await self._record():
             return None
         give_up = self._host.now + RECORD_WAIT_S
@@ -10026,9 +11190,23 @@ class ClaudeAgent(MainAgent):
         return ClaudeChat(feature, lane, log, self)
 
 
-# ==== Pi ==========================================================================================
-# Pi's events, commands and tools can be reached only from inside Pi. The extension below, the
-# bridge, relays them over our socket. No other section names any of Pi's API.
+# ==== Bridge ======================================================================================
+# Pi's events, commands and tools can be reached only from inside Pi. So we start it with one small
+# extension, the bridge, which is the JavaScript below. It relays, and decides nothing.
+#
+# The bridge connects to our socket, and the two exchange lines of JSON. From Pi come events, and
+# requests that wait for our reply. To Pi go calls, as a path and arguments: the bridge looks the
+# path up on pi, ctx, tui or its own helpers, calls it, and returns the result. So most new uses of
+# Pi's API need no new JavaScript.
+#
+# For example, a run begins. Pi fires agent_start, and the bridge sends {"type": "event", "name":
+# "agent_start"}. PiRun notes it, and the lock shuts. The user types /stop. We send {"path":
+# "ctx.abort", "args": []}, the bridge calls ctx.abort(), and the next event opens the lock.
+#
+# The same bridge runs in the side chat's Pi, in another role. There it asks us before each tool
+# call, and keeps the user's extensions from hearing that work has ended.
+#
+# Only this section and the next four name any of Pi's API.
 
 BRIDGE_SOURCE = r"""// Written by inputlock for Pi. Without a wrapper it does nothing.
 import { writeFileSync } from "node:fs";
@@ -10411,6 +11589,21 @@ SIDE_HOOKS = [
     *FILTER_HOOKS,
 ]
 
+
+def install_bridge(places: Places) -> str:
+    """Writes the bridge to a file that Pi can load, and returns its path."""
+    return install_script(places, "inputlock.mjs", BRIDGE_SOURCE)
+
+
+def bridge_orders(places: Places, role: str = "main") -> dict[str, str]:
+    """Returns the variable that tells the bridge our socket and its role."""
+    hooks = [] if role == "main" else SIDE_HOOKS
+    return {BRIDGE_VARIABLE: json.dumps({"role": role, "socket": places.socket, "hooks": hooks})}
+
+
+# ==== PiFlags =====================================================================================
+# In: Pi's command line. Out: that of a second Pi which is like the first, and has no more access.
+
 # A second Pi takes these from the first, and each flag that Pi does not know: an extension's.
 PI_PATH_VALUES = set(
     "--extension -e --skill --prompt-template --theme --agent-dir --system-prompt"
@@ -10434,49 +11627,6 @@ PI_OWN_SWITCHES = set(
 )
 PI_VALUES = PI_PATH_VALUES | PI_SHARED_VALUES | PI_ACCESS_VALUES | PI_OWN_VALUES
 PI_SWITCHES = PI_SHARED_SWITCHES | PI_ACCESS_SWITCHES | PI_OWN_SWITCHES
-REPLACED_EXTENSIONS = ("pi-input-lock", "pi-better-btw", "pi-herdr-companion")
-
-PI_STOP_ACTIONS = ("app.interrupt", "app.clear", "app.exit", "app.suspend")
-PI_SCROLL_ACTIONS = [
-    f"tui.altScreen.{name}"
-    for name in (
-        "pageUp pageDown halfPageUp halfPageDown lineUp lineDown previousPrompt nextPrompt top"
-        " bottom"
-    ).split()
-]
-# By the stopReason of a run's last message. One that ends on a tool call was halted by a gate.
-PI_OUTCOMES = {"stop": "done", "error": "error", "length": "error", "toolUse": "error"}
-PI_READING_TOOLS = ["read", "grep", "find", "ls"]
-PI_WRITING_TOOLS = ["bash", "edit", "write"]
-PI_TOOLS = PI_READING_TOOLS + PI_WRITING_TOOLS
-MID_CONVERSATION_TOOLS = (
-    "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
-    " supportsToolSearch"
-).split()
-ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
-PEEK_STEPS = 20
-PEEK_STEPS_LIMIT = 50
-STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
-PEEK_PARAMETERS = {
-    "lines": {"type": "integer", "description": "How many steps: 20 by default, at most 50"},
-    "since_fork": {"type": "boolean", "description": "Only those since this chat began"},
-}
-PEEK_TOOL: Message = {
-    "name": "peek_main",
-    "label": "Peek at main",
-    "description": "Show the main agent's latest activity, as of now.",
-    "parameters": {"type": "object", "properties": PEEK_PARAMETERS},
-}
-
-
-def install_bridge(places: Places) -> str:
-    return install_script(places, "inputlock.mjs", BRIDGE_SOURCE)
-
-
-def bridge_orders(places: Places, role: str = "main") -> dict[str, str]:
-    """The variable by which the bridge finds us."""
-    hooks = [] if role == "main" else SIDE_HOOKS
-    return {BRIDGE_VARIABLE: json.dumps({"role": role, "socket": places.socket, "hooks": hooks})}
 
 
 class PiSetup(NamedTuple):
@@ -10518,6 +11668,7 @@ class PiCommand:
         self._approves = "-a" in flags or "--approve" in flags
 
     def with_bridge(self, bridge: str, session: str = "") -> list[str]:
+        """Returns the user's command line, with our extension added."""
         extension = [] if bridge in self._arguments else ["-e", bridge]
         resume = ["--session", session] if session else []
         return [*self._launcher, *extension, *resume, *self._arguments]
@@ -10529,11 +11680,12 @@ class PiCommand:
         return [*self._launcher, *arguments, *self._shared, *model]
 
     def side(self, setup: PiSetup, bridge: str, fork: str) -> list[str]:
+        """Returns the command line of the side chat's Pi."""
         trust = "--approve" if setup.is_trusted else "--no-approve"
         return self._sibling(setup, "-e", bridge, "--mode", "rpc", "--session", fork, trust)
 
     def in_a_pane(self, setup: PiSetup, is_same_folder: bool) -> list[str]:
-        """A second Pi with this one's model and extensions, and no more access than it has."""
+        """Returns that of a second Pi with this one's model and extensions, and no more access."""
         trust = [] if setup.is_trusted else ["--no-approve"]
         if setup.is_trusted and (is_same_folder or self._approves):
             trust = ["--approve"]
@@ -10541,10 +11693,30 @@ class PiCommand:
 
 
 class ApiKey(NamedTuple):
-    """What --api-key gave. It is for that one provider."""
+    """The key that --api-key gave, and the one provider that it is for."""
 
     provider: str = ""
     key: str = ""
+
+
+# ==== PiLink ======================================================================================
+# Our end of the bridge: what the main Pi has told us, and the calls that we make inside it.
+
+REPLACED_EXTENSIONS = ("pi-input-lock", "pi-better-btw", "pi-herdr-companion")
+
+PI_STOP_ACTIONS = ("app.interrupt", "app.clear", "app.exit", "app.suspend")
+PI_SCROLL_ACTIONS = [
+    f"tui.altScreen.{name}"
+    for name in (
+        "pageUp pageDown halfPageUp halfPageDown lineUp lineDown previousPrompt nextPrompt top"
+        " bottom"
+    ).split()
+]
+# By the stopReason of a run's last message. One that ends on a tool call was halted by a gate.
+PI_OUTCOMES = {"stop": "done", "error": "error", "length": "error", "toolUse": "error"}
+BLOCKING_CAUSES_LIMIT = 64
+NOTES_LIMIT = 64  # that wait for the model's next request
+ENTRY_OVERHEAD = 4  # An entry's JSON is about this many times as long as a short text in it.
 
 
 def tool_calls(message: Message) -> list[Message]:
@@ -10590,39 +11762,9 @@ def text_message(text: str) -> Message:
     return {"content": [{"type": "text", "text": text}], "timestamp": int(time.time() * 1000)}
 
 
-def stand_in_results(entries: Iterable[Message]) -> list[Message]:
-    """An entry for each tool call that has no result yet."""
-    unanswered: dict[str, str] = {}
-    for message in (object_in(entry, "message") for entry in entries):
-        if message.get("role") in ("user", "assistant"):
-            has_failed = message.get("stopReason") in ("aborted", "error")
-            calls = [] if has_failed else tool_calls(message)
-            unanswered = {text_in(call, "id"): text_in(call, "name") for call in calls}
-        unanswered.pop(text_in(message, "toolCallId"), None)
-    result = {"role": "toolResult", "isError": False, **text_message(STAND_IN_RESULT)}
-    return [
-        {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
-        for call, name in unanswered.items()
-    ]
-
-
-def is_built_in(tool: Message) -> bool:
-    """Pi's own extensions start in a side Pi too, and add their tools themselves."""
-    return text_in(object_in(tool, "sourceInfo"), "path").startswith(("builtin:", "<"))
-
-
-def hidden_message(kind: str, text: str) -> Message:
-    return {"customType": kind, "content": text, "display": False}
-
-
-class Fork(NamedTuple):
-    setup: PiSetup
-    origin: Session
-    leaf: str  # the last entry that both conversations share
-    last: str  # the last entry before the side chat's own
-
-
 class History(NamedTuple):
+    """The newest part of Pi's conversation."""
+
     turns: list[Turn]
     leaf: str  # the conversation's last entry
     is_complete: bool  # Nothing was left out at the start.
@@ -10639,7 +11781,7 @@ class EditorView(NamedTuple):
 
 
 class Tool(NamedTuple):
-    """A tool of ours. Its handler gets the parameters, and a way to see that it was aborted."""
+    """A tool that we add to Pi. Its handler gets the parameters, and a way to see an abort."""
 
     feature: Feature
     definition: Message
@@ -10648,20 +11790,25 @@ class Tool(NamedTuple):
 
 
 async def use_tool(tool: Tool | None, link: Link, request: Message, aborted: set[str]) -> None:
-    """aborted has the ids of the calls that Pi gives up meanwhile."""
+    """Runs a call of one of our tools, and replies.
+
+    aborted gains the ids of calls that Pi gives up.
+    """
 
     def is_aborted() -> bool:
         return text_in(request, "call") in aborted or not link.alive
 
-    with telling(functools.partial(link.refuse, request)):
+    try:
         if tool is None:
             raise Refusal("this tool is switched off")
         job = tool.handler(object_in(request, "params"), is_aborted)
         link.reply(request, await tool.feature.run(job))
+    except Refusal as refusal:
+        link.refuse(request, refusal)
 
 
 class PiRun:
-    """Owns what Pi's events say of its run and its dialogs."""
+    """Pi's run and its dialogs, as its events tell them."""
 
     def __init__(self, is_running: bool, before: Reading) -> None:
         self.is_compacting = False
@@ -10676,14 +11823,15 @@ class PiRun:
         self._causes: list[tuple[str, str]] = []  # for which the pane is blocked: an id, a label
 
     def note_cause(self, rules: list[Message], name: str, cause: str, is_active: bool) -> None:
-        """For a tool call or an extension's event, which one of the user's rules may name."""
+        """Starts or ends a reason to count the pane as blocked, if a user's rule names it."""
         for label in (one_line(rule["label"]) for rule in rules if rule["name"] == name):
-            if is_active and len(self._causes) < RECORD_LIMIT:
+            if is_active and len(self._causes) < BLOCKING_CAUSES_LIMIT:
                 self._causes.append((cause, label))
             elif not is_active and (cause, label) in self._causes:
                 self._causes.remove((cause, label))
 
     def follow(self, name: str, event: Message) -> None:
+        """Applies one of Pi's events."""
         self._reports += 1
         if name == "agent_start":
             if not (self._is_running or self.is_compacting):
@@ -10709,6 +11857,7 @@ class PiRun:
             self._outcome = "interrupted"
 
     def reading(self, editor: EditorView) -> Reading:
+        """Returns Pi's state. An editor that has lost the focus means that a picker is open."""
         is_running = self._is_running or self.is_compacting
         dialog = Dialog.NONE if editor.focused else Dialog.OPENED
         return Reading(
@@ -10732,18 +11881,20 @@ class PiCalls:
         self.link = link
 
     def tell(self, path: str, *args: object) -> None:
+        """Makes a call, and waits for no result."""
         self.link.send(path=path, args=args)
 
     async def call(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Any:
+        """Makes a call, and returns its result, or refuses."""
         return await self.link.request("Pi", timeout, {"path": path, "args": args})
 
     async def get(self, path: str, *args: object, timeout: float | None = REPLY_WAIT_S) -> Message:
-        """For a call that gives an object."""
+        """Makes a call whose result is an object."""
         value = await self.call(path, *args, timeout=timeout)
         return value if isinstance(value, dict) else {}
 
     async def use_key(self, key: ApiKey) -> None:
-        """Does what --api-key does, but not on a command line."""
+        """Gives Pi an API key, as --api-key does, but not where ps would show it."""
         if key.key:
             with refusing("This Pi cannot be given your --api-key"):
                 await self.call("ctx.modelRegistry.runtime.setRuntimeApiKey", *key)
@@ -10762,14 +11913,16 @@ class PiCalls:
         return from_message(PiSetup, await self.get("own.setup"))
 
     async def edit_text(self, title: str, prefill: str = "") -> str | None:
+        """Opens Pi's own editor dialog. Returns the text, or None if the user cancels."""
         text = await self.call("ctx.ui.editor", title, printable(prefill), timeout=None)
         return text if isinstance(text, str) else None
 
     async def confirm(self, title: str, text: str) -> bool:
+        """Asks yes or no, in Pi's own dialog."""
         return await self.call("ctx.ui.confirm", title, printable(text), timeout=None) is True
 
     async def complete(self, title: str, instructions: str, text: str, max_tokens: int) -> str:
-        """One answer of the main model, outside the conversation. Esc cancels it."""
+        """Returns one answer of the main model, outside the conversation. Esc cancels it."""
         message = {"role": "user", **text_message(text)}
         request = {"systemPrompt": instructions, "messages": [message]}
         options = {"maxTokens": max_tokens}
@@ -10802,12 +11955,13 @@ class PiCalls:
         self.tell("pi.setActiveTools", [name for name in active if name in names])
 
     def notify(self, notice: Notice, level: str = "info") -> None:
+        """Shows a notice in Pi's transcript. A Refusal shows as an error."""
         level = "error" if isinstance(notice, Refusal) else level
         self.tell("ctx.ui.notify", printable(str(notice)), level)
 
 
 class PiAdditions:
-    """Owns the tools and typed commands that we add to one session of the main Pi."""
+    """The tools and typed commands that we add to one session of the main Pi."""
 
     def __init__(self, remote: PiCalls, hello: Message) -> None:
         self._remote = remote
@@ -10818,6 +11972,7 @@ class PiAdditions:
         self._command_names = {name.partition(":")[0] for name in theirs}  # ours included, later
 
     def add_tool(self, tool: Tool) -> None:
+        """Adds a tool, unless an extension of the user's has one of that name."""
         if tool.definition["name"] not in self._foreign_tools:
             self.tools[tool.definition["name"]] = tool
             self._remote.tell("own.addTool", tool.definition)
@@ -10828,10 +11983,12 @@ class PiAdditions:
             self._remote.tell("own.dropTools")
 
     def offer(self, commands: Commands, settings: Settings) -> None:
-        """Gives Pi the commands that it lacks, and asks for the events that the settings name."""
+        """Returns Pi the commands that it lacks, and asks for the events that the settings name."""
         events = {rule["name"] for rule in settings["blocked.events"]}
         self._remote.tell("own.listenOnlyTo", list(events))
-        for command in commands.at(TypedIn.EDITOR) if self._has_screen else []:
+        if not self._has_screen:
+            return
+        for command in commands.at(TypedIn.EDITOR):
             description = ": ".join(filter(None, [command.usage, command.help]))
             for name in set(command.names.split()) - self._command_names:
                 self._command_names.add(name)
@@ -10862,7 +12019,10 @@ def pi_keys(
 
 
 class Pi:
-    """The bridge's server. It owns the link to the main Pi, and what Pi has said over it."""
+    """Serves the bridge in the main Pi, and keeps what that has told us.
+
+    Pi connects anew for each session, so `calls`, `run` and `additions` are replaced then.
+    """
 
     def __init__(
         self, feature: Feature, command: AgentCommand, commands: Commands, api_key: ApiKey
@@ -10887,6 +12047,7 @@ class Pi:
         self.api_key = api_key
         self.editor = EditorView()
         self.is_ready = False
+        self.has_said_goodbye = False
         self.is_between_turns = False
 
     @property
@@ -10898,12 +12059,12 @@ class Pi:
         return self.run.reading(self.editor) if self.alive else Reading()
 
     def before(self, moment: str, feature: Feature, duty: Callable[[], Job]) -> None:
-        """Pi waits for the duty before the "start" or the "end" of each session."""
+        """Registers a duty that Pi waits for, before the "start" or the "end" of each session."""
         self._duties[moment] = lambda: feature.start(duty()).wait()
 
     def inform_model(self, note: str) -> None:
-        """The model gets it in its next request. It starts no run."""
-        self._notes = [*self._notes[-RECORD_LIMIT:], printable(note)]
+        """Returns the model a note with its next request. That starts no run."""
+        self._notes = [*self._notes[-NOTES_LIMIT:], printable(note)]
         if not self.latest.running:
             self._send_notes({"triggerTurn": False})
 
@@ -10914,10 +12075,14 @@ class Pi:
             self._notes = []
 
     def expect_side(self, role: str, serve: Server) -> None:
+        """Registers who serves the side Pi that will connect under this role."""
         self._sides[role] = serve
 
     async def serve(self, link: Link, hello: Message, hear: Callable[[Message], None]) -> None:
-        """hear gets each message of the main Pi, once it has been taken in here."""
+        """Serves one connection of a bridge.
+
+        hear gets each message of the main Pi, after we have.
+        """
         if side := self._sides.pop(text_in(hello, "role"), None):
             await side(link, hello)
         if hello.get("role") != "main":
@@ -10925,6 +12090,7 @@ class Pi:
         self.calls.link.close()
         self.calls = PiCalls(link)
         self.is_ready = False
+        self.has_said_goodbye = False
         self.session = Session(text_in(hello, "session"), text_in(hello, "sessionFile"))
         self.cwd = text_in(hello, "cwd")
         self.model = text_in(hello, "model")
@@ -10949,7 +12115,7 @@ class Pi:
             hear(message)
 
     def _warn(self, commands: list[Message]) -> None:
-        """Of each extension that we replace, once, and of the settings' problems."""
+        """Warns once of each extension that we replace, and of any problem in the settings."""
         for command, name in itertools.product(commands, REPLACED_EXTENSIONS):
             path = text_in(command, "path")
             if name in self._named_extensions or not re.search(rf"/{name}([/.@]|$)", path):
@@ -10964,6 +12130,7 @@ class Pi:
             self.calls.notify("\n".join(problems), "warning")
 
     def _take(self, link: Link, message: Message) -> None:
+        """Handles one message of the bridge in the main Pi."""
         kind = message.get("type")
         name = text_in(message, "name")
         if editor := object_in(message, "editor"):
@@ -10984,6 +12151,7 @@ class Pi:
         elif kind == "turnEnd":
             self._feature.start(self._pause_between_turns(link, message))
         elif kind == "goodbye":
+            self.has_said_goodbye = True
             self._feature.start(self._take_leave(link, message))
 
     def _take_event(self, name: str, event: Message) -> None:
@@ -11007,7 +12175,7 @@ class Pi:
             await next_turn()
 
     async def _pause_between_turns(self, link: Link, turn: Message) -> None:
-        """Pi waits for our reply, so what is sent before it joins the next request."""
+        """Holds Pi for one turn of our loop, so that a steering message joins its next request."""
         if not turn.get("aborted"):
             if turn.get("tools"):
                 self._send_notes({"deliverAs": "steer"})
@@ -11024,7 +12192,68 @@ class Pi:
         link.reply(goodbye)
 
 
+# ==== PiChat ======================================================================================
+# The side chat around Pi: a second Pi, in RPC mode, on a copy of the conversation.
+
+PI_READING_TOOLS = ["read", "grep", "find", "ls"]
+PI_WRITING_TOOLS = ["bash", "edit", "write"]
+PI_TOOLS = PI_READING_TOOLS + PI_WRITING_TOOLS
+MID_CONVERSATION_TOOLS = (
+    "supportsMidConvoToolAdditions supportsMidConvoToolChanges supportsAdditionalTools"
+    " supportsToolSearch"
+).split()
+PEEK_STEPS = 20
+PEEK_STEPS_LIMIT = 50
+STAND_IN_RESULT = "The main agent was still running this call when the side chat began."
+PEEK_PARAMETERS = {
+    "lines": {"type": "integer", "description": "How many steps: 20 by default, at most 50"},
+    "since_fork": {"type": "boolean", "description": "Only those since this chat began"},
+}
+PEEK_TOOL: Message = {
+    "name": "peek_main",
+    "label": "Peek at main",
+    "description": "Show the main agent's latest activity, as of now.",
+    "parameters": {"type": "object", "properties": PEEK_PARAMETERS},
+}
+
+
+def stand_in_results(entries: Iterable[Message]) -> list[Message]:
+    """Returns a made-up result for each tool call under way. Providers refuse a call with none."""
+    unanswered: dict[str, str] = {}
+    for message in (object_in(entry, "message") for entry in entries):
+        if message.get("role") in ("user", "assistant"):
+            has_failed = message.get("stopReason") in ("aborted", "error")
+            calls = [] if has_failed else tool_calls(message)
+            unanswered = {text_in(call, "id"): text_in(call, "name") for call in calls}
+        unanswered.pop(text_in(message, "toolCallId"), None)
+    result = {"role": "toolResult", "isError": False, **text_message(STAND_IN_RESULT)}
+    return [
+        {"type": "message", "message": {**result, "toolCallId": call, "toolName": name}}
+        for call, name in unanswered.items()
+    ]
+
+
+def is_built_in(tool: Message) -> bool:
+    """Whether a tool is Pi's own. A side Pi has those anyway."""
+    return text_in(object_in(tool, "sourceInfo"), "path").startswith(("builtin:", "<"))
+
+
+def hidden_message(kind: str, text: str) -> Message:
+    """Returns a message that the model gets and Pi does not show."""
+    return {"customType": kind, "content": text, "display": False}
+
+
+class Fork(NamedTuple):
+    """A copy of Pi's conversation, and where it branches from the original."""
+
+    setup: PiSetup
+    origin: Session
+    leaf: str  # the last entry that both conversations share
+    last: str  # the last entry before the side chat's own
+
+
 async def write_fork(pi: Pi, path: str, lane: Lane, with_history: bool) -> Fork:
+    """Has Pi copy its conversation to a file, and appends the side chat's framing to that."""
     origin = pi.session
     remove_file(path)  # An earlier try may have left it.
     reply = await pi.calls.get("own.fork", path, with_history)
@@ -11050,7 +12279,7 @@ async def write_fork(pi: Pi, path: str, lane: Lane, with_history: bool) -> Fork:
 
 
 def as_started(extension: Message, main: PiSetup) -> Message:
-    """With the tools and hooks that it adds only at its start, as the main Pi shows."""
+    """Returns an extension's description, with the tools and hooks that it adds at its start."""
     path = text_in(extension, "path")
     late = [each for each in main.definitions if object_in(each, "sourceInfo").get("path") == path]
     tools = [*list_in(extension, "tools", str), *(text_in(each, "name") for each in late)]
@@ -11059,7 +12288,10 @@ def as_started(extension: Message, main: PiSetup) -> Message:
 
 
 def serves_the_chat(extension: Message, lane: Lane) -> bool:
-    """Only such an extension gets session_start, at which another could start its own work."""
+    """Whether an extension gives the chat a provider, a gate, a filter or a tool that it may use.
+
+    Only those get session_start, at which any other could begin work of its own.
+    """
     hooks = extension["hooks"]
     tools = extension["tools"]
     is_usable = any(tool in PI_TOOLS or lane.is_allowlisted(tool) for tool in tools)
@@ -11182,6 +12414,7 @@ class PiChat(ChatBackend):
             self._in_force = wanted
 
     async def _prompt(self, question: str) -> None:
+        """Sends the question, and ends the answer at once if an extension has swallowed it."""
         link = self._link
         try:
             # Pi would take a leading slash for one of its commands.
@@ -11219,6 +12452,7 @@ class PiChat(ChatBackend):
     # ---- The side Pi's bridge
 
     async def _serve(self, link: Link, hello: Message) -> None:
+        """Serves the bridge in the side Pi: its hello, its hooks, and its calls of our tools."""
         side = PiCalls(link)
         try:
             # The bridge has sent itself two events, and withheld one as it does an end hook.
@@ -11246,7 +12480,7 @@ class PiChat(ChatBackend):
                 link.reply(request, self._hook(text_in(request, "name"), request))
 
     def _add_missing_tools(self, side: PiCalls, started: list[Message], present: list[str]) -> None:
-        """The list of tools stays the main Pi's, so that the provider's cache can hit."""
+        """Adds stand-ins for the main Pi's other tools, so that the provider's cache hits."""
         present += [tool for each in started for tool in each["tools"]]
         ours = [*(tool.definition for tool in self._main.additions.tools.values()), PEEK_TOOL]
         theirs = [each for each in self._fork.setup.definitions if not is_built_in(each)]
@@ -11255,6 +12489,10 @@ class PiChat(ChatBackend):
                 side.tell("own.addTool", {"label": name, **definition})
 
     def _hook(self, name: str, request: Message) -> object:
+        """Answers one of the side Pi's hooks.
+
+        It also notes which files a call has really changed.
+        """
         tool = text_in(request, "toolName")
         call = text_in(request, "toolCallId")
         arguments = object_in(request, "input")
@@ -11275,7 +12513,7 @@ class PiChat(ChatBackend):
         return self._turn_opening() if name == "before_agent_start" else None
 
     def _may_read_with(self, tool: str) -> bool:
-        """A side Pi never has more access than the main one."""
+        """Whether this is a reading tool that gives no more access than the main Pi has."""
         return tool in PI_READING_TOOLS and not {tool, "read", "bash"}.isdisjoint(self._main_tools)
 
     def _edit_mode_allows(self, tool: str) -> bool:
@@ -11292,7 +12530,10 @@ class PiChat(ChatBackend):
         return is_listed or tool == PEEK_TOOL["name"] or self._may_read_with(tool)
 
     def _verdict(self, tool: str, arguments: Message) -> Message:
-        """What the bridge returns to Pi. With "unless", it first asks the user that."""
+        """Returns Pi's answer to a tool_call hook.
+
+        With "unless", the bridge first asks the user that.
+        """
         if self._only_reads(tool, arguments):
             return {}
         if not (self._lane.is_editing and self._edit_mode_allows(tool)):
@@ -11306,6 +12547,7 @@ class PiChat(ChatBackend):
         return {"block": True, "reason": reason, "unless": question}
 
     def _turn_opening(self) -> Message:
+        """Returns what goes before each question: our reminder, and the main Pi's system prompt."""
         opening: Message = {"message": hidden_message("btw-focus", self._lane.reminder())}
         # Where tools can be added mid-conversation, Pi keeps the prefix itself.
         compat = self._fork.setup.compat
@@ -11326,7 +12568,8 @@ class PiChat(ChatBackend):
         history = await self._main.calls.history(CATCH_UP_BYTES, 400, after)
         turns = history.turns[-max(1, min(count, PEEK_STEPS_LIMIT)) :]
         steps = [f"[{role}] {one_line(text, 300)}" for role, text in turns] or ["Nothing new."]
-        return "\n".join([f"The main agent is {self._main.latest.activity.value}.", *steps])
+        activity = self._main.latest.activity.value
+        return "\n".join([f"The main agent is {activity}.", *steps])
 
     # ---- The side Pi's events
 
@@ -11367,6 +12610,7 @@ class PiChat(ChatBackend):
             self._finish(self._last_error)
 
     async def _relay_dialog(self, link: Link, request: Message) -> None:
+        """Shows a dialog of one of the user's extensions in the chat, and sends the answer back."""
         method = request.get("method")
         if method == "notify" and request.get("notifyType") in ("warning", "error"):
             self._log.transcript.add("note", text_in(request, "message"))
@@ -11379,6 +12623,12 @@ class PiChat(ChatBackend):
         if answer is None:
             given = {"cancelled": True}
         link.send(type="extension_ui_response", id=request.get("id"), **given)
+
+
+# ==== Pi ==========================================================================================
+# Pi as the main agent. The bridge tells its state exactly, and takes prompts with no typing.
+
+STEERING_LAG_S = 1.0  # by which Pi may report a steering message after the end of its run
 
 
 class PiAgent(MainAgent):
@@ -11426,6 +12676,10 @@ class PiAgent(MainAgent):
     def can_be_steered(self) -> bool:
         return self.pi.is_between_turns
 
+    @property
+    def is_leaving(self) -> bool:
+        return self.pi.has_said_goodbye or not self.pi.alive
+
     def editor_state(self) -> EditorState:
         return EditorState.EMPTY if self.pi.alive and self.pi.editor.empty else EditorState.UNKNOWN
 
@@ -11439,7 +12693,7 @@ class PiAgent(MainAgent):
         return self._keys[1]
 
     def is_output_row(self, y: int) -> bool:
-        """Pi's editor lies between the last two rules on the screen."""
+        """Whether the row is above Pi's editor, which lies between the last two rules."""
         screen = self.terminal.display.mirror.current()
         rules = [row for row in range(screen.rows) if screen.line(row, 2) == "──"]
         return len(rules) >= 2 and y < rules[-2] and not self.pi.editor.completing
@@ -11457,7 +12711,10 @@ class PiAgent(MainAgent):
             self._has_handed_over = False
 
     def is_saved(self, session: Session) -> bool:
-        """The file of a chat in a pane lies in our own folder, and goes with it."""
+        """Whether Pi keeps it.
+
+        The file of a chat in a pane lies in our own folder, and goes with it.
+        """
         return bool(session.file) and os.path.dirname(session.file) != self._host.places.own
 
     # ---- Driving it
@@ -11466,6 +12723,7 @@ class PiAgent(MainAgent):
         await Until(lambda: self.pi.is_ready or self._bindings, START_WAIT_S)
 
     async def begin_prompt(self, text: str) -> Receipt:
+        """Hands the prompt to Pi through the bridge, so text in its editor is not in the way."""
         pi = self.pi
         self._following.require()
         await Until(lambda: not (pi.alive and pi.run.is_compacting))
@@ -11481,7 +12739,10 @@ class PiAgent(MainAgent):
         return receipt
 
     async def _hand_in(self, receipt: Receipt) -> None:
-        """Pi answers once the prompt is queued, an extension has taken it, or its run is over."""
+        """Submits the prompt.
+
+        Pi answers once it is queued, an extension has taken it, or its run is over.
+        """
         prompts = self._prompts
         calls = self.pi.calls
         try:
@@ -11520,11 +12781,11 @@ class PiAgent(MainAgent):
         return Delivery.MERGED
 
     async def _steer(self, text: str) -> Delivery:
-        """It is one message, since Pi answers each steering message in a request of its own."""
+        """Sends text into the run. It is one message, since Pi makes a request for each."""
         self._last_prompt = ""
         self.pi.calls.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
         await Until(lambda: self._last_prompt == text or self.pi.latest.is_at_rest)
-        has_arrived = await Until(lambda: self._last_prompt == text, EXIT_WAIT_S)
+        has_arrived = await Until(lambda: self._last_prompt == text, STEERING_LAG_S)
         return Delivery.MERGED if has_arrived else Delivery.KEPT
 
     async def interrupt(self) -> None:
@@ -11537,7 +12798,7 @@ class PiAgent(MainAgent):
     async def last_answer(self) -> str | None:
         if not self.pi.alive:
             return None
-        history = await self.pi.calls.history(1, LINE_LIMIT, only_words=True)
+        history = await self.pi.calls.history(1, PIPE_LIMIT, only_words=True)
         return "".join(turn.text for turn in history.turns[-1:] if turn.role != "user")
 
     def notify(self, text: Notice) -> None:
@@ -11593,6 +12854,8 @@ GIT_IN_PROGRESS = {
 
 
 class Checkout(NamedTuple):
+    """One working tree of a repository."""
+
     path: str
     branch: str  # empty when detached
 
@@ -11611,6 +12874,7 @@ class Removal(NamedTuple):
 
 
 def listing(names: Iterable[str]) -> str:
+    """Returns names as one short line, for a message."""
     return one_line(", ".join(names))
 
 
@@ -11626,6 +12890,17 @@ def listing_by_kind(paths: Iterable[str]) -> str:
     return printable(", ".join(names))
 
 
+def names_folder(pattern: str, folder: str) -> bool:
+    """Whether a pattern of .worktreeinclude leads through a folder, or takes all of a parent."""
+    import fnmatch  # Few runs need it.
+
+    steps = [step for step in pattern.split("/") if step.strip("*")]
+    *parents, name = folder.split("/")
+    if any(fnmatch.fnmatch(name, step) for step in steps):
+        return True
+    return bool(steps and fnmatch.filter(parents, steps[-1]))
+
+
 class Git:
     """Runs git in one directory."""
 
@@ -11639,17 +12914,17 @@ class Git:
         return await output_of(self._host, "git", *arguments, stdin=stdin, **options)
 
     async def fields(self, *arguments: str, stdin: bytes = b"") -> list[str]:
-        """For a command that ends each with a NUL."""
+        """Runs a command that ends each field of its output with a NUL, and returns the fields."""
         return (await self(*arguments, stdin=stdin)).split("\0")[:-1]
 
     async def ask(self, *arguments: str) -> str:
-        """For a question to which failing means no."""
+        """Runs a command whose failure only means no. It then returns ""."""
         with contextlib.suppress(Refusal):
             return await self(*arguments)
         return ""
 
     async def checkouts(self) -> list[Checkout]:
-        """The main one is first."""
+        """Returns the repository's working trees. The main one is first."""
         listed = await self("worktree", "list", "--porcelain")
         entry = r"(?m)^worktree (.*)\n(?:HEAD .*\nbranch refs/heads/(.*))?"
         found = [Checkout(path, branch) for path, branch in re.findall(entry, listed)]
@@ -11659,7 +12934,7 @@ class Git:
         return found
 
     async def branches(self) -> dict[str, str]:
-        """Each as git spells it, with the ref that it stands for if it is symbolic."""
+        """Returns each branch as git spells it, with its target if it is a symbolic ref."""
         refs = await self("for-each-ref", "--format=%(refname:lstrip=2) %(symref)", "refs/heads")
         return dict(map(first_word, refs.splitlines()))
 
@@ -11670,14 +12945,14 @@ class Git:
         return await self("diff", "--no-ext-diff", "--no-textconv", "--no-color", *form, base, "--")
 
     async def keep(self, commits: Sequence[str], reason: str) -> None:
-        """The ref itself moves on, so that git lets them expire as it does any lost commit."""
+        """Puts commits in the reflog of REMOVED_REF, where they expire as any lost one does."""
         for commit in commits:
             await self("update-ref", "--create-reflog", "-m", reason, REMOVED_REF, commit)
         if commits:
             await self.ask("update-ref", "-m", "(the main checkout)", REMOVED_REF, "HEAD")
 
     async def copy_included(self, target: str) -> None:
-        """Gives a new worktree the ignored files that this one's .worktreeinclude names."""
+        """Returns a new worktree the ignored files that this one's .worktreeinclude names."""
         if not os.path.isfile(os.path.join(self.cwd, INCLUDE_FILE)):
             return
         others = ("ls-files", "-z", "--others", "--ignored")
@@ -11696,12 +12971,9 @@ class Git:
                 raise Refusal(f"not all that {INCLUDE_FILE} names was copied: {done.errors}")
 
     async def _folders_not_to_enter(self) -> list[str]:
-        """Those that are wholly ignored, such as node_modules, and that no pattern names."""
-        import fnmatch  # Few runs need it.
-
+        """Returns the wholly ignored folders, such as node_modules, that no pattern names."""
         text = read_file(os.path.join(self.cwd, INCLUDE_FILE)).decode("utf-8-sig", errors="replace")
         patterns = [line.strip() for line in text.splitlines() if not line.startswith(("#", "!"))]
-        names = {name for pattern in patterns for name in pattern.split("/") if name.strip("*")}
         listed = await self.fields(
             "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
         )
@@ -11713,11 +12985,11 @@ class Git:
         return [
             f"{folder}/"
             for folder in ignored
-            if not any(fnmatch.filter(folder.split("/"), name) for name in names)
+            if not any(names_folder(pattern, folder) for pattern in patterns)
         ]
 
     async def remote_branch(self, branch: str) -> str:
-        """The one that `git switch` would track for this name, or nothing."""
+        """Returns the remote branch that `git switch` would track for this name, or ""."""
         listed = await self("for-each-ref", "--format=%(refname)", "refs/remotes")
         remotes = (await self("remote")).split()
         holders = [name for name in remotes if f"refs/remotes/{name}/{branch}" in listed.split()]
@@ -11729,7 +13001,7 @@ class Git:
         return f"refs/remotes/{holders[0]}/{branch}" if holders else ""
 
     async def worktrees_folder(self, main: str) -> str:
-        """It lies beside the outermost project, so that no repository sees it as untracked."""
+        """Returns where new worktrees go: beside the outermost project, so that none sees them."""
         outer = main
         question = ("rev-parse", "--show-superproject-working-tree")
         while parent := await Git(self._host, outer).ask(*question):
@@ -11746,6 +13018,7 @@ class RemovalCheck:
         self._git = Git(host, top, {"GIT_OPTIONAL_LOCKS": "0"})
 
     async def run(self) -> Removal:
+        """Returns what a removal would take with it, or refuses."""
         git = self._git
         main, *linked = await git.checkouts()
         here = next((each for each in linked if os.path.realpath(each.path) == self._top), None)
@@ -11774,14 +13047,18 @@ class RemovalCheck:
         return Removal(here, main.path, head, unique, is_listed, strays, ignored, exports)
 
     async def _strays(self, head: str, branch: str) -> list[str]:
+        """Returns the tips of the commits that only this worktree's reflogs hold."""
         git = self._git
         known = [head, await git.ask("rev-parse", "--verify", "-q", "ORIG_HEAD")]
-        for ref in ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]:
+        refs = ["HEAD", f"refs/heads/{branch}"] if branch else ["HEAD"]
+        for ref in refs:
             known.append(await git("rev-list", "--walk-reflogs", ref, "--"))
             # Where earlier entries have expired, only an entry's old id holds the commit before it.
             log = os.path.join(self._top, await git("rev-parse", "--git-path", f"logs/{ref}"))
             if os.path.isfile(log):
-                known += re.findall(r"(?m)^[0-9a-f]+", os.fsdecode(read_file(log, LINE_LIMIT)))
+                known += re.findall(
+                    r"(?m)^[0-9a-f]+", os.fsdecode(read_file(log, LARGE_FILE_LIMIT))
+                )
         tips = "".join(f"{commit}\n" for commit in " ".join(known).split()).encode()
         options = ["--ignore-missing", "--parents", "--stdin"]
         unheld = await git("rev-list", *options, "--not", *SHARED_REFS, stdin=tips)
@@ -11790,6 +13067,7 @@ class RemovalCheck:
         return [commit for commit, *_ in reversed(families) if commit not in parents]
 
     async def _check_git_folder(self) -> None:
+        """Refuses if the worktree's own git directory holds anything but bookkeeping."""
         git = self._git
         folder = await git("rev-parse", "--absolute-git-dir")
         names = names_in(folder)
@@ -11822,7 +13100,7 @@ class RemovalCheck:
             raise Refusal(f"it holds a submodule, another worktree or a repository: {folders}")
 
     async def _check_files(self) -> tuple[list[str], list[str]]:
-        """Gives the ignored files and our exports."""
+        """Refuses at uncommitted or untracked files. Returns the ignored files, and our exports."""
         # A file system that keeps no modes shows each file as executable, even this one.
         keeps_modes = not os.access(f"{self._top}/.git", os.X_OK)
         thorough = [*THOROUGH, "-c", "core.fileMode=true"] if keeps_modes else THOROUGH
@@ -11853,7 +13131,7 @@ class RemovalCheck:
         return sorted(ignored), sorted(exports)
 
     async def _hidden_by_filters(self, tracked: list[str]) -> list[str]:
-        """A clean filter, such as one that strips a notebook's output, hides what it removes."""
+        """Returns the files whose changes a clean filter hides, such as a notebook's output."""
         paths = os.fsencode("".join(entry.partition("\t")[2] + "\0" for entry in tracked))
         found = await self._git.fields("check-attr", "-z", "--stdin", "filter", stdin=paths)
         filtered = [
@@ -11868,32 +13146,95 @@ class RemovalCheck:
         for path in filtered:
             argv = ["git", "cat-file", "--filters", f"HEAD:{path}"]
             checked_out = await run_program(self._host, *argv, cwd=self._top, timeout=GIT_WAIT_S)
-            if os.fsencode(checked_out.output) != read_file(f"{self._top}/{path}", LINE_LIMIT):
+            if os.fsencode(checked_out.output) != read_file(
+                f"{self._top}/{path}", LARGE_FILE_LIMIT
+            ):
                 changed.append(path)
         return changed
 
 
-# ==== Chat ========================================================================================
-# The side chat, around any back end. In: questions. Out: answers, merges, stored chats and exports.
+# ==== ChatStore ===================================================================================
+# The last side chat of each conversation is a file, so that it is there again after a restart.
 
-MERGE_LIMIT = 48 * 1024
-MERGE_PROMPT_LIMIT = 16 * 1024
-QUEUE_LIMIT = 20
-MERGE_QUESTION = "What should the main agent do with this chat?"
-DEFAULT_MERGE_PROMPT = "Take note of this."  # for one that is kept before its prompt is asked for
-FOLLOW_MAIN = "main"
-CHAT_IDLE_S = 300.0  # for which the process of a closed chat stays, so that it reopens at once
 CHAT_FORMAT = 1
 STORED_CHAT_LIMIT = 1024 * 1024  # characters
 STORED_CHAT_DAYS = 30
-DIFF_LIMIT = 64 * 1024  # characters
 DIFF_QUESTION = "What has been changed so far?"
+
+
+def session_key(session: Session) -> str:
+    """Returns the name under which a conversation's files are stored. It must never change."""
+    return f"{zlib.crc32(json.dumps(session).encode()):08x}"
+
+
+def read_stored(path: str) -> Message:
+    """Reads a stored chat or merge. One that is missing or damaged counts as empty."""
+    with contextlib.suppress(Refusal):
+        return parse_object(read_file(path, LARGE_FILE_LIMIT))
+    return {}
+
+
+def chat_path(places: Places, session: Session) -> str:
+    """Returns the file of a conversation's chat. Beside one of a later format, ours has its own."""
+    path = places.lasting("chats", f"{session_key(session)}.json")
+    beside = places.lasting("chats", f"{session_key(session)}.format-{CHAT_FORMAT}.json")
+    if os.path.exists(beside) or read_stored(path).get("format", CHAT_FORMAT) != CHAT_FORMAT:
+        return beside
+    return path
+
+
+def drop_old_files(folder: str) -> None:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            age_s = time.time() - entry.stat(follow_symlinks=False).st_mtime
+            if age_s > STORED_CHAT_DAYS * 24 * 3600:
+                remove_file(entry.path)
+
+
+def drop_old_chats(places: Places) -> None:
+    """Removes the chats that are too old, and their kept merges, which hold their text."""
+    with contextlib.suppress(Refusal):
+        drop_old_files(places.lasting("chats"))
+        with_a_chat = {name.partition(".")[0] for name in names_in(places.lasting("chats"))}
+        for key in set(names_in(places.lasting("merges"))) - with_a_chat:
+            drop_old_files(places.lasting("merges", key))
+
+
+def load_chat(places: Places, session: Session) -> StoredChat:
+    """Returns the stored chat of a conversation, or an empty one."""
+    drop_old_chats(places)
+    stored = read_stored(chat_path(places, session))
+    if stored.get("format") != CHAT_FORMAT or stored.get("session") != list(session):
+        return StoredChat()
+    turns = [from_message(Turn, turn) for turn in list_in(stored, "turns", dict)]
+    return from_message(StoredChat, stored)._replace(turns=turns)
+
+
+def save_chat(places: Places, session: Session, chat: StoredChat) -> Sequence[Turn]:
+    """Returns the turns for which there was room."""
+    newest: deque[Message] = deque()
+    room = STORED_CHAT_LIMIT
+    for turn in reversed(chat.turns):
+        if room > 0:
+            newest.appendleft(turn._asdict())
+        room -= len(turn.text)
+    stored = {"format": CHAT_FORMAT, "session": session, **chat._asdict(), "turns": list(newest)}
+    replace_file(chat_path(places, session), json.dumps(stored).encode())
+    return chat.turns[len(chat.turns) - len(newest) :]
+
+
+# ==== Conversation ================================================================================
+# One side chat, around any back end. In: questions. Out: answers, and an export.
+
+QUEUE_LIMIT = 20
+CHAT_IDLE_S = 300.0  # for which the process of a closed chat stays, so that it reopens at once
+DIFF_LIMIT = 64 * 1024  # characters
 HISTORY_LIMIT = 100
 MID_WORD_S = 1.5
 
 
 class ChatInput:
-    """Owns the chat's input line, and the earlier questions that Up brings back."""
+    """The side chat's input line, and the earlier questions that Up brings back."""
 
     def __init__(self) -> None:
         self.editor = LineEditor()
@@ -11904,6 +13245,7 @@ class ChatInput:
         self.entered_at = NEVER
 
     def edit(self, key: Event) -> None:
+        """Applies a key. Up and Down go through the history once the cursor can go no further."""
         self.typed_at = key.at
         if not self.editor.key(key) and key.name in ("up", "down"):
             self._recall(1 if key.name == "up" else -1)
@@ -11917,6 +13259,7 @@ class ChatInput:
         self.editor.replace(self._history[-self._recalled] if self._recalled else self._draft)
 
     def is_mid_word(self, key: Event) -> bool:
+        """Whether the user seems to be typing a word, so that an Alt key may be an AltGr letter."""
         cursor = self.editor.cursor
         follows_a_letter = self.editor.part(cursor - 1, cursor).isalpha()
         return follows_a_letter or (bool(self.editor) and key.at - self.typed_at < MID_WORD_S)
@@ -11926,10 +13269,12 @@ class ChatInput:
             self._history.append(text)
 
     def end_sentence(self, at: float) -> None:
+        """Records that no sentence is under way, so that a question need not wait for one."""
         self.typed_at = NEVER
         self.entered_at = at
 
     def take(self, entered_at: float) -> str:
+        """Empties the line, remembers its text for Up, and returns that."""
         text = self.editor.text.strip()
         self.editor.replace("")
         self._recalled = 0
@@ -11938,68 +13283,13 @@ class ChatInput:
         return text
 
     def put_back(self, texts: Iterable[str]) -> None:
+        """Puts questions that were not sent before whatever the line holds."""
         if given := "\n".join(texts):
             self.editor.replace(f"{given}\n{self.editor.text}" if self.editor else given)
 
 
-def session_key(session: Session) -> str:
-    """It names stored files, so it must never change."""
-    return f"{zlib.crc32(json.dumps(session).encode()):08x}"
-
-
-def read_stored(path: str) -> Message:
-    with contextlib.suppress(Refusal):
-        return parse_object(read_file(path, LINE_LIMIT))
-    return {}
-
-
-def chat_path(places: Places, session: Session) -> str:
-    """A chat that a later release has stored stays as it is, and ours goes beside it."""
-    path = places.lasting("chats", f"{session_key(session)}.json")
-    if read_stored(path).get("format", CHAT_FORMAT) == CHAT_FORMAT:
-        return path
-    return places.lasting("chats", f"{session_key(session)}.format-{CHAT_FORMAT}.json")
-
-
-def drop_old_files(folder: str) -> None:
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            age_s = time.time() - entry.stat(follow_symlinks=False).st_mtime
-            if age_s > STORED_CHAT_DAYS * 24 * 3600:
-                remove_file(entry.path)
-
-
-def drop_old_chats(places: Places) -> None:
-    """A kept merge holds its chat's text, so it goes with that chat."""
-    with contextlib.suppress(Refusal):
-        drop_old_files(places.lasting("chats"))
-        with_a_chat = {name.partition(".")[0] for name in names_in(places.lasting("chats"))}
-        for key in set(names_in(places.lasting("merges"))) - with_a_chat:
-            drop_old_files(places.lasting("merges", key))
-
-
-def load_chat(places: Places, session: Session) -> StoredChat:
-    drop_old_chats(places)
-    stored = read_stored(chat_path(places, session))
-    if stored.get("format") != CHAT_FORMAT or stored.get("session") != list(session):
-        return StoredChat()
-    turns = [from_message(Turn, turn) for turn in list_in(stored, "turns", dict)]
-    return from_message(StoredChat, stored)._replace(turns=turns)
-
-
-def save_chat(places: Places, session: Session, chat: StoredChat) -> None:
-    newest: deque[Message] = deque()
-    room = STORED_CHAT_LIMIT
-    for turn in reversed(chat.turns):
-        if room > 0:
-            newest.appendleft(turn._asdict())
-        room -= len(turn.text)
-    stored = {"format": CHAT_FORMAT, "session": session, **chat._asdict(), "turns": list(newest)}
-    replace_file(chat_path(places, session), json.dumps(stored).encode())
-
-
 class Conversation:
-    """Owns one chat's queue of questions, and the back end that answers them."""
+    """One side chat: its queue of questions, its log, and the back end that answers."""
 
     def __init__(
         self, feature: Feature, main: MainAgent, line: ChatInput, earlier: StoredChat, model: str
@@ -12016,6 +13306,7 @@ class Conversation:
         self.queue: deque[str] = deque()  # The first is being answered.
         self._model_to_pick: str | None = model
         self.adds_to_stored = False  # Otherwise its next save replaces the stored chat.
+        self._stored_alone = earlier.turns  # what the file holds if no other wrapper has written
         self._falling_asleep: Task | None = None
         if self.backend.introduction and not earlier.turns:
             self.transcript.add("note", self.backend.introduction)
@@ -12025,18 +13316,22 @@ class Conversation:
 
     @property
     def doing(self) -> str:
+        """What the chat is busy with, in words for the user, or ""."""
         if self.backend.is_answering:
-            return "stopping" if self.backend.is_stopped else self.log.doing or "working"
-        return "starting" if self.queue or not self._preparing.is_done else ""
+            activity = self.log.doing or "working"
+            return "stopping" if self.backend.is_stopped else activity
+        is_starting = self.queue or not self._preparing.is_done
+        return "starting" if is_starting else ""
 
     @property
     def is_unused(self) -> bool:
+        """Whether nothing has been asked, so that a fresh fork would lose nothing."""
         return self.log.with_history and not (self.log.turns or self.queue)
 
     # ---- Starting and ending
 
     async def _prepare(self, project: ProjectLayer | None = None) -> None:
-        """Nothing starts before the user has seen what the project's file wants."""
+        """Starts the back end, but only once the user has seen what the project's file wants."""
         try:
             if project:
                 self.lane.apply(project, is_agreed=await self._agrees_to(project))
@@ -12046,6 +13341,7 @@ class Conversation:
                 self.log.complain(f"{str(refusal).rstrip('.')}.")
 
     async def _agrees_to(self, project: ProjectLayer) -> bool:
+        """Asks whether to use a project's settings, unless these very ones were agreed to."""
         for problem in self.lane.problems + project.problems:
             self.log.complain(problem)
         wants = [f"allow {name}" for name in project.allowed if name not in NEVER_READ_ONLY]
@@ -12071,11 +13367,15 @@ class Conversation:
         self._model_to_pick = None
 
     async def ready(self) -> None:
+        """Waits until the back end has started, or refuses."""
         await self._preparing.wait()
         await self._start()
 
     def follow_view(self, is_showing: bool) -> None:
-        """A closed chat's process ends at once if an extension could do work of its own there."""
+        """Ends a hidden chat's process after a while, and starts it again when the chat shows.
+
+        It ends at once if one of the user's extensions could do work of its own there.
+        """
         if is_showing and self._falling_asleep:
             if self._falling_asleep.is_done:
                 self._preparing = self._feature.start(self._prepare())
@@ -12091,12 +13391,13 @@ class Conversation:
         self.backend.suspend()
 
     def set_aside(self) -> None:
-        """Keeps the chat, with no process."""
+        """Ends the process and keeps the chat, so that /back can return to it."""
         self._give_up()
         self.backend.suspend()
         self.adds_to_stored = False
 
     def close(self) -> None:
+        """Ends the chat for good."""
         self._give_up()
         self._preparing.cancel()
         self.backend.close()
@@ -12104,6 +13405,7 @@ class Conversation:
     # ---- Asking
 
     def ask(self, question: str) -> None:
+        """Queues a question."""
         if len(self.queue) >= QUEUE_LIMIT:
             raise Refusal(f"{QUEUE_LIMIT} questions are waiting already")
         self.queue.append(question)
@@ -12111,6 +13413,7 @@ class Conversation:
             self._answering = self._feature.start(self._answer_all())
 
     def stop(self) -> None:
+        """Stops the answer under way. The questions that wait go back to the input line."""
         if self.backend.is_answering:
             self._feature.start(self.backend.stop())
             return
@@ -12141,6 +13444,7 @@ class Conversation:
         self._give_up()
 
     async def _answer(self, question: str) -> None:
+        """Sends one question, and waits for its answer. After a failure it stays in the queue."""
         log = self.log
         await self.ready()
         self.lane.begin_turn()
@@ -12160,6 +13464,7 @@ class Conversation:
             self.log.complain("🚧 The answer was ended after two blocked calls.")
 
     async def _with_changes(self, question: str) -> str:
+        """Returns the question with the working tree's diff before it."""
         # Without the variable, git would take the index's lock from under the main agent.
         git = Git(self._host, self._main.cwd, {"GIT_OPTIONAL_LOCKS": "0"})
         with refusing("/diff needs a git repository"):
@@ -12187,31 +13492,39 @@ class Conversation:
     # ---- What leaves the chat
 
     def save(self) -> None:
+        """Stores the chat, if the agent keeps its conversation.
+
+        Turns of another wrapper are kept too.
+        """
         origin = self.backend.origin
         if not (origin and self._main.is_saved(origin)):
             return
         chat = self.log.stored
-        if self.adds_to_stored:
-            # Another wrapper on the same conversation may have stored turns of its own meanwhile.
-            turns = [*load_chat(self._host.places, origin).turns, *self.log.unsaved]
-            if (theirs := len(turns) - len(chat.turns)) > 0:
-                chat = chat._replace(turns=turns, unmerged=chat.unmerged + theirs)
+        stored = load_chat(self._host.places, origin) if self.adds_to_stored else StoredChat()
+        is_shared = stored.turns and stored.turns != self._stored_alone
+        if is_shared:
+            # We cannot tell what the other wrapper has merged, so whatever was news stays so.
+            unmerged = max(chat.unmerged, stored.unmerged + len(self.log.unsaved))
+            chat = chat._replace(turns=[*stored.turns, *self.log.unsaved], unmerged=unmerged)
         with telling(self.log.complain, "This chat is not stored: "):
-            save_chat(self._host.places, origin, chat)
+            saved = save_chat(self._host.places, origin, chat)
+            self._stored_alone = [] if is_shared else saved
             self.log.note_saved()
             self.continue_stored()
 
     def continue_stored(self) -> None:
+        """Makes later saves add to the stored chat, and not replace it."""
         self.adds_to_stored = True
 
     @property
     def unmerged_so_far(self) -> list[Turn]:
-        """With the question under way, and what has come of its answer."""
+        """The turns that no merge has taken, with the question under way and its answer so far."""
         unsent = [] if self.backend.is_answering else list(self.queue)[:1]
         said = [Turn("assistant", "".join(self.log.streamed))] if self.log.streamed else []
         return [*self.log.unmerged, *(Turn("user", text) for text in unsent), *said]
 
     async def export(self) -> str:
+        """Writes the chat as Markdown, and returns a notice that names the file."""
         folder = self._main.cwd
         parts = {**await self.backend.fork_context(), "Conversation": self.log.turns_so_far}
         page = bytearray(b"# Side chat\n")
@@ -12229,8 +13542,31 @@ class Conversation:
         return f"exported to {os.path.relpath(create_numbered(stem, '.md', bytes(page)), folder)}"
 
 
+# ==== Merges ======================================================================================
+# A merge hands what was said in the side chat to the main agent, with a prompt of the user's.
+#
+# It may have to wait an hour for the run to end, and the user may quit meanwhile. So a merge is a
+# file from the start, in a folder of the conversation that it is for, and the file goes only once
+# its fate is known. While a job waits to deliver it, it is "waiting". With no such job it is
+# "kept", and only a bare /merge in that conversation sends it. It is never sent unasked.
+#
+# For example, the user types /merge use Redis, during a run. SideChat posts the chat's new turns
+# and that prompt, and deliver waits until the agent is idle and the keyboard is quiet. Then:
+#
+#     the run ends                       MainAgent.deliver hands it over, and the file is removed
+#     the user types /stop or /unmerge   the file is removed, and the turns count as new again
+#     the user quits, or types /new      the file stays, and the user is told of it next time
+#
+# /steer is a merge that does not wait for the end of the run, but joins it at the next chance.
+
+MERGE_LIMIT = 48 * 1024
+MERGE_PROMPT_LIMIT = 16 * 1024
+LEAVING_WAIT_S = 0.5  # between the abort of a run and the sign that the agent is leaving
+DEFAULT_MERGE_PROMPT = "Take note of this."  # for one that is kept before its prompt is asked for
+
+
 class MergeRequest(NamedTuple):
-    """From a pane's chat, to the wrapper that opened it."""
+    """Asks a wrapper to deliver a merge, for the chat in a pane that it has opened."""
 
     session: Session = Session()
     path: str = ""  # of the merge's file
@@ -12238,7 +13574,7 @@ class MergeRequest(NamedTuple):
 
 
 class Merges:
-    """Owns the merges on their way. Each is a file until its conversation has it."""
+    """Writes, keeps and delivers merges."""
 
     def __init__(self, places: Places, main: MainAgent, keyboard: Keyboard) -> None:
         self._places = places
@@ -12248,7 +13584,7 @@ class Merges:
         self._handing_over = Turnstile()
 
     def kept_for(self, session: Session) -> dict[str, Merge]:
-        """Those that wait for the user, and not for the agent, by path. The oldest is first."""
+        """Returns the merges that no job is waiting to deliver, by path, the oldest first."""
         folder = self._places.lasting("merges", session_key(session))
         kept = {}
         for path in (os.path.join(folder, name) for name in names_in(folder)):
@@ -12259,17 +13595,13 @@ class Merges:
 
     @staticmethod
     def _read(path: str) -> Merge:
-        """A damaged file is moved aside, so that it blocks no other."""
+        """Reads a merge. A damaged file is moved aside, so that it blocks no other."""
         merge = from_message(Merge, {**read_stored(path), "id": os.path.basename(path)})
         if not merge.prompt:
             with contextlib.suppress(OSError):
                 os.replace(path, f"{path}.damaged")
             raise Refusal(f"A kept merge is damaged. Its file is now {path}.damaged")
         return merge
-
-    def forget(self, session: Session) -> None:
-        for path in self.kept_for(session):
-            self.discard(path)
 
     def forget_prompt(self, path: str, merge: Merge) -> None:
         """Keeps the text of a stopped merge whose chat has gone, but not its order."""
@@ -12300,7 +13632,7 @@ class Merges:
 
     @contextlib.contextmanager
     def holding(self, path: str) -> Iterator[None]:
-        """Meanwhile the merge counts as waiting, unless it is withdrawn."""
+        """Counts a merge as waiting during the block, unless it is withdrawn meanwhile."""
         self.waiting.append(path)
         try:
             yield
@@ -12308,6 +13640,7 @@ class Merges:
             self.waiting = [other for other in self.waiting if other != path]
 
     def withdraw_waiting(self) -> None:
+        """Withdraws the latest merge that waits. The job that waited then tells the user."""
         if self._handing_over.is_taken:
             raise Refusal("a merge is being delivered at this moment")
         self.discard(self.waiting.pop())
@@ -12319,19 +13652,28 @@ class Merges:
             os.rmdir(os.path.dirname(path))
 
     async def deliver(self, session: Session, path: str, steers: bool, aborts: int) -> Delivery:
-        """It stays kept if the agent leaves that conversation.
+        """Waits for the agent, hands it a merge, and returns what became of that.
 
-        If the agent's count of aborts goes up, the user has changed their mind, so it is withdrawn.
+        The merge stays kept if the agent leaves that conversation. If its count of aborts goes up,
+        the user has stopped the run and so changed their mind, and the merge is withdrawn.
         """
         try:
             delivery = await self._deliver(session, path, steers, aborts)
         except Refusal as refusal:
             raise Refusal(f"{refusal}. {Delivery.KEPT.value}") from refusal
-        if delivery is Delivery.KEPT and self._main.aborts != aborts:
-            delivery = Delivery.STOPPED
+        with self.holding(path):
+            if delivery is Delivery.KEPT and await self.has_user_stopped(session, aborts):
+                delivery = Delivery.STOPPED
         if delivery is not Delivery.KEPT:
             self.discard(path)
         return delivery
+
+    async def has_user_stopped(self, session: Session, aborts: int) -> bool:
+        """Pi also aborts its run when it quits or changes conversation, and says so only then."""
+        main = self._main
+        if main.aborts == aborts:
+            return False
+        return not await Until(lambda: main.is_leaving or main.session != session, LEAVING_WAIT_S)
 
     async def _deliver(self, session: Session, path: str, steers: bool, aborts: int) -> Delivery:
         main = self._main
@@ -12358,12 +13700,21 @@ class Merges:
             return Delivery.KEPT if path in self.waiting else Delivery.WITHDRAWN
 
     async def _hand_over(self, session: Session, path: str) -> Delivery | None:
+        if not os.path.exists(path):  # Another wrapper on this conversation has taken it.
+            return Delivery.WITHDRAWN
         async with self._handing_over:
             return await self._main.deliver(session, self._read(path))
 
 
+# ==== Chat ========================================================================================
+# The side chat as the user sees it: which conversation shows, and the commands that merge it.
+
+MERGE_QUESTION = "What should the main agent do with this chat?"
+FOLLOW_MAIN = "main"
+
+
 class SideChat:
-    """Owns the conversation on show and the one before it, and what the user chose for both."""
+    """Chooses the conversation that shows, keeps the one before it for /back, and merges it."""
 
     def __init__(self, feature: Feature, main: MainAgent, keyboard: Keyboard) -> None:
         self.feature = feature
@@ -12392,7 +13743,7 @@ class SideChat:
         return self.conversation.backend.origin if self.conversation else None
 
     def _find_what_was_kept(self) -> None:
-        """For the conversation that the main agent has just entered."""
+        """Loads the chat and names the kept merges, as the agent enters a conversation."""
         if self.conversation and self.conversation.is_unused and not self._origin:
             self.resume()  # It was opened before there was a name.
         if note := self._note_on_kept_merges():
@@ -12432,23 +13783,31 @@ class SideChat:
         return conversation
 
     def start_blank(self) -> None:
-        remove_file(chat_path(self._places, self.main.session))
-        self.merges.forget(self.main.session)
+        """Begins a chat that knows nothing of the main conversation, and forgets the stored one."""
+        session = self.main.session
+        for path, merge in self.merges.kept_for(session).items():
+            self.merges.discard(path)
+            self._give_back(session, merge.turns)  # After /back they can be merged again.
+        remove_file(chat_path(self._places, session))
         # A blank chat with no screen would be of no use around a plain command.
         self.begin(StoredChat(with_history=not self.main.forks_for_a_chat), "A blank chat.")
 
     def refork(self) -> None:
+        """Begins a chat on the main conversation as it is now."""
         self.begin(StoredChat(), "Forked from the latest main context.")
 
     def begin(self, earlier: StoredChat, note: str = "") -> Conversation:
+        """Replaces the chat that shows with one that has these earlier turns."""
         default = self.feature.host.settings["sideChatModel"]
         model = default if self._chosen_model is None else self._chosen_model
         replaced = self.conversation
         self.conversation = Conversation(self.feature, self.main, self.input, earlier, model)
         if replaced and replaced.log.turns:
             replaced.set_aside()
-            self._previous, replaced = replaced, self._previous
-        if replaced:
+            if self._previous:
+                self._previous.close()
+            self._previous = replaced
+        elif replaced:
             replaced.close()
         if note:
             way_back = " /back returns to the last one." if self._previous else ""
@@ -12456,6 +13815,7 @@ class SideChat:
         return self.conversation
 
     def go_back(self) -> None:
+        """Swaps the chat that shows with the one before it."""
         if not (self._previous and self.conversation):
             raise Refusal("there is no earlier chat")
         self.conversation.set_aside()
@@ -12463,7 +13823,7 @@ class SideChat:
         self.conversation.save()
 
     def close(self) -> Until:
-        """Awaiting the result waits for the processes to end."""
+        """Ends both chats. Awaiting the result waits for their processes to end."""
         endings: list[Task] = []
         for conversation in filter(None, [self.conversation, self._previous]):
             conversation.close()
@@ -12473,7 +13833,7 @@ class SideChat:
         return Until(lambda: all(task.is_done for task in endings))
 
     async def choose_model(self, name: str) -> str:
-        """With no name, it lists them. It gives a notice for the user."""
+        """Chooses the chat's model, or with no name lists them. Returns a notice for the user."""
         conversation = self.conversation or self.resume()
         await conversation.ready()
         if not name:
@@ -12489,7 +13849,7 @@ class SideChat:
     # ---- Merging
 
     async def merge(self, prompt: str, steers: bool, on_its_way: Callable[[], None]) -> str:
-        """Gives a notice for the user, once the merge is delivered, kept or withdrawn."""
+        """Returns a notice for the user, once the merge is delivered, kept or withdrawn."""
         with refusing("Not merged"):
             delivery = await self._merge(prompt, steers, on_its_way)
         if steers and delivery in (Delivery.MERGED, Delivery.SENT):
@@ -12499,45 +13859,71 @@ class SideChat:
     async def _merge(
         self, prompt: str, steers: bool, on_its_way: Callable[[], None]
     ) -> Delivery | None:
-        """Returns None if the user cancels the question for a prompt."""
-        if not self.main.is_known:
-            raise Refusal("this program is no agent that inputlock knows; /copy copies the answer")
+        """Delivers the chat's news with a prompt. Returns None if the user cancels instead.
+
+        on_its_way is called once the user has nothing more to do.
+        """
+        if not self.main.takes_merges:
+            raise Refusal("inputlock cannot tell that an agent would get it; use /copy")
         if prompt:
-            self.input.remember(f"/{'steer' if steers else 'merge'} {prompt}")
+            verb = "steer" if steers else "merge"
+            self.input.remember(f"/{verb} {prompt}")
         aborts = self.main.aborts
         session = await self._session_to_merge_into()
         conversation = self.conversation
-        log = conversation.log if conversation else ChatLog(StoredChat())
-        if not prompt:  # The bare command is also the way to deliver what was kept.
-            delivery = await self._deliver_kept(steers)
-            if delivery and not log.has_news:
+
+        # The bare command is also the way to deliver what was kept.
+        if not prompt and (delivery := await self._deliver_kept(steers)):
+            has_news = conversation is not None and conversation.log.has_news
+            if delivery.is_taken_back or not has_news:
                 return delivery
+
+        # A question does not go without its answer.
         if conversation and conversation.queue:
             if prompt:
                 on_its_way()
-            if delivery := await self._await_answer(conversation, session, prompt):
+            if delivery := await self._await_answer(conversation, session, prompt, aborts):
                 return delivery
-        may_steer_alone = steers and bool(prompt or conversation)
-        if not (log.has_news or may_steer_alone):
-            raise Refusal("the side chat has no new answer to merge")
-        if not prompt:
-            question = Question(MERGE_QUESTION, is_expected=True)
-            prompt = await log.pose(question, lambda: self.conversation is not conversation) or ""
+
+        prompt = await self._prompt_for_merge(conversation, prompt, steers)
         if not prompt.strip():
             return None
-        news = log.unmerged if log.has_news else []
-        path = self.merges.post(session, news, prompt, taken=len(news))
+        path, taken = self._post_news(conversation, session, prompt)
         on_its_way()
-        log.take_news()
-        if conversation:
-            conversation.save()
         delivery = await self.merges.deliver(session, path, steers, aborts)
-        if delivery in (Delivery.WITHDRAWN, Delivery.STOPPED):
-            self._give_back(session, len(news))
+        if delivery.is_taken_back:
+            self._give_back(session, taken)
         return delivery
 
+    async def _prompt_for_merge(
+        self, conversation: Conversation | None, given: str, steers: bool
+    ) -> str:
+        """Refuses if there is nothing to send. Returns "" if the user cancels the question."""
+        if steers and given:  # A steering message may go with no chat at all.
+            return given
+        if conversation is None or not (steers or conversation.log.has_news):
+            raise Refusal("the side chat has no new answer to merge")
+        if given:
+            return given
+        question = Question(MERGE_QUESTION, is_expected=True)
+        answer = await conversation.log.pose(
+            question, lambda: self.conversation is not conversation
+        )
+        return answer or ""
+
+    def _post_news(
+        self, conversation: Conversation | None, session: Session, prompt: str
+    ) -> tuple[str, int]:
+        """Moves the chat's news into a merge's file. Returns its path, and the number of turns."""
+        news = conversation.log.news if conversation else []
+        path = self.merges.post(session, news, prompt, taken=len(news))
+        if conversation:
+            conversation.log.note_merged(len(news))
+            conversation.save()
+        return path, len(news)
+
     def _give_back(self, session: Session, count: int) -> None:
-        """The turns of a withdrawn merge go with the next one."""
+        """Counts the turns of a withdrawn merge as news again, so that they go with the next."""
         if self.conversation and self._origin == session:
             self.conversation.log.give_back(count)
             self.conversation.save()
@@ -12563,7 +13949,7 @@ class SideChat:
         return Delivery.WITHDRAWN.value
 
     async def _session_to_merge_into(self) -> Session:
-        """A chat's news goes where it was forked. With none, the present conversation is meant."""
+        """Returns the conversation that the chat was forked from, or else the present one."""
         if self.has_news:
             return self._origin or await self.main.conversation()
         session = await self.main.conversation()
@@ -12572,14 +13958,22 @@ class SideChat:
         return session
 
     async def _await_answer(
-        self, asked: Conversation, session: Session, prompt: str
+        self, asked: Conversation, session: Session, prompt: str, aborts: int
     ) -> Delivery | None:
-        """A question does not go without its answer. Gives what became of the merge meanwhile."""
+        """Waits for the answer under way. Returns None, unless the merge was settled meanwhile."""
         # The merge is a file from now on, so that it outlasts a hang-up.
         prompt = prompt or DEFAULT_MERGE_PROMPT
         path = self.merges.post(session, asked.unmerged_so_far, prompt)
+
+        def is_settled() -> bool:
+            return not asked.queue or path not in self.merges.waiting
+
         with self.merges.holding(path):
-            await Until(lambda: not asked.queue or path not in self.merges.waiting)
+            await Until(lambda: is_settled() or self.main.aborts != aborts)
+            if await self.merges.has_user_stopped(session, aborts):
+                self.merges.discard(path)
+                return Delivery.STOPPED
+            await Until(is_settled)
             if path not in self.merges.waiting:
                 return Delivery.WITHDRAWN
         if asked is not self.conversation:
@@ -12589,11 +13983,15 @@ class SideChat:
         return None
 
     async def _deliver_kept(self, steers: bool) -> Delivery | None:
+        """Delivers the kept merges in order.
+
+        Returns what became of the last, or None if there are none.
+        """
         session = await self.main.conversation()
         delivery = None
         for path, merge in self.merges.kept_for(session).items():
             delivery = await self.merges.deliver(session, path, steers, self.main.aborts)
-            if delivery in (Delivery.WITHDRAWN, Delivery.STOPPED):
+            if delivery.is_taken_back:
                 self._give_back(session, merge.turns)
             if delivery is Delivery.STOPPED and not merge.turns:
                 self.merges.forget_prompt(path, merge)
@@ -12602,7 +14000,7 @@ class SideChat:
         return delivery
 
     async def take_merge(self, link: Link, message: Message) -> None:
-        """Delivers one that the chat in a pane has posted."""
+        """Serves a MergeRequest."""
         session, path, steers = from_message(MergeRequest, message)
         delivery = Delivery.KEPT
         if merge := self.merges.kept_for(session).get(path):
@@ -12618,8 +14016,6 @@ class SideChat:
 
 LABEL_CELLS = 80
 HERDR_SOURCE = "custom:inputlock"
-# Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
-HERDR_DEAF_S = 2.0
 SELF_REPORTING = ("pi", "opencode")  # Herdr's integration for these reports the state too.
 SPEAKER_VARIABLE = "INPUTLOCK_PANE"  # names the pane that an ancestor of ours reports on
 PANE_VARIABLES = (
@@ -12651,10 +14047,13 @@ def own_command(*arguments: str) -> list[str]:
 
 
 def pane_named_by(environment: Mapping[str, str]) -> str:
+    """Returns the id of the tmux or Herdr pane that this environment belongs to, or ""."""
     return environment.get("TMUX_PANE") or environment.get("HERDR_PANE_ID") or ""
 
 
 class Split(NamedTuple):
+    """Where a new pane opens."""
+
     direction: str
     ratio: float  # the new pane's share
     focus: bool = False
@@ -12673,7 +14072,7 @@ class Report(NamedTuple):
 
 
 class Tmux:
-    """Drives tmux through its command."""
+    """Drives tmux through its command. Herdr has the same methods."""
 
     name = "tmux"
     reads_the_screen = False  # It would go by the pane's last rows, and not by what we report.
@@ -12690,9 +14089,11 @@ class Tmux:
 
     @staticmethod
     def _literal(text: str) -> str:
+        """Returns text in which tmux finds no format to expand."""
         return one_line(text, LABEL_CELLS).replace("#", "##")
 
     async def split(self, argv: list[str], cwd: str, label: str, split: Split) -> str:
+        """Opens a pane that runs argv, and returns its id."""
         options = ["-v" if split.direction == "down" else "-h", f"-l{round(split.ratio * 100)}%"]
         if not split.focus:
             options.append("-d")
@@ -12703,12 +14104,14 @@ class Tmux:
         return pane
 
     async def open_worktree(self, argv: list[str], path: str, label: str, main: str) -> str:
+        """Opens a window that runs argv, and returns its pane's id."""
         session = await self._run(["display-message", "-p", "-t", self.own, "#{session_id}"])
         name = self._literal(re.sub("[.:]", "-", label))  # tmux 3.7 refuses a name with these.
         options = ["-t", f"{session}:", "-n", name, "-PF#{pane_id}"]
         return await self._run(["new-window", *options, *argv])
 
     async def focus(self, pane: str) -> None:
+        """Brings the user to a pane, in whichever window or session it is."""
         await self._run(["select-window", "-t", pane], ["select-pane", "-t", pane])
         clients = await self._run(["list-clients", "-F", "#{client_activity} #{client_name}"])
         if clients:  # The user may be looking at another session.
@@ -12719,7 +14122,7 @@ class Tmux:
         await self._run(["kill-pane", "-t", pane])
 
     async def publish(self, report: Report | None) -> None:
-        """None withdraws it."""
+        """Sets our pane's @inputlock_* options, or with None removes them."""
         commands = []
         for field in ("agent", "state", "label", "lock", "result"):
             name = f"@inputlock_{field}"
@@ -12729,7 +14132,7 @@ class Tmux:
 
 
 class Herdr:
-    """Drives Herdr through its socket. It owns what Herdr has been told about our pane."""
+    """Drives Herdr through its socket. It has the same methods as Tmux."""
 
     name = "herdr"
 
@@ -12757,7 +14160,7 @@ class Herdr:
         return object_in(reply, "result")
 
     async def _tell(self, method: str, **params: object) -> None:
-        """While Herdr closes a pane it answers nobody, until that pane's processes have ended."""
+        """Sends a request, and expects no answer. While Herdr closes a pane, it answers nobody."""
         link = self._send(method, params)
         link.close()
         await Until(lambda: link.pipe.ended, REPLY_WAIT_S)
@@ -12770,10 +14173,14 @@ class Herdr:
         raise Refusal("Herdr named no pane")
 
     async def find_own(self) -> None:
-        """A pane's id changes when it moves to another workspace."""
+        """Asks for our pane's id, which changes when the pane moves to another workspace."""
         self.own = self._pane_in(await self._call("pane.current", caller_pane_id=self.own))
 
     async def _start_in(self, pane: str, argv: list[str]) -> str:
+        """Types a command line into a new pane's shell.
+
+        Herdr has no other way to start one there.
+        """
         import shlex  # Few runs need it.
 
         try:
@@ -12811,6 +14218,7 @@ class Herdr:
         await send("pane.close", pane_id=pane)
 
     async def publish(self, report: Report | None) -> None:
+        """Reports the agent's state for our pane, or with None withdraws the report."""
         # Any report outranks Herdr's own guess, so where we know nothing we say nothing.
         wanted = report if report and report.agent and report.is_known else None
         before = self._published
@@ -12836,7 +14244,7 @@ class Herdr:
         return {"pane_id": self.own, "source": HERDR_SOURCE, "agent": report.agent, "seq": order}
 
     async def _yield_to_a_claim(self, report: Report) -> None:
-        """Once the pane is claimed, Herdr drops our reports, but leaves the last one in force."""
+        """Withdraws our report once Herdr's own integration has the pane, or it would stay."""
         current = await self._call("pane.current", caller_pane_id=self.own)
         is_claimed = bool(object_in(current, "pane").get("agent_session"))
         if is_claimed and not self._is_claimed:
@@ -12849,6 +14257,7 @@ Panes = Union[Tmux, Herdr]
 
 
 async def find_panes(host: Host, backend: str) -> Panes | None:
+    """Returns the multiplexer that we run in, if the setting process.backend allows it."""
     in_tmux = all(map(host.environment.get, ["TMUX", "TMUX_PANE"]))
     in_herdr = all(map(host.environment.get, ["HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID"]))
     with telling(host.log, "no panes: "):
@@ -12876,11 +14285,11 @@ class PaneOrders(NamedTuple):
     task: Message = {}
 
 
-Placing = Callable[[list[str]], Job]  # opens a pane for a command line, and gives its id
+Placing = Callable[[list[str]], Job]  # It opens a pane for a command line, and returns its id.
 
 
 class Multiplexer:
-    """Owns the choice between Herdr, tmux and neither, and starts inputlock in new panes."""
+    """Chooses between Herdr, tmux and neither, and starts inputlock in new panes."""
 
     def __init__(self, host: Host, inherited_options: list[str]) -> None:
         self.host = host
@@ -12892,6 +14301,7 @@ class Multiplexer:
         self.panes: Panes | None = None
 
     async def configure(self) -> None:
+        """Makes that choice, and makes it again if the setting has changed."""
         async with self._choosing:
             backend = self.host.settings["process.backend"]
             if backend != self._backend:
@@ -12903,15 +14313,17 @@ class Multiplexer:
         return self.panes.own if self.panes else pane_named_by(self.host.environment)
 
     def required(self) -> Panes:
+        """Returns the multiplexer, or refuses if there is none."""
         if self.panes is None:
             raise Refusal("this needs Herdr or tmux, and process.backend must not be off")
         return self.panes
 
     def leave(self) -> None:
+        """Has the wrapper hang up the agent and close its own pane."""
         self.is_leaving = True
 
     async def launch(self, task: NamedTuple, cwd: str, place: Placing) -> Link:
-        """Gives the link to what runs in the new pane."""
+        """Opens a pane in which another inputlock does this task, and returns the link to it."""
         panes = self.required()
         path = self.host.places.scratch(".json")
         orders = PaneOrders(self.host.places.socket, panes.name, cwd, self.host.environment)
@@ -12932,14 +14344,22 @@ class Multiplexer:
         return link
 
     async def receive(self, link: Link, message: Message) -> bool:
+        """Takes the connection of an inputlock in a new pane. Returns whether it was expected."""
         path = text_in(message, "path")
         if path in self._arrivals:
             self._arrivals[path] = link
         return path in self._arrivals
 
 
+# ==== Reports =====================================================================================
+# In: the Status. Out: what the multiplexer shows for our pane.
+
+# Herdr drops reports until it has seen the agent, at the start and after Ctrl+Z. It still says ok.
+HERDR_DEAF_S = 2.0
+
+
 class Reporter:
-    """Owns what the multiplexer has been told, and tells it again where that may not have held."""
+    """Tells the multiplexer of each change in the Status, and again if that may not have held."""
 
     def __init__(
         self, feature: Feature, multiplexer: Multiplexer, board: StatusBoard, speaks: bool
@@ -12965,6 +14385,7 @@ class Reporter:
         return Report(status.agent, state, label, status.state, status.ending, is_known)
 
     def repeat(self) -> None:
+        """Sends the report again, as after a suspension, when Herdr has forgotten the agent."""
         self._told = self._told[0], None
         self._deaf_until = self._feature.host.now + HERDR_DEAF_S
 
@@ -12994,6 +14415,7 @@ class Reporter:
                 return
 
     async def withdraw(self) -> None:
+        """Stops reporting, and removes the last report."""
         self._publishing.cancel()
         if panes := self._told[0]:
             task = self._feature.start(panes.publish(None))
@@ -13073,7 +14495,7 @@ class ProcessPlan(NamedTuple):
 
 
 class ProcessState(NamedTuple):
-    """What a Keeper announces."""
+    """What a Keeper announces about its process."""
 
     plan: ProcessPlan = ProcessPlan()
     pane: str = ""
@@ -13087,21 +14509,36 @@ class ProcessState(NamedTuple):
     def summary(self) -> str:
         if self.has_exited:
             return f"exited ({self.status})"
-        return "running" if self.is_ready or self.complaint else "starting"
+        return "starting" if self._is_starting else "running"
+
+    @property
+    def icon(self) -> str:
+        if self.has_exited:
+            return "✗" if self.status else "✓"
+        return "○" if self._is_starting else "●"
+
+    @property
+    def _is_starting(self) -> bool:
+        return not (self.is_ready or self.complaint)
 
     @property
     def row(self) -> str:
+        """The process as one line of the tool's list."""
         plan = self.plan
         cells = [plan.label, self.pane, self.summary, plan.lifetime, plan.shell, plan.cwd]
         return "\t".join(one_line(cell, 400) for cell in [*cells, plan.command])
 
 
 def plain_output(data: bytes) -> str:
+    """Returns a program's output as text, without escape sequences."""
     return without_sequences(data.decode(errors="replace")).replace("\r\n", "\n")
 
 
 class Keeper:
-    """Runs in a managed process's pane. It owns the end of the output, and the process's state."""
+    """Runs in a managed process's pane. It keeps the end of the output, and answers wrappers.
+
+    So logs, readiness and stopping work the same in tmux and in Herdr.
+    """
 
     def __init__(self, feature: Feature, state: ProcessState) -> None:
         self._feature = feature
@@ -13113,6 +14550,7 @@ class Keeper:
         self.is_stopping = False
 
     def feed(self, data: bytes) -> None:
+        """Keeps some output, and searches it for the sign that the process is ready."""
         self._output += data
         if len(self._output) > 2 * LOG_KEPT:
             del self._output[:-LOG_KEPT]
@@ -13127,6 +14565,7 @@ class Keeper:
             self.state = self.state._replace(complaint=f"readyRegex was given up: {refusal}")
 
     def tail(self, count: int) -> str:
+        """Returns the last lines of the output, as they showed on the screen."""
         # A progress bar or colours can make the bytes many times as long as what shows.
         raw_lines = bytes(self._output[-LOG_KEPT:]).rstrip().rsplit(b"\n", count + 1)[-count - 1 :]
         lines = plain_output(b"\n".join(raw_lines)).rstrip().split("\n")[-count:]
@@ -13138,7 +14577,10 @@ class Keeper:
         self.state = self.state._replace(has_exited=True, status=status)
 
     async def serve(self, link: Link, is_owner: bool = False) -> None:
-        """Its own failure must not keep it from hearing a stop, so only answers can fail it."""
+        """Serves one wrapper.
+
+        It still hears a stop after its own failure, so no process is stranded.
+        """
         self._feature.start(link.keep_posting(lambda: self.state))
         while (request := await link.receive()) is not None:
             if request.get("type") == "StopRequest":
@@ -13152,7 +14594,7 @@ class Keeper:
 
 
 class Managed:
-    """A process in a pane. It owns the link to its Keeper, and what that last announced."""
+    """A process in a pane, as a wrapper sees it: the link to its Keeper, and its last state."""
 
     def __init__(self, state: ProcessState, link: Link) -> None:
         self.state = state
@@ -13162,6 +14604,7 @@ class Managed:
         self.is_stopping = False
 
     async def follow(self) -> None:
+        """Keeps `state` up to date, until the Keeper has gone."""
         while (message := await self.link.receive()) is not None:
             self.state = from_message(ProcessState, message)
         self.link.close()
@@ -13180,6 +14623,7 @@ def fold_label(text: str) -> str:
 
 
 def label_for(command: str) -> str:
+    """Makes up a label for a command, such as "dev" for `npm run dev`."""
     role = re.search(r"\b(dev|watch|serve|server|preview|test)\b", command)
     program = next((word for word in command.split() if "=" not in word), "")
     # The label leaves room for a number.
@@ -13222,7 +14666,7 @@ def plan_process(params: Message, settings: Settings, project: str, taken: set[s
 
 
 class Processes:
-    """Owns the list of managed processes."""
+    """Carries out the herdr_process tool, and keeps the list of the processes in panes."""
 
     def __init__(self, feature: Feature, pi: Pi, multiplexer: Multiplexer) -> None:
         self._host = feature.host
@@ -13235,10 +14679,11 @@ class Processes:
 
     @property
     def all(self) -> list[Managed]:
+        """The processes whose panes are still open, the oldest first."""
         return [process for process in self._known if process.link.alive]
 
     async def offer_tool(self) -> None:
-        """A Pi that has no shell must not get one from us, unless the user has named the tool."""
+        """Adds the tool to Pi. A Pi with no shell does not get it, unless the user has named it."""
         pi = self._pi
         if not self.multiplexer.panes:
             pi.additions.drop_tools()
@@ -13292,6 +14737,7 @@ class Processes:
         return process
 
     async def _await_readiness(self, process: Managed, is_aborted: Callable[[], bool]) -> str:
+        """Waits until a new process is ready, ended or late, and returns the tool's result."""
         plan = process.plan
 
         def is_decided() -> object:
@@ -13319,7 +14765,7 @@ class Processes:
         raise Refusal(f"{process.name} {problem}. Its last lines:\n{logs}")
 
     async def _place(self, plan: ProcessPlan, argv: list[str]) -> str:
-        """If each took its share from Pi's pane, the third would leave Pi no room."""
+        """Opens a process's pane. Later ones divide the first, or three would leave Pi no room."""
         split = functools.partial(self.multiplexer.required().split, argv, plan.cwd, plan.label)
         sharing = [each.state.pane for each in self.all if each.state.pane in self._shares]
         if sharing and not plan.is_place_stated:
@@ -13335,7 +14781,7 @@ class Processes:
         return pane
 
     async def _tell_of_its_end(self, process: Managed) -> None:
-        """The model believes that it runs, and would otherwise go on believing so."""
+        """Tells the model when a process ends by itself, or it would believe that it runs."""
         await Until(lambda: process.state.has_exited or not process.link.alive)
         if process.is_stopping:
             return
@@ -13366,6 +14812,7 @@ class Processes:
     # ---- Stopping
 
     async def stop(self, *processes: Managed) -> None:
+        """Stops processes, and waits until their panes have closed."""
         for process in processes:
             process.stop()
         if not await Until(lambda: set(processes).isdisjoint(self.all), REPLY_WAIT_S):
@@ -13375,6 +14822,7 @@ class Processes:
         await self.multiplexer.required().focus(process.state.pane)
 
     async def stop_for_user(self, process: Managed) -> None:
+        """Stops a process from the list, and tells the model."""
         await self.stop(process)
         if not process.state.has_exited:
             self._pi.inform_model(f"The user stopped {process.name}.")
@@ -13388,34 +14836,15 @@ class Processes:
             self._pi.inform_model(f"The user restarted {process.name}.")
 
     async def end_session(self) -> None:
+        """Stops the processes that live only as long as Pi's session."""
         with contextlib.suppress(Refusal):
             await self.stop(*(each for each in self.all if each.plan.lifetime == "session"))
 
 
-# ==== Companion ===================================================================================
-# What Pi does in other panes: worktrees, a second Pi for a side chat, and the processes above.
+# ==== SecondPi ====================================================================================
+# Starts another Pi in a pane of its own, under its own inputlock, and gives it its task.
 
-DISCUSSION_LIMIT = 48_000
-PLAN_TOKENS = 4096
-PLAN_PROMPT = (
-    "You write the brief for a coding agent that will work in a fresh git worktree and will see"
-    " nothing but your text. From the discussion that follows, write a first line `Branch: NAME`"
-    " with a short git branch name, a blank line, then the goal, the decisions made, the steps and"
-    " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
-    " say what is missing."
-)
-PANE_CHAT_GREETING = (
-    "This pane is a side chat. /btw merge sends it to the main agent; see /btw help."
-)
-PANE_CHAT_LABEL = "side chat, not saved"
-WIDE_PANE_COLUMNS = 160  # Each half of such a pane is wide enough for Pi.
-PANE_CHAT_HELP = (
-    "This pane is a side chat: a second Pi on a fork of the main conversation, with that one's"
-    " tools. Nothing here is saved.\n"
-    "/btw merge [PROMPT] sends it to the main agent once that is idle, and closes this pane.\n"
-    "/btw steer [PROMPT] sends it into the run under way.\n"
-    "/new, /resume and /fork end the link."
-)
+PANE_CHAT_GREETING = "This pane is a side chat. /merge sends it to the main agent; see /btw help."
 
 
 class PiTask(NamedTuple):
@@ -13441,6 +14870,50 @@ async def open_pi(pi: Pi, multiplexer: Multiplexer, task: PiTask, cwd: str, plac
     (await multiplexer.launch(task, cwd, place)).close()
 
 
+async def begin_task(main: PiAgent, task: PiTask) -> None:
+    """What a wrapper does first when another has started it in a pane."""
+    pi = main.pi
+    await Until(lambda: pi.is_ready)
+    if task.fork:
+        pi.calls.notify(PANE_CHAT_GREETING)
+    # An extension may have narrowed the first Pi's tools, which no flag of its shows.
+    await pi.calls.keep_only_tools(task.tools)
+    if task.prompt:
+        await main.submit(task.prompt)
+    if task.plan_file and await Until(lambda: pi.latest.runs, START_WAIT_S):
+        remove_file(task.plan_file)
+
+
+async def tell_herdrs_integration(pi: Pi, multiplexer: Multiplexer) -> None:
+    """Where Herdr's own Pi integration runs, Herdr ignores us. That counts these events."""
+
+    def cause() -> str:
+        reading = pi.latest
+        question = reading.question_text or "dialog"
+        return reading.label or (question if reading.activity is Activity.BLOCKED else "")
+
+    while True:
+        await Until(lambda: pi.is_ready and isinstance(multiplexer.panes, Herdr) and cause())
+        calls = pi.calls  # With a new session, the count starts again.
+        calls.tell_herdrs_integration(True, one_line(cause(), LABEL_CELLS))
+        await change_in(lambda: (pi.calls, bool(cause())))
+        calls.tell_herdrs_integration(False, "")
+
+
+# ==== Worktrees ===================================================================================
+# /herdr-worktree: hands a plan to a second Pi in a new git worktree, and removes that afterwards.
+
+DISCUSSION_LIMIT = 48_000
+PLAN_TOKENS = 4096
+PLAN_PROMPT = (
+    "You write the brief for a coding agent that will work in a fresh git worktree and will see"
+    " nothing but your text. From the discussion that follows, write a first line `Branch: NAME`"
+    " with a short git branch name, a blank line, then the goal, the decisions made, the steps and"
+    " how to check the result. If the discussion settles on no piece of work, write NOT_READY and"
+    " say what is missing."
+)
+
+
 def split_plan(text: str) -> tuple[str, str]:
     """The branch that a plan's first line names, and the rest."""
     header = re.match(r"\s*[*#` ]*Branch:(.*)", text)
@@ -13450,7 +14923,7 @@ def split_plan(text: str) -> tuple[str, str]:
 
 
 class Worktrees:
-    """/herdr-worktree."""
+    """Carries out /herdr-worktree start and /herdr-worktree cleanup."""
 
     def __init__(self, feature: Feature, pi: Pi, processes: Processes) -> None:
         self._feature = feature
@@ -13460,6 +14933,7 @@ class Worktrees:
         self._processes = processes
 
     def offer_command(self) -> None:
+        """Adds the command, once there is a multiplexer."""
         commands = self._pi.commands
         if self._multiplexer.panes and not commands.named("herdr-worktree", TypedIn.EDITOR):
             usage = "start [BRANCH] | cleanup [--keep-branch]"
@@ -13486,6 +14960,7 @@ class Worktrees:
     # ---- start
 
     async def _start(self, branch: str) -> None:
+        """Has the model write a plan and the user edit it, and starts a Pi on it."""
         await self._git.checkouts()
         if branch:
             await self._check_branch(branch)
@@ -13524,6 +14999,7 @@ class Worktrees:
                 return text
 
     def _keep_plan(self, text: str) -> str:
+        """Writes the plan to a file, so that no later failure loses it, and returns its path."""
         try:
             stem = self._host.places.lasting("plans", time.strftime("%Y%m%d-%H%M%S"))
             return create_numbered(stem, ".md", text.encode(errors="replace"))
@@ -13532,6 +15008,7 @@ class Worktrees:
             raise Refusal(f"{refusal}. Your plan is in the editor") from refusal
 
     async def _distil(self) -> str:
+        """Has the main model turn the discussion into a plan."""
         calls = self._pi.calls
         history = await calls.history(DISCUSSION_LIMIT, DISCUSSION_LIMIT, only_words=True)
         discussion = dialogue(history.turns, DISCUSSION_LIMIT)
@@ -13544,6 +15021,7 @@ class Worktrees:
         return text
 
     async def _check_branch(self, branch: str) -> None:
+        """Refuses a name that a new worktree cannot have as its branch."""
         if folded(branch) in PROTECTED_BRANCHES:
             raise Refusal(f"a worktree cannot be started on {branch}")
         is_usable = branch.isprintable() and branch not in ("", "@") and not branch.startswith("-")
@@ -13552,6 +15030,8 @@ class Worktrees:
         for name in await self._git.branches():
             if name != branch and folded(name) == folded(branch):
                 raise Refusal(f"on some disks {branch} would be the same branch as {name}")
+            if name.startswith(f"{branch}/") or branch.startswith(f"{name}/"):
+                raise Refusal(f"git cannot make {branch}, since there is a branch {name}")
         for checkout in await self._git.checkouts():
             if checkout.branch == branch:
                 raise Refusal(f"{branch} already has a worktree, {checkout.path}")
@@ -13559,6 +15039,7 @@ class Worktrees:
             await self._git.remote_branch(branch)  # It refuses a name that several remotes have.
 
     async def _create(self, branch: str, plan: str, plan_file: str) -> str:
+        """Makes the worktree and opens its Pi, or undoes all of that. Returns its path."""
         git = self._git
         await self._check_branch(branch)
         main = (await git.checkouts())[0].path
@@ -13570,6 +15051,7 @@ class Worktrees:
             arguments = ["--track", *arguments, upstream]
         panes = self._multiplexer.required()
         place = functools.partial(panes.open_worktree, path=path, label=branch, main=main)
+        self._pi.calls.notify(f"Making the worktree {path}…")  # A hook can take minutes.
         try:
             await self._check_out(path, arguments)
             task = PiTask(prompt=plan, plan_file=plan_file)
@@ -13597,6 +15079,7 @@ class Worktrees:
     # ---- cleanup
 
     async def _clean_up(self, keep_branch: bool) -> None:
+        """Removes this worktree and closes this pane, if nothing is lost and the user agrees."""
         top = os.path.realpath(await self._git("rev-parse", "--show-toplevel"))
         check = RemovalCheck(self._host, top)
         removal = await check.run()
@@ -13620,6 +15103,7 @@ class Worktrees:
 
     @staticmethod
     def _question(removal: Removal, deletes_branch: bool) -> str:
+        """Returns the text that tells the user what a removal takes with it."""
         path, branch = removal.checkout
         lines = [f"{path} is removed, and this pane closes."]
         if deletes_branch:
@@ -13639,22 +15123,22 @@ class Worktrees:
         return "\n".join(lines)
 
 
-async def begin_task(main: PiAgent, task: PiTask) -> None:
-    """What a wrapper does first when another has started it in a pane."""
-    pi = main.pi
-    await Until(lambda: pi.is_ready)
-    if task.fork:
-        pi.calls.notify(PANE_CHAT_GREETING)
-    # An extension may have narrowed the first Pi's tools, which no flag of its shows.
-    await pi.calls.keep_only_tools(task.tools)
-    if task.prompt:
-        await main.submit(task.prompt)
-    if task.plan_file and await Until(lambda: pi.latest.runs, START_WAIT_S):
-        remove_file(task.plan_file)
+# ==== PaneChat ====================================================================================
+# /btw pane: a side chat that is a whole second Pi, in a pane beside the first.
+
+PANE_CHAT_LABEL = "side chat, not saved"
+WIDE_PANE_COLUMNS = 160  # Each half of such a pane is wide enough for Pi.
+PANE_CHAT_HELP = (
+    "This pane is a side chat: a second Pi on a fork of the main conversation, with that one's"
+    " tools. Nothing here is saved.\n"
+    "/merge [PROMPT] sends it to the main agent once that is idle, and closes this pane.\n"
+    "/steer [PROMPT] sends it into the run under way.\n"
+    "/new, /resume and /fork end the link."
+)
 
 
 class PaneChat:
-    """The words of /btw that concern a chat in a pane. It owns how far that has been merged."""
+    """Opens a side chat in a pane. In that pane's own wrapper, it carries out /merge and /steer."""
 
     def __init__(self, main: PiAgent, multiplexer: Multiplexer, merges: Merges, task: PiTask):
         self._host = multiplexer.host
@@ -13666,7 +15150,7 @@ class PaneChat:
         self._merged_up_to = task.last
 
     def take(self, word: str, rest: str, is_in_overlay: bool) -> str | Job | None:
-        """Gives None for a word that it leaves to the overlay."""
+        """Runs the word after /btw. Returns None for one that is the overlay's to run."""
         if word == "pane":
             return self._open(rest)
         session = self._pi.session
@@ -13678,6 +15162,7 @@ class PaneChat:
         return PANE_CHAT_HELP if word == "help" and not rest else None
 
     async def _open(self, question: str) -> None:
+        """Forks the conversation, and starts a second Pi on the fork in a new pane."""
         pi = self._pi
         panes = self._multiplexer.required()
         lane = Lane(self._host.settings)
@@ -13697,6 +15182,7 @@ class PaneChat:
             pi.calls.notify(problem, "warning")
 
     async def _merge(self, prompt: str, steers: bool) -> str:
+        """Posts this pane's new turns as a merge, and waits for the main wrapper's delivery."""
         pi = self._pi
         origin = self._task.origin
         after = self._merged_up_to
@@ -13715,29 +15201,13 @@ class PaneChat:
         with contextlib.suppress(Refusal):
             owner = self._host.connect(self._task.owner)
             delivery = Delivery[await owner.request("the main Pi", None, as_message(request))]
-        if delivery in (Delivery.WITHDRAWN, Delivery.STOPPED):
+        if delivery.is_taken_back:
             self._merged_up_to = after
         latest = await pi.calls.history(1, 1)
         has_gone_on = latest.leaf != history.leaf or not (pi.latest.is_at_rest and pi.editor.empty)
         if delivery is Delivery.MERGED and not has_gone_on:
             pi.calls.quit()
         return delivery.value
-
-
-async def tell_herdrs_integration(pi: Pi, multiplexer: Multiplexer) -> None:
-    """Where Herdr's own Pi integration runs, Herdr ignores us. That counts these events."""
-
-    def cause() -> str:
-        reading = pi.latest
-        question = reading.question_text or "dialog"
-        return reading.label or (question if reading.activity is Activity.BLOCKED else "")
-
-    while True:
-        await Until(lambda: pi.is_ready and isinstance(multiplexer.panes, Herdr) and cause())
-        calls = pi.calls  # With a new session, the count starts again.
-        calls.tell_herdrs_integration(True, one_line(cause(), LABEL_CELLS))
-        await change_in(lambda: (pi.calls, bool(cause())))
-        calls.tell_herdrs_integration(False, "")
 
 
 # ==== Page ========================================================================================
@@ -13759,11 +15229,15 @@ LINE_MARKS = {"user": "› ", **dict.fromkeys([*DETAIL_KINDS, "code", "patch"], 
 
 
 class Position(NamedTuple):
+    """A screen row of the transcript: a line, and which of that line's wrapped rows."""
+
     line: int  # its number
     row: int = 0
 
 
 class PageRow(NamedTuple):
+    """One wrapped row of the transcript."""
+
     at: Position
     margin: str
     spans: Row
@@ -13771,6 +15245,7 @@ class PageRow(NamedTuple):
 
 
 def paragraph_of(line: SourceLine) -> Paragraph:
+    """Styles a line of the transcript by its kind."""
     if line.kind == "answer":
         return (inline_spans(line.text), "") if line.continues else prose(line.text)
     spans = [(LINE_STYLES.get(line.kind, "dim"), line.text)]
@@ -13783,6 +15258,7 @@ def paragraph_of(line: SourceLine) -> Paragraph:
 
 
 def rows_of(line: SourceLine, columns: int) -> list[PageRow]:
+    """Wraps one line of the transcript to this width."""
     room = max(1, columns - 2)
     mark = ""
     is_prose = not line.kind.startswith("table")
@@ -13814,11 +15290,15 @@ def part_between(ends: Iterable[tuple[Position, int]], at: Position) -> tuple[in
     (first, start), (last, end) = sorted(ends)
     if not first <= at <= last:
         return 0, 0
-    return start if at == first else 0, end if at == last else sys.maxsize
+    if at != first:
+        start = 0
+    if at != last:
+        end = sys.maxsize
+    return start, end
 
 
 class Page:
-    """Owns the place in a transcript that is on screen, and the selection."""
+    """The part of a transcript that is on screen, and the selection in it."""
 
     def __init__(self, transcript: Transcript, with_details: bool = False) -> None:
         self.transcript = transcript
@@ -13840,11 +15320,11 @@ class Page:
         return self.transcript.all if self.with_details else self.transcript.brief
 
     def _index_of(self, number: int) -> int:
-        """That of the first line from this number on."""
+        """Returns the index of the first line whose number is at least this one."""
         return bisect.bisect_left(cast("list[tuple[int]]", self._lines), (number,))
 
     def _rows_from(self, start: Position) -> Iterator[PageRow]:
-        """The transcript may gain and lose lines between two of them."""
+        """Yields the rows from a position on. The transcript may change between two of them."""
         columns = self._columns
         number = start.line
         while True:
@@ -13854,12 +15334,16 @@ class Page:
             if line is None or line.number < number:
                 return
             rows = rows_of(line, columns)
-            yield from rows[min(start.row, len(rows) - 1) :] if line.number == start.line else rows
+            if line.number == start.line:
+                rows = rows[min(start.row, len(rows) - 1) :]
+            yield from rows
             number = line.number + 1
 
     def _rows_above(self, end: Position) -> Iterator[PageRow]:
-        """The nearest comes first."""
-        ended = (self._lines[index] for index in reversed(range(self._index_of(end.line + 1))))
+        """Yields the rows above a position, the nearest first."""
+        lines = self._lines
+        count = self._index_of(end.line + 1)
+        ended = (lines[index] for index in reversed(range(count)))
         growing = self.transcript.growing(self.with_details)
         for line in itertools.chain([growing] if growing else [], ended):
             yield from (row for row in reversed(rows_of(line, self._columns)) if row.at < end)
@@ -13871,7 +15355,7 @@ class Page:
     # ---- Showing
 
     def frame(self, columns: int, most: int) -> list[Row]:
-        """It has no more rows than it needs."""
+        """Returns the rows to show: at most this many, and fewer for a short chat."""
         if columns != self._columns:
             self._reach = self._anchor
         self._columns = columns
@@ -13889,6 +15373,10 @@ class Page:
         return list(map(self._highlighted, rows))
 
     def scroll(self, count: int) -> None:
+        """Scrolls down by this many rows, or up if it is negative.
+
+        At the end, new text is followed.
+        """
         tail = self._last_rows()
         if not tail:
             return
@@ -13901,6 +15389,7 @@ class Page:
         self._pinned = top if top < tail[0].at or self._is_dragging else None
 
     def turn(self, pages: int) -> None:
+        """Scrolls by whole pages."""
         self.scroll(pages * max(1, self._height - 1))
 
     def show_from(self, number: int) -> None:
@@ -13933,7 +15422,7 @@ class Page:
         return self._anchor != self._reach
 
     def selected_pieces(self) -> Iterator[str]:
-        """One for each row. They are wrapped as they are asked for, since they may be many."""
+        """Yields the selected text, a row at a time, since there may be very many."""
         ends = self._anchor, self._reach
         (first, _), (last, _) = sorted(ends)
         rows = itertools.takewhile(lambda row: row.at <= last, self._rows_from(first))
@@ -13950,7 +15439,7 @@ class Page:
         return row.at, len(clip(row_text(row.spans), x - len(row.margin)))
 
     def mouse(self, name: str, y: int, x: int, now: float) -> None:
-        """y counts from the first row of the page."""
+        """Handles a press, a drag or a release. y counts from the first row of the page."""
         if name == "release":
             self._is_dragging = False
         elif name == "press" and self._shown:
@@ -13975,76 +15464,27 @@ class Page:
             self._reach = Position(at.line, sys.maxsize), 0
 
 
-# ==== Views =======================================================================================
-# In: keys, the mouse and a size. Out: rows of spans for the Painter, and calls on the models above.
+# ==== Rows ========================================================================================
+# Small pieces that the views below build their rows from.
 
-CHAT_ACCENT = "violet"
-COMPLETIONS_SHOWN = 20
-WHEEL_ROWS = 3
 INPUT_ROWS = 5
-SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
-PROCESS_ROWS = 5
-COPY_SLICE_ROWS = 40
-COPYING_PROGRAMS = [["wl-copy"], ["xclip", "-selection", "clipboard"], ["pbcopy"]]
-QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
-STATE_CELLS = 16  # that the state's name takes, beside a notice
-NAMED_LINE_CELLS = 40  # In a narrower pane, only the state's icon stands before the line.
-LEAST_LINE_CELLS = 12  # that a warning leaves for the line
 WORD_PAUSE_S = 0.25  # A key that follows the last one sooner than this is part of a word.
-CHAT_HELP = (
-    "Ask about the run, or anything else. The main agent hears none of it.\n"
-    "Enter sends, Shift+Enter or Ctrl+J adds a line, Esc stops the answer or closes, {key} hides.\n"
-    "PgUp, PgDn, Shift+Up, Shift+Down and the wheel scroll. Ctrl+Home and Ctrl+End jump.\n"
-    "Drag to select, and Ctrl+C copies. Tab completes a command, or a path after @."
-)
 
 
 def rule(label: Row, columns: int) -> Row:
+    """Returns a horizontal line with a label in it."""
     start: Row = [("dim", "── "), *label, ("", " ")] if label else []
     return [*start, ("dim", "─" * (columns - width(row_text(start))))]
 
 
-def chat_edge(corners: str, label: Row, columns: int) -> Row:
-    """A row of the chat's frame that goes across, with a label in it."""
-    if row_text(label):
-        label = [("", " "), *fitted(label, columns - 6, pads=False), ("", " ")]
-    line = "─" * (columns - 3 - width(row_text(label)))
-    return [(CHAT_ACCENT, f"{corners[0]}─"), *label, (CHAT_ACCENT, line + corners[1])]
-
-
-def between_chat_edges(row: Row, columns: int) -> Row:
-    return [(CHAT_ACCENT, "│"), *fitted(row, columns - 2, pads=True), (CHAT_ACCENT, "│")]
-
-
-def fitted(row: Row, room: int, pads: bool) -> Row:
-    """The row as it will be shown, cut to this many cells, and perhaps filled up to them."""
-    spans = []
-    for style, text in row:
-        text = clip(re.sub("[\n\t]", " ", printable(text)), room)
-        room -= width(text)
-        spans.append((style, text))
-    return [*spans, ("", " " * room)] if pads else spans
-
-
-def completed_path(typed: str, cwd: str) -> tuple[str, list[str]]:
-    """What can be added to the start of a path for certain, and the names that could follow."""
-    folder, start = os.path.split(typed)
-    place = os.path.join(cwd, os.path.expanduser(folder))
-    names = [name for name in names_in(place) if name.startswith(start)]
-    if not start:
-        names = [name for name in names if not name.startswith(".")]
-    addition = os.path.commonprefix(names)[len(start) :]
-    if len(names) == 1:
-        addition += "/" if os.path.isdir(os.path.join(place, names[0])) else " "
-    return addition, names
-
-
 def stacked(above: list[Row], middle: Frame, below: list[Row]) -> Frame:
+    """Puts rows above and below a frame, and moves its cursor with it."""
     cursor = middle.cursor and (middle.cursor[0] + len(above), middle.cursor[1])
     return Frame([*above, *middle.rows, *below], cursor)
 
 
 def dotted(*parts: str) -> str:
+    """Joins the texts that are not empty with " · "."""
     return " · ".join(filter(None, parts))
 
 
@@ -14053,7 +15493,17 @@ def dotted_row(*spans: Span) -> Row:
 
 
 def either(ways: Sequence[str]) -> str:
+    """Returns "a, b or c"."""
     return " or ".join(filter(None, [", ".join(ways[:-1]), ways[-1]]))
+
+
+# ==== Banner ======================================================================================
+# In: the state of the lock and the line. Out: the bottom row, as spans for the Painter.
+
+GREETING_S = 5.0
+STATE_CELLS = 16  # that the state's name takes, beside a notice
+NAMED_LINE_CELLS = 40  # In a narrower pane, only the state's icon stands before the line.
+LEAST_LINE_CELLS = 12  # that a warning leaves for the line
 
 
 class Badge(NamedTuple):
@@ -14085,6 +15535,7 @@ class Hint(NamedTuple):
 
 
 def warning(*forms: str) -> Hint:
+    """Returns a hint that must show, however long the user's text is."""
     return Hint(forms, is_warning=True)
 
 
@@ -14108,6 +15559,7 @@ class Hints:
         return owner is KeyOwner.LOCK
 
     def for_dropped_key(self) -> Hint | None:
+        """Returns the hint that a key was ignored, with a way that works, while that is news."""
         desk = self._desk
         drop = desk.notices.drop
         if drop is None:
@@ -14121,12 +15573,14 @@ class Hints:
             ways = [f"{self._toggle} unlocks"]
         elif drop is Drop.TOO_SOON:
             ways = ["it came too soon; pause, then press it again", "press it again"]
+        elif owner is KeyOwner.EDITOR and desk.draft:
+            ways = self._way_to_the_prompt()
         else:
             ways = list((self._for_dialog() or Hint()).forms)
         return warning(*(dotted(ignored, way) for way in ways), ignored)
 
     def _for_dialog(self) -> Hint | None:
-        """It says what the next Enter will do."""
+        """Returns what the next Enter will do, if a dialog waits."""
         desk = self._desk
         owner = self._keyboard.owner
         if owner is KeyOwner.LINE_AT_DIALOG:
@@ -14153,7 +15607,7 @@ class Hints:
         return warning("Enter answers it" if is_asked else "keys pass")
 
     def for_state(self) -> Hint:
-        """For a row that holds none of the user's text."""
+        """Returns the hint for a row that holds none of the user's text."""
         desk = self._desk
         owner = self._keyboard.owner
         reading = desk.agent.reading
@@ -14190,7 +15644,7 @@ class Hints:
         return Hint([dotted(f"{keys} stops the run", locks), locks])
 
     def for_text(self, news: str) -> Hint:
-        """For a row that holds the line or a rest."""
+        """Returns the hint for a row that holds the line or a rest."""
         desk = self._desk
         owner = self._keyboard.owner
         is_ended = bool(desk.draft.line) and not desk.draft.line.is_open
@@ -14229,6 +15683,7 @@ class Hints:
         return warning(*(dotted("not sent", way) for way in self._way_to_the_prompt()), "not sent")
 
     def for_text_put_away(self) -> str:
+        """Returns the notice that earlier text has left the row unsent, or ""."""
         if not self._desk.draft.has_put_text_away or self._keyboard.owner in DIALOG_OWNERS:
             return ""
         if self._takes_commands:
@@ -14246,12 +15701,12 @@ class Banner:
         self._settings = desk.host.settings
         self._board = board
         self._greeting = greeting
-        self._greeting_until = desk.host.now + NOTICE_S
+        self._greeting_until = desk.host.now + GREETING_S
         self._runs_at_load: dict[int, int] = {}  # by the version of the settings
 
     @property
     def _problem(self) -> str:
-        """What is wrong with the settings shows until the next run."""
+        """The first problem in the settings. It shows until the next run."""
         settings = self._settings
         runs = self._desk.lock.runs
         is_new = self._runs_at_load.setdefault(settings.version, runs) == runs
@@ -14263,7 +15718,10 @@ class Banner:
         return next_of(self._desk.host.now, self._greeting_until, self._desk.focus.delay_until)
 
     def row(self, columns: int, news: str) -> Row:
-        """news is what a view has to tell, such as that the side chat has finished."""
+        """Returns the bottom row.
+
+        news is what a view has to tell, as that the side chat has finished.
+        """
         if self._desk.draft:
             return self._row_with_text(columns, news)
         ending = "" if self._problem else self._board.current.ending
@@ -14274,7 +15732,10 @@ class Banner:
         return [("", " " * ((columns - width(row_text(row))) // 2)), *row]
 
     def title(self, news: str) -> str:
-        """It never holds the user's text, which a terminal may keep or show elsewhere."""
+        """Returns the text for the window's title.
+
+        A terminal may keep that, so the user's is left out.
+        """
         unsent = "text not sent" if self._desk.draft else self._hints.for_text_put_away()
         return row_text(self._message(TITLE_CELLS, news or unsent))
 
@@ -14295,6 +15756,7 @@ class Banner:
         return f"{badge.style} reverse" if self._desk.notices.drop else badge.style
 
     def _message(self, room: int, news: str) -> Row:
+        """Returns the fullest form of the state, the hint and the news that fits in room cells."""
         badge = self._badge
         notices = self._desk.notices
         hint = self._hints.for_dropped_key() or self._hints.for_state()
@@ -14303,7 +15765,8 @@ class Banner:
             hint = hint if hint.is_warning else Hint()
         elif badge is NO_BADGE and not (hint.forms or news):
             news = self._first_words()
-        news = one_line(news, max(STATE_CELLS, room - STATE_CELLS if badge.name else room))
+        news_room = room - STATE_CELLS if badge.name else room
+        news = one_line(news, max(STATE_CELLS, news_room))
         name = (self._style_of(badge), badge.text)
         rows = [dotted_row(name, ("", dotted(form, news))) for form in [*hint.forms, ""]]
         if badge.name:
@@ -14313,7 +15776,8 @@ class Banner:
     def _first_words(self) -> str:
         if self._problem:
             return f"inputlock: {self._problem}"
-        return self._greeting if self._desk.host.now < self._greeting_until else ""
+        is_outdated = self._desk.lock.runs or self._desk.host.now >= self._greeting_until
+        return "" if is_outdated else self._greeting
 
     def _row_with_text(self, columns: int, news: str) -> Row:
         """The user's text gets the room first, and the hint what is left."""
@@ -14321,7 +15785,7 @@ class Banner:
         badge = DRAFT_BADGE if self._badge is NO_BADGE else self._badge
         name = badge.text if columns >= NAMED_LINE_CELLS else badge.icon
         more_lines = draft.line.editor.newlines
-        count = f" (+{more_lines} line{'s' if more_lines > 1 else ''})" if more_lines else ""
+        count = f" (+{counted(more_lines, 'line')})" if more_lines else ""
         room = columns - 1 - width(f"{name} › {count}")
         hint = self._hints.for_text(news)
         forms = [f" · {form}" for form in hint.forms]
@@ -14337,23 +15801,75 @@ class Banner:
         return [*start, *text, ("dim", count), (hint_style, shown_hint)]
 
 
-# ---- The side chat
+# ==== ChatView ====================================================================================
+# The side chat's overlay. In: keys, the mouse and a size. Out: a frame, and calls on SideChat.
+
+CHAT_ACCENT = "violet"
+COMPLETIONS_SHOWN = 20
+WHEEL_ROWS = 3
+SHORT_PANE_ROWS = 15  # In so few, the chat leaves none for the agent.
+COPY_SLICE_ROWS = 40
+COPYING_PROGRAMS = [["wl-copy"], ["xclip", "-selection", "clipboard"], ["pbcopy"]]
+QUESTION_PATIENCE_S = 15.0  # for a sentence that is being typed in the chat
+CHAT_HELP = (
+    "Ask about the run, or anything else. The main agent hears none of it.\n"
+    "Enter sends, Shift+Enter or Ctrl+J adds a line, Esc stops the answer or closes, {key} hides.\n"
+    "PgUp, PgDn, Shift+Up, Shift+Down and the wheel scroll. Ctrl+Home and Ctrl+End jump.\n"
+    "Drag to select, and Ctrl+C copies. Tab completes a command, or a path after @."
+)
+
+
+def chat_edge(corners: str, label: Row, columns: int) -> Row:
+    """A row of the chat's frame that goes across, with a label in it."""
+    if row_text(label):
+        label = [("", " "), *fitted(label, columns - 6, pads=False), ("", " ")]
+    line = "─" * (columns - 3 - width(row_text(label)))
+    return [(CHAT_ACCENT, f"{corners[0]}─"), *label, (CHAT_ACCENT, line + corners[1])]
+
+
+def between_chat_edges(row: Row, columns: int) -> Row:
+    return [(CHAT_ACCENT, "│"), *fitted(row, columns - 2, pads=True), (CHAT_ACCENT, "│")]
+
+
+def fitted(row: Row, room: int, pads: bool) -> Row:
+    """The row as it will be shown, cut to this many cells, and perhaps filled up to them."""
+    spans = []
+    for style, text in row:
+        text = clip(re.sub("[\n\t]", " ", printable(text)), room)
+        room -= width(text)
+        spans.append((style, text))
+    return [*spans, ("", " " * room)] if pads else spans
+
+
+def completed_path(typed: str, cwd: str) -> tuple[str, list[str]]:
+    """What can be added to the start of a path for certain, and the names that could follow."""
+    folder, start = os.path.split(typed)
+    place = os.path.join(cwd, os.path.expanduser(folder))
+    names = [name for name in names_in(place) if name.startswith(start)]
+    if not start:
+        names = [name for name in names if not name.startswith(".")]
+    addition = os.path.commonprefix(names)[len(start) :]
+    if len(names) == 1:
+        addition += "/" if os.path.isdir(os.path.join(place, names[0])) else " "
+    return addition, names
 
 
 async def copy_text(host: Host, display: Display, text: str) -> str:
-    """Gives a notice for the user."""
+    """Copies text to the clipboard, and returns a notice for the user."""
     data = text.encode(errors="replace")
     # Over SSH these would fill the clipboard of the wrong machine.
-    for program in [] if is_over_ssh(host.environment) else COPYING_PROGRAMS:
+    programs = [] if is_over_ssh(host.environment) else COPYING_PROGRAMS
+    for program in programs:
         with contextlib.suppress(Refusal):
             await output_of(host, *program, stdin=data, timeout=QUICK_REPLY_S)
             return "copied"
-    display.write(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07")
+    encoded = b2a_base64(data, newline=False).decode()
+    display.write(f"\x1b]52;c;{encoded}\x07")  # OSC 52 sets the terminal's clipboard.
     return "copied, if the terminal allows OSC 52"
 
 
 def question_frame(question: Question, columns: int, most: int) -> Frame:
-    """What takes the place of the input line."""
+    """Draws a question, which takes the place of the chat's input line."""
     answers = question.editor.frame(columns, min(INPUT_ROWS, most - 1))
     if question.options:
         rows: list[Row] = [[("", f"  {one_line(option)}")] for option in question.options]
@@ -14370,7 +15886,7 @@ def describe_command(command: Command) -> str:
 
 
 class ChatView(View):
-    """Holds the keyboard for the side chat. It owns the overlay."""
+    """The side chat's overlay. It takes the keys and the mouse, and draws the frame."""
 
     rank = Rank.CHAT
     SCROLLS: Mapping[str, Callable[[Page], None]] = {
@@ -14401,6 +15917,7 @@ class ChatView(View):
 
     @property
     def conversation(self) -> Conversation:
+        """The chat that shows. If there is none yet, one is begun."""
         return self.chat.conversation or self.chat.resume()
 
     # ---- Showing and hiding
@@ -14421,6 +15938,7 @@ class ChatView(View):
         self._desk.draft.keep(Line([Event(Kind.KEY, b"", text=self._input.editor.text)]))
 
     def follow(self, columns: int = 0) -> None:
+        """Returns the keys to a new question, and works out the news for the bottom row."""
         chat = self.chat
         question = chat.conversation.log.question if chat.conversation else None
         # A question waits for the sentence that is being typed.
@@ -14438,7 +15956,7 @@ class ChatView(View):
             chat.conversation.follow_view(self.is_showing)
 
     def _turn_to(self, question: Question | None) -> None:
-        """With None, the input line gets the keys back."""
+        """Returns the keys to a question, or with None back to the input line."""
         if question is not self._question and self._focus.top is self:
             is_expected = question and question.is_expected
             self._focus.change_hands(Handover.REQUESTED if is_expected else Handover.SUDDEN)
@@ -14447,8 +15965,10 @@ class ChatView(View):
         self._question = question
 
     def flash(self, notice: Notice) -> None:
-        self._flash = str(notice)
-        if not self.is_showing:
+        """Shows a notice in the frame until the next key, or elsewhere if the chat is hidden."""
+        if self.is_showing:
+            self._flash = str(notice)
+        else:
             self.chat.main.notify(notice)
 
     # ---- Commands
@@ -14483,6 +16003,7 @@ class ChatView(View):
         return self.page
 
     def merge(self, prompt: str, steers: bool = False) -> None:
+        """Starts a merge. If that will have to ask for its prompt, the chat is shown."""
         chat = self.chat
         if not prompt and (chat.has_news or (steers and chat.conversation)):
             self._focus.push(self)  # It will ask for the prompt.
@@ -14503,6 +16024,7 @@ class ChatView(View):
         self.follow()
 
     def _act(self, key: Event) -> None:
+        """Does what a key means here. A word that is being typed never answers a question."""
         question = self._question
         is_too_soon = self._focus.is_too_soon(key.at)
         is_text = question and question.options and not question.option_for(key)
@@ -14563,6 +16085,7 @@ class ChatView(View):
             self.hide()
 
     def _submit(self, key: Event) -> None:
+        """Runs the input as a command, or asks it. A mistyped command is not sent to the model."""
         text = self._input.take(key.at)
         word = first_word(text)[0]
         if found := self._desk.commands.parse(text, TypedIn.CHAT):
@@ -14591,6 +16114,7 @@ class ChatView(View):
         return wrap([("dim", names)], columns - 1)[: max(0, most)]
 
     def frame(self, rows: int, columns: int) -> Frame:
+        """Draws the overlay: title, transcript, status, offered commands, input, and hint."""
         most = rows
         if rows > SHORT_PANE_ROWS and not self._is_zoomed:
             # The agent's editor, and what lies below it, stay in sight.
@@ -14613,7 +16137,10 @@ class ChatView(View):
         cursor = entry.cursor and (entry.cursor[0], entry.cursor[1] + 1)
         entry = Frame([between_chat_edges(row, columns) for row in entry.rows], cursor)
         below = [chat_edge("╰╯", [("dim", self._hint(columns - 6))], columns)]
-        frame = stacked(above, entry, below) if most >= 4 else stacked(above[: most - 1], entry, [])
+        if most < 4:  # The input has the first claim on so few rows.
+            above = above[: most - 1]
+            below = []
+        frame = stacked(above, entry, below)
         self._height = len(frame.rows)
         return frame
 
@@ -14628,6 +16155,7 @@ class ChatView(View):
         return [*title, ("amber", f" [↑{below}]" if below else "")]
 
     def _status(self) -> Row:
+        """Returns the label of the line between the transcript and the input."""
         conversation = self.conversation
         parts = []
         if self._desk.agent.reading.dialog is Dialog.ASKED:
@@ -14644,6 +16172,7 @@ class ChatView(View):
         return dotted_row(*parts)
 
     def _hint(self, room: int) -> str:
+        """Returns the keys that work at this moment, as many as fit."""
         if self.page.lines_below:
             return f"↑{self.page.lines_below} · PgDn/Wheel ↓"
         if self._question:
@@ -14656,7 +16185,7 @@ class ChatView(View):
             return "Tab completes"
         hides = f"{self._key} hides"
         details = "Ctrl+O details" if self.conversation.backend.is_an_agent else ""
-        steer = "/steer" if self.chat.main.is_known else ""
+        steer = "/steer" if self.chat.main.takes_merges else ""
         forms = [
             dotted("Enter sends", escape, hides, mode, details, steer, "/help"),
             dotted("Enter sends", escape, hides, mode, steer, "/help"),
@@ -14683,9 +16212,9 @@ class ChatCommands:
         # An agent that has a /btw itself keeps it in its own editor.
         places = ~TypedIn.EDITOR if view.chat.main.own_side_command else TypedIn.ANYWHERE
         desk.commands.add(
+            *self._for_merging(),
             *self._for_an_agent(),
             *self._for_any_chat(),
-            *self._for_merging(),
             self._side,
             self._side._replace(names="btw", places=places),
         )
@@ -14734,7 +16263,7 @@ class ChatCommands:
             ),
             self._command(
                 "copy",
-                "copy the selection, the last answer, or its last code block",
+                "copy the selection, or the last answer or its code",
                 self._copy,
                 usage="[code]",
             ),
@@ -14752,7 +16281,7 @@ class ChatCommands:
         chat = self._view.chat
         merge = self._command(
             "merge",
-            "send the side chat, then PROMPT, once the main agent is idle",
+            "send the side chat, then PROMPT, after the run",
             lambda prompt: self._run_side(f"merge {prompt}"),
             usage="[PROMPT]",
         )
@@ -14766,8 +16295,8 @@ class ChatCommands:
         # Only Pi tells us whether the user has commands of these names.
         places = TypedIn.ANYWHERE if self._panes else ~TypedIn.EDITOR
         return [
-            merge._replace(places=places, has_a_use=lambda: chat.main.is_known),
-            steer._replace(places=places, has_a_use=lambda: chat.main.is_known),
+            merge._replace(places=places, has_a_use=lambda: chat.main.takes_merges),
+            steer._replace(places=places, has_a_use=lambda: chat.main.takes_merges),
             unmerge._replace(places=TypedIn.ANYWHERE, has_a_use=lambda: chat.has_a_merge),
         ]
 
@@ -14783,16 +16312,22 @@ class ChatCommands:
 
     async def _copy(self, what: str) -> str:
         log = self._view.conversation.log
-        pieces = []
-        for piece in log.transcript.last_code if what else self._view.page.selected_pieces():
-            pieces.append(piece)
-            if len(pieces) % COPY_SLICE_ROWS == 0:
-                await next_turn()
-        answers = [turn.text for turn in log.turns_so_far if "assistant" in turn.role]
-        text = "".join(pieces if what or any(pieces) else answers[-1:])
+        if what == "code":
+            text = "".join(log.transcript.last_code)
+        else:
+            answers = [turn.text for turn in log.turns_so_far if turn.role.startswith("assistant")]
+            text = await self._selected_text() or "".join(answers[-1:])
         if not text:
             raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
         return await copy_text(self._desk.host, self._display, printable(text))
+
+    async def _selected_text(self) -> str:
+        pieces = []
+        for piece in self._view.page.selected_pieces():
+            pieces.append(piece)
+            if len(pieces) % COPY_SLICE_ROWS == 0:
+                await next_turn()
+        return "".join(pieces)
 
     # ---- From outside the chat
 
@@ -14809,6 +16344,10 @@ class ChatCommands:
             self._side.run("", self._desk.notices.say)
 
     def _run_side(self, text: str) -> str | Job | None:
+        """Runs /side or /btw.
+
+        The first word may be a subcommand, and otherwise all is a question.
+        """
         view = self._view
         word, rest = first_word(text)
         if self._panes and (result := self._panes.take(word, rest, view.is_showing)):
@@ -14826,14 +16365,16 @@ class ChatCommands:
         return None
 
 
-# ---- The list of processes
+# ==== ProcessList =================================================================================
+# The list of managed processes below Pi's editor, and the keys that stop or restart one.
+
+PROCESS_ROWS = 5
 
 
 class ProcessList(View):
-    """Owns the choice among the managed processes. Pi shows the lines below its editor."""
+    """The list of managed processes, and the choice in it. Pi draws our lines below its editor."""
 
     rank = Rank.LIST
-    ICONS = {"starting": "○", "running": "●"}
     VERBS = {"s": "Stop", "r": "Restart"}
     STEPS = {"up": -1, "down": 1, "right": 0}
 
@@ -14849,6 +16390,7 @@ class ProcessList(View):
         self._shown: tuple[object, list[str]] = None, []
 
     def _is_entered_by(self, key: Event) -> bool:
+        """Whether this key enters the list: Right, in an empty editor."""
         if key.name != "right" or self.feature.failure:
             return False
         if self._keyboard.owner not in (KeyOwner.EDITOR, KeyOwner.GUARD, KeyOwner.LOCK):
@@ -14863,6 +16405,7 @@ class ProcessList(View):
         self._focus.push(self)
 
     def take(self, key: Event) -> None:
+        """Handles a key. One that means nothing here leaves the list, and goes to the agent."""
         self._keep_choice_valid()
         processes = self._processes.all
         request = self._request
@@ -14887,6 +16430,7 @@ class ProcessList(View):
             self._keyboard.offer_again(key)
 
     def _confirm(self, process: Managed, request: Event, key: Event) -> None:
+        """Takes the key after s or r: a yes, or the second letter of a word for the agent."""
         is_yes = key.text in ("y", "Y") and key.pause >= WORD_PAUSE_S
         if key.name == "enter" or is_yes:
             processes = self._processes
@@ -14906,6 +16450,7 @@ class ProcessList(View):
             self.hide()
 
     def follow(self, columns: int) -> None:
+        """Sends Pi the lines, if they have changed."""
         self._keep_choice_valid()
         lines = self._lines()
         wanted = (self._pi.calls, columns), lines
@@ -14931,17 +16476,19 @@ class ProcessList(View):
         for index in window(len(processes), processes.index(chosen) if chosen else 0, PROCESS_ROWS):
             process = processes[index]
             state = process.state
-            icon = self.ICONS.get(state.summary, "✗" if state.status else "✓")
             facts = [one_line(process.plan.label).ljust(label_room), state.summary.ljust(8)]
             facts += [one_line(state.pane), one_line(process.plan.command)]
-            lines.append(f"{'›' if process is chosen else ' '} {icon} {'  '.join(facts)}")
+            pointer = "›" if process is chosen else " "
+            lines.append(f"{pointer} {state.icon} {'  '.join(facts)}")
         return lines
 
 
-# ---- The settings
+# ==== Form ========================================================================================
+# /inputlock-config: a form for the settings file.
 
 
 def as_form_text(key: str, value: Any) -> str:
+    """Returns a setting's value as the text that the user edits."""
     if SCHEMA[key].check is check_rules:
         return "\n".join(f"{rule['name']} = {rule['label']}" for rule in value)
     if SCHEMA[key].check is check_names:
@@ -14950,16 +16497,20 @@ def as_form_text(key: str, value: Any) -> str:
 
 
 def as_shown(key: str, value: Any) -> str:
+    """Returns a setting's value as the form lists it."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if not value and key in PROMPT_KEYS:
         return "built-in"
     if not value and key == "sideChatModel":
         return "the main agent's"
-    return one_line(as_form_text(key, value).replace("\n", "; ")) if value or value == 0 else "none"
+    if not value and value != 0:
+        return "none"
+    return one_line(as_form_text(key, value).replace("\n", "; "))
 
 
 def from_form_text(key: str, text: str) -> Any:
+    """Parses and checks what the user has typed for a setting."""
     check = SCHEMA[key].check
     if check is check_rules:
         lines = [line.partition("=") for line in text.split("\n") if line.strip()]
@@ -14970,20 +16521,22 @@ def from_form_text(key: str, text: str) -> Any:
         return text.replace(",", " ").split()
     if isinstance(SCHEMA[key].default, str):
         return check(text.strip())
-    with contextlib.suppress(ValueError, RecursionError):
-        return check(json.loads(text))
-    return check(text)  # It says what the text should have been.
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = text  # The check then says what it should have been.
+    return check(value)
 
 
 class SettingsForm(View):
-    """/inputlock-config. It owns a draft, of which nothing is written until Save and close."""
+    """The form of /inputlock-config. It edits a copy, and writes nothing until Save and close."""
 
     rank = Rank.FORM
     SAVE = "Save and close"
     DISCARD = "Discard changes"
     RESET = "Reset draft"
     ITEMS = [*SCHEMA, SAVE, DISCARD, RESET]
-    STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1}
+    STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1, "wheelup": -1, "wheeldown": 1}
     JUMPS = {"pageup": -10, "pagedown": 10, "home": -len(ITEMS), "end": len(ITEMS)}
 
     def __init__(self, desk: Desk, notify: Callable[[str], None]) -> None:
@@ -15002,6 +16555,7 @@ class SettingsForm(View):
         desk.commands.add(command._replace(places=TypedIn.EDITOR))
 
     def open(self, operand: str) -> None:
+        """Shows the form, or with the operand "reset" the question whether to reset all."""
         settings = self._settings
         settings.load()
         self._is_resetting = operand == "reset"
@@ -15015,7 +16569,10 @@ class SettingsForm(View):
         self._focus.push(self, Handover.SUDDEN if self._is_resetting else Handover.REQUESTED)
 
     def _changes(self) -> Message:
-        """A key that is back at its default leaves the file: just naming toggleKey frees Ctrl+]."""
+        """Returns the keys to write.
+
+        One at its default is removed, since naming toggleKey frees Ctrl+].
+        """
         settings = self._settings
         changes = {}
         for key, value in self._draft.items():
@@ -15039,16 +16596,23 @@ class SettingsForm(View):
                 self._answer_reset(key)
             elif self._editor is None:
                 self._browse(item, key)
-            elif key.name == "enter":
-                self._draft[item] = from_form_text(item, self._editor.text)
-                self._editor = None
-            elif key.name == "escape":
-                self._editor = None
             else:
-                self._editor.key(key)
+                self._edit(item, self._editor, key)
         except Refusal as refusal:
             is_editing = self._editor is not None
             self._problem = f"{item} {refusal}" if is_editing else f"Not saved: {refusal}"
+
+    def mouse(self, event: Event) -> None:
+        if event.name in self.STEPS and self._editor is None and not self._is_resetting:
+            self.take(event)
+
+    def _edit(self, item: str, editor: LineEditor, key: Event) -> None:
+        if key.name == "enter":
+            self._draft[item] = from_form_text(item, editor.text)
+        if key.name in ("enter", "escape"):
+            self._editor = None
+        else:
+            editor.key(key)
 
     def _answer_reset(self, key: Event) -> None:
         if self._focus.is_too_soon(key.at):
@@ -15062,6 +16626,7 @@ class SettingsForm(View):
             self.hide()
 
     def _browse(self, item: str, key: Event) -> None:
+        """Handles a key while no value is being typed."""
         name = key.name
         pressed = item if name == "enter" else ""
         choices = SCHEMA[item].choices if item in SCHEMA else ()
@@ -15117,7 +16682,8 @@ class SettingsForm(View):
         for topic, keys in SETTINGS_BY_TOPIC.items():
             rows.append([("bold", topic)])
             for key in keys:
-                chosen = len(rows) if key == self.ITEMS[self._chosen] else chosen
+                if key == self.ITEMS[self._chosen]:
+                    chosen = len(rows)
                 rows.append(self._setting_row(key))
         return [rows[index] for index in window(len(rows), chosen or len(rows), room)]
 
@@ -15127,7 +16693,7 @@ class SettingsForm(View):
         if self._is_resetting:
             return Frame([title, *self._reset_rows(rows, columns)])
         item = self.ITEMS[self._chosen]
-        about = ("dim", f"{SCHEMA[item].hint} ({item})".lstrip() if item in SCHEMA else "")
+        about = ("dim", f"{SCHEMA[item].help} ({item})" if item in SCHEMA else "")
         hint = "↑↓ choose · Enter changes · Ctrl+S saves · Esc closes"
         entry = Frame([])
         if self._editor is not None:
@@ -15142,6 +16708,7 @@ class SettingsForm(View):
         return stacked([title, *settings, buttons, rule([], columns)], entry, below)
 
     def _reset_rows(self, rows: int, columns: int) -> list[Row]:
+        """Returns the rows that list what a reset would change."""
         settings = self._settings
         body: list[Row] = []
         for key, setting in SCHEMA.items():
@@ -15160,46 +16727,23 @@ class SettingsForm(View):
         return [heading, *body, [note], rule([("dim", "Enter resets · Esc cancels")], columns)]
 
 
-# ==== Control =====================================================================================
-# In: the agent's signals, and requests on our socket. Out: the Status, and calls on other parts.
-
-PROMPT_LIMIT = 1024 * 1024  # bytes
-LOOK_AFTER_S = 0.03  # from output to reading the screen
-PROGRAM_START_S = 5.0  # from a shortcut to the start of the program that it opens, at the latest
-PROGRAM_LOOK_EVERY_S = 0.08
-BLIND_SECONDS = 4  # in each of which the agent must draw
-BLIND_NOTICE = "inputlock sees no run, and is not locking · try inputlock --doctor"
-BLIND_NOTICE_S = 30.0
-
-
-class ControlRequest(NamedTuple):
-    action: str = ""
-    text: str = ""
-    force: bool = False
-    when_idle: bool = False
-    keys: tuple[str, ...] = ()
-
-
-class ControlReply(NamedTuple):
-    answer: str = ""  # for read and ask
-    outcome: str = ""  # of the run that ask has caused
-    reason: str = ""  # why that failed
-    is_unproven: bool = False  # No record shows that the prompt went, or what its answer is.
-    phase: str = ""  # the name of the one in which that run's receipt closed
-    status: Status = Status()
+# ==== Services ====================================================================================
+# What works with no terminal too: our socket, the Status, and the multiplexer.
 
 
 class Switchboard:
-    """Owns the table of what a connection can be for. Its first line says which."""
+    """Hands each connection on our socket to a handler, by the type of its first line."""
 
     def __init__(self, feature: Feature) -> None:
         self._feature = feature
         self._handlers: dict[str, tuple[Feature, Server]] = {}
 
     def add(self, kind: str, handler: Server, feature: Feature | None = None) -> None:
+        """Registers a handler. If that returns true, it keeps the link; otherwise we close it."""
         self._handlers[kind] = feature or self._feature, handler
 
     def accept(self, link: Link) -> None:
+        """Takes a new connection."""
         if self._feature.start(self._serve(link)).is_done:
             link.close()
 
@@ -15248,20 +16792,30 @@ def without_secrets(argv: Sequence[str]) -> str:
     return re.sub(r"(--api-key[ =])\S+", r"\1...", " ".join(words))
 
 
+def first_status(host: Host, launch: Launch) -> Status:
+    directory = host.environment.get("PWD", "")
+    return Status(
+        id=owner_id(host.places.socket) or str(os.getpid()),
+        name=launch.name or os.path.basename(directory),
+        is_named=bool(launch.name),
+        agent=launch.command.name,
+        command=without_secrets(launch.argv),
+        directory=directory,
+    )
+
+
+def tell_watchers(host: Host) -> None:
+    """A connection makes each `ctl events` or `ctl wait --any` look for new wrappers."""
+    for path in host.places.sockets("watcher"):
+        with contextlib.suppress(Refusal):
+            host.connect(path).close()
+
+
 class Services:
-    """Owns what works without a terminal."""
+    """The parts that work without a terminal: the Status, the socket and the multiplexer."""
 
     def __init__(self, host: Host, launch: Launch, complain: Show) -> None:
-        directory = host.environment.get("PWD", "")
-        status = Status(
-            id=owner_id(host.places.socket) or str(os.getpid()),
-            name=launch.name or os.path.basename(directory),
-            is_named=bool(launch.name),
-            agent=launch.command.name,
-            command=without_secrets(launch.argv),
-            directory=directory,
-        )
-        self.board = StatusBoard(status)
+        self.board = StatusBoard(first_status(host, launch))
         self.multiplexer = Multiplexer(host, launch.inherited_options)
         self.switchboard = Switchboard(Feature("inputlock's socket", host, complain))
         self.switchboard.add("PaneArrival", self.multiplexer.receive)
@@ -15269,6 +16823,17 @@ class Services:
         reports.start(self.multiplexer.configure())
         reports.start(at_each_change(lambda: host.settings.version, self.multiplexer.configure))
         self.reporter = Reporter(reports, self.multiplexer, self.board, launch.speaks_for_pane)
+
+
+# ==== Observer ====================================================================================
+# In: all that tells of the agent's state. Out: one Reading for the keyboard, and the Status.
+
+LOOK_AFTER_S = 0.03  # from output to reading the screen
+PROGRAM_START_S = 5.0  # from a shortcut to the start of the program that it opens, at the latest
+PROGRAM_LOOK_EVERY_S = 0.08
+BLIND_SECONDS = 4  # in each of which the agent must draw
+BLIND_NOTICE = "inputlock sees no run, and is not locking · try inputlock --doctor"
+BLIND_NOTICE_S = 30.0
 
 
 def facts_of(reading: Reading) -> Message:
@@ -15314,6 +16879,7 @@ class ProgramWatch:
         self._helpers = await self._readers()
 
     async def _look(self) -> None:
+        """After a shortcut, looks for a new program for a while, and waits until that has ended."""
         agent = self._desk.agent
         seen: set[int] = set()
         while agent.reading.running and self._host.now < agent.shortcut_at + PROGRAM_START_S:
@@ -15342,7 +16908,10 @@ class ProgramWatch:
         return max(self._desk.agent.shortcut_at, self._ended_at) + DRAWING_LAG_S
 
     def amend(self, reading: Reading) -> Reading:
-        """An agent takes its signs of work away for the program, though its run goes on."""
+        """Adds the program to a reading.
+
+        An agent hides its signs of work for it, but its run goes on.
+        """
         before = self._desk.agent.reading
         may_be_hidden = bool(self._programs) or self._host.now < self._hidden_until
         if may_be_hidden and before.running and reading.source == "none":
@@ -15375,7 +16944,7 @@ async def warn_when_blind(terminal: AgentTerminal) -> None:
 
 
 class Observer:
-    """Owns the latest reading of the agent. It hands that to the keyboard, and to the Status."""
+    """Combines all that tells of the agent into one reading, for the keyboard and the Status."""
 
     def __init__(self, main: MainAgent, services: Services, is_watching: bool) -> None:
         terminal = main.terminal
@@ -15396,12 +16965,15 @@ class Observer:
         self._took: float | None = None  # the last run, until a key shows that it was seen to end
 
     def note_key(self) -> None:
+        """Forgets how the last run ended, since the user has now seen it."""
         self._took = None
 
     def set_aside(self, absence: str) -> None:
+        """Stops reading the agent, for one of ABSENT_SOURCES. With "", it reads again."""
         self.absence = absence
 
     def note_output(self, data: bytes) -> None:
+        """Hands on the reports in the latest output, and plans a look at the screen."""
         self._desk.agent.note_drawing()
         reports = self._display.filter.take_reports() if self._display.filter.reports else ()
         for sequence in reports:
@@ -15438,6 +17010,7 @@ class Observer:
                 self._signals.sight.look()
 
     def _watched(self, reading: Reading) -> Reading:
+        """Returns the reading under --watch: always running, and blocked at a prompt."""
         line = self._signals.sight.before_cursor
         prompt = prompt_on(line, *self.main.terminal.pty.line_discipline())
         if prompt is not Dialog.NONE:
@@ -15446,6 +17019,10 @@ class Observer:
         return reading._replace(source="watch", running=True, runs=0, outcome="")
 
     def follow(self, is_urgent: bool = False) -> None:
+        """Takes a new reading.
+
+        With is_urgent, a key is about to be judged, so the screen is read now.
+        """
         self._look_if_due(is_urgent)
         signals = self._signals
         was_running = self._desk.agent.reading.running
@@ -15463,13 +17040,14 @@ class Observer:
         self.publish()
 
     def _check_editor(self) -> None:
-        """A key that we do not know can send or clear the text that we saw typed."""
+        """Forgets the text that we saw typed, if the screen shows that some key has removed it."""
         editor = self._keyboard.editor
         if editor.holds_text and self._desk.agent.shows_the_effect_of(editor.latest.at):
             if self.look_at is None and self.main.editor_state() is EditorState.EMPTY:
                 editor.forget()
 
     def publish(self) -> None:
+        """Brings the Status up to date, and logs and rings for what is new in it."""
         reading = self._desk.agent.reading
         if reading.running or self.absence:
             self._took = None
@@ -15494,8 +17072,36 @@ class Observer:
         ring_for_news(self._desk.host.settings, self._display, before, status)
 
 
+# ==== Control =====================================================================================
+# The server behind `inputlock ctl`. In: requests on our socket. Out: replies, once they are due.
+
+PROMPT_LIMIT = 1024 * 1024  # bytes
+INTERRUPT_WAIT_S = 4.0  # for a run to end, once the keys that stop it have been pressed
+
+
+class ControlRequest(NamedTuple):
+    """What ctl asks of a wrapper."""
+
+    action: str = ""
+    text: str = ""
+    force: bool = False
+    when_idle: bool = False
+    keys: tuple[str, ...] = ()
+
+
+class ControlReply(NamedTuple):
+    """What a wrapper answers to ctl."""
+
+    answer: str = ""  # for read and ask
+    outcome: str = ""  # of the run that ask has caused
+    reason: str = ""  # why that failed
+    is_unproven: bool = False  # No record shows that the prompt went, or what its answer is.
+    phase: str = ""  # the name of the one in which that run's receipt closed
+    status: Status = Status()
+
+
 class ControlServer:
-    """Serves `inputlock ctl`. It owns the receipt of the last prompt that was sent."""
+    """Carries out the requests of `inputlock ctl`, and the typed command /stop."""
 
     def __init__(self, feature: Feature, observer: Observer) -> None:
         terminal = observer.main.terminal
@@ -15521,7 +17127,7 @@ class ControlServer:
         return self._interrupt()
 
     async def serve(self, link: Link, message: Message) -> None:
-        """A caller that gives up takes its request with it."""
+        """Serves one request. If the caller hangs up, the request is cancelled."""
         self._look_again()
         request = from_message(ControlRequest, message)
         task = self._feature.start(self._perform(link, request))
@@ -15588,7 +17194,7 @@ class ControlServer:
         return self._board.current.since, self._board.current.question
 
     async def _press(self, names: Sequence[str]) -> None:
-        """It returns once the keys have had time to act, so that the next call sees the effect."""
+        """Presses keys, and gives them time to act, so that the next request sees the effect."""
         async with self._sending:
             dialog = self._dialog
             for name in names:
@@ -15599,14 +17205,17 @@ class ControlServer:
             self._told_of = 0.0, ""
 
     def _refuse_a_stranger(self) -> None:
+        """Refuses to type where we cannot tell that an agent's editor would get the keys."""
         if not self._main.is_known:
             raise Refusal(
                 "this program has no profile and has never reported its state, so the keys could"
                 " answer a dialog; --force sends them anyway"
             )
+        if self._main.is_at_a_shells_prompt:
+            raise Refusal("the shell would run the keys, and no agent; --force sends them anyway")
 
     async def _await_start(self) -> None:
-        """A prompt on the agent's command line begins its run just after the agent is ready."""
+        """Waits for the agent to start, and for the run of a prompt on its command line."""
         await self._main.started()
         if self._may_have_a_first_prompt:
             await Until(lambda: self._board.current.runs, DRAWING_LAG_S)
@@ -15630,6 +17239,7 @@ class ControlServer:
             raise
 
     async def _resume(self) -> ControlReply:
+        """Goes on waiting for the run that an earlier ask has left."""
         receipt = self._unanswered
         if receipt is None:
             raise Refusal("no ask has left a run to resume")
@@ -15638,6 +17248,7 @@ class ControlServer:
         return await self._result_of(receipt)
 
     async def _send(self, request: ControlRequest) -> Receipt:
+        """Submits a prompt once the user's hands are off the keys, and returns its receipt."""
         if not request.text.strip():
             raise Refusal("there is no text to send")
         async with self._sending:
@@ -15663,6 +17274,8 @@ class ControlServer:
             raise Refusal(receipt.refusal)
 
     async def _result_of(self, receipt: Receipt) -> ControlReply:
+        """Waits for a prompt's run to end or to block, and returns what ask should report."""
+
         def leaves_only_tasks() -> bool:
             """The agent may count as working, but not on this prompt's turn."""
             has_tasks = receipt.phase is Phase.BACKGROUND or self._main.latest.is_in_background
@@ -15682,6 +17295,7 @@ class ControlServer:
         return self._screen()._replace(outcome=receipt.outcome)
 
     async def _wait(self) -> None:
+        """Waits for the run of the last sent prompt, or with none for the agent to be idle."""
         await self._await_start()
         await Until(lambda: not self._sending.is_taken)
         receipt = self._unawaited
@@ -15694,7 +17308,7 @@ class ControlServer:
         if self._is(Activity.IDLE):
             return
         await self._main.interrupt()
-        if not await Until(lambda: self._is(Activity.IDLE), STOP_WAIT_S + EXIT_WAIT_S):
+        if not await Until(lambda: self._is(Activity.IDLE), INTERRUPT_WAIT_S):
             raise Refusal("the agent was told to stop, and is still at work")
 
     async def _focus(self) -> None:
@@ -15707,7 +17321,10 @@ class ControlServer:
         return self._is(Activity.IDLE) and (receipt is None or receipt.is_closed)
 
     def _is_between_statuses(self) -> bool:
-        """A watcher hears of the end of a run together with its outcome."""
+        """Whether a run's outcome is about to follow its end.
+
+        A watcher should hear both at once.
+        """
         if self._main.is_reading_an_ending:
             return True
         self._look_again()
@@ -15740,29 +17357,35 @@ class Relay:
         self.agent_size = size
 
     def from_agent(self, data: bytes) -> None:
+        """Takes one read of the agent's output."""
         self.to_terminal += data
 
     def from_terminal(self, data: bytes) -> None:
+        """Takes one read of the user's input."""
         self.to_agent.add(data)
 
     def has_keys_to_judge(self) -> bool:
+        """Whether keys wait inside the relay, so that the agent's output must be read first."""
         return False
 
     def note_backlog(self) -> None:
-        """We have kept the agent waiting in a write, so it may have more to say at once."""
+        """Says that we have kept the agent waiting in a write, so more may follow at once."""
 
     def resize(self, size: Size) -> None:
         self.agent_size = size
 
     def refresh(self) -> float | None:
-        """Called soon after anything has happened. Gives the time by which to call it again."""
+        """Is called soon after anything has happened.
+
+        Returns the time by which to call it again.
+        """
         return None
 
     def enter(self) -> None:
-        """The terminal is ours, at the start and after a suspension."""
+        """Is called when the terminal becomes ours, at the start and after a suspension."""
 
     def leave(self) -> None:
-        """The terminal goes back to the shell."""
+        """Is called before the terminal goes back to the shell."""
 
 
 class Tee(Relay):
@@ -15779,11 +17402,12 @@ class Tee(Relay):
         self._log(data)
 
     def say(self, text: str) -> None:
-        self.to_terminal += f"\r\n\x1b[m[{one_line(text)}]\r\n".encode(errors="replace")
+        """Writes a line of our own in the pane."""
+        self.to_terminal += f"\r\n{PLAIN_STYLE}[{one_line(text)}]\r\n".encode(errors="replace")
 
 
 class Wrapper(Relay):
-    """Owns the terminal's input until it is keys, and brings every part up to date in order."""
+    """The relay that locks. It routes input and output to the parts, and updates them in order."""
 
     def __init__(self, observer: Observer, banner: Banner, views: list[View], is_a_chat: bool):
         """is_a_chat says that another wrapper has opened this pane for a side chat."""
@@ -15817,7 +17441,7 @@ class Wrapper(Relay):
         self.agent_size = self._display.geometry.pty
 
     async def finish(self) -> None:
-        """The agent has ended."""
+        """Clears away the views and our reports, once the agent has ended."""
         self._observer.set_aside(ENDED)
         for view in self._views:
             await view.finish()
@@ -15875,9 +17499,10 @@ class Wrapper(Relay):
             display.mirror.deadline,
         )
 
-    # ---- The rest
+    # ---- Drawing and routing
 
     def _draw(self, view: View | None) -> None:
+        """Works out the bottom row, the title and the overlay, and hands them to the Display."""
         display = self._display
         geometry = display.geometry
         rows, columns = geometry.agent[:2]
@@ -15900,6 +17525,7 @@ class Wrapper(Relay):
         display.draw(row, overlay, self._host.now, title)
 
     def _route(self, event: Event) -> None:
+        """Hands one event to the keyboard. A terminal's reply goes straight to the agent."""
         if event.kind is Kind.REPLY or event.kind is Kind.MOUSE:
             adapted = self._display.filter.adapt(event)
             if adapted is None:
@@ -15919,7 +17545,7 @@ class Wrapper(Relay):
             self.keyboard.on_mouse(event, is_harmless)
 
     async def step_aside(self, link: Link, request: Message) -> None:
-        """For an inputlock that runs under this one. It holds while the connection lasts."""
+        """Leaves the terminal to an inputlock that runs under this one, while its link lasts."""
         self._observer.set_aside(NESTED)
         self.resize(self._display.geometry.reported)
         try:
@@ -15933,14 +17559,18 @@ class Wrapper(Relay):
 
 
 def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
+    """Returns what the bottom row says for the first few seconds."""
     if launch.watch:
         return ""
     if not settings["enabled"]:
         return "inputlock: the lock is off"
     if launch.command.name:
         chat = f"{settings['sideChatKey'].title()} or /side opens a side chat"
-        return dotted(f"inputlock guards {launch.command.name}", chat * main.has_our_chat)
-    return "inputlock: no agent recognised · --agent NAME tells it"
+        return dotted(f"inputlock guards {launch.command.name}", chat if main.has_our_chat else "")
+    program = one_line(launch.command.program, 20)
+    if program in REMOTE_SHELLS:
+        return f"the agent behind {program} is not known, so it may not lock · use --agent NAME"
+    return f"{program} is not a known agent, so nothing will lock · --watch locks any command"
 
 
 OWN_WAYS: Mapping[str, type[MainAgent]] = {
@@ -15955,7 +17585,7 @@ OWN_WAYS: Mapping[str, type[MainAgent]] = {
 
 
 def add_companion(host: Host, pi: Pi, launch: Launch, multiplexer: Multiplexer) -> Processes:
-    """Pi's extras that need no terminal. Without a multiplexer they add nothing to Pi."""
+    """Adds Pi's extras that need no terminal. Without a multiplexer they add nothing to Pi."""
     feature = Feature("The companion", host, lambda text: pi.calls.notify(text, "error"))
     feature.on_failure(lambda: pi.additions.drop_tools())
     processes = Processes(feature, pi, multiplexer)
@@ -16026,7 +17656,7 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
 
 
 def assemble_headless(host: Host, launch: Launch) -> Services:
-    """The parts that a Pi with no terminal has."""
+    """Puts together the parts for a Pi that has no terminal, as under -p."""
     services = Services(host, launch, lambda notice: host.log(str(notice)))
     feature = Feature("The bridge to Pi", host, host.log)
     pi = Pi(feature, launch.command, Commands(), ApiKey())
@@ -16038,7 +17668,22 @@ def assemble_headless(host: Host, launch: Launch) -> Services:
 
 
 # ==== System ======================================================================================
-# Descriptors, processes, signals and the clock. One loop on select does all the waiting.
+# Descriptors, processes, Unix signals and the clock. One loop on select does all the waiting.
+#
+#     terminal <-> wrapper <-> pty <-> session leader -> agent
+#                     |
+#                     +-> sockets: ctl, the bridge, other panes, programs that we start
+#
+# Loop has the select, every socket and every program, and is the Host of the sections above.
+# Terminal is the user's side, and Child the agent's. Pump moves bytes between those two through a
+# Relay, which is the Wrapper unless that has failed. No descriptor blocks: each has a queue, and
+# while a queue is full we stop reading what fills it, so a slow terminal slows the agent down.
+#
+# For example, the agent reports a dialog just as the user presses Enter, and select returns with
+# both descriptors ready. Pump reads the pty first, to its end, so that the key is judged knowing of
+# the dialog. It reads the key, and writes what is due to either side. Only 3 ms later does it call
+# Relay.refresh, which brings the Status and the bottom row up to date: an echo must not wait for
+# that. refresh returns the next time at which anything is due. With none, select sleeps for good.
 
 READ_SIZE = 64 * 1024
 PTY_FULL_READ = 512  # bytes. After a read this long, more is likely to be waiting.
@@ -16065,6 +17710,8 @@ SIGNAL_STATUS_BASE = 128
 
 
 class CannotStart(Refusal):
+    """A program could not be started. The exit status is the one that a shell would give."""
+
     def __init__(self, program: str, number: int) -> None:
         is_missing = number == errno.ENOENT
         super().__init__(f"{program}: {'command not found' if is_missing else os.strerror(number)}")
@@ -16073,6 +17720,7 @@ class CannotStart(Refusal):
 
 
 def exit_status(wait_status: int) -> int:
+    """Turns a status from waitpid into a shell's: 128 and the signal, for one that was killed."""
     code = os.waitstatus_to_exitcode(wait_status)
     return code if code >= 0 else SIGNAL_STATUS_BASE - code
 
@@ -16083,7 +17731,7 @@ def send_signal(pid: int, number: int) -> None:
 
 
 def read_some(descriptor: int, size: int = READ_SIZE) -> bytes | None:
-    """Gives None if nothing is waiting, and no bytes at the end."""
+    """Returns None if nothing is waiting, and no bytes at the end."""
     try:
         return os.read(descriptor, size)
     except BlockingIOError:
@@ -16093,7 +17741,7 @@ def read_some(descriptor: int, size: int = READ_SIZE) -> bytes | None:
 
 
 def write_some(descriptor: int, queue: bytearray) -> bool:
-    """Removes from the queue what was taken. Says whether anyone still reads."""
+    """Removes from the queue what was taken. Returns whether anyone still reads."""
     try:
         del queue[: os.write(descriptor, queue)]
     except BlockingIOError:
@@ -16105,6 +17753,7 @@ def write_some(descriptor: int, queue: bytearray) -> bool:
 
 
 def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """Replaces this process with a program."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited.
         signal.signal(number, signal.SIG_DFL)
     if not argv[0]:
@@ -16113,7 +17762,7 @@ def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
 
 
 def spawn(argv: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None]) -> int:
-    """Runs prepare in the child, then the program. Gives its pid once it has started.
+    """Runs prepare in the child, then the program. Returns its pid once it has started.
 
     subprocess would do most of this, but it is slow to import.
     """
@@ -16137,7 +17786,7 @@ def spawn(argv: Sequence[str], environment: Mapping[str, str], prepare: Callable
 
 
 def adopt_orphans() -> None:
-    """On Linux a daemon then stays our descendant, so that we can find it and end it."""
+    """Makes daemons that our children start stay our descendants on Linux, so we can end them."""
     with contextlib.suppress(ImportError, AttributeError):
         import ctypes
 
@@ -16145,12 +17794,12 @@ def adopt_orphans() -> None:
 
 
 def free_descriptors() -> None:
-    """A parent that leaks descriptors could leave us none that select takes."""
+    """Closes high descriptors that a parent has leaked, since select takes none above 1023."""
     os.closerange(SELECT_LIMIT // 2, SELECT_LIMIT)
 
 
 def rename_process(name: str) -> None:
-    """On Linux, tmux names a window by the first word of this process's command line."""
+    """Rewrites this process's command line on Linux, since tmux names a window by it."""
     with contextlib.suppress(OSError, ValueError):
         with open("/proc/self/stat", "rb") as file:
             start, end = map(int, file.read().split()[ARGUMENT_BOUNDS])
@@ -16242,7 +17891,7 @@ class Connection(Pipe):
 
 
 class Loop:
-    """The Host. It owns every connection and started program, and does all the waiting."""
+    """The real Host. It has every connection and started program, and does all the waiting."""
 
     def __init__(
         self, environment: dict[str, str], settings: Settings | None = None, log_path: str = ""
@@ -16253,7 +17902,7 @@ class Loop:
         self.now = time.monotonic()
         self.jobs = Jobs(self.log)
         self.caught: set[int] = set()  # signals that nobody has acted on yet
-        self.log_path = log_path and absolute(log_path)
+        self.log_path = absolute(log_path) if log_path else ""
         self._pipes: dict[int, Connection] = {}
         self._clients: list[Connection] = []
         self._processes: dict[int, Process] = {}
@@ -16267,11 +17916,13 @@ class Loop:
         return self._settings or Settings(self.environment)
 
     def tick(self) -> None:
+        """Reads the clock. Everything uses `now`, so that one turn has one time."""
         self.now = time.monotonic()
 
     # ---- Signals
 
     def catch(self, *numbers: int) -> None:
+        """Has these Unix signals, and SIGCHLD, wake the loop and collect in `caught`."""
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, *numbers):
             signal.signal(number, lambda caught, _: self.caught.add(caught))
@@ -16285,7 +17936,10 @@ class Loop:
         return caught
 
     def search(self, pattern: str, text: str) -> bool:
-        """Python's matcher looks for signals as it works, so a timer can stop it."""
+        """Matches under a timer.
+
+        Python's matcher looks for signals as it works, so one can stop it.
+        """
 
         def give_up(*_: object) -> None:
             raise Refusal(f"a match took more than {MATCH_BUDGET_S * 1000:g} ms; simplify it")
@@ -16324,11 +17978,12 @@ class Loop:
     # ---- Connections
 
     def attach(self, descriptor: int) -> Connection:
+        """Has the loop fill and empty a Pipe for this descriptor."""
         self._pipes[descriptor] = Connection(descriptor)
         return self._pipes[descriptor]
 
     def listen(self, kind: str) -> None:
-        """Callers wait until accept_with has said what to do with them."""
+        """Opens our socket. Callers wait until accept_with has said what to do with them."""
         self.places.claim(kind)
         self._bind()
 
@@ -16348,6 +18003,7 @@ class Loop:
             self._listener = None
 
     def accept_with(self, accept: Callable[[Link], object]) -> None:
+        """Sets who gets each new connection on our socket."""
         self._accept_with = accept
 
     def connect(self, path: str) -> Link:
@@ -16357,6 +18013,7 @@ class Loop:
             return Link(self.attach(connection.detach()))
 
     def _accept(self, listener: socket.socket, accept: Callable[[Link], object]) -> None:
+        """Takes one connection, and keeps their number within what select can watch."""
         try:
             pipe = self.attach(listener.accept()[0].detach())
         except OSError:
@@ -16369,11 +18026,11 @@ class Loop:
             self._clients.append(pipe)
             accept(Link(pipe))
         else:
-            refusal = f"the wrapper has {CONNECTION_LIMIT} clients already; end some"
-            Link(pipe).refuse({"id": 1}, refusal)
+            Link(pipe).send(error=f"the wrapper has {CONNECTION_LIMIT} clients already; end some")
             pipe.close()
 
     def drop_connections(self) -> None:
+        """Closes every socket, as a forked child must."""
         for descriptor in list(self._pipes):
             self._close(descriptor)
         self._stop_listening()
@@ -16385,7 +18042,12 @@ class Loop:
     # ---- Processes
 
     def launch(
-        self, argv: Sequence[str], cwd: str, variables: Mapping[str, str], contained: bool = False
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        variables: Mapping[str, str],
+        contained: bool = False,
+        input_path: str = "",
     ) -> Process:
         if not os.path.isdir(cwd):
             raise Refusal(f"the directory {cwd} no longer exists")
@@ -16393,24 +18055,28 @@ class Loop:
         if contained:
             variables = {**variables, SPEAKER_VARIABLE: pane_named_by(variables)}
         with refusing(f"cannot start {argv[0]}"):
-            stdio, their_stdio = socket.socketpair()
+            if input_path:
+                stdio, their_stdio = os.pipe()
+            else:
+                stdio, their_stdio = (end.detach() for end in socket.socketpair())
             errors, their_errors = os.pipe()  # A git hook cannot open /dev/stderr on a socket.
-        streams = self.attach(stdio.detach()), self.attach(errors)
+        streams = self.attach(stdio), self.attach(errors)
 
         def prepare() -> None:
             os.setsid()
-            os.dup2(their_stdio.fileno(), 0)
-            os.dup2(their_stdio.fileno(), 1)
+            os.dup2(os.open(input_path, os.O_RDONLY) if input_path else their_stdio, 0)
+            os.dup2(their_stdio, 1)
             os.dup2(their_errors, 2)
             os.chdir(cwd)
             if contained:
                 fork_a_reaper(self)
 
-        with their_stdio, open(their_errors, "wb"), refusing("cannot start"):
+        with open(their_stdio, "wb"), open(their_errors, "wb"), refusing("cannot start"):
             pid = spawn(argv, variables, prepare)
         return self.adopt(Process(pid, *streams, contained))
 
     def adopt(self, process: Process) -> Process:
+        """Has the loop collect the exit status of a child."""
         self._processes[process.pid] = process
         self._reap()
         return process
@@ -16443,7 +18109,7 @@ class Loop:
     # ---- Waiting
 
     def turn(self, readers: list[int], writers: list[int], deadline: float | None) -> list[int]:
-        """Waits once, moves bytes for every Pipe, and resumes the jobs. Gives the ready readers."""
+        """Waits once, serves every Pipe, and resumes the jobs. Returns the ready readers."""
         own = [self._woken.fileno()]
         if self._listener and self._accept_with:
             own.append(self._listener.fileno())
@@ -16459,7 +18125,7 @@ class Loop:
         return ready
 
     def _flush(self, readers: list[int], writers: list[int]) -> bool:
-        """Adds the connections to wait on, and says whether any was closed."""
+        """Adds the connections to wait on, and returns whether any was closed."""
         count = len(self._pipes)
         for descriptor, pipe in tuple(self._pipes.items()):
             pipe.send()
@@ -16486,7 +18152,7 @@ class Loop:
         self.jobs.run(self.now)
 
     def run(self, job: Job) -> Any:
-        """Turns until the job has finished, and gives its result."""
+        """Turns the loop until the job has finished, and returns its result."""
         task = self.jobs.start(job)
         while not task.is_done:
             self.turn([], [], None)
@@ -16494,7 +18160,7 @@ class Loop:
 
 
 class Terminal:
-    """Owns the user's terminal, and the modes in which we found it."""
+    """The user's terminal, and the modes in which we found it."""
 
     def __init__(self) -> None:
         self.reader = self._reopen(0)
@@ -16504,10 +18170,14 @@ class Terminal:
 
     @staticmethod
     def _reopen(descriptor: int) -> int:
-        """O_NONBLOCK on the descriptor that we were given would be set for the shell too."""
-        with contextlib.suppress(OSError):  # After su, the device is another user's.
+        """Opens the terminal anew.
+
+        O_NONBLOCK on the inherited descriptor would be the shell's too.
+        """
+        try:
             return os.open(os.ttyname(descriptor), os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
-        return os.dup(descriptor)
+        except OSError:  # After su, the device is another user's.
+            return os.dup(descriptor)
 
     def size(self) -> Size:
         packed = bytes(WINDOW_SIZE.size)
@@ -16522,7 +18192,25 @@ class Terminal:
             tty.setraw(self.reader, termios.TCSANOW)
         self._is_raw = True
 
+    def events(
+        self, decoder: InputDecoder, wait_s: Callable[[], float | None] = lambda: None
+    ) -> Iterator[Event | None]:
+        """Blocks, so it is not for the wrapper. It yields None after wait_s without input."""
+        while True:
+            timeout = wait_s()
+            if decoder.deadline is not None:
+                timeout = max(0.0, decoder.deadline - time.monotonic())
+            is_ready = select.select([self.reader], [], [], timeout)[0]
+            data = read_some(self.reader) if is_ready else None
+            if data == b"":  # The terminal has gone.
+                return
+            events = decoder.feed(data or b"", time.monotonic())
+            yield from events
+            if not events:
+                yield None
+
     def restore(self) -> None:
+        """Puts the modes back. It is safe to call twice."""
         if self._is_raw:  # A job in the background would be stopped for trying.
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(self.reader, termios.TCSANOW, self.modes)
@@ -16530,7 +18218,7 @@ class Terminal:
 
 
 class Child:
-    """Owns a command on a pty, under a small session leader.
+    """A command on a pty, under a small session leader.
 
     A command that led the session itself would be in an orphaned group, where the kernel drops
     SIGTSTP. The leader reports each stop and the exit status over a socket.
@@ -16576,6 +18264,8 @@ class Child:
     def _lead(
         self, slave: int, argv: list[str], variables: dict[str, str], reports: socket.socket
     ) -> None:
+        """Runs in the session leader: starts the command, and reports its stops and its exit."""
+
         def take_the_foreground() -> None:
             os.setpgid(0, 0)
             before = signal.signal(signal.SIGTTOU, signal.SIG_IGN)
@@ -16609,7 +18299,10 @@ class Child:
             reports.recv(1)
 
     def read_report(self) -> int:
-        """Gives the signal that has stopped it, or 0."""
+        """Reads one report of the leader's.
+
+        Returns the signal that has stopped the command, or 0.
+        """
         data = self._reports.recv(self.REPORT.size, socket.MSG_WAITALL)
         hung_up = self.EXITED, SIGNAL_STATUS_BASE + signal.SIGHUP
         kind, number = self.REPORT.unpack(data) if data else hung_up
@@ -16620,8 +18313,10 @@ class Child:
         return number if kind == self.STOPPED else 0
 
     def signal(self, *numbers: int) -> None:
-        for number in numbers if self.status is None else ():
-            send_signal(-self.pid, number)
+        """Sends Unix signals to the command's process group, unless it has ended."""
+        if self.status is None:
+            for number in numbers:
+                send_signal(-self.pid, number)
 
     def resize(self, size: Size) -> None:
         self.size = size
@@ -16632,7 +18327,7 @@ class Child:
             fcntl.ioctl(self.master, termios.TIOCSWINSZ, WINDOW_SIZE.pack(*size))
 
     def ask_for_repaint(self) -> None:
-        """A program draws all of itself again only for a size that is new to it."""
+        """Changes the size for a moment, since only a new size makes a program draw everything."""
 
         async def nudge() -> None:
             self._set_size(self.size._replace(columns=max(1, self.size.columns - 1)))
@@ -16651,7 +18346,7 @@ class Child:
         return bool(local & termios.ECHO), bool(local & termios.ICANON)
 
     def read(self) -> bytes:
-        """A pty gives 4 KB at a time. Two reads halve the turns; more would starve the terminal."""
+        """Reads what is waiting. A pty gives 4 KB at a time, so a second read halves the turns."""
         data = read_some(self.master)
         self.is_silent = data == b""
         if data and len(data) >= PTY_FULL_READ:
@@ -16660,7 +18355,7 @@ class Child:
 
 
 class Pump:
-    """Moves bytes among the terminal, a Relay and a Child. It owns the time of the next refresh."""
+    """Moves bytes among the terminal, a Relay and a Child, and refreshes the relay when due."""
 
     def __init__(self, loop: Loop, terminal: Terminal, child: Child, relay: Relay) -> None:
         self._loop = loop
@@ -16676,12 +18371,13 @@ class Pump:
         self._read_since_absence = 0  # bytes
 
     def run(self, is_done: Callable[[], object], patience: float | None = None) -> None:
+        """Turns until is_done returns true, or patience seconds have passed."""
         give_up = None if patience is None else time.monotonic() + patience
         while not is_done() and (give_up is None or time.monotonic() < give_up):
             self._turn(earliest(self._deadline, give_up) if give_up else self._deadline)
 
     def run_to_the_end(self, relay: Relay, is_leaving: Callable[[], bool] = never) -> None:
-        """The relay takes over from the one before, and must have the same queues."""
+        """Runs until the command has ended. The relay must have the queues of the one before it."""
         self.relay = relay
         relay.to_terminal.extend(self._unrelayed)
         if not self.terminal_gone:
@@ -16692,6 +18388,7 @@ class Pump:
         self.run(lambda: child.status is not None, TERMINATE_WAIT_S)
 
     def _turn(self, deadline: float | None) -> None:
+        """Waits once, and handles all that is ready."""
         relay = self.relay
         child = self._child
         terminal = self._terminal
@@ -16782,12 +18479,13 @@ class Pump:
             self.relay.resize(self._terminal.size())
 
     def take_terminal(self) -> None:
+        """Makes the terminal raw, and lets the relay set it up."""
         self._terminal.make_raw()
         self._loop.tick()
         self.relay.enter()
 
     def give_terminal_back(self) -> None:
-        """Safe to run twice. It waits for a slow terminal, unless we have been told to end."""
+        """Restores the terminal, once our last bytes have gone. It is safe to call twice."""
         try:
             self.relay.leave()
             while self.relay.to_terminal and not self.terminal_gone:
@@ -16800,6 +18498,7 @@ class Pump:
             self._terminal.restore()
 
     def _suspend(self, cause: int) -> None:
+        """Stops us too when the command has stopped, as at Ctrl+Z, and goes on after fg."""
         loop = self._loop
         child = self._child
         self.give_terminal_back()
@@ -16818,7 +18517,7 @@ class Pump:
 
 
 class Fallback(Relay):
-    """What is left after an error in the keys, the lock or the display."""
+    """The plain relay that takes over after an error in the keys, the lock or the display."""
 
     def __init__(self, loop: Loop, display: Display) -> None:
         # The notice has the last row until the next resize.
@@ -16829,21 +18528,21 @@ class Fallback(Relay):
             display.release()
         rows, columns = display.geometry.terminal[:2]
         line = clip(one_line(notice), columns - 1)
-        display.write(f"{SAVE}\x1b[{rows}H\x1b[m\x1b[K{line}{RESTORE}")
+        display.write(SAVE + fresh_row(rows - 1) + line + RESTORE)
         self.to_terminal += display.filter.cutter.unfinished
 
     def leave(self) -> None:
-        """It cannot know the agent's modes, so it resets all."""
+        """Resets every mode, since it cannot know which the agent has switched."""
         modes = "".join(set_mode(mode, on) for mode, on in RESTING_MODES.items())
-        pop_key_flags = f"\x1b[<{KEY_FLAGS_DEPTH}u"
+        pop_all = pop_key_flags(KEY_FLAGS_DEPTH)
         # Unlike 1049, 1047 leaves the cursor alone where the agent is on the main screen already.
-        screens = pop_key_flags + set_mode(1047, False) + pop_key_flags
-        self.to_terminal += f"{screens}{SAVE}{modes}\x1b[r{RESTORE}{RESTING_PEN}".encode()
+        screens = pop_all + set_mode(1047, False) + pop_all
+        self.to_terminal += (screens + SAVE + modes + RESET_REGION + RESTORE + RESTING_PEN).encode()
         self.to_terminal += b"".join(SWITCHES.values())
 
 
 def is_detached_copy() -> bool:
-    """Returns here, and in a process that is not our child and holds none of our streams."""
+    """Forks a daemon that holds none of our streams. Returns True there, and False here."""
     if middle := os.fork():
         os.waitpid(middle, 0)
         return False
@@ -16855,13 +18554,353 @@ def is_detached_copy() -> bool:
     os._exit(0)
 
 
-# ==== Ctl =========================================================================================
-# `inputlock ctl`: finds a wrapper, asks it, and prints the reply.
+# ==== Demo ========================================================================================
+# `inputlock --demo` wraps the practice agent below, in a process of its own, as it would any agent.
+# It is also a worked example for the authors of agents: report_state is all that the lock needs.
+
+DEMO_AGENT = "demo"
+DEMO_FRAME_EVERY_S = 0.25
+DEMO_TEXT_COLUMNS = 76
+DEMO_QUOTED_ROWS = 3
+DEMO_WELCOME = (
+    "This is a practice agent. It is no model: it reads nothing, runs nothing, and uses no network."
+    "\nType any prompt and press Enter to start a run. Ctrl+D leaves."
+)
+DEMO_UNGUARDED = "No inputlock guards this run. Press Esc, as if by accident."
+DEMO_DIALOG = (
+    "Permission needed: run `rm -rf build`? (It will not really run.)"
+    "\nGo on typing your sentence: even a y in it answers nothing. End it with Enter."
+    "\nThen, after a moment, press y to allow it or n to refuse."
+)
+DEMO_FAREWELL = (
+    "The lock is open again."
+    "\nTo wrap pi, claude, codex or another real agent, put inputlock before it:"
+    "\n    {inputlock} claude"
+    "\nPress Ctrl+D to leave, or type a prompt for another run."
+)
+
+
+class Lesson(enum.Enum):
+    """What the practice agent asks the user to try, in order."""
+
+    STRAY_KEYS = (
+        "The run has begun, so the lock has shut: see the bottom row."
+        "\nPress Esc, and then Ctrl+C. Without the lock, either would kill this run."
+    )
+    TYPING = (
+        "Type a few words, and press Enter."
+        "\nThey show in the bottom row and are not sent: the count of keys below stays as it is."
+    )
+    DIALOG = (
+        "Type half a sentence, such as: please do not"
+        "\nThen press Down. I will ask for a permission while you are in mid-sentence."
+    )
+    SIDE_CHAT = (
+        "Press {chat_key}, or type /side and Enter, and ask anything. The run goes on meanwhile."
+        "\nEsc closes the side chat."
+    )
+    STEERING = "To say something to me, press {toggle} to unlock. Then type it, and press Enter."
+    STOPPING = "To stop a run on purpose, type /stop and press Enter."
+
+
+LESSONS = list(Lesson)
+
+
+def report_state(state: str, message: str = "") -> None:
+    """Tells the terminal, by OSC 7501, that we are working, blocked, done or idle."""
+    encoded = b2a_base64(message.encode(), newline=False).decode()
+    print(f"\x1b]7501;state={state}:msg={encoded}\x1b\\", end="", flush=True)
+
+
+class PracticeAgent:
+    """Acts as a coding agent does: it takes a prompt, works, asks, and dies of one Esc."""
+
+    def __init__(self, names: Mapping[str, str], is_guarded: bool) -> None:
+        """names has the words that fill the gaps in its texts."""
+        self._names = names
+        self._is_guarded = is_guarded
+        self._terminal = Terminal()
+        self._editor = LineEditor()
+        self._lesson: Lesson | None = None  # None between runs
+        self._is_asking = False
+        self._began_at = 0.0
+        self._keys_received = 0
+
+    def run(self) -> None:
+        """Runs until Ctrl+D."""
+        self._terminal.make_raw()
+        try:
+            print(set_mode(PASTE_MODE, True), end="")
+            report_state("idle")
+            self._say(DEMO_WELCOME)
+            self._draw_input()
+            for key in self._terminal.events(InputDecoder(), self._frame_wait_s):
+                if key and key.name == "ctrl+d":
+                    return
+                if key and key.kind in (Kind.KEY, Kind.PASTE):
+                    self._handle_key(key)
+                self._draw_input()
+        finally:
+            print(f"\r{ERASE_ROW}{set_mode(PASTE_MODE, False)}", end="", flush=True)
+            self._terminal.restore()
+
+    def _frame_wait_s(self) -> float | None:
+        return DEMO_FRAME_EVERY_S if self._lesson else None
+
+    # ---- Keys
+
+    def _handle_key(self, key: Event) -> None:
+        if self._lesson and key.name in INTERRUPTS:
+            self._end_run("idle", "The run has been stopped.")
+        elif self._is_asking:
+            self._answer_dialog(key)
+        elif self._lesson and key.name == "down":
+            self._move_on(self._lesson)
+        elif key.name == "ctrl+c":
+            self._editor.replace("")
+            self._say("Press Ctrl+D to leave.")
+        elif key.name == "enter":
+            self._submit()
+        else:
+            self._keys_received += len(key.text)
+            with contextlib.suppress(Refusal):  # The editor is full.
+                self._editor.key(key)
+
+    def _submit(self) -> None:
+        text = one_line(self._editor.text)
+        self._editor.replace("")
+        if not text:
+            return
+        self._say(f"> {text}")
+        if self._lesson is None:
+            self._begin_run()
+            return
+        self._say("I have your message, and the run goes on. The lock shuts again by itself.")
+        if self._lesson is Lesson.STEERING:
+            self._move_on(self._lesson)
+
+    def _answer_dialog(self, key: Event) -> None:
+        answers = {"y": "You allowed it.", "n": "You refused it."}
+        if answer := answers.get(key.text.lower()):
+            self._is_asking = False
+            report_state("working")
+            self._say(answer)
+            self._teach(Lesson.SIDE_CHAT)
+
+    # ---- The run
+
+    def _begin_run(self) -> None:
+        self._began_at = time.monotonic()
+        self._keys_received = 0
+        report_state("working")
+        if self._is_guarded:
+            self._teach(LESSONS[0])
+        else:
+            self._lesson = LESSONS[-1]
+            self._say(DEMO_UNGUARDED)
+
+    def _move_on(self, lesson: Lesson) -> None:
+        if lesson is Lesson.DIALOG:
+            self._is_asking = True
+            report_state("blocked", "Run rm -rf build?")
+            self._say(DEMO_DIALOG)
+        elif lesson is LESSONS[-1]:
+            self._end_run("done", "The run has finished.")
+        else:
+            self._teach(LESSONS[LESSONS.index(lesson) + 1])
+
+    def _teach(self, lesson: Lesson) -> None:
+        self._lesson = lesson
+        self._say(f"Step {LESSONS.index(lesson) + 1} of {len(LESSONS)}. {self._fill(lesson.value)}")
+
+    def _end_run(self, state: str, reason: str) -> None:
+        self._lesson = None
+        self._is_asking = False
+        report_state(state)
+        self._say(f"{reason} {self._fill(DEMO_FAREWELL)}" if self._is_guarded else reason)
+
+    # ---- Drawing
+
+    def _fill(self, text: str) -> str:
+        return text.format_map(self._names)
+
+    @property
+    def _columns(self) -> int:
+        return (self._terminal.size().columns or DEMO_TEXT_COLUMNS) - 1
+
+    def _say(self, text: str) -> None:
+        """Writes a paragraph in place of the input row, which is then drawn again below it."""
+        print(f"\r{ERASE_ROW}", end="")
+        for line in printable(text).split("\n"):
+            for start, end in breaks(line, max(1, self._columns)):
+                print(line[start:end], end="\r\n")
+        print(end="\r\n")
+
+    def _draw_input(self) -> None:
+        status = ""
+        if self._is_asking:
+            status = "y or n? "
+        elif self._lesson:
+            age = duration(time.monotonic() - self._began_at)
+            status = f"working {age}, {self._keys_received} keys received; Down for the next step "
+        typed = "" if self._is_asking else f"> {self._editor.text[-DEMO_TEXT_COLUMNS:]}"
+        row = re.sub("[\n\t]", " ", status + typed)
+        end_of_row = clip(row[::-1], self._columns)[::-1]
+        print(f"\r{ERASE_TO_END_OF_ROW}{end_of_row}", end="", flush=True)
+
+
+def practice_answer(prompt: str) -> str:
+    """The demo's sideChatCommand. It shows that it was given the screen, by quoting it."""
+    screen = prompt.partition("<screen>")[2].partition("</screen>")[0]
+    rows = [row for row in screen.split("\n") if row.strip()]
+    quoted = [f"> {row}" for row in rows[-DEMO_QUOTED_ROWS:]]
+    return "\n".join(
+        [
+            "I am a script, and no model. Your question came with the screen, which ends:",
+            *quoted,
+            "Around Pi or Claude Code, a copy of the agent answers here. It knows the conversation,"
+            " and can read your files.",
+        ]
+    )
+
+
+# ==== CommandLine =================================================================================
+# Parsing options, printing, and exit codes, for the commands below.
 
 CTL_OPTIONS = {
     **dict.fromkeys(["--target", "--timeout"], True),
     **dict.fromkeys("--json --any --force --resume --when-idle --help -h".split(), False),
 }
+CTL_USAGE = """\
+usage: inputlock ctl [OPTION...] ACTION
+
+Lets a script see and drive an agent that runs under inputlock.
+
+  inputlock ctl list
+  inputlock ctl --target claude ask 'Fix the failing test' && git push
+  git diff | inputlock ctl --target api send -
+
+Actions:
+  list                        the running wrappers
+  status                      the state of the lock and of the agent
+  ask TEXT                    submit a prompt, wait for its run, and print the answer
+  ask --resume                go on waiting, after an ask has exited with 4, 7 or 9
+  send TEXT                   submit a prompt, and do not wait. A TEXT of - is read from stdin
+  wait [--any]                wait until the agent, or any agent, is idle or at a dialog
+  read                        print the last answer, or the dialog that is open
+  keys KEY...                 press keys past the lock, such as: down enter
+  interrupt                   stop the run
+  lock, unlock, toggle        shut or open the lock
+  events                      print a line for each change in any wrapper
+  focus                       go to the target's pane, or to the one that has waited longest
+  state working|blocked|idle  tell the lock the agent's state, from a hook of that agent
+
+Options:
+  --target WHICH     an id, a pane, a --name, an agent or a folder's name, as list shows them.
+                     It is not needed inside a wrapper, or while only one runs
+  --timeout SECONDS  give up after so long. The run itself goes on
+  --when-idle        with ask and send: first wait for the run under way to end
+  --json             print JSON
+  --force            let ask, send and interrupt type into a program that is no known agent.
+                     The text could then answer a dialog, or run in a shell
+
+Exit codes:
+  0  done. For ask: the run ended without error, which does not prove its work right
+  1  refused; stderr says why
+  2  a mistake in the command line
+  3  no such wrapper, or several
+  4  timed out
+  5  the wrapper or its agent has ended
+  6  ask: the run failed, or was interrupted
+  7  ask: the run waits at a dialog
+  8  ask: nothing shows that the run ended well
+  9  ask: the agent has answered, but work that it started still runs in the background
+"""
+
+
+Options = dict[str, str]  # of a command line. One that takes no value has an empty one.
+
+
+class Exit(enum.IntEnum):
+    """Our exit codes. CTL_USAGE says what each means."""
+
+    REFUSED = 1
+    USAGE = 2
+    NO_TARGET = 3
+    TIMED_OUT = 4
+    ENDED = 5
+    RUN_FAILED = 6
+    RUN_BLOCKED = 7
+    NO_EVIDENCE = 8
+    WORK_GOES_ON = 9
+
+
+class Failure(Refusal):
+    """A Refusal with an exit code of its own."""
+
+    def __init__(self, status: Exit, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The words to put after an error about an unknown word, if a known one is close to it."""
+    import difflib  # Few runs need it.
+
+    nearest = difflib.get_close_matches(word[:COMMAND_NAME_LIMIT], list(known), n=1, cutoff=0.7)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def parse_options(
+    arguments: Sequence[str], known: Mapping[str, bool], anywhere: bool = False
+) -> tuple[Options, list[str]]:
+    """Splits arguments into options and operands. argparse is slow to import.
+
+    known says whether each option takes a value. Options end at the first operand, unless anywhere
+    is set.
+    """
+    options = {}
+    operands = []
+    words = deque(arguments)
+    while words and (word := words.popleft()) != "--":
+        name, equals, value = word.partition("=")
+        if not re.fullmatch(r"--?[\w-]+", name):
+            operands.append(word)
+            if not anywhere:
+                break
+        elif name not in known:
+            advice = did_you_mean(name, known) or "; --help lists them"
+            raise Failure(Exit.USAGE, f"unknown option {name}{advice}")
+        elif equals and not known[name]:
+            raise Failure(Exit.USAGE, f"{name} takes no value")
+        elif known[name] and not (value if equals else words):
+            raise Failure(Exit.USAGE, f"{name} needs a value")
+        else:
+            has_value_apart = known[name] and not equals
+            options[name] = words.popleft() if has_value_apart else value
+    return options, [*operands, *words]
+
+
+def print_text(text: str) -> None:
+    """Prints text that is made safe for a terminal. It refuses if stdout is full."""
+    try:
+        print(printable(text), flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try again as it exits.
+        raise Refusal(f"cannot write the output: {error.strerror}") from error
+
+
+def warn(text: str) -> None:
+    """Prints a message on stderr."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"inputlock: {printable(text)}\n".encode(errors="replace"))
+
+
+# ==== Ctl =========================================================================================
+# `inputlock ctl`: finds a wrapper, asks it, and prints the reply.
+
 CTL_WITH_TEXT = ("state", "send", "ask")
 CTL_ACTIONS = (
     "ask events focus interrupt keys list lock read send state status toggle unlock wait".split()
@@ -16881,75 +18920,25 @@ UNPROVEN = {
 SHORTEST_WAIT_S = 0.1  # Even a timeout of 0 leaves the wrapper time to answer at once.
 
 
-Options = dict[str, str]  # of a command line. One that takes no value has an empty one.
-
-
-class Exit(enum.IntEnum):
-    REFUSED = 1
-    USAGE = 2
-    NO_TARGET = 3
-    TIMED_OUT = 4
-    ENDED = 5
-    RUN_FAILED = 6
-    RUN_BLOCKED = 7
-    NO_EVIDENCE = 8
-    WORK_GOES_ON = 9
-
-
-class Failure(Refusal):
-    def __init__(self, status: Exit, text: str) -> None:
-        super().__init__(text)
-        self.status = status
-
-
-def parse_options(
-    arguments: Sequence[str], known: Mapping[str, bool], anywhere: bool = False
-) -> tuple[Options, list[str]]:
-    """known says whether each option takes a value. argparse is slow to import."""
-    options = {}
-    operands = []
-    words = deque(arguments)
-    while words and (word := words.popleft()) != "--":
-        name, equals, value = word.partition("=")
-        if not re.fullmatch(r"--?[\w-]+", name):
-            operands.append(word)
-            if not anywhere:
-                break
-        elif name not in known or (equals and not known[name]):
-            raise Failure(Exit.USAGE, f"unknown option {word}; see inputlock --help")
-        elif known[name] and not (value if equals else words):
-            raise Failure(Exit.USAGE, f"{name} needs a value")
-        else:
-            options[name] = words.popleft() if known[name] and not equals else value
-    return options, [*operands, *words]
-
-
-def print_text(text: str) -> None:
-    try:
-        print(printable(text), flush=True)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try again as it exits.
-        raise Refusal(f"cannot write the output: {error.strerror}") from error
-
-
 def print_json(value: object) -> None:
     print_text(json.dumps(value))
 
 
 def public(status: Status) -> Message:
+    """Returns the fields of a Status that ctl documents, with null for what is not known."""
     fields = {field: getattr(status, field) or None for field in PUBLIC_FIELDS}
     return {**fields, "took": status.took if status.result else None, "draft": status.draft}
 
 
 def cells_of(status: Status, columns: Sequence[str], room: int = LABEL_CELLS) -> list[str]:
-    age = status.since and duration(time.time() - status.since)
+    """Returns the texts of one wrapper's row in a table."""
+    age = duration(time.time() - status.since) if status.since else ""
     fields = {**public(status), "for": age, "result": status.ending}
     return [one_line(fields[column] or "-", room) for column in columns]
 
 
 def table_of(wrappers: Iterable[Status]) -> str:
+    """Returns the table that `ctl list` prints."""
     rows = [[column.upper() for column in LIST_COLUMNS]]
     rows += [cells_of(status, LIST_COLUMNS) for status in wrappers]
     widths = [max(map(width, column)) for column in zip(*rows)]
@@ -16961,6 +18950,7 @@ def table_of(wrappers: Iterable[Status]) -> str:
 
 
 def read_operand(operand: str) -> str:
+    """Returns a prompt from the command line, or for "-" from stdin."""
     data = os.fsencode(operand)
     if operand == "-":
         with refusing("cannot read the prompt from stdin"):
@@ -16974,6 +18964,7 @@ def read_operand(operand: str) -> str:
 
 
 def read_key(spelling: str) -> str:
+    """Returns our name for a key that `ctl keys` can press, or refuses."""
     name = spelling if len(spelling) == 1 and spelling.isprintable() else parse_key(spelling)
     if not (name and key_bytes(name)):
         raise Failure(Exit.USAGE, f"ctl keys cannot press {spelling!r}; try enter, down or ctrl+c")
@@ -16981,9 +18972,12 @@ def read_key(spelling: str) -> str:
 
 
 def understand(options: Options, operands: Sequence[str]) -> ControlRequest:
+    """Checks ctl's command line, and returns the request that it stands for."""
     action, text = padded(operands, 2)
     if action not in CTL_ACTIONS:
-        raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(CTL_ACTIONS)}")
+        if advice := did_you_mean(action, CTL_ACTIONS):
+            raise Failure(Exit.USAGE, f"ctl has no action {action}{advice}")
+        raise Failure(Exit.USAGE, f"ctl needs one of {', '.join(CTL_ACTIONS)}; see ctl --help")
     for option, actions in ACTIONS_OF_OPTIONS.items():
         if option in options and action not in actions:
             raise Failure(Exit.USAGE, f"{option} goes with {either(actions)}")
@@ -17008,14 +19002,16 @@ def understand(options: Options, operands: Sequence[str]) -> ControlRequest:
 
 
 def matching(wrappers: Mapping[str, Status], target: str) -> list[str]:
-    """The sockets of those that the target names, in the first sense in which it names any."""
+    """Returns the sockets of the wrappers that a target names, in the first sense that fits."""
     senses: list[Callable[[Status], bool]] = [
         lambda status: status.pane == target,
         lambda status: status.name == target and status.is_named,
         lambda status: status.agent == target,
         lambda status: status.name == target and target not in AGENTS,
     ]
-    for is_meant in senses if target else []:
+    if not target:
+        return []
+    for is_meant in senses:
         if paths := [path for path, status in wrappers.items() if is_meant(status)]:
             return paths
     return []
@@ -17025,7 +19021,7 @@ Change = tuple[str, Union[Status, None], Status]  # a socket, its last status, a
 
 
 class Watcher:
-    """Owns a link to each wrapper, and the changes that they have told of."""
+    """Listens to several wrappers at once, and queues the changes in their Status."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
@@ -17034,7 +19030,7 @@ class Watcher:
         self._ending = Failure(Exit.ENDED, "the wrapper has ended")
 
     def follow_all(self) -> None:
-        """It listens before it looks, so that no wrapper starts unseen in between."""
+        """Listens to every wrapper, and to each that starts later."""
         self._loop.listen("watcher")
         self._loop.accept_with(self._look_for_wrappers)
         self._look_for_wrappers(closed_link())
@@ -17045,9 +19041,10 @@ class Watcher:
             self.follow(path)
 
     def follow(self, path: str) -> None:
+        """Listens to the wrapper on this socket."""
         if path not in self._followed:
             with contextlib.suppress(Refusal):
-                link = Link(self._loop.connect(path).pipe, answered=lambda _: None)
+                link = self._loop.connect(path)
                 self._loop.jobs.start(self._listen(path, link))
                 self._followed.add(path)
 
@@ -17072,6 +19069,7 @@ class Watcher:
         return not (self._followed or self._changes)
 
     async def next_change(self, ends_when_alone: bool) -> Change:
+        """Waits for a change. With ends_when_alone, it refuses once no wrapper is left."""
         await Until(lambda: self._changes or (ends_when_alone and self.is_alone))
         if not self._changes:
             raise self._ending
@@ -17111,6 +19109,7 @@ class ControlClient:
         self._why_missing = ""  # while we wait for the target to appear
 
     def run(self, operands: Sequence[str]) -> int:
+        """Returns the exit code."""
         try:
             return int(self._loop.run(self._in_time(understand(self._options, operands))))
         except Refusal as refusal:
@@ -17122,6 +19121,7 @@ class ControlClient:
             self._loop.places.release()
 
     async def _in_time(self, request: ControlRequest) -> int:
+        """Performs the request, and refuses at its timeout."""
         patience = None if request.action in CTL_WITHOUT_LIMIT else REPLY_WAIT_S
         if "--timeout" in self._options:
             patience = max(float(self._options["--timeout"]), SHORTEST_WAIT_S)
@@ -17161,7 +19161,7 @@ class ControlClient:
         return 0
 
     async def _refuse_our_own(self, path: str) -> None:
-        """An agent must not answer its own dialog by accident, whatever its environment."""
+        """Refuses if we run under that wrapper: an agent must not answer its own dialog."""
         above = []
         with contextlib.suppress(Refusal):  # There may be no ps.
             above = list(map(str, await ancestors(self._loop)))
@@ -17169,6 +19169,7 @@ class ControlClient:
             raise Refusal("ctl keys does not press keys in the wrapper that it runs under")
 
     def _report(self, action: str, reply: ControlReply) -> int:
+        """Prints a reply as this action does, and returns the exit code."""
         status = reply.status
         value = public(status._replace(outcome=reply.outcome) if action == "ask" else status)
         if action in ("read", "ask"):
@@ -17191,6 +19192,7 @@ class ControlClient:
     async def _ask(
         self, path: str, request: ControlRequest, timeout: float | None = None
     ) -> ControlReply:
+        """Sends one request to the wrapper on this socket, and returns its reply."""
         try:
             link = self._loop.connect(path)
         except Refusal as refusal:
@@ -17198,6 +19200,8 @@ class ControlClient:
             advice = ". A sandbox may forbid it" if isinstance(cause, PermissionError) else ""
             raise Failure(Exit.NO_TARGET, f"{refusal}{advice}") from cause
         reply = await link.exchange(as_message(request), timeout)
+        if reply is None and not link.alive:
+            reply = await link.receive()  # A full wrapper says so before it reads any request.
         if reply is None and not link.alive:
             raise Failure(Exit.ENDED, "the wrapper has ended")
         if reply is None or "error" in reply:
@@ -17207,7 +19211,7 @@ class ControlClient:
     # ---- Finding the target
 
     async def _status_of(self, path: str) -> Status | None:
-        """One that is suspended, or has too many clients, cannot give it."""
+        """Returns a wrapper's status. One that is suspended or full is listed as unresponsive."""
         try:
             return (await self._ask(path, ControlRequest("status"), QUICK_REPLY_S)).status
         except Failure as failure:
@@ -17238,6 +19242,7 @@ class ControlClient:
         return path
 
     async def _look_for_target(self) -> str:
+        """Returns the socket of the one wrapper that is meant, or "" if there is none yet."""
         self._complaints = []
         for path in self._loop.places.sockets("wrapper"):
             if owner_id(path) == self._target:
@@ -17253,7 +19258,10 @@ class ControlClient:
         return "".join(paths)
 
     async def _waiting_longest(self) -> str:
-        """One that is blocked comes before one that has finished."""
+        """Returns the wrapper that has waited longest for the user.
+
+        A dialog comes before an end.
+        """
         waiting = []
         for path, status in (await self._survey()).items():
             is_blocked = status.activity == Activity.BLOCKED.value or bool(status.label)
@@ -17280,6 +19288,7 @@ class ControlClient:
                 self._print_event(status)
 
     async def _wait_for_any(self) -> Status:
+        """Waits until any agent is blocked or has finished, and returns its status."""
         watcher = Watcher(self._loop)
         watcher.follow_all()
         if watcher.is_alone:
@@ -17295,60 +19304,17 @@ class ControlClient:
                 return status
 
 
-def warn(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"inputlock: {printable(text)}\n".encode(errors="replace"))
+# ==== Run =========================================================================================
+# Runs the user's command: on a pty if it opens an interface, and otherwise in our place.
 
-
-# ==== Main ========================================================================================
-# The command line, and one function for each way in which inputlock runs.
-
-USAGE = """\
-usage: inputlock [OPTION...] [--] COMMAND [ARG...]
-       inputlock ctl [--target WHICH] [--json] [--timeout SECONDS] [--force] ACTION
-
-Runs COMMAND, and locks the keyboard while the agent in it works. What you type meanwhile is not
-sent. To stop a run, type /stop and Enter. Ctrl+] or Ctrl+Alt+I unlocks, and puts your text in the
-agent's prompt. Around Pi and Claude Code, Alt+W or /side opens a side chat.
-
-  --agent NAME      which agent COMMAND is: pi, claude, codex and so on, or your own
-  --name NAME       a name by which ctl finds this wrapper, in place of its folder's
-  --lock-mode MODE  all, or interrupts to let typing through
-  --toggle-key KEY  another key to unlock with, such as f9
-  --watch           stay locked for the whole run, for any command
-  --config FILE     settings, in place of ~/.config/inputlock/config.json
-  --no-banner       leave the bottom row to COMMAND, and show the lock in the title
-  --log FILE        append states, the agent's titles and reports, and errors; never keystrokes
-  --doctor          show the settings in force, what was found, and each key pressed
-  --install         write ~/.local/bin/inputlock, a command that runs this file
-  --help, --version
-
-Actions of ctl, where WHICH is an id, a name, a pane or an agent:
-  list                        the running wrappers
-  status, lock, unlock, toggle
-  send [--when-idle] TEXT     submit a prompt past the lock; - reads it from stdin
-  wait [--any]                return once the agent, or any agent, is idle or blocked
-  read                        print the last answer, or the dialog that is open
-  ask TEXT                    send, wait, and print that prompt's answer
-  ask --resume                go on waiting, after an ask has left at a dialog or a timeout
-  keys KEY...                 press keys past the lock, such as: down enter
-  interrupt                   stop the run
-  events                      print a line for each change in any wrapper
-  focus                       go to the target's pane, or to the one that has waited longest
-  state working|blocked|idle  report from an agent's hook
-"""
-# Whether each option takes a value. --pane is how inputlock starts itself in a new pane.
+# Whether each option takes a value. inputlock starts itself with --pane and --practice-answer.
 OPTIONS = {
-    **dict.fromkeys("--watch --no-banner --doctor --install --help -h --version".split(), False),
+    **dict.fromkeys("--watch --no-banner --doctor --all --install --uninstall".split(), False),
+    **dict.fromkeys("--demo --practice-agent --practice-answer --help -h --version".split(), False),
     **dict.fromkeys("--agent --name --lock-mode --toggle-key --config --log --pane".split(), True),
 }
 SETTING_OPTIONS = {"--toggle-key": "toggleKey", "--lock-mode": "lockMode"}
 NAME_LIMIT = 40
-LOCK_MODES_HELP = """\
-There are two ways to lock. While the agent works:
-  inputlock AGENT                         what you type is not sent
-  inputlock --lock-mode interrupts AGENT  lets typing through; holds back keys that stop a run"""
-INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
 APPLES_TOOLS = "/Developer/"  # The Python of Xcode, and that of its command line tools, lies there.
 ADDED_BY_APPLE = {
     "SDKROOT": r".*/MacOSX\.sdk",
@@ -17358,7 +19324,7 @@ ADDED_BY_APPLE = {
 
 
 def has_set_its_locale() -> bool:
-    """In the C locale Python sets LC_CTYPE for itself (PEP 538)."""
+    """Whether Python has set LC_CTYPE for itself, as it does in the C locale (PEP 538)."""
     if os.environ.get("LC_CTYPE") not in ("C.UTF-8", "C.utf8", "UTF-8"):
         return False
     if sys.version_info < (3, 15):  # Until then, only the C locale turned UTF-8 mode on unasked.
@@ -17373,6 +19339,7 @@ def has_set_its_locale() -> bool:
 
 
 def users_environment() -> dict[str, str]:
+    """Returns the environment as the user gave it, without what Python's start has added."""
     environment = dict(os.environ)
     if has_set_its_locale():
         del environment["LC_CTYPE"]
@@ -17383,8 +19350,34 @@ def users_environment() -> dict[str, str]:
     return environment
 
 
+def name_as_run() -> str:
+    """How the user has started us, for advice that they can copy."""
+    import shlex  # Few runs need it.
+
+    return f"python3 {shlex.quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else "inputlock"
+
+
+def demo_advice() -> str:
+    return f"To try it with no agent: {name_as_run()} --demo"
+
+
+def without_bytecode(*arguments: str) -> list[str]:
+    """Like own_command, but it is slower to start, and leaves no cache beside this file."""
+    return [sys.executable, absolute(OWN_FILE), *arguments]
+
+
+def demo_settings() -> Message:
+    """The demo keeps the user's keys, but its lessons need the default way of locking."""
+    import shlex  # Few runs need it.
+
+    defaults = {key: SCHEMA[key].default for key in ("enabled", "lockMode", "unlockPolicy")}
+    answerer = shlex.join(without_bytecode("--practice-answer"))
+    return {**defaults, "agents": {DEMO_AGENT: {}}, CHAT_COMMAND: answerer}
+
+
 def read_settings(options: Options, argv: list[str], environment: Mapping[str, str]) -> Settings:
-    layers = {}
+    """Returns the settings, with the options that override them."""
+    layers = {"--demo": demo_settings()} if "--demo" in options else {}
     for option, key in SETTING_OPTIONS.items():
         try:
             if option in options:
@@ -17396,10 +19389,12 @@ def read_settings(options: Options, argv: list[str], environment: Mapping[str, s
 
 
 def read_launch(options: Options, argv: list[str], settings: Settings, task: PiTask) -> Launch:
+    """Checks the options, and works out which agent the command line starts."""
     known = {**AGENTS, **settings["agents"]}
     told = options.get("--agent", "")
     if told and told not in known:
-        raise Failure(Exit.USAGE, f"--agent {told} is not one of {', '.join(known)}")
+        advice = did_you_mean(told, known)
+        raise Failure(Exit.USAGE, f"--agent {told} is not one of {', '.join(known)}{advice}")
     name = options.get("--name", "")
     if name != one_line(name, NAME_LIMIT) or name.isdecimal() or name.startswith("%"):
         rule = f"one line of at most {NAME_LIMIT} characters, unlike a pid or a pane's id"
@@ -17415,13 +19410,14 @@ def read_launch(options: Options, argv: list[str], settings: Settings, task: PiT
 
 
 def call_back(loop: Loop, orders: PaneOrders) -> Link:
+    """Tells the wrapper that opened this pane that we have started, and returns the link to it."""
     owner = loop.connect(orders.owner)
     owner.send(type="PaneArrival", path=orders.path)
     return owner
 
 
 class Invocation:
-    """Owns one run of a command under inputlock, from the choice of how to run it to its end."""
+    """One run of a command under inputlock, from the choice of how to run it to its end."""
 
     def __init__(
         self, options: Options, argv: list[str], given: dict[str, str], orders: PaneOrders
@@ -17449,8 +19445,16 @@ class Invocation:
         self._loop = Loop(environment, settings, options.get("--log", ""))
 
     def run(self) -> int:
-        if self._wraps:
-            return self._wrap()
+        """Wraps the command, or becomes it if it needs no lock. Returns its exit status."""
+        try:
+            return self._wrap() if self._wraps else self._become_the_command()
+        except CannotStart as failure:
+            if failure.number == errno.ENOENT and self._launch.command.name in AGENTS:
+                warn(f"{failure}. {demo_advice()}")
+                return failure.status
+            raise
+
+    def _become_the_command(self) -> NoReturn:
         argv = self._launch.argv
         has_panes = self._pane and self._loop.settings["process.backend"] != "off"
         if self._takes_the_bridge and self._launch.command.opens_an_interface and has_panes:
@@ -17463,7 +19467,7 @@ class Invocation:
             raise CannotStart(argv[0], error.errno or errno.EINVAL) from error
 
     def _add_the_bridge(self) -> list[str]:
-        """Gives Pi's command line."""
+        """Returns Pi's command line with the bridge in it, and adds the bridge's variable."""
         places = self._loop.places
         session = ""
         if fork := self._launch.task.fork:
@@ -17480,7 +19484,10 @@ class Invocation:
     # ---- With no terminal
 
     def _start_helper(self) -> list[str]:
-        """We become Pi, so that its streams, signals and status are its own. A copy serves it."""
+        """Forks a copy that serves the bridge.
+
+        We then become Pi, so its streams and status stay its own.
+        """
         self._loop.listen("headless")
         argv = self._add_the_bridge()
         watched, lifeline = socket.socketpair()
@@ -17505,7 +19512,7 @@ class Invocation:
     # ---- On a pty
 
     def _displace_outer_wrapper(self) -> None:
-        """It stands aside for as long as this connection lasts, and we speak in its place."""
+        """Asks a wrapper on this same terminal to stand aside for as long as we run."""
         with contextlib.suppress(Refusal, OSError, KeyError):
             if self._given[TTY_VARIABLE] == os.ttyname(0):
                 outer = self._loop.connect(self._given[SOCKET_VARIABLE])
@@ -17535,7 +19542,7 @@ class Invocation:
             loop.places.release()
 
     def _prepare(self) -> list[str]:
-        """Opens the socket and the log, tells of what is wrong, and gives the command line."""
+        """Opens the socket and the log, warns of what is wrong, and returns the command line."""
         loop = self._loop
         argv = self._launch.argv
         try:
@@ -17557,7 +19564,10 @@ class Invocation:
         return argv
 
     def _run_on_pty(self, argv: list[str], environment: dict[str, str]) -> int:
-        """The agent starts first, and boots while we put the rest together."""
+        """Runs the command to its end.
+
+        It starts first, and boots while we put our parts together.
+        """
         loop = self._loop
         terminal = Terminal()
         warnings.simplefilter("ignore")  # Python would print one over the agent's screen.
@@ -17579,10 +19589,7 @@ class Invocation:
             loop.tick()
             wrapper = assemble(loop, self._launch, display, child)
             loop.accept_with(wrapper.services.switchboard.accept)
-            # A connection makes each ctl that watches all wrappers look for new ones.
-            for path in loop.places.sockets("watcher"):
-                with contextlib.suppress(Refusal):
-                    loop.connect(path).close()
+            tell_watchers(loop)
             pump.run_to_the_end(wrapper, lambda: wrapper.services.multiplexer.is_leaving)
             parting = loop.jobs.start(wrapper.finish())
             pump.run(lambda: parting.is_done, TERMINATE_WAIT_S)
@@ -17604,7 +19611,7 @@ class Invocation:
 
 def run_pane(path: str) -> int:
     """Does what the wrapper that opened this pane wrote down for it."""
-    orders = from_message(PaneOrders, parse_object(read_file(path, LINE_LIMIT)))
+    orders = from_message(PaneOrders, parse_object(read_file(path, LARGE_FILE_LIMIT)))
     is_the_panes = re.compile(PANE_VARIABLES).fullmatch
     callers = {name: value for name, value in orders.environment.items() if not is_the_panes(name)}
     panes = {name: value for name, value in users_environment().items() if is_the_panes(name)}
@@ -17620,11 +19627,12 @@ def run_pane(path: str) -> int:
 def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, str]) -> int:
     """Runs a Keeper in this pane, until its process is stopped."""
     loop = Loop(environment)
+    places = loop.places
     terminal = Terminal()
     loop.catch(*FORWARDED_SIGNALS, signal.SIGWINCH)
     loop.listen("process")
     adopt_orphans()
-    script = loop.places.scratch(".sh")
+    script = places.scratch(".sh")
     with refusing("cannot write the command"):
         create_file(script, f"{plan.command}\n".encode(errors="replace"))
     shell = ["bash"] if plan.shell == "bash" else [environment.get("SHELL") or "sh", "-i"]
@@ -17632,7 +19640,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     relay = Tee(child.size, child.outbox, lambda data: feature.call(keeper.feed, data))
     feature = Feature("This process's log", loop, relay.say)
     pane = environment.get("TMUX_PANE" if orders.backend == "tmux" else "HERDR_PANE_ID", "")
-    keeper = Keeper(feature, ProcessState(plan, pane, loop.places.socket))
+    keeper = Keeper(feature, ProcessState(plan, pane, places.socket))
     pump = Pump(loop, terminal, child, relay)
 
     def is_hung_up() -> bool:
@@ -17657,7 +19665,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
             # The pty's leader goes by itself.
             loop.run(end_descendants(loop, patience_s, child.leader))
         child.signal(signal.SIGKILL)
-        loop.places.release()
+        places.release()
         terminal.restore()
     # Herdr removes a pane whose process has ended. tmux does not, under remain-on-exit.
     if orders.backend == "tmux" and not is_hung_up():
@@ -17667,123 +19675,332 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
     return 0
 
 
-def doctor(options: Options, argv: list[str]) -> int:
+# ==== Doctor ======================================================================================
+# `inputlock --doctor`: reports what was found on this machine, and ends with a verdict.
+
+VERSION_NUMBER = r"\d+\.\d+\.\d+"
+
+
+class InstalledAgent(NamedTuple):
+    """A known agent on the user's PATH."""
+
+    name: str
+    path: str
+    version: str  # empty if it did not tell
+
+    @property
+    def is_tested(self) -> bool:
+        def numbers(version: str) -> list[int]:
+            return list(map(int, version.split(".")))
+
+        tested = re.findall(VERSION_NUMBER, AGENTS[self.name].tested)
+        if not self.version:
+            return False
+        return numbers(tested[0]) <= numbers(self.version) <= numbers(tested[-1])
+
+    @property
+    def description(self) -> str:
+        return (
+            f"{self.version or 'version unknown'} (tested: {AGENTS[self.name].tested}) {self.path}"
+        )
+
+
+def agents_on_path() -> dict[str, str]:
+    """The path of each known agent that is installed, by its name."""
+    import shutil  # It is slow to import.
+
+    return {name: path for name in AGENTS if (path := shutil.which(name))}
+
+
+async def installed_agents(host: Host) -> list[InstalledAgent]:
+    """Asks each installed agent for its version, all at once."""
+
+    async def examine(name: str, path: str) -> InstalledAgent:
+        output = ""
+        with contextlib.suppress(Refusal):
+            output = await output_of(host, path, "--version")
+        version = re.search(VERSION_NUMBER, output)
+        return InstalledAgent(name, path, version[0] if version else "")
+
+    tasks = [host.jobs.start(examine(name, path)) for name, path in agents_on_path().items()]
+    return [await task.join() for task in tasks]
+
+
+def describe_machine(loop: Loop) -> dict[str, str]:
     import importlib.util
     import shutil
 
-    free_descriptors()
-    environment = users_environment()
-    settings = read_settings(options, argv, environment)
-    loop = Loop(environment, settings)
-    panes = loop.run(find_panes(loop, settings["process.backend"]))
-    problems = settings.problems + Lane(settings).problems
+    path = loop.settings.path
+    panes = loop.run(find_panes(loop, loop.settings["process.backend"]))
     try:
         sockets = loop.places.root()
     except Refusal as refusal:
         sockets = str(refusal)
-    with telling(problems.append), refusing("cannot read the working directory"):
-        problems += ProjectLayer(os.getcwd()).problems
     has_wcwidth = importlib.util.find_spec("wcwidth")
-    found = {
+    return {
         "inputlock": f"{__version__}, on Python {sys.version.split()[0]}",
         "wcwidth": "installed" if has_wcwidth else "not installed (optional)",
-        "TERM": environment.get("TERM", "not set"),
+        "TERM": loop.environment.get("TERM", "not set"),
         "panes": f"{panes.name}, {panes.own}" if panes else "none",
         "sockets": sockets,
-        "settings": settings.path + ("" if os.path.exists(settings.path) else " (no such file)"),
-        **{name: shutil.which(name) or "not found" for name in [*AGENTS, "git", "ps"]},
+        "settings": path if os.path.exists(path) else f"{path} (no such file)",
+        **{name: shutil.which(name) or "not found" for name in ("git", "ps")},
     }
-    lines = [f"{name:10} {value}" for name, value in found.items()]
-    for topic, keys in SETTINGS_BY_TOPIC.items():
-        lines += ["", topic]
-        for key in keys:
+
+
+def describe_settings(settings: Settings, lists_all: bool) -> list[str]:
+    lines = []
+    for topic, schema in SETTINGS_BY_TOPIC.items():
+        # Just naming toggleKey frees Ctrl+], so its default differs from leaving it out.
+        changed = [key for key, setting in schema.items() if settings[key] != setting.default]
+        changed += [key for key in schema if key == "toggleKey" and key in settings.origins]
+        shown = [key for key in schema if lists_all or key in changed]
+        if shown:
+            lines += ["", topic]
+        for key in shown:
             origin = f"  ({settings.origins[key]})" if key in settings.origins else ""
             lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}{origin}")
     for name, profile in settings["agents"].items():
         retired = [key for key in profile if key in RETIRED_FIELDS]
         lines += [f"note: agents.{name}.{key} has no effect" for key in retired]
-    lines += [f"PROBLEM: {problem}" for problem in problems]
-    print_text("\n".join(lines))
+    return lines or ["", "Every setting has its default. --doctor --all lists them."]
+
+
+def verdict_on(problems: Sequence[str], agents: Sequence[InstalledAgent]) -> str:
+    if problems:
+        count = counted(len(problems), "problem")
+        return "\n".join([*(f"PROBLEM: {each}" for each in problems), f"Verdict: {count}."])
+    if not agents:
+        return f"Verdict: no problem, but no known agent is on your PATH. {demo_advice()}"
+    if untested := [agent.name for agent in agents if not agent.is_tested]:
+        return f"Verdict: no problem, but your version is untested for: {', '.join(untested)}."
+    return "Verdict: no problem found."
+
+
+def doctor(options: Options, argv: list[str]) -> int:
+    free_descriptors()
+    environment = users_environment()
+    settings = read_settings(options, argv, environment)
+    loop = Loop(environment, settings)
+    problems = settings.problems + Lane(settings).problems
+    with telling(problems.append), refusing("cannot read the working directory"):
+        problems += ProjectLayer(os.getcwd()).problems
+    agents = loop.run(installed_agents(loop))
+    found = {**describe_machine(loop), **dict.fromkeys(AGENTS, "not found")}
+    found.update({agent.name: agent.description for agent in agents})
+    lines = [f"{name:10} {value}" for name, value in found.items()]
+    print_text("\n".join([*lines, *describe_settings(settings, "--all" in options)]))
     if os.isatty(0) and os.isatty(1):
         show_keys(settings, InputDecoder(escape_wait_s(environment)))
+    print_text(f"\n{verdict_on(problems, agents)}")
     return Exit.REFUSED if problems else 0
 
 
 def show_keys(settings: Settings, decoder: InputDecoder) -> None:
+    """Prints how each key arrives, until q is pressed."""
     terminal = Terminal()
     roles = dict.fromkeys(key_aliases(settings["sideChatKey"]), "  <- sideChatKey")
     for key in toggle_keys(settings):
         roles.update(dict.fromkeys(key_aliases(key), "  <- toggleKey"))
     terminal.make_raw()
     try:
-        print("\r\nPress keys to see how they arrive. q or Ctrl+C ends.\r", flush=True)
-        while True:
-            wait = decoder.deadline and max(0.0, decoder.deadline - time.monotonic())
-            is_ready = select.select([terminal.reader], [], [], wait)[0]
-            data = os.read(terminal.reader, READ_SIZE) if is_ready else b""
-            if is_ready and not data:
+        print("\r\nPress keys to see how they arrive. Press q for the verdict.\r", flush=True)
+        for event in filter(None, terminal.events(decoder)):
+            if event.text == "q" or event.name == "ctrl+c":
                 return
-            for event in decoder.feed(data, time.monotonic()):
-                if event.text == "q" or event.name == "ctrl+c":
-                    return
-                name = one_line(event.name or event.text, 40)
-                line = f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}"
-                print(f"{line}\r", flush=True)
+            name = one_line(event.name or event.text, 40)
+            line = f"{event.kind.value:8}{name:20}{event.raw[:40]!r}{roles.get(name, '')}"
+            print(f"{line}\r", flush=True)
     finally:
         terminal.restore()
 
 
-def install(environment: dict[str, str]) -> int:
-    """Writes a command that imports this very file, so that Python keeps its bytecode."""
-    path = os.path.expanduser("~/.local/bin/inputlock")
-    source = absolute(OWN_FILE)
-    is_ours = not os.path.islink(path) and os.path.isfile(path)
-    is_ours = is_ours and f"\n{INSTALLED_MARK}\n".encode() in read_file(path, LINE_LIMIT)[:1000]
+# ==== Install =====================================================================================
+# `inputlock --install` and `--uninstall`: a small command that runs this file where it lies.
+
+LOCK_MODES_HELP = """\
+There are two ways to lock. While the agent works:
+  inputlock AGENT                         what you type is not sent
+  inputlock --lock-mode interrupts AGENT  lets typing through; holds back keys that stop a run"""
+INSTALLED_PATH = "~/.local/bin/inputlock"
+INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
+
+
+def installed_command() -> str:
+    """Returns the path that --install writes to. It refuses if another program's file is there."""
+    path = os.path.expanduser(INSTALLED_PATH)
+    is_a_file = os.path.isfile(path) and not os.path.islink(path)
+    start = read_file(path, LARGE_FILE_LIMIT)[:1000] if is_a_file else b""
+    is_ours = f"\n{INSTALLED_MARK}\n".encode() in start
     if os.path.lexists(path) and not is_ours:
-        raise Refusal(f"{path} exists, and --install did not write it; move it away first")
-    python = sys.executable
+        raise Refusal(f"{path} exists, and --install did not write it, so it is left as it is")
+    return path
+
+
+def launcher_script(python: str, source: str) -> str:
+    """Returns the text of the installed command. It imports this file, so bytecode is cached."""
+    remedy = "run `python3 inputlock.py --install` where it is now"
+    gone = f"inputlock: {one_line(source, 1000)} has gone; {remedy}"
+    lines = [
+        f"#!{python}",
+        INSTALLED_MARK,
+        "import os, sys",
+        f"source = {source!a}",
+        "if not os.path.isfile(source):",
+        f"    print({gone!a}, file=sys.stderr)",
+        f"    sys.exit({NOT_FOUND_STATUS})",
+        "sys.argv.insert(1, source)",
+        *IMPORT_AND_RUN,
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def install(environment: dict[str, str]) -> int:
+    path = installed_command()
+    source = absolute(OWN_FILE)
+    python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
     loop = Loop(environment)
-    with contextlib.suppress(Refusal):
+    try:
         loop.run(output_of(loop, "python3", "-c", "import sys; assert sys.version_info >= (3, 9)"))
-        python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
-    lines = [f"#!{python}", INSTALLED_MARK, *IMPORT_AND_RUN]
-    script = "\n".join(lines).replace("sys.argv.pop(1)", ascii(source)) + "\n"
-    replace_file(path, os.fsencode(script))
+    except Refusal:
+        python = sys.executable
+    replace_file(path, os.fsencode(launcher_script(python, source)))
     with refusing(path):
         os.chmod(path, 0o755)
     folder = os.path.dirname(path)
     said = [f"{path} now runs {source}"]
     if folder not in map(os.path.normpath, environment.get("PATH", "").split(os.pathsep)):
         said += [f"{folder} is not on your PATH. Add:", '  export PATH="$HOME/.local/bin:$PATH"']
-    said.append("To lock your agents whenever you start them, add to your shell's start-up file:")
-    said += [f"  alias {agent}='inputlock {agent}'" for agent in AGENTS]
+    if agents := agents_on_path():
+        said.append("To lock your agents whenever you start them, add to your shell's rc file:")
+        said += [f"  alias {agent}='inputlock {agent}'" for agent in agents]
+    else:
+        said.append("No known agent is on your PATH. To try it with none: inputlock --demo")
     print_text("\n".join([*said, "", LOCK_MODES_HELP]))
     return 0
 
 
+def uninstall() -> int:
+    path = installed_command()
+    if not os.path.exists(path):
+        raise Refusal(f"{path} does not exist; if pip, pipx or uv installed inputlock, ask that")
+    with refusing(f"cannot remove {path}"):
+        os.unlink(path)
+    print_text(
+        f"{path} is removed. Your settings and stored chats are kept.\n"
+        "Remove any alias that names inputlock from your shell's rc file."
+    )
+    return 0
+
+
+# ==== Main ========================================================================================
+# Chooses what to do from the command line.
+
+USAGE = """\
+inputlock --demo          try it on a practice agent, with no model, key or network
+inputlock claude          lock the keyboard whenever this agent works
+inputlock --watch make    lock it for as long as any command runs
+
+usage: inputlock [OPTION...] [--] COMMAND [ARG...]
+       inputlock ctl ACTION      for scripts; see inputlock ctl --help
+
+It knows pi, claude, codex, opencode, gemini, copilot, qwen and kimi. While the agent works, Esc and
+Ctrl+C are ignored, and what you type shows in the bottom row and is not sent. Dialogs get through.
+
+While it is locked, type one of these and press Enter:
+  /stop             stop the run
+  /lock             unlock. Ctrl+] or Ctrl+Alt+I does that too, and puts your text in the prompt
+  /restore          put text that has left the bottom row in the agent's prompt
+  /side [QUESTION]  ask a question on the side, without disturbing the run. So does Alt+W
+  /help             name the keys
+
+Options:
+  --lock-mode MODE  all, or interrupts: let typing through, and hold back only keys that stop a run
+  --toggle-key KEY  another key to unlock with, such as f9
+  --watch           stay locked until COMMAND ends, whatever it is
+  --agent NAME      say which agent COMMAND starts, as behind ssh or in a script
+  --name NAME       a name by which ctl finds this wrapper, in place of its folder's
+  --config FILE     read settings from FILE, in place of ~/.config/inputlock/config.json
+  --no-banner       leave the bottom row to COMMAND, and show the lock in the window's title
+  --log FILE        append states, the agent's reports and errors to FILE; never keystrokes
+  --doctor [--all]  check the set-up, and show how each key arrives. --all lists every setting
+  --install         write ~/.local/bin/inputlock, a command that runs this file
+  --uninstall       remove that command
+  --demo            wrap the practice agent. --practice-agent runs it bare, to compare
+  --help, --version
+
+Around a program that has no side chat, name one that reads a prompt on stdin and prints an answer.
+It is sent the screen with each question. In the settings file:
+  {"sideChatCommand": "pi -p --no-tools --no-extensions --no-session"}
+"""
+OPTIONS_THAT_SPOIL_THE_DEMO = ("--watch", "--agent", "--lock-mode")
+
+
+def run_demo(options: Options, operands: list[str]) -> int:
+    if operands or not set(options).isdisjoint(OPTIONS_THAT_SPOIL_THE_DEMO):
+        spoilers = either(OPTIONS_THAT_SPOIL_THE_DEMO)
+        raise Failure(Exit.USAGE, f"--demo takes no command, and no {spoilers}")
+    require_a_terminal("--demo")
+    environment = users_environment()
+    settings = read_settings(options, [], environment)
+    toggle = key_label(toggle_keys(settings)[-1])
+    chat_key = key_label(settings["sideChatKey"])
+    argv = without_bytecode("--practice-agent", toggle, chat_key, name_as_run())
+    return Invocation({**options, "--agent": DEMO_AGENT}, argv, environment, PaneOrders()).run()
+
+
+def run_practice_agent(operands: list[str]) -> int:
+    """The operands are the names that run_demo passes. With none, it runs bare."""
+    require_a_terminal("--practice-agent")
+    names = dict(zip(["toggle", "chat_key", "inputlock"], padded(operands, 3)))
+    PracticeAgent(names, is_guarded=bool(operands)).run()
+    return 0
+
+
+def require_a_terminal(option: str) -> None:
+    if not (os.isatty(0) and os.isatty(1)):
+        raise Refusal(f"{option} needs a terminal")
+
+
+def run_ctl(arguments: list[str]) -> int:
+    options, operands = parse_options(arguments, CTL_OPTIONS, anywhere=True)
+    if "--help" in options or "-h" in options:
+        print_text(CTL_USAGE.rstrip())
+        return 0
+    free_descriptors()
+    return ControlClient(users_environment(), options).run(operands)
+
+
 def dispatch(arguments: list[str]) -> int:
-    is_ctl = arguments[:1] == ["ctl"]
-    if is_ctl:
-        options, operands = parse_options(arguments[1:], CTL_OPTIONS, anywhere=True)
-    else:
-        options, operands = parse_options(arguments, OPTIONS)
+    if arguments[:1] == ["ctl"]:
+        return run_ctl(arguments[1:])
+    options, operands = parse_options(arguments, OPTIONS)
     if "--help" in options or "-h" in options:
         print_text(USAGE.rstrip())
         return 0
-    if is_ctl:
-        free_descriptors()
-        return ControlClient(users_environment(), options).run(operands)
     if "--version" in options:
         print_text(f"inputlock {__version__}")
         return 0
+    if "--practice-answer" in options:
+        print_text(practice_answer(sys.stdin.buffer.read().decode(errors="replace")))
+        return 0
+    if "--practice-agent" in options:
+        return run_practice_agent(operands)
     if "--pane" in options:
         return run_pane(options["--pane"])
     if "--doctor" in options:
         return doctor(options, operands)
+    if "--all" in options:
+        raise Failure(Exit.USAGE, "--all goes with --doctor")
+    if "--demo" in options:
+        return run_demo(options, operands)
     if "--install" in options:
         return install(users_environment())
+    if "--uninstall" in options:
+        return uninstall()
     if not operands:
-        raise Failure(Exit.USAGE, "name a command, such as: inputlock pi. See inputlock --help")
+        example = f"{name_as_run()} pi"
+        raise Failure(Exit.USAGE, f"name a command, such as: {example}\n{demo_advice()}")
     return Invocation(options, operands, users_environment(), PaneOrders()).run()
 
 

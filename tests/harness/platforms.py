@@ -1,7 +1,11 @@
-"""Which tests run on which system. A test that does not apply is deselected, and never skipped."""
+"""Which tests run on which system, and in which kind of run. The others are deselected."""
 
 import resource
 from fnmatch import fnmatchcase
+
+import pytest
+
+from harness import LEFT_OUT, Policy, program, tool
 
 DESCRIPTORS_FOR_TESTS = 1024
 MACS_TMPDIR_BYTES = 49
@@ -25,6 +29,7 @@ LINUX_ONLY = [
 # What `tests/run --bsd` runs, unless it is given paths. It is a choice, to keep CI short.
 BSD_RUN = [
     "tests/mac/*",
+    "*/test_selection.py::test_the_harness_tells_*",
     "tests/system/test_wrapper.py::*",
     "tests/system/test_stall.py::*",
     "tests/scripting/test_ctl.py::*",
@@ -38,6 +43,21 @@ BSD_RUN = [
     "*/test_chat.py::test_a_question_leaves_the_run_*fullscreen*",
 ]
 
+# These use a program through a shell script or the product, where the harness cannot see it.
+UNDECLARED_PROGRAMS = {
+    "*/test_removal.py::*": "git",
+}
+
+# `--quick` leaves these out, although they look for no program.
+NOT_QUICK = [
+    # pip builds the package, with tools that it fetches.
+    "*/test_project.py::test_installing_gives_a_command*",
+    # Each of these draws the banner for an hour of the Rig's time, which takes seconds.
+    "*/test_signals.py::test_cases*-working]",
+    # This one collects all the tests three times.
+    "*/test_selection.py::test_each_platform_*",
+]
+
 
 def is_among(test, patterns):
     return any(fnmatchcase(test.nodeid, pattern) for pattern in patterns)
@@ -49,6 +69,19 @@ def is_selected(test, platform, is_bsd, has_paths):
     if is_bsd:
         return has_paths or is_among(test, BSD_RUN)
     return not test.get_closest_marker("bsd")
+
+
+def require_what_is_known(test):
+    """Ends a test before its setup, if its marks or the tables say that it cannot run."""
+    if test.get_closest_marker("agents"):
+        tool("agents", "node_modules", "an agent other than Pi")
+    if test.get_closest_marker("pythons"):
+        tool("pythons", "3.15", "Python 3.9 to 3.15")  # tests/run links this one last.
+    for pattern, name in UNDECLARED_PROGRAMS.items():
+        if is_among(test, [pattern]):
+            program(name)
+    if Policy.is_quick and is_among(test, NOT_QUICK):
+        pytest.skip(LEFT_OUT + "more time")
 
 
 def allow_many_descriptors():
