@@ -76,7 +76,7 @@ def test_output_passes_byte_for_byte(world):
     data = b"".join(rng.choices(pieces, k=100_000)) + b"\x1b_G" + b"A" * 300_000 + b"\x1b\\end"
     (world.project / "data").write_bytes(data)
     terminal = shell(world, "stty -echo; read go; stty raw; cat data")
-    terminal.expect(r"--agent NAME tells it.*\x1b\[K\x1b8")
+    terminal.expect(r"--watch locks any command.*\x1b\[K\x1b8")
     terminal.send("\r")
     assert terminal.wait() == 0
     assert data in terminal.output
@@ -286,7 +286,7 @@ def test_watch_lets_a_password_through_and_holds_for_the_rest(world):
     [
         ([], "name a command"),
         (["--nope", "sh"], "unknown option --nope"),
-        (["--watch=1", "sh"], "unknown option"),
+        (["--watch=1", "sh"], "--watch takes no value"),
         (["--agent"], "--agent needs a value"),
         (["--agent=nope", "sh"], "not one of pi, claude"),
         (["--toggle-key", "x", "sh"], "needs Ctrl, Alt"),
@@ -308,11 +308,11 @@ def test_doctor_shows_settings_problems_and_keys(world):
     write(world.config, {"toggleKey": "Ctrl+Alt+I", "typo": 1})
     terminal = world.pty(*INPUTLOCK, "--doctor")
     terminal.expect(r'toggleKey = "ctrl\+alt\+i"  \(.*config.json\)')
-    terminal.expect("PROBLEM: .*typo is not a setting")
     terminal.expect("Press keys")
     terminal.send(TOGGLE)
     terminal.expect(r"alt\+tab .*<- toggleKey")
     terminal.send("q")
+    terminal.expect("PROBLEM: .*typo is not a setting")
     assert terminal.wait() == 1
     assert terminal.is_restored()
 

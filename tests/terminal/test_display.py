@@ -177,6 +177,8 @@ def test_the_status_query_is_answered_and_a_position_reply_passes_only_when_due(
 
 def test_the_banner_waits_for_the_end_of_a_frame_but_not_for_ever(tmp_path):
     rig = Rig(tmp_path)
+    rig.wait(10)  # The greeting has gone by then.
+    rig.screen()
     rig.say("\x1b[?2026h" + WORKING + "\x1b[3")
     assert rig.banner() == ""
     rig.wait(0.5)
