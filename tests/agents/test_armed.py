@@ -56,7 +56,7 @@ def test_a_shell_that_will_start_pi_is_not_given_pis_arguments(command, gets_the
 
 @pytest.mark.parametrize(
     ("options", "greeting"),
-    [([], "no agent recognised · --agent NAME"), (["--agent", "codex"], "guards codex")],
+    [([], "is not a known agent"), (["--agent", "codex"], "guards codex")],
 )
 def test_the_row_says_what_is_guarded_and_then_clears(world, options, greeting):
     pane = world.pane(*INPUTLOCK, *options, *Puppet(world).argv)
@@ -158,7 +158,7 @@ def test_opencodes_subagent_view_is_not_the_end_of_the_run(world):
     pane.lacks("(1 of 1)")
     assert goes_on(world, script)
     pane.press("/btw\r")
-    pane.banner_shows("There is no side chat")
+    pane.banner_shows("For a side chat here")
     subagent.release()
     pane.shows("FINISHED")
     until(lambda: script.poll() == 0, pane.text)
