@@ -169,7 +169,7 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol, TypeVar, Union
 if (PYTHON := sys.version_info[:2]) < (3, 9):  # inputlock needs Python 3.9 or newer.
     sys.exit("inputlock needs Python 3.9 or newer, and this is {}.{}".format(*PYTHON))
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 # ==== Text ========================================================================================

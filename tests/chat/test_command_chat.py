@@ -338,6 +338,8 @@ def test_no_answer_is_typed_into_the_shell_that_an_agent_has_left(world, options
     pane.send(ALT_W)
     pane.lacks(TITLE)
     assert "WHY" not in "".join(pane.history())
+    refused = world.ctl("send", "touch made")
+    assert refused.returncode == 1 and "the shell would run" in refused.stderr
 
 
 def test_a_merge_goes_to_a_program_that_reports_its_state(world):
