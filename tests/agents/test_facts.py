@@ -194,7 +194,7 @@ def test_ctrl_c_is_dropped_while_only_codexs_subagent_works(world, version):
     pane, subagent = codex_with_a_subagent(world, version, *INPUTLOCK)
     hands_off(1.5)
     pane.press("\x03")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Ctrl+C ignored")
     subagent.release()
     pane.unlocks()
 

@@ -198,7 +198,7 @@ def press_the_stop_keys(pane):
     hands_off(0.2)
     pane.send("\x1b")
     pane.press("\x03")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Ctrl+C ignored")
 
 
 def answer_dialog(pane, name):
