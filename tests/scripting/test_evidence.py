@@ -206,6 +206,16 @@ def test_after_geminis_pane_was_made_shorter(world):
 
 
 @pytest.mark.agents
+def test_geminis_log_is_found_where_a_macs_sandbox_puts_it(world):
+    """Gemini sets this variable for itself inside that sandbox, and goes by it on any system."""
+    world.env["SANDBOX"] = "sandbox-exec"
+    pane = started(world, "gemini")
+    answers(world, pane, "a task")
+    assert list(world.home.glob(".cache/.gemini/tmp/*/chats/*.jsonl"))
+    assert not list(world.home.glob(".gemini/tmp/*/chats/*.jsonl"))
+
+
+@pytest.mark.agents
 def test_in_codexs_sandbox_ctl_says_that_it_cannot_reach_them(world):
     pane = started(world, "codex")
     command = [ALL_FIVE["codex"].command(world)[0], "sandbox", "--", *INPUTLOCK, "ctl"]

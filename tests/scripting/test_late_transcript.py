@@ -12,12 +12,14 @@ from inputlock import ControlRequest, as_message
 
 LONG_AGO = "2020-01-01T00:00:00.000Z"
 LATER = "2999-01-01T00:00:00.000Z"
+START = f"\x1b[?2004h{DONE}"
 
 
 def run_entries(answer, at):
+    reply = {"content": [{"type": "text", "text": answer}], "stop_reason": "end_turn"}
     entries = [
         {"type": "user", "message": {"content": "a question"}},
-        {"type": "assistant", "message": {"content": [{"type": "text", "text": answer}]}},
+        {"type": "assistant", "message": reply},
         {"type": "system", "subtype": "turn_duration"},
     ]
     return "".join(json.dumps({**entry, "timestamp": at}) + "\n" for entry in entries)
@@ -54,13 +56,24 @@ def test_read_after_a_typed_run_waits_for_what_it_wrote(claude, transcript, writ
     assert json.loads(pipe.outgoing)["value"]["answer"] == answer
 
 
-def asking(claude):
+def editor(row):
     rule = "─" * 20
-    claude.say(f"\x1b[?2004h{DONE}{rule}\r\n❯\r\n{rule}")
-    pipe = claude.connect(as_message(ControlRequest("ask", "a question")))
-    claude.passed()
+    return f"\x1b[H\x1b[J{rule}\r\n{row}\r\n{rule}"
+
+
+def submit_the_paste(claude):
+    """Enter comes only once Claude has drawn the paste."""
+    assert b"a question" in claude.passed()
+    claude.say(editor("❯\xa0a question"))
     claude.wait(0.35)
     assert claude.passed() == b"\r"
+    claude.say(editor("❯"))
+
+
+def asking(claude):
+    claude.say(START + editor("❯"))
+    pipe = claude.connect(as_message(ControlRequest("ask", "a question")))
+    submit_the_paste(claude)
     return pipe
 
 
@@ -85,7 +98,7 @@ def test_a_report_of_success_is_no_evidence(claude, transcript, written):
     pipe = asking(claude)
     claude.say(WORKING + DONE)
     transcript.write_text(transcript.read_text() + written)
-    claude.wait(3)
+    claude.wait(5)
     reply = json.loads(pipe.outgoing)["value"]
     assert (reply["is_unproven"], reply["outcome"]) == (True, "")
 
@@ -98,7 +111,24 @@ def test_a_prompt_that_starts_no_run_does_not_get_the_answer_before(claude):
 
 def test_a_prompt_that_enter_does_not_send_is_refused_and_erased(claude):
     pipe = asking(claude)
-    claude.say("\x1b[A\r❯\xa0a question")
-    claude.wait(3)
+    claude.say(editor("❯\xa0a question"))
+    claude.wait(20)
     assert "did not take the prompt" in json.loads(pipe.outgoing)["error"]
     assert claude.passed().startswith(b"\x15\x7f")
+
+
+def test_ask_waits_for_a_claude_that_names_its_conversation_late(tmp_path, transcript):
+    """Claude shows its editor before it writes the file that names the conversation."""
+    registration = tmp_path / "sessions/0.json"
+    hidden = registration.rename(tmp_path / "not yet")
+    claude = Rig(tmp_path, "claude", CLAUDE_CONFIG_DIR=str(tmp_path))
+    claude.say(START + editor("❯"))
+    pipe = claude.connect(as_message(ControlRequest("ask", "a question")))
+    claude.wait(0.5)
+    hidden.rename(registration)
+    claude.wait(1)
+    submit_the_paste(claude)
+    transcript.write_text(transcript.read_text() + run_entries("THE NEW ANSWER", LATER))
+    claude.wait(3)
+    reply = json.loads(pipe.outgoing)["value"]
+    assert (reply["answer"], reply["outcome"]) == ("THE NEW ANSWER", "done")
