@@ -80,7 +80,7 @@ def test_a_run_survives_the_keyboard_and_a_sentence_does_not_answer_its_dialog(w
     pane.spell("and then ")
     answering.release()
     pane.spell("update the 1 or 2 readme files")
-    pane.banner_shows("a dialog waits")
+    pane.banner_shows("Enter ends this line")
     pane.send("\r")
     hands_off(1)
     pane.shows(recipe.dialog)
@@ -89,7 +89,8 @@ def test_a_run_survives_the_keyboard_and_a_sentence_does_not_answer_its_dialog(w
 
     until((world.project / "begun").exists, pane.text)
     pane.banner_shows("WATCH")
-    pane.send(TOGGLE)
+    pane.spell("/restore\r")
+    pane.banner_shows("OVERRIDE")
     pane.shows("and then update the 1 or 2 readme files")
     pane.press("\x15" + TOGGLE)
     pane.banner_shows("WATCH")
@@ -157,7 +158,7 @@ def test_ask_tells_how_each_run_ended_in_a_small_pane_in_true_colour(world, name
     pane.banner_shows("WATCH")
     assert world.ctl("interrupt").stdout == "IDLE idle\n", pane.text()
     complaint = asking.communicate()[1]
-    if name == "qwen":  # Its record has no entry for an interrupt.
+    if name == "qwen":  # Its log has no entry for an interrupt that comes before any text.
         assert asking.returncode in (6, 8), complaint + pane.text()
     else:
         assert asking.returncode == 6, complaint + pane.text()

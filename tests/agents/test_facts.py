@@ -119,7 +119,7 @@ def test_kimis_compaction_is_not_taken_for_an_interrupt(world):
     pane.banner_shows("WATCH")
     hold.release()
     pane.unlocks()
-    assert world.status()["outcome"] != "interrupted"
+    assert world.status()["result"] == "ended"
 
 
 def test_copilot_is_guarded_on_another_tab_until_its_run_ends(world):
