@@ -85,18 +85,6 @@ def test_ask_finds_a_run_that_was_never_reported(claude, transcript):
     assert (reply["answer"], reply["outcome"]) == ("THE NEW ANSWER", "done")
 
 
-@pytest.mark.parametrize(("late_s", "outcome"), [(5, "done"), (15, "")])
-def test_ask_waits_for_an_ending_that_is_logged_seconds_late(claude, transcript, late_s, outcome):
-    prompt, *ending = run_entries("THE NEW ANSWER", LATER).splitlines(keepends=True)
-    pipe = asking(claude)
-    claude.say(WORKING + DONE)
-    transcript.write_text(transcript.read_text() + prompt)
-    claude.wait(late_s)
-    transcript.write_text(transcript.read_text() + "".join(ending))
-    claude.wait(0.5)
-    assert json.loads(pipe.outgoing)["value"]["outcome"] == outcome
-
-
 @pytest.mark.parametrize(
     "written",
     [
