@@ -9,6 +9,7 @@ from harness.agents import (
     answer_dialog,
     await_prompt,
     begin_run,
+    get_past_the_first_turn,
     press_the_stop_keys,
     started,
 )
@@ -44,6 +45,7 @@ def test_a_run_survives_the_stop_keys_and_its_dialog_can_be_answered(world, name
 @both
 def test_ask_tells_how_each_run_ended(world, name):
     pane = started(world, name)
+    get_past_the_first_turn(world, name)
     good = ask(world, "first task", "THE ANSWER")
     assert (good.returncode, good.stdout) == (0, "THE ANSWER\n"), good.stderr + pane.text()
 

@@ -177,6 +177,12 @@ def started(world, name, *options, wrapped=True, tells_colours=True, **size):
     return pane
 
 
+def get_past_the_first_turn(world, name):
+    """If that turn is instant, the older Claude may log its answer before its prompt."""
+    if name == "older-claude":
+        world.ctl("ask", "hello")
+
+
 def update_settings(world, file, settings):
     path = world.home / file
     present = json.loads(path.read_text()) if path.exists() else {}

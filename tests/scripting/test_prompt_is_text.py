@@ -3,7 +3,14 @@
 import pytest
 
 from harness import hands_off, until
-from harness.agents import EVERY_VERSION, begin_run, prompts, started, update_settings
+from harness.agents import (
+    EVERY_VERSION,
+    begin_run,
+    get_past_the_first_turn,
+    prompts,
+    started,
+    update_settings,
+)
 from harness.scripts import in_background
 from harness.world import write
 
@@ -48,6 +55,7 @@ def sends_nothing_to_the_shell(world, pane, name):
 @each_of(EVERY_VERSION)
 def test_a_prompt_that_starts_like_a_shell_command_reaches_the_model(world, name):
     pane = started(world, name)
+    get_past_the_first_turn(world, name)
     for text in LIKE_COMMANDS:
         world.model.on(text[-6:], "HEARD")
         asked = world.ctl("ask", text)
