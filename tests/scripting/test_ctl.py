@@ -13,7 +13,7 @@ from harness.pi import GATE
 from harness.puppet import BLOCKED, DONE, WORKING
 from harness.scripts import in_background, wrapped
 from harness.world import write
-from inputlock import CONNECTION_LIMIT, LINE_LIMIT, ControlRequest, as_message
+from inputlock import CONNECTION_LIMIT, ControlRequest, as_message
 
 
 def test_lock_unlock_toggle_and_hooks(world):
@@ -202,7 +202,7 @@ def test_bad_clients_harm_nothing(world):
         b"[]\n",
         b'{"type": []}\n',
         b'{"type": "ctl", "action": {}}\n',
-        b"x" * (LINE_LIMIT + 1000),
+        b"x" * (65 * 1024 * 1024),
     ]
     for line in [*lines, *[b"{"] * 300]:
         client = world.enter_context(socket.socket(socket.AF_UNIX))

@@ -5,8 +5,10 @@ import time
 
 import pytest
 
+from harness import hands_off, until
 from harness.puppet import DONE, WORKING
 from harness.rig import Rig
+from harness.scripts import in_background, wrapped
 from harness.world import write
 from inputlock import ControlRequest, as_message
 
@@ -61,19 +63,15 @@ def editor(row):
     return f"\x1b[H\x1b[J{rule}\r\n{row}\r\n{rule}"
 
 
-def submit_the_paste(claude):
+def asking(claude):
     """Enter comes only once Claude has drawn the paste."""
+    claude.say(START + editor("❯"))
+    pipe = claude.connect(as_message(ControlRequest("ask", "a question")))
     assert b"a question" in claude.passed()
     claude.say(editor("❯\xa0a question"))
     claude.wait(0.35)
     assert claude.passed() == b"\r"
     claude.say(editor("❯"))
-
-
-def asking(claude):
-    claude.say(START + editor("❯"))
-    pipe = claude.connect(as_message(ControlRequest("ask", "a question")))
-    submit_the_paste(claude)
     return pipe
 
 
@@ -117,18 +115,19 @@ def test_a_prompt_that_enter_does_not_send_is_refused_and_erased(claude):
     assert claude.passed().startswith(b"\x15\x7f")
 
 
-def test_ask_waits_for_a_claude_that_names_its_conversation_late(tmp_path, transcript):
+def test_ask_waits_for_a_claude_that_names_its_conversation_late(world):
     """Claude shows its editor before it writes the file that names the conversation."""
-    registration = tmp_path / "sessions/0.json"
-    hidden = registration.rename(tmp_path / "not yet")
-    claude = Rig(tmp_path, "claude", CLAUDE_CONFIG_DIR=str(tmp_path))
-    claude.say(START + editor("❯"))
-    pipe = claude.connect(as_message(ControlRequest("ask", "a question")))
-    claude.wait(0.5)
-    hidden.rename(registration)
-    claude.wait(1)
-    submit_the_paste(claude)
-    transcript.write_text(transcript.read_text() + run_entries("THE NEW ANSWER", LATER))
-    claude.wait(3)
-    reply = json.loads(pipe.outgoing)["value"]
-    assert (reply["answer"], reply["outcome"]) == ("THE NEW ANSWER", "done")
+    puppet, pane = wrapped(world, "puppet", "--agent", "claude")
+    puppet.say(START + editor("❯"))
+    pane.shows("❯")
+    pid = [pid for pid, command in pane.processes().items() if "puppet.py" in command][-1]
+    script = in_background(world, "ask", "a question")
+    hands_off(1)
+    registration = {"sessionId": "one", "startedAt": int(time.time() * 1000)}
+    write(world.home / f".claude/sessions/{pid}.json", registration)
+    until(puppet.heard)
+    puppet.say(editor("❯\xa0a question"))
+    until(lambda: puppet.heard().endswith(b"\r"))
+    puppet.say(editor("❯"))
+    write(world.home / ".claude/projects/here/one.jsonl", run_entries("THE ANSWER", LATER))
+    assert script.communicate() == ("THE ANSWER\n", "")
