@@ -119,7 +119,7 @@ def test_kimis_compaction_is_not_taken_for_an_interrupt(world):
     pane.banner_shows("WATCH")
     hold.release()
     pane.unlocks()
-    assert world.status()["outcome"] != "interrupted"
+    assert world.status()["result"] == "ended"
 
 
 def test_copilot_is_guarded_on_another_tab_until_its_run_ends(world):
@@ -194,7 +194,7 @@ def test_ctrl_c_is_dropped_while_only_codexs_subagent_works(world, version):
     pane, subagent = codex_with_a_subagent(world, version, *INPUTLOCK)
     hands_off(1.5)
     pane.press("\x03")
-    pane.banner_shows("key dropped")
+    pane.banner_shows("Ctrl+C ignored")
     subagent.release()
     pane.unlocks()
 

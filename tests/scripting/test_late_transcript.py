@@ -5,19 +5,23 @@ import time
 
 import pytest
 
+from harness import hands_off, until
 from harness.puppet import DONE, WORKING
 from harness.rig import Rig
+from harness.scripts import in_background, wrapped
 from harness.world import write
 from inputlock import ControlRequest, as_message
 
 LONG_AGO = "2020-01-01T00:00:00.000Z"
 LATER = "2999-01-01T00:00:00.000Z"
+START = f"\x1b[?2004h{DONE}"
 
 
 def run_entries(answer, at):
+    reply = {"content": [{"type": "text", "text": answer}], "stop_reason": "end_turn"}
     entries = [
         {"type": "user", "message": {"content": "a question"}},
-        {"type": "assistant", "message": {"content": [{"type": "text", "text": answer}]}},
+        {"type": "assistant", "message": reply},
         {"type": "system", "subtype": "turn_duration"},
     ]
     return "".join(json.dumps({**entry, "timestamp": at}) + "\n" for entry in entries)
@@ -54,13 +58,20 @@ def test_read_after_a_typed_run_waits_for_what_it_wrote(claude, transcript, writ
     assert json.loads(pipe.outgoing)["value"]["answer"] == answer
 
 
-def asking(claude):
+def editor(row):
     rule = "─" * 20
-    claude.say(f"\x1b[?2004h{DONE}{rule}\r\n❯\r\n{rule}")
+    return f"\x1b[H\x1b[J{rule}\r\n{row}\r\n{rule}"
+
+
+def asking(claude):
+    """Enter comes only once Claude has drawn the paste."""
+    claude.say(START + editor("❯"))
     pipe = claude.connect(as_message(ControlRequest("ask", "a question")))
-    claude.passed()
+    assert b"a question" in claude.passed()
+    claude.say(editor("❯\xa0a question"))
     claude.wait(0.35)
     assert claude.passed() == b"\r"
+    claude.say(editor("❯"))
     return pipe
 
 
@@ -85,7 +96,7 @@ def test_a_report_of_success_is_no_evidence(claude, transcript, written):
     pipe = asking(claude)
     claude.say(WORKING + DONE)
     transcript.write_text(transcript.read_text() + written)
-    claude.wait(3)
+    claude.wait(5)
     reply = json.loads(pipe.outgoing)["value"]
     assert (reply["is_unproven"], reply["outcome"]) == (True, "")
 
@@ -98,7 +109,25 @@ def test_a_prompt_that_starts_no_run_does_not_get_the_answer_before(claude):
 
 def test_a_prompt_that_enter_does_not_send_is_refused_and_erased(claude):
     pipe = asking(claude)
-    claude.say("\x1b[A\r❯\xa0a question")
-    claude.wait(3)
+    claude.say(editor("❯\xa0a question"))
+    claude.wait(20)
     assert "did not take the prompt" in json.loads(pipe.outgoing)["error"]
     assert claude.passed().startswith(b"\x15\x7f")
+
+
+def test_ask_waits_for_a_claude_that_names_its_conversation_late(world):
+    """Claude shows its editor before it writes the file that names the conversation."""
+    puppet, pane = wrapped(world, "puppet", "--agent", "claude")
+    puppet.say(START + editor("❯"))
+    pane.shows("❯")
+    pid = [pid for pid, command in pane.processes().items() if "puppet.py" in command][-1]
+    script = in_background(world, "ask", "a question")
+    hands_off(1)
+    registration = {"sessionId": "one", "startedAt": int(time.time() * 1000)}
+    write(world.home / f".claude/sessions/{pid}.json", registration)
+    until(puppet.heard)
+    puppet.say(editor("❯\xa0a question"))
+    until(lambda: puppet.heard().endswith(b"\r"))
+    puppet.say(editor("❯"))
+    write(world.home / ".claude/projects/here/one.jsonl", run_entries("THE ANSWER", LATER))
+    assert script.communicate() == ("THE ANSWER\n", "")
