@@ -334,7 +334,7 @@ def wrap(row: Row, room: int) -> list[Row]:
     return split_row(row, (end for _, end in breaks(row_text(row), room)))
 
 
-def folded(name: str) -> str:
+def case_folded(name: str) -> str:
     """Returns a name as a Mac's disk compares it, ignoring case and composition."""
     return unicodedata.normalize("NFD", name).casefold()
 
@@ -531,7 +531,7 @@ UNFINISHED = re.compile(rf"\x1b(?:\[[0-?]*[ -/]*|[\]P_^X]{STRING_BODY}\x1b?|[ -/
 HALF_CHARACTER = re.compile(
     rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z"
 )
-REST_OF_STRING = re.compile(rf"{STRING_BODY}(\x07|\x1b\\|(?=[\x18\x1a]|\x1b[^\\]))?".encode())
+END_OF_STRING = re.compile(rf"{STRING_BODY}(\x07|\x1b\\|(?=[\x18\x1a]|\x1b[^\\]))?".encode())
 
 
 def complete_length(data: bytes) -> int:
@@ -558,7 +558,7 @@ def without_sequences(text: str) -> str:
     return re.sub(SEQUENCE, "", text)
 
 
-class Cutter:
+class SequenceSplitter:
     """Cuts a stream so that no escape sequence and no character is split between two pieces.
 
     An unfinished one is held back until its end comes. A string that is too long to hold, such as
@@ -575,7 +575,7 @@ class Cutter:
         data = self.unfinished + data
         string_end = b""
         string_start = b""
-        if self.in_long_string and (rest := REST_OF_STRING.match(data)):
+        if self.in_long_string and (rest := END_OF_STRING.match(data)):
             string_end = rest[0]
             data = data[rest.end() :]
             self.in_long_string = rest[1] is None
@@ -1704,7 +1704,7 @@ SIZE_REPORTS_MODE = 2048
 # The first four choose which mouse events are reported, and the others how they are encoded.
 MOUSE_MODES = (9, 1000, 1002, 1003, 1005, 1006, 1015, PIXEL_MOUSE_MODE)
 # The modes that a program can leave a terminal broken in, each as a shell expects to find it.
-RESTING_MODES = {
+DEFAULT_MODES = {
     APPLICATION_CURSOR_MODE: False,
     REVERSE_VIDEO_MODE: False,
     ORIGIN_MODE: False,
@@ -1839,7 +1839,7 @@ class Modes:
         self.reset()
 
     def reset(self) -> None:
-        self.private = dict(RESTING_MODES)
+        self.private = dict(DEFAULT_MODES)
         self.alternate = 0  # the mode that switched to it
         self._switches: dict[bytes, bytes] = {}
         self._main_key_flags: deque[bytes] = deque(maxlen=KEY_FLAGS_DEPTH)
@@ -1847,7 +1847,7 @@ class Modes:
 
     def note_private(self, mode: int, on: bool) -> None:
         """Records a DECSET or a DECRST."""
-        if mode in RESTING_MODES:
+        if mode in DEFAULT_MODES:
             self.private[mode] = on
         elif mode in ALTERNATE_MODES:
             self.alternate = mode if on else 0
@@ -1886,14 +1886,14 @@ class Modes:
         return [mode for mode in MOUSE_MODES if self.private[mode]]
 
     def _changed(self) -> list[int]:
-        return [mode for mode, on in self.private.items() if on != RESTING_MODES[mode]]
+        return [mode for mode, on in self.private.items() if on != DEFAULT_MODES[mode]]
 
     def undo(self) -> str:
         """Returns the sequences that leave the terminal as a shell expects it."""
         leave = ""
         if self.alternate:
             leave = pop_key_flags(len(self._alternate_key_flags)) + set_mode(self.alternate, False)
-        modes = "".join(set_mode(mode, RESTING_MODES[mode]) for mode in self._changed())
+        modes = "".join(set_mode(mode, DEFAULT_MODES[mode]) for mode in self._changed())
         switches = b"".join(SWITCHES[key] for key in self._switches).decode()
         return leave + pop_key_flags(len(self._main_key_flags)) + modes + switches
 
@@ -1951,7 +1951,7 @@ TO_THE_BOTTOM = cursor_down(2000)
 INDEX = "\x1bD"  # IND: one row down, scrolling if need be, in the same column
 ASCII_LETTERS = "\x1b(B" + SHIFT_IN  # It ends the line-drawing character set.
 PLAIN_TEXT = set_mode(ORIGIN_MODE, False) + ASCII_LETTERS + PLAIN_STYLE
-RESTING_PEN = "\x1b[4l" + ASCII_LETTERS + PLAIN_STYLE  # The first switches IRM, inserting, off.
+DEFAULT_PEN = "\x1b[4l" + ASCII_LETTERS + PLAIN_STYLE  # The first switches IRM, inserting, off.
 OSC = b"\x1b]"
 BEL = b"\x07"
 SET_TITLES = (b"\x1b]0;", b"\x1b]2;")  # OSC 0 sets the icon's name too.
@@ -2009,7 +2009,7 @@ class Geometry(NamedTuple):
         return self.agent.rows < self.terminal.rows
 
 
-def share_out(reported: Size, wants_row: bool) -> Geometry:
+def divide_terminal(reported: Size, wants_row: bool) -> Geometry:
     """Divides a terminal of this size.
 
     One that is tiny, or of unknown size, gets no row of ours.
@@ -2089,7 +2089,7 @@ class CursorSlot:
         """Records that the agent's saved cursor is of no more use, as after the rows have moved."""
         self.is_the_agents = False
 
-    def take(self) -> None:
+    def claim(self) -> None:
         """Records that we have saved our cursor there, over whatever the agent had saved."""
         self.is_the_agents = False
         self.is_ours = True
@@ -2099,17 +2099,17 @@ class CursorSlot:
         self.is_ours = False
         return self._mirror.current().cursor() + SAVE
 
-    def aside(self, text: str) -> str:
+    def keeping_cursor(self, text: str) -> str:
         """Returns text wrapped in sequences that put the cursor back afterwards."""
         if self.is_the_agents:
             screen = self._mirror.current()
             way_back = screen.cursor() if screen.is_placed else screen.cursor_from_saved()
             return text + way_back
-        self.take()
+        self.claim()
         return SAVE + text + RESTORE
 
 
-class Canvas(NamedTuple):
+class DisplayParts(NamedTuple):
     """What OutputFilter, BannerRow and Cover share."""
 
     painter: Painter
@@ -2125,7 +2125,7 @@ class BannerRow:
     types a line. Its methods write nothing, but return the text to write.
     """
 
-    def __init__(self, canvas: Canvas, geometry: Geometry) -> None:
+    def __init__(self, canvas: DisplayParts, geometry: Geometry) -> None:
         self._painter, self._mirror, self._modes, self._slot = canvas
         self.geometry = geometry
         self.region = 0, geometry.agent.rows - 1
@@ -2165,7 +2165,7 @@ class BannerRow:
         self._slot.free()
         if not self.geometry.reserves_a_row:
             return sequence
-        return self.blank() + sequence + self._slot.aside(self._set_region())
+        return self.blank() + sequence + self._slot.keeping_cursor(self._set_region())
 
     def reserve(self, rows_below: int | None = None) -> str:
         """Frees the last row and sets the scroll region, unless that is done."""
@@ -2176,7 +2176,9 @@ class BannerRow:
         self._slot.free()
         if rows_below is None:
             rows_below = self._rows_below(screen)
-        return make_room(rows_below) + self._slot.aside(self._set_region()) + screen.rewrap()
+        return (
+            make_room(rows_below) + self._slot.keeping_cursor(self._set_region()) + screen.rewrap()
+        )
 
     def release(self) -> str:
         """Erases the row, and lets the whole screen scroll again."""
@@ -2202,7 +2204,7 @@ class BannerRow:
         self.geometry = geometry
         self._wanted_row = None
         self._slot.free()
-        text = self._slot.aside(RESET_REGION) if self.has_region else ""
+        text = self._slot.keeping_cursor(RESET_REGION) if self.has_region else ""
         self.has_region = False
         if self.shown:
             text += self._erase_after_resize(screen, old, is_silent)
@@ -2226,7 +2228,7 @@ class BannerRow:
         self.shown = ""
         if not old.reserves_a_row and screen.used_rows() == screen.rows:
             # It was the agent's row, which the agent now draws anew.
-            return self._slot.aside(f"{TO_THE_BOTTOM}\r{PLAIN_STYLE}{ERASE_TO_END_OF_ROW}")
+            return self._slot.keeping_cursor(f"{TO_THE_BOTTOM}\r{PLAIN_STYLE}{ERASE_TO_END_OF_ROW}")
         text = ""
         erase_below = f"\r{PLAIN_STYLE}{ERASE_TO_END_OF_SCREEN}"
         rows, columns = self.geometry.terminal[:2]
@@ -2240,8 +2242,12 @@ class BannerRow:
         if is_silent and rewrapped and rows == old.terminal.rows:
             # Some terminals move the cursor as text below it wraps, but the banner stays last.
             upwards = cursor_up(wrapped) if wrapped and self._painter.is_vs_code else ""
-            text += self._slot.aside(TO_THE_BOTTOM + upwards + erase_below)
-        return text + make_room(below) + self._slot.aside(cursor_down(below + 1) + erase_below)
+            text += self._slot.keeping_cursor(TO_THE_BOTTOM + upwards + erase_below)
+        return (
+            text
+            + make_room(below)
+            + self._slot.keeping_cursor(cursor_down(below + 1) + erase_below)
+        )
 
     @staticmethod
     def _undo_kittys_scroll(screen: Screen, scrolled: int, wrapped: int, below: int) -> str:
@@ -2285,13 +2291,13 @@ class BannerRow:
         """Erases the row. A screen that is cleared may be copied to scrollback, banner and all."""
         if self.is_borrowed:
             return self.draw(self._mirror.current(), is_blank=True)
-        return self._slot.aside(PLAIN_TEXT + self._row("")) if self.shown else ""
+        return self._slot.keeping_cursor(PLAIN_TEXT + self._row("")) if self.shown else ""
 
     def draw(self, screen: Screen | None, is_blank: bool = False) -> str:
         """Draws the row. Without a screen, the caller must be sure that no wrap is pending."""
         unlink = change_pen(screen.pen, "") if screen else ""
         row = self._row("" if is_blank else self.wanted)
-        frame = self._slot.aside(PLAIN_TEXT + unlink + row)
+        frame = self._slot.keeping_cursor(PLAIN_TEXT + unlink + row)
         if screen and screen.overshot and self.geometry.reserves_a_row:
             # Below the agent's own region nothing stops its cursor, so it has been on our row.
             screen.note_repair()
@@ -2367,18 +2373,20 @@ class Outbox:
 class OutputFilter:
     """Mends the agent's sequences that would reach our row, and notes its modes and reports."""
 
-    def __init__(self, canvas: Canvas, banner: BannerRow, title: Title, to_agent: Outbox) -> None:
+    def __init__(
+        self, canvas: DisplayParts, banner: BannerRow, title: Title, to_agent: Outbox
+    ) -> None:
         _, self._mirror, self._modes, self._slot = canvas
         self._banner = banner
         self._title = title
         self._to_agent = to_agent
-        self.cutter = Cutter()
+        self.splitter = SequenceSplitter()
         self.reports: list[bytes] = []  # the sequences that tell of the agent's state
         self._is_covered = False
         self._position_queries = 0  # that the terminal has yet to answer
         self._is_paste_mode_forced = False
 
-    def take_reports(self) -> list[bytes]:
+    def pop_reports(self) -> list[bytes]:
         """Returns and forgets the sequences that tell of the agent's state."""
         reports = self.reports
         self.reports = []
@@ -2392,7 +2400,7 @@ class OutputFilter:
         """Returns the sequence that has the terminal mark pastes, though the agent did not ask."""
         is_the_agents = self._modes.private[PASTE_MODE]
         is_forced = is_forced and not is_the_agents
-        if is_forced == self._is_paste_mode_forced or self.cutter.in_long_string:
+        if is_forced == self._is_paste_mode_forced or self.splitter.in_long_string:
             return ""
         self._is_paste_mode_forced = is_forced
         return set_mode(PASTE_MODE, is_forced or is_the_agents)
@@ -2569,7 +2577,7 @@ def swap_modes(old: Iterable[int], new: Iterable[int]) -> str:
 class Cover:
     """Shows an overlay. Meanwhile it holds the agent's output back, and replays that afterwards."""
 
-    def __init__(self, canvas: Canvas, banner: BannerRow) -> None:
+    def __init__(self, canvas: DisplayParts, banner: BannerRow) -> None:
         self._painter, self._mirror, self._modes, self._slot = canvas
         self._banner = banner
         self.is_on = False
@@ -2579,21 +2587,21 @@ class Cover:
         self._has_images = False  # The agent has sent some, in kitty's protocol.
         self._needs_repaint = False
 
-    def take_repaint(self) -> bool:
+    def pop_repaint_request(self) -> bool:
         """Returns True, once, if only the agent itself can put its screen right."""
         needs_repaint = self._needs_repaint and not self.is_on
         if needs_repaint:
             self._needs_repaint = False
         return needs_repaint
 
-    def _put_on(self) -> str:
+    def _show(self) -> str:
         """Switches to the overlay, and notes how to get back. From there, the replay is exact."""
         screen = self._mirror.current()
         private = self._modes.private
         text = self._banner.blank()
         if self._painter.has_alternate and not self._modes.alternate:
             text += set_mode(SAVING_ALTERNATE_MODE, True)
-            self._slot.take()
+            self._slot.claim()
             back = set_mode(SAVING_ALTERNATE_MODE, False) + screen.rewrap() + screen.charsets()
         else:
             # Erasing a row leaves an image on it, and only the agent can place that again.
@@ -2610,7 +2618,7 @@ class Cover:
         text += f"{PLAIN_TEXT}{change_pen(screen.pen, '')}{OVERLAY_KEY_FLAGS}"
         return text + swap_modes(theirs, OVERLAY_MODES)
 
-    def take_off(self, is_mid_string: bool) -> bytes:
+    def hide(self, is_mid_string: bool) -> bytes:
         """Returns what removes the overlay, and then all output that was held back."""
         self.is_on = False
         data = (set_mode(SYNC_MODE, True) + self._way_back).encode(errors="replace") + self._replay
@@ -2643,7 +2651,7 @@ class Cover:
         """
         opening = set_mode(SYNC_MODE, True)
         if not self.is_on:
-            opening += self._put_on()
+            opening += self._show()
         screen = self._mirror.current()
         rows = [self._painter.render(row, screen.columns) for row in overlay.rows[: screen.rows]]
         # The agent's editor is at the end of its output, which may be high on the screen.
@@ -2674,11 +2682,11 @@ class Display:
         self.to_agent = to_agent
         self._painter = painter
         self._wants_banner = wants_banner
-        geometry = share_out(size, wants_banner)
+        geometry = divide_terminal(size, wants_banner)
         self.mirror = Mirror(geometry.agent.rows, geometry.agent.columns)
         self.modes = Modes()
         self._slot = CursorSlot(self.mirror)
-        canvas = Canvas(painter, self.mirror, self.modes, self._slot)
+        canvas = DisplayParts(painter, self.mirror, self.modes, self._slot)
         self._title = Title()
         self._banner = BannerRow(canvas, geometry)
         self.filter = OutputFilter(canvas, self._banner, self._title, self.to_agent)
@@ -2715,7 +2723,7 @@ class Display:
     def resize(self, size: Size, now: float, is_aside: bool = False) -> None:
         """Adapts to a new size. With is_aside the agent gets every row, as for a nested wrapper."""
         self._uncover()
-        geometry = share_out(size, self._wants_banner and not is_aside)
+        geometry = divide_terminal(size, self._wants_banner and not is_aside)
         self.write(self._banner.resize(geometry, is_silent=now > self._line_fed_at + SILENCE_S))
         self._next_frame = now + RESIZE_QUIET_S
 
@@ -2734,7 +2742,7 @@ class Display:
             self.write(FULL_REGION)
         if not self.modes.alternate:
             self.write(self.mirror.current().rewrap())
-        self.write(RESTING_PEN)
+        self.write(DEFAULT_PEN)
 
     def force_paste_mode(self, is_forced: bool) -> None:
         """Has the terminal mark pastes while the line takes the keys, to tell them from typing."""
@@ -2743,7 +2751,7 @@ class Display:
 
     def _uncover(self) -> None:
         if self.cover.is_on:
-            self.to_terminal += self.cover.take_off(self.filter.cutter.in_long_string)
+            self.to_terminal += self.cover.hide(self.filter.splitter.in_long_string)
             self._next_frame = 0.0
 
     # ---- The agent's output
@@ -2751,24 +2759,24 @@ class Display:
     def feed(self, data: bytes, now: float) -> None:
         """Takes one read of the agent's output."""
         banner = self._banner
-        cutter = self.filter.cutter
+        splitter = self.filter.splitter
         if b"\n" in data:
             self._line_fed_at = now
-        is_mid_sequence = cutter.unfinished or cutter.in_long_string
+        is_mid_sequence = splitter.unfinished or splitter.in_long_string
         is_plain = data.isascii() and not (ESC in data or is_mid_sequence)
         is_ours_alone = self._waiting_since is None and not (self.cover.is_on or banner.is_borrowed)
         if is_plain and is_ours_alone:
             self.to_terminal += banner.protect_line(data)
             self.mirror.feed(data, self.filter.layout, now)
             return
-        string_end, whole, string_start = cutter.feed(data)
+        string_end, whole, string_start = splitter.feed(data)
         was_borrowed = banner.is_borrowed
         before, whole = self._prepare_for(whole, now)
         whole = self.filter.rewrite(whole, self.cover.is_on, now)
         self.to_terminal += self.cover.pass_on(string_end + before + whole + string_start)
         if self.cover.is_full:
             self._uncover()  # The next frame covers it again.
-        if was_borrowed and not cutter.in_long_string and self.mirror.behind <= CATCH_UP_LIMIT:
+        if was_borrowed and not splitter.in_long_string and self.mirror.behind <= CATCH_UP_LIMIT:
             self.write(banner.draw(self.mirror.current()))
 
     def _prepare_for(self, data: bytes, now: float) -> tuple[bytes, bytes]:
@@ -2782,7 +2790,7 @@ class Display:
             return b"", data
         if self._waiting_since is None:
             return b"", data
-        if self.filter.cutter.in_long_string:
+        if self.filter.splitter.in_long_string:
             self._waiting_since = now  # An image that still arrives must not be cut short.
             return b"", data
         return self._slip_banner_in(data, now)
@@ -2813,7 +2821,7 @@ class Display:
     ) -> None:
         """Shows this bottom row, overlay and title, or sets the deadline at which to try again."""
         self._banner.want(row)
-        if not self.filter.cutter.in_long_string:
+        if not self.filter.splitter.in_long_string:
             self.to_terminal += self._title.show(self._painter.render([("", title)], TITLE_CELLS))
             self.to_terminal += self._owed_bell
             self._owed_bell = b""
@@ -2847,7 +2855,7 @@ class Display:
             return False
         is_mid_frame = self.modes.private[SYNC_MODE] and not self.cover.is_on
         is_behind = self.mirror.behind > CATCH_UP_LIMIT
-        if not (is_mid_frame or is_behind or self.filter.cutter.in_long_string):
+        if not (is_mid_frame or is_behind or self.filter.splitter.in_long_string):
             return True
         return now >= (self._waiting_since or 0.0) + FRAME_PATIENCE_S
 
@@ -2913,7 +2921,7 @@ def refusing(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def telling(show: Callable[[str], object], opening: str = "") -> Iterator[None]:
+def showing_refusal(show: Callable[[str], object], opening: str = "") -> Iterator[None]:
     """Catches a Refusal in the block, and passes its text to show, after the opening."""
     try:
         yield
@@ -2942,13 +2950,13 @@ def list_in(message: Message, key: str, kind: type) -> list[Any]:
     return [item for item in value if isinstance(item, kind)] if isinstance(value, list) else []
 
 
-def as_message(record: NamedTuple) -> Message:
+def as_message(named: NamedTuple) -> Message:
     """Turns a NamedTuple into a message for another inputlock. Its "type" is the class's name."""
     fields = {
         name: as_message(value) if hasattr(value, "_fields") else value
-        for name, value in record._asdict().items()
+        for name, value in named._asdict().items()
     }
-    return {"type": type(record).__name__, **fields}
+    return {"type": type(named).__name__, **fields}
 
 
 def from_message(kind: type[Shape], message: Message) -> Shape:
@@ -3129,18 +3137,18 @@ class Jobs:
         self.deadline = None
 
 
-class Turnstile:
+class Mutex:
     """Lets one job at a time into an `async with` block."""
 
     def __init__(self) -> None:
-        self.is_taken = False
+        self.is_locked = False
 
     async def __aenter__(self) -> None:
-        await Until(lambda: not self.is_taken)
-        self.is_taken = True
+        await Until(lambda: not self.is_locked)
+        self.is_locked = True
 
     async def __aexit__(self, *_: object) -> None:
-        self.is_taken = False
+        self.is_locked = False
 
 
 # ---- Other processes
@@ -3162,12 +3170,12 @@ class Pipe:
         if not self.closing:
             self.outgoing += data
 
-    def take_lines(self) -> list[bytearray]:
+    def pop_lines(self) -> list[bytearray]:
         *lines, self.incoming = self.incoming.split(b"\n")
         self.has_lines = False
         return lines
 
-    def take_all(self) -> bytes:
+    def pop_all(self) -> bytes:
         data = bytes(self.incoming)
         self.incoming.clear()
         return data
@@ -3238,9 +3246,9 @@ class Link:
             self.pipe.abort()
         self.pipe.write(line + b"\n")
 
-    def post(self, record: NamedTuple) -> None:
+    def post(self, value: NamedTuple) -> None:
         """Sends a NamedTuple."""
-        self.send(**as_message(record))
+        self.send(**as_message(value))
 
     async def keep_posting(
         self, observe: Callable[[], NamedTuple], is_unsettled: Callable[[], bool] = never
@@ -3301,7 +3309,7 @@ class Link:
     def _until(self, has_arrived: Callable[[], object], timeout: float | None) -> Until:
         def is_decided() -> object:
             if self.pipe.has_lines:
-                for line in self.pipe.take_lines():
+                for line in self.pipe.pop_lines():
                     self._file(parse_object(line))
             return has_arrived() or not self.alive
 
@@ -3574,7 +3582,7 @@ class Places:
             clear_if_abandoned(folder)
         return [os.path.join(folder, SOCKET_NAME) for folder in folders if os.path.lexists(folder)]
 
-    def lasting(self, *names: str) -> str:
+    def persistent(self, *names: str) -> str:
         """Returns a path that outlives this run. With no usable home, it lasts as long as /tmp."""
         folder = self._state if self._has_usable_state() else self.root()
         return os.path.join(folder, *names)
@@ -3587,7 +3595,7 @@ class Places:
         Some agents share one folder of logs, where only a prompt's text tells whose log it is.
         """
         if self._texts is None:
-            self._texts = open_file(self.lasting("prompts.lock"), "ab")
+            self._texts = open_file(self.persistent("prompts.lock"), "ab")
         place = zlib.crc32(without_spaces(text).encode(errors="replace"))
         lock = functools.partial(fcntl.lockf, self._texts)
         while True:
@@ -3768,7 +3776,7 @@ def sift_agents(value: Any) -> tuple[dict[str, Message], list[str]]:
             continue
         profiles[name] = {}
         for field, given in profile.items():
-            with telling(complaints.append, f"has {name}.{field}, which "):
+            with showing_refusal(complaints.append, f"has {name}.{field}, which "):
                 if field in AGENT_FIELDS:
                     profiles[name][field] = AGENT_FIELDS[field](given)
                 elif field in RETIRED_FIELDS:
@@ -3944,11 +3952,11 @@ def flatten(document: Message, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def read_layer(path: str, problems: list[str]) -> Message:
     """Returns the valid settings of one file, and adds a message to problems for each other."""
     document = {}
-    with telling(problems.append):
+    with showing_refusal(problems.append):
         document = read_document(path)
     layer = {}
     for key, value in flatten(document):
-        with telling(problems.append, f"{path}: {key} "):
+        with showing_refusal(problems.append, f"{path}: {key} "):
             if key not in SCHEMA:
                 raise Refusal("must be an object" if key in GROUPS else "is not a setting")
             if key == "agents":
@@ -4106,7 +4114,7 @@ class ProjectLayer:
         self.prompts: dict[str, str] = {}
         inside = os.path.join(os.path.realpath(project), "")
         for key, name in layer.items():
-            with telling(self.problems.append, f"{self.path}: {key} is ignored: "):
+            with showing_refusal(self.problems.append, f"{self.path}: {key} is ignored: "):
                 if key not in PROMPT_KEYS:
                     raise Refusal("a project sets only the side chat's tools and prompts")
                 path = os.path.realpath(os.path.join(os.path.dirname(self.path), name))
@@ -4804,7 +4812,7 @@ class EditorState(enum.Enum):
     UNKNOWN = "unknown"
     HIDDEN = "hidden"
     EMPTY = "empty"
-    DRAFT = "draft"
+    HAS_TEXT = "has text"
 
 
 class Reading(NamedTuple):
@@ -4837,7 +4845,7 @@ class Reading(NamedTuple):
         return self.running and not self.is_in_background
 
     @property
-    def is_at_rest(self) -> bool:
+    def is_idle(self) -> bool:
         """Whether it neither runs nor shows a dialog."""
         return not self.running and self.dialog is Dialog.NONE
 
@@ -4867,7 +4875,7 @@ def prompt_on(before_cursor: str, echoes: bool, reads_lines: bool) -> Dialog:
     return Dialog.SECRET if is_secret else Dialog.NONE
 
 
-class Sight:
+class ScreenMatcher:
     """Matches the patterns of the agent's profile against a snapshot of its screen."""
 
     def __init__(self, host: Host, name: str, mirror: Mirror, complain: Show) -> None:
@@ -4885,7 +4893,7 @@ class Sight:
         """Applies the user's changes to the profile again, after the settings were loaded."""
         self.agent = agent_named(self.agent.name, self._host.settings["agents"])
 
-    def look(self) -> None:
+    def read_screen(self) -> None:
         """Takes a new snapshot of the screen."""
         screen = self._mirror.current()
         self._rows = list(filter(None, screen.texts()))
@@ -4940,24 +4948,24 @@ class Sight:
             return EditorState.HIDDEN
         if not self.agent.empty_screen:
             return EditorState.UNKNOWN
-        return EditorState.EMPTY if self.shows(self.agent.empty_screen) else EditorState.DRAFT
+        return EditorState.EMPTY if self.shows(self.agent.empty_screen) else EditorState.HAS_TEXT
 
 
 class TitleSource:
     """The agent's state according to the window's title and the progress bar."""
 
-    def __init__(self, sight: Sight) -> None:
-        self._sight = sight
-        self.take_title("")
-        self.take_progress(False)
+    def __init__(self, matcher: ScreenMatcher) -> None:
+        self._matcher = matcher
+        self.set_title("")
+        self.set_progress(False)
 
-    def take_title(self, text: str) -> None:
+    def set_title(self, text: str) -> None:
         self.text = text.removeprefix("[mosh] ")[:REPORT_LIMIT]
-        self.is_working = self._sight.matches(self._sight.agent.working_title, self.text)
-        self.is_blocked = self._sight.matches(self._sight.agent.blocked_title, self.text)
+        self.is_working = self._matcher.matches(self._matcher.agent.working_title, self.text)
+        self.is_blocked = self._matcher.matches(self._matcher.agent.blocked_title, self.text)
 
-    def take_progress(self, is_shown: bool) -> None:
-        self.is_in_progress = is_shown and self._sight.agent.progress
+    def set_progress(self, is_shown: bool) -> None:
+        self.is_in_progress = is_shown and self._matcher.agent.progress
 
 
 class StatusSource:
@@ -5003,7 +5011,7 @@ class StatusSource:
             if not name or f"{other}/".startswith(f"{name}/"):
                 del self._records[other]
 
-    def take(self, body: str) -> None:
+    def report(self, body: str) -> None:
         """Parses a report's body, such as "state=blocked:id=7:msg=" and then base64."""
         fields = dict(field.partition("=")[::2] for field in body.split(":"))
         name = fields.get("id", "")
@@ -5044,11 +5052,11 @@ class HookSource:
         self.reading: Reading | None = None
         self._others = Reading()
 
-    def take(self, activity: Activity) -> None:
+    def report(self, activity: Activity) -> None:
         dialog = Dialog.ASKED if activity is Activity.BLOCKED else Dialog.NONE
         self.reading = Reading("hook", activity is not Activity.IDLE, dialog)
 
-    def follow(self, others: Reading) -> Reading:
+    def choose(self, others: Reading) -> Reading:
         """Returns the hook's reading, or that of the other sources once they have news."""
         if (others.activity, others.reports) != (self._others.activity, self._others.reports):
             self.reading = None
@@ -5056,23 +5064,23 @@ class HookSource:
         return self.reading or others
 
 
-def guessed_reading(title: TitleSource, sight: Sight, was_running: bool) -> Reading:
+def guessed_reading(title: TitleSource, matcher: ScreenMatcher, was_running: bool) -> Reading:
     """Reads the title and the screen. The title outranks the screen, and a dialog outranks work."""
-    agent = sight.agent
+    agent = matcher.agent
     if title.is_blocked:
         # Gemini's title also asks for action when a command is only silent.
-        is_drawn = sight.is_blocked or not agent.blocked_screen
+        is_drawn = matcher.is_blocked or not agent.blocked_screen
         dialog = Dialog.ASKED if is_drawn else Dialog.NONE
         return Reading("title", True, dialog, pattern="blockedTitle")
     # An agent whose title says that it rests may be showing one of its own pickers.
     may_ask = was_running or title.is_working or not agent.working_title
-    if sight.is_blocked and may_ask and not agent.blocked_title:
+    if matcher.is_blocked and may_ask and not agent.blocked_title:
         return Reading("screen", True, Dialog.ASKED, pattern="blockedScreen")
     if title.is_working:
         return Reading("title", True, pattern="workingTitle")
     if title.is_in_progress:
         return Reading("progress", True)
-    if sight.shows(agent.working_screen, agent.screen_rows):
+    if matcher.shows(agent.working_screen, agent.screen_rows):
         return Reading("screen", True, pattern="workingScreen")
     return Reading()
 
@@ -5083,28 +5091,28 @@ class ReportedDialog:
     Claude and Codex report one before they show it, and an Esc in between kills the turn.
     """
 
-    def __init__(self, clock: Host, sight: Sight) -> None:
+    def __init__(self, clock: Host, matcher: ScreenMatcher) -> None:
         self._clock = clock
-        self._sight = sight
+        self._matcher = matcher
         self._question = 0
         self._due = NEVER
         self.state = Dialog.ASKED
 
-    def follow(self, question: int, title: TitleSource) -> None:
+    def update(self, question: int, title: TitleSource) -> None:
         """Moves state on.
 
         While the editor still shows, the dialog is coming, and later deferred.
         """
-        sight = self._sight
+        matcher = self._matcher
         now = self._clock.now
-        is_back_at_editor = sight.has_editor and self.state is Dialog.ASKED
+        is_back_at_editor = matcher.has_editor and self.state is Dialog.ASKED
         if question != self._question or is_back_at_editor:
             self._question = question
-            self._due = now + DIALOG_DELAY_S if sight.agent.editor_screen else now
+            self._due = now + DIALOG_DELAY_S if matcher.agent.editor_screen else now
             self.state = Dialog.COMING
-        if sight.has_editor:
+        if matcher.has_editor:
             self.state = Dialog.DEFERRED if now >= self._due else Dialog.COMING
-        elif sight.is_blocked or title.is_blocked or now >= self._due:
+        elif matcher.is_blocked or title.is_blocked or now >= self._due:
             self.state = Dialog.ASKED
 
     @property
@@ -5112,15 +5120,15 @@ class ReportedDialog:
         return next_of(self._clock.now, self._due) if self.state is Dialog.COMING else None
 
 
-class ShellLookout:
+class ShellDetector:
     """Notices that an agent behind ssh or a shell has died in mid-run, so that the lock opens.
 
     Such an agent never reports its end, and the wrapper runs on.
     """
 
-    def __init__(self, clock: Host, sight: Sight) -> None:
+    def __init__(self, clock: Host, matcher: ScreenMatcher) -> None:
         self._clock = clock
-        self._sight = sight
+        self._matcher = matcher
         self._saw_line_editor = False
         self.deadline: float | None = None
         self.has_shell = False
@@ -5147,8 +5155,8 @@ class ShellLookout:
         if not has_passed(self.deadline, self._clock.now):
             return False
         self.deadline = None
-        self._sight.look()
-        has_prompt = re.search(SHELL_PROMPT, self._sight.before_cursor) is not None
+        self._matcher.read_screen()
+        has_prompt = re.search(SHELL_PROMPT, self._matcher.before_cursor) is not None
         is_found = is_running and (self._saw_line_editor or has_prompt)
         self.has_shell = self.has_shell or is_found
         return is_found
@@ -5157,14 +5165,14 @@ class ShellLookout:
 class Signals:
     """Holds the sources that the pty gives us, hands each report to its source, and ranks them."""
 
-    def __init__(self, host: Host, sight: Sight, idle_message: str) -> None:
+    def __init__(self, host: Host, matcher: ScreenMatcher, idle_message: str) -> None:
         self._host = host
-        self.sight = sight
+        self.matcher = matcher
         self.status = StatusSource(idle_message)
-        self.title = TitleSource(sight)
+        self.title = TitleSource(matcher)
         self.hook = HookSource()
-        self.shell = ShellLookout(host, sight)
-        self._dialog = ReportedDialog(host, sight)
+        self.shell = ShellDetector(host, matcher)
+        self._dialog = ReportedDialog(host, matcher)
         self.has_reported = False  # its state, by OSC 7501 or by a hook
         self._logged: dict[str, str] = {}  # the last report of each kind
 
@@ -5180,19 +5188,19 @@ class Signals:
         elif sequence == PASTE_MODE_ON:
             self.shell.note_line_editor()
         elif code == STATUS_CODE and len(sequence) <= REPORT_LIMIT:
-            self.status.take(rest)
+            self.status.report(rest)
             self.has_reported = self.has_reported or self.status.reading is not None
             self.shell.note_agent()
         elif code == PROGRESS_CODE:
-            self.title.take_progress(rest[2:3] in ("1", "3"))
+            self.title.set_progress(rest[2:3] in ("1", "3"))
         elif code in TITLE_CODES:
-            self.title.take_title(rest)
+            self.title.set_title(rest)
             if self.title.is_working or self.title.is_blocked:
                 self.shell.note_agent()  # Gemini draws no frames, so this is its sign of life.
 
-    def take_hook(self, activity: Activity) -> None:
+    def report_hook(self, activity: Activity) -> None:
         """Takes what `ctl state` says."""
-        self.hook.take(activity)
+        self.hook.report(activity)
         self.has_reported = True
         self.shell.note_agent()
 
@@ -5200,26 +5208,26 @@ class Signals:
         """Brings what depends on time up to date."""
         if self.shell.finds_a_shell(was_running):
             self.status.clear()
-            self.title = TitleSource(self.sight)
+            self.title = TitleSource(self.matcher)
             self.hook = HookSource()
         reported = self.status.reading
         if reported and reported.dialog is Dialog.ASKED:
-            self._dialog.follow(reported.question, self.title)
+            self._dialog.update(reported.question, self.title)
 
     def reading(self, was_running: bool) -> Reading:
         """Returns the agent's state by its pty. A report outranks the title and the screen."""
-        reading = self.status.reading or guessed_reading(self.title, self.sight, was_running)
+        reading = self.status.reading or guessed_reading(self.title, self.matcher, was_running)
         if self.shell.has_shell and reading.source == "screen":
             return Reading()  # The dead agent's last screen is still there.
         if reading.source == "status" and reading.dialog is Dialog.ASKED:
             return reading._replace(dialog=self._dialog.state)
         if reading.running and reading.dialog is Dialog.NONE:
-            return reading._replace(menu=self.sight.menu)
+            return reading._replace(menu=self.matcher.menu)
         return reading
 
     def needs_the_screen(self, reading: Reading) -> bool:
         """Whether output, with no report in it, can change this reading."""
-        agent = self.sight.agent
+        agent = self.matcher.agent
         has_markers = agent.working_screen or agent.blocked_screen
         has_patterns = has_markers or agent.editor_screen or agent.menu_screen
         if reading.source == "bridge" or not has_patterns:
@@ -5328,7 +5336,7 @@ class LineEditor:
         **{"alt+d": _word_forward, "ctrl+u": _home, "ctrl+k": _end},
     }
 
-    def key(self, event: Event) -> bool:
+    def handle_key(self, event: Event) -> bool:
         """Applies a key, and returns whether it had a use here."""
         if event.name in self.MOVES:
             self.cursor = self.MOVES[event.name](self)
@@ -5463,7 +5471,7 @@ class Lock:
             self._is_pinned = False
             self.state = State.WATCH if enabled and self.running else State.IDLE
 
-    def follow(self, running: bool) -> None:
+    def set_running(self, running: bool) -> None:
         """Takes whether the agent runs. Only a change does anything."""
         if running == self.running:
             return
@@ -5564,7 +5572,7 @@ class View:
 
     rank: Rank
     news = ""  # for the bottom row
-    deadline: float | None = None  # when to call follow again
+    deadline: float | None = None  # when to call update again
 
     def __init__(self, focus: Focus, feature: Feature) -> None:
         self._focus = focus
@@ -5582,14 +5590,14 @@ class View:
         """Clears away whatever the view has started, once the agent has ended."""
         self.hide()
 
-    def follow(self, columns: int) -> None:
+    def update(self, columns: int) -> None:
         """Catches up with what has happened by itself. It is called before each frame."""
 
-    def take(self, key: Event) -> None:
+    def handle_key(self, key: Event) -> None:
         """Handles a key, while this view is on top."""
         raise NotImplementedError
 
-    def mouse(self, event: Event) -> None:
+    def handle_mouse(self, event: Event) -> None:
         """Handles the mouse. Only a view that covers the agent gets it."""
 
     def frame(self, rows: int, columns: int) -> Frame:
@@ -5898,7 +5906,7 @@ class Line:
             self._command_starts.append(cursor)
         if key.kind is Kind.PASTE:
             self._note_paste(key)
-        if not self.editor.key(key):
+        if not self.editor.handle_key(key):
             return False
         self.edited_at = key.at
         self._command_starts = [at for at in self._command_starts if at < len(self.editor)]
@@ -5977,7 +5985,7 @@ class Rest:
             return False
         if key.name == "backspace" and self.pieces and is_typed_text(self.pieces[-1]):
             editor = LineEditor(self.pieces.pop().text)
-            editor.key(key)
+            editor.handle_key(key)
             self.add(key._replace(name="", text=editor.text))
             return True
         if len(self.pieces) >= REST_PIECES_LIMIT:
@@ -6175,8 +6183,8 @@ class Draft:
 #   4. One press acts once, however long it is held. Two presses act twice.
 #   5. Nothing is swallowed unseen.
 #
-# Every key goes one way. Presses marks whether it may be a repeat. Keyboard queues it, and lets it
-# out once nothing that it could overtake is on its way. Router then works out who has the
+# Every key goes one way. RepeatDetector marks whether it may be a repeat. Keyboard queues it, and
+# lets it out once nothing that it could overtake is on its way. Router then works out who has the
 # keyboard, which is a KeyOwner, and the table ROUTES gives the step for that owner and that key.
 #
 # For example, the user types "do not delete" during a run, and a dialog opens after "do no".
@@ -6194,7 +6202,7 @@ DRAWING_LAG_S = 1.0  # By then, what an agent draws shows the effect of a key.
 TOGGLE_AFTER_RUN_S = 2.0  # A toggle this soon after a run was meant for the run.
 FOCUS_CLICK_S = 0.3
 DELIVERY_QUIET_S = 2.0  # A merge or a sent prompt waits for the keyboard to rest this long.
-PASSWORD_REST_S = 15.0  # For this long after a key, the next may belong to the same password.
+PASSWORD_TAIL_S = 15.0  # For this long after a key, the next may belong to the same password.
 
 FIRST_REPEAT_S = 1.1  # at the latest, with room for a slow link
 SECOND_REPEAT_S = 0.2  # A second press stands alone, and a first repeat is followed by more.
@@ -6202,7 +6210,7 @@ LATER_REPEAT_S = 0.5
 
 WAITING_KEYS_LIMIT = 4096
 RELEASES_LIMIT = 256
-FOLLOWED_TEXT_LIMIT = 4096  # characters of the agent's editor
+TRACKED_TEXT_LIMIT = 4096  # characters of the agent's editor
 
 SECOND_TOGGLE = "ctrl+]"  # Most Mac terminals and VS Code send no Alt.
 ANSWERING_KEYS = ("enter", *INTERRUPTS)
@@ -6211,7 +6219,7 @@ HARMLESS_REPEATS = LINE_KEYS - {"ctrl+d"}  # In an empty editor, Ctrl+D quits.
 OTHER_MODE_TIP = "--lock-mode interrupts lets typing through"
 
 
-class Presses:
+class RepeatDetector:
     """Tells a key that is held down from one that is pressed again, by its pace.
 
     Most terminals do not mark a repeat. The second key may be either, so it is marked only as
@@ -6264,7 +6272,7 @@ class AgentInput:
         self._backlog_at = NEVER
         self.shortcut_at = NEVER  # when it last got a key that could start another program
 
-    def follow(self, reading: Reading, keys: AgentKeys) -> None:
+    def update(self, reading: Reading, keys: AgentKeys) -> None:
         """Stores the agent's state, and what keys do to it in that state."""
         self.reading = reading
         self.keys = keys
@@ -6336,7 +6344,7 @@ class AgentInput:
         return due
 
 
-class Desk(NamedTuple):
+class InputContext(NamedTuple):
     """The objects that everything which handles keys needs. It has no state of its own."""
 
     host: Host
@@ -6358,8 +6366,8 @@ class AgentEditor:
     It also inserts the text of the bottom row there, after the toggle or a dialog.
     """
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, context: InputContext) -> None:
+        self._context = context
         self._text = LineEditor()  # as far as the keys that we sent tell
         self._is_plainly_typed = True
         self.latest = Event(Kind.KEY, b"", at=NEVER)  # the last key that it got
@@ -6380,7 +6388,7 @@ class AgentEditor:
     @property
     def is_reachable(self) -> bool:
         """Whether what we send now lands in the editor."""
-        reading = self._desk.agent.reading
+        reading = self._context.agent.reading
         is_hidden = reading.is_in_side_view and not reading.prompt_is_free
         is_hidden = is_hidden or reading.menu is Menu.PICKER
         return reading.dialog in (Dialog.NONE, Dialog.DEFERRED) and not is_hidden
@@ -6388,28 +6396,31 @@ class AgentEditor:
     @property
     def takes_typing(self) -> bool:
         """Whether the lock lets typing through."""
-        desk = self._desk
-        reading = desk.agent.reading
-        if desk.lock.state is not State.WATCH or desk.host.settings["lockMode"] == "interrupts":
+        context = self._context
+        reading = context.agent.reading
+        if (
+            context.lock.state is not State.WATCH
+            or context.host.settings["lockMode"] == "interrupts"
+        ):
             return True
         return reading.prompt_is_free or reading.dialog is Dialog.DEFERRED
 
-    def take(self, key: Event) -> None:
+    def handle_key(self, key: Event) -> None:
         """Passes a key on, unless it is the Enter after a command of ours."""
         if not (key.name == "enter" and self._run_typed_command()):
-            self._desk.agent.send(key)
-            self._follow(key)
+            self._context.agent.send(key)
+            self._track(key)
 
-    def _follow(self, key: Event) -> None:
+    def _track(self, key: Event) -> None:
         """Applies a key that the agent has had to our copy of its text."""
         adds_a_line = key.name == "enter" and self.latest.text.endswith("\\")
-        submits = key.name in self._desk.agent.keys.submit and not adds_a_line
-        self.latest = key._replace(at=self._desk.host.now)
+        submits = key.name in self._context.agent.keys.submit and not adds_a_line
+        self.latest = key._replace(at=self._context.host.now)
         if submits:
             self.submitted_at = self.latest.at
         first = self._text.part(0, 1) if submits else ""
         if first == "/":
-            self._desk.agent.note_shortcut()  # opencode's /editor is one.
+            self._context.agent.note_shortcut()  # opencode's /editor is one.
         elif first not in ("", "!"):
             self.prompted_at = self.latest.at
         if submits or key.name == "ctrl+c":
@@ -6420,8 +6431,8 @@ class AgentEditor:
         if key.name in ("up", "down"):
             self.shows_history = key.name == "up"
         self._is_plainly_typed &= is_typed_text(key) or key.name == "backspace"
-        if len(self._text) < FOLLOWED_TEXT_LIMIT or key.name:
-            self._text.key(key._replace(text=key.text[:FOLLOWED_TEXT_LIMIT]))
+        if len(self._text) < TRACKED_TEXT_LIMIT or key.name:
+            self._text.handle_key(key._replace(text=key.text[:TRACKED_TEXT_LIMIT]))
 
     def forget(self) -> None:
         """Records that the editor is empty."""
@@ -6433,17 +6444,17 @@ class AgentEditor:
 
         Only Pi can be taught our commands. Any other agent would refuse them.
         """
-        desk = self._desk
-        if not (desk.agent.keys.lacks_our_commands and self._is_plainly_typed):
+        context = self._context
+        if not (context.agent.keys.lacks_our_commands and self._is_plainly_typed):
             return False
         typed = self._text.text
-        found = desk.commands.parse(typed, TypedIn.EDITOR)
+        found = context.commands.parse(typed, TypedIn.EDITOR)
         if not (found and found[0].has_a_use()):
             return False
-        desk.agent.insert(BACKSPACE.raw * sum(1 for char in typed if cells(char)))
+        context.agent.insert(BACKSPACE.raw * sum(1 for char in typed if cells(char)))
         self.forget()
         command, operand = found
-        has_gone_ahead = command.run(operand, desk.notices.say)
+        has_gone_ahead = command.run(operand, context.notices.say)
         if operand and command.takes_any_text and not has_gone_ahead:
             self._insert(Event(Kind.PASTE, b"", text=typed))
         return True
@@ -6452,11 +6463,11 @@ class AgentEditor:
 
     def receive_rest(self) -> None:
         """Starts inserting the rest in the editor, a piece at a time."""
-        self.is_receiving = bool(self._desk.draft.rest)
+        self.is_receiving = bool(self._context.draft.rest)
 
     def receive(self, line: Line) -> None:
         """Inserts its text at the editor's cursor, unsent."""
-        self._desk.draft.queue(line)
+        self._context.draft.queue(line)
         self.receive_rest()
 
     def receive_next_piece(self) -> None:
@@ -6465,7 +6476,7 @@ class AgentEditor:
         If a dialog or the lock has come between, the others stay in the row.
         """
         if self.is_reachable and self.takes_typing:
-            self._insert(self._desk.draft.rest.pop_first())
+            self._insert(self._context.draft.rest.pop_first())
             self.receive_rest()
         else:
             self.stop_receiving()
@@ -6475,7 +6486,7 @@ class AgentEditor:
 
     def _insert(self, piece: Event) -> None:
         """Writes one piece as it first came: a key as that key, and a paste as a paste."""
-        agent = self._desk.agent
+        agent = self._context.agent
         if piece.name:
             agent.insert(piece.raw)
         elif is_typed_text(piece) and self.holds_text:
@@ -6486,7 +6497,7 @@ class AgentEditor:
                 agent.paste(newline + others)
         else:
             agent.paste(piece.text)
-        self._follow(piece)
+        self._track(piece)
         self._is_plainly_typed = False
 
 
@@ -6501,8 +6512,8 @@ class DialogPhase(enum.Enum):
 class Dialogs:
     """Tracks the agent's dialogs: whether the user has turned to one, and the answer so far."""
 
-    def __init__(self, desk: Desk, editor: AgentEditor) -> None:
-        self._desk = desk
+    def __init__(self, context: InputContext, editor: AgentEditor) -> None:
+        self._context = context
         self._editor = editor
         self.phase = DialogPhase.UNSEEN
         self._closed_at = NEVER
@@ -6516,7 +6527,7 @@ class Dialogs:
         """Compares two readings, and handles a dialog that has opened, closed or changed."""
         if (before.dialog, before.question) == (reading.dialog, reading.question):
             return
-        now = self._desk.host.now
+        now = self._context.host.now
         if before.dialog is not Dialog.NONE:
             self._closed_at = now
         elif now > self._closed_at + NEXT_SENTENCE_S:
@@ -6530,8 +6541,8 @@ class Dialogs:
 
     def _change_hands(self, cause: Handover, since: float | None = None) -> None:
         """Behind a view of ours, a dialog changes nothing about who has the keys."""
-        if not self._desk.focus.top:
-            self._desk.focus.change_hands(cause, since)
+        if not self._context.focus.top:
+            self._context.focus.change_hands(cause, since)
 
     def _open(self, reading: Reading) -> None:
         """Hands the keyboard to a dialog. Keys wait a moment, unless the user expects it."""
@@ -6549,14 +6560,14 @@ class Dialogs:
     def _is_next_step(self, reading: Reading) -> bool:
         """Whether it is the next page of the dialog that the user has just answered."""
         is_same_question = reading.question != 0 and reading.question == self._question
-        is_soon = self._desk.host.now < self._closed_at + ANSWER_HOLD_S
+        is_soon = self._context.host.now < self._closed_at + ANSWER_HOLD_S
         return reading.dialog is Dialog.ASKED and is_same_question and is_soon
 
     def _was_opened_by_user(self, reading: Reading) -> bool:
         """Between runs, an agent asks only because of a command or a shortcut."""
         if reading.dialog is not Dialog.ASKED:
             return True
-        lock = self._desk.lock
+        lock = self._context.lock
         if lock.running or lock.state is not State.IDLE:
             return False
         last_key = self._editor.latest.name
@@ -6572,15 +6583,15 @@ class Dialogs:
         self._change_hands(Handover.SUDDEN if came_in_a_run else Handover.REQUESTED)
         answer = self._answer
         self.end_answer()
-        was_answered = self._desk.host.now < self._chosen_at + ANSWER_EFFECT_S
+        was_answered = self._context.host.now < self._chosen_at + ANSWER_EFFECT_S
         if was_answered or not answer:
             return
         # The dialog went away while the user was typing into it, and more keys will follow.
         if before.dialog is Dialog.SECRET:
             self.phase = DialogPhase.PASSWORD_GONE
-            self._key_at = self._desk.host.now
+            self._key_at = self._context.host.now
         elif came_in_a_run or is_replaced:
-            self._desk.draft.begin(answer)
+            self._context.draft.begin(answer)
             self.turn_away()
 
     def turn_to(self) -> None:
@@ -6594,38 +6605,38 @@ class Dialogs:
 
     def note_enter_in_line(self) -> None:
         """Keeps the keys from a dialog for a moment, in case another sentence follows."""
-        self._entered_at = self._desk.host.now
-        if self._desk.agent.reading.dialog.has_the_keys:
-            self._desk.focus.change_hands(Handover.AFTER_ENTER)
+        self._entered_at = self._context.host.now
+        if self._context.agent.reading.dialog.has_the_keys:
+            self._context.focus.change_hands(Handover.AFTER_ENTER)
 
     def end_answer(self) -> None:
         self._answer = Line()
 
     def answer_with(self, key: Event) -> None:
         """Passes a key to the dialog, and keeps a copy in case that closes in mid-answer."""
-        desk = self._desk
-        desk.agent.send(key)
-        is_secret = desk.agent.reading.dialog is Dialog.SECRET
+        context = self._context
+        context.agent.send(key)
+        is_secret = context.agent.reading.dialog is Dialog.SECRET
         if key.name in ANSWERING_KEYS:
             self.end_answer()
         else:
             with contextlib.suppress(Refusal):
                 self._answer.edit(key._replace(text="*") if is_secret and key.text else key)
         may_choose = len(self._answer.editor) <= 1 or key.text.isdecimal()
-        self._chosen_at = desk.host.now if may_choose and not is_secret else NEVER
-        if desk.lock.state is not State.IDLE and key.name not in EDITING_KEYS:
-            desk.agent.note_answer(key)
+        self._chosen_at = context.host.now if may_choose and not is_secret else NEVER
+        if context.lock.state is not State.IDLE and key.name not in EDITING_KEYS:
+            context.agent.note_answer(key)
 
     # ---- A password whose prompt has gone
 
     @property
     def discards_until(self) -> float:
         is_discarding = self.phase is DialogPhase.PASSWORD_GONE
-        return self._key_at + PASSWORD_REST_S if is_discarding else NEVER
+        return self._key_at + PASSWORD_TAIL_S if is_discarding else NEVER
 
     def discard(self, key: Event) -> None:
         """Drops a key that may belong to a password whose prompt has gone."""
-        self._key_at = self._desk.host.now
+        self._key_at = self._context.host.now
         if key.name in ANSWERING_KEYS:
             self.stop_discarding()
 
@@ -6634,15 +6645,15 @@ class Dialogs:
             self.phase = DialogPhase.UNSEEN
 
 
-class Pointer:
+class MouseFilter:
     """Decides which mouse reports reach the agent.
 
     A click could answer a dialog or press a stop button, so the lock holds it back. Scrolling and
     selecting pass.
     """
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, context: InputContext) -> None:
+        self._context = context
         self._undecided: Event | None = None  # a press that may yet become a drag
         self._press_passed: bool | None = None  # None while we know of no press
         self._focusing_until = NEVER  # A click before then is the one that focuses the window.
@@ -6652,36 +6663,38 @@ class Pointer:
 
         The click that does so answers nothing.
         """
-        self._focusing_until = self._desk.host.now + FOCUS_CLICK_S if has_focus else math.inf
+        self._focusing_until = self._context.host.now + FOCUS_CLICK_S if has_focus else math.inf
 
     def note_key(self) -> None:
         self._focusing_until = NEVER
 
-    def take(self, event: Event, is_locked: bool, is_harmless: bool) -> None:
+    def handle_mouse(self, event: Event, is_locked: bool, is_harmless: bool) -> None:
         """Passes a report on or drops it. is_harmless says that a click there changes nothing."""
         press = self._undecided
         if event.name in ("press", "button"):
             self._press(event, is_locked, is_harmless)
         elif event.name == "drag" and press and (event.x, event.y) != (press.x, press.y):
             # A drag only selects text, so the press that began it passes after all.
-            self._desk.agent.outbox.add(press.raw)
+            self._context.agent.outbox.add(press.raw)
             self._undecided = None
             self._press_passed = True
         passes = not is_locked if self._press_passed is None else self._press_passed
         if passes or event.name not in ("press", "button", "drag", "release"):
-            self._desk.agent.outbox.add(event.raw)
+            self._context.agent.outbox.add(event.raw)
         if event.name == "release":
             self._press_passed = None
             self._undecided = None
 
     def _press(self, event: Event, is_locked: bool, is_harmless: bool) -> None:
-        desk = self._desk
-        is_early = desk.host.now < self._focusing_until or desk.focus.is_too_soon(desk.host.now)
+        context = self._context
+        is_early = context.host.now < self._focusing_until or context.focus.is_too_soon(
+            context.host.now
+        )
         self._focusing_until = NEVER
         self._undecided = None
         self._press_passed = is_harmless or not is_locked
-        if desk.agent.reading.dialog is Dialog.ASKED and (is_locked or is_early):
-            desk.notices.note_drop(event, Drop.TOO_SOON)
+        if context.agent.reading.dialog is Dialog.ASKED and (is_locked or is_early):
+            context.notices.note_drop(event, Drop.TOO_SOON)
             self._press_passed = False
         elif event.name == "press" and not self._press_passed:
             self._undecided = event
@@ -6716,8 +6729,8 @@ MAY_REPEAT = True
 class Router:
     """Returns each key to whoever has the keyboard, by the table ROUTES at its end."""
 
-    def __init__(self, desk: Desk, editor: AgentEditor, dialogs: Dialogs) -> None:
-        self._desk = desk
+    def __init__(self, context: InputContext, editor: AgentEditor, dialogs: Dialogs) -> None:
+        self._context = context
         self._editor = editor
         self._dialogs = dialogs
         self._last_was_dropped = False
@@ -6728,9 +6741,9 @@ class Router:
 
     def owner(self, at: float) -> KeyOwner:
         """Who gets a key that was pressed at this time."""
-        desk = self._desk
-        dialog = desk.agent.reading.dialog
-        if desk.focus.top:
+        context = self._context
+        dialog = context.agent.reading.dialog
+        if context.focus.top:
             return KeyOwner.VIEW
         if dialog is Dialog.SECRET:
             return KeyOwner.DIALOG
@@ -6738,18 +6751,18 @@ class Router:
             return KeyOwner.NOBODY
         if dialog.has_the_keys:
             return self._owner_at_dialog(at)
-        if dialog is Dialog.PROGRAM and not desk.lock.is_held_shut:
+        if dialog is Dialog.PROGRAM and not context.lock.is_held_shut:
             return KeyOwner.PROGRAM
-        if desk.draft.open is not None and dialog is Dialog.COMING:
+        if context.draft.open is not None and dialog is Dialog.COMING:
             return self._owner_at_dialog(at, is_drawn=False)
-        if desk.draft.open is not None:
+        if context.draft.open is not None:
             return KeyOwner.LINE
         if not self._editor.takes_typing:
             return KeyOwner.LOCK
-        return KeyOwner.GUARD if desk.lock.state is State.WATCH else KeyOwner.EDITOR
+        return KeyOwner.GUARD if context.lock.state is State.WATCH else KeyOwner.EDITOR
 
     def _owner_at_dialog(self, at: float, is_drawn: bool = True) -> KeyOwner:
-        draft = self._desk.draft
+        draft = self._context.draft
         if draft.line.is_open:
             return KeyOwner.LINE_AT_DIALOG
         is_unseen = self._dialogs.phase is not DialogPhase.TURNED_TO or not is_drawn
@@ -6757,7 +6770,7 @@ class Router:
             return KeyOwner.REST_AT_DIALOG
         if is_unseen and self._editor.holds_text:
             return KeyOwner.CUT_SENTENCE
-        return KeyOwner.NEW_DIALOG if self._desk.focus.is_too_soon(at) else KeyOwner.DIALOG
+        return KeyOwner.NEW_DIALOG if self._context.focus.is_too_soon(at) else KeyOwner.DIALOG
 
     @property
     def typing_passes(self) -> bool:
@@ -6766,24 +6779,24 @@ class Router:
     @property
     def command(self) -> tuple[Command, str, str] | None:
         """The command that Enter would run, with its operand and its whole text."""
-        part = self._desk.draft.open
+        part = self._context.draft.open
         if part is None:
             return None
         for text in part.possible_commands():
-            if found := self._desk.commands.parse(text, TypedIn.LINE):
+            if found := self._context.commands.parse(text, TypedIn.LINE):
                 return *found, text
         return None
 
     def update(self) -> None:
         """Call it after each reading of the agent."""
-        if self._desk.agent.reading.menu is Menu.NONE:
+        if self._context.agent.reading.menu is Menu.NONE:
             self._escaped_at = NEVER
         if not self.typing_passes:
             self._line_has_the_keys = False
 
     def settle_line(self, key: Event) -> None:
         """Decides, before the key is routed, whether it goes on with what was typed earlier."""
-        draft = self._desk.draft
+        draft = self._context.draft
         draft.bring_back_stray(key)
         if not (draft.line.is_open and self.typing_passes):
             self._line_has_the_keys = False
@@ -6794,14 +6807,14 @@ class Router:
 
     def route(self, key: Event, owner: KeyOwner) -> bool:
         """Returns whether the key may act again while it is held down."""
-        desk = self._desk
+        context = self._context
         step = self._step_for(key, owner)
         self._last_was_dropped = False
-        desk.notices.forget_drop()
+        context.notices.forget_drop()
         try:
             return bool(step(self, key))
         except Refusal as refusal:
-            desk.notices.say(refusal)
+            context.notices.say(refusal)
             return False
 
     def _step_for(self, key: Event, owner: KeyOwner) -> Callable[[Router, Event], bool | None]:
@@ -6818,11 +6831,11 @@ class Router:
 
     def _is_of_kind(self, key: Event, kind: str) -> bool:
         """Whether a key is of one of the kinds that ROUTES names."""
-        keys = self._desk.agent.keys
+        keys = self._context.agent.keys
         if kind == "edit":
             return is_typing(key) or key.name in LINE_KEYS
         if kind == "closes a side answer":
-            return key.name == "escape" and self._desk.agent.reading.menu is Menu.SIDE_ANSWER
+            return key.name == "escape" and self._context.agent.reading.menu is Menu.SIDE_ANSWER
         if kind == "slash after a drop":
             return self._last_was_dropped and is_typed_slash(key)
         names: dict[str, Container[str]] = {
@@ -6835,16 +6848,18 @@ class Router:
 
     def _is_left_over(self, key: Event) -> bool:
         """Whether it was meant for a dialog or a view that has just closed, and could do harm."""
-        focus = self._desk.focus
+        focus = self._context.focus
         if not focus.is_too_soon(key.at):
             return False
         if key.name in ENTERS:
-            return max(self._editor.latest.at, self._desk.draft.line.edited_at) < focus.changed_at
-        return key.name in self._desk.agent.keys.stop
+            return (
+                max(self._editor.latest.at, self._context.draft.line.edited_at) < focus.changed_at
+            )
+        return key.name in self._context.agent.keys.stop
 
     def _would_send_half_a_sentence(self, key: Event) -> bool:
         """Whether it is a second Enter for an ended line, whose first half may be in the editor."""
-        ended_at = self._desk.draft.line.ended_at
+        ended_at = self._context.draft.line.ended_at
         if key.name not in ENTERS or ended_at is None:
             return False
         return self._editor.holds_text and self._editor.latest.at < ended_at
@@ -6852,19 +6867,19 @@ class Router:
     # ---- Steps that hand a key on
 
     def _to_view(self, key: Event) -> bool:
-        if view := self._desk.focus.top:
-            view.feature.call(view.take, key)
+        if view := self._context.focus.top:
+            view.feature.call(view.handle_key, key)
         return is_typing(key) or key.name in EDITING_KEYS or key.base_key in ARROWS
 
     def _to_editor(self, key: Event) -> bool:
         self._dialogs.turn_away()
-        self._editor.take(key)
+        self._editor.handle_key(key)
         return MAY_REPEAT
 
     def _to_dialog(self, key: Event) -> bool | None:
-        desk = self._desk
-        is_early = desk.focus.is_too_soon(key.at) and not key.continues
-        if is_early and desk.agent.reading.dialog is not Dialog.SECRET:
+        context = self._context
+        is_early = context.focus.is_too_soon(key.at) and not key.continues
+        if is_early and context.agent.reading.dialog is not Dialog.SECRET:
             self._drop_as_too_soon(key)
             return None
         self._dialogs.answer_with(key)
@@ -6872,14 +6887,14 @@ class Router:
         return key.name not in ANSWERING_KEYS
 
     def _pass(self, key: Event) -> bool:
-        self._desk.agent.send(key)
+        self._context.agent.send(key)
         return MAY_REPEAT
 
     # ---- Steps that drop a key
 
     def _drop(self, key: Event, reason: Drop) -> None:
         self._last_was_dropped = True
-        self._desk.notices.note_drop(key, reason)
+        self._context.notices.note_drop(key, reason)
 
     def _drop_as_too_soon(self, key: Event) -> None:
         self._drop(key, Drop.TOO_SOON)
@@ -6887,18 +6902,18 @@ class Router:
     def _drop_at_lock(self, key: Event) -> None:
         if key.name not in INTERRUPTS:
             self._drop(key, Drop.LOCKED)
-        elif self._desk.draft.line:
+        elif self._context.draft.line:
             self._clear(key)
         else:
             self._drop(key, Drop.WOULD_STOP)
 
     def _drop_unless_at_menu(self, key: Event) -> None:
         """Lets an Esc through that only closes a menu, but no second one before that is drawn."""
-        desk = self._desk
-        is_drawn = self._escaped_at == NEVER or desk.agent.shows_the_effect_of(self._escaped_at)
-        if key.name == "escape" and desk.agent.reading.menu is not Menu.NONE and is_drawn:
-            self._escaped_at = desk.host.now
-            desk.agent.send(key)
+        context = self._context
+        is_drawn = self._escaped_at == NEVER or context.agent.shows_the_effect_of(self._escaped_at)
+        if key.name == "escape" and context.agent.reading.menu is not Menu.NONE and is_drawn:
+            self._escaped_at = context.host.now
+            context.agent.send(key)
         else:
             self._drop_at_lock(key)
 
@@ -6909,22 +6924,22 @@ class Router:
 
     def _to_line(self, key: Event) -> bool | None:
         """Returns a key to the line, or to the rest of a sentence that a dialog has cut."""
-        desk = self._desk
+        context = self._context
         editor = self._editor
         is_cut_by_a_dialog = editor.holds_text and editor.takes_typing and not editor.is_reachable
-        if not desk.draft.edit(key, continues_a_sentence=is_cut_by_a_dialog):
-            self._drop(key, Drop.TOO_SOON if desk.focus.is_too_soon(key.at) else Drop.LOCKED)
+        if not context.draft.edit(key, continues_a_sentence=is_cut_by_a_dialog):
+            self._drop(key, Drop.TOO_SOON if context.focus.is_too_soon(key.at) else Drop.LOCKED)
             return None
-        desk.notices.forget_text()  # It was about what the row held before.
+        context.notices.forget_text()  # It was about what the row held before.
         self._dialogs.turn_away()
-        if desk.draft.line is self._trial:
+        if context.draft.line is self._trial:
             self._end_trial_unless_a_command()
         return MAY_REPEAT
 
     def _try_for_a_command(self, key: Event) -> bool:
         """Opens a line for a slash in GUARD, since the row has just offered /stop."""
         self._trial = Line()
-        self._desk.draft.begin(self._trial)
+        self._context.draft.begin(self._trial)
         self._trial.edit(key)
         self._line_has_the_keys = True
         self._end_trial_unless_a_command()
@@ -6932,16 +6947,16 @@ class Router:
 
     def _end_trial_unless_a_command(self) -> None:
         """Moves that line to the editor once it can be no command, as typing passes in GUARD."""
-        draft = self._desk.draft
+        draft = self._context.draft
         text = draft.line.editor.text
-        may_be_a_command = self.command or self._desk.commands.could_become(text, TypedIn.LINE)
+        may_be_a_command = self.command or self._context.commands.could_become(text, TypedIn.LINE)
         if self.typing_passes and not may_be_a_command:
             self._editor.receive(draft.line)
 
     def _clear(self, key: Event) -> None:
-        if self._desk.draft.clear():
-            self._desk.notices.say("text cleared · /restore brings it back")
-        if self._desk.agent.reading.dialog.has_the_keys:
+        if self._context.draft.clear():
+            self._context.notices.say("text cleared · /restore brings it back")
+        if self._context.agent.reading.dialog.has_the_keys:
             self._dialogs.turn_to()
 
     def _turn_to_dialog(self, key: Event) -> None:
@@ -6952,8 +6967,8 @@ class Router:
 
         After a backslash it adds a new line instead.
         """
-        desk = self._desk
-        draft = desk.draft
+        context = self._context
+        draft = context.draft
         if key.name == "enter" and draft.open and draft.open.before_cursor == "\\":
             self._to_line(BACKSPACE._replace(at=key.at))
             self._to_line(NEW_LINE._replace(at=key.at))
@@ -6962,29 +6977,29 @@ class Router:
         if found := self.command:
             self._run_command(*found)
             return
-        is_at_a_dialog = desk.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED)
+        is_at_a_dialog = context.agent.reading.dialog not in (Dialog.NONE, Dialog.DEFERRED)
         if is_at_a_dialog:
             self._dialogs.turn_to()
         if draft.line.is_open:
             self._end_line(is_at_a_dialog)
 
     def _run_command(self, command: Command, operand: str, text: str) -> None:
-        desk = self._desk
-        desk.draft.remove_command(text)
-        has_gone_ahead = command.run(operand, desk.notices.say)
+        context = self._context
+        context.draft.remove_command(text)
+        has_gone_ahead = command.run(operand, context.notices.say)
         if operand and command.takes_any_text and not has_gone_ahead:
             refused = Line([Event(Kind.KEY, b"", text=text)])
-            refused.end(desk.host.now)
-            desk.draft.begin(refused)
+            refused.end(context.host.now)
+            context.draft.begin(refused)
 
     def _end_line(self, is_at_a_dialog: bool) -> None:
-        desk = self._desk
+        context = self._context
         # At a dialog, the Enter after a stray was most likely meant as the answer.
-        desk.draft.line.end(desk.host.now, is_meant=not is_at_a_dialog)
-        if desk.draft.line.is_sentence and not (self._editor.takes_typing or is_at_a_dialog):
+        context.draft.line.end(context.host.now, is_meant=not is_at_a_dialog)
+        if context.draft.line.is_sentence and not (self._editor.takes_typing or is_at_a_dialog):
             self._ended_sentences += 1
             if self._ended_sentences == 2:  # Someone who talks to the agent wants the other mode.
-                desk.notices.say(OTHER_MODE_TIP, ENDED_LINE_LIFE_S + LONG_NOTICE_S)
+                context.notices.say(OTHER_MODE_TIP, ENDED_LINE_LIFE_S + LONG_NOTICE_S)
 
     # For each owner, the step that each kind of key takes. The first kind that fits decides.
     ROUTES: Mapping[KeyOwner, Mapping[str, Callable[[Router, Event], bool | None]]] = {
@@ -7025,13 +7040,13 @@ class Keyboard:
     It also keeps the lock and the dialogs in step with the agent.
     """
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
-        self.editor = AgentEditor(desk)
-        self.dialogs = Dialogs(desk, self.editor)
-        self.router = Router(desk, self.editor, self.dialogs)
-        self.pointer = Pointer(desk)
-        self._presses = Presses()
+    def __init__(self, context: InputContext) -> None:
+        self._context = context
+        self.editor = AgentEditor(context)
+        self.dialogs = Dialogs(context, self.editor)
+        self.router = Router(context, self.editor, self.dialogs)
+        self.pointer = MouseFilter(context)
+        self._presses = RepeatDetector()
         self._hotkeys: dict[Callable[[Event], bool], Callable[[], object]] = {}
         self._waiting: deque[Event] = deque()
         # These three describe the latest press.
@@ -7048,7 +7063,7 @@ class Keyboard:
     @property
     def owner(self) -> KeyOwner:
         """Who would get a key that was pressed now."""
-        return self.router.owner(self._desk.host.now)
+        return self.router.owner(self._context.host.now)
 
     @property
     def has_waiting_keys(self) -> bool:
@@ -7058,7 +7073,7 @@ class Keyboard:
     def quiet_in_s(self) -> float:
         """How much longer no key must come, before we may type into the agent ourselves."""
         latest = max(self._presses.latest.at, self.editor.latest.at)
-        return max(0.0, latest + DELIVERY_QUIET_S - self._desk.host.now)
+        return max(0.0, latest + DELIVERY_QUIET_S - self._context.host.now)
 
     async def until_quiet(self) -> None:
         """Waits until the user has pressed no key for a while, so that we may type."""
@@ -7069,29 +7084,29 @@ class Keyboard:
 
     def update(self, reading: Reading, keys: AgentKeys) -> None:
         """Brings the lock and the dialogs up to date with a new reading of the agent."""
-        desk = self._desk
-        lock = desk.lock
-        before = desk.agent.reading
+        context = self._context
+        lock = context.lock
+        before = context.agent.reading
         state = lock.state
-        desk.agent.follow(reading, keys)
+        context.agent.update(reading, keys)
         has_new_run = reading.runs > self._runs.get(reading.source, 0)
         self._runs[reading.source] = reading.runs
         is_same_source = before.source in (reading.source, "none")
         if has_new_run and is_same_source:  # One run may have ended since the last reading.
-            lock.follow(running=False)
-            lock.follow(running=True)
-        lock.follow(reading.running)
+            lock.set_running(running=False)
+            lock.set_running(running=True)
+        lock.set_running(reading.running)
         lock.note_dialog(reading.dialog is not Dialog.NONE or reading.menu is Menu.PICKER)
         self.dialogs.update(before, reading)
         self.router.update()
         if (state, before.dialog) != (lock.state, reading.dialog):
-            desk.notices.forget_drop()
+            context.notices.forget_drop()
         if reading.dialog is not before.dialog:
             # The two halves of a sentence wait a moment, since one dialog often follows another.
-            self._rejoin_at = desk.host.now + HANDOVER_DELAY_S
-        if desk.draft.rest and not self.editor.takes_typing:
+            self._rejoin_at = context.host.now + HANDOVER_DELAY_S
+        if context.draft.rest and not self.editor.takes_typing:
             self.editor.stop_receiving()
-            desk.draft.turn_rest_into_line()
+            context.draft.turn_rest_into_line()
 
     # ---- Input
 
@@ -7100,7 +7115,7 @@ class Keyboard:
         if event.kind is Kind.RELEASE:
             self._presses.release(event)
         else:
-            event = self._presses.mark(event, self._desk.host.now)
+            event = self._presses.mark(event, self._context.host.now)
         self._waiting.append(event)
         self._drain()
         self.pointer.note_key()
@@ -7111,13 +7126,15 @@ class Keyboard:
 
     def on_mouse(self, event: Event, is_harmless: bool) -> None:
         """Takes a mouse report. is_harmless says that a click at its place changes nothing."""
-        if view := self._desk.focus.cover:
-            view.feature.call(view.mouse, event)
+        if view := self._context.focus.cover:
+            view.feature.call(view.handle_mouse, event)
             return
         if event.name == "press":
             self.dialogs.end_answer()
         is_behind_a_view = self.owner is KeyOwner.VIEW and not self.editor.takes_typing
-        self.pointer.take(event, self.owner in LOCKED_OWNERS or is_behind_a_view, is_harmless)
+        self.pointer.handle_mouse(
+            event, self.owner in LOCKED_OWNERS or is_behind_a_view, is_harmless
+        )
 
     def _hotkey_for(self, key: Event) -> Callable[[], object] | None:
         if key.name and self.router.owner(key.at) is not KeyOwner.PROGRAM:
@@ -7128,7 +7145,7 @@ class Keyboard:
 
     def _is_press_spent(self, owner: KeyOwner) -> bool:
         """Whether the key that is down has done all that one press may do."""
-        if not self._may_repeat or self._desk.focus.changes != self._changes_before_press:
+        if not self._may_repeat or self._context.focus.changes != self._changes_before_press:
             return True
         # The lock has opened or shut under it.
         return (owner in EDITOR_OWNERS) != (self._pressed_in in EDITOR_OWNERS)
@@ -7141,26 +7158,26 @@ class Keyboard:
         if not self._is_press_spent(owner):
             return False
         if key.text:  # A doubled letter looks like a repeat, so only an answer is in doubt.
-            return owner is KeyOwner.DIALOG and self._desk.agent.reading.dialog is Dialog.ASKED
-        return key.name not in HARMLESS_REPEATS and key.name not in self._desk.agent.keys.look
+            return owner is KeyOwner.DIALOG and self._context.agent.reading.dialog is Dialog.ASKED
+        return key.name not in HARMLESS_REPEATS and key.name not in self._context.agent.keys.look
 
     @property
     def _next_key_at(self) -> float | None:
         """When the next key may leave the queue."""
         if self.editor.is_receiving:
-            return self._desk.agent.due(NEW_LINE)  # Each piece waits as any typing does.
+            return self._context.agent.due(NEW_LINE)  # Each piece waits as any typing does.
         if not self._waiting:
             return None
         key = self._waiting[0]
         if key.kind is Kind.RELEASE or key.continues or len(self._waiting) > WAITING_KEYS_LIMIT:
             return NEVER
-        due = self._desk.agent.due(key)
+        due = self._context.agent.due(key)
         # Only the key after it tells a second press from a first repeat.
         is_in_doubt = not key.repeat and len(self._waiting) == 1 and self._would_harm_if_held(key)
         return max(due, key.at + SECOND_REPEAT_S) if is_in_doubt else due
 
     def _drain(self) -> None:
-        while has_passed(self._next_key_at, self._desk.host.now):
+        while has_passed(self._next_key_at, self._context.host.now):
             if self.editor.is_receiving:
                 self.editor.receive_next_piece()
             else:
@@ -7168,21 +7185,21 @@ class Keyboard:
 
     def _let_out(self, key: Event) -> None:
         """Handles one key from the queue. A repeat that could do harm is dropped here."""
-        desk = self._desk
+        context = self._context
         if key.kind is Kind.RELEASE:
             passes = self.router.owner(key.at) not in (*LOCKED_OWNERS, KeyOwner.VIEW)
-            desk.agent.release(key, by_default=passes)
+            context.agent.release(key, by_default=passes)
             return
         follower = self._waiting[0] if self._waiting else key
         is_held = key.repeat or (follower.repeat and follower.name == key.name)
         if key.continues:  # A later piece of a paste goes where the first one went.
-            desk.draft.bring_back_stray(key)
+            context.draft.bring_back_stray(key)
             self.router.route(key, self._pressed_in)
-            desk.draft.note_key()
+            context.draft.note_key()
         elif is_held and self._would_harm_if_held(key):
-            desk.agent.expect(key)
-            if not (desk.notices.drop or desk.notices.text or self._hotkey_for(key)):
-                desk.notices.note_drop(key, Drop.TOO_SOON)
+            context.agent.expect(key)
+            if not (context.notices.drop or context.notices.text or self._hotkey_for(key)):
+                context.notices.note_drop(key, Drop.TOO_SOON)
         elif self._rest_goes_before(key):
             self.editor.receive_rest()
             self._waiting.appendleft(key)
@@ -7191,27 +7208,27 @@ class Keyboard:
 
     def _rest_goes_before(self, key: Event) -> bool:
         """Once its dialog has closed, a rest joins its first half before Enter sends the two."""
-        draft = self._desk.draft
+        draft = self._context.draft
         if key.name not in ENTERS or draft.open is not draft.rest or self.router.command:
             return False
-        if self._desk.focus.is_too_soon(key.at):  # It was meant for the dialog.
+        if self._context.focus.is_too_soon(key.at):  # It was meant for the dialog.
             return False
         return self.router.typing_passes and self.router.owner(key.at) is KeyOwner.LINE
 
     def _press(self, key: Event) -> None:
         """Runs a key of ours, or routes any other, and remembers what this press has done."""
-        desk = self._desk
-        desk.agent.expect(key)
-        self._changes_before_press = desk.focus.changes
+        context = self._context
+        context.agent.expect(key)
+        self._changes_before_press = context.focus.changes
         hotkey = self._hotkey_for(key)
         only_scrolls = self._only_scrolls(key)
-        if hotkey or desk.focus.top:
-            desk.draft.forget_stray()
+        if hotkey or context.focus.top:
+            context.draft.forget_stray()
         elif not only_scrolls:
             self.router.settle_line(key)
         self._pressed_in = self.router.owner(key.at)
         if hotkey:
-            desk.notices.forget_drop()
+            context.notices.forget_drop()
             hotkey()
             self._may_repeat = False
         elif only_scrolls:
@@ -7219,21 +7236,21 @@ class Keyboard:
             return
         else:
             self._route_and_put_off_lapse(key)
-        desk.draft.note_key()
+        context.draft.note_key()
 
     def _only_scrolls(self, key: Event) -> bool:
         """Whether a key only looks, and so counts for neither the line nor an unlock's lapse."""
         if not key.name:
             return False
-        edits_the_line = key.name in LINE_KEYS and self._desk.draft.open is not None
-        chooses = self._desk.agent.reading.dialog.has_the_keys
-        is_a_look = key.name in PAGING or key.name in self._desk.agent.keys.look
+        edits_the_line = key.name in LINE_KEYS and self._context.draft.open is not None
+        chooses = self._context.agent.reading.dialog.has_the_keys
+        is_a_look = key.name in PAGING or key.name in self._context.agent.keys.look
         return is_a_look and not (edits_the_line or chooses)
 
     def _route_and_put_off_lapse(self, key: Event) -> None:
         """An unlock lapses soon after a send, unless the user goes on to type more than a stray."""
-        lock = self._desk.lock
-        is_an_enter = key.name in ENTERS or key.name in self._desk.agent.keys.submit
+        lock = self._context.lock
+        is_an_enter = key.name in ENTERS or key.name in self._context.agent.keys.submit
         if self._pressed_in is KeyOwner.PROGRAM:
             lock.note_key(has_submitted=False)
         else:
@@ -7247,44 +7264,44 @@ class Keyboard:
 
     @property
     def _dialog_waits(self) -> bool:
-        return self._desk.agent.reading.dialog not in (Dialog.NONE, Dialog.PROGRAM)
+        return self._context.agent.reading.dialog not in (Dialog.NONE, Dialog.PROGRAM)
 
     def tick(self) -> None:
         """Does what has become due by time alone."""
-        desk = self._desk
-        if has_passed(self._rejoin_at, desk.host.now):
+        context = self._context
+        if has_passed(self._rejoin_at, context.host.now):
             self._rejoin_at = None
             latest = self._presses.latest
             is_mid_paste = latest.kind is Kind.PASTE and not latest.raw.endswith(PASTE_END)
             if not (is_mid_paste or self.router.command):
                 self.editor.receive_rest()
         self._drain()
-        desk.lock.tick()
+        context.lock.tick()
         if not self._waiting:
-            desk.draft.tick(self._dialog_waits)
+            context.draft.tick(self._dialog_waits)
 
     @property
     def deadline(self) -> float | None:
         """When tick next has something to do."""
-        desk = self._desk
+        context = self._context
         return earliest(
             self._next_key_at,
             self._rejoin_at,
-            next_of(desk.host.now, self.dialogs.discards_until),
-            desk.lock.deadline,
-            None if self._waiting else desk.draft.deadline(self._dialog_waits),
-            desk.notices.deadline,
+            next_of(context.host.now, self.dialogs.discards_until),
+            context.lock.deadline,
+            None if self._waiting else context.draft.deadline(self._dialog_waits),
+            context.notices.deadline,
         )
 
 
 class LockCommands:
     """The toggle, and the commands /lock, /restore and /help."""
 
-    def __init__(self, desk: Desk, keyboard: Keyboard, feature: Feature) -> None:
-        self._desk = desk
+    def __init__(self, context: InputContext, keyboard: Keyboard, feature: Feature) -> None:
+        self._context = context
         self._editor = keyboard.editor
         self._dialogs = keyboard.dialogs
-        self._settings = desk.host.settings
+        self._settings = context.host.settings
         keyboard.bind(self._is_the_toggle, self._toggle)
         lock = Command(
             feature,
@@ -7300,56 +7317,56 @@ class LockCommands:
             help="insert the text that left the bottom row last",
             handler=self._restore,
             places=TypedIn.LINE | TypedIn.EDITOR,
-            has_a_use=lambda: desk.draft.restorable,
+            has_a_use=lambda: context.draft.restorable,
         )
         keys = Command(feature, "help", "", "name the keys", self._help, TypedIn.LINE)
-        desk.commands.add(lock, restore, keys)
+        context.commands.add(lock, restore, keys)
 
     def _is_the_toggle(self, key: Event) -> bool:
-        desk = self._desk
+        context = self._context
         if key.name in key_aliases(self._settings["toggleKey"]):
             return True
         if key.name not in toggle_keys(self._settings):
             return False
         # Agents bind Ctrl+] themselves, so between runs they keep it unless the row speaks of text.
-        is_soon_after_a_run = key.at < desk.lock.opened_at + TOGGLE_AFTER_RUN_S
-        speaks_of_text = bool(desk.draft) or desk.draft.has_put_text_away
-        return desk.lock.state is not State.IDLE or is_soon_after_a_run or speaks_of_text
+        is_soon_after_a_run = key.at < context.lock.opened_at + TOGGLE_AFTER_RUN_S
+        speaks_of_text = bool(context.draft) or context.draft.has_put_text_away
+        return context.lock.state is not State.IDLE or is_soon_after_a_run or speaks_of_text
 
     def _toggle(self) -> None:
         """Opens or shuts the lock.
 
         If the row holds text, it unlocks and moves that to the editor.
         """
-        desk = self._desk
-        if not desk.draft and desk.lock.state is State.IDLE:
-            if desk.draft.has_put_text_away:
-                desk.notices.say("the text has left this row · type /restore to bring it back")
+        context = self._context
+        if not context.draft and context.lock.state is State.IDLE:
+            if context.draft.has_put_text_away:
+                context.notices.say("the text has left this row · type /restore to bring it back")
             return
         self._turn_to_the_agent()
-        desk.notices.forget_text()
-        if not desk.draft:
-            desk.lock.toggle(lapses=True)
+        context.notices.forget_text()
+        if not context.draft:
+            context.lock.toggle(lapses=True)
             return
-        desk.lock.unlock(lapses=True)
+        context.lock.unlock(lapses=True)
         if self._editor.is_reachable:
-            self._editor.receive(desk.draft.line)
+            self._editor.receive(context.draft.line)
         else:
-            desk.draft.line.reopen()  # The Enter that usually follows must answer no dialog.
+            context.draft.line.reopen()  # The Enter that usually follows must answer no dialog.
             self._dialogs.turn_away()
 
     def _turn_to_the_agent(self) -> None:
         """Hides the side chat, so that the next key counts at once, unless a dialog has it."""
-        focus = self._desk.focus
+        focus = self._context.focus
         if focus.cover and focus.cover.rank is Rank.CHAT:
             focus.cover.hide()
         self._dialogs.stop_discarding()
-        if not self._desk.agent.reading.dialog.has_the_keys:
+        if not self._context.agent.reading.dialog.has_the_keys:
             focus.change_hands(Handover.REQUESTED)
 
     def _lock(self, operand: str) -> str | None:
-        lock = self._desk.lock
-        if not operand and (lock.state is not State.IDLE or self._desk.draft):
+        lock = self._context.lock
+        if not operand and (lock.state is not State.IDLE or self._context.draft):
             self._toggle()
             return None
         if operand in ("enable", "disable"):
@@ -7357,8 +7374,8 @@ class LockCommands:
         return f"Input lock is {'enabled' if lock.enabled else 'disabled'}: {lock.state.name}"
 
     def _restore(self, operand: str) -> None:
-        desk = self._desk
-        texts = desk.draft.restorable
+        context = self._context
+        texts = context.draft.restorable
         number = int(operand or 1)
         if not texts:
             raise Refusal("There is no text to restore")
@@ -7366,13 +7383,13 @@ class LockCommands:
             raise Refusal(f"Use a number from 1 to {len(texts)}")
         if not self._editor.is_reachable:
             raise Refusal("Close the agent's dialog first")
-        desk.lock.unlock(lapses=True)
+        context.lock.unlock(lapses=True)
         self._editor.receive(texts[number - 1])
 
     def _help(self, _: str) -> None:
         toggle = " or ".join(map(key_label, reversed(toggle_keys(self._settings))))
         keys = f"/stop stops the run · {toggle} unlocks · Esc clears"
-        self._desk.notices.say(keys, LONG_NOTICE_S)
+        self._context.notices.say(keys, LONG_NOTICE_S)
 
 
 def key_label(name: str) -> str:
@@ -7645,7 +7662,9 @@ class WrittenFiles:
 
     def note_call(self, tool: str, arguments: Message, cwd: str) -> None:
         """Records what one of the main agent's tool calls writes."""
-        self._paths.update({folded(path): path for path in written_by_call(tool, arguments, cwd)})
+        self._paths.update(
+            {case_folded(path): path for path in written_by_call(tool, arguments, cwd)}
+        )
         while len(self._paths) > WRITTEN_FILES_LIMIT:
             del self._paths[next(iter(self._paths))]
 
@@ -7653,7 +7672,7 @@ class WrittenFiles:
         """Returns those of the files that this call would change, relative to cwd."""
         import fnmatch  # Few runs need it.
 
-        targets = list(map(folded, written_by_call(tool, arguments, cwd)))
+        targets = list(map(case_folded, written_by_call(tool, arguments, cwd)))
         is_too_long = len(text_in(arguments, "command")) > SCRIPT_LIMIT
         if is_too_long or len(targets) >= WRITTEN_BY_CALL_LIMIT:
             targets = ["*"]  # What we have not read of it may write anything.
@@ -7707,7 +7726,7 @@ EDIT_MODE_NOTE = "The user has switched on edit mode: bash, edit and write work,
 NEVER_READ_ONLY = {"bash", "edit", "write", "powershell", "herdr_process"}
 
 
-class Lane:
+class ChatPolicy:
     """What one side chat may do, and the prompts that tell its model so.
 
     A chat is read-only unless the user switches edit mode on. Each blocked call is a strike, and
@@ -7726,7 +7745,7 @@ class Lane:
         for key in (key for key in PROMPT_KEYS if settings[key]):
             folder = os.path.dirname(settings.origins[key])
             path = os.path.join(folder, os.path.expanduser(settings[key]))
-            with telling(self.problems.append, f"{key} uses the default: "):
+            with showing_refusal(self.problems.append, f"{key} uses the default: "):
                 self._prompts[key] = read_prompt(path)
 
     def learn(self, **facts: object) -> None:
@@ -7801,7 +7820,7 @@ class ToolResult(enum.Enum):
 
     DONE = "✓ {}"
     FAILED = "✗ {} · failed"
-    BLOCKED = "⊘ {} · blocked"  # by the lane
+    BLOCKED = "⊘ {} · blocked"  # by the policy
     DECLINED = "– {} · declined"  # by the user, or by a permission gate of theirs
 
 
@@ -7992,7 +8011,7 @@ class Question:
         no = NO if NO in self.options else ""
         return {"y": YES, "n": no}.get(key.text.lower(), "")
 
-    def take(self, key: Event) -> None:
+    def handle_key(self, key: Event) -> None:
         """Handles a key. Enter, Esc, or a y or an n closes the question."""
         if key.name == "enter":
             self.answer = self.options[self.chosen] if self.options else self.editor.text
@@ -8001,7 +8020,7 @@ class Question:
         if self.answer is not None or key.name == "escape":
             self.is_closed = True
         elif not self.options:
-            self.editor.key(key)
+            self.editor.handle_key(key)
         elif key.name in (*ARROWS, "tab"):
             step = -1 if key.name in ("up", "left") else 1
             self.chosen = (self.chosen + step) % len(self.options)
@@ -8277,10 +8296,10 @@ class ChatBackend:
     keeps_its_fork = False  # So its process can end and start again, and lose nothing.
     interruption: Message = {}  # the line that stops an answer
 
-    def __init__(self, feature: Feature, lane: Lane, log: ChatLog) -> None:
+    def __init__(self, feature: Feature, policy: ChatPolicy, log: ChatLog) -> None:
         self._host = feature.host
         self._feature = feature
-        self._lane = lane
+        self._policy = policy
         self._log = log
         self._path = ""  # of a scratch file for its process
         self.origin: Session | None = None  # once the fork is made
@@ -8328,8 +8347,8 @@ class ChatBackend:
         """The id of the request to which this line is the reply, or None."""
         raise NotImplementedError
 
-    async def _take(self, line: Message) -> None:
-        """Writes to the log, calls _finish at an answer's end, and refuses what the lane does."""
+    async def _handle_line(self, line: Message) -> None:
+        """Writes to the log, calls _finish at an answer's end, and refuses what the policy does."""
         raise NotImplementedError
 
     # ---- The same for all
@@ -8374,7 +8393,7 @@ class ChatBackend:
     def _finish(self, failure: str = "") -> None:
         if self.is_answering:
             self.is_answering = False
-            self.failure = "" if self.is_stopped or self._lane.ends_the_turn else failure
+            self.failure = "" if self.is_stopped or self._policy.ends_the_turn else failure
 
     async def _ask_user(self, question: Question) -> str | None:
         """Asks in the chat. The question lapses with the process, or with its answer."""
@@ -8394,7 +8413,7 @@ class ChatBackend:
 
     async def _listen(self) -> None:
         while (line := await self._link.receive()) is not None:
-            await self._take(line)
+            await self._handle_line(line)
         self._finish(await self._describe_exit())
 
     async def _describe_exit(self) -> str:
@@ -8424,7 +8443,7 @@ class ChatBackend:
 # With a stop_reason that we have never seen there is no GOOD_REASON, so END leads to UNKNOWN.
 
 START_WAIT_S = 30.0  # for an agent, or a run, to start
-RECORD_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
+LOG_WAIT_S = 2.0  # An agent reports the end of a run before it has written the answer down.
 BUSY_POLL_S = 0.25  # between two looks at the log during a run
 
 
@@ -8753,7 +8772,7 @@ class Tracker:
                 receipt.close()
             elif not is_working and (receipt.outcome or now >= busy_at + self._patience_s):
                 receipt.conclude(reading.outcome)
-            is_soon = not is_working or now < began_at + RECORD_WAIT_S
+            is_soon = not is_working or now < began_at + LOG_WAIT_S
             await self._news(reading, POLL_S if is_soon else BUSY_POLL_S)
 
     @property
@@ -8779,7 +8798,7 @@ class Tracker:
         if receipt.has_run:
             return self._log_lag_s
         has_a_sign = receipt.has_arrived or receipt.reason
-        return RECORD_WAIT_S if has_a_sign or receipt.is_a_command else START_WAIT_S
+        return LOG_WAIT_S if has_a_sign or receipt.is_a_command else START_WAIT_S
 
 
 # ==== AnyChat =====================================================================================
@@ -8807,9 +8826,9 @@ class CommandChat(ChatBackend):
     is_an_agent = False
 
     def __init__(
-        self, feature: Feature, lane: Lane, log: ChatLog, mirror: Mirror, session: Session
+        self, feature: Feature, policy: ChatPolicy, log: ChatLog, mirror: Mirror, session: Session
     ):
-        super().__init__(feature, lane, log)
+        super().__init__(feature, policy, log)
         self._mirror = mirror
         self.origin = session
         self._argv = split_command(self._host.settings[CHAT_COMMAND])
@@ -8836,11 +8855,11 @@ class CommandChat(ChatBackend):
         return {}
 
     def _prompt(self, question: str, earlier: Sequence[Turn]) -> str:
-        self._lane.learn(cwd=self._host.environment.get("PWD", ""), model=self.program)
+        self._policy.learn(cwd=self._host.environment.get("PWD", ""), model=self.program)
         has_own_framing = self._host.settings["promptPack.framing"]
         screen = "\n".join(self._mirror.current().texts_with_scrollback()).strip("\n")
         parts = [
-            self._lane.fill("framing") if has_own_framing else SCREEN_FRAMING,
+            self._policy.fill("framing") if has_own_framing else SCREEN_FRAMING,
             f"<screen>\n{screen}\n</screen>",
             recap(earlier),
             f"The user asks:\n{question}\n",
@@ -8870,12 +8889,12 @@ class CommandChat(ChatBackend):
     async def _show_answer(self, process: Process) -> None:
         """Streams the program's output into the chat, until it ends or has printed too much."""
         output = process.stdio
-        cutter = Cutter()
+        splitter = SequenceSplitter()
         size = 0
         while await Until(lambda: output.incoming or output.ended) and output.incoming:
-            data = output.take_all()[: ANSWER_OF_COMMAND_LIMIT + 1 - size]
+            data = output.pop_all()[: ANSWER_OF_COMMAND_LIMIT + 1 - size]
             size += len(data)
-            _, whole, _ = cutter.feed(data)
+            _, whole, _ = splitter.feed(data)
             await self._log.stream(without_sequences(whole.decode(errors="replace")))
             if size > ANSWER_OF_COMMAND_LIMIT:
                 self._end_answer(f"{self.program} printed more than {size >> 20} MB")
@@ -8911,7 +8930,7 @@ class CommandChat(ChatBackend):
 FILES_PER_TURN = 300
 
 
-class RecordFiles:
+class SessionLogs:
     """Reads the new lines of each file in which a prompt may turn up, until one has it."""
 
     def __init__(
@@ -8969,7 +8988,7 @@ class RecordFiles:
             receipt.close()
 
 
-class SharedRecord(NamedTuple):
+class SharedLogs(NamedTuple):
     """Where all agents of one kind keep their logs. Only a prompt's text tells which is whose."""
 
     variables: str  # that can name their folder, separated by spaces; the first that is set counts
@@ -9003,7 +9022,7 @@ def install_script(places: Places, name: str, source: str) -> str:
     """
     data = source.encode()
     name = f"bridge-{zlib.crc32(data):08x}/{name}"
-    path = places.lasting(name)
+    path = places.persistent(name)
     with contextlib.suppress(Refusal):
         if read_file(path) == data:
             return path
@@ -9033,7 +9052,7 @@ class Pty(Protocol):
 class AgentTerminal(NamedTuple):
     """The ways to an agent on a pty."""
 
-    desk: Desk
+    context: InputContext
     keyboard: Keyboard
     display: Display
     signals: Signals
@@ -9049,19 +9068,19 @@ class MainAgent:
 
     idle_message = ""  # of a report of work that does not count as a run
     expand_keys: Sequence[str] = ()  # that show more of a tool's output
-    shared_record: SharedRecord | None = None
+    shared_logs: SharedLogs | None = None
     forks_for_a_chat = False  # A second copy of it answers in our side chat.
     failure_screen = ""  # It finds the reason of a bad ending that the log shows as a good one.
-    log_lag_s = RECORD_WAIT_S  # by which its log can be behind its screen
+    log_lag_s = LOG_WAIT_S  # by which its log can be behind its screen
     own_side_command = ""  # by which it answers a side question itself
     rows_below_editor = 0  # that we have had it show
     deadline: float | None = None  # by which to call read again
 
     def __init__(self, terminal: AgentTerminal) -> None:
-        self._host = terminal.desk.host
+        self._host = terminal.context.host
         self.terminal = terminal
-        self._input = terminal.desk.agent
-        self._sight = terminal.signals.sight
+        self._input = terminal.context.agent
+        self._matcher = terminal.signals.matcher
         by_env = [word.partition("=")[::2] for word in terminal.command.launcher if "=" in word]
         self._environment = {**self._host.environment, **dict(by_env)}
         self._is_remote = terminal.command.program in REMOTE_SHELLS
@@ -9070,7 +9089,7 @@ class MainAgent:
         self.session = Session() if self.forks_for_a_chat else Session(random_name())
         self.aborts = 0  # how many runs have been interrupted so far
         self._last_outcome = ""
-        self._following = Feature("Following a sent prompt", self._host, self.notify)
+        self._tracking = Feature("Following a sent prompt", self._host, self.notify)
         self._receipts: list[Receipt] = []  # that are open
         self._parked: deque[Tracker] = deque(maxlen=PARKED_LIMIT)  # Their work goes on unwatched.
         self._last_run: Receipt | None = None  # while the latest run is that of a sent prompt
@@ -9167,7 +9186,7 @@ class MainAgent:
 
     def keys(self) -> AgentKeys:
         """Returns what keys do to the agent at this moment."""
-        agent = self._sight.agent
+        agent = self._matcher.agent
         keys = AgentKeys(frozenset(agent.stop_keys), frozenset(agent.pass_keys))
         is_known = bool(agent.name)
         keys = keys._replace(
@@ -9178,10 +9197,10 @@ class MainAgent:
 
     def editor_state(self) -> EditorState:
         """Looks at the screen, and returns what the agent's editor holds."""
-        self._sight.look()
-        editor = self._sight.editor
+        self._matcher.read_screen()
+        editor = self._matcher.editor
         # Claude and Codex suggest a prompt in their empty editor, in dim letters.
-        if editor is EditorState.DRAFT and self._sight.before_cursor.strip() in ("❯", "›"):
+        if editor is EditorState.HAS_TEXT and self._matcher.before_cursor.strip() in ("❯", "›"):
             if self.terminal.display.mirror.current().is_dim_past_cursor():
                 return EditorState.EMPTY
         return editor
@@ -9192,9 +9211,9 @@ class MainAgent:
         def is_ready() -> bool:
             shows_editor = self.editor_state() is not EditorState.HIDDEN
             is_listening = shows_editor and self.terminal.display.takes_pastes()
-            return is_listening or not self.latest.is_at_rest
+            return is_listening or not self.latest.is_idle
 
-        if self._sight.agent.name in AGENTS and self._host.now < self._starts_by:
+        if self._matcher.agent.name in AGENTS and self._host.now < self._starts_by:
             await Until(is_ready, self._starts_by - self._host.now)
             self._starts_by = NEVER
 
@@ -9222,9 +9241,9 @@ class MainAgent:
         """Whether its conversation is that one, under a new name."""
         return False
 
-    def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
+    def open_chat(self, feature: Feature, policy: ChatPolicy, log: ChatLog) -> ChatBackend:
         """Returns the back end for a new side chat."""
-        return CommandChat(feature, lane, log, self.terminal.display.mirror, self.session)
+        return CommandChat(feature, policy, log, self.terminal.display.mirror, self.session)
 
     def open_own_chat(self, question: str) -> Job:
         """Types the agent's own command for a side question. The job then presses Enter."""
@@ -9238,7 +9257,7 @@ class MainAgent:
     @property
     def is_known(self) -> bool:
         """Whether we can tell when it would take typed text as a prompt, and not as a command."""
-        return bool(self._sight.agent.name) or self.terminal.signals.has_reported
+        return bool(self._matcher.agent.name) or self.terminal.signals.has_reported
 
     @property
     def is_at_a_shells_prompt(self) -> bool:
@@ -9253,7 +9272,7 @@ class MainAgent:
     def takes_merges(self) -> bool:
         """Whether a merge is sure to reach an agent, and not a shell that has outlived it."""
         is_behind_a_shell = self.terminal.command.is_out_of_reach
-        return self.is_known and bool(self._sight.agent.empty_screen or not is_behind_a_shell)
+        return self.is_known and bool(self._matcher.agent.empty_screen or not is_behind_a_shell)
 
     def refuse_a_dialog(self) -> None:
         """Refuses if text that we typed now would answer a dialog."""
@@ -9262,20 +9281,20 @@ class MainAgent:
         if self.latest.dialog is not Dialog.NONE:
             raise Refusal("a dialog is open; answer it first")
 
-    async def _record(self) -> RecordFiles | None:
+    async def _session_logs(self) -> SessionLogs | None:
         """The files in which a prompt will turn up, if there are any that we can read."""
         import glob  # Few runs need it.
 
-        if self.shared_record is None:
+        if self.shared_logs is None:
             return None
-        variables, default_folder, patterns, entries_of = self.shared_record
+        variables, default_folder, patterns, entries_of = self.shared_logs
         folder = glob.escape(self._own_folder(variables, default_folder))
 
         def find() -> Iterator[str]:
             for pattern in patterns:
                 yield from glob.iglob(os.path.join(folder, pattern))
 
-        return RecordFiles(find, entries_of)
+        return SessionLogs(find, entries_of)
 
     async def begin_prompt(self, text: str) -> Receipt:
         """Types a prompt, and returns its receipt.
@@ -9283,22 +9302,22 @@ class MainAgent:
         It then goes on, whatever becomes of the caller.
         """
         await self.started()
-        self._following.require()
+        self._tracking.require()
         self.refuse_a_dialog()
-        if self._sight.agent.name in AGENTS and not self.terminal.display.takes_pastes():
+        if self._matcher.agent.name in AGENTS and not self.terminal.display.takes_pastes():
             raise Refusal("the agent is not ready for a prompt")
-        if self._sight.agent.name:
-            text = re.sub(BEFORE_A_SHELL_MARK, lambda _: self._sight.agent.text_prefix, text)
-        record = None if self._is_remote else await self._record()
+        if self._matcher.agent.name:
+            text = re.sub(BEFORE_A_SHELL_MARK, lambda _: self._matcher.agent.text_prefix, text)
+        logs = None if self._is_remote else await self._session_logs()
         with contextlib.ExitStack() as claim:
-            if record and self.shared_record:
+            if logs and self.shared_logs:
                 claim.callback(await self._host.places.claim_text(text))
             await self._await_empty_editor()
-            if record:
-                await record.skip_to_their_ends()
-            receipt = Receipt(text, self.latest, can_be_shown=bool(record))
+            if logs:
+                await logs.skip_to_their_ends()
+            receipt = Receipt(text, self.latest, can_be_shown=bool(logs))
             self._type(f"{text} " if re.search(TAKES_THE_ENTER, text) else text)
-            self._following.start(self._see_through(receipt, record, claim.pop_all()))
+            self._tracking.start(self._send_and_track(receipt, logs, claim.pop_all()))
         return receipt
 
     async def submit(self, text: str) -> None:
@@ -9308,7 +9327,7 @@ class MainAgent:
     def _track(self, receipt: Receipt, look: Callable[[], Job]) -> None:
         self._last_run = receipt
         tracker = Tracker(self._host, receipt, lambda: self.latest, look, self.log_lag_s)
-        self._following.start(self._run_tracker(tracker))
+        self._tracking.start(self._run_tracker(tracker))
 
     async def _run_tracker(self, tracker: Tracker) -> None:
         receipt = tracker.receipt
@@ -9326,7 +9345,7 @@ class MainAgent:
         for tracker in [each for each in self._parked if each.receipt is receipt]:
             self._parked.remove(tracker)
             receipt.reopen()
-            task = self._following.start(self._run_tracker(tracker))
+            task = self._tracking.start(self._run_tracker(tracker))
             try:
                 await Until(lambda: receipt.phase not in PARKED_PHASES or receipt.is_closed)
             finally:
@@ -9349,7 +9368,7 @@ class MainAgent:
             return is_free or self.latest.dialog is not Dialog.NONE
 
         await keyboard.until_quiet()
-        await Until(is_decided, RECORD_WAIT_S)
+        await Until(is_decided, LOG_WAIT_S)
         await keyboard.until_quiet()
 
     def _type(self, text: str) -> None:
@@ -9366,7 +9385,7 @@ class MainAgent:
         # Only where we cannot read the screen do typed keys count.
         followed = self.terminal.keyboard.editor
         is_unsure = editor is EditorState.UNKNOWN and followed.shows_history
-        if editor is EditorState.DRAFT or followed.holds_text or is_unsure:
+        if editor is EditorState.HAS_TEXT or followed.holds_text or is_unsure:
             raise Refusal("the agent's input holds a draft; submit it, or clear it with Ctrl+U")
         self._input.paste(text)
         self._input.hold_keys(REPLY_WAIT_S + TAKE_WAIT_S)
@@ -9383,30 +9402,30 @@ class MainAgent:
         finally:
             self._input.hold_keys(ENTER_AFTER_PASTE_S)
 
-    async def _see_through(
-        self, receipt: Receipt, record: RecordFiles | None, claim: contextlib.ExitStack
+    async def _send_and_track(
+        self, receipt: Receipt, logs: SessionLogs | None, claim: contextlib.ExitStack
     ) -> None:
         """Presses Enter, tracks the prompt, and erases it from the editor if it did not go."""
         typed_at = self._host.now
         with claim:
-            with telling(receipt.close):
+            with showing_refusal(receipt.close):
                 await self._press_enter()
-                self._track(receipt, functools.partial(self._look, receipt, record, self._host.now))
+                self._track(receipt, functools.partial(self._look, receipt, logs, self._host.now))
             await Until(lambda: receipt.has_arrived or receipt.is_closed)
         await Until(lambda: receipt.is_closed)
         if receipt.outcome != "done" and receipt.phase not in PARKED_PHASES:
             await self._erase(receipt.text, typed_at)
 
-    async def _look(self, receipt: Receipt, record: RecordFiles | None, entered_at: float) -> bool:
+    async def _look(self, receipt: Receipt, logs: SessionLogs | None, entered_at: float) -> bool:
         """Reads the log into the receipt. Returns whether the prompt still lies in the editor."""
-        if record:
-            await record.read_into(receipt)
+        if logs:
+            await logs.read_into(receipt)
         if self.failure_screen and receipt.phase is Phase.DONE and not self.latest.is_in_turn:
             await self._look_for_failure(receipt)
         if receipt.phase is not Phase.TYPED or receipt.is_closed:
             return False
-        if self.editor_state() is not EditorState.DRAFT:
-            is_late = self._host.now >= entered_at + RECORD_WAIT_S
+        if self.editor_state() is not EditorState.HAS_TEXT:
+            is_late = self._host.now >= entered_at + LOG_WAIT_S
             if not receipt.can_be_shown or (receipt.is_behind_a_run and is_late):
                 receipt.note_unconfirmed()
             return False
@@ -9424,14 +9443,14 @@ class MainAgent:
         await pause(SCREEN_QUIET_S)
         while self._host.now < min(give_up, self._input.drawn_at + SCREEN_QUIET_S):
             await pause(POLL_S)
-        self._sight.look()
-        if failure := re.search(self.failure_screen, self._sight.text, re.MULTILINE):
+        self._matcher.read_screen()
+        if failure := re.search(self.failure_screen, self._matcher.text, re.MULTILINE):
             receipt.add(Entry(Step.ERROR, one_line(failure[1]).lstrip("└ ")))
 
     async def _erase(self, text: str, typed_at: float) -> None:
         """Erases a prompt that did not go. Left in the editor, it would spoil the next."""
         await Until(lambda: self.latest.dialog in (Dialog.NONE, Dialog.DEFERRED))
-        is_left = self.editor_state() is EditorState.DRAFT and not self._receipts
+        is_left = self.editor_state() is EditorState.HAS_TEXT and not self._receipts
         user_has_typed = self.terminal.keyboard.editor.latest.at >= typed_at
         if is_left and not user_has_typed:
             rows = text.count("\n") + len(text) // self.terminal.display.geometry.agent.columns
@@ -9461,7 +9480,7 @@ class MainAgent:
         names = self._input.keys.interrupt
         if names == ("escape",):  # At a menu, or in vim's insert mode, the first only closes that.
             names *= 2
-        if last_resort := self._sight.agent.last_resort_key:
+        if last_resort := self._matcher.agent.last_resort_key:
             names += (last_resort,)
         if self.latest.dialog.has_the_keys:
             self._input.outbox.add(ESC)
@@ -9476,13 +9495,13 @@ class MainAgent:
         """Returns the last run's answer, or None where no log tells it."""
         run = self._last_run
         if run and not self.latest.running:
-            await Until(lambda: run.is_closed, RECORD_WAIT_S)
+            await Until(lambda: run.is_closed, LOG_WAIT_S)
         is_logged = run and run.can_be_shown and run.is_closed and run.outcome
         return run.answer if run and is_logged else None
 
     def notify(self, text: Notice) -> None:
         """Tells the user something, in the bottom row unless the agent has a better place."""
-        self.terminal.desk.notices.say(text, 2 * NOTICE_S)
+        self.terminal.context.notices.say(text, 2 * NOTICE_S)
 
     def repaint(self) -> None:
         """Asks the agent to draw its whole screen again."""
@@ -9582,9 +9601,9 @@ class CodexMainRun:
     run, and the runs that it counts there are not the main thread's.
     """
 
-    def __init__(self, clock: Host, sight: Sight) -> None:
+    def __init__(self, clock: Host, matcher: ScreenMatcher) -> None:
         self._clock = clock
-        self._sight = sight
+        self._matcher = matcher
         self.reading = Reading()
         self._side_runs = 0
         self._grace_until = NEVER
@@ -9595,10 +9614,10 @@ class CodexMainRun:
 
     def update(self, shown: Reading, log_has_an_end: bool) -> None:
         """Works out the main run's state. shown is that of whichever thread is on the screen."""
-        sight = self._sight
+        matcher = self._matcher
         last = self.reading
-        has_cursor = sight.matches(CODEX_CURSOR_IN_SIDE_VIEW, sight.before_cursor)
-        is_in_side_chat = has_cursor or sight.shows(CODEX_SIDE_VIEW)
+        has_cursor = matcher.matches(CODEX_CURSOR_IN_SIDE_VIEW, matcher.before_cursor)
+        is_in_side_chat = has_cursor or matcher.shows(CODEX_SIDE_VIEW)
         # The report of a switch comes before its drawing, so an end gets a moment to prove real.
         seems_to_end = last.running and not shown.running and not is_in_side_chat
         if not seems_to_end:
@@ -9610,7 +9629,7 @@ class CodexMainRun:
             self._side_runs = shown.runs - last.runs
         self.reading = shown._replace(runs=shown.runs - self._side_runs)
         if is_in_side_chat or is_in_grace:
-            has_ended_beside = is_in_side_chat and sight.shows(CODEX_MAIN_RUN_ENDED)
+            has_ended_beside = is_in_side_chat and matcher.shows(CODEX_MAIN_RUN_ENDED)
             goes_on = last.running and not has_ended_beside
             self.reading = self.reading._replace(
                 source=last.source if goes_on else shown.source,
@@ -9624,13 +9643,13 @@ class CodexMainRun:
 class CodexAgent(MainAgent):
     """Codex on its pty, with its own side chat and its subagents."""
 
-    shared_record = SharedRecord("CODEX_HOME", "~/.codex", [CODEX_ROLLOUTS], codex_entries)
+    shared_logs = SharedLogs("CODEX_HOME", "~/.codex", [CODEX_ROLLOUTS], codex_entries)
     failure_screen = CODEX_HOOKS_HALT
     own_side_command = "/side"
 
     def __init__(self, terminal: AgentTerminal) -> None:
         super().__init__(terminal)
-        self._main_run = CodexMainRun(self._host, self._sight)
+        self._main_run = CodexMainRun(self._host, self._matcher)
         self._rollouts: dict[str, SubagentRollout] = {}  # by path
         self._pids: set[int] = set()  # of Codex, behind its launcher
         self._has_working_subagent = False
@@ -9651,7 +9670,7 @@ class CodexAgent(MainAgent):
             return reading
         # Ctrl+C would quit Codex, and cut the subagent off.
         reading = reading._replace(source="file", running=True, outcome="", runs=0)
-        return reading._replace(prompt_is_free=True, is_in_background=True, menu=self._sight.menu)
+        return reading._replace(prompt_is_free=True, is_in_background=True, menu=self._matcher.menu)
 
     async def _rollout(self, path: str) -> SubagentRollout:
         rollout = self._rollouts.setdefault(path, SubagentRollout(path))
@@ -9670,14 +9689,14 @@ class CodexAgent(MainAgent):
         rollouts = [await self._rollout(path) for path in paths]
         self._has_working_subagent = any(rollout.is_working for rollout in rollouts)
 
-    async def _look(self, receipt: Receipt, record: RecordFiles | None, entered_at: float) -> bool:
-        is_in_the_editor = await super()._look(receipt, record, entered_at)
+    async def _look(self, receipt: Receipt, logs: SessionLogs | None, entered_at: float) -> bool:
+        is_in_the_editor = await super()._look(receipt, logs, entered_at)
         for thread in receipt.running_tasks:
             await self._look_at_subagent(receipt, thread)
         # A hook's refusal is in no log, so its reason comes from the screen.
         if receipt.has_run and not (receipt.has_arrived or self.latest.running):
-            self._sight.look()
-            if refusal := re.search(CODEX_HOOKS_REFUSAL, self._sight.text):
+            self._matcher.read_screen()
+            if refusal := re.search(CODEX_HOOKS_REFUSAL, self._matcher.text):
                 reason = one_line(refusal[1]).lstrip("└ ")
                 receipt.add(Entry(Step.REFUSAL, reason or "no reason given"))
         return is_in_the_editor
@@ -9760,26 +9779,30 @@ def gemini_entries(line: Message) -> Iterator[Entry]:
 class GeminiAgent(MainAgent):
     """Gemini CLI on its pty."""
 
-    shared_record = SharedRecord("GEMINI_CLI_HOME", "~", GEMINI_TRANSCRIPTS, gemini_entries)
+    shared_logs = SharedLogs("GEMINI_CLI_HOME", "~", GEMINI_TRANSCRIPTS, gemini_entries)
 
     def keys(self) -> AgentKeys:
         keys = super().keys()
-        return keys.also_looking("tab") if self._sight.shows(GEMINI_SHELL_WANTS_KEYS) else keys
+        return keys.also_looking("tab") if self._matcher.shows(GEMINI_SHELL_WANTS_KEYS) else keys
 
     def _amend(self, reading: Reading) -> Reading:
         """Adds the dialogs that its title omits, and reads the screen where the title is off."""
-        sight = self._sight
+        matcher = self._matcher
         signals = self.terminal.signals
         has_title = reading.running or signals.title.text.startswith("◇")
         if signals.shell.has_shell:
             return reading
-        if sight.shows(GEMINI_UNTITLED_DIALOG):
+        if matcher.shows(GEMINI_UNTITLED_DIALOG):
             reading = Reading("screen", True, Dialog.ASKED, pattern="Gemini's untitled dialog")
-        elif not has_title and sight.is_blocked and sight.shows(GEMINI_OPTIONS):
+        elif not has_title and matcher.is_blocked and matcher.shows(GEMINI_OPTIONS):
             reading = Reading("screen", True, Dialog.ASKED, pattern="Gemini's options")
-        elif not has_title and sight.shows(GEMINI_SPINNER, GEMINI_FOOTER_ROWS):
-            reading = Reading("screen", True, menu=sight.menu, pattern="Gemini's spinner")
-        if reading.running and reading.dialog is Dialog.NONE and sight.shows(GEMINI_SHELL_HAS_KEYS):
+        elif not has_title and matcher.shows(GEMINI_SPINNER, GEMINI_FOOTER_ROWS):
+            reading = Reading("screen", True, menu=matcher.menu, pattern="Gemini's spinner")
+        if (
+            reading.running
+            and reading.dialog is Dialog.NONE
+            and matcher.shows(GEMINI_SHELL_HAS_KEYS)
+        ):
             reading = reading._replace(dialog=Dialog.OPENED)
         return reading
 
@@ -9835,7 +9858,7 @@ def copilot_entries(line: Message) -> Iterator[Entry]:
 class CopilotAgent(MainAgent):
     """GitHub Copilot CLI on its pty."""
 
-    shared_record = SharedRecord(
+    shared_logs = SharedLogs(
         "COPILOT_HOME", "~/.copilot", ["session-state/*/events.jsonl"], copilot_entries
     )
     own_side_command = "/btw"
@@ -9866,10 +9889,12 @@ class CopilotAgent(MainAgent):
     def _amend(self, reading: Reading) -> Reading:
         title = self.terminal.signals.title.text
         # A server in a background shell would otherwise hold the lock for good.
-        has_only_shells = COPILOT_SHELLS_ONLY in title or self._sight.shows(COPILOT_SHELLS_ONLY, 1)
+        has_only_shells = COPILOT_SHELLS_ONLY in title or self._matcher.shows(
+            COPILOT_SHELLS_ONLY, 1
+        )
         if reading.running or has_only_shells or not self._is_working:
             return reading
-        return Reading("file", True, menu=self._sight.menu)
+        return Reading("file", True, menu=self._matcher.menu)
 
 
 # ==== Qwen ========================================================================================
@@ -9923,7 +9948,7 @@ def qwen_entries(line: Message) -> Iterator[Entry]:
 class QwenAgent(MainAgent):
     """Qwen Code on its pty."""
 
-    shared_record = SharedRecord(
+    shared_logs = SharedLogs(
         "QWEN_RUNTIME_DIR QWEN_HOME", "~/.qwen", ["projects/*/chats/*.jsonl"], qwen_entries
     )
     failure_screen = QWEN_CUT_ANSWER
@@ -9973,7 +9998,7 @@ def kimi_entries(line: Message) -> Iterator[Entry]:
 class KimiAgent(MainAgent):
     """Kimi Code on its pty."""
 
-    shared_record = SharedRecord(
+    shared_logs = SharedLogs(
         "KIMI_CODE_HOME", "~/.kimi-code", ["sessions/*/*/agents/main/wire.jsonl"], kimi_entries
     )
     own_side_command = "/btw"
@@ -10139,13 +10164,13 @@ class OpencodeAgent(MainAgent):
             while (message := await link.receive()) is not None:
                 self._reports += 1
                 if message.get("type") == "view":
-                    self._take_view(from_message(OpencodeView, message))
+                    self._handle_view(from_message(OpencodeView, message))
                 else:
-                    self._take_message(message)
+                    self._handle_message(message)
         finally:
             self._view = None
 
-    def _take_view(self, view: OpencodeView) -> None:
+    def _handle_view(self, view: OpencodeView) -> None:
         before = self._view or OpencodeView()
         self._view = view
         if before.status == "idle" and view.status != "idle":
@@ -10153,7 +10178,7 @@ class OpencodeAgent(MainAgent):
         if before.root and not view.root:
             self._relay(Entry(Step.COMMAND, "new"), Entry(Step.COMMAND, "clear"))
 
-    def _take_message(self, message: Message) -> None:
+    def _handle_message(self, message: Message) -> None:
         """Turns one of opencode's messages into entries for the open receipts."""
         created_ms = object_in(message, "time").get("created")
         at = timestamp(created_ms / 1000) if isinstance(created_ms, int) else ""
@@ -10181,9 +10206,9 @@ class OpencodeAgent(MainAgent):
         self._endings[text_in(message, "root")] = ending
         self._relay(*(entry._replace(at=at) for entry in ending))
 
-    async def _record(self) -> RecordFiles | None:
-        """The plugin relays the record, so there is no file to read."""
-        return RecordFiles(list, opencode_ending) if self._view else None
+    async def _session_logs(self) -> SessionLogs | None:
+        """The plugin relays the session log, so there is no file to read."""
+        return SessionLogs(list, opencode_ending) if self._view else None
 
     def _amend(self, reading: Reading) -> Reading:
         """Returns the plugin's view of the state.
@@ -10222,11 +10247,11 @@ class OpencodeAgent(MainAgent):
             return EditorState.HIDDEN if is_starting else super().editor_state()
         if not self._view.has_editor:
             return EditorState.HIDDEN
-        return EditorState.DRAFT if self._view.draft else EditorState.EMPTY
+        return EditorState.HAS_TEXT if self._view.draft else EditorState.EMPTY
 
     def _type(self, text: str) -> None:
-        self._sight.look()
-        is_shell = self._view.is_shell if self._view else self._sight.shows(OPENCODE_SHELL_MODE)
+        self._matcher.read_screen()
+        is_shell = self._view.is_shell if self._view else self._matcher.shows(OPENCODE_SHELL_MODE)
         if is_shell:
             raise Refusal("the agent is in shell mode, which would run the prompt; leave it first")
         super()._type(text)
@@ -10236,7 +10261,7 @@ class OpencodeAgent(MainAgent):
         await super()._press_enter()
         if re.fullmatch(r"/\S+", self._typed):
             # The caller must follow the prompt meanwhile, since a built-in command acts at once.
-            self._following.start(self._enter_completed_name())
+            self._tracking.start(self._enter_completed_name())
 
     async def _enter_completed_name(self) -> None:
         """For a command of the user's own, the first Enter only completes the name."""
@@ -10244,7 +10269,7 @@ class OpencodeAgent(MainAgent):
         def draft() -> str:
             return self._view.draft if self._view else ""
 
-        await Until(lambda: draft() != self._typed, RECORD_WAIT_S)
+        await Until(lambda: draft() != self._typed, LOG_WAIT_S)
         if draft() == f"{self._typed} ":
             with contextlib.suppress(Refusal):  # The receipt will say that it was not taken.
                 await super()._press_enter()
@@ -10365,7 +10390,7 @@ class Excerpt:
         self.settled_at = ""  # when its last run ended, once that has been written to the end
         self._turns_up_to = {leaf: 0}  # each line, by its id
 
-    def take(self, entry: Message, end: int) -> None:
+    def add(self, entry: Message, end: int) -> None:
         """Adds one line of the transcript, which ends at this offset."""
         self.end = end
         said = list(claude_turns(entry))
@@ -10751,8 +10776,10 @@ class ClaudeChat(ChatBackend):
     program = "Claude"
     interruption = {"type": "control_request", "request_id": "", "request": CLAUDE_INTERRUPT}
 
-    def __init__(self, feature: Feature, lane: Lane, log: ChatLog, main: ClaudeAgent) -> None:
-        super().__init__(feature, lane, log)
+    def __init__(
+        self, feature: Feature, policy: ChatPolicy, log: ChatLog, main: ClaudeAgent
+    ) -> None:
+        super().__init__(feature, policy, log)
         self._main = main
         self._command = main.terminal.command
         self._cwd = ""
@@ -10815,7 +10842,7 @@ class ClaudeChat(ChatBackend):
         if self._log.with_history and self._seen.end:
             self._fork_end = self._fork_end or self._seen.end
             argv += ["--resume", self.origin.id, "--fork-session"]
-        # With attachments, an @path in a question would read that file past the lane.
+        # With attachments, an @path in a question would read that file past the policy.
         environment = {**self._host.environment, "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
         environment.pop("CLAUDE_CODE_RESUME_INTERRUPTED_TURN", None)
         self._has_started = False
@@ -10872,15 +10899,15 @@ class ClaudeChat(ChatBackend):
             news = await self._main.excerpt(self.origin, self._seen)
         if news.model not in ("", self._main_model):
             if self._main_model and not self._chosen_model:
-                with telling(self._log.complain, "The chat keeps its model: "):
+                with showing_refusal(self._log.complain, "The chat keeps its model: "):
                     await self._control("set_model", model=news.model)
             self._main_model = news.model
-        self._lane.learn(cwd=self._cwd, model=self.model)
-        framing = self._lane.fill("framing") if with_history else ""
+        self._policy.learn(cwd=self._cwd, model=self.model)
+        framing = self._policy.fill("framing") if with_history else ""
         parts = [framing, recap(earlier)] if self._is_fresh else []
         if with_history:
             parts.append(catch_up(news.turns, news.is_complete))
-        parts += [self._lane.reminder(), f"The user asks:\n{question}"]
+        parts += [self._policy.reminder(), f"The user asks:\n{question}"]
         if not self._link.alive:  # It can have died while a hook ran.
             raise Refusal(await self._describe_exit())
         self._seen = news
@@ -10916,7 +10943,7 @@ class ClaudeChat(ChatBackend):
         if not (self.origin and self._fork_end):
             return {}
         excerpt = await self._main.excerpt(self.origin, Excerpt(), self._fork_end)
-        framing = Turn("user", self._lane.fill("framing"))
+        framing = Turn("user", self._policy.fill("framing"))
         return {"Fork context": excerpt.turns, "Framing": [framing]}
 
     # ---- The side Claude's lines
@@ -10924,7 +10951,7 @@ class ClaudeChat(ChatBackend):
     def _answered(self, line: Message) -> object:
         return object_in(line, "response").get("request_id")
 
-    async def _take(self, line: Message) -> None:
+    async def _handle_line(self, line: Message) -> None:
         kind = line.get("type")
         delta = object_in(object_in(line, "event"), "delta")
         if delta.get("type") == "text_delta":
@@ -10934,7 +10961,7 @@ class ClaudeChat(ChatBackend):
         elif kind in ("assistant", "user") and self.is_answering:
             is_answer = kind == "assistant" and not line.get("error")
             for block in list_in(object_in(line, "message"), "content", dict):
-                await self._take_block(block, is_answer)
+                await self._handle_block(block, is_answer)
         elif kind == "control_request":
             self._feature.start(self._serve(self._link, line))
         elif kind == "system" and line.get("subtype") == "init":
@@ -10946,7 +10973,7 @@ class ClaudeChat(ChatBackend):
             failure = reason or "The model failed"
             self._finish(failure if line.get("is_error") else "")
 
-    async def _take_block(self, block: Message, is_answer: bool) -> None:
+    async def _handle_block(self, block: Message, is_answer: bool) -> None:
         if block.get("type") == "text" and is_answer:
             await self._log.end_message(text_in(block, "text"))
         elif block.get("type") == "tool_use":
@@ -10971,11 +10998,11 @@ class ClaudeChat(ChatBackend):
         if tool == "ToolSearch":  # It only describes tools, and Grep and Glob come that way.
             return {"behavior": "allow"}
         # A name on the allowlist admits an MCP tool, and never one of Claude's own.
-        is_listed = tool.startswith("mcp__") and self._lane.is_allowlisted(tool)
+        is_listed = tool.startswith("mcp__") and self._policy.is_allowlisted(tool)
         if not (self._gates and (is_listed or (tool in CLAUDE_READING_TOOLS and self._can_read))):
             self._refused[call] = ToolResult.BLOCKED
-            reason = self._lane.block(tool)
-            return {"behavior": "deny", "message": reason, "interrupt": self._lane.ends_the_turn}
+            reason = self._policy.block(tool)
+            return {"behavior": "deny", "message": reason, "interrupt": self._policy.ends_the_turn}
         try:
             arguments = await self._pass_gates(self._gates, tool, request)
         except Refusal as refusal:
@@ -11025,11 +11052,11 @@ class ClaudeAgent(MainAgent):
 
     def _amend(self, reading: Reading) -> Reading:
         if reading.source != "status" and not self.terminal.signals.shell.has_shell:
-            if self._sight.shows(CLAUDE_DIALOG):
+            if self._matcher.shows(CLAUDE_DIALOG):
                 reading = Reading("screen", True, Dialog.ASKED, pattern="Claude's dialog")
             elif not reading.running:
                 reading = self._reading_from_file() or reading
-        is_free = reading.running and self._sight.shows(CLAUDE_FREE_PROMPT)
+        is_free = reading.running and self._matcher.shows(CLAUDE_FREE_PROMPT)
         return reading._replace(prompt_is_free=is_free, is_in_background=is_free)
 
     def _reading_from_file(self) -> Reading | None:
@@ -11039,7 +11066,7 @@ class ClaudeAgent(MainAgent):
         """
         status = self._process_file.get("status")
         if status == "busy":
-            return Reading("file", True, menu=self._sight.menu)
+            return Reading("file", True, menu=self._matcher.menu)
         if status != "waiting":
             return None
         if self._process_file.get("waitingFor") != "dialog open":
@@ -11052,15 +11079,17 @@ class ClaudeAgent(MainAgent):
             self._process_file = {}
         elif not is_alive(self._claudes_pid):
             self._process_file = {}
-        elif record := self._registration(self._claudes_pid):  # It may be half written.
-            self._process_file = record
+        elif registration := self._registration(self._claudes_pid):  # It may be half written.
+            self._process_file = registration
 
     def editor_state(self) -> EditorState:
         editor = super().editor_state()
         # Over ssh, a row that begins with $ could be a shell's.
-        plain = self.terminal.command.launcher and re.search(CLAUDE_PLAIN_EDITOR, self._sight.text)
+        plain = self.terminal.command.launcher and re.search(
+            CLAUDE_PLAIN_EDITOR, self._matcher.text
+        )
         if editor is EditorState.HIDDEN and plain:
-            return EditorState.DRAFT if plain[1] else EditorState.EMPTY
+            return EditorState.HAS_TEXT if plain[1] else EditorState.EMPTY
         return editor
 
     def _live_registration(self) -> Message:
@@ -11068,21 +11097,23 @@ class ClaudeAgent(MainAgent):
 
         Left, in an empty editor, moves the conversation to a process in the background.
         """
-        record = self._registration(self._claudes_pid)
-        if job := record.get("parkedJobId"):
+        registration = self._registration(self._claudes_pid)
+        if job := registration.get("parkedJobId"):
             others = (optional_document(self._sessions, name) for name in names_in(self._sessions))
             return next((other for other in others if other.get("jobId") == job), {})
-        return record
+        return registration
 
     def _registration(self, pid: int) -> Message:
         """Returns what the Claude with this pid has written about itself, if that is valid."""
-        record = optional_document(self._sessions, f"{pid}.json")
+        registration = optional_document(self._sessions, f"{pid}.json")
         # A Claude that was killed leaves its file, and its pid may have come round again.
-        started_ms = record.get("startedAt")
+        started_ms = registration.get("startedAt")
         is_ours = isinstance(started_ms, int) and started_ms / 1000 > self._started_after
-        has_id = re.fullmatch(r"[\w-]+", text_in(record, "sessionId"))
-        is_interactive = record.get("entrypoint") != "sdk-cli" and record.get("kind") != "bg"
-        return record if is_ours and has_id and is_interactive else {}
+        has_id = re.fullmatch(r"[\w-]+", text_in(registration, "sessionId"))
+        is_interactive = (
+            registration.get("entrypoint") != "sdk-cli" and registration.get("kind") != "bg"
+        )
+        return registration if is_ours and has_id and is_interactive else {}
 
     async def conversation(self) -> Session:
         pids = [self.terminal.pty.pid]
@@ -11090,12 +11121,12 @@ class ClaudeAgent(MainAgent):
             family = with_descendants(pids, await process_table(self._host))
             pids = list(filter(self._registration, family))
         self._claudes_pid = pids[0] if len(pids) == 1 else -1
-        record = self._live_registration()
-        if not text_in(record, "sessionId"):
+        registration = self._live_registration()
+        if not text_in(registration, "sessionId"):
             cause = "several Claudes run here" if len(pids) > 1 else "Claude has not named it"
             raise Refusal(f"the conversation cannot be told for certain: {cause}")
-        self.session = Session(record["sessionId"])
-        self.cwd = text_in(record, "cwd")
+        self.session = Session(registration["sessionId"])
+        self.cwd = text_in(registration, "cwd")
         return self.session
 
     def _latest_session(self) -> Session:
@@ -11104,8 +11135,8 @@ class ClaudeAgent(MainAgent):
 
     def continues(self, session: Session) -> bool:
         """Whether the conversation is that one, renamed as it moved to the background."""
-        record = self._registration(self._claudes_pid)
-        return bool(record.get("parkedJobId")) and session.id == record["sessionId"]
+        registration = self._registration(self._claudes_pid)
+        return bool(registration.get("parkedJobId")) and session.id == registration["sessionId"]
 
     def look_up_session(self) -> None:
         self.session = self._latest_session()
@@ -11153,10 +11184,10 @@ class ClaudeAgent(MainAgent):
             is_complete = start == after.end
             excerpt = Excerpt(start, after.leaf if is_complete else "", is_complete)
             async for entry, position in read_objects(file, start, end or size):
-                excerpt.take(entry, position)
+                excerpt.add(entry, position)
         return excerpt
 
-    async def _record(self) -> RecordFiles | None:
+    async def _session_logs(self) -> SessionLogs | None:
         if self._is_remote or not self.is_saved(self.session):
             return None
 
@@ -11167,7 +11198,7 @@ class ClaudeAgent(MainAgent):
             await pause(wait_s)
             with contextlib.suppress(Refusal):
                 await self.conversation()
-                return RecordFiles(find, claude_entries)
+                return SessionLogs(find, claude_entries)
         return None
 
     async def last_answer(self) -> str | None:
@@ -11175,23 +11206,23 @@ class ClaudeAgent(MainAgent):
 
         That is written late, so this waits for the run's last line.
         """
-        if not await self._record():
+        if not await self._session_logs():
             return None
-        give_up = self._host.now + RECORD_WAIT_S
-        age_s = self._host.now - self.terminal.desk.lock.run_began_at + REPORT_LAG_S
+        give_up = self._host.now + LOG_WAIT_S
+        age_s = self._host.now - self.terminal.context.lock.run_began_at + REPORT_LAG_S
         began_at = timestamp(max(0.0, time.time() - age_s))
         excerpt = await self.excerpt(self.session, Excerpt())
-        while excerpt.settled_at < began_at and self.latest.is_at_rest and self._host.now < give_up:
+        while excerpt.settled_at < began_at and self.latest.is_idle and self._host.now < give_up:
             await pause(POLL_S)
             excerpt = await self.excerpt(self.session, Excerpt())
-        if not excerpt.end and self.terminal.desk.lock.runs:
+        if not excerpt.end and self.terminal.context.lock.runs:
             return None
         # The answer is what the assistant said after the last prompt or tool call.
         said = itertools.takewhile(lambda turn: turn.role == "assistant", reversed(excerpt.turns))
         return "\n\n".join(reversed([turn.text for turn in said]))
 
-    def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
-        return ClaudeChat(feature, lane, log, self)
+    def open_chat(self, feature: Feature, policy: ChatPolicy, log: ChatLog) -> ChatBackend:
+        return ClaudeChat(feature, policy, log, self)
 
 
 # ==== Bridge ======================================================================================
@@ -11618,7 +11649,7 @@ PI_SHARED_SWITCHES = set(
     "--no-extensions -ne --no-mcp --no-skills -ns --no-prompt-templates -np --no-themes"
     " --no-context-files -nc --offline".split()
 )
-# A Pi in a pane takes these too. In the side chat they would hide peek_main, so the lane serves.
+# A Pi in a pane takes these too. In the side chat they would hide peek_main, so the policy serves.
 PI_ACCESS_VALUES = {"--tools", "-t"}
 PI_ACCESS_SWITCHES = {"--no-tools", "-nt", "--no-builtin-tools", "-nbt"}
 PI_OWN_VALUES = set(
@@ -11834,7 +11865,7 @@ class PiRun:
             elif not is_active and (cause, label) in self._causes:
                 self._causes.remove((cause, label))
 
-    def follow(self, name: str, event: Message) -> None:
+    def handle_event(self, name: str, event: Message) -> None:
         """Applies one of Pi's events."""
         self._reports += 1
         if name == "agent_start":
@@ -12044,7 +12075,7 @@ class Pi:
         self._duties: dict[str, Callable[[], Until]] = {}
         self._sides: dict[str, Server] = {}
         self.written = WrittenFiles()
-        self._noting_writes = Turnstile()
+        self._noting_writes = Mutex()
         self.session = Session()
         self.cwd = ""
         self.model = ""
@@ -12115,7 +12146,7 @@ class Pi:
         link.reply(hello)
         self.is_ready = self.calls.link is link
         while (message := await link.receive()) is not None:
-            self._take(link, message)
+            self._handle_message(link, message)
             hear(message)
 
     def _warn(self, commands: list[Message]) -> None:
@@ -12133,14 +12164,14 @@ class Pi:
         if problems := [f"inputlock: {problem}" for problem in self._settings.problems]:
             self.calls.notify("\n".join(problems), "warning")
 
-    def _take(self, link: Link, message: Message) -> None:
+    def _handle_message(self, link: Link, message: Message) -> None:
         """Handles one message of the bridge in the main Pi."""
         kind = message.get("type")
         name = text_in(message, "name")
         if editor := object_in(message, "editor"):
             self.editor = from_message(EditorView, editor)
         if kind == "event":
-            self._take_event(name, message)
+            self._handle_event(name, message)
         elif kind == "bus" and isinstance(message.get("active"), bool):
             self.run.note_cause(self._settings["blocked.events"], name, name, message["active"])
         elif kind == "command" and (command := self.commands.named(name, TypedIn.EDITOR)):
@@ -12156,10 +12187,10 @@ class Pi:
             self._feature.start(self._pause_between_turns(link, message))
         elif kind == "goodbye":
             self.has_said_goodbye = True
-            self._feature.start(self._take_leave(link, message))
+            self._feature.start(self._handle_goodbye(link, message))
 
-    def _take_event(self, name: str, event: Message) -> None:
-        self.run.follow(name, event)
+    def _handle_event(self, name: str, event: Message) -> None:
+        self.run.handle_event(name, event)
         tool = text_in(event, "toolName")
         if name == "tool_execution_start":
             self._feature.start(self._note_writes(tool, object_in(event, "input")))
@@ -12188,7 +12219,7 @@ class Pi:
             self.is_between_turns = False
         link.reply(turn)
 
-    async def _take_leave(self, link: Link, goodbye: Message) -> None:
+    async def _handle_goodbye(self, link: Link, goodbye: Message) -> None:
         with contextlib.suppress(Refusal):  # A cleaner may have removed it, and Pi loads it again.
             install_bridge(self._feature.host.places)
         if goodbye.get("reason") != "reload":
@@ -12256,20 +12287,20 @@ class Fork(NamedTuple):
     last: str  # the last entry before the side chat's own
 
 
-async def write_fork(pi: Pi, path: str, lane: Lane, with_history: bool) -> Fork:
+async def write_fork(pi: Pi, path: str, policy: ChatPolicy, with_history: bool) -> Fork:
     """Has Pi copy its conversation to a file, and appends the side chat's framing to that."""
     origin = pi.session
     remove_file(path)  # An earlier try may have left it.
     reply = await pi.calls.get("own.fork", path, with_history)
     setup = from_message(PiSetup, reply)
-    lane.learn(cwd=pi.cwd, model=setup.model.partition("/")[2])
+    policy.learn(cwd=pi.cwd, model=setup.model.partition("/")[2])
     tail = list_in(reply, "tail", dict)
     messages = [object_in(entry, "message") for entry in tail]
     for call in itertools.chain.from_iterable(map(tool_calls, messages)):
         pi.written.note_call(text_in(call, "name"), object_in(call, "arguments"), pi.cwd)
     added = stand_in_results(tail)
     if any(messages):
-        framing = hidden_message("btw-framing", lane.fill("framing"))
+        framing = hidden_message("btw-framing", policy.fill("framing"))
         added.append({"type": "custom_message", **framing})
     leaf = text_in(tail[-1], "id") if tail else ""
     last = leaf
@@ -12291,14 +12322,14 @@ def as_started(extension: Message, main: PiSetup) -> Message:
     return {**extension, "tools": tools, "hooks": hooks}
 
 
-def serves_the_chat(extension: Message, lane: Lane) -> bool:
+def serves_the_chat(extension: Message, policy: ChatPolicy) -> bool:
     """Whether an extension gives the chat a provider, a gate, a filter or a tool that it may use.
 
     Only those get session_start, at which any other could begin work of its own.
     """
     hooks = extension["hooks"]
     tools = extension["tools"]
-    is_usable = any(tool in PI_TOOLS or lane.is_allowlisted(tool) for tool in tools)
+    is_usable = any(tool in PI_TOOLS or policy.is_allowlisted(tool) for tool in tools)
     # Beside tools that the chat cannot use, such hooks are there for those tools.
     is_a_filter = not tools and any(hook in FILTER_HOOKS for hook in hooks)
     # This hook may blank secrets out. pi-subagents has it only to follow its own jobs.
@@ -12315,8 +12346,8 @@ class PiChat(ChatBackend):
     keeps_its_fork = True
     interruption = {"type": "abort"}
 
-    def __init__(self, feature: Feature, lane: Lane, log: ChatLog, main: Pi) -> None:
-        super().__init__(feature, lane, log)
+    def __init__(self, feature: Feature, policy: ChatPolicy, log: ChatLog, main: Pi) -> None:
+        super().__init__(feature, policy, log)
         self._main = main
         self._role = f"side-{random_name()}"
         self._path = self._host.places.scratch(".jsonl")
@@ -12348,7 +12379,7 @@ class PiChat(ChatBackend):
     async def start(self) -> None:
         if self.origin is None:
             with_history = self._log.with_history
-            self._fork = await write_fork(self._main, self._path, self._lane, with_history)
+            self._fork = await write_fork(self._main, self._path, self._policy, with_history)
             self._file = open_file(self._path)
             self.origin = self._fork.origin
             self._caught_up_to = self._fork.leaf
@@ -12390,7 +12421,7 @@ class PiChat(ChatBackend):
         setup = await self._main.calls.setup() if self._main.alive else self._fork.setup
         self._main_tools = setup.tools
         await self._command("get_state")  # Pi answers once its extensions have added their tools.
-        await self._follow_model(setup)
+        await self._sync_model(setup)
         # The main Pi's tools come first and in its order, so that the provider's cache can hit.
         wanted = [*self._fork.setup.tools, *filter(self._may_read_with, PI_READING_TOOLS)]
         wanted.append(PEEK_TOOL["name"])
@@ -12409,7 +12440,7 @@ class PiChat(ChatBackend):
         self._begin()
         self._feature.start(self._prompt(question))
 
-    async def _follow_model(self, main: PiSetup) -> None:
+    async def _sync_model(self, main: PiSetup) -> None:
         wanted = self._chosen_model or main.model, main.thinking
         if wanted != self._in_force:
             provider, _, model = wanted[0].partition("/")
@@ -12470,7 +12501,7 @@ class PiChat(ChatBackend):
             await Until(lambda: not link.alive)  # Awaiting our reply, it fires no more hooks.
             return
         loaded = [as_started(each, self._fork.setup) for each in list_in(hello, "extensions", dict)]
-        started = [each for each in loaded if serves_the_chat(each, self._lane)]
+        started = [each for each in loaded if serves_the_chat(each, self._policy)]
         self._users_hooks = [hook for each in started for hook in each["hooks"]]
         self._has_started_extensions = bool(started)
         self._add_missing_tools(side, started, list_in(hello, "tools", str))
@@ -12513,7 +12544,7 @@ class PiChat(ChatBackend):
             for path, before in self._before_call.get(call, {}).items():
                 if fingerprint(path) != before:
                     self._log.add(Turn("changed", os.path.relpath(path, self._main.cwd)))
-            return self._lane.failure_note(tool) if request.get("isError") else None
+            return self._policy.failure_note(tool) if request.get("isError") else None
         return self._turn_opening() if name == "before_agent_start" else None
 
     def _may_read_with(self, tool: str) -> bool:
@@ -12530,7 +12561,7 @@ class PiChat(ChatBackend):
         # Each call that a script of codemode makes comes here too.
         built_in = [each.get("name") for each in self._fork.setup.definitions if is_built_in(each)]
         is_codemode = tool == "codemode" and tool in built_in
-        is_listed = tool in self._main_tools and (is_codemode or self._lane.is_allowlisted(tool))
+        is_listed = tool in self._main_tools and (is_codemode or self._policy.is_allowlisted(tool))
         return is_listed or tool == PEEK_TOOL["name"] or self._may_read_with(tool)
 
     def _verdict(self, tool: str, arguments: Message) -> Message:
@@ -12540,9 +12571,9 @@ class PiChat(ChatBackend):
         """
         if self._only_reads(tool, arguments):
             return {}
-        if not (self._lane.is_editing and self._edit_mode_allows(tool)):
-            reason = self._lane.block(tool)
-            return {"block": True, "reason": reason, "terminate": self._lane.ends_the_turn}
+        if not (self._policy.is_editing and self._edit_mode_allows(tool)):
+            reason = self._policy.block(tool)
+            return {"block": True, "reason": reason, "terminate": self._policy.ends_the_turn}
         shared = one_line(", ".join(self._main.written.touched_by(tool, arguments, self._main.cwd)))
         if not shared:
             return {}
@@ -12552,7 +12583,7 @@ class PiChat(ChatBackend):
 
     def _turn_opening(self) -> Message:
         """Returns what goes before each question: our reminder, and the main Pi's system prompt."""
-        opening: Message = {"message": hidden_message("btw-focus", self._lane.reminder())}
+        opening: Message = {"message": hidden_message("btw-focus", self._policy.reminder())}
         # Where tools can be added mid-conversation, Pi keeps the prefix itself.
         compat = self._fork.setup.compat
         adds_tools = any(map(compat.get, MID_CONVERSATION_TOOLS))
@@ -12580,7 +12611,7 @@ class PiChat(ChatBackend):
     def _answered(self, line: Message) -> object:
         return line.get("id") if line.get("type") == "response" else None
 
-    async def _take(self, line: Message) -> None:
+    async def _handle_line(self, line: Message) -> None:
         kind = line.get("type")
         message = object_in(line, "message")
         update = object_in(line, "assistantMessageEvent")
@@ -12602,7 +12633,7 @@ class PiChat(ChatBackend):
             self._before_call.pop(call, None)
             if outcome is ToolResult.BLOCKED and self._edit_mode_allows(text_in(line, "toolName")):
                 self._log.transcript.add("note", "The chat is read-only. Ctrl+T allows this.")
-        elif kind == "turn_end" and self._lane.ends_the_turn:
+        elif kind == "turn_end" and self._policy.ends_the_turn:
             self._link.send(**self.interruption)  # Pi ignores `terminate` beside a permitted call.
         elif kind == "auto_retry_start":
             self._log.note_doing(f"retrying: {self._last_error}")
@@ -12643,8 +12674,8 @@ class PiAgent(MainAgent):
     def __init__(self, terminal: AgentTerminal, api_key: ApiKey) -> None:
         """api_key is that of the Pi which has opened our pane."""
         super().__init__(terminal)
-        self._feature = Feature("The bridge to Pi", self._host, terminal.desk.complain)
-        self.pi = Pi(self._feature, terminal.command, terminal.desk.commands, api_key)
+        self._feature = Feature("The bridge to Pi", self._host, terminal.context.complain)
+        self.pi = Pi(self._feature, terminal.command, terminal.context.commands, api_key)
         self._bindings: Message = {}
         self._has_handed_over = False  # Pi has left the terminal to an editor or a shell.
         self._keys: tuple[object, AgentKeys] = None, AgentKeys()
@@ -12664,7 +12695,7 @@ class PiAgent(MainAgent):
         elif message.get("name") in ("agent_start", "agent_settled"):
             self.read(self._input.reading)  # A merge that waits must learn of an abort at once.
         elif message.get("type") == "said":
-            self._take_said(message)
+            self._handle_said(message)
 
     # ---- Its state
 
@@ -12729,12 +12760,12 @@ class PiAgent(MainAgent):
     async def begin_prompt(self, text: str) -> Receipt:
         """Hands the prompt to Pi through the bridge, so text in its editor is not in the way."""
         pi = self.pi
-        self._following.require()
+        self._tracking.require()
         await Until(lambda: not (pi.alive and pi.run.is_compacting))
         if not await Until(lambda: pi.is_ready and pi.alive, START_WAIT_S):
             raise Refusal("the agent is not ready for a prompt")
         receipt = Receipt(text, self.latest, can_be_shown=True)
-        handing_in = self._following.start(self._hand_in(receipt))
+        handing_in = self._tracking.start(self._hand_in(receipt))
 
         async def look() -> None:
             await Until(lambda: receipt.has_arrived or handing_in.is_done)
@@ -12761,7 +12792,7 @@ class PiAgent(MainAgent):
         elif reply.get("known") and prompts == self._prompts:
             receipt.close("an extension took the prompt, so no model saw it")
 
-    def _take_said(self, message: Message) -> None:
+    def _handle_said(self, message: Message) -> None:
         if message.get("role") == "user":
             self._prompts += 1
             self._last_prompt = text_of(message)
@@ -12781,14 +12812,14 @@ class PiAgent(MainAgent):
         message["details"] = {"merge": merge.id}
         if not await self.pi.calls.call("own.deliver", session.id, message, merge.prompt):
             return None
-        await Until(lambda: not self.latest.is_at_rest, STOP_WAIT_S)
+        await Until(lambda: not self.latest.is_idle, STOP_WAIT_S)
         return Delivery.MERGED
 
     async def _steer(self, text: str) -> Delivery:
         """Sends text into the run. It is one message, since Pi makes a request for each."""
         self._last_prompt = ""
         self.pi.calls.tell("pi.sendUserMessage", text, {"deliverAs": "steer"})
-        await Until(lambda: self._last_prompt == text or self.pi.latest.is_at_rest)
+        await Until(lambda: self._last_prompt == text or self.pi.latest.is_idle)
         has_arrived = await Until(lambda: self._last_prompt == text, STEERING_LAG_S)
         return Delivery.MERGED if has_arrived else Delivery.KEPT
 
@@ -12814,10 +12845,10 @@ class PiAgent(MainAgent):
     def repaint(self) -> None:
         self.pi.calls.tell("tui.requestRender", True)
 
-    def open_chat(self, feature: Feature, lane: Lane, log: ChatLog) -> ChatBackend:
+    def open_chat(self, feature: Feature, policy: ChatPolicy, log: ChatLog) -> ChatBackend:
         if not self.pi.alive:
             raise Refusal("The side chat needs Pi's bridge, which is not connected")
-        return PiChat(feature, lane, log, self.pi)
+        return PiChat(feature, policy, log, self.pi)
 
 
 # ==== Git =========================================================================================
@@ -13028,7 +13059,7 @@ class RemovalCheck:
         here = next((each for each in linked if os.path.realpath(each.path) == self._top), None)
         if here is None:
             raise Refusal("this is the main checkout, not a linked worktree")
-        if folded(here.branch) in PROTECTED_BRANCHES:
+        if case_folded(here.branch) in PROTECTED_BRANCHES:
             raise Refusal(f"this worktree is on {here.branch}")
         await self._check_git_folder()
         await self._check_folders()
@@ -13180,8 +13211,8 @@ def read_stored(path: str) -> Message:
 
 def chat_path(places: Places, session: Session) -> str:
     """Returns the file of a conversation's chat. Beside one of a later format, ours has its own."""
-    path = places.lasting("chats", f"{session_key(session)}.json")
-    beside = places.lasting("chats", f"{session_key(session)}.format-{CHAT_FORMAT}.json")
+    path = places.persistent("chats", f"{session_key(session)}.json")
+    beside = places.persistent("chats", f"{session_key(session)}.format-{CHAT_FORMAT}.json")
     if os.path.exists(beside) or read_stored(path).get("format", CHAT_FORMAT) != CHAT_FORMAT:
         return beside
     return path
@@ -13198,10 +13229,10 @@ def drop_old_files(folder: str) -> None:
 def drop_old_chats(places: Places) -> None:
     """Removes the chats that are too old, and their kept merges, which hold their text."""
     with contextlib.suppress(Refusal):
-        drop_old_files(places.lasting("chats"))
-        with_a_chat = {name.partition(".")[0] for name in names_in(places.lasting("chats"))}
-        for key in set(names_in(places.lasting("merges"))) - with_a_chat:
-            drop_old_files(places.lasting("merges", key))
+        drop_old_files(places.persistent("chats"))
+        with_a_chat = {name.partition(".")[0] for name in names_in(places.persistent("chats"))}
+        for key in set(names_in(places.persistent("merges"))) - with_a_chat:
+            drop_old_files(places.persistent("merges", key))
 
 
 def load_chat(places: Places, session: Session) -> StoredChat:
@@ -13244,23 +13275,23 @@ class ChatInput:
         self.editor = LineEditor()
         self._history: deque[str] = deque(maxlen=HISTORY_LIMIT)
         self._recalled = 0
-        self._draft = ""
+        self._unsent = ""
         self.typed_at = NEVER  # while a sentence is under way
         self.entered_at = NEVER
 
     def edit(self, key: Event) -> None:
         """Applies a key. Up and Down go through the history once the cursor can go no further."""
         self.typed_at = key.at
-        if not self.editor.key(key) and key.name in ("up", "down"):
+        if not self.editor.handle_key(key) and key.name in ("up", "down"):
             self._recall(1 if key.name == "up" else -1)
 
     def _recall(self, step: int) -> None:
         if not 0 <= self._recalled + step <= len(self._history):
             return
         if not self._recalled:
-            self._draft = self.editor.text
+            self._unsent = self.editor.text
         self._recalled += step
-        self.editor.replace(self._history[-self._recalled] if self._recalled else self._draft)
+        self.editor.replace(self._history[-self._recalled] if self._recalled else self._unsent)
 
     def is_mid_word(self, key: Event) -> bool:
         """Whether the user seems to be typing a word, so that an Alt key may be an AltGr letter."""
@@ -13277,7 +13308,7 @@ class ChatInput:
         self.typed_at = NEVER
         self.entered_at = at
 
-    def take(self, entered_at: float) -> str:
+    def pop_text(self, entered_at: float) -> str:
         """Empties the line, remembers its text for Up, and returns that."""
         text = self.editor.text.strip()
         self.editor.replace("")
@@ -13303,10 +13334,10 @@ class Conversation:
         self._host = feature.host
         self._main = main
         self._line = line
-        self.lane = Lane(self._host.settings)
+        self.policy = ChatPolicy(self._host.settings)
         self.log = ChatLog(earlier)
         self.transcript = self.log.transcript
-        self.backend = main.open_chat(feature, self.lane, self.log)
+        self.backend = main.open_chat(feature, self.policy, self.log)
         self.queue: deque[str] = deque()  # The first is being answered.
         self._model_to_pick: str | None = model
         self.adds_to_stored = False  # Otherwise its next save replaces the stored chat.
@@ -13338,7 +13369,7 @@ class Conversation:
         """Starts the back end, but only once the user has seen what the project's file wants."""
         try:
             if project:
-                self.lane.apply(project, is_agreed=await self._agrees_to(project))
+                self.policy.apply(project, is_agreed=await self._agrees_to(project))
             await self._start()
         except Refusal as refusal:
             if not self.queue:  # A question makes its own try, and shows its own error.
@@ -13346,13 +13377,13 @@ class Conversation:
 
     async def _agrees_to(self, project: ProjectLayer) -> bool:
         """Asks whether to use a project's settings, unless these very ones were agreed to."""
-        for problem in self.lane.problems + project.problems:
+        for problem in self.policy.problems + project.problems:
             self.log.complain(problem)
         wants = [f"allow {name}" for name in project.allowed if name not in NEVER_READ_ONLY]
         for key, text in project.prompts.items():
             # Padding must not push any of a prompt out of sight.
             wants.append(f"set {key} to: {' '.join(text.split())}")
-        agreement = self._host.places.lasting("agreed", project.digest()) if wants else ""
+        agreement = self._host.places.persistent("agreed", project.digest()) if wants else ""
         if not wants or os.path.exists(agreement):
             return True
         for want in wants:
@@ -13366,7 +13397,7 @@ class Conversation:
     async def _start(self) -> None:
         await self.backend.start()
         if self._model_to_pick is not None:
-            with telling(self.log.complain, "The chat uses the main model: "):
+            with showing_refusal(self.log.complain, "The chat uses the main model: "):
                 await self.backend.use_model(self._model_to_pick)
         self._model_to_pick = None
 
@@ -13375,7 +13406,7 @@ class Conversation:
         await self._preparing.wait()
         await self._start()
 
-    def follow_view(self, is_showing: bool) -> None:
+    def set_showing(self, is_showing: bool) -> None:
         """Ends a hidden chat's process after a while, and starts it again when the chat shows.
 
         It ends at once if one of the user's extensions could do work of its own there.
@@ -13451,7 +13482,7 @@ class Conversation:
         """Sends one question, and waits for its answer. After a failure it stays in the queue."""
         log = self.log
         await self.ready()
-        self.lane.begin_turn()
+        self.policy.begin_turn()
         is_retry = log.turns[-1:] == [Turn("user", question)]
         word, rest = first_word(question)
         whole = await self._with_changes(rest) if word == "/diff" else question
@@ -13464,7 +13495,7 @@ class Conversation:
         self.queue.popleft()
         log.finish()
         self.save()
-        if self.lane.ends_the_turn:
+        if self.policy.ends_the_turn:
             self.log.complain("🚧 The answer was ended after two blocked calls.")
 
     async def _with_changes(self, question: str) -> str:
@@ -13510,7 +13541,7 @@ class Conversation:
             # We cannot tell what the other wrapper has merged, so whatever was news stays so.
             unmerged = max(chat.unmerged, stored.unmerged + len(self.log.unsaved))
             chat = chat._replace(turns=[*stored.turns, *self.log.unsaved], unmerged=unmerged)
-        with telling(self.log.complain, "This chat is not stored: "):
+        with showing_refusal(self.log.complain, "This chat is not stored: "):
             saved = save_chat(self._host.places, origin, chat)
             self._stored_alone = [] if is_shared else saved
             self.log.note_saved()
@@ -13585,15 +13616,15 @@ class Merges:
         self._main = main
         self._keyboard = keyboard
         self.waiting: list[str] = []  # paths
-        self._handing_over = Turnstile()
+        self._handing_over = Mutex()
 
     def kept_for(self, session: Session) -> dict[str, Merge]:
         """Returns the merges that no job is waiting to deliver, by path, the oldest first."""
-        folder = self._places.lasting("merges", session_key(session))
+        folder = self._places.persistent("merges", session_key(session))
         kept = {}
         for path in (os.path.join(folder, name) for name in names_in(folder)):
             if path.endswith(".json") and path not in self.waiting:
-                with telling(self._main.notify):
+                with showing_refusal(self._main.notify):
                     kept[path] = self._read(path)
         return kept
 
@@ -13630,7 +13661,7 @@ class Merges:
             parts.append(f"The side chat has changed these files: {', '.join(sorted(changed))}")
         text = printable("\n\n".join(parts)) if turns else ""
         name = f"{time.time_ns()}-{random_name()}.json"
-        path = path or self._places.lasting("merges", session_key(session), name)
+        path = path or self._places.persistent("merges", session_key(session), name)
         self._write(path, Merge(text=text, prompt=prompt, turns=taken))
         return path
 
@@ -13645,7 +13676,7 @@ class Merges:
 
     def withdraw_waiting(self) -> None:
         """Withdraws the latest merge that waits. The job that waited then tells the user."""
-        if self._handing_over.is_taken:
+        if self._handing_over.is_locked:
             raise Refusal("a merge is being delivered at this moment")
         self.discard(self.waiting.pop())
 
@@ -13686,16 +13717,16 @@ class Merges:
             return path not in self.waiting or main.session != session or main.aborts != aborts
 
         def is_due() -> bool:
-            is_next = main.latest.is_at_rest and (steers or self.waiting[:1] == [path])
+            is_next = main.latest.is_idle and (steers or self.waiting[:1] == [path])
             has_opening = is_next or (steers and main.can_be_steered)
-            return is_moot() or (has_opening and not self._handing_over.is_taken)
+            return is_moot() or (has_opening and not self._handing_over.is_locked)
 
         await main.conversation()
         with self.holding(path):
             while not is_moot():
                 if not is_due():
                     await Until(is_due)
-                    if main.latest.is_at_rest and not is_moot():
+                    if main.latest.is_idle and not is_moot():
                         await self._keyboard.until_quiet()
                 elif delivery := await self._hand_over(session, path):
                     return delivery
@@ -14003,7 +14034,7 @@ class SideChat:
                 break
         return delivery
 
-    async def take_merge(self, link: Link, message: Message) -> None:
+    async def serve_merge(self, link: Link, message: Message) -> None:
         """Serves a MergeRequest."""
         session, path, steers = from_message(MergeRequest, message)
         delivery = Delivery.KEPT
@@ -14264,7 +14295,7 @@ async def find_panes(host: Host, backend: str) -> Panes | None:
     """Returns the multiplexer that we run in, if the setting process.backend allows it."""
     in_tmux = all(map(host.environment.get, ["TMUX", "TMUX_PANE"]))
     in_herdr = all(map(host.environment.get, ["HERDR_ENV", "HERDR_SOCKET_PATH", "HERDR_PANE_ID"]))
-    with telling(host.log, "no panes: "):
+    with showing_refusal(host.log, "no panes: "):
         if backend == "auto" and in_tmux and in_herdr:
             # Each passes on the other's variables, so only our ancestors tell which is innermost.
             innermost = re.search(r"(?m)^(tmux|herdr)", "\n".join((await ancestors(host)).values()))
@@ -14300,7 +14331,7 @@ class Multiplexer:
         self.inherited_options = inherited_options  # for a wrapper in a new pane
         self.is_leaving = False  # Then the agent is hung up, and our own pane closes.
         self._backend = ""
-        self._choosing = Turnstile()
+        self._choosing = Mutex()
         self._arrivals: dict[str, Link | None] = {}
         self.panes: Panes | None = None
 
@@ -14547,7 +14578,7 @@ class Keeper:
     def __init__(self, feature: Feature, state: ProcessState) -> None:
         self._feature = feature
         self._output = bytearray()
-        self._cutter = Cutter()
+        self._splitter = SequenceSplitter()
         self._window = ""  # in which the sign of readiness is looked for
         self._pattern = re.sub(NEEDLESS_START, r"\1", state.plan.ready_pattern)
         self.state = state._replace(is_ready=not state.plan.ready_pattern)
@@ -14560,7 +14591,7 @@ class Keeper:
             del self._output[:-LOG_KEPT]
         if self.state.is_ready or self.state.complaint:
             return
-        _, whole, _ = self._cutter.feed(data)
+        _, whole, _ = self._splitter.feed(data)
         self._window = self._window[-READY_WINDOW:] + plain_output(whole)
         try:
             is_ready = self._feature.host.search(self._pattern, unix_lines(self._window))
@@ -14597,7 +14628,7 @@ class Keeper:
         link.close()
 
 
-class Managed:
+class ManagedProcess:
     """A process in a pane, as a wrapper sees it: the link to its Keeper, and its last state."""
 
     def __init__(self, state: ProcessState, link: Link) -> None:
@@ -14607,7 +14638,7 @@ class Managed:
         self.link = link
         self.is_stopping = False
 
-    async def follow(self) -> None:
+    async def listen(self) -> None:
         """Keeps `state` up to date, until the Keeper has gone."""
         while (message := await self.link.receive()) is not None:
             self.state = from_message(ProcessState, message)
@@ -14677,12 +14708,12 @@ class Processes:
         self._feature = feature
         self._pi = pi
         self.multiplexer = multiplexer
-        self.adding = Turnstile()
-        self._known: list[Managed] = []
+        self.adding = Mutex()
+        self._known: list[ManagedProcess] = []
         self._shares: dict[str, float] = {}  # of the area that panes with no stated place divide
 
     @property
-    def all(self) -> list[Managed]:
+    def all(self) -> list[ManagedProcess]:
         """The processes whose panes are still open, the oldest first."""
         return [process for process in self._known if process.link.alive]
 
@@ -14719,7 +14750,7 @@ class Processes:
         logs = await process.logs(max(1, min(lines, LOG_LINES_LIMIT)))
         return f"{process.name}, {process.state.summary}:\n{logs}"
 
-    def _find(self, target: str) -> Managed:
+    def _find(self, target: str) -> ManagedProcess:
         for process in reversed(self.all):
             if target in ("", process.state.pane) or fold_label(target) == process.plan.label:
                 return process
@@ -14729,18 +14760,20 @@ class Processes:
 
     # ---- Starting
 
-    async def _start(self, plan: ProcessPlan) -> Managed:
+    async def _start(self, plan: ProcessPlan) -> ManagedProcess:
         link = await self.multiplexer.launch(plan, plan.cwd, functools.partial(self._place, plan))
         state = await link.receive(REPLY_WAIT_S)
         return self._add(from_message(ProcessState, state) if state else ProcessState(plan), link)
 
-    def _add(self, state: ProcessState, link: Link) -> Managed:
-        process = Managed(state, link)
+    def _add(self, state: ProcessState, link: Link) -> ManagedProcess:
+        process = ManagedProcess(state, link)
         self._known = sorted([*self.all, process], key=lambda each: each.plan.started)
-        self._feature.start(process.follow())
+        self._feature.start(process.listen())
         return process
 
-    async def _await_readiness(self, process: Managed, is_aborted: Callable[[], bool]) -> str:
+    async def _await_readiness(
+        self, process: ManagedProcess, is_aborted: Callable[[], bool]
+    ) -> str:
         """Waits until a new process is ready, ended or late, and returns the tool's result."""
         plan = process.plan
 
@@ -14784,7 +14817,7 @@ class Processes:
             self._shares[pane] = 1.0
         return pane
 
-    async def _tell_of_its_end(self, process: Managed) -> None:
+    async def _tell_of_its_end(self, process: ManagedProcess) -> None:
         """Tells the model when a process ends by itself, or it would believe that it runs."""
         await Until(lambda: process.state.has_exited or not process.link.alive)
         if process.is_stopping:
@@ -14815,25 +14848,27 @@ class Processes:
 
     # ---- Stopping
 
-    async def stop(self, *processes: Managed) -> None:
+    async def stop(self, *processes: ManagedProcess) -> None:
         """Stops processes, and waits until their panes have closed."""
         for process in processes:
             process.stop()
         if not await Until(lambda: set(processes).isdisjoint(self.all), REPLY_WAIT_S):
             raise Refusal(f"{processes[0].plan.label} does not stop; close its pane")
 
-    async def go_to(self, process: Managed) -> None:
+    async def go_to(self, process: ManagedProcess) -> None:
         await self.multiplexer.required().focus(process.state.pane)
 
-    async def stop_for_user(self, process: Managed) -> None:
+    async def stop_for_user(self, process: ManagedProcess) -> None:
         """Stops a process from the list, and tells the model."""
         await self.stop(process)
         if not process.state.has_exited:
             self._pi.inform_model(f"The user stopped {process.name}.")
 
-    async def restart(self, process: Managed) -> None:
+    async def restart(self, process: ManagedProcess) -> None:
         await self.stop(process)
-        with telling(self._pi.inform_model, f"The user restarted {process.plan.label}, but "):
+        with showing_refusal(
+            self._pi.inform_model, f"The user restarted {process.plan.label}, but "
+        ):
             async with self.adding:
                 process = await self._start(process.plan._replace(started=time.time()))
             await self._await_readiness(process, is_aborted=never)
@@ -14952,7 +14987,7 @@ class Worktrees:
     async def _command(self, text: str) -> None:
         words = text.split()
         self._multiplexer.required()
-        if not self._pi.latest.is_at_rest:
+        if not self._pi.latest.is_idle:
             raise Refusal("wait until the agent is idle")
         if words[:1] == ["start"] and len(words) <= 2:
             await self._start("".join(words[1:]))
@@ -14968,7 +15003,7 @@ class Worktrees:
         await self._git.checkouts()
         if branch:
             await self._check_branch(branch)
-        suggested, plan = split_plan(await self._distil())
+        suggested, plan = split_plan(await self._write_plan())
         edited = await self._review(f"Branch: {branch or suggested}\n\n{plan}", branch)
         if edited is None:
             return
@@ -15005,13 +15040,13 @@ class Worktrees:
     def _keep_plan(self, text: str) -> str:
         """Writes the plan to a file, so that no later failure loses it, and returns its path."""
         try:
-            stem = self._host.places.lasting("plans", time.strftime("%Y%m%d-%H%M%S"))
+            stem = self._host.places.persistent("plans", time.strftime("%Y%m%d-%H%M%S"))
             return create_numbered(stem, ".md", text.encode(errors="replace"))
         except Refusal as refusal:
             self._pi.calls.fill_editor(text)
             raise Refusal(f"{refusal}. Your plan is in the editor") from refusal
 
-    async def _distil(self) -> str:
+    async def _write_plan(self) -> str:
         """Has the main model turn the discussion into a plan."""
         calls = self._pi.calls
         history = await calls.history(DISCUSSION_LIMIT, DISCUSSION_LIMIT, only_words=True)
@@ -15026,13 +15061,13 @@ class Worktrees:
 
     async def _check_branch(self, branch: str) -> None:
         """Refuses a name that a new worktree cannot have as its branch."""
-        if folded(branch) in PROTECTED_BRANCHES:
+        if case_folded(branch) in PROTECTED_BRANCHES:
             raise Refusal(f"a worktree cannot be started on {branch}")
         is_usable = branch.isprintable() and branch not in ("", "@") and not branch.startswith("-")
         if not is_usable or await self._git.ask("check-ref-format", "--branch", branch) != branch:
             raise Refusal(f"{branch!r} is not a valid branch name")
         for name in await self._git.branches():
-            if name != branch and folded(name) == folded(branch):
+            if name != branch and case_folded(name) == case_folded(branch):
                 raise Refusal(f"on some disks {branch} would be the same branch as {name}")
             if name.startswith(f"{branch}/") or branch.startswith(f"{name}/"):
                 raise Refusal(f"git cannot make {branch}, since there is a branch {name}")
@@ -15076,7 +15111,7 @@ class Worktrees:
             if not os.path.exists(os.path.join(path, ".git")):
                 raise
             warn(f"The post-checkout hook failed, and the worktree stays: {refusal}")
-        with telling(warn):
+        with showing_refusal(warn):
             source = Git(self._host, await self._git("rev-parse", "--show-toplevel"))
             await source.copy_included(path)
 
@@ -15153,7 +15188,7 @@ class PaneChat:
         self._task = task
         self._merged_up_to = task.last
 
-    def take(self, word: str, rest: str, is_in_overlay: bool) -> str | Job | None:
+    def run_subcommand(self, word: str, rest: str, is_in_overlay: bool) -> str | Job | None:
         """Runs the word after /btw. Returns None for one that is the overlay's to run."""
         if word == "pane":
             return self._open(rest)
@@ -15169,20 +15204,20 @@ class PaneChat:
         """Forks the conversation, and starts a second Pi on the fork in a new pane."""
         pi = self._pi
         panes = self._multiplexer.required()
-        lane = Lane(self._host.settings)
+        policy = ChatPolicy(self._host.settings)
         is_wide = self._display.geometry.terminal.columns >= WIDE_PANE_COLUMNS
         direction = "right" if is_wide else self._host.settings["process.defaultDirection"]
         split = Split(direction, 0.5, focus=True)
         place = functools.partial(panes.split, cwd=pi.cwd, label=PANE_CHAT_LABEL, split=split)
         path = self._host.places.scratch(".jsonl")
         try:
-            fork = await write_fork(pi, path, lane, with_history=True)
+            fork = await write_fork(pi, path, policy, with_history=True)
             task = PiTask(prompt=question, fork=path, origin=fork.origin, last=fork.last)
             task = task._replace(owner=self._host.places.socket)
             await open_pi(pi, self._multiplexer, task, pi.cwd, place)
         finally:
             remove_file(path)
-        for problem in lane.problems:
+        for problem in policy.problems:
             pi.calls.notify(problem, "warning")
 
     async def _merge(self, prompt: str, steers: bool) -> str:
@@ -15190,7 +15225,7 @@ class PaneChat:
         pi = self._pi
         origin = self._task.origin
         after = self._merged_up_to
-        if not pi.latest.is_at_rest:
+        if not pi.latest.is_idle:
             raise Refusal("wait until this answer has finished")
         history = await pi.calls.history(MERGE_LIMIT, MERGE_LIMIT, after, only_words=True)
         if all(turn.role != "assistant" for turn in history.turns):
@@ -15208,7 +15243,7 @@ class PaneChat:
         if delivery.is_taken_back:
             self._merged_up_to = after
         latest = await pi.calls.history(1, 1)
-        has_gone_on = latest.leaf != history.leaf or not (pi.latest.is_at_rest and pi.editor.empty)
+        has_gone_on = latest.leaf != history.leaf or not (pi.latest.is_idle and pi.editor.empty)
         if delivery is Delivery.MERGED and not has_gone_on:
             pi.calls.quit()
         return delivery.value
@@ -15403,7 +15438,7 @@ class Page:
     def jump_to_start(self) -> None:
         self._pinned = Position(0)
 
-    def follow(self) -> None:
+    def jump_to_end(self) -> None:
         """Goes to the newest line. A selection that was left off screen would capture Ctrl+C."""
         self._pinned = None
         self._reach = self._anchor
@@ -15442,7 +15477,7 @@ class Page:
         row = self._shown[max(0, min(y, len(self._shown) - 1))]
         return row.at, len(clip(row_text(row.spans), x - len(row.margin)))
 
-    def mouse(self, name: str, y: int, x: int, now: float) -> None:
+    def handle_mouse(self, name: str, y: int, x: int, now: float) -> None:
         """Handles a press, a drag or a release. y counts from the first row of the page."""
         if name == "release":
             self._is_dragging = False
@@ -15546,38 +15581,38 @@ def warning(*forms: str) -> Hint:
 class Hints:
     """Chooses the hint from the state. A hint names one way, and only one that works just now."""
 
-    def __init__(self, desk: Desk, keyboard: Keyboard) -> None:
-        self._desk = desk
+    def __init__(self, context: InputContext, keyboard: Keyboard) -> None:
+        self._context = context
         self._keyboard = keyboard
 
     @property
     def _toggle(self) -> str:
-        return key_label(toggle_keys(self._desk.host.settings)[-1])
+        return key_label(toggle_keys(self._context.host.settings)[-1])
 
     @property
     def _takes_commands(self) -> bool:
         """Whether a command that the user began now would reach us."""
         owner = self._keyboard.owner
         if owner in EDITOR_OWNERS:
-            return self._desk.agent.keys.has_commands and not self._keyboard.editor.holds_text
+            return self._context.agent.keys.has_commands and not self._keyboard.editor.holds_text
         return owner is KeyOwner.LOCK
 
     def for_dropped_key(self) -> Hint | None:
         """Returns the hint that a key was ignored, with a way that works, while that is news."""
-        desk = self._desk
-        drop = desk.notices.drop
+        context = self._context
+        drop = context.notices.drop
         if drop is None:
             return None
-        ignored = f"{key_label(desk.notices.dropped_key) or 'key'} ignored"
+        ignored = f"{key_label(context.notices.dropped_key) or 'key'} ignored"
         owner = self._keyboard.owner
-        is_locked = desk.lock.state is State.WATCH and owner in (KeyOwner.LOCK, KeyOwner.GUARD)
-        if is_locked and drop is Drop.WOULD_STOP and desk.lock.running:
+        is_locked = context.lock.state is State.WATCH and owner in (KeyOwner.LOCK, KeyOwner.GUARD)
+        if is_locked and drop is Drop.WOULD_STOP and context.lock.running:
             ways = ["to stop the run, type /stop and Enter", "/stop stops the run", "type /stop"]
         elif is_locked:
             ways = [f"{self._toggle} unlocks"]
         elif drop is Drop.TOO_SOON:
             ways = ["it came too soon; pause, then press it again", "press it again"]
-        elif owner is KeyOwner.EDITOR and desk.draft:
+        elif owner is KeyOwner.EDITOR and context.draft:
             ways = self._way_to_the_prompt()
         else:
             ways = list((self._for_dialog() or Hint()).forms)
@@ -15585,7 +15620,7 @@ class Hints:
 
     def _for_dialog(self) -> Hint | None:
         """Returns what the next Enter will do, if a dialog waits."""
-        desk = self._desk
+        context = self._context
         owner = self._keyboard.owner
         if owner is KeyOwner.LINE_AT_DIALOG:
             return warning(
@@ -15603,21 +15638,21 @@ class Hints:
             return warning("keys answer it in a moment", "one moment")
         if owner is not KeyOwner.DIALOG:
             return None
-        if desk.draft.has_hidden_stray:
+        if context.draft.has_hidden_stray:
             return warning(
                 "you typed a word, so Enter answers only the second time", "Enter twice answers"
             )
-        is_asked = desk.agent.reading.dialog is not Dialog.OPENED
+        is_asked = context.agent.reading.dialog is not Dialog.OPENED
         return warning("Enter answers it" if is_asked else "keys pass")
 
     def for_state(self) -> Hint:
         """Returns the hint for a row that holds none of the user's text."""
-        desk = self._desk
+        context = self._context
         owner = self._keyboard.owner
-        reading = desk.agent.reading
-        is_idle = desk.lock.state is State.IDLE
+        reading = context.agent.reading
+        is_idle = context.lock.state is State.IDLE
         needs_explaining = owner in (KeyOwner.CUT_SENTENCE, KeyOwner.NOBODY)
-        if is_idle and not (needs_explaining or desk.draft.has_hidden_stray):
+        if is_idle and not (needs_explaining or context.draft.has_hidden_stray):
             return Hint()
         if hint := self._for_dialog():
             return hint
@@ -15627,18 +15662,18 @@ class Hints:
             return Hint(["every key passes"])
         if reading.dialog is Dialog.DEFERRED:
             return Hint(["a dialog waits until you send or clear your message", "a dialog waits"])
-        if desk.lock.state is State.OVERRIDE:
+        if context.lock.state is State.OVERRIDE:
             return self._for_override()
         if reading.menu is Menu.SIDE_ANSWER:
             return Hint(["Esc closes the side answer"])
         unlocks = f"{self._toggle} unlocks"
-        if desk.lock.running and self._takes_commands:
+        if context.lock.running and self._takes_commands:
             stops = "/stop stops the run"
             return Hint([dotted(stops, unlocks), stops, "/stop stops it"])
         return Hint([unlocks])
 
     def _for_override(self) -> Hint:
-        agent = self._desk.agent
+        agent = self._context.agent
         locks = f"{self._toggle} locks"
         if self._keyboard.owner is not KeyOwner.EDITOR or agent.reading.menu is not Menu.NONE:
             return Hint([locks])
@@ -15649,14 +15684,14 @@ class Hints:
 
     def for_text(self, news: str) -> Hint:
         """Returns the hint for a row that holds the line or a rest."""
-        desk = self._desk
+        context = self._context
         owner = self._keyboard.owner
-        is_ended = bool(desk.draft.line) and not desk.draft.line.is_open
+        is_ended = bool(context.draft.line) and not context.draft.line.is_open
         if hint := self.for_dropped_key():
             return hint
         if is_ended and (hint := self._for_dialog()):
             return warning(*(dotted("not sent", form) for form in hint.forms))
-        if message := desk.notices.text or (news if owner not in LOCKED_OWNERS else ""):
+        if message := context.notices.text or (news if owner not in LOCKED_OWNERS else ""):
             unsent = "not sent" if is_ended else ""
             return warning(dotted(unsent, message), dotted(unsent, one_line(message, 30)))
         if owner in LINE_OWNERS and self._keyboard.router.command:
@@ -15665,16 +15700,16 @@ class Hints:
             return Hint([" ".join(names[:count]) for count in range(len(names), 0, -1)])
         if hint := self._for_dialog():
             return hint
-        is_mistyped = is_ended and re.fullmatch(r"/\w+", desk.draft.line.editor.part(0, 20))
-        if is_mistyped and desk.lock.running and self._takes_commands:
+        is_mistyped = is_ended and re.fullmatch(r"/\w+", context.draft.line.editor.part(0, 20))
+        if is_mistyped and context.lock.running and self._takes_commands:
             return warning("not sent, and no command of inputlock · / lists them", "not sent")
         if is_ended or self._keyboard.editor.takes_typing:
             return self._for_unsent()
         return Hint(self._way_to_the_prompt())
 
     def _commands_being_typed(self) -> list[str]:
-        typed = self._desk.draft.line.possible_commands()[:1]
-        commands = self._desk.commands.could_become(typed[0], TypedIn.LINE) if typed else []
+        typed = self._context.draft.line.possible_commands()[:1]
+        commands = self._context.commands.could_become(typed[0], TypedIn.LINE) if typed else []
         names = [f"/{command.names.split()[0]}" for command in commands if command.has_a_use()]
         return sorted(names, key=lambda name: name != "/stop")
 
@@ -15688,7 +15723,7 @@ class Hints:
 
     def for_text_put_away(self) -> str:
         """Returns the notice that earlier text has left the row unsent, or ""."""
-        if not self._desk.draft.has_put_text_away or self._keyboard.owner in DIALOG_OWNERS:
+        if not self._context.draft.has_put_text_away or self._keyboard.owner in DIALOG_OWNERS:
             return ""
         if self._takes_commands:
             return "earlier text not sent; /restore brings it back"
@@ -15698,35 +15733,39 @@ class Hints:
 class Banner:
     """Lays out the bottom row: the state's name, the user's text, a hint, and any news."""
 
-    def __init__(self, desk: Desk, keyboard: Keyboard, board: StatusBoard, greeting: str) -> None:
-        self._desk = desk
+    def __init__(
+        self, context: InputContext, keyboard: Keyboard, board: StatusBoard, greeting: str
+    ) -> None:
+        self._context = context
         self._keyboard = keyboard
-        self._hints = Hints(desk, keyboard)
-        self._settings = desk.host.settings
+        self._hints = Hints(context, keyboard)
+        self._settings = context.host.settings
         self._board = board
         self._greeting = greeting
-        self._greeting_until = desk.host.now + GREETING_S
+        self._greeting_until = context.host.now + GREETING_S
         self._runs_at_load: dict[int, int] = {}  # by the version of the settings
 
     @property
     def _problem(self) -> str:
         """The first problem in the settings. It shows until the next run."""
         settings = self._settings
-        runs = self._desk.lock.runs
+        runs = self._context.lock.runs
         is_new = self._runs_at_load.setdefault(settings.version, runs) == runs
         problem = settings.problems[0] if is_new and settings.problems else ""
         return problem.replace(f"{os.path.dirname(settings.path)}/", "")
 
     @property
     def deadline(self) -> float | None:
-        return next_of(self._desk.host.now, self._greeting_until, self._desk.focus.delay_until)
+        return next_of(
+            self._context.host.now, self._greeting_until, self._context.focus.delay_until
+        )
 
     def row(self, columns: int, news: str) -> Row:
         """Returns the bottom row.
 
         news is what a view has to tell, as that the side chat has finished.
         """
-        if self._desk.draft:
+        if self._context.draft:
             return self._row_with_text(columns, news)
         ending = "" if self._problem else self._board.current.ending
         row = self._message(columns - 1, dotted(ending, news, self._hints.for_text_put_away()))
@@ -15740,29 +15779,29 @@ class Banner:
 
         A terminal may keep that, so the user's is left out.
         """
-        unsent = "text not sent" if self._desk.draft else self._hints.for_text_put_away()
+        unsent = "text not sent" if self._context.draft else self._hints.for_text_put_away()
         return row_text(self._message(TITLE_CELLS, news or unsent))
 
     @property
     def _badge(self) -> Badge:
-        state = self._desk.lock.state
+        state = self._context.lock.state
         if state is State.IDLE:
             return NO_BADGE
         if self._keyboard.owner is KeyOwner.PROGRAM:
             return PROGRAM_BADGE
         if state is State.OVERRIDE:
             return OVERRIDE_BADGE
-        if self._desk.agent.reading.dialog.has_the_keys:
+        if self._context.agent.reading.dialog.has_the_keys:
             return DIALOG_BADGE
         return GUARD_BADGE if self._keyboard.editor.takes_typing else WATCH_BADGE
 
     def _style_of(self, badge: Badge) -> str:
-        return f"{badge.style} reverse" if self._desk.notices.drop else badge.style
+        return f"{badge.style} reverse" if self._context.notices.drop else badge.style
 
     def _message(self, room: int, news: str) -> Row:
         """Returns the fullest form of the state, the hint and the news that fits in room cells."""
         badge = self._badge
-        notices = self._desk.notices
+        notices = self._context.notices
         hint = self._hints.for_dropped_key() or self._hints.for_state()
         if notices.drop or notices.text:
             news = "" if notices.drop else notices.text
@@ -15780,12 +15819,12 @@ class Banner:
     def _first_words(self) -> str:
         if self._problem:
             return f"inputlock: {self._problem}"
-        is_outdated = self._desk.lock.runs or self._desk.host.now >= self._greeting_until
+        is_outdated = self._context.lock.runs or self._context.host.now >= self._greeting_until
         return "" if is_outdated else self._greeting
 
     def _row_with_text(self, columns: int, news: str) -> Row:
         """The user's text gets the room first, and the hint what is left."""
-        draft = self._desk.draft
+        draft = self._context.draft
         badge = DRAFT_BADGE if self._badge is NO_BADGE else self._badge
         name = badge.text if columns >= NAMED_LINE_CELLS else badge.icon
         more_lines = draft.line.editor.newlines
@@ -15900,12 +15939,12 @@ class ChatView(View):
         "shift+up": lambda page: page.scroll(-1),
         "shift+down": lambda page: page.scroll(1),
         "ctrl+home": Page.jump_to_start,
-        "ctrl+end": Page.follow,
+        "ctrl+end": Page.jump_to_end,
     }
 
-    def __init__(self, desk: Desk, chat: SideChat) -> None:
-        super().__init__(desk.focus, chat.feature)
-        self._desk = desk
+    def __init__(self, context: InputContext, chat: SideChat) -> None:
+        super().__init__(context.focus, chat.feature)
+        self._context = context
         self.chat = chat
         self._input = chat.input
         self.page = Page(Transcript())
@@ -15919,7 +15958,7 @@ class ChatView(View):
 
     @property
     def _key(self) -> str:
-        return str(self._desk.host.settings["sideChatKey"]).title()
+        return str(self._context.host.settings["sideChatKey"]).title()
 
     @property
     def conversation(self) -> Conversation:
@@ -15932,7 +15971,7 @@ class ChatView(View):
         if not self.is_showing:
             self.chat.open()
         self._focus.push(self)
-        self.conversation.follow_view(is_showing=True)
+        self.conversation.set_showing(is_showing=True)
 
     async def finish(self) -> None:
         self.hide()
@@ -15941,15 +15980,15 @@ class ChatView(View):
     def _keep_unsent_question(self) -> None:
         self.news = ""
         self.deadline = None
-        self._desk.draft.keep(Line([Event(Kind.KEY, b"", text=self._input.editor.text)]))
+        self._context.draft.keep(Line([Event(Kind.KEY, b"", text=self._input.editor.text)]))
 
-    def follow(self, columns: int = 0) -> None:
+    def update(self, columns: int = 0) -> None:
         """Returns the keys to a new question, and works out the news for the bottom row."""
         chat = self.chat
         question = chat.conversation.log.question if chat.conversation else None
         # A question waits for the sentence that is being typed.
         patient_until = self._input.typed_at + QUESTION_PATIENCE_S
-        self.deadline = next_of(self._desk.host.now, patient_until) if question else None
+        self.deadline = next_of(self._context.host.now, patient_until) if question else None
         self._turn_to(question if self.is_showing and self.deadline is None else None)
         self._was_busy_unseen = not self.is_showing and (self._was_busy_unseen or chat.is_busy)
         news = ""
@@ -15959,7 +15998,7 @@ class ChatView(View):
             news = f"side chat finished · {self._key}"
         self.news = dotted(news, "merge waits for the agent" if chat.merges.waiting else "")
         if chat.conversation:
-            chat.conversation.follow_view(self.is_showing)
+            chat.conversation.set_showing(self.is_showing)
 
     def _turn_to(self, question: Question | None) -> None:
         """Returns the keys to a question, or with None back to the input line."""
@@ -15982,7 +16021,7 @@ class ChatView(View):
     def ask(self, question: str) -> None:
         if question:
             self.conversation.ask(question)
-            self.page.follow()
+            self.page.jump_to_end()
 
     @property
     def _offered(self) -> list[Command]:
@@ -15995,7 +16034,7 @@ class ChatView(View):
     @property
     def _commands(self) -> list[Command]:
         """Those that apply to this chat."""
-        return [each for each in self._desk.commands.at(TypedIn.CHAT) if each.has_a_use()]
+        return [each for each in self._context.commands.at(TypedIn.CHAT) if each.has_a_use()]
 
     def help(self) -> None:
         lines = [CHAT_HELP.format(key=self._key), *map(describe_command, self._commands)]
@@ -16021,13 +16060,13 @@ class ChatView(View):
 
     # ---- Input
 
-    def take(self, key: Event) -> None:
+    def handle_key(self, key: Event) -> None:
         self._flash = ""
         try:
             self._act(key)
         except Refusal as refusal:
             self._flash = str(refusal)
-        self.follow()
+        self.update()
 
     def _act(self, key: Event) -> None:
         """Does what a key means here. A word that is being typed never answers a question."""
@@ -16038,19 +16077,19 @@ class ChatView(View):
         is_text = question and question.options and not question.option_for(key)
         is_in_a_word = question and question.options and key.pause < WORD_PAUSE_S
         is_for_the_line = question and is_typing(key) and (is_text or is_in_a_word or is_too_soon)
-        commands = self._desk.commands.at(TypedIn.CHAT)
+        commands = self._context.commands.at(TypedIn.CHAT)
         bound = [each for each in commands if key.name and each.key == key.name]
         if key.name in self.SCROLLS:
             self.SCROLLS[key.name](self.page)
         elif key.name in ("ctrl+c", "ctrl+shift+c"):
             self._copy_or_clear()
         elif question and is_too_soon and not is_for_the_line:
-            self._desk.notices.note_drop(key, Drop.TOO_SOON)
+            self._context.notices.note_drop(key, Drop.TOO_SOON)
         elif question and question.option_for(key) and not is_for_the_line:
             self._letter = key
             self.feature.start(self._answer_unless_a_word(question, key))
         elif question and not is_for_the_line:
-            question.take(key)
+            question.handle_key(key)
         elif key.name == "tab" and self._offered:
             names = [f"/{command.names.split()[0]} " for command in self._offered]
             self._input.editor.replace(os.path.commonprefix(names))
@@ -16073,8 +16112,8 @@ class ChatView(View):
         await pause(LETTER_ANSWER_S)
         if self._letter is letter:
             self._letter = None
-            question.take(letter)
-            self.follow()
+            question.handle_key(letter)
+            self.update()
 
     def _settle_letter(self, key: Event) -> bool:
         """Handles the key that follows such a letter. Returns whether that has used the key up."""
@@ -16083,7 +16122,7 @@ class ChatView(View):
         if letter is None or self._question is None:
             return False
         if key.name == "enter":
-            self._question.take(letter)
+            self._question.handle_key(letter)
         elif is_typing(key):
             self._input.edit(letter)
             self._input.edit(key)
@@ -16099,10 +16138,10 @@ class ChatView(View):
                 self._flash = "  ".join(names[:COMPLETIONS_SHOWN]) or "no such file"
 
     def _copy_or_clear(self) -> None:
-        copy = self._desk.commands.named("copy", TypedIn.CHAT)
+        copy = self._context.commands.named("copy", TypedIn.CHAT)
         if copy and self.page.has_selection:
             copy.run("", self.flash)
-        elif self._input.take(NEVER):
+        elif self._input.pop_text(NEVER):
             self._flash = "cleared; Up brings it back"
         else:
             self._flash = "nothing is selected; Esc stops or closes"
@@ -16118,20 +16157,20 @@ class ChatView(View):
 
     def _submit(self, key: Event) -> None:
         """Runs the input as a command, or asks it. A mistyped command is not sent to the model."""
-        text = self._input.take(key.at)
+        text = self._input.pop_text(key.at)
         word = first_word(text)[0]
-        if found := self._desk.commands.parse(text, TypedIn.CHAT):
+        if found := self._context.commands.parse(text, TypedIn.CHAT):
             found[0].run(found[1], self.flash)
         elif re.fullmatch(r"/[\w-]+", word) and not os.path.exists(word):
-            meant = self._desk.commands.named(word[1:], TypedIn.CHAT)
+            meant = self._context.commands.named(word[1:], TypedIn.CHAT)
             problem = f"use {meant.spelling}" if meant else f"{word} is no command; see /help"
             raise Refusal(f"{problem} · Up brings it back")
         else:
             self.ask(text)
 
-    def mouse(self, event: Event) -> None:
+    def handle_mouse(self, event: Event) -> None:
         if event.name not in ("wheelup", "wheeldown"):
-            self.page.mouse(event.name, event.y - 1, event.x - 1, self._desk.host.now)
+            self.page.handle_mouse(event.name, event.y - 1, event.x - 1, self._context.host.now)
         elif event.y < self._height:
             self.page.scroll(-WHEEL_ROWS if event.name == "wheelup" else WHEEL_ROWS)
 
@@ -16178,7 +16217,7 @@ class ChatView(View):
 
     def _title(self) -> Row:
         conversation = self.conversation
-        mode = ("bold red", "edit") if conversation.lane.is_editing else ("green", "read-only")
+        mode = ("bold red", "edit") if conversation.policy.is_editing else ("green", "read-only")
         if not conversation.backend.is_an_agent:
             mode = ("", "")  # We cannot know what the user's program may do.
         model = ("", one_line(conversation.backend.model, 40))
@@ -16190,7 +16229,7 @@ class ChatView(View):
         """Returns the label of the line between the transcript and the input."""
         conversation = self.conversation
         parts = []
-        if self._desk.agent.reading.dialog is Dialog.ASKED:
+        if self._context.agent.reading.dialog is Dialog.ASKED:
             parts.append(("bold amber", f"main agent has a dialog open ({self._key})"))
         if self.deadline is not None:
             parts.append(("bold amber", "a question waits for your Enter or Esc"))
@@ -16231,8 +16270,8 @@ class ChatCommands:
     """The commands that can be typed in the side chat, and /side, /btw and its key."""
 
     def __init__(self, terminal: AgentTerminal, view: ChatView, panes: PaneChat | None) -> None:
-        desk = terminal.desk
-        self._desk = desk
+        context = terminal.context
+        self._context = context
         self._display = terminal.display
         self._view = view
         self._panes = panes
@@ -16243,7 +16282,7 @@ class ChatCommands:
         self._side = Command(view.feature, "side", usage, "open a side chat", self._run_side)
         # An agent that has a /btw itself keeps it in its own editor.
         places = ~TypedIn.EDITOR if view.chat.main.own_side_command else TypedIn.ANYWHERE
-        desk.commands.add(
+        context.commands.add(
             *self._for_merging(),
             *self._for_an_agent(),
             *self._for_any_chat(),
@@ -16333,14 +16372,14 @@ class ChatCommands:
         ]
 
     def _model(self, name: str) -> Job:
-        self._view.page.follow()
+        self._view.page.jump_to_end()
         return self._view.chat.choose_model(name)
 
     def _switch_mode(self, _: str) -> None:
         conversation = self._view.conversation
         if not conversation.backend.can_edit:
             raise Refusal(f"around {conversation.backend.program} the chat is read-only")
-        conversation.lane.switch_mode()
+        conversation.policy.switch_mode()
 
     async def _copy(self, what: str) -> str:
         log = self._view.conversation.log
@@ -16351,7 +16390,7 @@ class ChatCommands:
             text = await self._selected_text() or "".join(answers[-1:])
         if not text:
             raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
-        return await copy_text(self._desk.host, self._display, printable(text))
+        return await copy_text(self._context.host, self._display, printable(text))
 
     async def _selected_text(self) -> str:
         pieces = []
@@ -16364,16 +16403,16 @@ class ChatCommands:
     # ---- From outside the chat
 
     def _is_its_key(self, key: Event) -> bool:
-        if key.name not in key_aliases(self._desk.host.settings["sideChatKey"]):
+        if key.name not in key_aliases(self._context.host.settings["sideChatKey"]):
             return False
-        top = self._desk.focus.top
+        top = self._context.focus.top
         return not (top and top.rank is Rank.FORM)
 
     def _switch(self) -> None:
-        if top := self._desk.focus.top:
+        if top := self._context.focus.top:
             top.hide()
         if top is not self._view:
-            self._side.run("", self._desk.notices.say)
+            self._side.run("", self._context.notices.say)
 
     def _run_side(self, text: str) -> str | Job | None:
         """Runs /side or /btw.
@@ -16382,7 +16421,7 @@ class ChatCommands:
         """
         view = self._view
         word, rest = first_word(text)
-        if self._panes and (result := self._panes.take(word, rest, view.is_showing)):
+        if self._panes and (result := self._panes.run_subcommand(word, rest, view.is_showing)):
             return result
         if word in ("merge", "steer"):
             view.merge(rest, steers=word == "steer")
@@ -16410,14 +16449,16 @@ class ProcessList(View):
     VERBS = {"s": "Stop", "r": "Restart"}
     STEPS = {"up": -1, "down": 1, "right": 0}
 
-    def __init__(self, desk: Desk, keyboard: Keyboard, pi: Pi, processes: Processes) -> None:
-        super().__init__(desk.focus, Feature("The process list", desk.host, desk.complain))
-        self._desk = desk
+    def __init__(
+        self, context: InputContext, keyboard: Keyboard, pi: Pi, processes: Processes
+    ) -> None:
+        super().__init__(context.focus, Feature("The process list", context.host, context.complain))
+        self._context = context
         keyboard.bind(self._is_entered_by, self._enter)
         self._keyboard = keyboard
         self._pi = pi
         self._processes = processes
-        self._chosen: Managed | None = None
+        self._chosen: ManagedProcess | None = None
         self._request: Event | None = None  # the key that asked to stop or restart it
         self._shown: tuple[object, list[str]] = None, []
 
@@ -16436,7 +16477,7 @@ class ProcessList(View):
         self._request = None
         self._focus.push(self)
 
-    def take(self, key: Event) -> None:
+    def handle_key(self, key: Event) -> None:
         """Handles a key. One that means nothing here leaves the list, and goes to the agent."""
         self._keep_choice_valid()
         processes = self._processes.all
@@ -16461,7 +16502,7 @@ class ProcessList(View):
             self._focus.pop(self, Handover.REQUESTED)
             self._keyboard.offer_again(key)
 
-    def _confirm(self, process: Managed, request: Event, key: Event) -> None:
+    def _confirm(self, process: ManagedProcess, request: Event, key: Event) -> None:
         """Takes the key after s or r: a yes, or the second letter of a word for the agent."""
         is_yes = key.text in ("y", "Y") and key.pause >= WORD_PAUSE_S
         if key.name == "enter" or is_yes:
@@ -16477,11 +16518,11 @@ class ProcessList(View):
         if self._chosen not in processes:
             self._chosen = processes[0] if processes else None
             self._request = None
-        is_empty = not (processes or self._processes.adding.is_taken)  # A restart is no end.
-        if is_empty or self._desk.agent.reading.dialog is not Dialog.NONE:
+        is_empty = not (processes or self._processes.adding.is_locked)  # A restart is no end.
+        if is_empty or self._context.agent.reading.dialog is not Dialog.NONE:
             self.hide()
 
-    def follow(self, columns: int) -> None:
+    def update(self, columns: int) -> None:
         """Sends Pi the lines, if they have changed."""
         self._keep_choice_valid()
         lines = self._lines()
@@ -16571,12 +16612,12 @@ class SettingsForm(View):
     STEPS = {"up": -1, "down": 1, "shift+tab": -1, "tab": 1, "wheelup": -1, "wheeldown": 1}
     JUMPS = {"pageup": -10, "pagedown": 10, "home": -len(ITEMS), "end": len(ITEMS)}
 
-    def __init__(self, desk: Desk, notify: Callable[[str], None]) -> None:
-        super().__init__(desk.focus, Feature("The form", desk.host, desk.complain))
-        self._desk = desk
-        self._settings = desk.host.settings
+    def __init__(self, context: InputContext, notify: Callable[[str], None]) -> None:
+        super().__init__(context.focus, Feature("The form", context.host, context.complain))
+        self._context = context
+        self._settings = context.host.settings
         self._notify = notify
-        self._draft: Message = {}
+        self._edited: Message = {}
         self._was_reset = False
         self._chosen = 0
         self._editor: LineEditor | None = None
@@ -16584,14 +16625,14 @@ class SettingsForm(View):
         self._is_resetting = False  # The user is asked about that, in place of the form.
         names = "inputlock-config herdr-config"
         command = Command(self.feature, names, "[reset]", "inputlock's settings", self.open)
-        desk.commands.add(command._replace(places=TypedIn.EDITOR))
+        context.commands.add(command._replace(places=TypedIn.EDITOR))
 
     def open(self, operand: str) -> None:
         """Shows the form, or with the operand "reset" the question whether to reset all."""
         settings = self._settings
         settings.load()
         self._is_resetting = operand == "reset"
-        self._draft = dict(settings.saved)
+        self._edited = dict(settings.saved)
         self._was_reset = False
         self._chosen = 0
         self._editor = None
@@ -16607,7 +16648,7 @@ class SettingsForm(View):
         """
         settings = self._settings
         changes = {}
-        for key, value in self._draft.items():
+        for key, value in self._edited.items():
             is_in_our_file = settings.origins.get(key) == settings.path
             if value != settings.saved[key] or (self._was_reset and is_in_our_file):
                 is_default = value == settings.inherited[key] == self._default_of(key)
@@ -16620,7 +16661,7 @@ class SettingsForm(View):
 
     # ---- Input
 
-    def take(self, key: Event) -> None:
+    def handle_key(self, key: Event) -> None:
         item = self.ITEMS[self._chosen]
         self._problem = ""
         try:
@@ -16634,21 +16675,21 @@ class SettingsForm(View):
             is_editing = self._editor is not None
             self._problem = f"{item} {refusal}" if is_editing else f"Not saved: {refusal}"
 
-    def mouse(self, event: Event) -> None:
+    def handle_mouse(self, event: Event) -> None:
         if event.name in self.STEPS and self._editor is None and not self._is_resetting:
-            self.take(event)
+            self.handle_key(event)
 
     def _edit(self, item: str, editor: LineEditor, key: Event) -> None:
         if key.name == "enter":
-            self._draft[item] = from_form_text(item, editor.text)
+            self._edited[item] = from_form_text(item, editor.text)
         if key.name in ("enter", "escape"):
             self._editor = None
         else:
-            editor.key(key)
+            editor.handle_key(key)
 
     def _answer_reset(self, key: Event) -> None:
         if self._focus.is_too_soon(key.at):
-            self._desk.notices.note_drop(key, Drop.TOO_SOON)
+            self._context.notices.note_drop(key, Drop.TOO_SOON)
         elif key.name == "enter":
             backup = self._settings.reset()
             self.hide()
@@ -16674,16 +16715,16 @@ class SettingsForm(View):
         elif name in INTERRUPTS or pressed == self.DISCARD:
             self.hide()
         elif pressed == self.RESET:
-            self._draft = {key: self._default_of(key) for key in SCHEMA}
+            self._edited = {key: self._default_of(key) for key in SCHEMA}
             self._was_reset = True
         elif choices and (name in ("enter", "left", "right") or key.text == " "):
             step = -1 if name == "left" else 1
-            self._draft[item] = choices[(choices.index(self._draft[item]) + step) % len(choices)]
+            self._edited[item] = choices[(choices.index(self._edited[item]) + step) % len(choices)]
         elif pressed:
-            self._editor = LineEditor(as_form_text(item, self._draft[item]))
+            self._editor = LineEditor(as_form_text(item, self._edited[item]))
 
     def _save(self) -> None:
-        if self._draft["toggleKey"] == self._draft["sideChatKey"]:
+        if self._edited["toggleKey"] == self._edited["sideChatKey"]:
             raise Refusal("toggleKey and sideChatKey are the same key")
         changes = self._changes()
         if changes and (backup := self._settings.save(changes)):
@@ -16700,8 +16741,8 @@ class SettingsForm(View):
         settings = self._settings
         label = SCHEMA[key].label
         gap = " " * (max(len(setting.label) for setting in SCHEMA.values()) - len(label))
-        is_changed = self._draft[key] != settings.saved[key]
-        value = ("bold amber" if is_changed else "cyan", as_shown(key, self._draft[key]))
+        is_changed = self._edited[key] != settings.saved[key]
+        value = ("bold amber" if is_changed else "cyan", as_shown(key, self._edited[key]))
         row = [self._label(key, label), ("", gap), value]
         if settings[key] != settings.saved[key]:
             by = f", by {settings.origins[key]}" if settings.is_overridden(key) else ""
@@ -16891,14 +16932,14 @@ class ProgramWatch:
 
     def __init__(self, feature: Feature, terminal: AgentTerminal) -> None:
         self._host = feature.host
-        self._desk = terminal.desk
+        self._context = terminal.context
         self._pty = terminal.pty
         self._helpers: set[int] | None = None  # None until they have been listed for this run
         self._programs: set[int] = set()
         self._ended_at = NEVER
         feature.on_failure(lambda: self._programs.clear())
-        feature.start(at_each_change(lambda: self._desk.lock.runs, self._list_helpers))
-        feature.start(at_each_change(lambda: self._desk.agent.shortcut_at, self._look))
+        feature.start(at_each_change(lambda: self._context.lock.runs, self._list_helpers))
+        feature.start(at_each_change(lambda: self._context.agent.shortcut_at, self._look))
 
     async def _readers(self) -> set[int] | None:
         with contextlib.suppress(Refusal):  # There may be no lsof.
@@ -16912,7 +16953,7 @@ class ProgramWatch:
 
     async def _look(self) -> None:
         """After a shortcut, looks for a new program for a while, and waits until that has ended."""
-        agent = self._desk.agent
+        agent = self._context.agent
         seen: set[int] = set()
         while agent.reading.running and self._host.now < agent.shortcut_at + PROGRAM_START_S:
             await pause(PROGRAM_LOOK_EVERY_S)
@@ -16937,14 +16978,14 @@ class ProgramWatch:
 
     @property
     def _hidden_until(self) -> float:
-        return max(self._desk.agent.shortcut_at, self._ended_at) + DRAWING_LAG_S
+        return max(self._context.agent.shortcut_at, self._ended_at) + DRAWING_LAG_S
 
     def amend(self, reading: Reading) -> Reading:
         """Adds the program to a reading.
 
         An agent hides its signs of work for it, but its run goes on.
         """
-        before = self._desk.agent.reading
+        before = self._context.agent.reading
         may_be_hidden = bool(self._programs) or self._host.now < self._hidden_until
         if may_be_hidden and before.running and reading.source == "none":
             reading = before._replace(dialog=Dialog.NONE)
@@ -16953,25 +16994,25 @@ class ProgramWatch:
 
 async def warn_when_blind(terminal: AgentTerminal) -> None:
     """Says once that a prompt has set the agent drawing, though we have seen no run."""
-    desk = terminal.desk
+    context = terminal.context
     editor = terminal.keyboard.editor
 
     async def draws_unseen() -> bool:
-        runs = desk.lock.runs
+        runs = context.lock.runs
         prompted_at = editor.prompted_at
         for _ in range(BLIND_SECONDS):
-            drawn_at = desk.agent.drawn_at
+            drawn_at = context.agent.drawn_at
             await pause(1.0)
-            has_drawn = desk.agent.drawn_at != drawn_at
+            has_drawn = context.agent.drawn_at != drawn_at
             is_typed_at = editor.latest.at != prompted_at  # Then it may only echo.
-            if is_typed_at or desk.lock.runs != runs or not has_drawn:
+            if is_typed_at or context.lock.runs != runs or not has_drawn:
                 return False
-        return desk.agent.reading.is_at_rest
+        return context.agent.reading.is_idle
 
     while True:
         await change_in(lambda: editor.prompted_at)
-        if desk.lock.enabled and not desk.lock.running and await draws_unseen():
-            desk.notices.say(BLIND_NOTICE, BLIND_NOTICE_S)
+        if context.lock.enabled and not context.lock.running and await draws_unseen():
+            context.notices.say(BLIND_NOTICE, BLIND_NOTICE_S)
             return
 
 
@@ -16982,13 +17023,13 @@ class Observer:
         terminal = main.terminal
         self._is_watching = is_watching
         self._may_meet_a_shell = terminal.command.program in (*REMOTE_SHELLS, *LOCAL_SHELLS)
-        self._desk = terminal.desk
+        self._context = terminal.context
         self._keyboard = terminal.keyboard
         self._display = terminal.display
         self._signals = terminal.signals
         self.main = main
         self.services = services
-        feature = Feature("Looking for an editor", self._desk.host, self._desk.complain)
+        feature = Feature("Looking for an editor", self._context.host, self._context.complain)
         self._programs = ProgramWatch(feature, terminal)
         self._needs_the_screen = True
         self.look_at: float | None = None
@@ -17000,21 +17041,21 @@ class Observer:
         """Forgets how the last run ended, since the user has now seen it."""
         self._took = None
 
-    def set_aside(self, absence: str) -> None:
+    def set_absence(self, absence: str) -> None:
         """Stops reading the agent, for one of ABSENT_SOURCES. With "", it reads again."""
         self.absence = absence
 
     def note_output(self, data: bytes) -> None:
         """Hands on the reports in the latest output, and plans a look at the screen."""
-        self._desk.agent.note_drawing()
-        reports = self._display.filter.take_reports() if self._display.filter.reports else ()
+        self._context.agent.note_drawing()
+        reports = self._display.filter.pop_reports() if self._display.filter.reports else ()
         for sequence in reports:
             self._signals.report(sequence)
             self.main.note_report(sequence)
         if self._may_meet_a_shell:
-            self._signals.shell.note_output(data, self._desk.agent.reading.running)
+            self._signals.shell.note_output(data, self._context.agent.reading.running)
         if self.look_at is None and (self._needs_the_screen or reports):
-            self.look_at = self._desk.host.now + LOOK_AFTER_S
+            self.look_at = self._context.host.now + LOOK_AFTER_S
 
     @property
     def deadline(self) -> float | None:
@@ -17022,7 +17063,7 @@ class Observer:
         if self._keyboard.editor.holds_text:
             looks.append(self._keyboard.editor.latest.at + DRAWING_LAG_S)
         return earliest(
-            next_of(self._desk.host.now, *looks),
+            next_of(self._context.host.now, *looks),
             self._signals.deadline,
             self.main.deadline,
             self._programs.deadline,
@@ -17031,35 +17072,35 @@ class Observer:
     def _look_if_due(self, is_urgent: bool) -> None:
         if self.look_at is None:
             return
-        now = self._desk.host.now
+        now = self._context.host.now
         if self._display.modes.private[SYNC_MODE]:  # Half a frame could lack a marker.
             is_due = now >= self.look_at + FRAME_PATIENCE_S
         else:
             is_due = is_urgent or now >= self.look_at
         if is_due:
             self.look_at = None
-            if self._needs_the_screen or self._signals.sight.agent.editor_screen:
-                self._signals.sight.look()
+            if self._needs_the_screen or self._signals.matcher.agent.editor_screen:
+                self._signals.matcher.read_screen()
 
     def _watched(self, reading: Reading) -> Reading:
         """Returns the reading under --watch: always running, and blocked at a prompt."""
-        line = self._signals.sight.before_cursor
+        line = self._signals.matcher.before_cursor
         prompt = prompt_on(line, *self.main.terminal.pty.line_discipline())
         if prompt is not Dialog.NONE:
             question = line if prompt is Dialog.ASKED else ""
             reading = reading._replace(dialog=prompt, question_text=question)
         return reading._replace(source="watch", running=True, runs=0, outcome="")
 
-    def follow(self, is_urgent: bool = False) -> None:
+    def update(self, is_urgent: bool = False) -> None:
         """Takes a new reading.
 
         With is_urgent, a key is about to be judged, so the screen is read now.
         """
         self._look_if_due(is_urgent)
         signals = self._signals
-        was_running = self._desk.agent.reading.running
+        was_running = self._context.agent.reading.running
         signals.update(was_running)
-        reading = signals.hook.follow(self.main.read(signals.reading(was_running)))
+        reading = signals.hook.choose(self.main.read(signals.reading(was_running)))
         self._needs_the_screen = self._is_watching or signals.needs_the_screen(reading)
         if self._is_watching:
             reading = self._watched(reading)
@@ -17074,17 +17115,17 @@ class Observer:
     def _check_editor(self) -> None:
         """Forgets the text that we saw typed, if the screen shows that some key has removed it."""
         editor = self._keyboard.editor
-        if editor.holds_text and self._desk.agent.shows_the_effect_of(editor.latest.at):
+        if editor.holds_text and self._context.agent.shows_the_effect_of(editor.latest.at):
             if self.look_at is None and self.main.editor_state() is EditorState.EMPTY:
                 editor.forget()
 
     def publish(self) -> None:
         """Brings the Status up to date, and logs and rings for what is new in it."""
-        reading = self._desk.agent.reading
+        reading = self._context.agent.reading
         if reading.running or self.absence:
             self._took = None
         elif self._is_under_way:
-            self._took = round(self._desk.host.now - self._desk.lock.run_began_at, 1)
+            self._took = round(self._context.host.now - self._context.lock.run_began_at, 1)
         is_working = reading.activity is Activity.WORKING
         self._is_under_way = is_working or (self._is_under_way and reading.running)
         before = self.services.board.current
@@ -17092,16 +17133,16 @@ class Observer:
             **facts_of(reading),
             result="" if self._took is None else RESULTS.get(reading.outcome, ENDED),
             took=self._took or 0.0,
-            state=self._desk.lock.state.value,
-            draft=bool(self._desk.draft),
-            runs=self._desk.lock.runs,
+            state=self._context.lock.state.value,
+            draft=bool(self._context.draft),
+            runs=self._context.lock.runs,
             directory=self.main.cwd or before.directory,
             pane=self.services.multiplexer.pane,
         )
         status = self.services.board.current
         if status.summary != before.summary:
-            self._desk.host.log(status.summary)
-        ring_for_news(self._desk.host.settings, self._display, before, status)
+            self._context.host.log(status.summary)
+        ring_for_news(self._context.host.settings, self._display, before, status)
 
 
 # ==== Control =====================================================================================
@@ -17127,7 +17168,7 @@ class ControlReply(NamedTuple):
     answer: str = ""  # for read and ask
     outcome: str = ""  # of the run that ask has caused
     reason: str = ""  # why that failed
-    is_unproven: bool = False  # No record shows that the prompt went, or what its answer is.
+    is_unproven: bool = False  # No log shows that the prompt went, or what its answer is.
     phase: str = ""  # the name of the one in which that run's receipt closed
     status: Status = Status()
 
@@ -17141,9 +17182,9 @@ class ControlServer:
         self._multiplexer = observer.services.multiplexer
         self._terminal = terminal
         self._main = observer.main
-        self._look_again = functools.partial(observer.follow, is_urgent=True)
-        self._asking = Turnstile()
-        self._sending = Turnstile()
+        self._look_again = functools.partial(observer.update, is_urgent=True)
+        self._asking = Mutex()
+        self._sending = Mutex()
         arguments = terminal.command.arguments if terminal.command.launcher else []
         self._may_have_a_first_prompt = any(not word.startswith("-") for word in arguments)
         self._unawaited: Receipt | None = None  # No wait or ask has yet told of its run.
@@ -17151,7 +17192,7 @@ class ControlServer:
         self._told_of = 0.0, ""  # the dialog at which it left
         self._feature = feature
         stop = Command(feature, "stop", "", "stop the main agent's run", self._stop)
-        terminal.desk.commands.add(stop._replace(has_a_use=lambda: not self._is(Activity.IDLE)))
+        terminal.context.commands.add(stop._replace(has_a_use=lambda: not self._is(Activity.IDLE)))
 
     def _stop(self, _: str) -> Job:
         if self._is(Activity.IDLE):
@@ -17172,9 +17213,9 @@ class ControlServer:
 
     async def _perform(self, link: Link, request: ControlRequest) -> ControlReply | None:
         action = request.action
-        lock = self._terminal.desk.lock
+        lock = self._terminal.context.lock
         if action in ("send", "ask", "interrupt") and not request.force:
-            self._refuse_a_stranger()
+            self._refuse_unless_an_agent()
         if action == "lock":
             lock.pin()
         elif action == "unlock":
@@ -17182,7 +17223,7 @@ class ControlServer:
         elif action == "toggle":
             lock.toggle(lapses=False)
         elif action == "state" and request.text in [activity.value for activity in Activity]:
-            self._terminal.signals.take_hook(Activity(request.text))
+            self._terminal.signals.report_hook(Activity(request.text))
         elif action == "send":
             await self._await_turn(request.when_idle)
             async with self._asking:
@@ -17230,13 +17271,13 @@ class ControlServer:
         async with self._sending:
             dialog = self._dialog
             for name in names:
-                self._terminal.desk.agent.insert(key_bytes(name))
+                self._terminal.context.agent.insert(key_bytes(name))
                 await pause(REPORT_LAG_S)
             if self._is(Activity.BLOCKED):
                 await Until(lambda: self._dialog != dialog, DRAWING_LAG_S)
             self._told_of = 0.0, ""
 
-    def _refuse_a_stranger(self) -> None:
+    def _refuse_unless_an_agent(self) -> None:
         """Refuses to type where we cannot tell that an agent's editor would get the keys."""
         if not self._main.is_known:
             raise Refusal(
@@ -17256,7 +17297,7 @@ class ControlServer:
     async def _await_turn(self, when_idle: bool) -> None:
         await self._await_start()
         if when_idle:
-            await Until(lambda: self._is_over(self._unawaited) and not self._asking.is_taken)
+            await Until(lambda: self._is_over(self._unawaited) and not self._asking.is_locked)
 
     async def _ask(self, request: ControlRequest) -> ControlReply:
         earlier = self._unanswered
@@ -17329,7 +17370,7 @@ class ControlServer:
     async def _wait(self) -> None:
         """Waits for the run of the last sent prompt, or with none for the agent to be idle."""
         await self._await_start()
-        await Until(lambda: not self._sending.is_taken)
+        await Until(lambda: not self._sending.is_locked)
         receipt = self._unawaited
         await self._await_end(receipt)
         if receipt and receipt.is_closed:
@@ -17363,7 +17404,7 @@ class ControlServer:
         return False
 
     def _status_for_watchers(self) -> Status:
-        # The record can end a run that the status never showed.
+        # The log can end a run that the status never showed.
         has_result = self._unawaited is not None and self._is_over(self._unawaited)
         return self._board.current._replace(has_result=has_result)
 
@@ -17446,9 +17487,9 @@ class Wrapper(Relay):
         terminal = observer.main.terminal
         display = terminal.display
         super().__init__(display.geometry.pty, display.to_terminal, display.to_agent)
-        self._host = terminal.desk.host
+        self._host = terminal.context.host
         self._display = display
-        self.desk = terminal.desk
+        self.context = terminal.context
         self.keyboard = terminal.keyboard
         self._observer = observer
         self._banner = banner
@@ -17474,7 +17515,7 @@ class Wrapper(Relay):
 
     async def finish(self) -> None:
         """Clears away the views and our reports, once the agent has ended."""
-        self._observer.set_aside(ENDED)
+        self._observer.set_absence(ENDED)
         for view in self._views:
             await view.finish()
         await self.services.reporter.withdraw()
@@ -17487,9 +17528,11 @@ class Wrapper(Relay):
         events = self._decoder.feed(data, self._host.now)
         # No key is judged on an old state. Only output and jobs bring news of the agent.
         has_news = self._observer.look_at is not None or self._steps_seen != self._host.jobs.steps
-        may_have_ended = self.desk.agent.reading.dialog is Dialog.PROGRAM  # It would not tell us.
+        may_have_ended = (
+            self.context.agent.reading.dialog is Dialog.PROGRAM
+        )  # It would not tell us.
         if events and (has_news or may_have_ended):
-            self._observer.follow(is_urgent=True)
+            self._observer.update(is_urgent=True)
         if len(events) == 1:  # Keys that came together go on together, as they would bare.
             self.to_agent.hurry()
         for event in events:
@@ -17499,7 +17542,7 @@ class Wrapper(Relay):
         return self.keyboard.has_waiting_keys or self._decoder.deadline is not None
 
     def note_backlog(self) -> None:
-        self.desk.agent.note_backlog()
+        self.context.agent.note_backlog()
 
     def refresh(self) -> float | None:
         now = self._host.now
@@ -17509,19 +17552,19 @@ class Wrapper(Relay):
         if self._decoder.deadline is not None:
             self.from_terminal(b"")
         self._steps_seen = self._host.jobs.steps
-        self._observer.follow(is_urgent=self.keyboard.has_waiting_keys)
+        self._observer.update(is_urgent=self.keyboard.has_waiting_keys)
         self.keyboard.tick()
         for each in self._views:
-            each.feature.call(each.follow, display.geometry.agent.columns)
+            each.feature.call(each.update, display.geometry.agent.columns)
         self._observer.publish()
         if has_passed(display.mirror.deadline, now):
             display.mirror.work(now)
-        view = self.desk.focus.cover
+        view = self.context.focus.cover
         self._draw(view)
-        if display.cover.take_repaint():
+        if display.cover.pop_repaint_request():
             self._observer.main.repaint()
         return earliest(
-            None if view is self.desk.focus.cover else now,  # A view has failed while it drew.
+            None if view is self.context.focus.cover else now,  # A view has failed while it drew.
             self._decoder.deadline,
             self._observer.deadline,
             self.keyboard.deadline,
@@ -17544,7 +17587,7 @@ class Wrapper(Relay):
         main = self._observer.main
         label = PANE_CHAT_LABEL if self._is_a_chat and not main.is_saved(main.session) else ""
         news = dotted(label, *(each.news for each in self._views))
-        if view and self.desk.agent.reading.dialog is Dialog.ASKED:
+        if view and self.context.agent.reading.dialog is Dialog.ASKED:
             news = "close this view to answer it"
         overlay = functools.partial(view.feature.call, view.frame, rows, columns) if view else None
         self._has_covered = self._has_covered or view is not None
@@ -17572,20 +17615,20 @@ class Wrapper(Relay):
                 self._observer.note_key()
             self.keyboard.on_key(event)
         # A report of the mouse can be on its way when an overlay closes.
-        elif self.desk.focus.cover or self._display.modes.mouse_modes() or not self._has_covered:
+        elif self.context.focus.cover or self._display.modes.mouse_modes() or not self._has_covered:
             is_harmless = event.name == "press" and self._observer.main.is_output_row(event.y)
             self.keyboard.on_mouse(event, is_harmless)
 
     async def step_aside(self, link: Link, request: Message) -> None:
         """Leaves the terminal to an inputlock that runs under this one, while its link lasts."""
-        self._observer.set_aside(NESTED)
+        self._observer.set_absence(NESTED)
         self.resize(self._display.geometry.reported)
         try:
             await pause(NEW_SIZE_WAIT_S)
             link.reply(request)
             await Until(lambda: not link.alive)
         finally:
-            self._observer.set_aside("")
+            self._observer.set_absence("")
             self.services.reporter.repeat()
             self.resize(self._display.geometry.reported)
 
@@ -17605,7 +17648,7 @@ def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
     return f"{program} is not a known agent, so nothing will lock · --watch locks any command"
 
 
-OWN_WAYS: Mapping[str, type[MainAgent]] = {
+AGENT_CLASSES: Mapping[str, type[MainAgent]] = {
     "claude": ClaudeAgent,
     "codex": CodexAgent,
     "copilot": CopilotAgent,
@@ -17641,22 +17684,24 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
     """Puts the parts together, each from those before it."""
     to_agent = AgentInput(host, display.to_agent, display.takes_pastes)
     lock = Lock(host, launch.watch)
-    desk = Desk(host, Focus(host), lock, Notices(host), Commands(), to_agent, Draft(host, lock))
-    feature = functools.partial(Feature, host=host, notify=desk.complain)
-    keyboard = Keyboard(desk)
-    LockCommands(desk, keyboard, feature("A command of the lock"))
-    kind = OWN_WAYS.get(launch.command.name, MainAgent)
-    sight = Sight(host, launch.command.name, display.mirror, desk.complain)
-    host.jobs.start(at_each_change(lambda: host.settings.version, sight.read_profile))
-    signals = Signals(host, sight, kind.idle_message)
-    terminal = AgentTerminal(desk, keyboard, display, signals, launch.command, pty)
+    context = InputContext(
+        host, Focus(host), lock, Notices(host), Commands(), to_agent, Draft(host, lock)
+    )
+    feature = functools.partial(Feature, host=host, notify=context.complain)
+    keyboard = Keyboard(context)
+    LockCommands(context, keyboard, feature("A command of the lock"))
+    kind = AGENT_CLASSES.get(launch.command.name, MainAgent)
+    matcher = ScreenMatcher(host, launch.command.name, display.mirror, context.complain)
+    host.jobs.start(at_each_change(lambda: host.settings.version, matcher.read_profile))
+    signals = Signals(host, matcher, kind.idle_message)
+    terminal = AgentTerminal(context, keyboard, display, signals, launch.command, pty)
     main = PiAgent(terminal, launch.task.api_key) if launch.has_bridge else kind(terminal)
 
-    services = Services(host, launch, desk.complain)
+    services = Services(host, launch, context.complain)
     switchboard = services.switchboard
     host.log(services.board.current.summary)
     observer = Observer(main, services, launch.watch)
-    banner = Banner(desk, keyboard, services.board, greeting_for(launch, host.settings, main))
+    banner = Banner(context, keyboard, services.board, greeting_for(launch, host.settings, main))
     if launch.command.name:
         feature("Checking that runs are seen").start(warn_when_blind(terminal))
     ctl = feature("ctl")
@@ -17666,21 +17711,21 @@ def assemble(host: Host, launch: Launch, display: Display, pty: Pty) -> Wrapper:
     views: list[View] = []
     if main.has_our_chat:
         chat = SideChat(feature("The side chat"), main, keyboard)
-        view = ChatView(desk, chat)
+        view = ChatView(context, chat)
         views.append(view)
-        switchboard.add(MergeRequest.__name__, chat.take_merge, chat.feature)
+        switchboard.add(MergeRequest.__name__, chat.serve_merge, chat.feature)
         pane_chat = None
         if isinstance(main, PiAgent):
             processes = add_companion(host, main.pi, launch, services.multiplexer)
             pane_chat = PaneChat(main, services.multiplexer, chat.merges, launch.task)
-            views.append(ProcessList(desk, keyboard, main.pi, processes))
-            views.append(SettingsForm(desk, main.notify))
+            views.append(ProcessList(context, keyboard, main.pi, processes))
+            views.append(SettingsForm(context, main.notify))
             if launch.task.arguments:
                 feature("Starting this Pi").start(begin_task(main, launch.task))
         ChatCommands(terminal, view, pane_chat)
     else:
         side = Command(feature("/side"), "side btw", "[QUESTION]", "", main.open_own_chat)
-        desk.commands.add(side._replace(places=TypedIn.LINE))
+        context.commands.add(side._replace(places=TypedIn.LINE))
 
     wrapper = Wrapper(observer, banner, views, is_a_chat=bool(launch.task.fork))
     switchboard.add("StepAside", wrapper.step_aside)
@@ -17784,7 +17829,7 @@ def write_some(descriptor: int, queue: bytearray) -> bool:
     return True
 
 
-def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+def exec_program(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """Replaces this process with a program."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited.
         signal.signal(number, signal.SIG_DFL)
@@ -17806,7 +17851,7 @@ def spawn(argv: Sequence[str], environment: Mapping[str, str], prepare: Callable
                 try:
                     signal.set_wakeup_fd(-1)
                     prepare()
-                    become(argv, environment)
+                    exec_program(argv, environment)
                 except Exception as error:
                     writer.write(b"%d" % (getattr(error, "errno", None) or errno.EINVAL))
                 finally:
@@ -17962,7 +18007,7 @@ class Loop:
         # A parent such as perf leaves signals blocked, and we would never hear of a resize.
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
-    def take_caught(self) -> set[int]:
+    def pop_caught(self) -> set[int]:
         caught = self.caught
         self.caught = set()
         return caught
@@ -18003,7 +18048,7 @@ class Loop:
 
         path = self.log_path
         with contextlib.suppress(Refusal):
-            path = path or self.places.lasting("error.log")
+            path = path or self.places.persistent("error.log")
         self.log(traceback.format_exc(), path)
         return path or "--log FILE"
 
@@ -18443,7 +18488,7 @@ class Pump:
             self._turns_since_absence = 0
             self._read_since_absence = 0
         if self._loop.caught:
-            self._take_signals()
+            self._handle_signals()
         has_keys = terminal.reader in ready or relay.has_keys_to_judge()
         if has_keys and (child.master in ready or is_backed_up):
             # The report of a dialog can lie behind other output. A flood must not keep keys out.
@@ -18500,8 +18545,8 @@ class Pump:
             to_terminal.clear()
         self.relay.to_agent.flush()
 
-    def _take_signals(self) -> None:
-        caught = self._loop.take_caught()
+    def _handle_signals(self) -> None:
+        caught = self._loop.pop_caught()
         self._child.signal(*caught.intersection(self.relay.forwarded))
         if caught & ENDING_SIGNALS:
             self.is_ending = True
@@ -18538,7 +18583,7 @@ class Pump:
         os.kill(0, signal.SIGTSTP)  # It does nothing where no shell could continue us.
         signal.signal(signal.SIGTSTP, handler)
         if loop.caught & ENDING_SIGNALS:  # After `kill %1`, the shell keeps the terminal.
-            child.signal(*loop.take_caught().intersection(ENDING_SIGNALS), signal.SIGCONT)
+            child.signal(*loop.pop_caught().intersection(ENDING_SIGNALS), signal.SIGCONT)
             self.terminal_gone = True
             return
         self.take_terminal()
@@ -18561,15 +18606,15 @@ class Fallback(Relay):
         rows, columns = display.geometry.terminal[:2]
         line = clip(one_line(notice), columns - 1)
         display.write(SAVE + fresh_row(rows - 1) + line + RESTORE)
-        self.to_terminal += display.filter.cutter.unfinished
+        self.to_terminal += display.filter.splitter.unfinished
 
     def leave(self) -> None:
         """Resets every mode, since it cannot know which the agent has switched."""
-        modes = "".join(set_mode(mode, on) for mode, on in RESTING_MODES.items())
+        modes = "".join(set_mode(mode, on) for mode, on in DEFAULT_MODES.items())
         pop_all = pop_key_flags(KEY_FLAGS_DEPTH)
         # Unlike 1049, 1047 leaves the cursor alone where the agent is on the main screen already.
         screens = pop_all + set_mode(1047, False) + pop_all
-        self.to_terminal += (screens + SAVE + modes + RESET_REGION + RESTORE + RESTING_PEN).encode()
+        self.to_terminal += (screens + SAVE + modes + RESET_REGION + RESTORE + DEFAULT_PEN).encode()
         self.to_terminal += b"".join(SWITCHES.values())
 
 
@@ -18696,7 +18741,7 @@ class PracticeAgent:
         else:
             self._keys_received += len(key.text)
             with contextlib.suppress(Refusal):  # The editor is full.
-                self._editor.key(key)
+                self._editor.handle_key(key)
 
     def _submit(self) -> None:
         text = one_line(self._editor.text)
@@ -18945,9 +18990,9 @@ PUBLIC_FIELDS = (
 LIST_COLUMNS = "id state activity for result name agent pane directory command".split()
 EVENT_COLUMNS = "id name agent state activity outcome question".split()
 UNPROVEN = {
-    "send": "the prompt was typed, but no record of the agent's shows that it has arrived",
-    "ask": "no record of the agent's shows how this prompt's run ended, so this is only its screen",
-    "read": "no record of the agent's holds its last answer, so this is only its screen",
+    "send": "the prompt was typed, but no session log of the agent shows that it arrived",
+    "ask": "no session log of the agent shows how this run ended, so this is only its screen",
+    "read": "no session log of the agent holds its last answer, so this is only its screen",
 }
 SHORTEST_WAIT_S = 0.1  # Even a timeout of 0 leaves the wrapper time to answer at once.
 
@@ -19003,7 +19048,7 @@ def read_key(spelling: str) -> str:
     return name
 
 
-def understand(options: Options, operands: Sequence[str]) -> ControlRequest:
+def parse_ctl_request(options: Options, operands: Sequence[str]) -> ControlRequest:
     """Checks ctl's command line, and returns the request that it stands for."""
     action, text = padded(operands, 2)
     if action not in CTL_ACTIONS:
@@ -19057,11 +19102,11 @@ class Watcher:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._followed: set[str] = set()
+        self._subscribed: set[str] = set()
         self._changes: deque[Change] = deque()
         self._ending = Failure(Exit.ENDED, "the wrapper has ended")
 
-    def follow_all(self) -> None:
+    def subscribe_to_all(self) -> None:
         """Listens to every wrapper, and to each that starts later."""
         self._loop.listen("watcher")
         self._loop.accept_with(self._look_for_wrappers)
@@ -19070,15 +19115,15 @@ class Watcher:
     def _look_for_wrappers(self, newcomer: Link) -> None:
         newcomer.close()
         for path in self._loop.places.sockets("wrapper"):
-            self.follow(path)
+            self.subscribe(path)
 
-    def follow(self, path: str) -> None:
+    def subscribe(self, path: str) -> None:
         """Listens to the wrapper on this socket."""
-        if path not in self._followed:
+        if path not in self._subscribed:
             with contextlib.suppress(Refusal):
                 link = self._loop.connect(path)
                 self._loop.jobs.start(self._listen(path, link))
-                self._followed.add(path)
+                self._subscribed.add(path)
 
     async def _listen(self, path: str, link: Link) -> None:
         link.post(ControlRequest("watch"))
@@ -19091,14 +19136,14 @@ class Watcher:
             elif status.source not in ABSENT_SOURCES:
                 self._changes.append((path, before, status))
                 before = status
-        self._followed.remove(path)
+        self._subscribed.remove(path)
         if before:
             ended = before._replace(state=ENDED, activity="", question="", since=time.time())
             self._changes.append((path, before, ended))
 
     @property
     def is_alone(self) -> bool:
-        return not (self._followed or self._changes)
+        return not (self._subscribed or self._changes)
 
     async def next_change(self, ends_when_alone: bool) -> Change:
         """Waits for a change. With ends_when_alone, it refuses once no wrapper is left."""
@@ -19143,7 +19188,7 @@ class ControlClient:
     def run(self, operands: Sequence[str]) -> int:
         """Returns the exit code."""
         try:
-            return int(self._loop.run(self._in_time(understand(self._options, operands))))
+            return int(self._loop.run(self._in_time(parse_ctl_request(self._options, operands))))
         except Refusal as refusal:
             if "--json" in self._options:
                 print_json({"error": str(refusal), "code": refusal.status})
@@ -19308,9 +19353,9 @@ class ControlClient:
     async def _print_events(self) -> None:
         watcher = Watcher(self._loop)
         if self._target:
-            watcher.follow(await self._find("events"))
+            watcher.subscribe(await self._find("events"))
         else:
-            watcher.follow_all()
+            watcher.subscribe_to_all()
         while True:
             _, before, status = await watcher.next_change(ends_when_alone=bool(self._target))
             # Typing is no event, or each follow-up would repeat the news of a dialog.
@@ -19322,7 +19367,7 @@ class ControlClient:
     async def _wait_for_any(self) -> Status:
         """Waits until any agent is blocked or has finished, and returns its status."""
         watcher = Watcher(self._loop)
-        watcher.follow_all()
+        watcher.subscribe_to_all()
         if watcher.is_alone:
             await self._survey()  # It says so if there are wrappers that cannot be reached.
             raise Failure(Exit.NO_TARGET, "no wrapper is running")
@@ -19494,7 +19539,7 @@ class Invocation:
                 argv = self._start_helper()
                 self._given.update(self._added)
         try:
-            become(argv, self._given)
+            exec_program(argv, self._given)
         except OSError as error:
             raise CannotStart(argv[0], error.errno or errno.EINVAL) from error
 
@@ -19558,7 +19603,9 @@ class Invocation:
         # Herdr cannot see through a pty, and reads only the environment that we started with.
         if agent in AGENTS and os.environ.get("HERDR_ENV") and not os.environ.get("HERDR_AGENT"):
             with contextlib.suppress(OSError, Refusal):
-                become(own_command(*sys.argv[1:]), {**users_environment(), "HERDR_AGENT": agent})
+                exec_program(
+                    own_command(*sys.argv[1:]), {**users_environment(), "HERDR_AGENT": agent}
+                )
         self._displace_outer_wrapper()
         with contextlib.suppress(OSError):
             # The shell's name for it keeps symlinks, but a program that starts us may not renew it.
@@ -19583,12 +19630,12 @@ class Invocation:
             if self._takes_the_bridge:
                 argv = self._add_the_bridge()
             elif self._launch.command.program not in REMOTE_SHELLS:
-                kind = OWN_WAYS.get(self._launch.command.name, MainAgent)
+                kind = AGENT_CLASSES.get(self._launch.command.name, MainAgent)
                 self._added.update(kind.variables_for_launch(loop))
         except Refusal as refusal:
             lost = "the bridge to the agent is" if SOCKET_VARIABLE in self._added else "ctl is"
             loop.settings.note_problem(f"{refusal}; {lost} off")
-        with telling(loop.settings.note_problem), refusing("--log"):
+        with showing_refusal(loop.settings.note_problem), refusing("--log"):
             open(loop.log_path or os.devnull, "ab").close()
         for problem in loop.settings.problems:
             warn(problem)
@@ -19607,7 +19654,7 @@ class Invocation:
         size = terminal.size()
         # zellij loses scrollback under a scroll region. Newer ones do not, but tell no version.
         wants_row = self._launch.banner and "ZELLIJ" not in environment
-        geometry = share_out(size, wants_row)
+        geometry = divide_terminal(size, wants_row)
         child = Child(loop, terminal.modes, geometry.pty, argv, environment)
         if child.failure:
             raise child.failure
@@ -19630,7 +19677,7 @@ class Invocation:
             pump.run_to_the_end(Fallback(loop, display))
         finally:
             pump.give_terminal_back()
-        if wrapper and wrapper.desk.draft:
+        if wrapper and wrapper.context.draft:
             warn("the text in the bottom row was never sent, and is lost")
         if wrapper and wrapper.services.multiplexer.is_leaving:
             loop.let_go()
@@ -19814,8 +19861,8 @@ def doctor(options: Options, argv: list[str]) -> int:
     environment = users_environment()
     settings = read_settings(options, argv, environment)
     loop = Loop(environment, settings)
-    problems = settings.problems + Lane(settings).problems
-    with telling(problems.append), refusing("cannot read the working directory"):
+    problems = settings.problems + ChatPolicy(settings).problems
+    with showing_refusal(problems.append), refusing("cannot read the working directory"):
         problems += ProjectLayer(os.getcwd()).problems
     agents = loop.run(installed_agents(loop))
     found = {**describe_machine(loop), **dict.fromkeys(AGENTS, "not found")}

@@ -133,7 +133,7 @@ def test_in_plain_modes_it_locks_and_a_dialog_takes_its_answer(
     until((world.project / "made").exists, pane.text)
     pane.shows("FINISHED")
     pane.unlocks()
-    done = asked(world, "next task", [Hold.lasting(1), "FINE"])
+    done = asked(world, "next task", [Hold.persistent(1), "FINE"])
     assert done.returncode == (8 if name == "opencode" else 0), done.stderr + pane.text()
     assert "FINE" in done.stdout
 

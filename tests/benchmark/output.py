@@ -48,9 +48,9 @@ def throughput():
 def interpret(data):
     """The screen is asked for after each read, so the model skips nothing."""
     mirror = inputlock.Mirror(30, 100)
-    cutter = inputlock.Cutter()
+    splitter = inputlock.SequenceSplitter()
     for at in range(0, len(data), READ_BYTES):
-        _, whole, _ = cutter.feed(data[at : at + READ_BYTES])
+        _, whole, _ = splitter.feed(data[at : at + READ_BYTES])
         mirror.feed(whole, WHOLE_SCREEN, 0.0)
         mirror.current()
 

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.world import write
-from inputlock import SCRIPT_LIMIT, Lane, Settings, WrittenFiles, written_by_script
+from inputlock import SCRIPT_LIMIT, ChatPolicy, Settings, WrittenFiles, written_by_script
 
 
 @pytest.mark.parametrize(
@@ -48,32 +48,34 @@ def test_a_script_of_the_largest_size_is_read_whatever_it_repeats(line):
 
 def lane_with(folder, **settings):
     write(folder / "inputlock/config.json", settings)
-    return Lane(Settings({"XDG_CONFIG_HOME": str(folder), "PI_CODING_AGENT_DIR": str(folder)}))
+    return ChatPolicy(
+        Settings({"XDG_CONFIG_HOME": str(folder), "PI_CODING_AGENT_DIR": str(folder)})
+    )
 
 
 @pytest.mark.parametrize("tool", ["bash", "edit", "write", "powershell", "herdr_process"])
 def test_no_allowlist_admits_a_writing_tool(tmp_path, tool):
-    lane = lane_with(tmp_path, readOnlyExtensionAllowlist=[tool, "my_search"])
-    assert lane.is_allowlisted("my_search")
-    assert not lane.is_allowlisted(tool)
+    policy = lane_with(tmp_path, readOnlyExtensionAllowlist=[tool, "my_search"])
+    assert policy.is_allowlisted("my_search")
+    assert not policy.is_allowlisted(tool)
 
 
 def test_the_second_blocked_call_of_a_turn_ends_it(tmp_path):
-    lane = lane_with(tmp_path)
-    assert "bash is blocked in this side chat" in lane.block("bash")
-    assert not lane.ends_the_turn
-    assert "this turn ends here" in lane.block("write")
-    assert lane.ends_the_turn
-    lane.begin_turn()
-    assert not lane.ends_the_turn
+    policy = lane_with(tmp_path)
+    assert "bash is blocked in this side chat" in policy.block("bash")
+    assert not policy.ends_the_turn
+    assert "this turn ends here" in policy.block("write")
+    assert policy.ends_the_turn
+    policy.begin_turn()
+    assert not policy.ends_the_turn
 
 
 def test_the_reminder_tells_the_mode(tmp_path):
-    lane = lane_with(tmp_path)
-    assert "read-only" in lane.reminder()
-    lane.switch_mode()
-    assert "edit mode" in lane.reminder()
-    assert "read-only" not in lane.reminder()
+    policy = lane_with(tmp_path)
+    assert "read-only" in policy.reminder()
+    policy.switch_mode()
+    assert "edit mode" in policy.reminder()
+    assert "read-only" not in policy.reminder()
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from inputlock import InputDecoder, LineEditor, row_text, width
 def test_line_editing(keys, text):
     editor = LineEditor()
     for event in InputDecoder().feed(keys.encode(), 0.0):
-        editor.key(event)
+        editor.handle_key(event)
     assert editor.text == text
 
 

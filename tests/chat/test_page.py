@@ -21,9 +21,9 @@ def shown(page):
 
 
 def drag(page, start, end):
-    page.mouse("press", *start, 0.0)
-    page.mouse("drag", *end, 0.0)
-    page.mouse("release", *end, 0.0)
+    page.handle_mouse("press", *start, 0.0)
+    page.handle_mouse("drag", *end, 0.0)
+    page.handle_mouse("release", *end, 0.0)
 
 
 def test_nothing_of_a_long_line_is_lost():
@@ -57,7 +57,7 @@ def test_jumps_to_either_end():
     page = page_of(numbers(20))
     page.jump_to_start()
     assert shown(page) == [0, 1, 2]
-    page.follow()
+    page.jump_to_end()
     assert shown(page) == [17, 18, 19]
 
 
@@ -89,10 +89,10 @@ def test_a_double_click_selects_the_line_and_a_click_nothing():
     page = page_of("你好 alpha beta gamma delta epsilon\n- second")
     page.frame(24, 5)
     for now in (5.0, 5.1):
-        page.mouse("press", 1, 2, now)
-        page.mouse("release", 1, 2, now)
+        page.handle_mouse("press", 1, 2, now)
+        page.handle_mouse("release", 1, 2, now)
     assert "".join(page.selected_pieces()) == "你好 alpha beta gamma delta epsilon"
-    page.mouse("press", 1, 2, 9.0)
+    page.handle_mouse("press", 1, 2, 9.0)
     assert "".join(page.selected_pieces()) == ""
 
 

@@ -19,8 +19,8 @@ class ScriptedBackend(inputlock.ChatBackend):
     keeps_its_fork = True
     can_idle_unseen = True
 
-    def __init__(self, feature, lane, log, main):
-        super().__init__(feature, lane, log)
+    def __init__(self, feature, policy, log, main):
+        super().__init__(feature, policy, log)
         self._main = main
         self._chosen_model = ""
         self.asked = []
@@ -89,15 +89,15 @@ class ScriptedAgent(inputlock.MainAgent):
             self.merges.append(merge)
         return self.delivery
 
-    def open_chat(self, feature, lane, log):
-        self.backends.append(ScriptedBackend(feature, lane, log, self))
+    def open_chat(self, feature, policy, log):
+        self.backends.append(ScriptedBackend(feature, policy, log, self))
         return self.backends[-1]
 
 
 class ChatRig(Rig):
     def __init__(self, folder, **options):
         # Over SSH a copy goes to the terminal, and no program is started for it.
-        with mock.patch.dict(inputlock.OWN_WAYS, {options.get("agent", ""): ScriptedAgent}):
+        with mock.patch.dict(inputlock.AGENT_CLASSES, {options.get("agent", ""): ScriptedAgent}):
             super().__init__(folder, SSH_CONNECTION="1", **options)
         self.main = self.wrapper._observer.main
         self.say("\x1b[?2004h")

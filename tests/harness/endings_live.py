@@ -167,7 +167,7 @@ class Stage:
 
 def slowly(text):
     """Claude reports no work for a run that is over at once, and the row then tells of none."""
-    return [Hold.lasting(1), text]
+    return [Hold.persistent(1), text]
 
 
 def replying(*replies):

@@ -46,7 +46,7 @@ class Hold:
         self.ticks = 0
 
     @classmethod
-    def lasting(cls, seconds):
+    def persistent(cls, seconds):
         """A model that takes this long, counted from its request."""
         hold = cls()
 

@@ -75,11 +75,11 @@ class Rig:
 
     @property
     def state(self):
-        return self.wrapper.desk.lock.state.name
+        return self.wrapper.context.lock.state.name
 
     @property
     def activity(self):
-        return self.wrapper.desk.agent.reading.activity.value
+        return self.wrapper.context.agent.reading.activity.value
 
     def _turn(self):
         deadline = self.wrapper.refresh()

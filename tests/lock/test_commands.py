@@ -120,9 +120,9 @@ def test_at_rest_an_agent_keeps_its_own_stop(tmp_path):
 
 def test_an_error_in_a_command_ends_its_feature_and_the_lock_stays(tmp_path):
     rig = Rig(tmp_path, watch=True)
-    desk = rig.wrapper.desk
-    feature = Feature("Noting", rig.loop, desk.notices.say)
-    desk.commands.add(Command(feature, "note", "", "", lambda _: 1 / 0, TypedIn.LINE))
+    context = rig.wrapper.context
+    feature = Feature("Noting", rig.loop, context.notices.say)
+    context.commands.add(Command(feature, "note", "", "", lambda _: 1 / 0, TypedIn.LINE))
     rig.spell("/note\r")
     assert "Noting failed, and is off" in rig.banner()
     assert (rig.press("\x03"), rig.state) == (b"", "WATCH")
@@ -135,7 +135,7 @@ def test_a_view_that_refuses_a_key_says_why_and_the_lock_stays(rig):
         def take(self, key):
             raise Refusal("not now")
 
-    focus = rig.wrapper.desk.focus
+    focus = rig.wrapper.context.focus
     focus.push(Refusing(focus, Feature("Refusing", rig.loop, pytest.fail)))
     assert (rig.press("\r"), rig.state) == (b"", "WATCH")
     assert "not now" in rig.banner()

@@ -51,7 +51,7 @@ TOGGLE_NAMES = ("alt+tab", "ctrl+alt+i")
     ],
 )
 def test_the_table(idle, steps, state):
-    lock = idle.wrapper.desk.lock
+    lock = idle.wrapper.context.lock
     actions = {
         "start": lambda: idle.say(WORKING),
         "settle": lambda: idle.say(DONE),
@@ -73,7 +73,7 @@ def test_a_run_that_ends_or_begins_between_two_reads_is_not_missed(rig):
     assert rig.state == "WATCH"
     rig.say(DONE)
     rig.say(WORKING + DONE)
-    assert (rig.state, rig.wrapper.desk.lock.runs) == ("IDLE", 3)
+    assert (rig.state, rig.wrapper.context.lock.runs) == ("IDLE", 3)
 
 
 def test_a_lock_by_ctl_outlasts_a_nested_wrapper(idle):

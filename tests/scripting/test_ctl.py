@@ -112,7 +112,7 @@ def test_send_types_plain_text_past_the_lock(world):
 def test_wait_waits_for_the_run_of_a_sent_prompt(world):
     puppet, _ = wrapped(world)
     sent = world.ctl("send", "--force", "a prompt")
-    assert sent.returncode == 0 and "no record" in sent.stderr
+    assert sent.returncode == 0 and "no session log" in sent.stderr
     assert world.ctl("wait", "--timeout", "0.3").returncode == 4
     waiting = in_background(world, "wait")
     puppet.say(WORKING)

@@ -26,7 +26,7 @@ class Form:
         self.notices = []
         self.rig = Rig(folder, rows=40, columns=200, **environment)
         self.settings = self.rig.settings
-        self.view = SettingsForm(self.rig.wrapper.desk, self.notices.append)
+        self.view = SettingsForm(self.rig.wrapper.context, self.notices.append)
         self.view.open(operand)
 
     def text(self):

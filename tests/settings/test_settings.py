@@ -5,7 +5,7 @@ import pytest
 
 from harness import INPUTLOCK
 from harness.world import write
-from inputlock import ALLOWLIST, PROJECT_FILE, SCHEMA, Lane, ProjectLayer, Refusal, Settings
+from inputlock import ALLOWLIST, PROJECT_FILE, SCHEMA, ChatPolicy, ProjectLayer, Refusal, Settings
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_later_layers_win_and_allowlists_add_up(folder):
     assert [settings[key] for key in keys.split()] == ["f3", "manual", False, 0.2, "pane", False]
     assert settings[ALLOWLIST] == [*SCHEMA[ALLOWLIST].default, "theirs", "ours"]
     write(folder / "pi/pi-better-btw/f.md", "Their framing.")
-    assert Lane(settings).fill("framing") == "Their framing."
+    assert ChatPolicy(settings).fill("framing") == "Their framing."
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -186,7 +186,7 @@ def test_prompt_files(folder):
     ours(folder, {"promptPack": pack})
     (folder / "inputlock/a.md").write_bytes("\ufeffone {{cwd}}\r\n二 {{other}}\r\n".encode())
     (folder / "inputlock/latin.md").write_bytes(b"caf\xe9")
-    prompts = Lane(load(folder))
+    prompts = ChatPolicy(load(folder))
     assert prompts.fill("framing", cwd="{{model}}") == "one {{model}}\n二 {{other}}"
     assert prompts.fill("focusAnchor").startswith("Side chat")
     gone, latin = (problem.rpartition("/")[2] for problem in prompts.problems)

@@ -194,7 +194,7 @@ def test_a_restored_state_folder_is_still_used(world, is_link, mode, is_used):
         world.state.symlink_to(world.state.rename(world.home / "dotfiles"))
     world.state.chmod(int(mode, 8))
     places = Places({**world.env, "XDG_STATE_HOME": str(world.state.parent)})
-    assert (places.lasting("plans", "one.md") == str(kept)) == is_used
+    assert (places.persistent("plans", "one.md") == str(kept)) == is_used
     assert oct(world.state.stat().st_mode).endswith("700" if is_used else mode)
 
 

@@ -134,7 +134,7 @@ def test_an_error_in_the_chat_ends_the_chat_and_the_lock_stays_on(world, functio
 
 @pytest.mark.parametrize(
     ("function", "notice"),
-    [("Processes._start", "The companion failed"), ("Pi._take_event", "The bridge to Pi failed")],
+    [("Processes._start", "The companion failed"), ("Pi._handle_event", "The bridge to Pi failed")],
 )
 def test_an_error_in_the_companion_or_the_bridge_leaves_the_lock_on(world, function, notice):
     first = Hold("word{} ")

@@ -8,10 +8,10 @@ from inputlock import (
     Feature,
     Jobs,
     Link,
+    Mutex,
     Pipe,
     Process,
     Refusal,
-    Turnstile,
     Until,
     next_turn,
     output_of,
@@ -104,7 +104,7 @@ def test_sliced_work_takes_one_slice_in_each_turn(host):
 
 
 def test_a_turnstile_admits_the_next_job_when_the_first_is_cancelled(host):
-    turnstile = Turnstile()
+    turnstile = Mutex()
     entered = []
 
     async def enter(name):

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from inputlock import Cutter, breaks, clip, one_line, parameters, printable, width
+from inputlock import SequenceSplitter, breaks, clip, one_line, parameters, printable, width
 
 
 @pytest.mark.parametrize(
@@ -55,10 +55,10 @@ def test_output_is_cut_only_between_sequences_and_characters(seed):
     rng = random.Random(seed)
     pieces = [piece.encode() for piece in rng.choices(PIECES[1:], k=40)]
     stream, boundaries = b"".join(pieces), {len(b"".join(pieces[:n])) for n in range(41)}
-    cutter, out, at = Cutter(), b"", 0
+    splitter, out, at = SequenceSplitter(), b"", 0
     while at < len(stream):
         step = rng.randint(1, 9)
-        out += b"".join(cutter.feed(stream[at : at + step]))
+        out += b"".join(splitter.feed(stream[at : at + step]))
         at += step
         assert len(out) in boundaries
     assert out == stream
@@ -66,8 +66,8 @@ def test_output_is_cut_only_between_sequences_and_characters(seed):
 
 def test_an_image_too_long_to_hold_passes_unread():
     image = b"\x1b_G" + b"A" * 200_000 + b"\x1b\\"
-    cutter, stream = Cutter(), b"before" + image + b"after"
-    parts = [cutter.feed(stream[at : at + 4099]) for at in range(0, len(stream), 4099)]
+    splitter, stream = SequenceSplitter(), b"before" + image + b"after"
+    parts = [splitter.feed(stream[at : at + 4099]) for at in range(0, len(stream), 4099)]
     assert b"".join(b"".join(part) for part in parts) == stream
     assert b"".join(part[1] for part in parts) == b"beforeafter"
-    assert not cutter.in_long_string
+    assert not splitter.in_long_string
