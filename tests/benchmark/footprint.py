@@ -61,7 +61,7 @@ def start():
 def idle():
     with World() as world:
         terminal = pi.started(world)
-        drain(terminal, 3)  # The banner's greeting goes in this time.
+        drain(terminal, 6)  # The banner's greeting goes in this time.
         before = gauge(terminal.process.pid, "voluntary_ctxt_switches")
         drain(terminal, 4)
         wakings = gauge(terminal.process.pid, "voluntary_ctxt_switches") - before
