@@ -17645,7 +17645,7 @@ def greeting_for(launch: Launch, settings: Settings, main: MainAgent) -> str:
     program = one_line(launch.command.program, 20)
     if program in REMOTE_SHELLS:
         return f"the agent behind {program} is not known, so it may not lock · use --agent NAME"
-    return f"{program} is not a known agent, so nothing will lock · --watch locks any command"
+    return f"{program} is no known agent: nothing will lock for it · --watch locks any command"
 
 
 AGENT_CLASSES: Mapping[str, type[MainAgent]] = {

@@ -56,7 +56,7 @@ def test_a_shell_that_will_start_pi_is_not_given_pis_arguments(command, gets_the
 
 @pytest.mark.parametrize(
     ("options", "greeting"),
-    [([], "is not a known agent"), (["--agent", "codex"], "guards codex")],
+    [([], "is no known agent"), (["--agent", "codex"], "guards codex")],
 )
 def test_the_row_says_what_is_guarded_and_then_clears(world, options, greeting):
     pane = world.pane(*INPUTLOCK, *options, *Puppet(world).argv)

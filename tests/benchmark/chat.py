@@ -5,7 +5,7 @@ import time
 from statistics import median
 
 from benchmark import pi
-from benchmark.peers import command
+from benchmark.peers import command, echoing, ready
 from benchmark.probes import cpu_seconds, drain, drain_until, judged, listed, seconds_until, timed
 from harness import TOOLS
 from harness.agents import RECIPES
@@ -13,7 +13,7 @@ from harness.model import Call
 from harness.world import World, write
 
 OPEN_MS = 50
-QUESTION_MS = 100
+QUESTION_MS = 50
 THE_SAME = 1.3  # Two costs count as the same up to this ratio.
 PAST_A_REPEAT_S = 1.2  # Sooner, a second Alt+W waits to see whether the key is held.
 PAGE_KEYS = [b"\x1b[5~", b"\x1b[6~"]
@@ -73,8 +73,8 @@ def catch_up():
             seconds_until(terminal, pi.CHAT_TITLE, pi.ALT_W)
             ms = ms_to_the_wire(world, terminal)
             assert f"after {count} reads" in json.dumps(world.model.requests[-1])
-            # The side Pi starts again as the chat opens, so the goal for an open chat is not this.
-            yield f"after {count} main reads of 10 KB, a question is on the wire in {ms:.0f} ms"
+            figures = f"reopened after {count} main reads of 10 KB, on the wire in {ms:.0f} ms"
+            yield judged(figures, QUESTION_MS, ms <= QUESTION_MS)
 
 
 def cpu_ms_a_frame(terminal):
@@ -188,7 +188,20 @@ def stored_chat():
         yield judged(f"{count} answers of 2 KB show in {ms:.0f} ms", OPEN_MS, ms <= OPEN_MS)
 
 
+def command_chat():
+    """The program answers at once, so all the time beyond its own start is ours."""
+    for kilobytes in (10, 100):
+        with World() as world:
+            text = write(world.root / "answer", "a **line** of answer\n" * 50 * kilobytes + "OVER")
+            write(world.config, {"sideChatCommand": f"cat {text}"})
+            terminal = ready(world, [*command(world), "--watch", *echoing()])
+            seconds_until(terminal, pi.CHAT_TITLE, pi.ALT_W)
+            ms = seconds_until(terminal, b"OVER", b"why?\r") * 1e3
+        yield f"an answer of {kilobytes} KB from `cat`, from Enter to its end: {ms:.0f} ms"
+
+
 ROWS = [
+    command_chat,
     diff_question,
     stored_chat,
     chat_open,

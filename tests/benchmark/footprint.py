@@ -7,7 +7,7 @@ from benchmark import pi
 from benchmark.peers import END, gated, launchers, ready
 from benchmark.probes import drain, gauge, judged, seconds_until
 from benchmark.workloads import recorded, repeated
-from harness import MODULE, installed
+from harness import LONE_FILE, MODULE, installed
 from harness.world import World
 
 STARTS = 21
@@ -85,4 +85,10 @@ def memory():
                 yield figures
 
 
-ROWS = [start, idle, memory]
+def demo():
+    with World() as world:
+        seconds = seconds_until(world.pty(*LONE_FILE, "--demo"), b"practice agent")
+    yield f"lone file, until the practice agent's first words: {seconds:.2f} s"
+
+
+ROWS = [start, demo, idle, memory]

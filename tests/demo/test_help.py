@@ -65,7 +65,7 @@ def test_a_missing_agent_points_to_the_demo_and_another_missing_command_does_not
 
 def test_around_a_shell_the_row_says_that_nothing_will_lock(world):
     terminal = world.pty(*INPUTLOCK, "sh", columns=80)
-    terminal.expect("sh is not a known agent, so nothing will lock · --watch locks any command")
+    terminal.expect("sh is no known agent: nothing will lock for it · --watch locks any command")
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_an_error_during_a_suspension_does_not_leave_the_command_stopped(world):
 def test_an_error_in_a_report_or_on_the_socket_leaves_the_lock_on(world, function, notice):
     puppet = Puppet(world)
     pane = world.pane(*sabotaged(function), *puppet.argv, columns=160)
-    pane.banner_shows("is not a known agent")
+    pane.banner_shows("is no known agent")
     (world.project / "break").touch()
     puppet.say(WORKING)
     world.ctl("status")
