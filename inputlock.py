@@ -6609,6 +6609,11 @@ class Dialogs:
         if self._context.agent.reading.dialog.has_the_keys:
             self._context.focus.change_hands(Handover.AFTER_ENTER)
 
+    @property
+    def has_answer(self) -> bool:
+        """Whether the user has typed some text into the dialog."""
+        return bool(self._answer)
+
     def end_answer(self) -> None:
         self._answer = Line()
 
@@ -6736,7 +6741,9 @@ class Router:
         self._last_was_dropped = False
         self._escaped_at = NEVER  # by an Esc that GUARD let through to a menu
         self._line_has_the_keys = False  # It has had a key since the lock opened.
-        self._trial: Line | None = None  # a line that GUARD opened, in case it becomes a command
+        # A slash that would have passed opens a line, for as long as that could become a command.
+        self._trial: Line | None = None
+        self._is_trial_at_a_dialog = False
         self._ended_sentences = 0
 
     def owner(self, at: float) -> KeyOwner:
@@ -6836,6 +6843,10 @@ class Router:
             return is_typing(key) or key.name in LINE_KEYS
         if kind == "closes a side answer":
             return key.name == "escape" and self._context.agent.reading.menu is Menu.SIDE_ANSWER
+        if kind == "slash before any answer":
+            is_asked = self._context.agent.reading.dialog is Dialog.ASKED
+            is_shut = self._context.lock.state is State.WATCH
+            return is_typed_slash(key) and is_asked and is_shut and not self._dialogs.has_answer
         if kind == "slash after a drop":
             return self._last_was_dropped and is_typed_slash(key)
         names: dict[str, Container[str]] = {
@@ -6937,7 +6948,11 @@ class Router:
         return MAY_REPEAT
 
     def _try_for_a_command(self, key: Event) -> bool:
-        """Opens a line for a slash in GUARD, since the row has just offered /stop."""
+        """Opens a line for a slash, so that /stop works where typing would otherwise pass.
+
+        In GUARD the row has just offered /stop. At a dialog, the Enter after it would approve.
+        """
+        self._is_trial_at_a_dialog = self._context.agent.reading.dialog is Dialog.ASKED
         self._trial = Line()
         self._context.draft.begin(self._trial)
         self._trial.edit(key)
@@ -6946,12 +6961,17 @@ class Router:
         return MAY_REPEAT
 
     def _end_trial_unless_a_command(self) -> None:
-        """Moves that line to the editor once it can be no command, as typing passes in GUARD."""
-        draft = self._context.draft
-        text = draft.line.editor.text
-        may_be_a_command = self.command or self._context.commands.could_become(text, TypedIn.LINE)
-        if self.typing_passes and not may_be_a_command:
-            self._editor.receive(draft.line)
+        """Passes that line on as the typing that it was, once it can be no command."""
+        context = self._context
+        text = context.draft.line.editor.text
+        if self.command or context.commands.could_become(text, TypedIn.LINE):
+            return
+        if self._is_trial_at_a_dialog and context.agent.reading.dialog is Dialog.ASKED:
+            context.draft.line = Line()
+            self._dialogs.turn_to()
+            self._dialogs.answer_with(Event(Kind.KEY, as_paste(text, bracketed=False), text=text))
+        elif self.typing_passes:
+            self._editor.receive(context.draft.line)
 
     def _clear(self, key: Event) -> None:
         if self._context.draft.clear():
@@ -7029,7 +7049,7 @@ class Router:
         KeyOwner.REST_AT_DIALOG: {"interrupt": _turn_to_dialog, "enter": _enter, "any": _to_line},
         KeyOwner.CUT_SENTENCE: {"interrupt": _to_dialog, "enter": _enter, "any": _to_line},
         KeyOwner.NEW_DIALOG: {"any": _to_line},
-        KeyOwner.DIALOG: {"any": _to_dialog},
+        KeyOwner.DIALOG: {"slash before any answer": _try_for_a_command, "any": _to_dialog},
         KeyOwner.NOBODY: {"any": _discard},
     }
 

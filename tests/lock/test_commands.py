@@ -39,6 +39,24 @@ def test_anything_else_is_text(rig, text):
     assert moved(rig) == pasted(text)
 
 
+@pytest.mark.parametrize("mode", ["all", "interrupts"])
+def test_stop_at_a_dialog_declines_it_and_its_enter_approves_nothing(tmp_path, mode):
+    rig = configured(tmp_path, lockMode=mode)
+    rig.say(WORKING + BLOCKED)
+    rig.wait(3)
+    assert rig.spell("/stop\r") == b"\x1b"
+    rig.say(WORKING)
+    rig.wait(2)
+    assert rig.passed() == STOP
+
+
+@pytest.mark.parametrize("answer", ["/tmp/stop", "/srv", "see /stop"])
+def test_any_other_answer_with_a_slash_reaches_the_dialog_whole(rig, answer):
+    rig.say(BLOCKED)
+    rig.wait(3)
+    assert rig.spell(f"{answer}\r") == f"{answer}\r".encode()
+
+
 @pytest.mark.parametrize("keys", [[pasted("/lock")], ["/", pasted("lock")]])
 def test_a_pasted_command_is_text(rig, keys):
     for key in [*keys, "\r"]:
@@ -132,7 +150,7 @@ def test_a_view_that_refuses_a_key_says_why_and_the_lock_stays(rig):
     class Refusing(View):
         rank = Rank.LIST
 
-        def take(self, key):
+        def handle_key(self, key):
             raise Refusal("not now")
 
     focus = rig.wrapper.context.focus

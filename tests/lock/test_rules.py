@@ -102,7 +102,7 @@ def text_of(steps):
     editor = Editor()
     for key, _ in steps:
         if key not in (TOGGLE, "\r", ESC):
-            editor.handle_key(key)
+            editor.take(key)
     return editor.text
 
 
@@ -163,7 +163,7 @@ class Agent:
         self.arrived = []
         self.answers = 0
 
-    def exec_program(self, state, preamble=""):
+    def become(self, state, preamble=""):
         self.state = state
         self._answer = Editor()
         self.sentence.is_older_than_the_dialog = self.sentence.has_begun
@@ -197,7 +197,7 @@ class Agent:
                 self.become("working")
             self.editor = Editor()
         else:
-            self.editor.handle_key(key)
+            self.editor.take(key)
 
     def _take_answer(self, key):
         may_answer = self.sentence.meets_a_limit or not self.sentence.is_older_than_the_dialog

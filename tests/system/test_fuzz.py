@@ -95,7 +95,7 @@ def fuzz_sockets_and_views(rng, folder):
         rng.choice(pipes).note_received(line + b"\n")
         rig.type(rng.choice([rubbish(rng), *VIEW_KEYS]))
         if conversation := chat.conversation:
-            conversation._feature.start(conversation.backend._take(value(rng)))
+            conversation._feature.start(conversation.backend._handle_line(value(rng)))
             conversation.transcript.stream(rubbish(rng).decode(errors="replace"))
         if rng.random() < 0.02:
             command = {"type": "command", "name": "herdr-config", "text": rng.choice(["", "reset"])}
