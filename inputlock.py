@@ -20,6 +20,15 @@ but for the few sequences that would reach our row. On the way it picks out titl
 and feeds a model of the screen. From those, Observer makes a Reading: whether the agent works, and
 whether it shows a dialog. That Reading is what shuts and opens the Lock.
 
+Some words that the code uses throughout (docs/architecture.md has more):
+
+    run, turn     the agent's work on one prompt; one message or tool call within a conversation
+    the editor    the agent's own box for prompts
+    the line      text in our bottom row. A "stray" is one word there, probably typed by accident
+    a rest        the second half of a sentence that a dialog has cut, held in that row
+    fork, merge   a copy of the conversation, for the side chat; handing that chat to the agent
+    gate          a hook, rule or extension of the user's that can refuse a tool call
+
 Read these four sections first: Lock, Signals, Keyboard and Wrapper. Each section is under a line
 that begins with "# ====". Read it as a file: it has one job, and uses only the sections above it.
 
@@ -263,6 +272,10 @@ def one_line(text: str, room: int = 200) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def first_or_empty(texts: Sequence[str]) -> str:
+    return texts[0] if texts else ""
 
 
 def first_word(text: str) -> list[str]:
@@ -1090,7 +1103,7 @@ class Screen:
     def __init__(self, rows: int, columns: int) -> None:
         self.rows = rows
         self.columns = columns
-        self._actions: dict[str, Callable[[], None]] = {}
+        self._actions: dict[str, Callable[[], None]] = {}  # by token
         self._scrolled_off: deque[list[str]] = deque(maxlen=SCROLLED_OFF_LIMIT)
         self._reset()
         # We do not know on which row the shell left the cursor, only that it is y or a lower one.
@@ -1105,6 +1118,7 @@ class Screen:
         self._lowest = 0  # the lowest row since the last save or restore
         self._link = ""
         self._soft_reset()
+        # The main screen's cells, pens and staleness, while the alternate one shows.
         self._main: tuple[list[list[str]], list[list[str]], bool] | None = None
         self._saved_for_alternate = SavedCursor()
         self._clear()
@@ -1114,7 +1128,7 @@ class Screen:
         self.bottom = self.rows - 1
         self._autowrap = True
         self._charsets = "BB"
-        self._shift = 0
+        self._shift = 0  # which of the two character sets is in use
         self._saved = SavedCursor()
         self._style = ""
         self._background = ""
@@ -1137,7 +1151,8 @@ class Screen:
         self._chars = fit(self._chars, " ")
         self._pens = fit(self._pens, "")
         if self._main:
-            self._main = fit(self._main[0], " "), fit(self._main[1], ""), True
+            main_chars, main_pens, _ = self._main
+            self._main = fit(main_chars, " "), fit(main_pens, ""), True
         self.rows = rows
         self.columns = columns
         self.top = 0
@@ -1635,7 +1650,7 @@ class Mirror:
     def __init__(self, rows: int, columns: int) -> None:
         self.screen = Screen(rows, columns)  # It lags, unless it has just come from current.
         self._backlog: deque[tuple[bytes, Layout]] = deque()
-        self._skipped = False
+        self._skipped = False  # Some output was dropped before the start of the backlog.
         self._fed_at = 0.0
         self.behind = 0  # bytes
         self.deadline: float | None = None
@@ -1937,7 +1952,7 @@ SILENCE_S = 0.25  # After this long, none of the agent's lines is still on its w
 RESIZE_QUIET_S = 0.35  # tmux tells of a new size up to 0.25 s late.
 REPAIR_LAG_LIMIT = 1024  # bytes by which the mirror may lag, for a line to be protected
 SLIP_REACH = 4096  # bytes of a chunk that are searched for a place to slip the banner in
-CATCH_UP_LIMIT = 2 * SLICE_BYTES  # A frame of ours waits while the mirror lags by more.
+FRAME_LAG_LIMIT = 2 * SLICE_BYTES  # A frame of ours waits while the mirror lags by more.
 REPLAY_LIMIT = 2 * 1024 * 1024  # bytes that are held back under an overlay
 OUTPUT_QUEUE_LIMIT = 256 * 1024  # Past these two, System stops reading from the other side.
 INPUT_QUEUE_LIMIT = 1024 * 1024
@@ -2125,13 +2140,13 @@ class BannerRow:
     types a line. Its methods write nothing, but return the text to write.
     """
 
-    def __init__(self, canvas: DisplayParts, geometry: Geometry) -> None:
-        self._painter, self._mirror, self._modes, self._slot = canvas
+    def __init__(self, parts: DisplayParts, geometry: Geometry) -> None:
+        self._painter, self._mirror, self._modes, self._slot = parts
         self.geometry = geometry
-        self.region = 0, geometry.agent.rows - 1
+        self.region = 0, geometry.agent.rows - 1  # the top and bottom rows that scroll
         self.has_region = False
-        self.wanted = ""
-        self.shown = ""
+        self.wanted = ""  # the row's text, rendered
+        self.shown = ""  # what the terminal has there now
         self._wanted_row: Row | None = None
 
     def want(self, row: Row) -> None:
@@ -2318,7 +2333,7 @@ class Title:
 
     def __init__(self) -> None:
         self._agents = b""  # the last sequence by which it set one
-        self._ours = ""
+        self._ours = ""  # our part of it, while we show one
 
     def pass_on(self, sequence: bytes) -> bytes:
         """Returns what to send in place of the agent's sequence that sets a title."""
@@ -2374,9 +2389,9 @@ class OutputFilter:
     """Mends the agent's sequences that would reach our row, and notes its modes and reports."""
 
     def __init__(
-        self, canvas: DisplayParts, banner: BannerRow, title: Title, to_agent: Outbox
+        self, parts: DisplayParts, banner: BannerRow, title: Title, to_agent: Outbox
     ) -> None:
-        _, self._mirror, self._modes, self._slot = canvas
+        _, self._mirror, self._modes, self._slot = parts
         self._banner = banner
         self._title = title
         self._to_agent = to_agent
@@ -2577,15 +2592,15 @@ def swap_modes(old: Iterable[int], new: Iterable[int]) -> str:
 class Cover:
     """Shows an overlay. Meanwhile it holds the agent's output back, and replays that afterwards."""
 
-    def __init__(self, canvas: DisplayParts, banner: BannerRow) -> None:
-        self._painter, self._mirror, self._modes, self._slot = canvas
+    def __init__(self, parts: DisplayParts, banner: BannerRow) -> None:
+        self._painter, self._mirror, self._modes, self._slot = parts
         self._banner = banner
         self.is_on = False
-        self._replay = bytearray()
-        self._painted: list[str] = []
-        self._way_back = ""
+        self._replay = bytearray()  # the agent's output since the overlay opened
+        self._painted: list[str] = []  # the rows on screen, so that only changed ones are sent
+        self._way_back = ""  # the sequences that restore the terminal as it was before the overlay
         self._has_images = False  # The agent has sent some, in kitty's protocol.
-        self._needs_repaint = False
+        self._needs_repaint = False  # We cannot restore the agent's screen exactly.
 
     def pop_repaint_request(self) -> bool:
         """Returns True, once, if only the agent itself can put its screen right."""
@@ -2686,14 +2701,15 @@ class Display:
         self.mirror = Mirror(geometry.agent.rows, geometry.agent.columns)
         self.modes = Modes()
         self._slot = CursorSlot(self.mirror)
-        canvas = DisplayParts(painter, self.mirror, self.modes, self._slot)
+        parts = DisplayParts(painter, self.mirror, self.modes, self._slot)
         self._title = Title()
-        self._banner = BannerRow(canvas, geometry)
-        self.filter = OutputFilter(canvas, self._banner, self._title, self.to_agent)
-        self.cover = Cover(canvas, self._banner)
-        self._next_frame = 0.0
-        self._line_fed_at = 0.0
+        self._banner = BannerRow(parts, geometry)
+        self.filter = OutputFilter(parts, self._banner, self._title, self.to_agent)
+        self.cover = Cover(parts, self._banner)
+        self._next_frame = 0.0  # the time before which we draw no other frame
+        self._line_fed_at = 0.0  # when the agent last sent a line feed
         self._owed_bell = b""
+        # When a frame of ours became due, if it has not gone yet.
         self._waiting_since: float | None = None
 
     @property
@@ -2776,7 +2792,7 @@ class Display:
         self.to_terminal += self.cover.pass_on(string_end + before + whole + string_start)
         if self.cover.is_full:
             self._uncover()  # The next frame covers it again.
-        if was_borrowed and not splitter.in_long_string and self.mirror.behind <= CATCH_UP_LIMIT:
+        if was_borrowed and not splitter.in_long_string and self.mirror.behind <= FRAME_LAG_LIMIT:
             self.write(banner.draw(self.mirror.current()))
 
     def _prepare_for(self, data: bytes, now: float) -> tuple[bytes, bytes]:
@@ -2854,7 +2870,7 @@ class Display:
         if now < self._next_frame:
             return False
         is_mid_frame = self.modes.private[SYNC_MODE] and not self.cover.is_on
-        is_behind = self.mirror.behind > CATCH_UP_LIMIT
+        is_behind = self.mirror.behind > FRAME_LAG_LIMIT
         if not (is_mid_frame or is_behind or self.filter.splitter.in_long_string):
             return True
         return now >= (self._waiting_since or 0.0) + FRAME_PATIENCE_S
@@ -2886,7 +2902,8 @@ class Display:
 # A job does no I/O with other processes itself. They appear here as a Pipe, a pair of buffers that
 # System fills and empties. A Link carries lines of JSON on a Pipe.
 
-PIPE_LIMIT = 64 * 1024 * 1024  # bytes that a Pipe holds unread, and so of one line on a Link
+MEGABYTE = 1024 * 1024
+PIPE_LIMIT = 64 * MEGABYTE  # bytes that a Pipe holds unread, and so of one line on a Link
 RETRY_AFTER_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 REPLY_WAIT_S = 10.0
 QUICK_REPLY_S = 2.0  # from a process that only has to be awake to answer
@@ -3227,7 +3244,7 @@ class Link:
         self.pipe = pipe
         self._answered = answered
         self._inbox: deque[Message] = deque()
-        self._replies: dict[str, Message | None] = {}
+        self._replies: dict[str, Message | None] = {}  # by the id of each request that waits
         self._numbers = itertools.count(1)
 
     @property
@@ -3270,7 +3287,7 @@ class Link:
         if len(line) < PIPE_LIMIT:
             self._send_line(line)
         else:
-            self.refuse(request, f"the answer is larger than {PIPE_LIMIT >> 20} MB")
+            self.refuse(request, f"the answer is larger than {PIPE_LIMIT // MEGABYTE} MB")
 
     def refuse(self, request: Message, refusal: Notice) -> None:
         """Answers a request with an error."""
@@ -3408,9 +3425,9 @@ async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tu
         await next_turn()
 
 
-def create_file(path: str, data: bytes, mode: int = PRIVATE_FILE) -> None:
+def create_file(path: str, data: bytes) -> None:
     """Writes a new file. It never overwrites one, and leaves none behind if it fails."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE_FILE)
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
@@ -3436,11 +3453,13 @@ def replace_file(path: str, data: bytes) -> None:
     temporary = f"{target}.{random_name()}.tmp"
     with refusing(f"cannot write {path}"):
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        mode = PRIVATE_FILE
-        if os.path.exists(target):
-            mode = stat.S_IMODE(os.stat(target).st_mode)
-        create_file(temporary, data, mode)
-        os.replace(temporary, target)
+        create_file(temporary, data)
+        try:
+            if os.path.exists(target):
+                os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
+            os.replace(temporary, target)
+        finally:
+            remove_file(temporary)
 
 
 def remove_file(path: str) -> None:
@@ -3512,7 +3531,7 @@ class Places:
         if named := environment.get(RUNTIME_VARIABLE):
             roots = [named]
         self._roots = list(dict.fromkeys(roots))
-        self.own = ""
+        self.own = ""  # this process's folder, once it is claimed
         self._lock = contextlib.ExitStack()  # on that folder
         self._texts: BinaryIO | None = None  # A byte of it is locked for each text that we send.
 
@@ -4004,7 +4023,7 @@ class Settings:
         self._values: Message = {}
         self.saved: Message = {}  # as the files have them, without overrides
         self.inherited: Message = {}  # as they would be without our file
-        self.origins: dict[str, str] = {}
+        self.origins: dict[str, str] = {}  # the file or option that set each key
         self.problems: list[str] = []
         self.version = 0
         self.load()
@@ -4282,7 +4301,7 @@ async def run_program(
     if not has_ended:
         raise Refusal(f"{argv[0]} did not finish in {timeout:g} s")
     if process.stdio.overflowed:
-        raise Refusal(f"{argv[0]} printed more than {PIPE_LIMIT >> 20} MB")
+        raise Refusal(f"{argv[0]} printed more than {PIPE_LIMIT // MEGABYTE} MB")
     output = os.fsdecode(bytes(process.stdio.incoming))
     errors = os.fsdecode(bytes(process.errors.incoming))
     return Result(process.status or 0, output, errors.strip())
@@ -4821,7 +4840,7 @@ class Reading(NamedTuple):
     source: str = "none"
     running: bool = False
     dialog: Dialog = Dialog.NONE
-    question: int = 0  # the same for the steps of one dialog; 0 where the source cannot tell
+    dialog_number: int = 0  # the same for the steps of one dialog; 0 where the source cannot tell
     question_text: str = ""
     outcome: str = ""  # of the last run
     prompt_is_free: bool = False  # The work goes on elsewhere, and the editor is the user's.
@@ -4886,8 +4905,8 @@ class ScreenMatcher:
         self._rows: list[str] = []
         self.text = ""
         self.before_cursor = ""
-        self._matches: dict[tuple[str, int], bool] = {}
-        self._given_up: set[str] = set()
+        self._matches: dict[tuple[str, int], bool] = {}  # on this snapshot
+        self._given_up: set[str] = set()  # patterns that were too slow
 
     def read_profile(self) -> None:
         """Applies the user's changes to the profile again, after the settings were loaded."""
@@ -4979,7 +4998,7 @@ class StatusSource:
         """A report of work counts as idle if its message matches idle_message."""
         self._is_idle_message = re.compile(idle_message or "(?!)").fullmatch
         self._records: dict[str, tuple[str, str]] = {}  # the state and the message, by id
-        self._questions = 0
+        self._dialogs = 0  # These three count what has been reported so far.
         self._runs = 0
         self._reports = 0
         self._outcome = ""
@@ -5002,7 +5021,7 @@ class StatusSource:
         reading = Reading("status", self._is_running, runs=self._runs, reports=self._reports)
         if asking := self._questions_asked:
             reading = reading._replace(dialog=Dialog.ASKED, question_text=asking[0])
-            reading = reading._replace(question=self._questions)
+            reading = reading._replace(dialog_number=self._dialogs)
         return reading._replace(outcome=self._outcome)
 
     def clear(self, name: str = "") -> None:
@@ -5031,7 +5050,7 @@ class StatusSource:
         if name in self._records or not name or len(self._records) < STATUS_IDS_LIMIT:
             self._records[name] = state, message
         if state == "blocked" and (state, message) != (old_state, old_message):
-            self._questions += 1
+            self._dialogs += 1
         if not name or "" not in self._records:
             self._reports += 1
         # Of a very short run, an agent may report only the end.
@@ -5094,11 +5113,11 @@ class ReportedDialog:
     def __init__(self, clock: Host, matcher: ScreenMatcher) -> None:
         self._clock = clock
         self._matcher = matcher
-        self._question = 0
-        self._due = NEVER
+        self._dialog_number = 0
+        self._due = NEVER  # when the dialog counts as drawn at the latest
         self.state = Dialog.ASKED
 
-    def update(self, question: int, title: TitleSource) -> None:
+    def update(self, number: int, title: TitleSource) -> None:
         """Moves state on.
 
         While the editor still shows, the dialog is coming, and later deferred.
@@ -5106,8 +5125,8 @@ class ReportedDialog:
         matcher = self._matcher
         now = self._clock.now
         is_back_at_editor = matcher.has_editor and self.state is Dialog.ASKED
-        if question != self._question or is_back_at_editor:
-            self._question = question
+        if number != self._dialog_number or is_back_at_editor:
+            self._dialog_number = number
             self._due = now + DIALOG_DELAY_S if matcher.agent.editor_screen else now
             self.state = Dialog.COMING
         if matcher.has_editor:
@@ -5212,7 +5231,7 @@ class Signals:
             self.hook = HookSource()
         reported = self.status.reading
         if reported and reported.dialog is Dialog.ASKED:
-            self._dialog.update(reported.question, self.title)
+            self._dialog.update(reported.dialog_number, self.title)
 
     def reading(self, was_running: bool) -> Reading:
         """Returns the agent's state by its pty. A report outranks the title and the screen."""
@@ -5444,11 +5463,11 @@ class Lock:
         self.enabled = self._is_set_on or is_forced
         self.state = State.IDLE
         self.running = False
-        self.runs = 0
+        self.runs = 0  # how many have begun
         self.run_began_at = NEVER
         self.opened_at = NEVER  # when the state last became IDLE
         self._is_pinned = False  # by `ctl lock`
-        self._lapses = False
+        self._lapses = False  # The present unlock ends after a time without keys.
         self._quiet_since = NEVER
         self.has_submitted = False  # The user has sent something, and typed at most a stray since.
         self._in_dialog = False
@@ -5551,7 +5570,7 @@ class Handover(enum.Enum):
     """Why the keyboard changed hands."""
 
     REQUESTED = "the user asked for it, so the next key counts at once"
-    SUDDEN = "a dialog or a view came or went by itself"
+    SUDDEN = "a dialog or a view came or went, and a key that is on its way must not act on it"
     AFTER_ENTER = "a dialog got the keys just after a sentence"
 
 
@@ -5873,7 +5892,7 @@ class Line:
         self.ended_at: float | None = None  # by Enter
         self._is_reopened = False  # by the toggle, which shows that the text is meant
         self._is_meant = False  # The user has tried to send it, so even one word is no stray.
-        self._pastes: list[str] = []
+        self._pastes: list[str] = []  # the text of each, so that it can go on as a paste
         self._command_starts: list[int] = []  # the index of each slash that may begin one
         for key in keys:
             self.edit(key)
@@ -6039,7 +6058,7 @@ class Draft:
         self._stray = Line()  # It has gone, and the very next key may bring it back.
         self._key_at = NEVER
         self.has_paused = True  # since the last key
-        self._noticed_until_run = -1
+        self._noticed_until_run = -1  # the last run in which the row tells of unsent text
 
     def __bool__(self) -> bool:
         return bool(self.line or self.rest)
@@ -6264,10 +6283,10 @@ class AgentInput:
         self._takes_pastes = takes_pastes
         self.reading = Reading()
         self.keys = AgentKeys()
-        self._has_press: dict[str, bool] = {}
+        self._has_press: dict[str, bool] = {}  # by key: whether the agent got its last press
         self.drawn_at = NEVER
-        self._inserted_at = NEVER
-        self._answer = Event(Kind.KEY, b"", at=NEVER)
+        self._inserted_at = NEVER  # when we last wrote text of our own there
+        self._answer = Event(Kind.KEY, b"", at=NEVER)  # the last key that may have closed a dialog
         self._held_until = NEVER
         self._backlog_at = NEVER
         self.shortcut_at = NEVER  # when it last got a key that could start another program
@@ -6369,11 +6388,11 @@ class AgentEditor:
     def __init__(self, context: InputContext) -> None:
         self._context = context
         self._text = LineEditor()  # as far as the keys that we sent tell
-        self._is_plainly_typed = True
+        self._is_plainly_typed = True  # Only typing and Backspace made it, so our copy is exact.
         self.latest = Event(Kind.KEY, b"", at=NEVER)  # the last key that it got
         self.submitted_at = NEVER
         self.prompted_at = NEVER  # The same, for a text that is no command.
-        self.shows_history = False
+        self.shows_history = False  # Up may have put an earlier prompt there.
         self.is_receiving = False  # The draft's rest is on its way, a piece at a time.
 
     @property
@@ -6519,13 +6538,13 @@ class Dialogs:
         self._closed_at = NEVER
         self._key_at = NEVER  # of the last key of an answer or a password
         self._entered_at = NEVER  # in the line
-        self._question = 0  # the latest that the agent asked
+        self._dialog_number = 0  # the latest that the agent asked
         self._answer = Line()
         self._chosen_at = NEVER  # by a key that may pick an option all alone
 
     def update(self, before: Reading, reading: Reading) -> None:
         """Compares two readings, and handles a dialog that has opened, closed or changed."""
-        if (before.dialog, before.question) == (reading.dialog, reading.question):
+        if (before.dialog, before.dialog_number) == (reading.dialog, reading.dialog_number):
             return
         now = self._context.host.now
         if before.dialog is not Dialog.NONE:
@@ -6555,13 +6574,13 @@ class Dialogs:
             self._change_hands(Handover.SUDDEN)
         self._change_hands(Handover.AFTER_ENTER, since=self._entered_at)
         if reading.dialog is Dialog.ASKED:
-            self._question = reading.question
+            self._dialog_number = reading.dialog_number
 
     def _is_next_step(self, reading: Reading) -> bool:
         """Whether it is the next page of the dialog that the user has just answered."""
-        is_same_question = reading.question != 0 and reading.question == self._question
+        is_same_dialog = reading.dialog_number != 0 and reading.dialog_number == self._dialog_number
         is_soon = self._context.host.now < self._closed_at + ANSWER_HOLD_S
-        return reading.dialog is Dialog.ASKED and is_same_question and is_soon
+        return reading.dialog is Dialog.ASKED and is_same_dialog and is_soon
 
     def _was_opened_by_user(self, reading: Reading) -> bool:
         """Between runs, an agent asks only because of a command or a shortcut."""
@@ -6719,13 +6738,17 @@ class KeyOwner(enum.Enum):
     CUT_SENTENCE = "a sentence in the agent's editor that a dialog has cut, with no rest yet"
     NEW_DIALOG = "a dialog that no key may answer yet"
     DIALOG = "a dialog, a picker or a password prompt"
-    NOBODY = "a password prompt that has gone"
+    GONE_PASSWORD_PROMPT = "nobody: the password prompt that they were meant for has gone"
 
 
 LINE_OWNERS = (KeyOwner.LINE, KeyOwner.LINE_AT_DIALOG, KeyOwner.REST_AT_DIALOG)
 DIALOG_OWNERS = (KeyOwner.NEW_DIALOG, KeyOwner.DIALOG)
 EDITOR_OWNERS = (KeyOwner.EDITOR, KeyOwner.GUARD)
-LOCKED_OWNERS = (KeyOwner.LOCK, *LINE_OWNERS, KeyOwner.NOBODY)  # They keep typing from the agent.
+LOCKED_OWNERS = (
+    KeyOwner.LOCK,
+    *LINE_OWNERS,
+    KeyOwner.GONE_PASSWORD_PROMPT,
+)  # They keep typing from the agent.
 
 # A step returns this if its key may act again while it is held down. Otherwise the press is spent.
 MAY_REPEAT = True
@@ -6755,7 +6778,7 @@ class Router:
         if dialog is Dialog.SECRET:
             return KeyOwner.DIALOG
         if at < self._dialogs.discards_until:
-            return KeyOwner.NOBODY
+            return KeyOwner.GONE_PASSWORD_PROMPT
         if dialog.has_the_keys:
             return self._owner_at_dialog(at)
         if dialog is Dialog.PROGRAM and not context.lock.is_held_shut:
@@ -7050,7 +7073,7 @@ class Router:
         KeyOwner.CUT_SENTENCE: {"interrupt": _to_dialog, "enter": _enter, "any": _to_line},
         KeyOwner.NEW_DIALOG: {"any": _to_line},
         KeyOwner.DIALOG: {"slash before any answer": _try_for_a_command, "any": _to_dialog},
-        KeyOwner.NOBODY: {"any": _discard},
+        KeyOwner.GONE_PASSWORD_PROMPT: {"any": _discard},
     }
 
 
@@ -7074,7 +7097,7 @@ class Keyboard:
         self._may_repeat = True
         self._changes_before_press = 0
         self._runs: dict[str, int] = {}  # as each source last counted them
-        self._rejoin_at: float | None = None
+        self._rejoin_at: float | None = None  # when to insert a rest, after its dialog has closed
 
     def bind(self, matches: Callable[[Event], bool], action: Callable[[], object]) -> None:
         """Adds a key of ours, which is looked for before any key is routed."""
@@ -7756,7 +7779,7 @@ class ChatPolicy:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.is_editing = False
-        self._strikes = 0
+        self._strikes = 0  # blocked calls in this turn
         self._project_allows: list[str] = []
         self._project_excludes: list[str] = []
         self._prompts = dict(PROMPTS)
@@ -7886,10 +7909,10 @@ class Transcript:
         self.all: list[SourceLine] = []
         self.brief: list[SourceLine] = []  # without the details
         self._count = 0
-        self._growing = ""
+        self._growing = ""  # the line that is streaming in
         self._growing_kind = "answer"
         self._growing_continues = False
-        self._fence = ""
+        self._fence = ""  # the marks that opened the code block, while one is open
         self._fence_indent = 0
         self._code_kind = "code"  # or patch, in a block that holds a diff
         self._table: Table | None = None
@@ -8066,7 +8089,7 @@ class ChatLog:
         self.transcript = Transcript()
         self.turns = list(earlier.turns)
         self.unmerged = self.turns[max(0, len(self.turns) - earlier.unmerged) :]
-        self.unsaved: list[Turn] = []
+        self.unsaved: list[Turn] = []  # the turns since the chat was last stored
         self.doing = ""  # what the model is busy with, in words for the user
         self._is_thinking = False
         self.streamed: list[str] = []  # the pieces of the message under way
@@ -8273,7 +8296,11 @@ def catch_up(turns: Sequence[Turn], is_complete: bool) -> str:
     """Returns the text that tells the side chat's model what the main conversation has gained."""
     if not turns:
         return ""
-    steps = "\n".join(f"[{role}] {text[:CATCH_UP_TURN_LIMIT]}" for role, text in turns)
+    lines = []
+    for role, text in turns:
+        cut_mark = " […]" if len(text) >= CATCH_UP_TURN_LIMIT else ""
+        lines.append(f"[{role}] {text[:CATCH_UP_TURN_LIMIT]}{cut_mark}")
+    steps = "\n".join(lines)
     newest = last_bytes(steps, CATCH_UP_BYTES)
     gap = "" if is_complete and newest == steps else "(Earlier steps are left out.)\n"
     opening = "Meanwhile the main conversation has gone on. This is background, not your task:"
@@ -8325,7 +8352,7 @@ class ChatBackend:
         self.origin: Session | None = None  # once the fork is made
         self._process: Process | None = None
         self._link = closed_link()
-        self._chosen_model = ""
+        self._chosen_model = ""  # by the user; empty to follow the main agent's
         self._listening: Task | None = None
         self.endings: list[Task] = []  # of processes that were told to end
         self.is_answering = False
@@ -8359,7 +8386,7 @@ class ChatBackend:
         """Whether a gate of the user's might keep the model from reading some file."""
         raise NotImplementedError
 
-    async def fork_context(self) -> dict[str, list[Turn]]:
+    async def parts_for_export(self) -> dict[str, list[Turn]]:
         """What the model had before the first question, under headings for an export."""
         raise NotImplementedError
 
@@ -8472,7 +8499,7 @@ class Step(enum.Enum):
 
     QUEUED = "a prompt waits in the agent's queue"
     PROMPT = "a prompt has reached the conversation"
-    REFUSAL = "a hook has refused a prompt; the text is its reason"
+    HOOK_REFUSAL = "a hook has refused a prompt; the text is its reason"
     COMMAND = "a command has run that needs no model; the text is its name, if that is known"
     WORK = "the run goes on, so what was said before is not the answer"
     ANSWER = "a part of the answer"
@@ -8567,13 +8594,14 @@ class Receipt:
     def __init__(self, text: str, before: Reading, can_be_shown: bool) -> None:
         """before is the agent's state as it is sent. can_be_shown says that we can read its log."""
         self.text = text
+        # It was sent while an earlier prompt's run went on.
         self.is_behind_a_run = before.is_in_turn
-        self.can_be_shown = can_be_shown
+        self.can_be_shown = can_be_shown  # There is a log in which it can show.
         self.phase = Phase.TYPED
         self.is_closed = False  # Nothing more is being looked for.
         self.has_run = False  # by the agent's state, whatever its log says
         self.reason = ""  # of an error, or of a refusal that may be this prompt's
-        self.refusal = ""
+        self.refusal = ""  # why the prompt did not go, once that is certain
         self.ended_at = ""  # the timestamp of the turn's end
         self._runs_before = before.runs
         self._spellings = {without_spaces(text)}  # Agents change tabs, and trim the ends.
@@ -8627,7 +8655,7 @@ class Receipt:
         """A new log can begin with a copy of the old one."""
         return bool(entry.at) and entry.at < self._sent_at
 
-    def is_named_by(self, entry: Entry) -> bool:
+    def is_prompt_in(self, entry: Entry) -> bool:
         """Whether this entry is our prompt, as it turns up in the log."""
         if self._is_old(entry) or entry.step not in BEFORE_ARRIVAL:
             return False
@@ -8656,11 +8684,12 @@ class Receipt:
                 self._add_before_arrival(entry)
 
     def _add_before_arrival(self, entry: Entry) -> None:
-        if entry.step is Step.REFUSAL:
+        if entry.step is Step.HOOK_REFUSAL:
             self.reason = f"a hook refused the prompt: {entry.text.strip()}"
-        elif entry.step is Step.ERROR and not (self.is_behind_a_run or self.reason):
+        elif entry.step is Step.ERROR and not self.is_behind_a_run and not self.reason:
+            # Behind a run, the error would be that run's.
             self.reason = f"the agent did not take the prompt: {entry.text.strip()}"
-        elif self.is_named_by(entry):
+        elif self.is_prompt_in(entry):
             self.phase = NEXT_PHASE[self.phase][entry.step]
             self.reason = ""
 
@@ -8871,7 +8900,7 @@ class CommandChat(ChatBackend):
     async def guards_files(self) -> bool:
         return False
 
-    async def fork_context(self) -> dict[str, list[Turn]]:
+    async def parts_for_export(self) -> dict[str, list[Turn]]:
         return {}
 
     def _prompt(self, question: str, earlier: Sequence[Turn]) -> str:
@@ -8911,13 +8940,18 @@ class CommandChat(ChatBackend):
         output = process.stdio
         splitter = SequenceSplitter()
         size = 0
-        while await Until(lambda: output.incoming or output.ended) and output.incoming:
-            data = output.pop_all()[: ANSWER_OF_COMMAND_LIMIT + 1 - size]
+        while True:
+            await Until(lambda: output.incoming or output.ended)
+            data = output.pop_all()
+            if not data:
+                break
+            room = ANSWER_OF_COMMAND_LIMIT - size
             size += len(data)
-            _, whole, _ = splitter.feed(data)
+            _, whole, _ = splitter.feed(data[:room])
             await self._log.stream(without_sequences(whole.decode(errors="replace")))
             if size > ANSWER_OF_COMMAND_LIMIT:
-                self._end_answer(f"{self.program} printed more than {size >> 20} MB")
+                limit = f"{ANSWER_OF_COMMAND_LIMIT // MEGABYTE} MB"
+                self._end_answer(f"{self.program} printed more than {limit}")
                 return
         await Until(lambda: process.status is not None and process.errors.ended)
         has_answered = process.status == 0 and "".join(self._log.streamed).strip()
@@ -8958,7 +8992,7 @@ class SessionLogs:
     ) -> None:
         self._find = find
         self._entries_of = entries_of
-        self._read_to: dict[str, int] = {}
+        self._read_to: dict[str, int] = {}  # an offset, by path
         self.path = ""  # of the one that has the prompt
 
     async def _sizes(self) -> AsyncIterator[tuple[str, int]]:
@@ -9001,7 +9035,9 @@ class SessionLogs:
             receipt.add(*entries)
 
     def _choose_the_file(self, receipt: Receipt, news: Mapping[str, list[Entry]]) -> None:
-        holders = [path for path, entries in news.items() if any(map(receipt.is_named_by, entries))]
+        holders = [
+            path for path, entries in news.items() if any(map(receipt.is_prompt_in, entries))
+        ]
         if len(holders) == 1:
             self.path = holders[0]
         elif holders:  # An agent with no wrapper has had the same text, so we cannot tell.
@@ -9625,8 +9661,8 @@ class CodexMainRun:
         self._clock = clock
         self._matcher = matcher
         self.reading = Reading()
-        self._side_runs = 0
-        self._grace_until = NEVER
+        self._side_runs = 0  # that Codex has counted in its side chat
+        self._grace_until = NEVER  # Until then, an end of the run is not believed.
 
     @property
     def deadline(self) -> float | None:
@@ -9718,7 +9754,7 @@ class CodexAgent(MainAgent):
             self._matcher.read_screen()
             if refusal := re.search(CODEX_HOOKS_REFUSAL, self._matcher.text):
                 reason = one_line(refusal[1]).lstrip("└ ")
-                receipt.add(Entry(Step.REFUSAL, reason or "no reason given"))
+                receipt.add(Entry(Step.HOOK_REFUSAL, reason or "no reason given"))
         return is_in_the_editor
 
     async def _look_at_subagent(self, receipt: Receipt, thread: str) -> None:
@@ -9787,7 +9823,7 @@ def gemini_entries(line: Message) -> Iterator[Entry]:
         yield Entry(Step.GOOD_REASON)
         yield Entry(Step.END)
     elif kind == "warning" and text.startswith(GEMINI_REFUSAL):
-        yield Entry(Step.REFUSAL, text.removeprefix(GEMINI_REFUSAL))
+        yield Entry(Step.HOOK_REFUSAL, text.removeprefix(GEMINI_REFUSAL))
     elif kind == "error" or (kind == "info" and re.match(GEMINI_FAILURES, text)):
         yield Entry(Step.ERROR, text)
     elif kind == "info" and text.startswith("Request cancelled"):
@@ -10119,7 +10155,7 @@ OPENCODE_OUTCOMES: Mapping[Step | None, str] = {
 OPENCODE_SHELL_MODE = r"\besc exit shell mode"  # These words are all of 1.19.5's footer then.
 
 
-class OpencodeView(NamedTuple):
+class OpencodeState(NamedTuple):
     """opencode's interface, as the plugin last saw it."""
 
     root: str = ""  # the conversation
@@ -10158,7 +10194,7 @@ class OpencodeAgent(MainAgent):
 
     def __init__(self, terminal: AgentTerminal) -> None:
         super().__init__(terminal)
-        self._view: OpencodeView | None = None
+        self._state: OpencodeState | None = None  # None until the plugin has connected
         self._typed = ""  # the last prompt that we typed
         self._unanswered: dict[str, Entry] = {}  # prompts, by the id of their message
         self._endings: dict[str, list[Entry]] = {}  # of each conversation's last message
@@ -10178,24 +10214,24 @@ class OpencodeAgent(MainAgent):
         return {OPENCODE_CONFIG_VARIABLE: config, BRIDGE_VARIABLE: host.places.socket}
 
     async def serve(self, link: Link, hello: Message) -> None:
-        if self._view:
+        if self._state:
             return
         try:
             while (message := await link.receive()) is not None:
                 self._reports += 1
                 if message.get("type") == "view":
-                    self._handle_view(from_message(OpencodeView, message))
+                    self._handle_state(from_message(OpencodeState, message))
                 else:
                     self._handle_message(message)
         finally:
-            self._view = None
+            self._state = None
 
-    def _handle_view(self, view: OpencodeView) -> None:
-        before = self._view or OpencodeView()
-        self._view = view
-        if before.status == "idle" and view.status != "idle":
+    def _handle_state(self, state: OpencodeState) -> None:
+        before = self._state or OpencodeState()
+        self._state = state
+        if before.status == "idle" and state.status != "idle":
             self._runs += 1
-        if before.root and not view.root:
+        if before.root and not state.root:
             self._relay(Entry(Step.COMMAND, "new"), Entry(Step.COMMAND, "clear"))
 
     def _handle_message(self, message: Message) -> None:
@@ -10228,31 +10264,31 @@ class OpencodeAgent(MainAgent):
 
     async def _session_logs(self) -> SessionLogs | None:
         """The plugin relays the session log, so there is no file to read."""
-        return SessionLogs(list, opencode_ending) if self._view else None
+        return SessionLogs(list, opencode_ending) if self._state else None
 
     def _amend(self, reading: Reading) -> Reading:
         """Returns the plugin's view of the state.
 
         Without the plugin, the screen's reading stands.
         """
-        view = self._view
-        if view is None:
+        state = self._state
+        if state is None:
             return reading
-        is_running = view.status != "idle" or bool(view.asked)
-        last_step = self._endings[view.root][-1].step if view.root in self._endings else None
+        is_running = state.status != "idle" or bool(state.asked)
+        last_step = self._endings[state.root][-1].step if state.root in self._endings else None
         outcome = OPENCODE_OUTCOMES.get(last_step, "") if self._runs and not is_running else ""
-        dialog = Dialog.OPENED if view.has_picker else Dialog.NONE
-        words = [text_in(each, "question") for each in list_in(view.asked, "questions", dict)]
-        words += [text_in(view.asked, "permission"), *list_in(view.asked, "patterns", str)]
+        dialog = Dialog.OPENED if state.has_picker else Dialog.NONE
+        words = [text_in(each, "question") for each in list_in(state.asked, "questions", dict)]
+        words += [text_in(state.asked, "permission"), *list_in(state.asked, "patterns", str)]
         return Reading(
             "bridge",
             is_running,
-            Dialog.ASKED if view.asked else dialog,
-            question=zlib.crc32(text_in(view.asked, "id").encode()),
+            Dialog.ASKED if state.asked else dialog,
+            dialog_number=zlib.crc32(text_in(state.asked, "id").encode()),
             question_text=" ".join(words),
             outcome=outcome,
-            menu=Menu.IN_EDITOR if view.is_completing else Menu.NONE,
-            is_in_side_view=view.shown != view.root,
+            menu=Menu.IN_EDITOR if state.is_completing else Menu.NONE,
+            is_in_side_view=state.shown != state.root,
             runs=self._runs,
             reports=self._reports,
         )
@@ -10262,16 +10298,16 @@ class OpencodeAgent(MainAgent):
         return keys.also_looking("up", "left", "right") if self.latest.is_in_side_view else keys
 
     def editor_state(self) -> EditorState:
-        if self._view is None:
+        if self._state is None:
             is_starting = self._host.now < self._plugin_due
             return EditorState.HIDDEN if is_starting else super().editor_state()
-        if not self._view.has_editor:
+        if not self._state.has_editor:
             return EditorState.HIDDEN
-        return EditorState.HAS_TEXT if self._view.draft else EditorState.EMPTY
+        return EditorState.HAS_TEXT if self._state.draft else EditorState.EMPTY
 
     def _type(self, text: str) -> None:
         self._matcher.read_screen()
-        is_shell = self._view.is_shell if self._view else self._matcher.shows(OPENCODE_SHELL_MODE)
+        is_shell = self._state.is_shell if self._state else self._matcher.shows(OPENCODE_SHELL_MODE)
         if is_shell:
             raise Refusal("the agent is in shell mode, which would run the prompt; leave it first")
         super()._type(text)
@@ -10287,7 +10323,7 @@ class OpencodeAgent(MainAgent):
         """For a command of the user's own, the first Enter only completes the name."""
 
         def draft() -> str:
-            return self._view.draft if self._view else ""
+            return self._state.draft if self._state else ""
 
         await Until(lambda: draft() != self._typed, LOG_WAIT_S)
         if draft() == f"{self._typed} ":
@@ -10295,9 +10331,9 @@ class OpencodeAgent(MainAgent):
                 await super()._press_enter()
 
     async def last_answer(self) -> str | None:
-        if self._view is None:
+        if self._state is None:
             return None
-        entries = self._endings.get(self._view.root, [])
+        entries = self._endings.get(self._state.root, [])
         return "".join(entry.text for entry in entries if entry.step is Step.ANSWER)
 
 
@@ -10340,7 +10376,7 @@ def claude_entries(line: Message) -> Iterator[Entry]:
     if line.get("operation") == "enqueue":
         yield Entry(Step.QUEUED, as_typed_into_claude(text_in(line, "content")))
     elif ending.get("kind") == "blocked_by_hook":
-        yield Entry(Step.REFUSAL, text_in(ending, "reason") or "no reason given")
+        yield Entry(Step.HOOK_REFUSAL, text_in(ending, "reason") or "no reason given")
     elif line.get("commandRun"):
         yield Entry(Step.COMMAND)
         if object_in(line, "commandOutcome").get("kind") == "failed":
@@ -10548,7 +10584,7 @@ class FrontMatterHooks:
         steps = cwd.split("/")
         projects = ["/".join([*steps[:count], ".claude"]) for count in range(len(steps), 0, -1)]
         folders = [*projects, self._user_folder]
-        agent = "".join(self._flags.get("--agent", [])) or agent_in_settings
+        agent = first_or_empty(self._flags.get("--agent", [])) or agent_in_settings
         agents = sorted({agent, *self._agents} - {""})
         hooks = [hook for name in agents for hook in self._of_agent(name, folders)]
         for folder in self._skill_folders:
@@ -10582,7 +10618,7 @@ class FrontMatterHooks:
         import glob  # Few runs need it.
 
         owner = f"the agent {name}"
-        given = parse_object("".join(self._flags.get("--agents", [])))
+        given = parse_object(first_or_empty(self._flags.get("--agents", [])))
         if name in given:
             return list(declared_hooks(owner, json.dumps(object_in(given, name).get("hooks"))))
         names_it = re.compile(rf"""(?m)^name\s*: *["']?{re.escape(name)}["']?\s*$""").search
@@ -10803,18 +10839,20 @@ class ClaudeChat(ChatBackend):
         self._main = main
         self._command = main.terminal.command
         self._cwd = ""
-        self._path = self._host.places.scratch(".json")  # of its settings
-        self._given_settings: Message = {}
+        self._path = self._host.places.scratch(".json")  # the file of the side Claude's settings
+        self._given_settings: Message = {}  # by the user's own --settings
         self._gates: ClaudeGates | None = None
         flags = dict(claude_flags(self._command.arguments))
         self._front_matter = FrontMatterHooks(main.folder, flags)
-        self._is_trusted_with: set[str] = set()  # doubts that the user has settled for this chat
-        self._can_read = True
+        # The doubts to which the user has said Yes for the whole chat.
+        self._settled_doubts: set[str] = set()
+        self._can_read = True  # The main Claude has the Read tool, so the chat may read too.
         self._fork_end = 0  # an offset in the transcript
         self._seen = Excerpt()  # the last part of it that the model knows of
         self._is_fresh = True  # This process has had no question.
         self._has_started = False
         self._main_model = ""
+        # Why we refused each call, by its id, until its result comes.
         self._refused: dict[str, ToolResult] = {}
 
     @property
@@ -10852,7 +10890,7 @@ class ClaudeChat(ChatBackend):
         self._seen = await self._main.excerpt(self.origin, Excerpt())
         self._main_model = self._seen.model
         given = list(claude_flags(self._command.arguments))
-        self._write_settings("".join(dict(given).get("--settings", [])))
+        self._write_settings(first_or_empty(dict(given).get("--settings", [])))
         # Of a flag that is given twice, the later one counts.
         argv = [*self._command.launcher]
         argv += [word for flag, values in given if flag != "--settings" for word in (flag, *values)]
@@ -10896,7 +10934,7 @@ class ClaudeChat(ChatBackend):
         """Sends one of Claude's control requests, and returns its response, or refuses."""
         request = {"type": "control_request", "request": {"subtype": subtype, **more}}
         line = await self._link.exchange(request, timeout, "request_id")
-        reply = object_in(line or {}, "response")
+        reply = object_in(line or {}, "response")  # The result is a second "response" inside it.
         if reply.get("subtype") != "success":
             raise Refusal(text_in(reply, "error") or await self._describe_exit())
         return object_in(reply, "response")
@@ -10938,12 +10976,12 @@ class ClaudeChat(ChatBackend):
         self._link.send(type="user", message={"role": "user", "content": content})
 
     async def _user_allows(self, title: str, doubt: str, can_last: bool = True) -> bool:
-        if can_last and doubt in self._is_trusted_with:
+        if can_last and doubt in self._settled_doubts:
             return True
         options = [NO, YES, ALWAYS] if can_last else [NO, YES]
         answer = await self._ask_user(Question(f"{title}\n{doubt}".strip(), options))
         if answer == ALWAYS:
-            self._is_trusted_with.add(doubt)
+            self._settled_doubts.add(doubt)
         return answer in (YES, ALWAYS)
 
     async def models(self) -> list[str]:
@@ -10959,7 +10997,7 @@ class ClaudeChat(ChatBackend):
         gates = await self._learn_gates()
         return gates.watch_reading or gates.denies_some_files
 
-    async def fork_context(self) -> dict[str, list[Turn]]:
+    async def parts_for_export(self) -> dict[str, list[Turn]]:
         if not (self.origin and self._fork_end):
             return {}
         excerpt = await self._main.excerpt(self.origin, Excerpt(), self._fork_end)
@@ -11188,7 +11226,7 @@ class ClaudeAgent(MainAgent):
         found = self._transcripts(session)
         if len(found) > 1:
             raise Refusal("the conversation cannot be told for certain: it has several files")
-        return "".join(found)
+        return first_or_empty(found)
 
     async def excerpt(self, session: Session, after: Excerpt, end: int = 0) -> Excerpt:
         """Reads the transcript after an earlier excerpt.
@@ -11703,12 +11741,12 @@ class PiCommand:
     def __init__(self, command: AgentCommand) -> None:
         self._launcher = command.launcher or command.arguments[:1]
         self._arguments = command.arguments if command.launcher else command.arguments[1:]
-        self._shared: list[str] = []
-        self._access: list[str] = []
+        self._shared: list[str] = []  # the flags that every second Pi gets
+        self._access: list[str] = []  # those that limit its tools
         flags = {}
         parts = with_values(self._arguments, PI_VALUES, lambda flag: flag not in PI_SWITCHES)
         for flag, values in (part for part in parts if part[0].startswith("-")):
-            flags[flag] = "".join(values)
+            flags[flag] = first_or_empty(values)
             # A Pi in a worktree has another directory.
             words = [flag, *(as_absolute_paths(values) if flag in PI_PATH_VALUES else values)]
             if flag in PI_ACCESS_VALUES | PI_ACCESS_SWITCHES:
@@ -11825,7 +11863,7 @@ class History(NamedTuple):
     is_complete: bool  # Nothing was left out at the start.
 
 
-class EditorView(NamedTuple):
+class PiEditorState(NamedTuple):
     """Pi's editor, as the bridge last saw it."""
 
     focused: bool = True
@@ -11869,12 +11907,13 @@ class PiRun:
         self.is_compacting = False
         self._is_running = is_running
         self._is_asking = False
-        self._title = ""
+        self._title = ""  # of the open dialog
         self._outcome = ""
         self._runs = before.runs
         self._reports = before.reports + 1
-        self._tool_events = before.question + 1
-        self._question = before.question
+        # Their count numbers the dialogs: the steps of one have none between.
+        self._tool_events = before.dialog_number + 1
+        self._dialog_number = before.dialog_number  # the open dialog's number, as in Reading
         self._causes: list[tuple[str, str]] = []  # for which the pane is blocked: an id, a label
 
     def note_cause(self, rules: list[Message], name: str, cause: str, is_active: bool) -> None:
@@ -11904,28 +11943,31 @@ class PiRun:
         elif name.startswith("ui_prompt_"):
             self._is_asking = name == "ui_prompt_start"
             self._title = text_in(event, "title")
-            self._question = self._tool_events  # The steps of one dialog have none between them.
+            self._dialog_number = (
+                self._tool_events
+            )  # The steps of one dialog have none between them.
         elif name.startswith("tool_"):
             self._tool_events += 1
         was_aborted = event.get("aborted") is True or event.get("stopReason") == "aborted"
         if was_aborted and name in ("agent_end", "agent_settled"):
             self._outcome = "interrupted"
 
-    def reading(self, editor: EditorView) -> Reading:
+    def reading(self, editor: PiEditorState) -> Reading:
         """Returns Pi's state. An editor that has lost the focus means that a picker is open."""
         is_running = self._is_running or self.is_compacting
         dialog = Dialog.NONE if editor.focused else Dialog.OPENED
+        labels = [label for _, label in self._causes]
         return Reading(
             "bridge",
             is_running,
             Dialog.ASKED if self._is_asking else dialog,
-            question=self._question,
+            dialog_number=self._dialog_number,
             question_text=self._title if self._is_asking else "",
             outcome="" if is_running else self._outcome,
             menu=Menu.IN_EDITOR if editor.completing else Menu.NONE,
             runs=self._runs,
             reports=self._reports,
-            label=self._causes[-1][1] if self._causes else "",
+            label=labels[-1] if labels else "",
         )
 
 
@@ -12051,7 +12093,7 @@ class PiAdditions:
 
 
 def pi_keys(
-    defaults: AgentKeys, bindings: Message, editor: EditorView, settings: Settings
+    defaults: AgentKeys, bindings: Message, editor: PiEditorState, settings: Settings
 ) -> AgentKeys:
     """The keys as the user has bound them in Pi."""
 
@@ -12089,21 +12131,21 @@ class Pi:
         self.calls = PiCalls(closed_link())
         self.additions = PiAdditions(self.calls, hello={})
         self._aborted_calls: set[str] = set()
-        self._named_extensions: set[str] = set()
+        self._named_extensions: set[str] = set()  # that we have warned of
         self._notes: list[str] = []  # for the model
         self.run = PiRun(is_running=False, before=Reading())
-        self._duties: dict[str, Callable[[], Until]] = {}
-        self._sides: dict[str, Server] = {}
+        self._duties: dict[str, Callable[[], Until]] = {}  # by "start" or "end"
+        self._sides: dict[str, Server] = {}  # who serves each side Pi that we expect, by its role
         self.written = WrittenFiles()
         self._noting_writes = Mutex()
         self.session = Session()
         self.cwd = ""
         self.model = ""
         self.api_key = api_key
-        self.editor = EditorView()
-        self.is_ready = False
+        self.editor = PiEditorState()
+        self.is_ready = False  # It has had our tools and commands.
         self.has_said_goodbye = False
-        self.is_between_turns = False
+        self.is_between_turns = False  # Pi waits for us, and a steering message can go in.
 
     @property
     def alive(self) -> bool:
@@ -12150,7 +12192,7 @@ class Pi:
         self.cwd = text_in(hello, "cwd")
         self.model = text_in(hello, "model")
         self.run = PiRun(hello.get("idle") is False, self.run.reading(self.editor))
-        self.editor = EditorView()
+        self.editor = PiEditorState()
         self.additions = PiAdditions(self.calls, hello)
         if hello.get("reason") != "reload":
             self._notes = []
@@ -12189,7 +12231,7 @@ class Pi:
         kind = message.get("type")
         name = text_in(message, "name")
         if editor := object_in(message, "editor"):
-            self.editor = from_message(EditorView, editor)
+            self.editor = from_message(PiEditorState, editor)
         if kind == "event":
             self._handle_event(name, message)
         elif kind == "bus" and isinstance(message.get("active"), bool):
@@ -12304,7 +12346,7 @@ class Fork(NamedTuple):
     setup: PiSetup
     origin: Session
     leaf: str  # the last entry that both conversations share
-    last: str  # the last entry before the side chat's own
+    last: str  # the last entry that we added to the copy; the side chat's own follow it
 
 
 async def write_fork(pi: Pi, path: str, policy: ChatPolicy, with_history: bool) -> Fork:
@@ -12376,15 +12418,16 @@ class PiChat(ChatBackend):
         self._side = PiCalls(closed_link())
         self._start_failure = ""
         self._main_tools: Sequence[str] = ()
-        self._users_hooks: list[str] = []
+        self._users_hooks: list[str] = []  # the events that the started extensions listen to
         self._caught_up_to = ""  # an entry of the main conversation
         self._in_force = ("", "")  # the side Pi's model and thinking level
         self._has_been_asked = False
-        self._if_error: dict[str, ToolResult] = {}  # what an error of each call would mean
+        # How to show each call, should Pi report it as an error.
+        self._if_error: dict[str, ToolResult] = {}
         self._before_call: dict[str, dict[str, object]] = {}  # the files that each may change
         self._has_started_extensions = False
-        self._last_error = ""
-        self._has_begun = False
+        self._last_error = ""  # of the model, which Pi may yet retry
+        self._has_begun = False  # Pi has started a run for this question.
 
     @property
     def can_idle_unseen(self) -> bool:
@@ -12494,7 +12537,7 @@ class PiChat(ChatBackend):
     async def guards_files(self) -> bool:
         return not {"tool_call", "tool_result"}.isdisjoint(self._users_hooks)
 
-    async def fork_context(self) -> dict[str, list[Turn]]:
+    async def parts_for_export(self) -> dict[str, list[Turn]]:
         parts: dict[str, list[Turn]] = {"Fork context": [], "Framing": []}
         if self._fork.last:
             async for entry, _ in read_objects(self._file, 0, sys.maxsize):
@@ -12654,7 +12697,8 @@ class PiChat(ChatBackend):
             if outcome is ToolResult.BLOCKED and self._edit_mode_allows(text_in(line, "toolName")):
                 self._log.transcript.add("note", "The chat is read-only. Ctrl+T allows this.")
         elif kind == "turn_end" and self._policy.ends_the_turn:
-            self._link.send(**self.interruption)  # Pi ignores `terminate` beside a permitted call.
+            # Pi ignores our `terminate` if another call of the same batch was allowed.
+            self._link.send(**self.interruption)
         elif kind == "auto_retry_start":
             self._log.note_doing(f"retrying: {self._last_error}")
         elif kind == "extension_ui_request":
@@ -12696,11 +12740,12 @@ class PiAgent(MainAgent):
         super().__init__(terminal)
         self._feature = Feature("The bridge to Pi", self._host, terminal.context.complain)
         self.pi = Pi(self._feature, terminal.command, terminal.context.commands, api_key)
-        self._bindings: Message = {}
+        self._bindings: Message = {}  # Pi's key bindings
         self._has_handed_over = False  # Pi has left the terminal to an editor or a shell.
-        self._keys: tuple[object, AgentKeys] = None, AgentKeys()
+        self._keys = AgentKeys()
+        self._keys_made_from: object = None  # They are asked for at each reading, so we cache them.
         self._last_prompt = ""
-        self._prompts = 0
+        self._prompts = 0  # how many Pi has reported
 
     async def serve(self, link: Link, hello: Message) -> None:
         await self._feature.run(self.pi.serve(link, hello, self._hear))
@@ -12743,9 +12788,10 @@ class PiAgent(MainAgent):
         if not (self.pi.alive and self._bindings):
             return keys
         facts = keys, self._bindings, self.pi.editor, self._host.settings.version
-        if facts != self._keys[0]:
-            self._keys = facts, pi_keys(keys, self._bindings, self.pi.editor, self._host.settings)
-        return self._keys[1]
+        if facts != self._keys_made_from:
+            self._keys_made_from = facts
+            self._keys = pi_keys(keys, self._bindings, self.pi.editor, self._host.settings)
+        return self._keys
 
     def is_output_row(self, y: int) -> bool:
         """Whether the row is above Pi's editor, which lies between the last two rules."""
@@ -12854,7 +12900,8 @@ class PiAgent(MainAgent):
         if not self.pi.alive:
             return None
         history = await self.pi.calls.history(1, PIPE_LIMIT, only_words=True)
-        return "".join(turn.text for turn in history.turns[-1:] if turn.role != "user")
+        is_answered = history.turns and history.turns[-1].role != "user"
+        return history.turns[-1].text if is_answered else ""
 
     def notify(self, text: Notice) -> None:
         if self.pi.alive:
@@ -13294,8 +13341,8 @@ class ChatInput:
     def __init__(self) -> None:
         self.editor = LineEditor()
         self._history: deque[str] = deque(maxlen=HISTORY_LIMIT)
-        self._recalled = 0
-        self._unsent = ""
+        self._recalled = 0  # how far back in the history Up has gone
+        self._unsent = ""  # what the line held before that
         self.typed_at = NEVER  # while a sentence is under way
         self.entered_at = NEVER
 
@@ -13362,7 +13409,7 @@ class Conversation:
         self._model_to_pick: str | None = model
         self.adds_to_stored = False  # Otherwise its next save replaces the stored chat.
         self._stored_alone = earlier.turns  # what the file holds if no other wrapper has written
-        self._falling_asleep: Task | None = None
+        self._falling_asleep: Task | None = None  # the task that ends the process of a hidden chat
         if self.backend.introduction and not earlier.turns:
             self.transcript.add("note", self.backend.introduction)
         project = ProjectLayer(main.cwd) if self.backend.is_an_agent else None
@@ -13581,7 +13628,7 @@ class Conversation:
     async def export(self) -> str:
         """Writes the chat as Markdown, and returns a notice that names the file."""
         folder = self._main.cwd
-        parts = {**await self.backend.fork_context(), "Conversation": self.log.turns_so_far}
+        parts = {**await self.backend.parts_for_export(), "Conversation": self.log.turns_so_far}
         page = bytearray(b"# Side chat\n")
         sliced_at = 0
         for heading, turns in parts.items():
@@ -13636,7 +13683,7 @@ class Merges:
         self._main = main
         self._keyboard = keyboard
         self.waiting: list[str] = []  # paths
-        self._handing_over = Mutex()
+        self._handing_over = Mutex()  # One merge goes to the agent at a time.
 
     def kept_for(self, session: Session) -> dict[str, Merge]:
         """Returns the merges that no job is waiting to deliver, by path, the oldest first."""
@@ -14196,6 +14243,7 @@ class Herdr:
         self.own = host.environment["HERDR_PANE_ID"]
         self._published: Report | None = None
         self._is_claimed = False  # by Herdr's own integration for the agent
+        # Herdr finds dialogs on the screen, so our row must not hide them.
         self.reads_the_screen = False
 
     def _send(self, method: str, params: Message) -> Link:
@@ -14352,6 +14400,7 @@ class Multiplexer:
         self.is_leaving = False  # Then the agent is hung up, and our own pane closes.
         self._backend = ""
         self._choosing = Mutex()
+        # The link to each new pane, by its file of orders.
         self._arrivals: dict[str, Link | None] = {}
         self.panes: Panes | None = None
 
@@ -14423,7 +14472,8 @@ class Reporter:
         self._feature = feature
         self._multiplexer = multiplexer
         self._board = board
-        self._told: tuple[Panes | None, Report | None] = None, None
+        self._told_panes: Panes | None = None
+        self._told_report: Report | None = None
         self.repeat()
         self._publishing = feature.start(self._keep_publishing())
         if not speaks:
@@ -14441,18 +14491,20 @@ class Reporter:
 
     def repeat(self) -> None:
         """Sends the report again, as after a suspension, when Herdr has forgotten the agent."""
-        self._told = self._told[0], None
+        self._told_report = None
         self._deaf_until = self._feature.host.now + HERDR_DEAF_S
 
     def _is_outdated(self) -> bool:
-        return self._told != (self._multiplexer.panes, self._wanted)
+        return self._told_panes is not self._multiplexer.panes or self._told_report != self._wanted
 
     async def _keep_publishing(self) -> None:
         while True:
             await Until(self._is_outdated)
-            old_panes = self._told[0]
-            self._told = self._multiplexer.panes, self._wanted
-            panes, report = self._told
+            old_panes = self._told_panes
+            panes = self._multiplexer.panes
+            report = self._wanted
+            self._told_panes = panes
+            self._told_report = report
             if old_panes and old_panes is not panes:
                 with contextlib.suppress(Refusal):
                     await old_panes.publish(None)
@@ -14461,10 +14513,10 @@ class Reporter:
 
     async def _publish(self, panes: Panes, report: Report) -> None:
         for wait_s in RETRY_AFTER_S:
-            is_heard = isinstance(panes, Tmux) or self._feature.host.now >= self._deaf_until
+            will_be_heard = isinstance(panes, Tmux) or self._feature.host.now >= self._deaf_until
             with contextlib.suppress(Refusal):
                 await panes.publish(report)
-                if is_heard:
+                if will_be_heard:
                     return
             if await Until(self._is_outdated, wait_s):
                 return
@@ -14472,7 +14524,7 @@ class Reporter:
     async def withdraw(self) -> None:
         """Stops reporting, and removes the last report."""
         self._publishing.cancel()
-        if panes := self._told[0]:
+        if panes := self._told_panes:
             task = self._feature.start(panes.publish(None))
             await Until(lambda: task.is_done, QUICK_REPLY_S)
 
@@ -14689,10 +14741,13 @@ def plan_process(params: Message, settings: Settings, project: str, taken: set[s
     """Checks a start, and fills in its defaults."""
     checks = {name: SCHEMA[key].check for name, key in PROCESS_DEFAULTS.items()}
     checks.update(command=check_text, readyMatch=check_text, readyRegex=check_pattern)
-    given = {name: settings[key] for name, key in PROCESS_DEFAULTS.items()}
+    stated = {}
     for name, check in checks.items():
-        with refusing(name):
-            given[name] = given.get(name, "") if params.get(name) is None else check(params[name])
+        if params.get(name) is not None:  # Some models send null for what they leave out.
+            with refusing(name):
+                stated[name] = check(params[name])
+    defaults = {name: settings[key] for name, key in PROCESS_DEFAULTS.items()}
+    given = {"command": "", "readyMatch": "", "readyRegex": "", **defaults, **stated}
     command = given["command"]
     if not command.strip() or len(command.encode()) > COMMAND_LIMIT:
         raise Refusal(f"start needs a command, of at most {COMMAND_LIMIT // 1024} KB")
@@ -14715,7 +14770,7 @@ def plan_process(params: Message, settings: Settings, project: str, taken: set[s
         ready_timeout_ms=given["readyTimeoutMs"],
         direction=given["direction"],
         ratio=given["ratio"],
-        is_place_stated="direction" in params or "ratio" in params,
+        is_place_stated="direction" in stated or "ratio" in stated,
         started=time.time(),
     )
 
@@ -14728,7 +14783,7 @@ class Processes:
         self._feature = feature
         self._pi = pi
         self.multiplexer = multiplexer
-        self.adding = Mutex()
+        self.adding = Mutex()  # It keeps two starts from taking one label.
         self._known: list[ManagedProcess] = []
         self._shares: dict[str, float] = {}  # of the area that panes with no stated place divide
 
@@ -15010,7 +15065,7 @@ class Worktrees:
         if not self._pi.latest.is_idle:
             raise Refusal("wait until the agent is idle")
         if words[:1] == ["start"] and len(words) <= 2:
-            await self._start("".join(words[1:]))
+            await self._start(branch=first_or_empty(words[1:]))
         elif words in (["cleanup"], ["cleanup", "--keep-branch"]):
             await self._clean_up(keep_branch=len(words) == 2)
         else:
@@ -15365,12 +15420,13 @@ class Page:
         self._columns = 80
         self._height = 1
         self._pinned: Position | None = None  # the top row, once the user has scrolled up
-        self._shown: list[PageRow] = []
+        self._shown: list[PageRow] = []  # the rows of the last frame
         self.lines_below = 0
         self._anchor = Position(0), 0  # The selection's ends are each a row, and an index in it.
         self._reach = self._anchor
         self._is_dragging = False
-        self._pressed = NEVER, Position(0)
+        self._pressed_at = NEVER  # These two tell a double click.
+        self._pressed_row = Position(0)
 
     # ---- Walking through the rows
 
@@ -15513,9 +15569,10 @@ class Page:
     def _press(self, y: int, x: int, now: float) -> None:
         self._anchor = self._point(y, x)
         self._reach = self._anchor
-        at = self._anchor[0]
-        is_double = now - self._pressed[0] < DOUBLE_CLICK_S and at == self._pressed[1]
-        self._pressed = now, at
+        at, _ = self._anchor
+        is_double = now - self._pressed_at < DOUBLE_CLICK_S and at == self._pressed_row
+        self._pressed_at = now
+        self._pressed_row = at
         self._is_dragging = not is_double and 0 <= y < len(self._shown)
         self._pinned = self._shown[0].at
         if is_double:
@@ -15650,7 +15707,7 @@ class Hints:
             return warning(
                 "Enter switches to the dialog, and your text is kept", "Enter, then answer"
             )
-        if owner is KeyOwner.NOBODY:
+        if owner is KeyOwner.GONE_PASSWORD_PROMPT:
             return warning(
                 "the password prompt has gone; keys are discarded until Enter", "press Enter"
             )
@@ -15671,7 +15728,7 @@ class Hints:
         owner = self._keyboard.owner
         reading = context.agent.reading
         is_idle = context.lock.state is State.IDLE
-        needs_explaining = owner in (KeyOwner.CUT_SENTENCE, KeyOwner.NOBODY)
+        needs_explaining = owner in (KeyOwner.CUT_SENTENCE, KeyOwner.GONE_PASSWORD_PROMPT)
         if is_idle and not (needs_explaining or context.draft.has_hidden_stray):
             return Hint()
         if hint := self._for_dialog():
@@ -15970,8 +16027,8 @@ class ChatView(View):
         self.page = Page(Transcript())
         self._question: Question | None = None  # the one that has the keys
         self._letter: Event | None = None  # a y or an n that is about to answer it
-        self._flash = ""
-        self._was_busy_unseen = False
+        self._flash = ""  # a notice in the frame, until the next key
+        self._was_busy_unseen = False  # An answer was under way while the chat was hidden.
         self._is_zoomed = False
         self._height = 0
         chat.feature.on_failure(self._keep_unsent_question)
@@ -16407,7 +16464,8 @@ class ChatCommands:
             text = "".join(log.transcript.last_code)
         else:
             answers = [turn.text for turn in log.turns_so_far if turn.role.startswith("assistant")]
-            text = await self._selected_text() or "".join(answers[-1:])
+            last_answer = answers[-1] if answers else ""
+            text = await self._selected_text() or last_answer
         if not text:
             raise Refusal(f"there is no {'code block' if what else 'answer'} to copy")
         return await copy_text(self._context.host, self._display, printable(text))
@@ -16480,7 +16538,8 @@ class ProcessList(View):
         self._processes = processes
         self._chosen: ManagedProcess | None = None
         self._request: Event | None = None  # the key that asked to stop or restart it
-        self._shown: tuple[object, list[str]] = None, []
+        self._shown_lines: list[str] = []
+        self._shown_in: object = None  # which session of Pi has them, and at which width
 
     def _is_entered_by(self, key: Event) -> bool:
         """Whether this key enters the list: Right, in an empty editor."""
@@ -16546,9 +16605,11 @@ class ProcessList(View):
         """Sends Pi the lines, if they have changed."""
         self._keep_choice_valid()
         lines = self._lines()
-        wanted = (self._pi.calls, columns), lines
-        if wanted != self._shown and (lines or self._shown[1]) and self._pi.is_ready:
-            self._shown = wanted
+        place = self._pi.calls, columns
+        has_changed = lines != self._shown_lines or (lines and place != self._shown_in)
+        if has_changed and self._pi.is_ready:
+            self._shown_lines = lines
+            self._shown_in = place
             self._pi.calls.show_below_editor(lines, columns)
 
     def _heading(self) -> str:
@@ -16637,10 +16698,10 @@ class SettingsForm(View):
         self._context = context
         self._settings = context.host.settings
         self._notify = notify
-        self._edited: Message = {}
+        self._edited: Message = {}  # every value, as the form has it
         self._was_reset = False
         self._chosen = 0
-        self._editor: LineEditor | None = None
+        self._editor: LineEditor | None = None  # while a value is being typed
         self._problem = ""
         self._is_resetting = False  # The user is asked about that, in place of the form.
         names = "inputlock-config herdr-config"
@@ -16656,7 +16717,7 @@ class SettingsForm(View):
         self._was_reset = False
         self._chosen = 0
         self._editor = None
-        self._problem = "".join(settings.problems[:1])
+        self._problem = first_or_empty(settings.problems)
         if settings.has_comments and not (self._problem or self._is_resetting):
             self._problem = "Saving drops this file's comments. A copy with them is kept beside it."
         self._focus.push(self, Handover.SUDDEN if self._is_resetting else Handover.REQUESTED)
@@ -17052,7 +17113,7 @@ class Observer:
         feature = Feature("Looking for an editor", self._context.host, self._context.complain)
         self._programs = ProgramWatch(feature, terminal)
         self._needs_the_screen = True
-        self.look_at: float | None = None
+        self.look_at: float | None = None  # when to read the screen, if there is new output
         self.absence = ""  # one of ABSENT_SOURCES, or none
         self._is_under_way = False  # A dialog alone, such as one about trust, is no run.
         self._took: float | None = None  # the last run, until a key shows that it was seen to end
@@ -17203,8 +17264,8 @@ class ControlServer:
         self._terminal = terminal
         self._main = observer.main
         self._look_again = functools.partial(observer.update, is_urgent=True)
-        self._asking = Mutex()
-        self._sending = Mutex()
+        self._asking = Mutex()  # It is held until a prompt's run has ended.
+        self._sending = Mutex()  # It is held while we type.
         arguments = terminal.command.arguments if terminal.command.launcher else []
         self._may_have_a_first_prompt = any(not word.startswith("-") for word in arguments)
         self._unawaited: Receipt | None = None  # No wait or ask has yet told of its run.
@@ -17517,7 +17578,7 @@ class Wrapper(Relay):
         self._is_a_chat = is_a_chat
         self.services = observer.services
         self._decoder = InputDecoder(escape_wait_s(self._host.environment))
-        self._has_covered = False
+        self._has_covered = False  # An overlay has been shown, and has switched the mouse on.
         self._steps_seen = -1  # of the jobs, when the agent's state was last read
 
     # ---- What System calls
@@ -17853,7 +17914,7 @@ def exec_program(argv: Sequence[str], environment: Mapping[str, str]) -> NoRetur
     """Replaces this process with a program."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited.
         signal.signal(number, signal.SIG_DFL)
-    if not argv[0]:
+    if not argv[0]:  # Python would raise ValueError, where a shell says "command not found".
         raise FileNotFoundError(errno.ENOENT, "")
     os.execvpe(argv[0], list(argv), environment)
 
@@ -18070,7 +18131,7 @@ class Loop:
         with contextlib.suppress(Refusal):
             path = path or self.places.persistent("error.log")
         self.log(traceback.format_exc(), path)
-        return path or "--log FILE"
+        return path or "--log FILE"  # Callers print "See" and this, so with no file it is advice.
 
     # ---- Connections
 
@@ -18462,7 +18523,7 @@ class Pump:
         self.is_ending = False  # A signal has told us to end.
         self.terminal_gone = False
         self._deadline: float | None = 0.0
-        self._unrelayed = b""
+        self._unrelayed = b""  # output that an error in the relay would otherwise lose
         # After a long absence of ours, a full pty means that the agent is blocked in a write.
         self._turns_since_absence = 0
         self._read_since_absence = 0  # bytes
@@ -19352,7 +19413,7 @@ class ControlClient:
             raise Failure(Exit.NO_TARGET, f"several wrappers match; {advice}")
         is_not_there = f"no wrapper that answers is {self._target}; {advice}"
         self._why_missing = is_not_there if wrappers else "no wrapper is running"
-        return "".join(paths)
+        return first_or_empty(paths)
 
     async def _waiting_longest(self) -> str:
         """Returns the wrapper that has waited longest for the user.
@@ -19481,6 +19542,8 @@ def read_settings(options: Options, argv: list[str], environment: Mapping[str, s
                 layers[option] = {key: SCHEMA[key].check(options[option])}
         except Refusal as refusal:
             raise Failure(Exit.USAGE, f"{option} {refusal}") from refusal
+    # The settings say which agent this is, so Pi's --agent-dir is looked for in any command. It
+    # moves the files of the extensions that we replace.
     pi_folder = PiCommand(AgentCommand("pi", argv[:1], argv[1:])).agent_folder
     return Settings(environment, options.get("--config"), layers, pi_folder)
 

@@ -52,7 +52,7 @@ class ScriptedBackend(inputlock.ChatBackend):
     async def use_model(self, name):
         self._chosen_model = name and inputlock.pick_model(name, MODELS)
 
-    async def fork_context(self):
+    async def parts_for_export(self):
         return {"Fork context": [Turn("user", "the main task")]}
 
     async def stop(self):
