@@ -15717,7 +15717,8 @@ class Hints:
             return None
         if context.draft.has_hidden_stray:
             return warning(
-                "you typed a word, so Enter answers only the second time", "Enter twice answers"
+                "it did not get what you typed; Enter answers only the second time",
+                "Enter twice answers",
             )
         is_asked = context.agent.reading.dialog is not Dialog.OPENED
         return warning("Enter answers it" if is_asked else "keys pass")
@@ -18728,7 +18729,7 @@ DEMO_UNGUARDED = "No inputlock guards this run. Press Esc, as if by accident."
 DEMO_DIALOG = (
     "Permission needed: run `rm -rf build`? (It will not really run.)"
     "\nGo on typing your sentence: even a y in it answers nothing. End it with Enter."
-    "\nThen, after a moment, press y to allow it or n to refuse."
+    "\nThen wait two seconds, and press y to allow it, or n, Enter or Esc to refuse."
 )
 DEMO_FAREWELL = (
     "The lock is open again."
@@ -18744,6 +18745,7 @@ class Lesson(enum.Enum):
     STRAY_KEYS = (
         "The run has begun, so the lock has shut: see the bottom row."
         "\nPress Esc, and then Ctrl+C. Without the lock, either would kill this run."
+        "\nAfter each step, press the Down arrow for the next."
     )
     TYPING = (
         "Type a few words, and press Enter."
@@ -18808,10 +18810,10 @@ class PracticeAgent:
     # ---- Keys
 
     def _handle_key(self, key: Event) -> None:
-        if self._lesson and key.name in INTERRUPTS:
-            self._end_run("idle", "The run has been stopped.")
-        elif self._is_asking:
+        if self._is_asking:
             self._answer_dialog(key)
+        elif self._lesson and key.name in INTERRUPTS:
+            self._end_run("idle", "The run has been stopped.")
         elif self._lesson and key.name == "down":
             self._move_on(self._lesson)
         elif key.name == "ctrl+c":
@@ -18838,11 +18840,11 @@ class PracticeAgent:
             self._move_on(self._lesson)
 
     def _answer_dialog(self, key: Event) -> None:
-        answers = {"y": "You allowed it.", "n": "You refused it."}
-        if answer := answers.get(key.text.lower()):
+        allows = key.text in ("y", "Y")
+        if allows or key.text in ("n", "N") or key.name in ANSWERING_KEYS:
             self._is_asking = False
             report_state("working")
-            self._say(answer)
+            self._say("You allowed it." if allows else "You refused it.")
             self._teach(Lesson.SIDE_CHAT)
 
     # ---- The run
@@ -18900,7 +18902,8 @@ class PracticeAgent:
             status = "y or n? "
         elif self._lesson:
             age = duration(time.monotonic() - self._began_at)
-            status = f"working {age}, {self._keys_received} keys received; Down for the next step "
+            way_on = "to finish" if self._lesson is LESSONS[-1] else "for the next step"
+            status = f"working {age}, {self._keys_received} keys received; Down {way_on} "
         typed = "" if self._is_asking else f"> {self._editor.text[-DEMO_TEXT_COLUMNS:]}"
         row = re.sub("[\n\t]", " ", status + typed)
         end_of_row = clip(row[::-1], self._columns)[::-1]
@@ -18939,31 +18942,31 @@ Lets a script see and drive an agent that runs under inputlock.
   git diff | inputlock ctl --target api send -
 
 Actions:
-  list                        the running wrappers
-  status                      the state of the lock and of the agent
-  ask TEXT                    submit a prompt, wait for its run, and print the answer
-  ask --resume                go on waiting, after an ask has exited with 4, 7 or 9
-  send TEXT                   submit a prompt, and do not wait. A TEXT of - is read from stdin
-  wait [--any]                wait until the agent, or any agent, is idle or at a dialog
-  read                        print the last answer, or the dialog that is open
-  keys KEY...                 press keys past the lock, such as: down enter
-  interrupt                   stop the run
-  lock, unlock, toggle        shut or open the lock
-  events                      print a line for each change in any wrapper
-  focus                       go to the target's pane, or to the one that has waited longest
-  state working|blocked|idle  tell the lock the agent's state, from a hook of that agent
+  list            the running wrappers
+  status          the state of the lock and of the agent
+  ask TEXT        submit a prompt, wait for its run, and print the answer
+  ask --resume    go on waiting, after an ask has exited with 4, 7 or 9
+  send TEXT       submit a prompt, and do not wait. - reads TEXT from stdin
+  wait [--any]    wait until the agent, or any agent, is idle or at a dialog
+  read            print the last answer, or the dialog that is open
+  keys KEY...     press keys past the lock, such as: down enter
+  interrupt       stop the run
+  lock, unlock    shut or open the lock; toggle does whichever applies
+  events          print a line for each change in any wrapper
+  focus           go to the target's pane, or to the one that waited longest
+  state STATE     from an agent's hook: say that it is working, blocked or idle
 
 Options:
-  --target WHICH     an id, a pane, a --name, an agent or a folder's name, as list shows them.
+  --target WHICH     an id, pane, --name, agent or folder, as list shows them.
                      It is not needed inside a wrapper, or while only one runs
   --timeout SECONDS  give up after so long. The run itself goes on
   --when-idle        with ask and send: first wait for the run under way to end
   --json             print JSON
-  --force            let ask, send and interrupt type into a program that is no known agent.
-                     The text could then answer a dialog, or run in a shell
+  --force            let ask, send and interrupt type into what is no known
+                     agent. The text could answer a dialog, or run in a shell
 
 Exit codes:
-  0  done. For ask: the run ended without error, which does not prove its work right
+  0  done. For ask: the run ended without error; its work may still be wrong
   1  refused; stderr says why
   2  a mistake in the command line
   3  no such wrapper, or several
@@ -18972,7 +18975,7 @@ Exit codes:
   6  ask: the run failed, or was interrupted
   7  ask: the run waits at a dialog
   8  ask: nothing shows that the run ended well
-  9  ask: the agent has answered, but work that it started still runs in the background
+  9  ask: the agent has answered, but work that it started still runs
 """
 
 
@@ -19610,7 +19613,7 @@ class Invocation:
             return self._wrap() if self._wraps else self._become_the_command()
         except CannotStart as failure:
             if failure.number == errno.ENOENT and self._launch.command.name in AGENTS:
-                warn(f"{failure}. {demo_advice()}")
+                warn(f"{failure}\n{demo_advice()}")
                 return failure.status
             raise
 
@@ -19840,6 +19843,7 @@ def keep_process(plan: ProcessPlan, orders: PaneOrders, environment: dict[str, s
 # ==== Doctor ======================================================================================
 # `inputlock --doctor`: reports what was found on this machine, and ends with a verdict.
 
+INSTALLED_PATH = "~/.local/bin/inputlock"
 VERSION_NUMBER = r"\d+\.\d+\.\d+"
 
 
@@ -19888,6 +19892,16 @@ async def installed_agents(host: Host) -> list[InstalledAgent]:
     return [await task.join() for task in tasks]
 
 
+async def problems_of_installed_command(host: Host) -> list[str]:
+    path = os.path.expanduser(INSTALLED_PATH)
+    try:
+        if os.path.exists(path):
+            await output_of(host, path, "--version")
+    except Refusal as refusal:
+        return [one_line(str(refusal), 1000)]
+    return []
+
+
 def describe_machine(loop: Loop) -> dict[str, str]:
     import importlib.util
     import shutil
@@ -19933,7 +19947,7 @@ def verdict_on(problems: Sequence[str], agents: Sequence[InstalledAgent]) -> str
         count = counted(len(problems), "problem")
         return "\n".join([*(f"PROBLEM: {each}" for each in problems), f"Verdict: {count}."])
     if not agents:
-        return f"Verdict: no problem, but no known agent is on your PATH. {demo_advice()}"
+        return "Verdict: no problem, but no known agent is on your PATH; try --demo."
     if untested := [agent.name for agent in agents if not agent.is_tested]:
         return f"Verdict: no problem, but your version is untested for: {', '.join(untested)}."
     return "Verdict: no problem found."
@@ -19947,6 +19961,7 @@ def doctor(options: Options, argv: list[str]) -> int:
     problems = settings.problems + ChatPolicy(settings).problems
     with showing_refusal(problems.append), refusing("cannot read the working directory"):
         problems += ProjectLayer(os.getcwd()).problems
+    problems += loop.run(problems_of_installed_command(loop))
     agents = loop.run(installed_agents(loop))
     found = {**describe_machine(loop), **dict.fromkeys(AGENTS, "not found")}
     found.update({agent.name: agent.description for agent in agents})
@@ -19983,8 +19998,7 @@ def show_keys(settings: Settings, decoder: InputDecoder) -> None:
 LOCK_MODES_HELP = """\
 There are two ways to lock. While the agent works:
   inputlock AGENT                         what you type is not sent
-  inputlock --lock-mode interrupts AGENT  lets typing through; holds back keys that stop a run"""
-INSTALLED_PATH = "~/.local/bin/inputlock"
+  inputlock --lock-mode interrupts AGENT  typing passes; Esc and Ctrl+C do not"""
 INSTALLED_MARK = "# Written by inputlock --install, which may write it again."
 
 
@@ -20001,7 +20015,7 @@ def installed_command() -> str:
 
 def launcher_script(python: str, source: str) -> str:
     """Returns the text of the installed command. It imports this file, so bytecode is cached."""
-    remedy = "run `python3 inputlock.py --install` where it is now"
+    remedy = "run that file with --install where it is now, or with --uninstall"
     gone = f"inputlock: {one_line(source, 1000)} has gone; {remedy}"
     lines = [
         f"#!{python}",
@@ -20059,40 +20073,42 @@ def uninstall() -> int:
 # Chooses what to do from the command line.
 
 USAGE = """\
-inputlock --demo          try it on a practice agent, with no model, key or network
-inputlock claude          lock the keyboard whenever this agent works
-inputlock --watch make    lock it for as long as any command runs
+inputlock --demo        try it on a practice agent, with no model or network
+inputlock claude        lock the keyboard whenever this agent works
+inputlock --watch make  lock it for as long as any command runs
 
 usage: inputlock [OPTION...] [--] COMMAND [ARG...]
-       inputlock ctl ACTION      for scripts; see inputlock ctl --help
+       inputlock ctl ACTION    for scripts; see inputlock ctl --help
 
-It knows pi, claude, codex, opencode, gemini, copilot, qwen and kimi. While the agent works, Esc and
-Ctrl+C are ignored, and what you type shows in the bottom row and is not sent. Dialogs get through.
+It knows pi, claude, codex, opencode, gemini, copilot, qwen and kimi. While the
+agent works, Esc and Ctrl+C are ignored, and what you type shows in the bottom
+row and is not sent. The agent's dialogs get your keys.
 
 While it is locked, type one of these and press Enter:
   /stop             stop the run
-  /lock             unlock. Ctrl+] or Ctrl+Alt+I does that too, and puts your text in the prompt
-  /restore          put text that has left the bottom row in the agent's prompt
-  /side [QUESTION]  ask a question on the side, without disturbing the run. So does Alt+W
+  /lock             open the lock, or shut it again. Ctrl+] does that too, and
+                    puts your text in the agent's prompt
+  /restore          put text that has left the bottom row in the prompt
+  /side [QUESTION]  ask on the side, without disturbing the run. So does Alt+W
   /help             name the keys
 
 Options:
-  --lock-mode MODE  all, or interrupts: let typing through, and hold back only keys that stop a run
+  --lock-mode MODE  all, or interrupts: hold back only keys that stop a run
   --toggle-key KEY  another key to unlock with, such as f9
   --watch           stay locked until COMMAND ends, whatever it is
-  --agent NAME      say which agent COMMAND starts, as behind ssh or in a script
-  --name NAME       a name by which ctl finds this wrapper, in place of its folder's
-  --config FILE     read settings from FILE, in place of ~/.config/inputlock/config.json
-  --no-banner       leave the bottom row to COMMAND, and show the lock in the window's title
-  --log FILE        append states, the agent's reports and errors to FILE; never keystrokes
-  --doctor [--all]  check the set-up, and show how each key arrives. --all lists every setting
-  --install         write ~/.local/bin/inputlock, a command that runs this file
+  --agent NAME      say which agent COMMAND starts, as behind ssh or a script
+  --name NAME       a name by which ctl finds this wrapper
+  --config FILE     settings, in place of ~/.config/inputlock/config.json
+  --no-banner       leave the bottom row to COMMAND; show the lock in the title
+  --log FILE        append states, reports and errors to FILE; never keystrokes
+  --doctor [--all]  check the set-up and the keys. --all lists every setting
+  --install         write ~/.local/bin/inputlock, which runs this file
   --uninstall       remove that command
-  --demo            wrap the practice agent. --practice-agent runs it bare, to compare
+  --demo            wrap the practice agent. --practice-agent runs it bare
   --help, --version
 
-Around a program that has no side chat, name one that reads a prompt on stdin and prints an answer.
-It is sent the screen with each question. In the settings file:
+For a side chat around a program that has none, name one in the settings that
+reads a prompt on stdin and prints an answer. It is sent the screen each time:
   {"sideChatCommand": "pi -p --no-tools --no-extensions --no-session"}
 """
 OPTIONS_THAT_SPOIL_THE_DEMO = ("--watch", "--agent", "--lock-mode")

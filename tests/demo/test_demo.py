@@ -63,7 +63,7 @@ def test_each_step_does_what_it_says(world, lone_file):
     assert world.status()["question"] == "Run rm -rf build?"
     terminal.send("\r")
     terminal.expect("Enter answers it")
-    terminal.send("n")
+    terminal.send("\x03")
     terminal.expect(r"(?s)You refused it.*Press Alt\+W.*, 0 keys received")
     press(terminal, "/side what now?\r")
     terminal.expect("(?s)I am a script.*Esc closes the side chat.*can read your files")

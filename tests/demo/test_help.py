@@ -25,6 +25,7 @@ def test_help_begins_with_examples_and_names_every_option_and_the_typed_commands
     assert unnamed == {"--pane", "--practice-answer"}
     assert re.findall(r"(?m)^  (/\w+)", text) == ["/stop", "/lock", "/restore", "/side", "/help"]
     assert "sideChatCommand" in text
+    assert max(map(len, text.splitlines())) < 80
 
 
 def test_ctl_has_a_page_of_its_own(world):
@@ -32,6 +33,7 @@ def test_ctl_has_a_page_of_its_own(world):
     names = [*inputlock.CTL_ACTIONS, *set(inputlock.CTL_OPTIONS) - {"--help", "-h"}]
     assert [name for name in names if name not in text] == []
     assert list(map(int, re.findall(r"(?m)^  (\d)  ", text))) == [0, *inputlock.Exit]
+    assert max(map(len, text.splitlines())) < 80
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_a_mistake_gets_advice(world, arguments, advice):
 def test_a_missing_agent_points_to_the_demo_and_another_missing_command_does_not(world):
     with_only(world)
     terminal = world.pty(*INPUTLOCK, "pi")
-    terminal.expect("pi: command not found. To try it with no agent: inputlock --demo")
+    terminal.expect("pi: command not found\r\nTo try it with no agent: inputlock --demo")
     assert terminal.wait() == 127
     assert "--demo" in world.run(*INPUTLOCK, "claude", "-p", "hi").stderr
     assert world.run(*INPUTLOCK, "mkae").stderr == "inputlock: mkae: command not found\n"
@@ -121,6 +123,8 @@ def test_a_command_whose_file_has_moved_names_it_and_the_remedy(world):
     failed = world.run(world.home / ".local/bin/inputlock", "pi")
     assert failed.returncode == 127 and failed.stderr.count("\n") == 1
     assert f"{copy} has gone" in failed.stderr and "--install" in failed.stderr
+    report = world.run(*INPUTLOCK, "--doctor")
+    assert report.returncode == 1 and f"{copy} has gone" in report.stdout
 
 
 def test_uninstall_removes_only_what_install_wrote(world):

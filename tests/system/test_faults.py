@@ -107,7 +107,7 @@ def test_an_error_in_a_report_or_on_the_socket_leaves_the_lock_on(world, functio
 
 
 @pytest.mark.parametrize(
-    "function", ["PiChat._take", "Transcript.stream", "Page.frame", "ChatInput.edit"]
+    "function", ["PiChat._handle_line", "Transcript.stream", "Page.frame", "ChatInput.edit"]
 )
 def test_an_error_in_the_chat_ends_the_chat_and_the_lock_stays_on(world, function):
     hold = Hold("word{} ")
