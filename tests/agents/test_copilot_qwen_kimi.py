@@ -172,6 +172,8 @@ def test_ask_tells_how_each_run_ended_in_a_small_pane_in_true_colour(world, name
         assert blocked.returncode == 7, blocked.stderr + pane.text()
         assert "a dialog is open" in world.ctl("send", "yes").stderr
         assert world.ctl("interrupt").stdout == "IDLE idle\n", pane.text()
+        if name == "qwen":  # It can lose a prompt that follows a declined dialog at once.
+            hands_off(1.5)
     assert not (world.project / "made").exists()
 
     pane.press("a draft")

@@ -48,6 +48,7 @@ def customise(world, name, mark):
         plugin = f"""import {{ writeFileSync }} from "node:fs";
             export const Hook = async () => ({{ event: () => writeFileSync("{mark}", "") }});"""
         write(world.home / ".config/opencode/plugins/hook.js", plugin)
+        world.env["npm_config_offline"] = "true"  # A plugin makes opencode wait for npm.
         local = {"type": "local", "command": [server["command"], *server["args"]]}
         update_settings(world, ".config/opencode/opencode.json", {"mcp": {"files": local}})
 

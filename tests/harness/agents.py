@@ -159,6 +159,8 @@ def await_prompt(pane, name):
     def is_cleared():
         if "DRAFT" in pane.banner():
             pane.press(TOGGLE)
+        if "› ~" in pane.text():
+            pane.press("\x15")
         return "› ~" not in pane.text()
 
     until(takes_keys, pane.text)
