@@ -923,20 +923,22 @@ class InputDecoder:
     def _split(self, data: bytes, timed_out: bool) -> list[Event]:
         """Returns the whole events in data, and keeps what is unfinished for the next call."""
         half = None if timed_out else HALF_CHARACTER.search(data, max(0, len(data) - 3))
-        whole = data[: half.start()] if half else data
+        complete = data[: half.start()] if half else data  # It lacks half a character at the end.
         events = []
         start = 0
-        while start < len(whole):
-            may_wait = not timed_out and len(whole) - start <= REPLY_LIMIT
-            is_unfinished = may_wait and UNFINISHED_INPUT.fullmatch(whole, start)
+        while start < len(complete):
+            may_wait = not timed_out and len(complete) - start <= REPLY_LIMIT
+            is_unfinished = may_wait and UNFINISHED_INPUT.fullmatch(complete, start)
             if self._pasting or data.startswith(PASTE_START, start):
-                event = self._paste_piece(whole[start:], timed_out)
+                event = self._paste_piece(complete[start:], timed_out)
             elif is_unfinished and not LEGACY_MOUSE.match(data, start):
                 break
-            else:
+            elif data.startswith(ESC, start):
                 # A legacy mouse report can end in a byte that looks like half a character.
-                event = next_event(data if data.startswith(ESC, start) else whole, start)
-            if not event.raw:
+                event = next_event(data, start)
+            else:
+                event = next_event(complete, start)
+            if not event.raw:  # All that is left of a paste may be the start of its end marker.
                 break
             events.append(event)
             start += len(event.raw)
@@ -1003,8 +1005,8 @@ SHIFT_IN = "\x0f"  # SI chooses the character set G0, and SO chooses G1.
 SHIFT_OUT = "\x0e"
 
 CELL_LIMIT = 32  # characters in one cell, combining marks included
-CACHED_TOKENS = 8192
-CACHED_TOKEN_LENGTH = 64
+CACHED_TOKENS_LIMIT = 8192
+CACHED_TOKEN_LENGTH_LIMIT = 64
 LINK_LIMIT = 2100
 SCROLLED_OFF_LIMIT = 300  # rows
 DIM_PEN = r"(1;)?2\b"  # SGR 2, perhaps after bold
@@ -1049,7 +1051,7 @@ def cursor_down(count: int) -> str:
     return f"\x1b[{count}B"
 
 
-@functools.lru_cache(maxsize=CACHED_TOKENS)
+@functools.lru_cache(maxsize=CACHED_TOKENS_LIMIT)
 def restyle(style: str, change: str) -> tuple[str, str]:
     """Applies an SGR sequence to a style.
 
@@ -1289,9 +1291,9 @@ class Screen:
     def _learn(self, token: str) -> Callable[[], None]:
         """Parses a token, and caches its action, since agents send the same few over and over."""
         action = self._parse(token)
-        if len(self._actions) >= CACHED_TOKENS:
+        if len(self._actions) >= CACHED_TOKENS_LIMIT:
             self._actions.clear()
-        if len(token) <= CACHED_TOKEN_LENGTH:
+        if len(token) <= CACHED_TOKEN_LENGTH_LIMIT:
             self._actions[token] = action
         return action
 
@@ -2638,7 +2640,7 @@ class Cover:
         self.is_on = False
         data = (set_mode(SYNC_MODE, True) + self._way_back).encode(errors="replace") + self._replay
         self._replay = bytearray()
-        if is_mid_string:
+        if is_mid_string:  # A sequence of ours would cut the agent's image short.
             return data
         return data + set_mode(SYNC_MODE, self._modes.private[SYNC_MODE]).encode()
 
@@ -2897,7 +2899,7 @@ class Display:
 # calls Jobs.run. The condition now holds, so run_program goes on from its await.
 #
 # Only one job runs at a time, and it runs until its next await, so state needs no locks between
-# awaits. Long work awaits next_turn() between slices, so that keys and output never wait for it.
+# awaits. Long work awaits yield_to_loop() between slices, so that keys and output never wait for it.
 #
 # A job does no I/O with other processes itself. They appear here as a Pipe, a pair of buffers that
 # System fills and empties. A Link carries lines of JSON on a Pipe.
@@ -3040,7 +3042,7 @@ def pause(seconds: float) -> Until:
     return Until(never, seconds)
 
 
-def next_turn() -> Until:
+def yield_to_loop() -> Until:
     """Long work awaits this between its slices, so that the loop can move bytes."""
     return pause(1e-6)
 
@@ -3422,7 +3424,7 @@ async def read_objects(file: BinaryIO, start: int, end: int) -> AsyncIterator[tu
                 yield OVERLONG_LINE if is_overlong else parse_object(line), position
                 line = bytearray()
                 line_start = position
-        await next_turn()
+        await yield_to_loop()
 
 
 def create_file(path: str, data: bytes) -> None:
@@ -3734,10 +3736,11 @@ def check_keys(value: Any) -> list[str]:
 
 
 def check_hotkey(value: Any) -> str:
-    """Accepts a key that we can take for ourselves: one that types nothing, and has no twin."""
+    """Accepts a key that we can take for ourselves: it types nothing, and looks like no other."""
     name = check_key(value)
     *held, key = name.split("+")
-    if key not in FUNCTION_KEYS and not set(held) - {"shift"}:
+    has_a_modifier = any(modifier != "shift" for modifier in held)
+    if key not in FUNCTION_KEYS and not has_a_modifier:
         raise Refusal("needs Ctrl, Alt or Super, or a function key, such as ctrl+alt+i or f9")
     if name in ("ctrl+c", "ctrl+d", "ctrl+z"):
         raise Refusal(f"cannot be {name}: the agent would never get it")
@@ -4229,14 +4232,14 @@ class Feature:
     def attempt(self, job: Job, show: Show) -> None:
         """Starts a job that nobody awaits, and shows the notice that it returns, or its refusal."""
 
-        async def run() -> None:
+        async def run_and_show() -> None:
             try:
                 if notice := await job:
                     show(notice)
             except Refusal as refusal:
                 show(refusal)
 
-        self.start(run())
+        self.start(run_and_show())
 
     def require(self) -> None:
         """Refuses if this feature has failed."""
@@ -5903,7 +5906,7 @@ class Line:
     @property
     def is_open(self) -> bool:
         """Whether it holds text that Enter has not ended."""
-        return bool(self) and self.ended_at is None
+        return self.ended_at is None and bool(self.editor)
 
     @property
     def is_sentence(self) -> bool:
@@ -6504,7 +6507,10 @@ class AgentEditor:
         self.is_receiving = False
 
     def _insert(self, piece: Event) -> None:
-        """Writes one piece as it first came: a key as that key, and a paste as a paste."""
+        """Writes one piece: a key as that key, and text as a paste, unless it continues a text.
+
+        A paste keeps a leading / or @ from opening one of the agent's menus.
+        """
         agent = self._context.agent
         if piece.name:
             agent.insert(piece.raw)
@@ -6783,10 +6789,9 @@ class Router:
             return self._owner_at_dialog(at)
         if dialog is Dialog.PROGRAM and not context.lock.is_held_shut:
             return KeyOwner.PROGRAM
-        if context.draft.open is not None and dialog is Dialog.COMING:
-            return self._owner_at_dialog(at, is_drawn=False)
         if context.draft.open is not None:
-            return KeyOwner.LINE
+            is_coming = dialog is Dialog.COMING
+            return self._owner_at_dialog(at, is_drawn=False) if is_coming else KeyOwner.LINE
         if not self._editor.takes_typing:
             return KeyOwner.LOCK
         return KeyOwner.GUARD if context.lock.state is State.WATCH else KeyOwner.EDITOR
@@ -7595,16 +7600,19 @@ def unquoted(word: str) -> str:
 
 def written_by_git(command: list[str]) -> list[str]:
     """Returns the paths in the working tree that one git command may change."""
-    start = launched_word(command, {"git": "-C -c"})
-    folders = [value for option, value in zip(command, command[1:start]) if option == "-C"]
-    verb, *words = command[start:]
+    verb_index = launched_word(command, {"git": "-C -c"})  # Those two flags take a value.
+    before_verb = command[:verb_index]
+    folders = [value for flag, value in zip(before_verb, before_verb[1:]) if flag == "-C"]
+    verb, *words = command[verb_index:]
     operands = [word for word in words if not word.startswith("-")]
-    only_looks = {"-n", "--dry-run"} & set(words) or operands[:1] in (["list"], ["show"])
+    is_a_dry_run = any(re.fullmatch(r"--dry-run|-[a-z]*n[a-z]*", word) for word in words)
+    if is_a_dry_run or (verb == "stash" and first_or_empty(operands) in ("list", "show")):
+        return []
     if verb in ("stash", "clean") or "--hard" in words:
-        operands = [] if only_looks else ["."]
-    elif verb not in ("checkout", "restore", "rm", "mv"):
-        operands = []
-    return [os.path.join(*folders, path) for path in operands]
+        return [os.path.join(*folders, ".")]
+    if verb in ("checkout", "restore", "rm", "mv"):
+        return [os.path.join(*folders, path) for path in operands]
+    return []
 
 
 def written_by_command(words: list[str]) -> list[str]:
@@ -7953,8 +7961,8 @@ class Transcript:
         text = printable(delta.replace("\r", ""))  # A CRLF can be cut between two deltas.
         *ended, rest = (self._growing + text).split("\n")
         for line in ended:
-            self._end_line(self._cut_down(line))
-        self._growing = self._cut_down(rest)
+            self._end_line(self._end_overlong_part(line))
+        self._growing = self._end_overlong_part(rest)
 
     def finish(self) -> None:
         """Ends the streaming text, and any code block or table that is open."""
@@ -7963,8 +7971,8 @@ class Transcript:
         self._fence = ""
         self._table = None
 
-    def _cut_down(self, line: str) -> str:
-        """Ends all but the last piece of a line that is too long, and returns that piece."""
+    def _end_overlong_part(self, line: str) -> str:
+        """Adds all but the end of an overlong line, so that no frame wraps it. Returns that end."""
         if len(line) <= SOURCE_LINE_LIMIT:
             return line
         *pieces, last = (line[start:end] for start, end in breaks(line, SOURCE_LINE_LIMIT))
@@ -8133,7 +8141,7 @@ class ChatLog:
             self.streamed.append(text)
         for start in range(0, len(text), STREAM_SLICE):
             if start:
-                await next_turn()
+                await yield_to_loop()
             piece = text[start : start + STREAM_SLICE]
             self.transcript.stream(piece, "thought" if is_thought else "answer")
 
@@ -8981,7 +8989,7 @@ class CommandChat(ChatBackend):
 # ==== SessionLogs =================================================================================
 # In: the files in which an agent writes down its conversation. Out: their new entries.
 
-FILES_PER_TURN = 300
+FILES_PER_SLICE = 300
 
 
 class SessionLogs:
@@ -9000,8 +9008,8 @@ class SessionLogs:
         for count, path in enumerate(paths, 1):
             with contextlib.suppress(OSError):
                 yield path, os.path.getsize(path)
-            if count % FILES_PER_TURN == 0:
-                await next_turn()
+            if count % FILES_PER_SLICE == 0:
+                await yield_to_loop()
 
     async def skip_to_their_ends(self) -> None:
         """Call it before the prompt is typed, so that only what follows is read."""
@@ -10232,6 +10240,7 @@ class OpencodeAgent(MainAgent):
         if before.status == "idle" and state.status != "idle":
             self._runs += 1
         if before.root and not state.root:
+            # It has left its conversation. Either command does that, and we cannot tell which ran.
             self._relay(Entry(Step.COMMAND, "new"), Entry(Step.COMMAND, "clear"))
 
     def _handle_message(self, message: Message) -> None:
@@ -10610,7 +10619,7 @@ class FrontMatterHooks:
                         self._skill_folders.add(text_in(folder, "folder"))
                 self._skill_names.update(map(os.fsdecode, re.findall(SKILL_NAME, data)))
                 self._agents.update(map(os.fsdecode, re.findall(AGENT_NAME, data)))
-                await next_turn()
+                await yield_to_loop()
             self._read_to = max(self._read_to, size - SKILL_MARK_REACH)
 
     def _of_agent(self, name: str, folders: Sequence[str]) -> list[Message]:
@@ -12269,7 +12278,7 @@ class Pi:
         """Many calls can come at once, and the report of a dialog must not wait behind them."""
         async with self._noting_writes:
             self.written.note_call(tool, arguments, self.cwd)
-            await next_turn()
+            await yield_to_loop()
 
     async def _pause_between_turns(self, link: Link, turn: Message) -> None:
         """Holds Pi for one turn of our loop, so that a steering message joins its next request."""
@@ -12277,7 +12286,7 @@ class Pi:
             if turn.get("tools"):
                 self._send_notes({"deliverAs": "steer"})
             self.is_between_turns = True
-            await next_turn()
+            await yield_to_loop()
             self.is_between_turns = False
         link.reply(turn)
 
@@ -12356,12 +12365,13 @@ async def write_fork(pi: Pi, path: str, policy: ChatPolicy, with_history: bool) 
     reply = await pi.calls.get("own.fork", path, with_history)
     setup = from_message(PiSetup, reply)
     policy.learn(cwd=pi.cwd, model=setup.model.partition("/")[2])
-    tail = list_in(reply, "tail", dict)
+    tail = list_in(reply, "tail", dict)  # the conversation's last hundred entries
     messages = [object_in(entry, "message") for entry in tail]
+    # In a resumed conversation, we have seen none of these calls as they ran.
     for call in itertools.chain.from_iterable(map(tool_calls, messages)):
         pi.written.note_call(text_in(call, "name"), object_in(call, "arguments"), pi.cwd)
     added = stand_in_results(tail)
-    if any(messages):
+    if any(messages):  # An empty conversation needs no word on what came before.
         framing = hidden_message("btw-framing", policy.fill("framing"))
         added.append({"type": "custom_message", **framing})
     leaf = text_in(tail[-1], "id") if tail else ""
@@ -13303,7 +13313,7 @@ def drop_old_chats(places: Places) -> None:
 
 
 def load_chat(places: Places, session: Session) -> StoredChat:
-    """Returns the stored chat of a conversation, or an empty one."""
+    """Drops the chats that have expired, and returns this conversation's, or an empty one."""
     drop_old_chats(places)
     stored = read_stored(chat_path(places, session))
     if stored.get("format") != CHAT_FORMAT or stored.get("session") != list(session):
@@ -13637,7 +13647,7 @@ class Conversation:
                 page += printable(f"\n### {role}\n\n{text}\n").encode(errors="replace")
                 if len(page) - sliced_at > SLICE_LINES_BYTES:
                     sliced_at = len(page)
-                    await next_turn()
+                    await yield_to_loop()
         if not os.path.isdir(folder):
             raise Refusal(f"the directory {folder} no longer exists")
         stem = os.path.join(folder, EXPORT_FOLDER, EXPORT_PREFIX + time.strftime("%Y%m%d-%H%M%S"))
@@ -14877,15 +14887,15 @@ class Processes:
         raise Refusal(f"{process.name} {problem}. Its last lines:\n{logs}")
 
     async def _place(self, plan: ProcessPlan, argv: list[str]) -> str:
-        """Opens a process's pane. Later ones divide the first, or three would leave Pi no room."""
+        """Opens a process's pane. The first takes room from Pi, and later ones share that room."""
         split = functools.partial(self.multiplexer.required().split, argv, plan.cwd, plan.label)
         sharing = [each.state.pane for each in self.all if each.state.pane in self._shares]
         if sharing and not plan.is_place_stated:
-            widest = max(sharing, key=self._shares.__getitem__)
+            largest = max(sharing, key=self._shares.__getitem__)
             across = "right" if plan.direction == "down" else "down"
             with contextlib.suppress(Refusal):
-                pane = await split(Split(across, 0.5, target=widest))
-                self._shares.update(dict.fromkeys([widest, pane], self._shares[widest] / 2))
+                pane = await split(Split(across, 0.5, target=largest))
+                self._shares.update(dict.fromkeys([largest, pane], self._shares[largest] / 2))
                 return pane
         pane = await split(Split(plan.direction, plan.ratio))
         if not plan.is_place_stated:
@@ -15485,7 +15495,7 @@ class Page:
             self._pinned = None
             rows = self._last_rows()
         self._shown = rows
-        return list(map(self._highlighted, rows))
+        return list(map(self._as_drawn, rows))
 
     def scroll(self, count: int) -> None:
         """Scrolls down by this many rows, or up if it is negative.
@@ -15524,7 +15534,7 @@ class Page:
 
     # ---- Selecting
 
-    def _highlighted(self, row: PageRow) -> Row:
+    def _as_drawn(self, row: PageRow) -> Row:
         spans = row.spans
         start, end = part_between((self._anchor, self._reach), row.at)
         if start < end:
@@ -15545,6 +15555,7 @@ class Page:
             start, end = part_between(ends, row.at)
             piece = row_text(row.spans)[start:end].replace(TAB_FILLER, "")
             if index and not row.continues:
+                # A margin is one space, and then a bullet or a quote's bar, which a copy keeps.
                 mark = row.margin[1:] if row.margin.strip() else ""
                 piece = f"\n{mark}{piece}"
             yield piece
@@ -16321,7 +16332,7 @@ class ChatView(View):
         return dotted_row(*parts)
 
     def _hint(self, room: int) -> str:
-        """Returns the keys that work at this moment, as many as fit."""
+        """Returns the keys that work at this moment. The usual list is shortened to fit."""
         if self.page.lines_below:
             return f"↑{self.page.lines_below} · PgDn/Wheel ↓"
         if self._question:
@@ -16476,7 +16487,7 @@ class ChatCommands:
         for piece in self._view.page.selected_pieces():
             pieces.append(piece)
             if len(pieces) % COPY_SLICE_ROWS == 0:
-                await next_turn()
+                await yield_to_loop()
         return "".join(pieces)
 
     # ---- From outside the chat
@@ -17046,12 +17057,12 @@ class ProgramWatch:
             self._programs = (readers - self._helpers) & seen
             seen = readers
             if self._programs:
-                await Until(lambda: not self._has_terminal)
+                await Until(lambda: not self._is_program_alive)
                 self._programs = set()
                 self._ended_at = self._host.now
 
     @property
-    def _has_terminal(self) -> bool:
+    def _is_program_alive(self) -> bool:
         return any(map(is_alive, self._programs))
 
     @property
@@ -17065,13 +17076,14 @@ class ProgramWatch:
     def amend(self, reading: Reading) -> Reading:
         """Adds the program to a reading.
 
-        An agent hides its signs of work for it, but its run goes on.
+        While it has the terminal the agent shows no signs of work, so we go by its last reading.
         """
         before = self._context.agent.reading
         may_be_hidden = bool(self._programs) or self._host.now < self._hidden_until
-        if may_be_hidden and before.running and reading.source == "none":
+        shows_no_sign = reading.source == "none"
+        if may_be_hidden and before.running and shows_no_sign:
             reading = before._replace(dialog=Dialog.NONE)
-        return reading._replace(dialog=Dialog.PROGRAM) if self._has_terminal else reading
+        return reading._replace(dialog=Dialog.PROGRAM) if self._is_program_alive else reading
 
 
 async def warn_when_blind(terminal: AgentTerminal) -> None:
@@ -17367,7 +17379,9 @@ class ControlServer:
                 " answer a dialog; --force sends them anyway"
             )
         if self._main.is_at_a_shells_prompt:
-            raise Refusal("the shell would run the keys, and no agent; --force sends them anyway")
+            raise Refusal(
+                "no agent runs, so the shell would run the keys; --force sends them anyway"
+            )
 
     async def _await_start(self) -> None:
         """Waits for the agent to start, and for the run of a prompt on its command line."""
@@ -18671,6 +18685,7 @@ class Pump:
         self.take_terminal()
         self.relay.resize(self._terminal.size())
         child.resize(self.relay.agent_size)
+        # With no shell above us we never stopped. Then someone's deliberate SIGSTOP must stand.
         if signal.SIGCONT in loop.caught or cause != signal.SIGSTOP:
             child.signal(signal.SIGCONT)
 
@@ -19188,6 +19203,7 @@ class Watcher:
         self._loop = loop
         self._subscribed: set[str] = set()
         self._changes: deque[Change] = deque()
+        # We raise this once we are alone. A wrapper that has refused us may still be running.
         self._ending = Failure(Exit.ENDED, "the wrapper has ended")
 
     def subscribe_to_all(self) -> None:

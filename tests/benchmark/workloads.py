@@ -29,7 +29,7 @@ def cursor_addressed():
 
 def recorded():
     """The six recordings, less the start-up of each, whose queries nobody here would answer."""
-    names = sorted(path.name.partition(".")[0] for path in FOLDER.iterdir())
+    names = sorted(path.name.partition(".")[0] for path in FOLDER.glob("*.json.gz"))
     data = b"".join(data for name in names for _, data in recording(name)[1:])
     without_queries = re.sub(inputlock.URGENT, b"", data)
     return re.sub(STATUS_REPORT, b"", without_queries)
