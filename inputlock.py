@@ -2899,7 +2899,7 @@ class Display:
 # calls Jobs.run. The condition now holds, so run_program goes on from its await.
 #
 # Only one job runs at a time, and it runs until its next await, so state needs no locks between
-# awaits. Long work awaits yield_to_loop() between slices, so that keys and output never wait for it.
+# awaits. Long work awaits yield_to_loop() between slices, so that no key has to wait for it.
 #
 # A job does no I/O with other processes itself. They appear here as a Pipe, a pair of buffers that
 # System fills and empties. A Link carries lines of JSON on a Pipe.

@@ -13,9 +13,9 @@ from inputlock import (
     Process,
     Refusal,
     Until,
-    next_turn,
     output_of,
     pause,
+    yield_to_loop,
 )
 
 
@@ -96,7 +96,7 @@ def test_sliced_work_takes_one_slice_in_each_turn(host):
     async def work():
         for number in range(5):
             slices.append(number)
-            await next_turn()
+            await yield_to_loop()
 
     host.jobs.start(work())
     host.wait(0.001)

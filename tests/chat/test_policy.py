@@ -28,7 +28,7 @@ from inputlock import SCRIPT_LIMIT, ChatPolicy, Settings, WrittenFiles, written_
         ("(cd sub && rm b); echo $(cd c; pwd) > a.py", ["sub/b", "a.py"]),
         ("sudo -u me rm a.py", ["a.py"]),
         ("timeout -s KILL 5 env -u A rm a.py", ["a.py"]),
-        ("git stash list; git stash show -p; git clean -n", []),
+        ("git stash list; git stash show -p; git clean -nd; git rm -n x", []),
         ('timeout $T rm a; nice -n "$(nproc)" rm b', ["a", "b"]),
         ("git stash", ["."]),
         ("echo $((1<<2))\nrm a", ["a"]),
