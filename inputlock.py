@@ -5874,6 +5874,7 @@ def is_wide(char: str) -> bool:
     return bool(char) and cells(char) == 2
 
 
+@functools.lru_cache(maxsize=2)  # Each frame asks several times about the same text.
 def is_sentence(text: str) -> bool:
     """Whether text looks like more than one word. Wide scripts put no spaces between words."""
     if re.search(SIGN_OF_A_SENTENCE, text):

@@ -11,7 +11,7 @@ from harness.world import write
 ALT_W = b"\x1bw"
 CTRL_T = b"\x14"
 FOOTER = b"%/"
-CHAT_TITLE = b"side chat\x1b"  # In the frame's title a style ends after it, unlike in the greeting.
+CHAT_TITLE = b"side chat\x1b[m"  # A style ends after it, unlike in the greeting.
 FRAME_END = b"\x1b[?2026l"
 LINES_AN_ANSWER = 10_000
 TIMESTAMP = "2026-01-01T00:00:00.000Z"
