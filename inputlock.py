@@ -2906,6 +2906,7 @@ class Display:
 
 MEGABYTE = 1024 * 1024
 PIPE_LIMIT = 64 * MEGABYTE  # bytes that a Pipe holds unread, and so of one line on a Link
+LONG_LINE_BYTES = 128 * 1024  # Parsing one takes milliseconds.
 RETRY_AFTER_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 REPLY_WAIT_S = 10.0
 QUICK_REPLY_S = 2.0  # from a process that only has to be awake to answer
@@ -3245,6 +3246,7 @@ class Link:
         """answered returns the id of the request to which a line is the reply, or None."""
         self.pipe = pipe
         self._answered = answered
+        self._unparsed: deque[bytearray] = deque()  # A line is parsed only once someone waits.
         self._inbox: deque[Message] = deque()
         self._replies: dict[str, Message | None] = {}  # by the id of each request that waits
         self._numbers = itertools.count(1)
@@ -3252,6 +3254,10 @@ class Link:
     @property
     def alive(self) -> bool:
         return not (self.pipe.ended or self.pipe.closing)
+
+    @property
+    def is_next_line_long(self) -> bool:
+        return bool(self._unparsed) and len(self._unparsed[0]) > LONG_LINE_BYTES
 
     def close(self) -> None:
         self.pipe.close()
@@ -3328,8 +3334,9 @@ class Link:
     def _until(self, has_arrived: Callable[[], object], timeout: float | None) -> Until:
         def is_decided() -> object:
             if self.pipe.has_lines:
-                for line in self.pipe.pop_lines():
-                    self._file(parse_object(line))
+                self._unparsed += self.pipe.pop_lines()
+            while self._unparsed and not has_arrived():
+                self._file(parse_object(self._unparsed.popleft()))
             return has_arrived() or not self.alive
 
         return Until(is_decided, timeout)
@@ -8470,6 +8477,8 @@ class ChatBackend:
     async def _listen(self) -> None:
         while (line := await self._link.receive()) is not None:
             await self._handle_line(line)
+            if self._link.is_next_line_long:  # Pi repeats a long answer in several events.
+                await yield_to_loop()
         self._finish(await self._describe_exit())
 
     async def _describe_exit(self) -> str:
