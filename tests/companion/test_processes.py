@@ -9,9 +9,10 @@ import pytest
 from harness import INPUTLOCK, installed, is_alive, living, until
 from harness.model import Hold
 from harness.processes import action, drive, keeper_for, pid_of, server, start
+from harness.rig import Rig
 from harness.terminals import TOGGLE
 from harness.world import write
-from inputlock import LOG_KEPT, LOG_REPLY_LIMIT
+from inputlock import LOG_KEPT, LOG_REPLY_LIMIT, plan_process
 
 
 @pytest.mark.parametrize("version", ["pi", "pi-oldest"])
@@ -230,3 +231,15 @@ def test_logs_are_plain_and_bounded():
     assert log.state.is_ready and log.tail(1) == "ready 你"
     assert len(log.tail(2000).encode()) <= LOG_REPLY_LIMIT and "\x1b" not in log.tail(2000)
     assert len(log._output) <= 2 * LOG_KEPT
+
+
+@pytest.mark.parametrize("name", ["direction", "ratio", "shell", "readyTimeoutMs", "readyMatch"])
+def test_a_null_counts_as_left_out(tmp_path, name):
+    settings = Rig(tmp_path).settings
+
+    def plan(**more):
+        planned = plan_process({"command": "make", **more}, settings, str(tmp_path), set())
+        return planned._replace(started=0)
+
+    assert plan(**{name: None}) == plan()
+    assert plan(ratio=0.5).is_place_stated and not plan().is_place_stated

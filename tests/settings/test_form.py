@@ -77,6 +77,14 @@ def test_a_bad_value_is_named_in_place(tmp_path, key, typed, message):
     assert form.view.is_showing and not form.path.exists()
 
 
+def test_the_wheel_moves_as_the_arrows_do(tmp_path):
+    form = Form(tmp_path)
+    wheel_up, wheel_down = "\x1b[<64;5;5M", "\x1b[<65;5;5M"
+    top, third = form.type(HOME), form.type(DOWN * 2)
+    assert form.type(wheel_up * 2) == top != third
+    assert form.type(wheel_down * 2) == third
+
+
 def test_discard_and_reset_draft_write_nothing_by_themselves(tmp_path):
     write(tmp_path / "pi-input-lock.json", {"unlockPolicy": "manual"})
     form = Form(tmp_path)
