@@ -15,6 +15,7 @@ from harness.platforms import (
 from harness.puppet import WORKING
 from harness.rig import Rig
 from harness.world import World
+from inputlock import Painter
 
 
 def pytest_addoption(parser):
@@ -28,6 +29,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     allow_many_descriptors()
+    # curses keeps the first terminal that a process names, so no test may be the one to name it.
+    Painter({"TERM": "xterm-256color"})
     Policy.is_quick = config.option.quick
     Policy.skips_if_missing = not config.option.require_programs
     # Plain pytest should find what an earlier tests/run has fetched.
