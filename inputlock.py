@@ -2746,7 +2746,7 @@ class Display:
         self._next_frame = now + RESIZE_QUIET_S
 
     def release(self) -> None:
-        """Returns up all that is ours, and leaves the agent's modes as they are."""
+        """Gives up all that is ours, and leaves the agent's modes as they are."""
         self._uncover()
         self.force_paste_mode(False)
         self.to_terminal += self._title.show("")
@@ -6769,7 +6769,7 @@ MAY_REPEAT = True
 
 
 class Router:
-    """Returns each key to whoever has the keyboard, by the table ROUTES at its end."""
+    """Gives each key to whoever has the keyboard, by the table ROUTES at its end."""
 
     def __init__(self, context: InputContext, editor: AgentEditor, dialogs: Dialogs) -> None:
         self._context = context
@@ -6970,7 +6970,7 @@ class Router:
     # ---- Steps of the line
 
     def _to_line(self, key: Event) -> bool | None:
-        """Returns a key to the line, or to the rest of a sentence that a dialog has cut."""
+        """Gives a key to the line, or to the rest of a sentence that a dialog has cut."""
         context = self._context
         editor = self._editor
         is_cut_by_a_dialog = editor.holds_text and editor.takes_typing and not editor.is_reachable
@@ -11797,7 +11797,7 @@ class PiCommand:
         return self._sibling(setup, "-e", bridge, "--mode", "rpc", "--session", fork, trust)
 
     def in_a_pane(self, setup: PiSetup, is_same_folder: bool) -> list[str]:
-        """Returns that of a second Pi with this one's model and extensions, and no more access."""
+        """Returns the command line of a Pi with our model and extensions, and no more access."""
         trust = [] if setup.is_trusted else ["--no-approve"]
         if setup.is_trusted and (is_same_folder or self._approves):
             trust = ["--approve"]
@@ -12099,7 +12099,7 @@ class PiAdditions:
             self._remote.tell("own.dropTools")
 
     def offer(self, commands: Commands, settings: Settings) -> None:
-        """Returns Pi the commands that it lacks, and asks for the events that the settings name."""
+        """Gives Pi the commands that it lacks, and asks for the events that the settings name."""
         events = {rule["name"] for rule in settings["blocked.events"]}
         self._remote.tell("own.listenOnlyTo", list(events))
         if not self._has_screen:
@@ -12179,7 +12179,7 @@ class Pi:
         self._duties[moment] = lambda: feature.start(duty()).wait()
 
     def inform_model(self, note: str) -> None:
-        """Returns the model a note with its next request. That starts no run."""
+        """Gives the model a note with its next request. That starts no run."""
         self._notes = [*self._notes[-NOTES_LIMIT:], printable(note)]
         if not self.latest.running:
             self._send_notes({"triggerTurn": False})
@@ -13074,7 +13074,7 @@ class Git:
             await self.ask("update-ref", "-m", "(the main checkout)", REMOVED_REF, "HEAD")
 
     async def copy_included(self, target: str) -> None:
-        """Returns a new worktree the ignored files that this one's .worktreeinclude names."""
+        """Gives a new worktree the ignored files that this one's .worktreeinclude names."""
         if not os.path.isfile(os.path.join(self.cwd, INCLUDE_FILE)):
             return
         others = ("ls-files", "-z", "--others", "--ignored")
@@ -16082,7 +16082,7 @@ class ChatView(View):
         self._context.draft.keep(Line([Event(Kind.KEY, b"", text=self._input.editor.text)]))
 
     def update(self, columns: int = 0) -> None:
-        """Returns the keys to a new question, and works out the news for the bottom row."""
+        """Gives the keys to a new question, and works out the news for the bottom row."""
         chat = self.chat
         question = chat.conversation.log.question if chat.conversation else None
         # A question waits for the sentence that is being typed.
@@ -16100,7 +16100,7 @@ class ChatView(View):
             chat.conversation.set_showing(self.is_showing)
 
     def _turn_to(self, question: Question | None) -> None:
-        """Returns the keys to a question, or with None back to the input line."""
+        """Gives the keys to a question, or with None back to the input line."""
         if question is not self._question and self._focus.top is self:
             is_expected = question and question.is_expected
             self._focus.change_hands(Handover.REQUESTED if is_expected else Handover.SUDDEN)
