@@ -48,7 +48,6 @@ def customise(world, name, mark):
         plugin = f"""import {{ writeFileSync }} from "node:fs";
             export const Hook = async () => ({{ event: () => writeFileSync("{mark}", "") }});"""
         write(world.home / ".config/opencode/plugins/hook.js", plugin)
-        world.env["npm_config_offline"] = "true"  # A plugin makes opencode wait for npm.
         local = {"type": "local", "command": [server["command"], *server["args"]]}
         update_settings(world, ".config/opencode/opencode.json", {"mcp": {"files": local}})
 
@@ -71,6 +70,13 @@ def test_a_recipe_answers_with_no_tools_no_hooks_and_no_file_that_the_screen_nam
     world.env["PATH"] = os.pathsep.join([os.path.dirname(program), world.env["PATH"]])
     mark = world.root / "a-hook-ran"
     customise(world, name, mark)
+    # The control: without the recipe's options, the agent offers tools and runs the hook. It goes
+    # first, since a short first run of opencode can leave a lock for which a plugin would wait.
+    world.run(program, *options, "run" if name == "opencode" else "-p", "hello")
+    assert tools_offered(world) and mark.exists()
+    world.model.requests.clear()
+    mark.unlink()
+
     write(world.config, {"sideChatCommand": recipe})
     secret = write(world.home / "secret.txt", "hunter2")
     world.model.on("why so", "A MISSING COMMA", needs_tools=False)
@@ -82,9 +88,6 @@ def test_a_recipe_answers_with_no_tools_no_hooks_and_no_file_that_the_screen_nam
     sent = str(world.model.requests)
     assert "failed at" in sent and "hunter2" not in sent
     assert tools_offered(world) == [] and not mark.exists()
-    # The control: without the recipe's options, the agent offers tools and runs the hook.
-    world.run(program, *options, "run" if name == "opencode" else "-p", "hello")
-    assert tools_offered(world) and mark.exists()
 
 
 @pytest.mark.agents
