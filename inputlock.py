@@ -301,6 +301,18 @@ def row_text(row: Row) -> str:
     return "".join(text for _, text in row)
 
 
+def fitted(row: Row, room: int) -> Row:
+    """Makes a row safe to show, and cuts it to room cells."""
+    spans = []
+    for style, text in row:
+        if not text.isprintable():
+            text = re.sub("[\n\t]", " ", printable(text))
+        text = clip(text, room)
+        room -= width(text)
+        spans.append((style, text))
+    return spans
+
+
 def joined(rows: Iterable[Row], separator: Span) -> Row:
     """Joins several rows into one, with a separator between them."""
     spans: Row = []
@@ -1833,11 +1845,7 @@ class Painter:
         All our text goes this way, and is made safe here.
         """
         parts = []
-        for style, text in row:
-            if not text.isprintable():
-                text = re.sub("[\n\t]", " ", printable(text))
-            text = clip(text, room)
-            room -= width(text)
+        for style, text in fitted(row, room):
             if not self._is_utf8:
                 text = text.translate(self.ASCII)
                 text = "".join(char if char.isascii() else "?" * cells(char) for char in text)
@@ -15161,7 +15169,8 @@ class Worktrees:
         is_usable = branch.isprintable() and branch not in ("", "@") and not branch.startswith("-")
         if not is_usable or await self._git.ask("check-ref-format", "--branch", branch) != branch:
             raise Refusal(f"{branch!r} is not a valid branch name")
-        for name in await self._git.branches():
+        branches = await self._git.branches()
+        for name in branches:
             if name != branch and case_folded(name) == case_folded(branch):
                 raise Refusal(f"on some disks {branch} would be the same branch as {name}")
             if name.startswith(f"{branch}/") or branch.startswith(f"{name}/"):
@@ -15169,7 +15178,7 @@ class Worktrees:
         for checkout in await self._git.checkouts():
             if checkout.branch == branch:
                 raise Refusal(f"{branch} already has a worktree, {checkout.path}")
-        if branch not in await self._git.branches():
+        if branch not in branches:
             await self._git.remote_branch(branch)  # It refuses a name that several remotes have.
 
     async def _create(self, branch: str, plan: str, plan_file: str) -> str:
@@ -15965,23 +15974,15 @@ CHAT_HELP = (
 def chat_edge(corners: str, label: Row, columns: int) -> Row:
     """A row of the chat's frame that goes across, with a label in it."""
     if row_text(label):
-        label = [("", " "), *fitted(label, columns - 6, pads=False), ("", " ")]
+        label = [("", " "), *fitted(label, columns - 6), ("", " ")]
     line = "─" * (columns - 3 - width(row_text(label)))
     return [(CHAT_ACCENT, f"{corners[0]}─"), *label, (CHAT_ACCENT, line + corners[1])]
 
 
 def between_chat_edges(row: Row, columns: int) -> Row:
-    return [(CHAT_ACCENT, "│"), *fitted(row, columns - 2, pads=True), (CHAT_ACCENT, "│")]
-
-
-def fitted(row: Row, room: int, pads: bool) -> Row:
-    """The row as it will be shown, cut to this many cells, and perhaps filled up to them."""
-    spans = []
-    for style, text in row:
-        text = clip(re.sub("[\n\t]", " ", printable(text)), room)
-        room -= width(text)
-        spans.append((style, text))
-    return [*spans, ("", " " * room)] if pads else spans
+    inside = fitted(row, columns - 2)
+    padding = " " * (columns - 2 - sum(width(text) for _, text in inside))
+    return [(CHAT_ACCENT, "│"), *inside, ("", padding), (CHAT_ACCENT, "│")]
 
 
 def completed_path(typed: str, cwd: str) -> tuple[str, list[str]]:
