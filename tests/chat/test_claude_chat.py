@@ -370,6 +370,7 @@ def test_it_follows_the_conversation_to_the_background_and_is_there_after_a_rest
     pane.shows("enter to return")
     pane.press("\r")
     pane.lacks("enter to return")
+    await_prompt(pane, "claude")
     assert world.ctl("ask", "later task").returncode == 0, pane.text()
     pane.press(ALT_W)
     request = str(exchange(world, pane, "second side"))
@@ -380,6 +381,8 @@ def test_it_follows_the_conversation_to_the_background_and_is_there_after_a_rest
     world.run("kill", world.status()["id"])
     pane.shows("[exit")
     world.run(*stop)
+    # While the old process lives, --resume would attach to it, and name no conversation.
+    until(lambda: not list(world.home.glob(".claude/sessions/*.json")))
     pane = started(world, "--resume", session[0])
     pane.press(ALT_W)
     pane.shows("FIRST SIDE", "SECOND SIDE", "from earlier")
