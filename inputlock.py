@@ -8538,7 +8538,7 @@ class Step(enum.Enum):
     # The text of these is the id of a task, such as a shell in the background.
     TASK_BEGUN = "a task has begun, which can outlast the turn"
     TASK_ENDED = "it has ended, and the model does not know yet"
-    TASK_TOLD = "the model has learnt of its end during a turn"
+    TASK_TOLD = "it has ended during a turn, and no further turn will be about it"
     FOLLOW_UP = "a turn begins, in which the model learns of its end"
 
 
@@ -8594,7 +8594,7 @@ NEXT_PHASE: Mapping[Phase, Mapping[Step, Phase]] = {
         Step.END: Phase.UNKNOWN,
     },
     Phase.ENDING_WELL: {**DURING_A_TURN, Step.END: Phase.DONE},
-    Phase.DONE: {**DURING_A_TURN, Step.ANSWER: Phase.RUNNING},
+    Phase.DONE: {**DURING_A_TURN, Step.ANSWER: Phase.RUNNING, Step.TASK_BEGUN: Phase.BACKGROUND},
     Phase.COMMAND_RAN: {Step.ERROR: Phase.FAILED},
     Phase.FAILED: {Step.WORK: Phase.RUNNING},
     Phase.INTERRUPTED: {Step.WORK: Phase.RUNNING},
@@ -9502,8 +9502,10 @@ class MainAgent:
         """Reads the log into the receipt. Returns whether the prompt still lies in the editor."""
         if logs:
             await logs.read_into(receipt)
+        for task in receipt.running_tasks:
+            await self._look_at_task(receipt, task)
         if self.failure_screen and receipt.phase is Phase.DONE and not self.latest.is_in_turn:
-            await self._look_for_failure(receipt)
+            await self._look_at_last_screen(receipt)
         if receipt.phase is not Phase.TYPED or receipt.is_closed:
             return False
         if self.editor_state() is not EditorState.HAS_TEXT:
@@ -9519,7 +9521,10 @@ class MainAgent:
             receipt.close(refusal="the agent did not take the prompt when Enter was pressed")
         return True
 
-    async def _look_for_failure(self, receipt: Receipt) -> None:
+    async def _look_at_task(self, receipt: Receipt, task: str) -> None:
+        """Tells the receipt if a task has ended, for an agent whose log does not."""
+
+    async def _look_at_last_screen(self, receipt: Receipt) -> None:
         """Waits for the screen to settle, and fails the receipt if failure_screen matches."""
         give_up = self._host.now + DRAWING_LAG_S
         await pause(SCREEN_QUIET_S)
@@ -9608,6 +9613,9 @@ CODEX_MAIN_RUN_ENDED = (
 CODEX_HOOKS_REASON = r"((?:\n  └ .*)?(?:\n    .*)*)(?![\s\S]*^[•■] )"
 CODEX_HOOKS_REFUSAL = rf"(?m)^• Blocked by hook{CODEX_HOOKS_REASON}"
 CODEX_HOOKS_HALT = rf"^• Hook stopped{CODEX_HOOKS_REASON}"
+# "  1 background terminal running · /ps to view · /stop to close", or the same after the spinner
+CODEX_SHELL_COUNT = r"(?m)(?:^  | · )(\d{1,4}) background terminals? running · /"
+CODEX_SHELL_TASK = "shell "  # With a number, it lasts while Codex counts at least that many.
 CODEX_ROLLOUTS = "sessions/*/*/*/*.jsonl"
 
 
@@ -9723,7 +9731,7 @@ class CodexMainRun:
 
 
 class CodexAgent(MainAgent):
-    """Codex on its pty, with its own side chat and its subagents."""
+    """Codex on its pty, with its own side chat, its subagents and its background shells."""
 
     shared_logs = SharedLogs("CODEX_HOME", "~/.codex", [CODEX_ROLLOUTS], codex_entries)
     failure_screen = CODEX_HOOKS_HALT
@@ -9735,6 +9743,7 @@ class CodexAgent(MainAgent):
         self._rollouts: dict[str, SubagentRollout] = {}  # by path
         self._pids: set[int] = set()  # of Codex, behind its launcher
         self._has_working_subagent = False
+        self._earlier_shells = 0  # that ran when we typed the latest prompt
         self._watch_state_file(self._read_open_rollouts)
 
     def keys(self) -> AgentKeys:
@@ -9773,8 +9782,6 @@ class CodexAgent(MainAgent):
 
     async def _look(self, receipt: Receipt, logs: SessionLogs | None, entered_at: float) -> bool:
         is_in_the_editor = await super()._look(receipt, logs, entered_at)
-        for thread in receipt.running_tasks:
-            await self._look_at_subagent(receipt, thread)
         # A hook's refusal is in no log, so its reason comes from the screen.
         if receipt.has_run and not (receipt.has_arrived or self.latest.running):
             self._matcher.read_screen()
@@ -9782,6 +9789,28 @@ class CodexAgent(MainAgent):
                 reason = one_line(refusal[1]).lstrip("└ ")
                 receipt.add(Entry(Step.HOOK_REFUSAL, reason or "no reason given"))
         return is_in_the_editor
+
+    def _count_shells(self) -> int:
+        """Counts background shells by the screen. For most models no rollout shows their start."""
+        self._matcher.read_screen()
+        counts = re.findall(CODEX_SHELL_COUNT, self._matcher.text)
+        return int(counts[-1]) if counts else 0
+
+    def _type(self, text: str) -> None:
+        shells = self._count_shells()
+        super()._type(text)
+        self._earlier_shells = shells
+
+    async def _look_at_last_screen(self, receipt: Receipt) -> None:
+        await super()._look_at_last_screen(receipt)
+        if self._count_shells() > self._earlier_shells:
+            receipt.add(Entry(Step.TASK_BEGUN, f"{CODEX_SHELL_TASK}{self._earlier_shells + 1}"))
+
+    async def _look_at_task(self, receipt: Receipt, task: str) -> None:
+        if not task.startswith(CODEX_SHELL_TASK):
+            await self._look_at_subagent(receipt, task)
+        elif self._count_shells() < int(task.removeprefix(CODEX_SHELL_TASK)):
+            receipt.add(Entry(Step.TASK_ENDED, task))
 
     async def _look_at_subagent(self, receipt: Receipt, thread: str) -> None:
         """Only a subagent's own rollout tells of its end. Codex starts no follow-up turn."""
@@ -9813,6 +9842,11 @@ GEMINI_HARMLESS_INFO = r"\W*(?:Context compressed|Chat history compressed)"
 # In a Mac's sandbox it keeps them in the second place.
 GEMINI_TRANSCRIPTS = (".gemini/tmp/*/chats/*.jsonl", ".cache/.gemini/tmp/*/chats/*.jsonl")
 GEMINI_REFUSAL = "Agent execution blocked: "
+# Each pattern finds the pid of a background shell in the result of a tool. The pid is its task.
+GEMINI_TASKS = {
+    r"\A(?:<\w+>\n)?Command moved to background \(PID: (\d{1,9})\)": Step.TASK_BEGUN,
+    r"\A(?:<\w+>\n)?Command is running in background\. PID: (\d{1,9})\.": Step.TASK_BEGUN,
+}
 # The rows in these comments are those of Gemini CLI 0.72.0.
 # Its title does not tell of these dialogs: trust, a quota, a missing model, a login, a loop.
 # " │ ● 1. Keep loop detection enabled (esc) │ /  │   2. Disable loop detection for this session │"
@@ -9832,11 +9866,19 @@ GEMINI_SHELL_HAS_KEYS = r"^│ \S  Shell .*\(Shift\+Tab to unfocus\) *│"
 GEMINI_SHELL_WANTS_KEYS = r"^ ! Shell awaiting input|^│ \S  Shell .*\(Tab to focus\) *│"
 
 
+def function_results(parts: Iterable[Message]) -> Iterator[str]:
+    """Yields the text of each tool's result among a message's parts. Qwen has the same form."""
+    for part in parts:
+        yield text_in(object_in(object_in(part, "functionResponse"), "response"), "output")
+
+
 def gemini_entries(line: Message) -> Iterator[Entry]:
     """Yields what one line of Gemini's transcript says of a prompt or its run."""
     kind = line.get("type")
     parts = list_in(line, "displayContent", dict) or list_in(line, "content", dict)
     text = text_in(line, "content") or "".join(text_in(part, "text") for part in parts)
+    for result in function_results(parts):
+        yield from task_entries(GEMINI_TASKS, result)
     if line.get("kind") == "main":
         yield Entry(Step.COMMAND, "clear")  # This line begins a new transcript.
     elif kind == "user" and text:
@@ -9867,6 +9909,12 @@ class GeminiAgent(MainAgent):
         keys = super().keys()
         return keys.also_looking("tab") if self._matcher.shows(GEMINI_SHELL_WANTS_KEYS) else keys
 
+    async def _look_at_task(self, receipt: Receipt, task: str) -> None:
+        """Gemini logs no end of a background shell, and starts no follow-up turn."""
+        if not is_alive(int(task)):
+            receipt.add(Entry(Step.TASK_TOLD, task))
+            receipt.dismiss_tasks_told()
+
     def _amend(self, reading: Reading) -> Reading:
         """Adds the dialogs that its title omits, and reads the screen where the title is off."""
         matcher = self._matcher
@@ -9896,10 +9944,11 @@ class GeminiAgent(MainAgent):
 COPILOT_SHELLS_ONLY = "Waiting for background shells"
 # Each pattern finds the id of a task in the result of a tool.
 COPILOT_TASKS = {
-    r"\A<command started in background with shellId: (\S+)>": Step.TASK_BEGUN,
+    r"\A<command started in (?:detached )?background with shellId: (\S+)>": Step.TASK_BEGUN,
+    r"<command with shellId: (\S+) (?:is still running after|moved to background)": Step.TASK_BEGUN,
     r"\AAgent started in background with agent_id: ([\w-]+)": Step.TASK_BEGUN,
-    r"<shellId: (\S+) completed with exit code -?\d+>\Z": Step.TASK_TOLD,
-    r"<command with id: (\S+) stopped>\Z": Step.TASK_TOLD,
+    r"<(?:detached command with )?shellId: (\S+) completed with exit code -?\d+>\Z": Step.TASK_TOLD,
+    r"<(?:detached )?command with id: (\S+) stopped>\Z": Step.TASK_TOLD,
     r"\AAgent .* agent_id: ([\w-]+), \S+ \S+ status: (?!running)": Step.TASK_TOLD,
 }
 COPILOT_REASONS = {
@@ -9907,6 +9956,16 @@ COPILOT_REASONS = {
     "length": Entry(Step.ERROR, TOKEN_LIMIT_REASON),
     "content_filter": Entry(Step.ERROR, "a safety filter stopped the answer"),
 }
+
+
+def copilot_task_entries(call: Message) -> Iterator[Entry]:
+    """Yields what the result of a tool's call says of shells and subagents in the background."""
+    properties = object_in(object_in(call, "toolTelemetry"), "properties")
+    is_a_look = "read_target_state" in properties
+    for entry in task_entries(COPILOT_TASKS, text_in(object_in(call, "result"), "content")):
+        # A look at an earlier prompt's server says "still running", in the words of a start.
+        if not (is_a_look and entry.step is Step.TASK_BEGUN):
+            yield entry
 
 
 def copilot_entries(line: Message) -> Iterator[Entry]:
@@ -9919,7 +9978,7 @@ def copilot_entries(line: Message) -> Iterator[Entry]:
     if kind == "user.message":
         yield Entry(Step.PROMPT, text_in(data, "content"))
     elif kind == "tool.execution_complete":
-        yield from task_entries(COPILOT_TASKS, text_in(object_in(data, "result"), "content"))
+        yield from copilot_task_entries(data)
     elif kind == "system.notification" and task:
         yield Entry(Step.FOLLOW_UP, task)
     elif kind == "session.usage_record" and usage.get("interactionType") == "conversation-agent":
@@ -9982,11 +10041,17 @@ class CopilotAgent(MainAgent):
 # ==== Qwen ========================================================================================
 # Qwen Code tells its state in its title, and writes each conversation to a file of events.
 
-# Qwen 0.24.4, just above its editor: "●︎ ⚠  Response truncated due to token limits."
-QWEN_CUT_ANSWER = r"^\W*⚠\W* (Response (?:truncated|stopped).*)\n(?: {4,}.*\n)*─{8,}"
+# Qwen 0.24.4, just above its editor: "●︎ ⚠  Response truncated due to token limits.", or
+# "      Stop hook blocked continuation 8 consecutive times; overriding and ending the turn."
+# Its scrollbar can end the row with a block.
+QWEN_BAD_ENDING = (
+    r"^(?:\W*⚠\W* | {4,})((?:Response (?:truncated|stopped)|Stop hook blocked continuation).*?)"
+    r"[ █]*\n(?: {4,}.*\n)*─{8,}"
+)
 QWEN_MAIN_TURN = "########"  # in a prompt's id, where a subagent's has "#its-id#"
 QWEN_TASKS = {
     r"\ABackground shell started\.\nid: (\S+)": Step.TASK_BEGUN,
+    r'(?s)\AForeground command ".*" promoted to background as (\w+)\.': Step.TASK_BEGUN,
     r"\ABackground agent launched successfully\.\ntask_id: (\S+)": Step.TASK_BEGUN,
     r'\ACancellation requested for background \w+ "([^"]+)"': Step.TASK_TOLD,
 }
@@ -10004,9 +10069,8 @@ def qwen_entries(line: Message) -> Iterator[Entry]:
     # A subagent's name would not do: the turn that follows a subagent's end carries it too.
     is_main = QWEN_MAIN_TURN in text_in(event, "prompt_id")
     event_name = event.get("event.name") if is_main else ""
-    for part in parts:
-        response = object_in(object_in(part, "functionResponse"), "response")
-        yield from task_entries(QWEN_TASKS, text_in(response, "output"))
+    for result in function_results(parts):
+        yield from task_entries(QWEN_TASKS, result)
     if kind == "user" and line.get("subtype") == "notification":
         for task in re.findall(r"<task-id>([^<]*)</task-id>", text):
             yield Entry(Step.FOLLOW_UP, task)
@@ -10033,7 +10097,7 @@ class QwenAgent(MainAgent):
     shared_logs = SharedLogs(
         "QWEN_RUNTIME_DIR QWEN_HOME", "~/.qwen", ["projects/*/chats/*.jsonl"], qwen_entries
     )
-    failure_screen = QWEN_CUT_ANSWER
+    failure_screen = QWEN_BAD_ENDING
     log_lag_s = 10.0  # It writes from a queue, which falls seconds behind on a busy machine.
     own_side_command = "/btw"
 
@@ -10367,6 +10431,9 @@ class OpencodeAgent(MainAgent):
 # ==== ClaudeLog ===================================================================================
 # In: the lines of Claude's transcript. Out: turns for the side chat, and entries for a Receipt.
 
+# 2.1.358: "A hook blocked the turn from ending 9 consecutive times—overriding and ending turn. …"
+CLAUDE_GIVES_UP = "A hook blocked the turn from ending"
+
 
 def queued_prompt(entry: Message) -> object:
     """The content that this line of the transcript gives to the run under way, if any."""
@@ -10410,6 +10477,10 @@ def claude_entries(line: Message) -> Iterator[Entry]:
             yield Entry(Step.ERROR, re.sub("</?local-command[^>]*>", "", text_in(line, "content")))
     elif attachment.get("type") == "hook_stopped_continuation":
         yield Entry(Step.ERROR, f"a hook halted it: {text_in(attachment, 'message')}")
+    elif attachment.get("type") == "hook_blocking_error" and attachment.get("hookEvent") == "Stop":
+        yield Entry(Step.WORK)  # The hook has sent the model back to work.
+    elif line.get("type") == "system" and text_in(line, "content").startswith(CLAUDE_GIVES_UP):
+        yield Entry(Step.ERROR, text_in(line, "content").partition(". ")[0])
     elif line.get("subtype") == "turn_duration":
         yield Entry(Step.END)
     elif line.get("isApiErrorMessage") and turns:

@@ -26,7 +26,7 @@ from pathlib import Path
 
 from harness import PROJECT, TOOLS, hands_off
 from harness.endings_live import SCENES, Stage
-from harness.endings_table import CASES, check
+from harness.endings_table import RECORDED, check
 from harness.world import World, write
 
 FOLDER = PROJECT / "tests/recordings/endings"
@@ -158,9 +158,9 @@ def record(name, ending):
 
 
 def main(names="", endings=""):
-    for name, ending in CASES:
+    for name, ending in RECORDED:
         is_named = name in (names or name).split(",") and ending in (endings or ending).split(",")
-        if is_named and ending != "killed":
+        if is_named:
             record(name, ending)
 
 

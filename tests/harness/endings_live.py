@@ -26,6 +26,7 @@ HALT_REASON = "the hook says stop"
 RETRIES = 30  # An agent may ask again after a bad reply, and must then get the same.
 TURN_END_S = 10  # An ask that waits for background work must not hold up a recording.
 NOTICE_S = 3  # for an agent to notice that a shell has ended, of which it shows no sign
+MOVABLE_AFTER_S = 6  # Only a command that has run for a while can be moved to the background.
 SIZE = {"rows": 30, "columns": 100}
 
 HARMLESS_CALLS = {
@@ -60,6 +61,7 @@ HOOK_FILES = {
     "claude": ".claude/settings.json",
     "codex": ".codex/hooks.json",
     "gemini": ".gemini/settings.json",
+    "qwen": ".qwen/settings.json",
 }
 # It also ends when its world is removed, since some agents leave it running.
 UNTIL_GO = "until [ -e go ] || [ ! -e tests.sh ]; do sleep 0.1; done"
@@ -79,6 +81,13 @@ IN_THE_BACKGROUND = {
     "qwen": {"is_background": True},
     "kimi": {"run_in_background": True},
 }
+# With these options, a command in the foreground soon outlasts its call.
+OUTLASTS_ITS_CALL = {
+    "claude": {"timeout": 1000},
+    "copilot": {"initial_wait": 1},  # It waits 30 s all the same.
+    "kimi": {"timeout": 1},
+}
+DETACHED = {"copilot": {"mode": "async", "detach": True}}
 # The parameter that takes a shell's id, and where the result of its start gives that.
 SHELL_IDS = {
     "claude": ("task_id", r"background with ID: (\w+)"),
@@ -237,7 +246,11 @@ def declined(stage):
 
 
 def halt_at(stage, event):
-    output = json.dumps({"continue": False, "stopReason": HALT_REASON})
+    add_hook(stage, event, {"continue": False, "stopReason": HALT_REASON})
+
+
+def add_hook(stage, event, verdict):
+    output = json.dumps(verdict)
     hooks = {event: [{"hooks": [{"type": "command", "command": f"echo '{output}'"}]}]}
     update_settings(stage.world, HOOK_FILES[stage.name], {"hooks": hooks})
 
@@ -246,6 +259,14 @@ def halted_at_the_end(stage):
     halt_at(stage, "AfterAgent" if stage.name == "gemini" else "Stop")
     stage.script(HALF)
     stage.start(has_hooks=True)
+    stage.ask(PROMPT)
+
+
+def stop_hook_overruled(stage):
+    """The hook never lets the run end, so at last the agent ends it anyway."""
+    add_hook(stage, "Stop", {"decision": "block", "reason": "the tests fail"})
+    stage.script(HALF, words="")
+    stage.start()
     stage.ask(PROMPT)
 
 
@@ -285,11 +306,11 @@ def killed(stage):
     stage.collect()
 
 
-def background_shell(stage):
+def background_shell(stage, ways=IN_THE_BACKGROUND):
     """The call of a command that lasts until the project has a file named go."""
     stage.command += RUNS_SHELLS_UNASKED[stage.name]
     write(stage.world.project / "tests.sh", f"{UNTIL_GO}; rm -f go")
-    options = IN_THE_BACKGROUND[stage.name]
+    options = ways.get(stage.name, {})
     if stage.name == "codex":
         return Call("exec_command", {"cmd": "sh tests.sh", **options})
     return EVERY_RECIPE[stage.name].shell("sh tests.sh", **options)
@@ -308,10 +329,10 @@ def shell_within_the_turn(stage):
     stage.collect()
 
 
-def call_about_a_shell(stage, tool, **arguments):
+def call_about_a_shell(stage, tool, ways, **arguments):
     """The model calls this tool on its own shell, whose id is known only once that has begun."""
     hold = Hold()
-    stage.script(background_shell(stage), [hold, Call(tool, arguments)], ANSWER)
+    stage.script(background_shell(stage, ways), [hold, Call(tool, arguments)], ANSWER)
     stage.start()
     stage.begin(PROMPT)
     hold.wait()
@@ -320,39 +341,63 @@ def call_about_a_shell(stage, tool, **arguments):
     hold.release()
 
 
-def shell_stopped(stage):
+def shell_stopped(stage, ways=IN_THE_BACKGROUND):
     tools = {"copilot": "stop_bash", "qwen": "task_stop"}
-    call_about_a_shell(stage, tools.get(stage.name, "TaskStop"))
+    call_about_a_shell(stage, tools.get(stage.name, "TaskStop"), ways)
     stage.collect()
 
 
-def shell_awaited(stage):
+def shell_awaited(stage, ways=IN_THE_BACKGROUND):
     if stage.name == "copilot":
-        call_about_a_shell(stage, "read_bash", delay=60)
+        call_about_a_shell(stage, "read_bash", ways, delay=60)
     else:
-        call_about_a_shell(stage, "TaskOutput", timeout=60)
+        call_about_a_shell(stage, "TaskOutput", ways, timeout=60)
     stage.let_it_wait()
     write(stage.world.project / "go", "")
     stage.collect()
 
 
-def start_a_shell(stage, *follow_up):
-    stage.script(background_shell(stage), SO_FAR, *follow_up)
+def start_a_shell(stage, *follow_up, ways=IN_THE_BACKGROUND):
+    stage.script(background_shell(stage, ways), SO_FAR, *follow_up)
     stage.start()
     stage.begin(PROMPT)
+    if stage.name == "copilot" and ways is OUTLASTS_ITS_CALL:
+        hands_off(30)
     stage.pane.shows(SO_FAR)
     stage.collect(TURN_END_S)
 
 
-def shell_followed_by(reply):
+def resume_until_the_shell_ends(stage):
+    stage.begin("--resume")
+    stage.let_it_wait()
+    write(stage.world.project / "go", "")
+    stage.collect()
+
+
+def shell_followed_by(reply, ways=IN_THE_BACKGROUND):
     def play(stage):
-        start_a_shell(stage, reply)
-        stage.begin("--resume")
-        stage.let_it_wait()
-        write(stage.world.project / "go", "")
-        stage.collect()
+        start_a_shell(stage, reply, ways=ways)
+        resume_until_the_shell_ends(stage)
 
     return play
+
+
+def shell_moved_by_the_user(stage):
+    stage.script(background_shell(stage, ways={}), SO_FAR, ANSWER)
+    stage.start()
+    stage.begin(PROMPT)
+    stage.pane.shows("tests.sh")
+    hands_off(MOVABLE_AFTER_S)
+    stage.ctl("keys", "ctrl+b")
+    stage.collect(TURN_END_S)
+    resume_until_the_shell_ends(stage)
+
+
+def earlier_server_looked_at(stage):
+    start_a_shell(stage)
+    look = Call("read_bash", {"shellId": "0", "delay": 1})
+    stage.script(look, ANSWER, words="another task")
+    stage.ask("another task")
 
 
 def earlier_server(stage):
@@ -408,6 +453,7 @@ SCENES = {
     "declined": declined,
     "halted_at_the_end": halted_at_the_end,
     "halted_at_a_tool": halted_at_a_tool,
+    "stop_hook_overruled": stop_hook_overruled,
     "interrupted": interrupted,
     "killed": killed,
     "shell_then_good": shell_followed_by(ANSWER),
@@ -415,7 +461,13 @@ SCENES = {
     "shell_within_the_turn": shell_within_the_turn,
     "shell_stopped": shell_stopped,
     "shell_awaited": shell_awaited,
+    "shell_outlasts_its_call": shell_followed_by(ANSWER, OUTLASTS_ITS_CALL),
+    "shell_moved_by_the_user": shell_moved_by_the_user,
+    "shell_detached": shell_followed_by(ANSWER, DETACHED),
+    "shell_detached_and_stopped": lambda stage: shell_stopped(stage, DETACHED),
+    "shell_detached_and_awaited": lambda stage: shell_awaited(stage, DETACHED),
     "earlier_server": earlier_server,
+    "earlier_server_looked_at": earlier_server_looked_at,
     "subagent": subagent("THE SUBAGENT'S"),
     "subagent_fails": subagent(Fail(400)),
     "subagent_v2": subagent("THE SUBAGENT'S", protocol=2),

@@ -57,16 +57,25 @@ TABLE = {
     # The hooks of the other agents can refuse a tool or prolong a run, but cannot halt one.
     "halted_at_the_end": on("claude codex gemini", HALTED),
     "halted_at_a_tool": on("claude gemini", HALTED) | on("pi", FAILED),
+    "stop_hook_overruled": on("claude", Verdict(6, reason="consecutive times"))
+    | on("qwen", Verdict(6, reason="ending the turn.\n")),
     "interrupted": on_all(INTERRUPTED),
     "killed": on_all(KILLED),
-    # Pi and opencode have no background work. The shells of Codex and Gemini are not followed.
-    "shell_then_good": on("claude copilot qwen kimi", GOES_ON, GOOD),
+    # Pi and opencode have no background work. Codex and Gemini take no turn when a shell ends.
+    "shell_then_good": on("claude copilot qwen kimi", GOES_ON, GOOD)
+    | on("codex gemini", GOES_ON, UNPROVEN),
     "shell_then_error": on("claude copilot qwen kimi", GOES_ON, HTTP_ERROR),
     # Qwen logs a shell's end only after the turn, so it is a race whether that gives 0 or 9.
     "shell_within_the_turn": on("claude codex gemini copilot kimi", GOOD),
     "shell_stopped": on("claude copilot qwen kimi", GOOD),
     "shell_awaited": on("copilot kimi", GOOD),
-    "earlier_server": on("claude copilot qwen kimi", GOES_ON, GOOD),
+    "shell_outlasts_its_call": on("claude copilot kimi", GOES_ON, GOOD),
+    "shell_moved_by_the_user": on("claude qwen kimi", GOES_ON, GOOD),
+    "shell_detached": on("copilot", GOES_ON, GOOD),
+    "shell_detached_and_stopped": on("copilot", GOOD),
+    "shell_detached_and_awaited": on("copilot", GOOD),
+    "earlier_server": on("claude codex gemini copilot qwen kimi", GOES_ON, GOOD),
+    "earlier_server_looked_at": on("copilot", GOES_ON, GOOD),
     # Codex alone takes no further turn when its subagent ends.
     "subagent": on("claude copilot qwen kimi", GOES_ON, GOOD) | on("codex", GOES_ON, UNPROVEN),
     "subagent_fails": on("claude copilot qwen kimi", GOES_ON, GOOD)
@@ -75,6 +84,15 @@ TABLE = {
     "subagent_v2_fails": on("codex", GOES_ON, UNPROVEN),
 }
 CASES = [(name, ending) for name in EVERY_RECIPE for ending in TABLE if name in TABLE[ending]]
+# These need real processes: the wrapper ends with a killed agent, and Gemini's shell is a pid.
+UNRECORDED = [
+    *((name, "killed") for name in EVERY_RECIPE),
+    *(
+        ("gemini", ending)
+        for ending in ("shell_then_good", "shell_within_the_turn", "earlier_server")
+    ),
+]
+RECORDED = [case for case in CASES if case not in UNRECORDED]
 
 
 def check(name, ending, results):

@@ -8,14 +8,12 @@ from harness.agents import EVERY_RECIPE
 from harness.endings import recording
 from harness.endings_live import SCENES, Stage
 from harness.endings_replay import Replay
-from harness.endings_table import CASES, check
+from harness.endings_table import RECORDED, UNRECORDED, check
 
-# The wrapper ends with a killed agent, and a Rig cannot end.
-RECORDED = [(name, ending) for name, ending in CASES if ending != "killed"]
+GOOD_AND_BAD = [(name, ending) for name in EVERY_RECIPE for ending in ("good", "token_limit")]
 LIVE = [
     pytest.param(name, ending, marks=[] if name == "pi" else [pytest.mark.agents])
-    for name in EVERY_RECIPE
-    for ending in ("good", "token_limit", "killed")
+    for name, ending in GOOD_AND_BAD + UNRECORDED
 ]
 
 
