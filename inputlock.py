@@ -10285,6 +10285,7 @@ class OpencodeAgent(MainAgent):
     def __init__(self, terminal: AgentTerminal) -> None:
         super().__init__(terminal)
         self._state: OpencodeState | None = None  # None until the plugin has connected
+        self._conversation = ""  # the one on its screen, of which the plugin tells
         self._typed = ""  # the last prompt that we typed
         self._unanswered: dict[str, Entry] = {}  # prompts, by the id of their message
         self._endings: dict[str, list[Entry]] = {}  # of each conversation's last message
@@ -10309,12 +10310,25 @@ class OpencodeAgent(MainAgent):
         try:
             while (message := await link.receive()) is not None:
                 self._reports += 1
+                self._note_conversation(text_in(message, "root"))
                 if message.get("type") == "view":
                     self._handle_state(from_message(OpencodeState, message))
                 else:
                     self._handle_message(message)
         finally:
             self._state = None
+
+    def _note_conversation(self, root: str) -> None:
+        """Gives up the prompts of a conversation that the user has left.
+
+        opencode runs several conversations at once, and another's ending must not count as theirs.
+        """
+        if root == self._conversation:
+            return
+        self._conversation = root
+        for receipt in self._receipts:
+            if receipt.is_accepted:
+                receipt.conclude(reported_outcome="")
 
     def _handle_state(self, state: OpencodeState) -> None:
         before = self._state or OpencodeState()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import INPUTLOCK, hands_off, until
+from harness import INPUTLOCK, PATIENCE_S, hands_off, until
 from harness.agents import (
     ALL_FIVE,
     all_five,
@@ -14,6 +14,7 @@ from harness.agents import (
     started,
     update_settings,
 )
+from harness.model import Call, Hold
 from harness.scripts import in_background
 from harness.world import write
 
@@ -221,3 +222,28 @@ def test_in_codexs_sandbox_ctl_says_that_it_cannot_reach_them(world):
     command = [ALL_FIVE["codex"].command(world)[0], "sandbox", "--", *INPUTLOCK, "ctl"]
     done = world.run(*command, "--target", pane.id, "status")
     assert done.returncode == 3 and "cannot reach" in done.stderr, done.stderr
+
+
+@pytest.mark.agents
+def test_another_of_opencodes_conversations_does_not_answer_for_ours(world):
+    other, ours = Hold(), Hold()
+    look = Call("glob", {"pattern": "*"})
+    world.model.on("other job", [other, look], "THE OTHER ANSWER")
+    world.model.on("our job", look, [ours, "OUR ANSWER"])
+    pane = started(world, "opencode")
+    pane.submit("other job")
+    other.wait()
+    world.ctl("keys", "ctrl+x", "n")
+    pane.lacks("other job")
+    script = in_background(world, "ask", "our job")
+    ours.wait()
+
+    world.ctl("keys", "ctrl+x", "l")
+    pane.shows("Sessions")
+    world.ctl("keys", "down", "enter")
+    pane.shows("other job")
+    other.release()
+    pane.shows("THE OTHER ANSWER")
+    answer, complaint = script.communicate(timeout=PATIENCE_S)
+    ours.release()
+    assert (script.returncode, answer) == (8, ""), complaint
