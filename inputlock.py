@@ -4903,7 +4903,11 @@ class AgentKeys(NamedTuple):
 
 
 def prompt_on(before_cursor: str, echoes: bool, reads_lines: bool) -> Dialog:
-    """Guesses whether a plain command, under --watch, waits for a yes, a no or a password."""
+    """Guesses whether a plain command, under --watch, waits for a yes, a no or a password.
+
+    echoes and reads_lines are the pty's modes. getpass and sudo switch the echo off and still read
+    whole lines. A line editor switches both off, so there only the prompt's words can tell.
+    """
     if re.search(YES_OR_NO, before_cursor):
         return Dialog.ASKED
     if echoes or not re.search(PROMPT_END, before_cursor):
@@ -5938,7 +5942,10 @@ class Line:
         return self.editor.part(self.editor.cursor - 1, self.editor.cursor)
 
     def edit(self, key: Event, follows_a_pause: bool = False) -> bool:
-        """Returns whether the key had a use here. It refuses text past the limit."""
+        """Applies a key, and returns whether it had a use. Text past the limit is refused.
+
+        A slash that is typed at the start, or after a pause, is noted as the start of a command.
+        """
         cursor = self.editor.cursor
         if is_typed_slash(key) and (follows_a_pause or not cursor):
             self._command_starts.append(cursor)
@@ -7711,14 +7718,21 @@ def fingerprint(path: str) -> object:
     return found.st_mode, found.st_size, found.st_mtime_ns
 
 
+def as_glob(path: str) -> str:
+    """Keeps * and ? as wildcards. Brackets are far more often part of a name, as in app/[id]."""
+    return path.replace("[", "[[]")
+
+
 def fingerprints(paths: Iterable[str]) -> dict[str, object]:
-    """Returns the fingerprints of some paths, and of the files that they match as patterns."""
+    """Fingerprints the files that a call may write, so that we can tell afterwards which it did.
+
+    A path counts both as a name, since its file may not exist yet, and as a pattern.
+    """
     import glob  # Few runs need it.
 
-    matches = (match for path in paths for match in itertools.chain([path], glob.iglob(path)))
-    return {
-        path: fingerprint(path) for path in itertools.islice(matches, 2 * WRITTEN_BY_CALL_LIMIT)
-    }
+    files = (file for path in paths for file in itertools.chain([path], glob.iglob(as_glob(path))))
+    limit = 2 * WRITTEN_BY_CALL_LIMIT  # A file that exists comes twice: as a name and as a match.
+    return {file: fingerprint(file) for file in itertools.islice(files, limit)}
 
 
 class WrittenFiles:
@@ -7743,8 +7757,7 @@ class WrittenFiles:
         is_too_long = len(text_in(arguments, "command")) > SCRIPT_LIMIT
         if is_too_long or len(targets) >= WRITTEN_BY_CALL_LIMIT:
             targets = ["*"]  # What we have not read of it may write anything.
-        # Brackets are far more often part of a name, as in app/[id], than a pattern.
-        globs = [target.replace("[", "[[]") for target in targets if "*" in target or "?" in target]
+        globs = [as_glob(target) for target in targets if "*" in target or "?" in target]
         patterns = [fnmatch.translate(f"{glob}/*") for glob in globs]
         matches_a_glob = re.compile("|".join(patterns) or "(?!)").match
         named = tuple(f"{target}/" for target in targets)
@@ -10016,9 +10029,10 @@ class CopilotAgent(MainAgent):
         self._is_working = any(map(self._is_ours, working))
 
     def _is_ours(self, session: str) -> bool:
-        """Whether our Copilot has this session open.
+        """Whether the Copilot that we wrap has this session open.
 
-        One that was killed stays in the list for good.
+        All Copilots share the list, and a killed one's session stays in it for good. So this looks
+        for a lock file whose pid runs on our pty.
         """
         names = " ".join(names_in(os.path.join(self._folder, "session-state", session)))
         for pid in re.findall(r"inuse\.(\d{1,9})\.lock", names):
@@ -10340,7 +10354,11 @@ class OpencodeAgent(MainAgent):
             self._relay(Entry(Step.COMMAND, "new"), Entry(Step.COMMAND, "clear"))
 
     def _handle_message(self, message: Message) -> None:
-        """Turns one of opencode's messages into entries for the open receipts."""
+        """Turns one of opencode's messages into entries for the open receipts.
+
+        opencode stores a prompt at once, even while it waits in the queue. So a prompt counts as
+        queued until a message of the model names it, or a later prompt, as its parent.
+        """
         created_ms = object_in(message, "time").get("created")
         at = timestamp(created_ms / 1000) if isinstance(created_ms, int) else ""
         parts = list_in(message, "parts", str)
@@ -11253,8 +11271,9 @@ class ClaudeAgent(MainAgent):
             self._process_file = registration
 
     def editor_state(self) -> EditorState:
+        """Also finds the editor of Claude's mode for screen readers, which is a bare "$"."""
         editor = super().editor_state()
-        # Over ssh, a row that begins with $ could be a shell's.
+        # Without a launcher, as over ssh, a row that begins with $ could be a shell's.
         plain = self.terminal.command.launcher and re.search(
             CLAUDE_PLAIN_EDITOR, self._matcher.text
         )
@@ -15839,7 +15858,10 @@ class Hints:
         return warning("Enter answers it" if is_asked else "keys pass")
 
     def for_state(self) -> Hint:
-        """Returns the hint for a row that holds none of the user's text."""
+        """Returns the hint for a row that holds none of the user's text.
+
+        The first case that applies wins. An idle agent has none, unless we still hold back keys.
+        """
         context = self._context
         owner = self._keyboard.owner
         reading = context.agent.reading
@@ -16927,6 +16949,7 @@ class SettingsForm(View):
         return ("selected", f"› {text} ") if is_chosen else (style, f"  {text} ")
 
     def _setting_row(self, key: str) -> Row:
+        """Shows the value being edited, and the one in force if that is not the saved one."""
         settings = self._settings
         label = SCHEMA[key].label
         gap = " " * (max(len(setting.label) for setting in SCHEMA.values()) - len(label))
@@ -18646,7 +18669,10 @@ class Pump:
             self._turn(earliest(self._deadline, give_up) if give_up else self._deadline)
 
     def run_to_the_end(self, relay: Relay, is_leaving: Callable[[], bool] = never) -> None:
-        """Runs until the command has ended. The relay must have the queues of the one before it."""
+        """Relays until the command has ended. If the terminal goes first, it hangs up the command.
+
+        The new relay must share the queues of the relay that it replaces, so that no byte is lost.
+        """
         self.relay = relay
         relay.to_terminal.extend(self._unrelayed)
         if not self.terminal_gone:
@@ -19841,9 +19867,10 @@ class Invocation:
         return argv
 
     def _run_on_pty(self, argv: list[str], environment: dict[str, str]) -> int:
-        """Runs the command to its end.
+        """Runs the command to its end, and returns its exit status.
 
-        It starts first, and boots while we put our parts together.
+        The command is started first, so that it boots while the wrapper is being assembled. After
+        an error of ours, Fallback relays the rest with no lock.
         """
         loop = self._loop
         terminal = Terminal()
@@ -20137,7 +20164,7 @@ def launcher_script(python: str, source: str) -> str:
         "if not os.path.isfile(source):",
         f"    print({gone!a}, file=sys.stderr)",
         f"    sys.exit({NOT_FOUND_STATUS})",
-        "sys.argv.insert(1, source)",
+        "sys.argv.insert(1, source)",  # IMPORT_AND_RUN takes the file's path from there.
         *IMPORT_AND_RUN,
     ]
     return "\n".join(lines) + "\n"

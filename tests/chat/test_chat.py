@@ -498,7 +498,9 @@ def test_a_steer_names_the_files_that_edit_mode_really_changed(world):
     for name in ("a.txt", "failed.txt", "same.txt", "one.log", "two.log", "gone.txt", "run.sh"):
         write(world.project / name, "kept" if name in ("same.txt", "two.log") else "old")
     edits = [{"oldText": "not there", "newText": "new"}]
+    write(world.project / "[id]/page.js", "old")
     script = "sed -i.bak s/old/new/ a.txt same.txt *.log; chmod +x run.sh; rm gone.txt never.txt"
+    script += "; rm '[id]'/*.js"
     world.model.on(
         "side question",
         Call("write", {"path": "made.txt", "content": "x"}),
@@ -515,7 +517,7 @@ def test_a_steer_names_the_files_that_edit_mode_really_changed(world):
     pane.shows("Steered")
     (request,) = until(lambda: world.model.asked("has changed these files"))
     merged = text_of(request["messages"][-1])
-    assert "these files: a.txt, gone.txt, made.txt, one.log, run.sh\n" in merged
+    assert "these files: [id]/page.js, a.txt, gone.txt, made.txt, one.log, run.sh\n" in merged
 
 
 @pytest.mark.parametrize("version", ["pi", "pi-oldest"])
