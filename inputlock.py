@@ -7723,14 +7723,19 @@ def as_glob(path: str) -> str:
     return path.replace("[", "[[]")
 
 
-def fingerprints(paths: Iterable[str]) -> dict[str, object]:
-    """Fingerprints the files that a call may write, so that we can tell afterwards which it did.
-
-    A path counts both as a name, since its file may not exist yet, and as a pattern.
-    """
+def files_meant_by(path: str) -> Iterator[str]:
+    """Yields the path itself, whose file may not exist yet, and what it matches as a pattern."""
     import glob  # Few runs need it.
 
-    files = (file for path in paths for file in itertools.chain([path], glob.iglob(as_glob(path))))
+    yield path
+    yield from glob.iglob(path)
+    if "[" in path:  # The shell's quotes are gone, so brackets may be a pattern or part of a name.
+        yield from glob.iglob(as_glob(path))
+
+
+def fingerprints(paths: Iterable[str]) -> dict[str, object]:
+    """Fingerprints the files that a call may write, so that we can tell afterwards which it did."""
+    files = itertools.chain.from_iterable(map(files_meant_by, paths))
     limit = 2 * WRITTEN_BY_CALL_LIMIT  # A file that exists comes twice: as a name and as a match.
     return {file: fingerprint(file) for file in itertools.islice(files, limit)}
 

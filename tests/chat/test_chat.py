@@ -499,8 +499,9 @@ def test_a_steer_names_the_files_that_edit_mode_really_changed(world):
         write(world.project / name, "kept" if name in ("same.txt", "two.log") else "old")
     edits = [{"oldText": "not there", "newText": "new"}]
     write(world.project / "[id]/page.js", "old")
+    write(world.project / "part1.md", "old")
     script = "sed -i.bak s/old/new/ a.txt same.txt *.log; chmod +x run.sh; rm gone.txt never.txt"
-    script += "; rm '[id]'/*.js"
+    script += "; rm '[id]'/*.js part[12].md"
     world.model.on(
         "side question",
         Call("write", {"path": "made.txt", "content": "x"}),
@@ -517,7 +518,8 @@ def test_a_steer_names_the_files_that_edit_mode_really_changed(world):
     pane.shows("Steered")
     (request,) = until(lambda: world.model.asked("has changed these files"))
     merged = text_of(request["messages"][-1])
-    assert "these files: [id]/page.js, a.txt, gone.txt, made.txt, one.log, run.sh\n" in merged
+    files = "[id]/page.js, a.txt, gone.txt, made.txt, one.log, part1.md, run.sh"
+    assert f"these files: {files}\n" in merged
 
 
 @pytest.mark.parametrize("version", ["pi", "pi-oldest"])
