@@ -8772,8 +8772,9 @@ class Receipt:
             elif not self.answer.strip():
                 self.phase = Phase.UNKNOWN
 
-    def dismiss_tasks_told(self) -> None:
-        """Leaves the background phase, if the log has since shown that the tasks ended in time."""
+    def dismiss_task(self, task: str) -> None:
+        """Forgets a task that has ended in time. After the last, the turn counts as over."""
+        self.add(Entry(Step.TASK_TOLD, task))
         if self.phase is Phase.BACKGROUND and not self._tasks:
             self.phase = Phase.DONE if self.answer.strip() else Phase.UNKNOWN
 
@@ -9817,7 +9818,7 @@ class CodexAgent(MainAgent):
     def _type(self, text: str) -> None:
         shells = self._count_shells()
         super()._type(text)
-        self._earlier_shells = shells
+        self._earlier_shells = shells  # A refused prompt must not change the count.
 
     async def _look_at_last_screen(self, receipt: Receipt) -> None:
         await super()._look_at_last_screen(receipt)
@@ -9842,8 +9843,7 @@ class CodexAgent(MainAgent):
             ended_at = (await self._rollout(path)).ended_at
             is_within_the_turn = receipt.phase not in PARKED_PHASES or ended_at <= receipt.ended_at
             if ended_at and is_within_the_turn:
-                receipt.add(Entry(Step.TASK_TOLD, thread))
-                receipt.dismiss_tasks_told()
+                receipt.dismiss_task(thread)
             elif ended_at:
                 receipt.add(Entry(Step.TASK_ENDED, thread))
 
@@ -9930,8 +9930,7 @@ class GeminiAgent(MainAgent):
     async def _look_at_task(self, receipt: Receipt, task: str) -> None:
         """Gemini logs no end of a background shell, and starts no follow-up turn."""
         if not is_alive(int(task)):
-            receipt.add(Entry(Step.TASK_TOLD, task))
-            receipt.dismiss_tasks_told()
+            receipt.dismiss_task(task)
 
     def _amend(self, reading: Reading) -> Reading:
         """Adds the dialogs that its title omits, and reads the screen where the title is off."""

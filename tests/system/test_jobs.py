@@ -103,7 +103,7 @@ def test_sliced_work_takes_one_slice_in_each_turn(host):
     assert slices == [0, 1]
 
 
-def test_a_turnstile_admits_the_next_job_when_the_first_is_cancelled(host):
+def test_a_mutex_admits_the_next_job_when_the_first_is_cancelled(host):
     turnstile = Mutex()
     entered = []
 
