@@ -104,11 +104,11 @@ def test_sliced_work_takes_one_slice_in_each_turn(host):
 
 
 def test_a_mutex_admits_the_next_job_when_the_first_is_cancelled(host):
-    turnstile = Mutex()
+    mutex = Mutex()
     entered = []
 
     async def enter(name):
-        async with turnstile:
+        async with mutex:
             entered.append(name)
             await forever([])
 
