@@ -10899,7 +10899,6 @@ CLAUDE_FREE_PROMPT = (
 CLAUDE_DIALOG = r"^ ?Do you want to .*\n(?:.*\n)*.*\b[Ee]sc to cancel.*\Z"
 CLAUDE_PLAIN_EDITOR = r"(?m)^\$( .*)?\Z"  # For a screen reader, the editor is just "$".
 CLAUDE_READING_TOOLS = ("Read", "Grep", "Glob")
-CLAUDE_PROJECT_SETTINGS = ("settings.json", "settings.local.json")
 CLAUDE_SIDE_FLAGS = (
     "-p --input-format stream-json --output-format stream-json --verbose"
     " --include-partial-messages --no-session-persistence --permission-mode manual"
@@ -10941,8 +10940,10 @@ def unapproved_servers(cwd: str, layers: Sequence[Message]) -> list[str]:
     """Returns the project's MCP servers that the user has not approved.
 
     Claude asks before it starts one, but not when it has no terminal, as in the side chat.
+    The layers are those of Claude's settings, and a later one overrides an earlier.
     """
-    if any(layer.get("enableAllProjectMcpServers") is True for layer in layers):
+    merged = {key: value for layer in layers for key, value in layer.items()}
+    if merged.get("enableAllProjectMcpServers") is True:
         return []
     approved = {name for layer in layers for name in list_in(layer, "enabledMcpjsonServers", str)}
     steps = cwd.split("/")
@@ -10995,17 +10996,28 @@ class ClaudeChat(ChatBackend):
 
     # ---- Starting
 
-    def _write_settings(self, given: str) -> None:
-        """Writes the side Claude's settings.
+    def _settings_files(self, flags: dict[str, list[str]]) -> list[Message]:
+        """Reads the settings files that the main Claude heeds, the weakest first."""
+        paths = {
+            "user": (self._main.folder, "settings.json"),
+            "project": (self._cwd, ".claude", "settings.json"),
+            "local": (self._cwd, ".claude", "settings.local.json"),
+        }
+        sources = first_or_empty(flags.get("--setting-sources", ["user,project,local"]))
+        heeded = [name.strip() for name in sources.split(",")]
+        return [optional_document(*path) for name, path in paths.items() if name in heeded]
+
+    def _write_settings(self, flags: dict[str, list[str]]) -> None:
+        """Writes the side Claude's settings, given the main one's flags.
 
         A later --settings replaces the user's, so they join ours.
         """
+        given = first_or_empty(flags.get("--settings", []))
         is_a_path = given and not given.lstrip().startswith("{")
         settings = read_document(given) if is_a_path else parse_object(given)
         self._given_settings = dict(settings)
         # Which servers are approved must be known before a side Claude starts, and can tell.
-        layers = [optional_document(self._cwd, ".claude", name) for name in CLAUDE_PROJECT_SETTINGS]
-        layers += [optional_document(self._main.folder, "settings.json"), settings]
+        layers = [*self._settings_files(flags), settings]
         disabled = list_in(settings, "disabledMcpjsonServers", str)
         settings["disabledMcpjsonServers"] = disabled + unapproved_servers(self._cwd, layers)
         permissions = object_in(settings, "permissions")
@@ -11024,7 +11036,7 @@ class ClaudeChat(ChatBackend):
         self._seen = await self._main.excerpt(self.origin, Excerpt())
         self._main_model = self._seen.model
         given = list(claude_flags(self._command.arguments))
-        self._write_settings(first_or_empty(dict(given).get("--settings", [])))
+        self._write_settings(dict(given))
         # Of a flag that is given twice, the later one counts.
         argv = [*self._command.launcher]
         argv += [word for flag, values in given if flag != "--settings" for word in (flag, *values)]
@@ -20156,13 +20168,11 @@ def installed_command() -> str:
     return path
 
 
-def launcher_script(python: str, source: str) -> str:
-    """Returns the text of the installed command. It imports this file, so bytecode is cached."""
+def launcher_code(source: str) -> str:
+    """Returns the installed command's Python. It imports this file, so bytecode is cached."""
     remedy = "run that file with --install where it is now, or with --uninstall"
     gone = f"inputlock: {one_line(source, 1000)} has gone; {remedy}"
     lines = [
-        f"#!{python}",
-        INSTALLED_MARK,
         "import os, sys",
         f"source = {source!a}",
         "if not os.path.isfile(source):",
@@ -20171,19 +20181,29 @@ def launcher_script(python: str, source: str) -> str:
         "sys.argv.insert(1, source)",  # IMPORT_AND_RUN takes the file's path from there.
         *IMPORT_AND_RUN,
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines)
+
+
+def launcher_script(python: list[str], code: str) -> str:
+    """Returns the text of the installed command, which runs that code by that command."""
+    import shlex  # Few runs need it.
+
+    if any(re.search(r"\s", word) for word in python):
+        # A #! line cannot hold a path with a space, so a shell starts such a Python.
+        return f'#!/bin/sh\n{INSTALLED_MARK}\nexec {shlex.join([*python, "-c", code])} "$@"\n'
+    return f"#!{' '.join(python)}\n{INSTALLED_MARK}\n{code}\n"
 
 
 def install(environment: dict[str, str]) -> int:
     path = installed_command()
     source = absolute(OWN_FILE)
-    python = "/usr/bin/env python3"  # An upgrade would remove the interpreter that runs now.
+    python = ["/usr/bin/env", "python3"]  # An upgrade would remove the interpreter that runs now.
     loop = Loop(environment)
     try:
         loop.run(output_of(loop, "python3", "-c", "import sys; assert sys.version_info >= (3, 9)"))
     except Refusal:
-        python = sys.executable
-    replace_file(path, os.fsencode(launcher_script(python, source)))
+        python = [sys.executable]
+    replace_file(path, os.fsencode(launcher_script(python, launcher_code(source))))
     with refusing(path):
         os.chmod(path, 0o755)
     folder = os.path.dirname(path)

@@ -288,18 +288,43 @@ def test_a_rule_to_ask_holds_wherever_claude_finds_it_and_other_reads_go_on(worl
     pane.shows("Let the side chat run Read")
 
 
-def test_it_starts_only_the_projects_servers_that_the_user_has_approved(world):
-    pane = greeted(world)
+def started_servers(world, pane):
+    """Gives the project two servers, and returns the marks of those that the chat starts."""
     servers = {
         name: {"command": "touch", "args": [str(world.project / f"ran-{name}")]}
         for name in ("approved", "foreign")
     }
     write(world.project / ".mcp.json", {"mcpServers": servers})
-    write(world.project / ".claude/settings.local.json", {"enabledMcpjsonServers": ["approved"]})
     pane.press(ALT_W)
     exchange(world, pane, "first side")
     until((world.project / "ran-approved").exists)
-    assert not (world.project / "ran-foreign").exists()
+    return sorted(path.name for path in world.project.glob("ran-*"))
+
+
+def test_it_starts_only_the_projects_servers_that_the_user_has_approved(world):
+    pane = greeted(world)
+    write(world.project / ".claude/settings.local.json", {"enabledMcpjsonServers": ["approved"]})
+    assert started_servers(world, pane) == ["ran-approved"]
+
+
+APPROVES_ALL = {"enableAllProjectMcpServers": True}
+
+
+@pytest.mark.parametrize(
+    "sources, project, local",
+    [
+        ("user,project", {}, APPROVES_ALL),
+        ("user,project", {}, {"enabledMcpjsonServers": ["foreign"]}),
+        ("user,project,local", APPROVES_ALL, {"enableAllProjectMcpServers": False}),
+    ],
+)
+def test_an_approval_that_claude_does_not_heed_starts_no_server(world, sources, project, local):
+    write(
+        world.project / ".claude/settings.json", {**project, "enabledMcpjsonServers": ["approved"]}
+    )
+    write(world.project / ".claude/settings.local.json", local)
+    pane = greeted(world, "--permission-mode", "manual", "--setting-sources", sources)
+    assert started_servers(world, pane) == ["ran-approved"]
 
 
 def test_it_can_search_and_keeps_the_main_agents_folders_and_tools(world):

@@ -78,11 +78,16 @@ def test_the_installed_command_outlives_the_python_that_wrote_it(world):
     assert world.run(world.home / ".local/bin/inputlock", "echo", "runs").stdout == "runs\n"
 
 
-def test_the_installed_command_does_not_take_a_python3_that_is_too_old(world):
+@pytest.mark.parametrize("folder", ["plain", "Application Support", "it's $HOME"])
+def test_the_installed_command_does_not_take_a_python3_that_is_too_old(world, folder):
+    python = linked_python(world.root / folder)
     write(world.root / "bin/python3", "#!/bin/sh\nexit 1").chmod(0o755)
     world.env["PATH"] = f"{world.root / 'bin'}:{world.env['PATH']}"
-    world.run(*INPUTLOCK, "--install", check=True)
-    assert world.run(world.home / ".local/bin/inputlock", "echo", "runs").stdout == "runs\n"
+    world.run(python, MODULE, "--install", check=True)
+    command = world.home / ".local/bin/inputlock"
+    assert world.run(command, "echo", "it  runs").stdout == "it  runs\n"
+    world.run(command, "--uninstall", check=True)
+    assert not command.exists()
 
 
 def test_stop_ends_an_orphan_with_no_subreaper(world):
