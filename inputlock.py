@@ -8401,7 +8401,7 @@ class ChatBackend:
         self.is_stopped = False  # by the user
         self.failure = ""  # of the last answer
 
-    # ---- What each back end must implement
+    # ---- What a back end implements. One that is no agent has no models and no lines to handle.
 
     @property
     def model(self) -> str:
